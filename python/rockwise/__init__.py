@@ -1,0 +1,1 @@
+"""Rockwise: a GPU kernel compiler for AMD and NVIDIA matrix cores."""

@@ -1,0 +1,58 @@
+"""Every exception that Rockwise raises on purpose."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+class Error(Exception):
+    """The base of all Rockwise errors."""
+
+
+class ArgumentError(Error, ValueError):
+    """A bad shape, dtype, device, arch name, config or file."""
+
+
+class UnsupportedError(Error):
+    """A valid request that this arch or version cannot serve."""
+
+
+class DeviceError(Error):
+    """No driver or GPU, or an error from the driver."""
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    """One complaint about IR, and where in the source it points."""
+
+    message: str
+    file: str | None = None
+    line: int = 0
+    column: int = 0
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}:{self.column}: " if self.file is not None else ""
+        return f"{place}error: {self.message}"
+
+
+class CompileError(Error):
+    """Invalid IR. `file`, `line` and `column` are those of the first diagnostic."""
+
+    def __init__(self, *diagnostics: Diagnostic) -> None:
+        super().__init__(*diagnostics)
+        self.diagnostics = diagnostics
+        self.file, self.line, self.column = diagnostics[0].file, diagnostics[0].line, diagnostics[0].column
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.diagnostics))
+
+
+class SimulationError(Error):
+    """A fault that the simulator found. `kind` is race, out-of-bounds, misaligned, uninitialized or deadlock."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(kind, message)
+        self.kind = kind
+
+    def __str__(self) -> str:
+        return ": ".join(self.args)

@@ -1,0 +1,1 @@
+"""Runs compiled kernels. Nothing here imports MLIR or LLVM."""

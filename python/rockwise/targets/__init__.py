@@ -1,0 +1,1 @@
+"""GPU architectures and their matrix instructions, as data."""

@@ -1,0 +1,76 @@
+"""One record per GPU architecture. Passes ask these for features, and never test a name."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from rockwise.errors import ArgumentError
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Arch:
+    name: str
+    vendor: Literal["amd", "nvidia"]
+    wave_size: int
+    shared_bytes: int  # The most that one block may have.
+    banks: int = 32  # Of 4 bytes each.
+    max_threads: int = 1024
+    registers_per_thread: int = 255  # The most that one thread can address.
+    registers_per_block: int = 64 * KIB
+    async_copy_bytes: tuple[int, ...] = ()  # Widths of cp.async.
+    has_matrix_load: bool = False  # ldmatrix
+    has_matrix_store: bool = False  # stmatrix
+    has_tma: bool = False  # With it come mbarriers, and register budgets for each warpgroup.
+    max_cluster: int = 1
+    ptx_version: int = 0
+
+    def __str__(self) -> str:
+        return self.name
+
+
+_GFX908 = Arch("gfx908", "amd", 64, 64 * KIB, registers_per_thread=512, registers_per_block=128 * KIB)
+_GFX1100 = Arch("gfx1100", "amd", 32, 64 * KIB, registers_per_thread=256, registers_per_block=128 * KIB)
+_SM_80 = Arch("sm_80", "nvidia", 32, 163 * KIB, async_copy_bytes=(4, 8, 16), has_matrix_load=True, ptx_version=80)
+
+ARCHS = {
+    arch.name: arch
+    for arch in (
+        _GFX908,
+        replace(_GFX908, name="gfx90a"),
+        replace(_GFX908, name="gfx942"),
+        replace(_GFX908, name="gfx950", shared_bytes=160 * KIB, banks=64),
+        _GFX1100,
+        replace(_GFX1100, name="gfx1201"),
+        _SM_80,
+        replace(_SM_80, name="sm_89", shared_bytes=99 * KIB, ptx_version=84),
+        replace(
+            _SM_80,
+            name="sm_90a",
+            shared_bytes=227 * KIB,
+            has_matrix_store=True,
+            has_tma=True,
+            max_cluster=8,
+            ptx_version=84,
+        ),
+        replace(_SM_80, name="sm_100", shared_bytes=227 * KIB, has_matrix_store=True, ptx_version=87),
+        replace(_SM_80, name="sm_120", shared_bytes=99 * KIB, has_matrix_store=True, ptx_version=87),
+    )
+}
+
+
+def find_arch(spelling: str | Arch) -> Arch:
+    """The arch that a name stands for: `sm90`, `SM_90a` and `amdgcn-amd-amdhsa:gfx942:xnack-` all work."""
+    if isinstance(spelling, Arch):
+        return spelling
+    text = str(spelling).strip().lower()
+    if amd := re.fullmatch(r"(?:amdgcn-amd-amdhsa[-:]+)?(gfx\w+)(?::(?:sramecc|xnack)[+-])*", text):
+        text = amd[1]
+    elif nvidia := re.fullmatch(r"(?:nvptx64-nvidia-cuda[-:]+)?(?:sm|compute)[_-]?(\d+)a?", text):
+        text = next((name for name in ARCHS if name.removesuffix("a") == f"sm_{nvidia[1]}"), text)
+    if text not in ARCHS:
+        raise ArgumentError(f"unknown arch {spelling!r}; the archs are {' '.join(ARCHS)}")
+    return ARCHS[text]
