@@ -1,0 +1,223 @@
+"""The callable that the compiler returns, and its way to and from a file."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from rockwise.dtypes import DType
+from rockwise.errors import ArgumentError, UnsupportedError
+from rockwise.runtime import kernel_file, records
+from rockwise.runtime.arrays import read_array, read_arrays
+from rockwise.runtime.binding import bind, missing_outputs
+from rockwise.runtime.build import STAGES
+from rockwise.runtime.description import Operand, Resources
+from rockwise.runtime.kernel_file import SavedIR, SavedKernel, SavedVariant
+from rockwise.runtime.memory import HOST, Layout
+from rockwise.runtime.plan import DevicePlan, EmptyPlan, Plan
+from rockwise.runtime.variant import Variant
+from rockwise.simulation import SimulatedPlan
+from rockwise.targets.archs import Arch, find_arch
+
+__all__ = ["Kernel", "Variant", "load", "plan_call"]
+
+# The config classes that a file may name, and their modules. None of these imports MLIR.
+_CONFIG_MODULES = {"GemmConfig": "rockwise.kernels.gemm_config"}
+
+
+class Kernel:
+    """A compiled kernel: guarded variants, of which a call runs the first that fits its arrays.
+
+    A variant compiles when it is first needed. `ir`, `asm`, `binary`, `config` and `resources` describe the first.
+    """
+
+    def __init__(self, name: str, arch: Arch, signature: tuple[Operand, ...], variants: Sequence[Variant]) -> None:
+        self._name, self._arch, self._signature, self._variants = name, arch, tuple(signature), tuple(variants)
+        self._inputs = [x.name for x in signature if x.role != "output"]
+        self._outputs = [x.name for x in signature if x.role == "output"]
+        self._passed = self._inputs + self._outputs
+        self._signature_order = [self._passed.index(x.name) for x in signature]
+        self._is_passed_in_order = self._signature_order == sorted(self._signature_order)
+        self._plan = functools.lru_cache(maxsize=1024)(functools.partial(plan_call, self))
+        self._output_types = functools.lru_cache(maxsize=1024)(self._find_output_types)
+
+    def __call__(self, *arrays: Any, out: Any = None) -> Any:
+        """Runs where the arrays are, and returns the outputs: None, one array or a tuple.
+
+        Outputs are allocated, unless they are given as `out=` or after the inputs.
+        """
+        if out is not None:
+            arrays = self._with_outputs(arrays, out)
+        count = len(self._inputs)
+        if not arrays or len(arrays) not in (count, len(self._passed)):
+            outputs = f", then the outputs ({', '.join(self._outputs)}) or none of them" if self._outputs else ""
+            if self._passed or arrays:
+                raise ArgumentError(
+                    f"{self._name} takes ({', '.join(self._inputs)}){outputs}; got {len(arrays)} arrays"
+                )
+            return self._plan(()).run((), 0)
+        library, leader, stream, addresses, layouts = read_arrays(arrays, self._passed)
+        if len(arrays) == len(self._passed):
+            self._run(addresses, layouts, stream)
+            results = arrays[count:]
+        else:
+            made = [library.empty(leader, shape, dtype) for shape, dtype in self._output_types(layouts)]
+            made_addresses, made_layouts = zip(*(read_array(array, stream) for array in made), strict=True)
+            self._run(addresses + made_addresses, layouts + made_layouts, stream)
+            results = tuple(library.finish(leader, array) for array in made)
+        return results[0] if len(results) == 1 else results or None
+
+    def _with_outputs(self, inputs: tuple[Any, ...], out: Any) -> tuple[Any, ...]:
+        outputs = out if isinstance(out, tuple) else (out,)
+        if len(inputs) != len(self._inputs) or len(outputs) != len(self._outputs):
+            raise ArgumentError(
+                f"{self._name} takes ({', '.join(self._inputs)}) and out=({', '.join(self._outputs)}); "
+                f"got {len(inputs)} arrays and {len(outputs)} in out="
+            )
+        return inputs + outputs
+
+    def _in_signature_order(self, passed: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(passed[index] for index in self._signature_order)
+
+    def _find_output_types(self, inputs: tuple[Layout, ...]) -> list[tuple[tuple[int, ...], DType]]:
+        return missing_outputs(self._signature, self._in_signature_order(inputs + (None,) * len(self._outputs)))
+
+    def _run(self, addresses: tuple[int, ...], layouts: tuple[Layout, ...], stream: int) -> None:
+        if not self._is_passed_in_order:
+            addresses, layouts = self._in_signature_order(addresses), self._in_signature_order(layouts)
+        self._plan(layouts).run(addresses, stream)
+
+    def ir(self, stage: str = "blockwise") -> str:
+        """The IR as text, at "blockwise", "threadwise", "loops", "target" or "llvm"."""
+        if stage not in STAGES:
+            raise ArgumentError(f"unknown stage {stage!r}; the stages are {' '.join(STAGES)}")
+        return self._variants[0].ir(stage)
+
+    @property
+    def asm(self) -> str:
+        """PTX or AMDGCN."""
+        return self._variants[0].asm
+
+    @property
+    def binary(self) -> bytes:
+        """A cubin or an hsaco."""
+        return self._variants[0].binary
+
+    @property
+    def config(self) -> Any:
+        """The tile sizes and other choices, as a frozen dataclass; None for a kernel that has none."""
+        return self._variants[0].config
+
+    @property
+    def arch(self) -> str:
+        return self._arch.name
+
+    @property
+    def resources(self) -> Resources:
+        return self._variants[0].resources
+
+    @functools.cached_property
+    def variants(self) -> tuple[Kernel, ...]:
+        """Each variant as a kernel of its own, which takes only the arrays that its guards allow."""
+        return tuple(Kernel(self._name, self._arch, self._signature, [variant]) for variant in self._variants)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Compiles every variant, and writes a file that `load` reads."""
+        variants = tuple(_to_saved(variant, self._arch) for variant in self._variants)
+        kernel_file.write(path, SavedKernel(self._name, self._arch.name, self._signature, variants))
+
+    def __repr__(self) -> str:
+        operands = ", ".join(f"{x.name}: {x.dtype}[{', '.join(x.shape)}]" for x in self._signature)
+        return f"<Kernel {self._name}({operands}) for {self._arch}: {', '.join(x.name for x in self._variants)}>"
+
+
+def plan_call(kernel: Kernel, layouts: Sequence[Layout], labels: Sequence[str] | None = None) -> Plan:
+    """The plan for calls on arrays with these layouts, in signature order. Errors call the arrays by `labels`."""
+    binding = bind(kernel._signature, layouts, labels)
+    if binding.writes_nothing:
+        return EmptyPlan()
+    if binding.place == HOST:
+        return SimulatedPlan(kernel, binding, kernel._arch, kernel._variants)
+    return DevicePlan(binding, kernel._arch, kernel._variants)
+
+
+def load(path: str | os.PathLike[str]) -> Kernel:
+    """Reads a file that `Kernel.save` wrote. Running it on a GPU needs neither MLIR nor LLVM."""
+    saved = kernel_file.read(path)
+    try:
+        variants = [
+            Variant(x.name, x.guards, _decode_config(x.config), functools.partial(_SavedBuild, x, str(path)))
+            for x in saved.variants
+        ]
+    except ArgumentError as error:
+        raise ArgumentError(f"the kernel file {path} is invalid: {error}") from None
+    return Kernel(saved.name, find_arch(saved.arch), saved.signature, variants)
+
+
+def _to_saved(variant: Variant, arch: Arch) -> SavedVariant:
+    if variant.config is not None and type(variant.config).__name__ not in _CONFIG_MODULES:
+        raise UnsupportedError(f"a kernel file cannot hold a config of type {type(variant.config).__name__}")
+
+    def saved_ir(stage: str) -> SavedIR:
+        return SavedIR(stage, variant.ir(stage), variant.ir(stage, locations=True))
+
+    stages = [saved_ir("target")]
+    for stage in STAGES[: STAGES.index("target")]:
+        with contextlib.suppress(ArgumentError, UnsupportedError):  # The kernel was compiled from a later stage.
+            stages.insert(0, saved_ir(stage))
+            break
+    try:
+        binary, resources = variant.binary, variant.resources
+    except UnsupportedError:
+        if arch.vendor != "nvidia":  # Only PTX can be left for the driver to assemble.
+            raise
+        binary, resources = None, None
+    config = records.encode(variant.config)
+    return SavedVariant(
+        variant.name, variant.guards, config, variant.description, tuple(stages), variant.asm, binary, resources
+    )
+
+
+def _decode_config(data: Any) -> object | None:
+    if data is None:
+        return None
+    name = records.record_name(data)
+    if name is None or name not in _CONFIG_MODULES:
+        raise ArgumentError(f"a config has the unknown type {name!r}")
+    return records.decode(getattr(importlib.import_module(_CONFIG_MODULES[name]), name), data, "config")
+
+
+class _SavedBuild:
+    """The `Build` of a loaded variant. Only the IR of a stage that was not saved needs the compiler."""
+
+    def __init__(self, saved: SavedVariant, path: str) -> None:
+        self._saved, self._path = saved, path
+        self.description, self.asm = saved.description, saved.asm
+
+    def ir(self, stage: str, *, locations: bool = False) -> str:
+        for saved in self._saved.stages:
+            if saved.stage == stage:
+                return saved.text_with_locations if locations else saved.text
+        return self._recompiled.ir(stage, locations=locations)
+
+    @functools.cached_property
+    def _recompiled(self) -> Variant:
+        from rockwise.compiler import compile_mlir
+
+        return compile_mlir(self._saved.stages[0].text_with_locations, filename=self._path)._variants[0]
+
+    @property
+    def binary(self) -> bytes:
+        if self._saved.binary is None:
+            raise UnsupportedError(f"{self._path} was saved where there was no ptxas, so it holds PTX but no cubin")
+        return self._saved.binary
+
+    @property
+    def resources(self) -> Resources:
+        if self._saved.resources is None:
+            raise UnsupportedError(f"{self._path} was saved where there was no ptxas, which counts the registers")
+        return self._saved.resources

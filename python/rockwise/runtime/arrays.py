@@ -1,0 +1,189 @@
+"""Reads the arrays of NumPy, PyTorch, CuPy and any DLPack producer, and makes results of the same kind.
+
+No library is imported here: one whose array is being passed has been imported by the caller. `read_arrays` runs
+on every call, so the work on an array is to fetch its fields, and to look its layout up by them.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rockwise.dtypes import DType, as_dtype
+from rockwise.errors import ArgumentError
+from rockwise.runtime import dlpack
+from rockwise.runtime.device_array import DeviceArray, address_and_layout
+from rockwise.runtime.memory import HOST, Layout, Place, layout_of
+
+
+class Library:
+    """One kind of array. This base class serves any DLPack producer."""
+
+    has_streams = False
+
+    def read(self, array: Any, stream: int) -> tuple[int, Layout]:
+        """The address of the first element, and the layout."""
+        return dlpack.read(array, stream)
+
+    def current_stream(self, array: Any) -> int:
+        """The raw handle of the stream that the caller works on, on this array's device."""
+        return 0
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
+        """A new row-major array in the same place as `like`."""
+        place = dlpack.place_of(like)
+        return np.empty(shape, dtype.numpy) if place == HOST else DeviceArray(shape, dtype, place)
+
+    def finish(self, like: Any, result: Any) -> Any:
+        """What the caller gets for an array from `empty`, once the kernel that fills it is launched."""
+        if not hasattr(like, "__array_namespace__"):
+            return result
+        namespace = like.__array_namespace__()
+        return namespace.asarray(result) if isinstance(result, np.ndarray) else namespace.from_dlpack(result)
+
+
+class _NativeLibrary(Library):
+    """A library whose `empty` already gives the caller's kind of array."""
+
+    def finish(self, like: Any, result: Any) -> Any:
+        return result
+
+
+class _Rockwise(_NativeLibrary):
+    def read(self, array: DeviceArray, stream: int) -> tuple[int, Layout]:
+        return address_and_layout(array)
+
+
+class _NumPy(_NativeLibrary):
+    def read(self, array: Any, stream: int) -> tuple[int, Layout]:
+        address, read_only = array.__array_interface__["data"]
+        return address, _from_byte_strides(array.shape, array.strides, array.dtype, HOST, not read_only)
+
+
+class _CuPy(_NativeLibrary):
+    has_streams = True
+
+    def __init__(self, cupy: Any) -> None:
+        self._cupy = cupy
+        self._on_hip = cupy.cuda.runtime.is_hip
+
+    def read(self, array: Any, stream: int) -> tuple[int, Layout]:
+        place = Place("hip" if self._on_hip else "cuda", array.device.id)
+        return array.data.ptr, _from_byte_strides(array.shape, array.strides, array.dtype, place, True)
+
+    def current_stream(self, array: Any) -> int:
+        return self._cupy.cuda.get_current_stream(array.device.id).ptr
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
+        with self._cupy.cuda.Device(like.device.id):
+            return self._cupy.empty(shape, dtype.numpy)
+
+
+class _PyTorch(_NativeLibrary):
+    has_streams = True
+
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        self._layout = functools.lru_cache(maxsize=8192)(self._make_layout)
+
+    def read(self, array: Any, stream: int) -> tuple[int, Layout]:
+        if array.requires_grad and self._torch.is_grad_enabled():
+            raise ArgumentError(
+                "it requires grad, and a kernel records no gradient; call under torch.no_grad(), or pass .detach()"
+            )
+        if array.is_neg():  # Only complex tensors have the conjugate bit, and their dtypes are refused.
+            raise ArgumentError("it is a lazily negated view, whose memory holds the other sign; pass .resolve_neg()")
+        try:
+            return array.data_ptr(), self._layout(array.shape, array.stride(), array.dtype, array.device)
+        except RuntimeError as error:
+            raise ArgumentError(f"it is not a plain strided tensor: {error}") from None
+
+    def _make_layout(self, shape: Sequence[int], strides: tuple[int, ...], dtype: Any, device: Any) -> Layout:
+        if device.type not in ("cpu", "cuda"):
+            raise ArgumentError(f"it is on the device '{device}', which is not the host, CUDA or ROCm")
+        place = HOST if device.type == "cpu" else Place("hip" if self._torch.version.hip else "cuda", device.index)
+        return layout_of(tuple(shape), strides, as_dtype(dtype), place)
+
+    def current_stream(self, array: Any) -> int:
+        # The public `torch.cuda.current_stream` costs as much as the launch itself.
+        return self._torch._C._cuda_getCurrentRawStream(array.get_device()) if array.is_cuda else 0
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
+        return self._torch.empty(shape, dtype=self._torch_dtype(dtype), device=like.device)
+
+    @functools.cache  # noqa: B019 - there is one instance, and it lives as long as the process
+    def _torch_dtype(self, dtype: DType) -> Any:
+        if not hasattr(self._torch, dtype.numpy.name):
+            raise ArgumentError(f"PyTorch has no dtype for a result of {dtype}")
+        return getattr(self._torch, dtype.numpy.name)
+
+
+@functools.lru_cache(maxsize=8192)
+def _from_byte_strides(
+    shape: tuple[int, ...], strides: tuple[int, ...], numpy_dtype: np.dtype[Any], place: Place, writable: bool
+) -> Layout:
+    if not numpy_dtype.isnative:
+        raise ArgumentError(f"its dtype {numpy_dtype.str} has the other byte order; convert it with .astype()")
+    dtype = as_dtype(numpy_dtype)
+    if 0 not in shape and any(size > 1 and stride % dtype.bytes for size, stride in zip(shape, strides, strict=True)):
+        raise ArgumentError(
+            f"its strides of {strides} bytes are not multiples of its {dtype.bytes}-byte elements; pass a copy"
+        )
+    return layout_of(shape, tuple(stride // dtype.bytes for stride in strides), dtype, place, writable)
+
+
+def _find_library(kind: type) -> Library:
+    def is_a(module: str, name: str) -> bool:
+        return issubclass(kind, getattr(sys.modules.get(module), name, ()))
+
+    if is_a("numpy.ma", "MaskedArray"):
+        raise ArgumentError("it is a masked array, and a kernel would ignore its mask; pass .filled()")
+    if issubclass(kind, np.ndarray):
+        return _NumPy()
+    if issubclass(kind, DeviceArray):
+        return _Rockwise()
+    if is_a("torch", "Tensor"):
+        return _PyTorch(sys.modules["torch"])
+    if is_a("cupy", "ndarray"):
+        return _CuPy(sys.modules["cupy"])
+    if hasattr(kind, "__dlpack__") and hasattr(kind, "__dlpack_device__"):
+        return Library()
+    raise ArgumentError(f"it is a {kind.__name__}, not an array of NumPy, PyTorch, CuPy or a DLPack producer")
+
+
+_library_of: Callable[[Any], Library] = functools.lru_cache(maxsize=256)(_find_library)
+
+
+def read_arrays(
+    arrays: Sequence[Any], names: Sequence[str]
+) -> tuple[Library, Any, int, tuple[int, ...], tuple[Layout, ...]]:
+    """The leading library, its array and its stream; then the address and the layout of each array.
+
+    The first array whose library has streams leads, or else the first of all. It decides the stream of the call,
+    and the kind of its results.
+    """
+    try:
+        for array in arrays:
+            if (library := _library_of(type(array))).has_streams:
+                break
+        else:
+            library = _library_of(type(array := arrays[0]))
+        leader, stream = array, library.current_stream(array)
+        addresses, layouts = [], []
+        for array in arrays:
+            address, layout = _library_of(type(array)).read(array, stream)
+            addresses.append(address)
+            layouts.append(layout)
+    except ArgumentError as error:
+        name = next(name for name, other in zip(names, arrays, strict=False) if other is array)
+        raise ArgumentError(f"cannot use {name}: {error}") from None
+    return library, leader, stream, tuple(addresses), tuple(layouts)
+
+
+def read_array(array: Any, stream: int) -> tuple[int, Layout]:
+    """The address and the layout of one array, which is to be used on `stream`."""
+    return _library_of(type(array)).read(array, stream)

@@ -1,0 +1,230 @@
+"""NVIDIA GPUs, through the driver API. All work goes to the device's primary context, as PyTorch's and CuPy's does."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from rockwise import dtypes
+from rockwise.errors import DeviceError, UnsupportedError
+from rockwise.runtime.build import Build
+from rockwise.runtime.description import Launch
+from rockwise.runtime.device import PackedArguments, TensorMapShape
+from rockwise.targets.archs import ARCHS, Arch
+
+_TENSOR_MAP_BYTES = 128
+_KEPT_WORKSPACE_BYTES = 256 << 20  # Without this, the pool returns its memory at every synchronisation.
+_FLOAT_MAP_TYPES = {dtypes.f16: "FLOAT16", dtypes.bf16: "BFLOAT16", dtypes.f32: "FLOAT32", dtypes.f64: "FLOAT64"}
+
+
+def _fail(status: Any, action: str) -> DeviceError:
+    _, meaning = cu.cuGetErrorString(status)
+    return DeviceError(f"{action} failed with {status.name}" + (f": {meaning.decode()}" if meaning else ""))
+
+
+def _call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
+    """Calls the driver, and gives the result that follows the status, if there is one."""
+    status, *results = function(*arguments)
+    if int(status):
+        raise _fail(status, function.__name__)
+    return results[0] if results else None
+
+
+def _capability_of(arch: Arch) -> tuple[int, int]:
+    return divmod(int(arch.name.removeprefix("sm_").removesuffix("a")), 10)
+
+
+class CudaDevice:
+    def __init__(self, ordinal: int) -> None:
+        try:
+            _call(cu.cuInit, 0)
+        except (RuntimeError, OSError) as error:  # The bindings raise these where there is no driver to call.
+            raise DeviceError(f"the NVIDIA driver cannot be loaded ({error})") from None
+        if ordinal >= (count := _call(cu.cuDeviceGetCount)):
+            raise DeviceError(f"there is no cuda:{ordinal}, since the driver sees {count} GPUs")
+        self._ordinal = ordinal
+        self._device = _call(cu.cuDeviceGet, ordinal)
+        self._context = _call(cu.cuDevicePrimaryCtxRetain, self._device)
+        self._capability = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
+        self._shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.name = _call(cu.cuDeviceGetName, 256, self._device).split(b"\0")[0].decode()
+        self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return _call(cu.cuDeviceGetAttribute, attribute, self._device)
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        _call(cu.cuCtxPushCurrent, self._context)
+        try:
+            yield
+        finally:
+            cu.cuCtxPopCurrent()
+
+    @contextlib.contextmanager
+    def _outside_capture(self) -> Iterator[None]:
+        """For calls that touch no stream. In the default mode they would ruin a capture under way in any thread."""
+        with self._current():
+            mode = _call(cu.cuThreadExchangeStreamCaptureMode, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+            try:
+                yield
+            finally:
+                cu.cuThreadExchangeStreamCaptureMode(mode)
+
+    @functools.cached_property
+    def arch(self) -> Arch:
+        runnable = [arch for arch in ARCHS.values() if self.can_run(arch)]
+        if not runnable:
+            major, minor = self._capability
+            raise UnsupportedError(f"{self.name} is sm_{major}{minor}, and the oldest NVIDIA arch supported is sm_80")
+        newest = max(runnable, key=_capability_of)
+        # An sm_86 runs the code of sm_80, but with less shared memory.
+        return replace(newest, shared_bytes=min(newest.shared_bytes, self._shared_bytes))
+
+    def can_run(self, arch: Arch) -> bool:
+        if arch.vendor != "nvidia":
+            return False
+        # The suffix "a" marks instructions that later GPUs lack.
+        needed = _capability_of(arch)
+        return self._capability == needed if arch.name.endswith("a") else self._capability >= needed
+
+    def load(self, build: Build, arch: Arch) -> dict[str, Any]:
+        shared_bytes: dict[str, int] = {}
+        for launch in build.description.launches:
+            shared_bytes[launch.entry] = max(launch.shared_bytes, shared_bytes.get(launch.entry, 0))
+        if (needed := max(shared_bytes.values(), default=0)) > self._shared_bytes:
+            raise UnsupportedError(
+                f"the kernel needs {needed} bytes of shared memory, and {self.name} has {self._shared_bytes}"
+            )
+        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        functions = {}
+        with self._outside_capture():
+            module = self._load_cubin(build, arch)
+            if module is None:
+                module = _call(cu.cuModuleLoadData, build.asm.encode() + b"\0")
+            for entry, size in shared_bytes.items():
+                functions[entry] = _call(cu.cuModuleGetFunction, module, entry.encode())
+                _call(cu.cuFuncSetAttribute, functions[entry], limit, size)
+        return functions
+
+    def _load_cubin(self, build: Build, arch: Arch) -> Any:
+        """The module, or None where the driver has to compile the PTX instead."""
+        if _capability_of(arch)[0] != self._capability[0]:
+            return None
+        try:
+            cubin = build.binary
+        except UnsupportedError:  # There is no ptxas.
+            return None
+        status, module = cu.cuModuleLoadData(cubin)
+        return None if int(status) else module  # A driver may refuse the cubin of a newer ptxas.
+
+    def encode_tensor_map(self, shape: TensorMapShape, address: int) -> bytes:
+        kind = _FLOAT_MAP_TYPES.get(shape.dtype, f"UINT{8 * shape.dtype.bytes}")
+        swizzle = f"{shape.swizzle_bytes}B" if shape.swizzle_bytes else "NONE"
+        with self._current():
+            status, tensor_map = cu.cuTensorMapEncodeTiled(
+                getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
+                len(shape.sizes),
+                address,
+                [cu.cuuint64_t(size) for size in shape.sizes],
+                # The bindings pass an empty list as a null pointer, which the driver refuses even for rank 1.
+                [cu.cuuint64_t(stride * shape.dtype.bytes % 2**64) for stride in shape.strides or (0,)],
+                [cu.cuuint32_t(length) for length in shape.box],
+                [cu.cuuint32_t(1) for _ in shape.box],
+                cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+                getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+                cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        if int(status):
+            raise _fail(status, f"encoding {shape} at {address:#x}")
+        return ctypes.string_at(tensor_map.getPtr(), _TENSOR_MAP_BYTES)
+
+    def prepare(
+        self, function: Any, launch: Launch, grid: tuple[int, ...], arguments: PackedArguments
+    ) -> Callable[[int], None]:
+        return _PreparedLaunch(self, function, launch, grid, arguments).enqueue
+
+    @functools.cached_property
+    def _pool(self) -> Any:
+        properties = cu.CUmemPoolProps()
+        properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = self._ordinal
+        threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        with self._outside_capture():
+            pool = _call(cu.cuMemPoolCreate, properties)
+            _call(cu.cuMemPoolSetAttribute, pool, threshold, cu.cuuint64_t(_KEPT_WORKSPACE_BYTES))
+        return pool
+
+    def allocate_on_stream(self, size: int, zeroed: bool, stream: int) -> int:
+        with self._outside_capture():
+            address = int(_call(cu.cuMemAllocFromPoolAsync, size, self._pool, stream))
+            if zeroed:
+                _call(cu.cuMemsetD8Async, address, 0, size, stream)
+        return address
+
+    def free_on_stream(self, address: int, stream: int) -> None:
+        with self._outside_capture():
+            _call(cu.cuMemFreeAsync, address, stream)
+
+    def allocate(self, size: int) -> int:
+        with self._outside_capture():
+            return int(_call(cu.cuMemAlloc, size))
+
+    def free(self, address: int) -> None:
+        # This runs in finalizers, where an error has no one to go to. A context that failed keeps saying so.
+        with contextlib.suppress(DeviceError), self._outside_capture():
+            _call(cu.cuMemFree, address)
+
+    def copy_to_device(self, address: int, host_address: int, size: int) -> None:
+        with self._current():
+            _call(cu.cuMemcpyHtoD, address, host_address, size)
+            _call(cu.cuStreamSynchronize, 0)  # A copy from pageable memory returns once the data is staged.
+
+    def copy_to_host(self, host_address: int, address: int, size: int) -> None:
+        with self._current():
+            _call(cu.cuCtxSynchronize)
+            _call(cu.cuMemcpyDtoH, host_address, address, size)
+
+    def wait_for_default_stream(self, stream: int) -> None:
+        with self._current():
+            event = _call(cu.cuEventCreate, int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+            try:
+                _call(cu.cuEventRecord, event, 0)
+                _call(cu.cuStreamWaitEvent, stream, event, 0)
+            finally:
+                cu.cuEventDestroy(event)
+
+
+_stream_object = functools.lru_cache(maxsize=256)(cu.CUstream)
+
+
+class _PreparedLaunch:
+    """Everything that `cuLaunchKernel` takes but the stream. A kernel declares its own cluster size."""
+
+    def __init__(
+        self, device: CudaDevice, function: Any, launch: Launch, grid: tuple[int, ...], arguments: PackedArguments
+    ) -> None:
+        self._device, self._context, self._entry = device, int(device._context), launch.entry
+        self._arguments = arguments  # The driver reads this buffer, through the pointers, at every launch.
+        self._pointers = (ctypes.c_void_p * len(arguments.offsets))(*(arguments.address + x for x in arguments.offsets))
+        self._parameters = ctypes.addressof(self._pointers) if arguments.offsets else 0
+        self._shape = (function, *grid, *launch.block, launch.shared_bytes)
+
+    def enqueue(self, stream: int) -> None:
+        _, current = cu.cuCtxGetCurrent()
+        if current is not None and int(current) == self._context:
+            (status,) = cu.cuLaunchKernel(*self._shape, _stream_object(stream), self._parameters, 0)
+        else:
+            with self._device._current():
+                (status,) = cu.cuLaunchKernel(*self._shape, _stream_object(stream), self._parameters, 0)
+        if int(status):
+            raise _fail(status, f"launching {self._entry} with grid {self._shape[1:4]} and block {self._shape[4:7]}")

@@ -1,0 +1,111 @@
+"""What launches need from a GPU. `cuda` and `hip` each provide it."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from rockwise.dtypes import DType
+from rockwise.errors import DeviceError
+from rockwise.runtime.build import Build
+from rockwise.runtime.description import Launch
+from rockwise.runtime.memory import Place
+from rockwise.targets.archs import Arch
+
+
+class TensorMapShape(NamedTuple):
+    """A `TensorMap` recipe with its formulas evaluated: all that a TMA descriptor holds but the address."""
+
+    dtype: DType
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle_bytes: int
+
+
+class Device(Hashable, Protocol):
+    """One GPU. Any thread may call any method, whichever device is current there. Streams are raw handles."""
+
+    name: str
+    multiprocessors: int
+
+    @property
+    def arch(self) -> Arch:
+        """The arch that suits this GPU best. Raises if it can run none."""
+
+    def can_run(self, arch: Arch) -> bool: ...
+
+    def load(self, build: Build, arch: Arch) -> dict[str, Any]:
+        """A handle for each entry point. They stay loaded, since a captured graph may use them at any time."""
+
+    def encode_tensor_map(self, shape: TensorMapShape, address: int) -> bytes: ...
+
+    def prepare(
+        self, function: Any, launch: Launch, grid: tuple[int, ...], arguments: PackedArguments
+    ) -> Callable[[int], None]:
+        """A function that launches with these arguments on the stream that it is given, as often as wanted."""
+
+    def allocate_on_stream(self, size: int, zeroed: bool, stream: int) -> int:
+        """Memory that lives in the stream's order, so neither this nor its release waits or upsets a capture."""
+
+    def free_on_stream(self, address: int, stream: int) -> None: ...
+
+    def allocate(self, size: int) -> int: ...
+
+    def free(self, address: int) -> None:
+        """Waits for the work that may use the memory."""
+
+    def copy_to_device(self, address: int, host_address: int, size: int) -> None:
+        """Returns once the data has arrived."""
+
+    def copy_to_host(self, host_address: int, address: int, size: int) -> None:
+        """Copies once all work on the device has ended."""
+
+    def wait_for_default_stream(self, stream: int) -> None:
+        """Makes later work on `stream` follow what the default stream holds now."""
+
+
+class PackedArguments:
+    """Kernel arguments in one buffer, each at its natural alignment, as both vendors' kernels expect them."""
+
+    def __init__(self, arguments: Sequence[bytes]) -> None:
+        self.offsets: list[int] = []
+        data = bytearray()
+        for argument in arguments:
+            data += bytes(-len(data) % min(len(argument), 64))
+            self.offsets.append(len(data))
+            data += argument
+        self.size = len(data)
+        self._buffer = (ctypes.c_char * self.size).from_buffer(data)
+        self.address = ctypes.addressof(self._buffer)
+
+
+@functools.cache
+def open_device(place: Place) -> Device:
+    # Each vendor's bindings are slow to import, and may be absent.
+    try:
+        if place.kind == "cuda":
+            from rockwise.runtime.cuda import CudaDevice
+
+            return CudaDevice(place.ordinal)
+        from rockwise.runtime.hip import HipDevice
+
+        return HipDevice(place.ordinal)
+    except ImportError as error:
+        package = "cuda-bindings" if place.kind == "cuda" else "hip-python, which is in Rockwise's 'amd' extra"
+        raise DeviceError(f"{place} needs the package {package} ({error})") from None
+
+
+def first_gpu(ordinal: int = 0) -> Place:
+    """The GPU with this number, of whichever vendor has one. Raises `DeviceError` with the reasons if none has."""
+    reasons = []
+    for place in (Place("cuda", ordinal), Place("hip", ordinal)):
+        try:
+            open_device(place)
+        except DeviceError as error:
+            reasons.append(str(error))
+        else:
+            return place
+    raise DeviceError("found no GPU: " + "; ".join(reasons))

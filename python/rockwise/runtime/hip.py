@@ -1,0 +1,154 @@
+"""AMD GPUs, through the HIP runtime."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from hip import hip
+
+from rockwise.errors import ArgumentError, DeviceError, UnsupportedError
+from rockwise.runtime.build import Build
+from rockwise.runtime.description import Launch
+from rockwise.runtime.device import PackedArguments, TensorMapShape
+from rockwise.targets.archs import ARCHS, Arch, find_arch
+
+# The markers of hipModuleLaunchKernel's `extra` list, and a flag: macros in the C header.
+_BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 3
+_EVENT_DISABLE_TIMING = 2
+
+
+def _fail(status: Any, action: str) -> DeviceError:
+    return DeviceError(f"{action} failed with {status.name}")
+
+
+def _call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
+    """Calls the runtime, and gives the result that follows the status, if there is one."""
+    status, *results = function(*arguments)
+    if int(status):
+        raise _fail(status, function.__name__)
+    return results[0] if results else None
+
+
+def _text(characters: bytes | str) -> str:
+    return (characters.decode() if isinstance(characters, bytes) else characters).split("\0")[0]
+
+
+class HipDevice:
+    def __init__(self, ordinal: int) -> None:
+        try:
+            count = _call(hip.hipGetDeviceCount)
+        except (RuntimeError, OSError) as error:  # The bindings raise these where there is no runtime to call.
+            raise DeviceError(f"the HIP runtime cannot be loaded ({error})") from None
+        if ordinal >= count:
+            raise DeviceError(f"there is no hip:{ordinal}, since the runtime sees {count} GPUs")
+        properties = _call(hip.hipGetDeviceProperties, ordinal)
+        self._ordinal = ordinal
+        self._target = _text(properties.gcnArchName)  # Such as gfx942:sramecc+:xnack-
+        self._images: list[bytes] = []
+        self.name = _text(properties.name)
+        self.multiprocessors = properties.multiProcessorCount
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        previous = _call(hip.hipGetDevice)
+        _call(hip.hipSetDevice, self._ordinal)
+        try:
+            yield
+        finally:
+            hip.hipSetDevice(previous)
+
+    @functools.cached_property
+    def arch(self) -> Arch:
+        try:
+            return find_arch(self._target)
+        except ArgumentError:
+            known = " ".join(arch.name for arch in ARCHS.values() if arch.vendor == "amd")
+            raise UnsupportedError(f"{self.name} is {self._target}, and the AMD archs are {known}") from None
+
+    def can_run(self, arch: Arch) -> bool:
+        return arch.name == self._target.split(":")[0]  # A code object runs on its own arch alone.
+
+    def load(self, build: Build, arch: Arch) -> dict[str, Any]:
+        image = build.binary
+        self._images.append(image)  # Some versions of the runtime read the image again after it is loaded.
+        with self._current():
+            module = _call(hip.hipModuleLoadData, image)
+            entries = {launch.entry for launch in build.description.launches}
+            return {entry: _call(hip.hipModuleGetFunction, module, entry.encode()) for entry in entries}
+
+    def encode_tensor_map(self, shape: TensorMapShape, address: int) -> bytes:
+        raise UnsupportedError(f"{self.name} has no tensor maps")
+
+    def prepare(
+        self, function: Any, launch: Launch, grid: tuple[int, ...], arguments: PackedArguments
+    ) -> Callable[[int], None]:
+        if any(blocks * threads >= 2**32 for blocks, threads in zip(grid, launch.block, strict=True)):
+            raise UnsupportedError(
+                f"{launch.entry} needs {grid} blocks of {launch.block} threads, and HIP counts threads in 32 bits"
+            )
+        return _PreparedLaunch(self, function, launch, grid, arguments).enqueue
+
+    def allocate_on_stream(self, size: int, zeroed: bool, stream: int) -> int:
+        with self._current():
+            address = int(_call(hip.hipMallocAsync, size, stream))
+            if zeroed:
+                _call(hip.hipMemsetAsync, address, 0, size, stream)
+        return address
+
+    def free_on_stream(self, address: int, stream: int) -> None:
+        with self._current():
+            _call(hip.hipFreeAsync, address, stream)
+
+    def allocate(self, size: int) -> int:
+        with self._current():
+            return int(_call(hip.hipMalloc, size))
+
+    def free(self, address: int) -> None:
+        # This runs in finalizers, where an error has no one to go to.
+        with contextlib.suppress(DeviceError), self._current():
+            _call(hip.hipFree, address)
+
+    def copy_to_device(self, address: int, host_address: int, size: int) -> None:
+        with self._current():
+            _call(hip.hipMemcpy, address, host_address, size, hip.hipMemcpyKind.hipMemcpyHostToDevice)
+
+    def copy_to_host(self, host_address: int, address: int, size: int) -> None:
+        with self._current():
+            _call(hip.hipDeviceSynchronize)
+            _call(hip.hipMemcpy, host_address, address, size, hip.hipMemcpyKind.hipMemcpyDeviceToHost)
+
+    def wait_for_default_stream(self, stream: int) -> None:
+        with self._current():
+            event = _call(hip.hipEventCreateWithFlags, _EVENT_DISABLE_TIMING)
+            try:
+                _call(hip.hipEventRecord, event, 0)
+                _call(hip.hipStreamWaitEvent, stream, event, 0)
+            finally:
+                hip.hipEventDestroy(event)
+
+
+class _PreparedLaunch:
+    """Everything that `hipModuleLaunchKernel` takes but the stream."""
+
+    def __init__(
+        self, device: HipDevice, function: Any, launch: Launch, grid: tuple[int, ...], arguments: PackedArguments
+    ) -> None:
+        self._device, self._entry = device, launch.entry
+        self._arguments, self._size = arguments, ctypes.c_size_t(arguments.size)  # `extra` points into these.
+        self._extra = (ctypes.c_void_p * 5)(
+            _BUFFER_POINTER, arguments.address, _BUFFER_SIZE, ctypes.addressof(self._size), _END
+        )
+        self._shape = (function, *grid, *launch.block, launch.shared_bytes)
+
+    def enqueue(self, stream: int) -> None:
+        if hip.hipGetDevice()[1] == self._device._ordinal:
+            (status,) = hip.hipModuleLaunchKernel(*self._shape, stream, None, ctypes.addressof(self._extra))
+        else:
+            with self._device._current():
+                (status,) = hip.hipModuleLaunchKernel(*self._shape, stream, None, ctypes.addressof(self._extra))
+        if int(status):
+            raise _fail(status, f"launching {self._entry} with grid {self._shape[1:4]} and block {self._shape[4:7]}")

@@ -1,0 +1,83 @@
+"""One compiled form of a kernel, and the choice among several."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rockwise.errors import ArgumentError
+from rockwise.runtime.build import Build
+from rockwise.runtime.description import Formula, LaunchDescription, Resources
+from rockwise.runtime.device import Device
+from rockwise.runtime.formulas import evaluate, names_in
+from rockwise.targets.archs import Arch
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """Code that is right for the calls where all its guards hold.
+
+    It is a `Build` itself. The real one is made on first need, and is used by one thread at a time.
+    """
+
+    name: str
+    guards: tuple[Formula, ...]
+    config: object | None
+    make_build: Callable[[], Build]
+    _lock: threading.RLock = field(default_factory=threading.RLock, init=False, repr=False)
+    _made: list[Build] = field(default_factory=list, init=False, repr=False)
+    _functions: dict[Device, dict[str, Any]] = field(default_factory=dict, init=False, repr=False)
+
+    def _ask(self, question: Callable[[Build], Any]) -> Any:
+        with self._lock:
+            if not self._made:
+                self._made.append(self.make_build())
+            return question(self._made[0])
+
+    def ir(self, stage: str, *, locations: bool = False) -> str:
+        return self._ask(lambda build: build.ir(stage, locations=locations))
+
+    @property
+    def description(self) -> LaunchDescription:
+        return self._ask(lambda build: build.description)
+
+    @property
+    def asm(self) -> str:
+        return self._ask(lambda build: build.asm)
+
+    @property
+    def binary(self) -> bytes:
+        return self._ask(lambda build: build.binary)
+
+    @property
+    def resources(self) -> Resources:
+        return self._ask(lambda build: build.resources)
+
+    def functions_on(self, device: Device, arch: Arch) -> dict[str, Any]:
+        """The entry points, loaded once for each device."""
+        with self._lock:
+            if device not in self._functions:
+                self._functions[device] = device.load(self, arch)
+            return self._functions[device]
+
+
+def choose_variant(variants: Sequence[Variant], values: Mapping[str, int]) -> Variant:
+    """The first variant whose guards all hold."""
+    refusals = []
+    for variant in variants:
+        failed = next((guard for guard in variant.guards if not evaluate(guard, values)), None)
+        if failed is None:
+            return variant
+        refusals.append((variant, failed))
+    reasons = "; ".join(f"'{variant.name}' needs {_with_values(guard, values)}" for variant, guard in refusals)
+    raise ArgumentError(f"no variant of the kernel takes these arrays: {reasons}")
+
+
+def _with_values(guard: Formula, values: Mapping[str, int]) -> str:
+    shown = [
+        f"{name} = {values[name]:#x}" if name.endswith(".address") else f"{name} = {values[name]}"
+        for name in sorted(names_in(guard) & values.keys())
+    ]
+    return f"{guard}, but {', '.join(shown)}" if shown else guard
