@@ -1,0 +1,188 @@
+"""Matrix instructions as records. A fragment layout is a stack from (lane, element) to the operand's coordinates."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from rockwise import dtypes
+from rockwise.dtypes import DType
+from rockwise.layout.builders import TopDownBuilder
+from rockwise.layout.maps import Stack
+from rockwise.targets.archs import Arch
+
+Family = Literal["mfma", "wmma", "mma", "wgmma"]
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """A layout in short. The lane and the element split into named digits, which make up the row and the column.
+
+    Lanes that differ only in a digit that neither uses hold copies.
+    """
+
+    lane: tuple[tuple[str, int], ...]
+    element: tuple[tuple[str, int], ...]
+    row: tuple[str, ...]
+    column: tuple[str, ...]
+
+    @functools.cached_property
+    def stack(self) -> Stack:
+        lane, element = dict(self.lane), dict(self.element)
+        builder = TopDownBuilder(lane=_product(lane), element=_product(element))
+        builder.merge("lane", **lane).merge("element", **element).below()
+        builder.ignore(*(name for name in lane if name not in self.row + self.column))
+        return builder.unmerge("row", *self.row).unmerge("column", *self.column).build()
+
+    @property
+    def elements(self) -> int:
+        return _product(dict(self.element))
+
+    @property
+    def lanes(self) -> int:
+        return _product(dict(self.lane))
+
+
+@dataclass(frozen=True)
+class MatrixInstruction:
+    """C[m, n] += A[m, k] x B[k, n]. `a` lays out A, `b` lays out B *transposed*, so k is the column of both."""
+
+    family: Family
+    m: int
+    n: int
+    k: int
+    a_type: DType
+    b_type: DType
+    c_type: DType
+    a: Fragment
+    b: Fragment | None  # None if the instruction reads B from shared memory; then it can read A from there too.
+    c: Fragment
+    is_tf32: bool = False
+
+    @property
+    def name(self) -> str:
+        inputs = "tf32" if self.is_tf32 else "_".join(dict.fromkeys((self.a_type.name, self.b_type.name)))
+        return f"{self.family}_{self.m}x{self.n}x{self.k}_{inputs}"
+
+    @property
+    def threads(self) -> int:
+        """How many threads issue it together: a wave, or a warpgroup."""
+        return self.c.lanes
+
+    @property
+    def reads_lds(self) -> bool:
+        """Such an instruction is also asynchronous."""
+        return self.b is None
+
+
+@functools.cache
+def instructions(arch: Arch) -> dict[str, MatrixInstruction]:
+    """The matrix instructions of an arch, by name."""
+    return {each.name: each for family in _FAMILIES[arch.name] for each in family()}
+
+
+def _fragment(lane: dict[str, int], element: dict[str, int], row: str, column: str) -> Fragment:
+    return Fragment(tuple(lane.items()), tuple(element.items()), tuple(row.split()), tuple(column.split()))
+
+
+def _product(digits: dict[str, int]) -> int:
+    return functools.reduce(int.__mul__, digits.values(), 1)
+
+
+def _sum_type(dtype: DType) -> DType:
+    return {dtypes.i8: dtypes.i32, dtypes.f64: dtypes.f64}.get(dtype, dtypes.f32)
+
+
+def _pairs(types: Sequence[DType]) -> list[tuple[DType, DType]]:
+    """The two fp8 formats of an arch mix freely; other types do not."""
+    return [(a, b) for a in types for b in types if a is b or (a.bits == b.bits == 8 and a.is_float and b.is_float)]
+
+
+def _mfma(k_at_32: int, *types: DType, is_tf32: bool = False) -> Iterator[MatrixInstruction]:
+    """The 32 x 32 instruction with this k, and the 16 x 16 one with twice that."""
+    for size, k in ((32, k_at_32), (16, 2 * k_at_32)):
+        lane = {"group": 64 // size, "x": size}
+        operand = _fragment(lane, {"e": k * size // 64}, "x", "group e")
+        result = _fragment(lane, {"block": size * size // 256, "e": 4}, "block group e", "x")
+        for a, b in _pairs(types):
+            yield MatrixInstruction("mfma", size, size, k, a, b, _sum_type(a), operand, operand, result, is_tf32)
+
+
+def _mfma_f64() -> Iterator[MatrixInstruction]:
+    lane, f64 = {"group": 4, "x": 16}, dtypes.f64
+    operand, result = _fragment(lane, {"e": 1}, "x", "group e"), _fragment(lane, {"e": 4}, "e group", "x")
+    yield MatrixInstruction("mfma", 16, 16, 4, f64, f64, f64, operand, operand, result)
+
+
+def _wmma_rdna3() -> Iterator[MatrixInstruction]:
+    lane = {"half": 2, "x": 16}
+    operand, result = _fragment(lane, {"e": 16}, "x", "e"), _fragment(lane, {"e": 8}, "e half", "x")
+    for dtype in (dtypes.f16, dtypes.bf16, dtypes.i8):
+        yield MatrixInstruction("wmma", 16, 16, 16, dtype, dtype, _sum_type(dtype), operand, operand, result)
+
+
+def _wmma_rdna4() -> Iterator[MatrixInstruction]:
+    lane = {"half": 2, "x": 16}
+    result = _fragment(lane, {"e": 8}, "half e", "x")
+    for a, b in _pairs([dtypes.f16, dtypes.bf16, dtypes.i8, *_OCP_FP8]):
+        operand = _fragment(lane, {"run": a.bytes, "e": 8 // a.bytes}, "x", "run half e")
+        yield MatrixInstruction("wmma", 16, 16, 16, a, b, _sum_type(a), operand, operand, result)
+
+
+def _nvidia_a(dtype: DType, warps: int) -> Fragment:
+    lane, element = {"warp": warps, "g": 8, "q": 4}, {"run": 2, "half": 2, "e": 4 // dtype.bytes}
+    return _fragment(lane, element, "warp half g", "run q e")
+
+
+def _nvidia_c(n: int, warps: int) -> Fragment:
+    return _fragment({"warp": warps, "g": 8, "q": 4}, {"run": n // 8, "half": 2, "e": 2}, "warp half g", "run q e")
+
+
+def _mma(*types: DType) -> Iterator[MatrixInstruction]:
+    for a, b in _pairs(types):
+        b_fragment = _fragment({"g": 8, "q": 4}, {"run": 2, "e": 4 // a.bytes}, "g", "run q e")
+        fragments = _nvidia_a(a, 1), b_fragment, _nvidia_c(8, 1)
+        yield MatrixInstruction("mma", 16, 8, 32 // a.bytes, a, b, _sum_type(a), *fragments, is_tf32=a is dtypes.f32)
+
+
+def _mma_f64() -> Iterator[MatrixInstruction]:
+    lane, f64 = {"g": 8, "q": 4}, dtypes.f64
+    operand, result = _fragment(lane, {"e": 1}, "g", "q e"), _fragment(lane, {"e": 2}, "g", "q e")
+    yield MatrixInstruction("mma", 8, 8, 4, f64, f64, f64, operand, operand, result)
+
+
+def _wgmma() -> Iterator[MatrixInstruction]:
+    for a, b in _pairs([*_AMPERE_TYPES, *_OCP_FP8]):
+        for n in range(8, 257, 8):
+            if a.is_float or n <= 32 or n % 16 == 0:
+                fragments = _nvidia_a(a, 4), None, _nvidia_c(n, 4)
+                yield MatrixInstruction("wgmma", 64, n, 32 // a.bytes, a, b, _sum_type(a), *fragments, a is dtypes.f32)
+
+
+_OCP_FP8 = (dtypes.e4m3, dtypes.e5m2)
+_FNUZ_FP8 = (dtypes.e4m3fnuz, dtypes.e5m2fnuz)
+_AMPERE_TYPES = (dtypes.f16, dtypes.bf16, dtypes.f32, dtypes.i8)
+_of = functools.partial
+_CDNA = [_of(_mfma, 2, dtypes.f32), _of(_mfma, 8, dtypes.f16)]
+_CDNA2 = [*_CDNA, _mfma_f64, _of(_mfma, 8, dtypes.bf16)]
+_AMPERE = [_of(_mma, *_AMPERE_TYPES), _mma_f64]
+_ADA = [*_AMPERE, _of(_mma, *_OCP_FP8)]
+_FAMILIES: dict[str, list] = {
+    "gfx908": [*_CDNA, _of(_mfma, 4, dtypes.bf16), _of(_mfma, 8, dtypes.i8)],
+    "gfx90a": [*_CDNA2, _of(_mfma, 8, dtypes.i8)],
+    "gfx942": [*_CDNA2, _of(_mfma, 16, dtypes.i8, *_FNUZ_FP8), _of(_mfma, 4, dtypes.f32, is_tf32=True)],
+    "gfx950": [
+        *_CDNA2,
+        _of(_mfma, 16, dtypes.f16, dtypes.bf16, dtypes.i8, *_OCP_FP8),
+        _of(_mfma, 32, dtypes.i8),
+    ],
+    "gfx1100": [_wmma_rdna3],
+    "gfx1201": [_wmma_rdna4],
+    "sm_80": _AMPERE,
+    "sm_89": _ADA,
+    "sm_90a": [*_ADA, _wgmma],
+    "sm_100": _ADA,
+    "sm_120": _ADA,
+}
