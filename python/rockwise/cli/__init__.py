@@ -1,0 +1,1 @@
+"""The commands `rockwise` and `rock-opt`."""

@@ -1,0 +1,46 @@
+import functools
+import os
+
+import hypothesis
+import pytest
+
+from rockwise.errors import DeviceError
+
+collect_ignore = ["lit"]
+
+hypothesis.settings.register_profile(
+    "quick",
+    max_examples=50,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.register_profile(  # pytest --hypothesis-profile=thorough
+    "thorough", hypothesis.settings.get_profile("quick"), max_examples=2000, derandomize=False
+)
+hypothesis.settings.load_profile("quick")
+
+
+@functools.cache
+def _why_there_is_no_gpu():
+    from rockwise.runtime.device import first_gpu
+
+    try:
+        first_gpu()
+    except DeviceError as error:
+        return str(error)
+    return None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and _why_there_is_no_gpu():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ROCKWISE_CACHE_DIR", os.fspath(tmp_path_factory.mktemp("cache")))
+        yield
