@@ -4,7 +4,7 @@ import os
 import hypothesis
 import pytest
 
-from rockwise.errors import DeviceError
+from rockwise.runtime.device import find_gpu
 
 collect_ignore = ["lit"]
 
@@ -22,20 +22,12 @@ hypothesis.settings.register_profile(  # pytest --hypothesis-profile=thorough
 hypothesis.settings.load_profile("quick")
 
 
-@functools.cache
-def _why_there_is_no_gpu():
-    from rockwise.runtime.device import first_gpu
-
-    try:
-        first_gpu()
-    except DeviceError as error:
-        return str(error)
-    return None
+_find_gpu_once = functools.cache(find_gpu)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and _why_there_is_no_gpu():
+    if item.get_closest_marker("gpu") and _find_gpu_once() is None:
         pytest.skip("needs a GPU")
 
 

@@ -40,8 +40,8 @@ class Settings:
     records: tuple[Simulation, ...]  # One for each enclosing `simulate` block.
 
 
-_DEFAULT_ARCH, _DEFAULT_MULTIPROCESSORS = "sm_90a", 4
-_OUTSIDE_ANY_BLOCK = Settings(find_arch(_DEFAULT_ARCH), _DEFAULT_MULTIPROCESSORS, None, ())
+DEFAULT_ARCH, _DEFAULT_MULTIPROCESSORS = "sm_90a", 4
+_OUTSIDE_ANY_BLOCK = Settings(find_arch(DEFAULT_ARCH), _DEFAULT_MULTIPROCESSORS, None, ())
 _settings = ContextVar("rockwise.simulate", default=_OUTSIDE_ANY_BLOCK)
 
 
@@ -51,7 +51,7 @@ def current_settings() -> Settings:
 
 @contextlib.contextmanager
 def simulate(
-    arch: str = _DEFAULT_ARCH, *, multiprocessors: int = _DEFAULT_MULTIPROCESSORS, work_limit: int | None = None
+    arch: str = DEFAULT_ARCH, *, multiprocessors: int = _DEFAULT_MULTIPROCESSORS, work_limit: int | None = None
 ) -> Iterator[Simulation]:
     """Sets how calls on host arrays are simulated in this thread or task, and records their launches.
 

@@ -18,7 +18,7 @@ from rockwise.errors import ArgumentError
 from rockwise.passes.pipeline import PASSES
 
 # The ops that lie between the top module and each op that a pass may be restricted to.
-_PATHS = {
+_PATHS: dict[str, list[tuple[str, ...]]] = {
     "func.func": [("func.func",), ("gpu.module", "func.func")],
     "gpu.func": [("gpu.module", "gpu.func")],
     "llvm.func": [("llvm.func",), ("gpu.module", "llvm.func")],

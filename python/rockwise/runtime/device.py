@@ -109,3 +109,11 @@ def first_gpu(ordinal: int = 0) -> Place:
         else:
             return place
     raise DeviceError("found no GPU: " + "; ".join(reasons))
+
+
+def find_gpu() -> Place | None:
+    """The first GPU, if there is one."""
+    try:
+        return first_gpu()
+    except DeviceError:
+        return None

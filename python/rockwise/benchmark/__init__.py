@@ -1,0 +1,1 @@
+"""Checks and times kernels: the work behind `rockwise run` and `rockwise bench`."""

@@ -1,0 +1,70 @@
+"""Judges results against float64. The arrays may be NumPy's or PyTorch's, so that large ones stay on their GPU."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+
+from rockwise.dtypes import DType
+
+_TF32_BITS = -(1 << 13)  # The sign, the exponent, and 10 of the 23 bits of the fraction.
+
+
+@dataclass(frozen=True)
+class Expected:
+    values: Any  # In float64.
+    tolerance: Any  # How far each element may be from its value.
+
+
+@dataclass(frozen=True)
+class Comparison:
+    elements: int
+    wrong: int
+    relative_error: float  # The norm of the error over the norm of the expected values.
+
+    @property
+    def passed(self) -> bool:
+        return self.wrong == 0
+
+    def __str__(self) -> str:
+        verdict = f"{self.wrong} of {self.elements} elements are wrong" if self.wrong else "every element is in bounds"
+        return f"{verdict}; the relative error against float64 is {self.relative_error:.1e}"
+
+
+def compare(result: Any, expected: Expected) -> Comparison:
+    """Compares a result, already widened to float64, element by element. NaN never passes."""
+    error = abs(result - expected.values)
+    right = error <= expected.tolerance
+    wrong = int((~right).sum())
+    error_norm, norm = float((error * error).sum()) ** 0.5, float((expected.values * expected.values).sum()) ** 0.5
+    return Comparison(int(right.sum()) + wrong, wrong, error_norm / norm if norm else error_norm)
+
+
+def expected_product(a: Any, b: Any, dtype: DType, out_dtype: DType, precision: str | None = None) -> Expected:
+    """The product of float64 copies of operands of `dtype`, and the bounds on a GEMM's result.
+
+    A sum may be off by a small share of |row of a| x |column of b|, which bounds the sum of its terms' sizes.
+    Storing it may add one unit in the last place.
+    """
+    values = a @ b
+    row_norms, column_norms = (a * a).sum(-1) ** 0.5, (b * b).sum(-2) ** 0.5
+    tolerance = _summing_error(dtype, precision) * row_norms[..., :, None] * column_norms[..., None, :]
+    if out_dtype.is_float:
+        limits = ml_dtypes.finfo(out_dtype.numpy)
+        tolerance += float(limits.eps) * abs(values) + float(limits.smallest_subnormal)
+    return Expected(values, tolerance)
+
+
+def _summing_error(dtype: DType, precision: str | None) -> float:
+    if not dtype.is_float:
+        return 0.0
+    if dtype.bits <= 8:  # Hopper keeps about 14 bits of an fp8 sum, until it is promoted.
+        return 2.0**-9 if precision == "fast" else 2.0**-11
+    return 2.0**-47 if dtype.bits == 64 else 2.0**-18  # Matrix cores truncate, so their errors add up.
+
+
+def representable_in_tf32(x: Any, library: Any) -> Any:
+    """f32 data that TF32 holds exactly, so that a TF32 product can be judged as strictly as any other."""
+    return (x.view(library.int32) & _TF32_BITS).view(library.float32)

@@ -1,0 +1,146 @@
+"""GEMM suites: their columns, their data, and the library call that sums as precisely as we do."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rockwise.benchmark.accuracy import expected_product, representable_in_tf32
+from rockwise.benchmark.gpu import Gpu
+from rockwise.benchmark.suite import Column, SuiteKind, one_of, positive_integer
+from rockwise.benchmark.timing import Buffers, Contender, Workload
+from rockwise.dtypes import DType, as_dtype
+from rockwise.errors import ArgumentError, UnsupportedError
+from rockwise.matmul import matmul_with_config
+
+_DTYPES = ("f64", "f32", "tf32", "f16", "bf16", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "i8")
+
+
+@dataclass(frozen=True)
+class GemmProblem:
+    name: str
+    group: str
+    batch: int
+    m: int
+    n: int
+    k: int
+    dtype: str  # A dtype's name, or tf32.
+    a_layout: str
+    b_layout: str
+
+    @property
+    def description(self) -> str:
+        sizes = (self.batch,) * (self.batch > 1) + (self.m, self.n, self.k)
+        return f"{'x'.join(map(str, sizes))} {self.dtype} {self.a_layout},{self.b_layout}"
+
+    @property
+    def work(self) -> float:
+        return 2 * self.batch * self.m * self.n * self.k / 1e12
+
+    @property
+    def _precision(self) -> str | None:
+        return "tf32" if self.dtype == "tf32" else None
+
+    @property
+    def _element(self) -> DType:
+        return as_dtype("f32" if self._precision else self.dtype)
+
+    def workload(self, gpu: Gpu) -> Workload:
+        from rockwise.kernels.gemm_config import result_dtype
+
+        out_dtype = result_dtype(self._element)
+
+        def make_buffers() -> Buffers:
+            c = gpu.torch.empty(self._shape("mn"), dtype=getattr(gpu.torch, out_dtype.numpy.name), device=gpu.device)
+            return Buffers((self._operand(gpu, "mk", self.a_layout), self._operand(gpu, "kn", self.b_layout)), (c,))
+
+        return Workload(make_buffers, lambda a, b: [expected_product(a, b, self._element, out_dtype)])
+
+    def contenders(self, gpu: Gpu, configs: Mapping[str, Mapping[str, Any]]) -> list[Contender]:
+        def ours(fields: Mapping[str, Any], a: Any, b: Any, c: Any) -> None:
+            matmul_with_config(a, b, c, None, self._precision, fields)
+
+        library = Contender(gpu.library, functools.partial(self._call_library, gpu, _unit_scale(gpu)))
+        return [library, *(Contender(name, functools.partial(ours, fields)) for name, fields in configs.items())]
+
+    def _shape(self, axes: str) -> tuple[int, ...]:
+        return (self.batch,) * (self.batch > 1) + tuple(getattr(self, axis) for axis in axes)
+
+    def _operand(self, gpu: Gpu, axes: str, layout: str) -> Any:
+        torch, shape = gpu.torch, self._shape(layout)
+        dtype = getattr(torch, self._element.numpy.name)
+        if self._element.is_float:
+            stored = torch.randn(shape, dtype=torch.float32, device=gpu.device).to(dtype)
+        else:
+            stored = torch.randint(-128, 128, shape, dtype=dtype, device=gpu.device)
+        if self._precision:
+            stored = representable_in_tf32(stored, torch)
+        return stored if layout == axes else stored.transpose(-1, -2)
+
+    def _call_library(self, gpu: Gpu, one: Any, a: Any, b: Any, c: Any) -> None:
+        torch = gpu.torch
+        try:
+            if self._element.bits > 8:
+                with _full_precision_sums(torch, allow_tf32=self._precision is not None):
+                    (torch.bmm if self.batch > 1 else torch.mm)(a, b, out=c)
+            elif self._element.is_float:
+                torch._scaled_mm(a, b, one, one, out_dtype=c.dtype, use_fast_accum=False, out=c)
+            else:
+                torch._int_mm(a, b, out=c)
+        except (RuntimeError, ValueError) as error:  # The 8-bit products take only some shapes and layouts.
+            raise UnsupportedError(str(error).strip().partition("\n")[0]) from None
+
+
+def _unit_scale(gpu: Gpu) -> Any:
+    return gpu.torch.ones((), dtype=gpu.torch.float32, device=gpu.device)
+
+
+@contextlib.contextmanager
+def _full_precision_sums(torch: Any, *, allow_tf32: bool) -> Iterator[None]:
+    """By default PyTorch lets the library add the parts of a split in 16 bits."""
+    settings = torch.backends.cuda.matmul
+    wanted = {
+        "allow_tf32": allow_tf32,
+        "allow_fp16_reduced_precision_reduction": False,
+        "allow_bf16_reduced_precision_reduction": False,
+    }
+    before = {name: getattr(settings, name) for name in wanted}
+    try:
+        for name, value in wanted.items():
+            setattr(settings, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(settings, name, value)
+
+
+def _dtype_name(text: str) -> str:
+    with contextlib.suppress(ArgumentError):
+        text = as_dtype(text).name
+    return one_of(*_DTYPES)(text)
+
+
+def _config_type() -> type:
+    from rockwise.kernels.gemm_config import GemmConfig
+
+    return GemmConfig
+
+
+GEMM_SUITE = SuiteKind(
+    name="gemm",
+    unit="TFLOP/s",
+    columns={
+        "batch": Column(positive_integer, default="1"),
+        "m": Column(positive_integer),
+        "n": Column(positive_integer),
+        "k": Column(positive_integer),
+        "dtype": Column(_dtype_name),
+        "a_layout": Column(one_of("mk", "km"), default="mk"),
+        "b_layout": Column(one_of("kn", "nk"), default="kn"),
+    },
+    problem=GemmProblem,
+    config_type=_config_type,
+)

@@ -1,0 +1,68 @@
+"""What timing needs from a GPU: graphs and events. They come from PyTorch, as the baselines do."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rockwise.errors import DeviceError
+
+
+class Gpu:
+    """PyTorch's current GPU. All work goes to one stream, which has to be the current one."""
+
+    def __init__(self, torch: Any, stream: Any) -> None:
+        properties = torch.cuda.get_device_properties(stream.device)
+        self.torch, self.device, self._stream = torch, stream.device, stream
+        self.name: str = properties.name
+        self.cache_bytes: int = properties.L2_cache_size
+        self.library = "rocBLAS" if torch.version.hip else "cuBLAS"
+        self.software = f"PyTorch {torch.__version__}"
+
+    def poison(self, array: Any) -> None:
+        array.fill_(math.nan if array.is_floating_point() else self.torch.iinfo(array.dtype).min)
+
+    def widen(self, array: Any) -> Any:
+        return array.to(self.torch.float64)
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Records the launches of `work` in a graph, and gives the function that replays it."""
+        graph = self.torch.cuda.CUDAGraph()
+        with self.torch.cuda.graph(graph, stream=self._stream):
+            work()
+        return graph.replay
+
+    def timed(self, replay: Callable[[], None], count: int) -> Callable[[], float]:
+        """Enqueues replays, and gives a function that waits for them and tells the seconds that they took."""
+        start, end = (self.torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record(self._stream)
+        for _ in range(count):
+            replay()
+        end.record(self._stream)
+
+        def seconds() -> float:
+            end.synchronize()
+            return start.elapsed_time(end) / 1000
+
+        return seconds
+
+
+@contextlib.contextmanager
+def open_gpu() -> Iterator[Gpu]:
+    try:
+        import torch
+    except ImportError as error:
+        raise DeviceError(f"timing needs PyTorch, for its graphs and for the vendor's library ({error})") from None
+    if not torch.cuda.is_available():
+        raise DeviceError(f"timing needs a GPU, and PyTorch {torch.__version__} finds none")
+    stream = torch.cuda.Stream()  # The default stream cannot be captured.
+    try:
+        with torch.cuda.stream(stream), torch.no_grad():
+            yield Gpu(torch, stream)
+    except RuntimeError as error:  # How PyTorch reports a fault on the GPU, or too little memory.
+        raise DeviceError(str(error).strip().partition("\n")[0]) from error

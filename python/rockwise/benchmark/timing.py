@@ -1,0 +1,136 @@
+"""Checks and times any number of contenders on one problem.
+
+A GPU's speed drifts by a tenth within minutes, so the contenders take turns, in short rounds whose order alternates.
+Each turn replays a graph, which keeps the host's time out, over buffers that together are too large for the cache.
+"""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from rockwise.benchmark.accuracy import Expected, compare
+from rockwise.benchmark.gpu import Gpu
+from rockwise.errors import ArgumentError, DeviceError, UnsupportedError
+
+DEFAULT_SECONDS = 1.5
+_ROUNDS = 12  # After one more that warms up.
+_CACHES_TO_FILL = 3
+_FEWEST_SETS, _MOST_SETS = 2, 1024
+_FEWEST_CALLS_IN_GRAPH = 8  # The gap between two replays is longer than that between two calls.
+
+
+@dataclass(frozen=True)
+class Buffers:
+    inputs: tuple[Any, ...]
+    outputs: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Workload:
+    make_buffers: Callable[[], Buffers]  # With new random inputs each time.
+    expect: Callable[..., Sequence[Expected]]  # From the inputs in float64, to one record for each output.
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    run: Callable[..., object]  # Takes the inputs, then the outputs. Raises `UnsupportedError` to stand down.
+
+
+@dataclass
+class Measurement:
+    name: str
+    status: Literal["ok", "unsupported", "wrong", "failed"] = "ok"
+    reason: str = ""
+    relative_error: float | None = None
+    fits_in_cache: bool = False  # The problem is so small that even the most sets of buffers do.
+    samples: list[float] = field(default_factory=list)  # Seconds per call, one for each round.
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def spread(self) -> float:
+        """The range of the middle half of the samples, as a share of their median."""
+        low, _, high = statistics.quantiles(self.samples)
+        return (high - low) / self.seconds
+
+
+def measure(
+    gpu: Gpu, workload: Workload, contenders: Sequence[Contender], seconds: float = DEFAULT_SECONDS
+) -> list[Measurement]:
+    """One measurement for each contender. Those whose results are right share about `seconds` of timing."""
+    sets = [workload.make_buffers()]
+    set_bytes = max(sum(array.nbytes for array in sets[0].inputs + sets[0].outputs), 1)
+    count = min(max(math.ceil(_CACHES_TO_FILL * gpu.cache_bytes / set_bytes), _FEWEST_SETS), _MOST_SETS)
+    sets += [workload.make_buffers() for _ in range(count - 1)]
+    calls = sets * math.ceil(_FEWEST_CALLS_IN_GRAPH / count)
+    expected = workload.expect(*map(gpu.widen, calls[-1].inputs))
+
+    measurements, racers = [], []
+    for contender in contenders:
+        measurement = Measurement(contender.name, fits_in_cache=count * set_bytes <= gpu.cache_bytes)
+        measurements.append(measurement)
+        if _warm_up(gpu, contender, sets, measurement):
+            replay = gpu.capture(_calling(contender, calls))
+            if _is_right(gpu, replay, calls[-1].outputs, expected, measurement):
+                racers.append((measurement, replay))
+    if racers:
+        _race(gpu, racers, len(calls), seconds)
+    return measurements
+
+
+def _calling(contender: Contender, calls: Sequence[Buffers]) -> Callable[[], None]:
+    def call_all() -> None:
+        for buffers in calls:
+            contender.run(*buffers.inputs, *buffers.outputs)
+
+    return call_all
+
+
+def _warm_up(gpu: Gpu, contender: Contender, sets: Sequence[Buffers], measurement: Measurement) -> bool:
+    """Lets the contender compile and load, which it must not do during a capture."""
+    try:
+        _calling(contender, sets)()
+    except (ArgumentError, UnsupportedError) as error:
+        measurement.status, measurement.reason = "unsupported", str(error)
+    except Exception as error:  # One broken compile should not cost the rest of a long run.
+        measurement.status, measurement.reason = "failed", f"{type(error).__name__}: {error}"
+    try:
+        gpu.synchronize()
+    except RuntimeError as error:  # After a fault, nothing else can run in this process.
+        raise DeviceError(f"the contender '{contender.name}' caused a fault on the GPU: {error}") from None
+    return measurement.status == "ok"
+
+
+def _is_right(
+    gpu: Gpu, replay: Callable[[], None], outputs: Sequence[Any], expected: Sequence[Expected], measurement: Measurement
+) -> bool:
+    """Checks the very graph that will be timed, so a launch that escaped the capture cannot pass as a fast one."""
+    for output in outputs:
+        gpu.poison(output)
+    replay()
+    comparisons = [compare(gpu.widen(output), wanted) for output, wanted in zip(outputs, expected, strict=True)]
+    if wrong := [comparison for comparison in comparisons if not comparison.passed]:
+        measurement.status, measurement.reason = "wrong", str(wrong[0])
+    else:
+        measurement.relative_error = max(comparison.relative_error for comparison in comparisons)
+    return not wrong
+
+
+def _race(gpu: Gpu, racers: Sequence[tuple[Measurement, Callable[[], None]]], calls: int, seconds: float) -> None:
+    turn_seconds = seconds / (len(racers) * (1 + _ROUNDS))
+    turns = [(x, replay, max(round(turn_seconds / gpu.timed(replay, 1)()), 1)) for x, replay in racers]
+    # Nothing waits until every round is enqueued, so the GPU never idles between two turns.
+    pending = [
+        (measurement, gpu.timed(replay, count), count * calls)
+        for index in range(1 + _ROUNDS)
+        for measurement, replay, count in (turns[::-1] if index % 2 else turns)
+    ]
+    for measurement, wait, call_count in pending[len(turns) :]:
+        measurement.samples.append(wait() / call_count)

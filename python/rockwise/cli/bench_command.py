@@ -1,0 +1,68 @@
+"""`rockwise bench`: times a suite of problems against the vendor's library."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+from typing import Any
+
+from rockwise.benchmark.gemm import GEMM_SUITE
+from rockwise.benchmark.gpu import open_gpu
+from rockwise.benchmark.report import Report
+from rockwise.benchmark.suite import read_suite, select
+from rockwise.benchmark.timing import DEFAULT_SECONDS, measure
+from rockwise.cli.failures import FAILURE, SUCCESS
+from rockwise.cli.fields import parse_fields
+from rockwise.cli.files import write_output
+from rockwise.errors import ArgumentError
+
+_SUITE_KINDS = (GEMM_SUITE,)
+_DEFAULT_CONFIG = "default"
+
+
+def add_parser(subparsers: Any) -> None:
+    summary = "time kernels against the vendor's library, after checking both against float64"
+    parser = subparsers.add_parser("bench", help=summary, description=f"{summary} (needs a GPU and PyTorch)")
+    parser.set_defaults(run=run)
+    parser.add_argument("suite", nargs="?", default=GEMM_SUITE.name, help="a CSV file (default: the built-in GEMMs)")
+    parser.add_argument(
+        "--only", nargs="+", action="extend", metavar="NAME", help="rows or classes to run; * is a wildcard"
+    )
+    parser.add_argument(
+        "--config",
+        action="append",
+        metavar="KEY=VALUE,...",
+        help=f"fields that replace the default choice; repeat it to compare, also with '{_DEFAULT_CONFIG}'",
+    )
+    parser.add_argument(
+        "--seconds", type=float, default=DEFAULT_SECONDS, help="time spent timing each row (default: %(default)s)"
+    )
+    parser.add_argument("--json", metavar="FILE", help="also write every measurement here")
+
+
+def run(options: argparse.Namespace) -> int:
+    if not 0 < options.seconds < math.inf:
+        raise ArgumentError(f"--seconds must be above 0, not {options.seconds}")
+    kind, problems = read_suite(options.suite, _SUITE_KINDS)
+    if options.only:
+        problems = select(problems, [name for names in options.only for name in names.split(",") if name])
+    configs = {
+        text: {} if text == _DEFAULT_CONFIG else parse_fields(kind.config_type(), text, "--config")
+        for text in options.config or [_DEFAULT_CONFIG]
+    }
+    with open_gpu() as gpu:
+        report = Report(gpu, kind.unit, problems, list(configs))
+
+        def save() -> None:  # Also before and between rows: a bad path fails at once, and a hang loses one row.
+            if options.json:
+                write_output(options.json, json.dumps(report.as_data(), indent=1) + "\n")
+
+        save()
+        print(report.heading(), flush=True)
+        for problem in problems:
+            library, *ours = measure(gpu, problem.workload(gpu), problem.contenders(gpu, configs), options.seconds)
+            print(report.add(problem, library, ours), flush=True)
+            save()
+    print(report.summary())
+    return FAILURE if report.has_failures else SUCCESS

@@ -1,0 +1,49 @@
+"""`rockwise run`: runs a library kernel on random data, and checks it against float64."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+import numpy as np
+
+from rockwise.benchmark.accuracy import compare
+from rockwise.cli.failures import FAILURE, SUCCESS
+from rockwise.cli.problems import add_kind_parsers, size
+from rockwise.runtime.device import Device, find_gpu, open_device
+from rockwise.runtime.device_array import to_device
+from rockwise.simulation import DEFAULT_ARCH, simulate
+from rockwise.targets.archs import ARCHS, Arch, find_arch
+
+
+def add_parser(subparsers: Any) -> None:
+    summary = "run a kernel on the GPU, or else in the simulator, and check it against float64"
+    command = subparsers.add_parser("run", help=summary, description=summary)
+    command.set_defaults(run=run)
+    for parser in add_kind_parsers(command, needs_sizes=True):
+        parser.add_argument("--arch", help=f"see 'rockwise archs' (default: the GPU's, or else {DEFAULT_ARCH})")
+        parser.add_argument("--work-limit", type=size, metavar="N", help="let the simulator take on this much work")
+
+
+def run(options: argparse.Namespace) -> int:
+    place = find_gpu()
+    gpu = open_device(place) if place else None
+    arch = _default_arch(gpu) if options.arch is None else find_arch(options.arch)
+    kernel = options.kind.kernel(options, arch)
+    example = options.kind.example(options, np.random.default_rng(0))
+    output = example.output
+    output.view(np.uint8).fill(0xFF if output.dtype.kind != "i" else 0x80)  # NaN, or an integer far from any result.
+    if gpu and gpu.can_run(arch):
+        output = kernel(*map(to_device, example.inputs), out=to_device(output)).numpy()
+        where = f"on {gpu.name} ({place})"
+    else:
+        with simulate(arch.name, work_limit=options.work_limit):
+            kernel(*example.inputs, out=output)
+        where = f"in the simulator, since {f'{gpu.name} cannot run {arch}' if gpu else 'there is no GPU'}"
+    comparison = compare(output.astype(np.float64), example.expected())
+    print(f"{example.title}, for {arch}\nran {where}\n{'PASS' if comparison.passed else 'FAIL'}: {comparison}")
+    return SUCCESS if comparison.passed else FAILURE
+
+
+def _default_arch(gpu: Device | None) -> Arch:
+    return gpu.arch if gpu and any(map(gpu.can_run, ARCHS.values())) else find_arch(DEFAULT_ARCH)
