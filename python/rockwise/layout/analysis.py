@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from rockwise.layout.expr import Index, bind, bounds, divisor, substitute, variable, variables
+from rockwise.layout.expr import Expr, Index, bind, bounds, divisor, substitute, variable, variables
 from rockwise.layout.maps import Less, Place, Stack, TransformMap, locate, upper_shape
+from rockwise.layout.transforms import AddDim, Pad, PassThrough
 
 MAX_VECTOR_BITS = 128
 
@@ -29,12 +30,21 @@ def is_always_valid(stack: Stack) -> bool:
 
 
 def needs_64_bits(stack: Stack) -> bool:
-    """Whether some lower coordinate may not fit a signed 32-bit integer."""
-    return any(low < -(2**31) or high >= 2**31 for low, high in map(bounds, compose(stack).coordinates))
+    """Whether a lower coordinate, or a number that is divided or compared on the way, may not fit 32 signed bits."""
+    coordinates, conditions = compose(stack)
+    return any(map(_exceeds_32_bits, [*coordinates, *(side for condition in conditions for side in condition)]))
+
+
+def _exceeds_32_bits(index: Index) -> bool:
+    low, high = bounds(index)
+    operands = (operand for atom in index.terms for operand in atom.operands) if isinstance(index, Expr) else ()
+    return low < -(2**31) or high >= 2**31 or any(map(_exceeds_32_bits, operands))
 
 
 def invert(stack: Stack) -> Stack | None:
     """A stack that finds an upper coordinate for each lower one, or None if some transform has no inverse."""
+    if _crops_an_ignored_dimension(stack):
+        return None
     inverted = []
     for layer in reversed(stack):
         transforms = [each.inverse(*layer.sizes_of(each)) for each in layer.transforms]
@@ -44,13 +54,32 @@ def invert(stack: Stack) -> Stack | None:
     return tuple(inverted)
 
 
+def _crops_an_ignored_dimension(stack: Stack) -> bool:
+    """The inverse holds an ignored dimension at 0, and a window on that dimension may not include 0."""
+    ignored = [False] * len(stack[-1].lower)
+    for layer in reversed(stack):
+        lower = {dim.name for dim, is_ignored in zip(layer.lower, ignored, strict=True) if is_ignored}
+        upper: set[str] = set()
+        for each in layer.transforms:
+            if isinstance(each, PassThrough):
+                upper.update(above for above, below in zip(each.upper, each.lower, strict=True) if below in lower)
+            elif isinstance(each, AddDim) or lower.intersection(each.lower):
+                only_adds = isinstance(each, Pad) and all(bounds(padding)[0] >= 0 for padding in each.parameters)
+                if each.can_leave_bounds and not only_adds:
+                    return True
+                upper.update(each.upper)
+        ignored = [dim.name in upper for dim in layer.upper]
+    return False
+
+
 def vector_width(stack: Stack, axis: int, element_bits: int, alignment_bits: int = MAX_VECTOR_BITS) -> int:
     """The most elements along an upper `axis` that one access can move, when the stack ends in a flat buffer.
 
     Every vector that starts at a multiple of that width is contiguous, aligned, and valid or invalid as a whole.
     `alignment_bits` is that of the buffer's first element.
     """
-    limit = max(1, min(MAX_VECTOR_BITS, alignment_bits) // element_bits)
+    aligned_bits = math.gcd(MAX_VECTOR_BITS, alignment_bits)
+    limit = 1 if aligned_bits % element_bits else aligned_bits // element_bits
     width = math.gcd(limit, divisor(upper_shape(stack)[axis]))
     while width > 1 and not _moves_as_vector(stack, axis, width):
         width //= 2

@@ -20,7 +20,7 @@ Bounds: TypeAlias = tuple[float, float]  # Inclusive; infinite where nothing is 
 
 @dataclass(frozen=True)
 class Variable:
-    name: Hashable  # A string, or the SSA value that it stands for.
+    name: Hashable  # A string, or the SSA value that it stands for. One name is one variable, whatever the bounds.
     bounds: Bounds = field(compare=False)
     divisor: int = field(compare=False)
     operands = ()
@@ -78,7 +78,13 @@ class _Binary:
 class Quotient(_Binary):
     """`left // right`, where `right` is positive."""
 
-    divisor = 1
+    @property
+    def is_exact(self) -> bool:
+        return isinstance(self.right, int) and divisor(self.left) % self.right == 0
+
+    @cached_property
+    def divisor(self) -> int:
+        return divisor(self.left) // _constant(self.right) if self.is_exact else 1
 
     @cached_property
     def bounds(self) -> Bounds:
@@ -176,10 +182,16 @@ class Expr:
         return result
 
     def __floordiv__(self, other: Index) -> Index:
-        return _divide(self, other) if isinstance(other, int) else _alone(Quotient(self, other))
+        if isinstance(other, int):
+            return _divide(self, _positive(other))
+        outer = self - _never_carrying(self, other)
+        return outer and _alone(Quotient(outer, other))
 
     def __mod__(self, other: Index) -> Index:
-        return _modulo(self, other) if isinstance(other, int) else _alone(Remainder(self, other))
+        if isinstance(other, int):
+            return _modulo(self, _positive(other))
+        outer = self - (inner := _never_carrying(self, other))
+        return (outer and _alone(Remainder(outer, other))) + inner
 
     def __xor__(self, other: Index) -> Index:
         if other == 0:
@@ -212,13 +224,14 @@ class Expr:
     __radd__, __rmul__ = __add__, __mul__
 
     def __repr__(self) -> str:
-        parts = [str(atom) if weight == 1 else f"{weight} * {atom}" for atom, weight in self.terms.items()]
+        if isinstance(atom := _sole_atom(self), _Binary):
+            return str(atom)[1:-1]
+        signs = {1: "", -1: "-"}
+        parts = [f"{signs.get(weight, f'{weight} * ')}{atom}" for atom, weight in self.terms.items()]
         return " + ".join([*parts, str(self.constant)] if self.constant else parts).replace("+ -", "- ")
 
 
-def variable(
-    name: Hashable, *, below: Index | None = None, bounds: Bounds = (0, math.inf), divisor: int = 1
-) -> Index:
+def variable(name: Hashable, *, below: Index | None = None, bounds: Bounds = (0, math.inf), divisor: int = 1) -> Index:
     """An unknown multiple of `divisor` within `bounds`, or from 0 up to `below`."""
     low, high = bounds
     if below is not None:
@@ -274,26 +287,40 @@ def weighted_sum(weights: Iterable[Index], indices: Iterable[Any]) -> Any:
 
 
 def _join_digits(total: Expr) -> Index | None:
-    for low, weight in total.terms.items():
-        if not (isinstance(low, Remainder) and isinstance(low.right, int)):
-            continue
-        number, base = low.left, low.right
-        rest, leading = total - Expr({low: weight}), number // base
-        if all(total.terms.get(atom) == factor * base * weight for atom, factor in _terms(leading).items()):
-            return rest + (number - leading * base) * weight
-        for high, high_weight in total.terms.items():
-            if isinstance(high, Remainder) and high.left == leading and high_weight == base * weight:
-                joined = number % (base * high.right)
-                if len(_terms(joined)) <= 1:  # Otherwise the digits were split for a reason.
-                    return rest - Expr({high: high_weight}) + joined * weight
+    """`total` with one digit fewer, if one can be joined. A digit's scale may be a run-time stride."""
+    for atom, weight in total.terms.items():
+        factors = _factors(atom)
+        for position, digit in enumerate(factors):
+            scale: Any = math.prod(map(_alone, factors[:position] + factors[position + 1 :]), start=weight)
+            if isinstance(digit, Quotient) and digit.is_exact and weight % _constant(digit.right) == 0:
+                return total - Expr({atom: weight}) + scale // digit.right * digit.left
+            if isinstance(digit, Remainder) and (joined := _join_upwards(total, digit, scale)) is not None:
+                return joined
     return None
+
+
+def _join_upwards(total: Expr, low: Remainder, scale: Index) -> Index | None:
+    """Joins the digit `low` with all that stands above it in its number, or else with the next digit."""
+    number, base = low.left, low.right
+    rest, leading = total - _alone(low) * scale, number // base
+    if _has_terms(total, leading * base * scale):
+        return rest + (number - leading * base) * scale
+    for high in (factor for atom in total.terms for factor in _factors(atom) if isinstance(factor, Remainder)):
+        if high != low and _has_terms(total, _alone(high) * base * scale) and leading % high.right == _alone(high):
+            joined = number % (base * high.right)
+            if len(_terms(joined)) <= 1:  # Otherwise the digits were split for a reason.
+                return rest + (joined - _alone(high) * base) * scale
+    return None
+
+
+def _has_terms(total: Expr, part: Index) -> bool:
+    return all(total.terms.get(atom) == weight for atom, weight in _terms(part).items())
 
 
 def _divide(number: Expr, by: int) -> Index:
     whole, rest = _split(number, by)
-    low, high = (_floor_div(end, by) for end in bounds(rest))
-    if low == high:
-        return whole + int(low)
+    if (quotient := _quotient_by_range(rest, by)) is not None:
+        return whole + quotient
     assert isinstance(rest, Expr)
     if digits := _split_at_factor(rest, by):
         base, upper, _ = digits
@@ -308,9 +335,8 @@ def _divide(number: Expr, by: int) -> Index:
 
 def _modulo(number: Expr, by: int) -> Index:
     rest = _sum({a: w for a, w in number.terms.items() if w * a.divisor % by}, number.constant % by)
-    low, high = (_floor_div(end, by) for end in bounds(rest))
-    if low == high:
-        return rest - int(low) * by
+    if (quotient := _quotient_by_range(rest, by)) is not None:
+        return rest - quotient * by
     assert isinstance(rest, Expr)
     if digits := _split_at_factor(rest, by):
         base, upper, lower = digits
@@ -319,6 +345,22 @@ def _modulo(number: Expr, by: int) -> Index:
         case [(Remainder(inner, int(modulus)), 1)], 0 if modulus % by == 0:
             return inner % by
     return _alone(Remainder(rest, by))
+
+
+def _quotient_by_range(number: Index, by: int) -> Index | None:
+    """`number // by`, if ranges show that it needs no division: `(33 * p + r) // 32` is `p` while `p + r < 32`."""
+    whole = _sum({atom: max(weight, 0) // by for atom, weight in _terms(number).items()}, 0)
+    low, high = (_floor_div(end, by) for end in bounds(number - whole * by))
+    return whole + int(low) if low == high else None
+
+
+def _never_carrying(number: Expr, by: Expr) -> Index:
+    """The low part of `number` that cannot change `number // by`, such as the lane within an aligned vector."""
+    lower = _split(number, base := divisor(by))[1]
+    if _lies_below(lower, base):
+        return lower
+    digits = _split_at_factor(number, base)
+    return digits[2] if digits else 0
 
 
 def _split(number: Expr, base: int) -> tuple[Index, Index]:
@@ -330,20 +372,34 @@ def _split(number: Expr, base: int) -> tuple[Index, Index]:
         if shared == base:
             upper += Expr({atom: weight // base})
         elif atom.divisor % (base // shared) == 0:
-            upper += Expr({Quotient(_alone(atom), base // shared): weight // shared})
+            upper += _exact_quotient(atom, base // shared) * (weight // shared)
         else:
             lower += Expr({atom: weight})
     return upper, lower
 
 
+def _exact_quotient(atom: Atom, by: int) -> Expr:
+    if isinstance(atom, Quotient):
+        return _alone(Quotient(atom.left, atom.right * by))
+    return _alone(Quotient(_alone(atom), by))
+
+
 def _split_at_factor(number: Expr, multiple: int) -> tuple[int, Index, Index] | None:
     """(base, upper, lower) as in `_split`, for a proper factor of `multiple` that `lower` stays below."""
+    if _sole_atom(number):  # Its quotient by a factor would only be merged again with the next one.
+        return None
     factors = {math.gcd(weight * atom.divisor, multiple) for atom, weight in number.terms.items()}
     for base in sorted(factors - {1, multiple}, reverse=True):
         upper, lower = _split(number, base)
         if _lies_below(lower, base):
             return base, upper, lower
     return None
+
+
+def _positive(by: int) -> int:
+    if by < 1:
+        raise ValueError(f"an index can be divided only by a positive number, not by {by}")
+    return by
 
 
 def _lies_below(index: Index, limit: int) -> bool:
@@ -357,6 +413,10 @@ def _sum(terms: dict[Atom, int], constant: int) -> Index:
 
 def _alone(atom: Atom) -> Expr:
     return Expr({atom: 1})
+
+
+def _sole_atom(index: Index) -> Atom | None:
+    return next((atom for atom in _terms(index) if index == _alone(atom)), None)
 
 
 def _terms(index: Index) -> dict[Atom, int]:
@@ -380,5 +440,5 @@ def _power_of_two_above(number: float) -> int:
 
 
 def _grouped(index: Index) -> str:
-    text = str(index)
-    return text if text.isalnum() else f"({text})"
+    is_bare = isinstance(index, int) or isinstance(_sole_atom(index), Variable)
+    return str(index) if is_bare else f"({index})"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 from rockwise.layout.expr import Expr, Index, bounds
@@ -62,7 +63,9 @@ class TransformMap:
         return f"({', '.join(map(str, self.upper))}) -> ({', '.join(map(str, self.lower))})"
 
 
-Stack: TypeAlias = tuple[TransformMap, ...]  # Top first. One map's lower dimensions are the next one's upper, by position.
+Stack: TypeAlias = tuple[
+    TransformMap, ...
+]  # Top first. One map's lower dimensions are the next one's upper, by position.
 
 
 def upper_shape(stack: Stack) -> tuple[Any, ...]:
@@ -76,7 +79,7 @@ def lower_shape(stack: Stack) -> tuple[Any, ...]:
 def check_stack(stack: Stack) -> None:
     if not stack:
         raise LayoutError("a stack needs at least one map")
-    for above, below in zip(stack, stack[1:], strict=False):
+    for above, below in pairwise(stack):
         if lower_shape((above,)) != upper_shape((below,)):
             raise LayoutError(f"the map {above.signature()} does not stack on {below.signature()}")
 

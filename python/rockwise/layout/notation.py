@@ -14,11 +14,12 @@ import operator
 import re
 from collections.abc import Sequence
 
-from rockwise.layout.expr import Index, variable
+from rockwise.layout.expr import Index, bounds, variable
 from rockwise.layout.maps import Dim, TransformMap
 from rockwise.layout.transforms import KINDS, LayoutError, Transform
 
 _MAX_LENGTH = 2000
+_MAX_TERMS = 64  # A short product of sums can multiply out to very many.
 _OPERATORS = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -58,22 +59,25 @@ def _parse_transform(text: str) -> Transform:
 def _parse_index(text: str) -> Index:
     def value(node: ast.expr) -> Index:
         match node:
-            case ast.Constant(value=int(number)):
-                return int(number)
+            case ast.Constant(value=int(number)) if not isinstance(number, bool) and number < 2**64:
+                return number
             case ast.Name(id=name) if re.fullmatch(r"s\d{1,4}", name):
                 return symbol(int(name[1:]))
             case ast.UnaryOp(op=ast.USub(), operand=operand):
                 return -value(operand)
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
                 first, second = value(left), value(right)
-                if not (isinstance(op, ast.FloorDiv | ast.Mod) and isinstance(second, int) and second < 1):
-                    return _OPERATORS[type(op)](first, second)  # type: ignore[no-any-return]
+                if isinstance(op, ast.FloorDiv | ast.Mod) and bounds(second)[1] < 1:
+                    raise SyntaxError
+                result: Index = _OPERATORS[type(op)](first, second)
+                if isinstance(result, int) or len(result.terms) <= _MAX_TERMS:
+                    return result
         raise SyntaxError
 
     try:
         if len(text) <= _MAX_LENGTH:
             return value(ast.parse(text, mode="eval").body)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+    except (SyntaxError, ValueError, OverflowError, RecursionError, MemoryError):
         pass
     raise LayoutError(f"'{text[:80]}' is no integer expression in the symbols s0, s1...")
 
