@@ -122,7 +122,7 @@ def enumerate_index(index: Index, axes: Sequence[Index]) -> np.ndarray | None:
     everything = [*others, *named]
     if math.prod(each.bounds[1] - each.bounds[0] + 1 for each in everything if each) > 1 << 22:
         return None
-    ranges = [np.arange(each.bounds[0], each.bounds[1] + 1, each.divisor, int) if each else [0] for each in everything]
+    ranges = [range(int(each.bounds[0]), int(each.bounds[1]) + 1, each.divisor) if each else [0] for each in everything]
     grids: dict[Any, Any] = dict(zip(everything, np.meshgrid(*ranges, indexing="ij", sparse=True), strict=True))
     shape = [len(values) for values in ranges]
     return np.broadcast_to(substitute(index, grids.__getitem__), shape).reshape(-1, *shape[len(others) :])

@@ -88,3 +88,28 @@ def test_a_line_must_split_evenly():
         tiles.swizzled((8, 48), 1, 2, 128)
     with pytest.raises(LayoutError, match="30 elements does not split into packs of 8"):
         tiles.rotated((8, 30), 1, 8, 1)
+
+
+@pytest.mark.parametrize("contiguous_axis", [0, 1])
+def test_spread_deals_the_vectors_round_after_round(contiguous_axis):
+    for lines, chunks, vector, threads in itertools.product([1, 5, 16], [1, 3, 8], [1, 4], [1, 6, 32, 256]):
+        shape, _, _ = oriented(lines, chunks * vector, contiguous_axis)
+        tile = np.arange(lines * chunks * vector).reshape(shape)
+        vectors = (tile if contiguous_axis else tile.T).reshape(-1, vector)
+        dealt = np.pad(vectors, [(0, -len(vectors) % threads), (0, 0)], constant_values=-1)
+        expected = dealt.reshape(-1, threads, vector).transpose(1, 0, 2).reshape(threads, -1)
+
+        stack = tiles.spread(shape, threads, vector, contiguous_axis) + tiles.row_major(shape)
+        np.testing.assert_array_equal(offsets(stack), expected, strict=True)
+        assert analysis.is_always_valid(stack) == (len(vectors) % threads == 0)
+        assert not contiguous_axis or analysis.vector_width(stack, 1, 32) >= vector
+
+
+def test_blocked_repeats_a_grid_of_threads():
+    expected = np.full((7, 8), -1)
+    for thread, register in itertools.product(range(6), range(8)):
+        row, column = 2 * (register // 4) + thread // 3, 6 * (register // 2 % 2) + 2 * (thread % 3) + register % 2
+        if row < 3 and column < 10:
+            expected[thread, register] = 10 * row + column
+    stack = tiles.blocked((3, 10), threads=7, threads_along=(2, 3), vector=(1, 2)) + tiles.row_major((3, 10))
+    np.testing.assert_array_equal(offsets(stack), expected)

@@ -1,0 +1,118 @@
+"""Fragment layouts against AMD's lane tables, and against the closed forms of gfx950 and NVIDIA."""
+
+import functools
+import gzip
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from rockwise.layout.analysis import enumerate_stack
+from rockwise.targets.archs import ARCHS
+from rockwise.targets.matrix import instructions
+
+TABLES = Path(__file__).parents[2] / "data" / "amd_matrix_layouts.json.gz"
+
+
+@functools.cache
+def amd_tables(arch):
+    return json.loads(gzip.decompress(TABLES.read_bytes()))["architectures"][arch]["instructions"]
+
+
+def named(*archs):
+    return [(arch, name) for arch in archs for name in instructions(ARCHS[arch]) if not name.startswith("wgmma")]
+
+
+def assert_layout(fragment, row, column):
+    np.testing.assert_array_equal(enumerate_stack(fragment.stack), np.broadcast_arrays(row, column), strict=True)
+    assert (fragment.lanes, fragment.elements) == np.broadcast(row, column).shape
+
+
+def grid(lanes, elements):
+    return np.indices((lanes, elements))
+
+
+@pytest.mark.parametrize(("arch", "name"), named("gfx908", "gfx90a", "gfx942", "gfx1100", "gfx1201"))
+def test_amd_fragments_equal_the_lane_tables(arch, name):
+    """Exactly, so no permutation of k has to be argued for."""
+    ours = instructions(ARCHS[arch])[name]
+    types = [ours.a_type.mlir, ours.b_type.mlir, ours.c_type.mlir]
+    (table,) = [
+        table
+        for mnemonic, table in amd_tables(arch).items()
+        if (table["m"], table["n"], table["k"], "xf32" in mnemonic) == (ours.m, ours.n, ours.k, ours.is_tf32)
+        and [table["types"][operand].replace("iu8", "i8") for operand in "ABD"] == types
+    ]
+    a, b, c = (np.moveaxis(np.array(table[operand]), -1, 0) for operand in ("A", "B", "CD"))
+    assert_layout(ours.a, *a)
+    assert_layout(ours.b, *b[::-1])
+    assert_layout(ours.c, *c)
+    assert ours.threads == table["wave_size"] == ARCHS[arch].wave_size
+
+
+@pytest.mark.parametrize(("arch", "name"), named("gfx950"))
+def test_gfx950_fragments(arch, name):
+    ours = instructions(ARCHS[arch])[name]
+    size, per_lane = ours.m, ours.m * ours.k // 64
+    lane, e = grid(64, per_lane)
+    assert_layout(ours.a, lane % size, per_lane * (lane // size) + e)
+    assert_layout(ours.b, lane % size, per_lane * (lane // size) + e)
+    lane, e = grid(64, size * size // 64)
+    g = lane // size
+    assert_layout(ours.c, 4 * e + g if name.endswith("f64") else 8 * (e // 4) + 4 * g + e % 4, lane % size)
+
+
+def test_gfx950_widens_gfx942_but_has_ocp_fp8_and_no_tf32():
+    kept = {name.replace("fnuz", "") for name in instructions(ARCHS["gfx942"]) if "tf32" not in name}
+    wider = {f"mfma_{shape}_{dtype}" for shape in ("16x16x32", "32x32x16") for dtype in ("f16", "bf16")}
+    assert set(instructions(ARCHS["gfx950"])) >= kept | wider | {"mfma_16x16x64_i8", "mfma_32x32x32_i8"}
+    assert not any("tf32" in name or "fnuz" in name for name in instructions(ARCHS["gfx950"]))
+
+
+def nvidia_grid(threads, elements):
+    thread, i = grid(threads, elements)
+    return thread // 32, thread % 32 // 4, thread % 4, i
+
+
+def nvidia_a(threads, bits):
+    w, g, q, i = nvidia_grid(threads, 128 // bits)
+    return {
+        32: (16 * w + g + 8 * (i % 2), q + 4 * (i // 2)),
+        16: (16 * w + g + 8 * (i // 2 % 2), 8 * (i // 4) + 2 * q + i % 2),
+        8: (16 * w + g + 8 * (i // 4 % 2), 16 * (i // 8) + 4 * q + i % 4),
+    }[bits]
+
+
+@pytest.mark.parametrize(("arch", "name"), named("sm_80", "sm_89", "sm_90a", "sm_100", "sm_120"))
+def test_mma_sync_fragments(arch, name):
+    ours = instructions(ARCHS[arch])[name]
+    if (bits := ours.a_type.bits) == 64:
+        _, g, q, i = nvidia_grid(32, 2)
+        assert_layout(ours.a, g[:, :1], q[:, :1])
+        assert_layout(ours.b, g[:, :1], q[:, :1])
+        assert_layout(ours.c, g, 2 * q + i)
+        return
+    assert (ours.m, ours.n, ours.k, ours.is_tf32) == (16, 8, 256 // bits, bits == 32)
+    assert_layout(ours.a, *nvidia_a(32, bits))
+    _, g, q, i = nvidia_grid(32, 64 // bits)
+    assert_layout(ours.b, g, {32: q + 4 * i, 16: 8 * (i // 2) + 2 * q + i % 2, 8: 16 * (i // 4) + 4 * q + i % 4}[bits])
+    _, g, q, i = nvidia_grid(32, 4)
+    assert_layout(ours.c, g + 8 * (i // 2), 2 * q + i % 2)
+
+
+@pytest.mark.parametrize("inputs", ["f16", "bf16", "tf32", "i8", "e4m3", "e5m2", "e4m3_e5m2", "e5m2_e4m3"])
+def test_wgmma_fragments(inputs):
+    bits = {"f16": 16, "bf16": 16, "tf32": 32}.get(inputs, 8)
+    for n in range(8, 265, 8):
+        ours = instructions(ARCHS["sm_90a"]).get(f"wgmma_64x{n}x{256 // bits}_{inputs}")
+        assert (ours is None) == (n > 256 or (inputs == "i8" and n > 32 and n % 16 != 0))
+        if ours:
+            assert ours.reads_lds and ours.threads == 128 and ours.c_type.name == ("i32" if inputs == "i8" else "f32")
+            assert_layout(ours.a, *nvidia_a(128, bits))
+            w, g, q, i = nvidia_grid(128, n // 2)
+            assert_layout(ours.c, 16 * w + g + 8 * (i // 2 % 2), 8 * (i // 4) + 2 * q + i % 2)
+
+
+def test_only_hopper_has_wgmma():
+    assert [name for name, arch in ARCHS.items() if any("wgmma" in each for each in instructions(arch))] == ["sm_90a"]
