@@ -11,7 +11,7 @@ from rockwise.cli.files import write_output
 from rockwise.dtypes import as_dtype
 from rockwise.errors import ArgumentError
 from rockwise.layout import tiles
-from rockwise.layout.pictures import Picture, draw_banks, draw_owners
+from rockwise.layout.pictures import BANK_BYTES, Picture, draw_banks, draw_owners
 from rockwise.layout.transforms import LayoutError
 from rockwise.targets.archs import find_arch
 from rockwise.targets.matrix import instructions
@@ -96,7 +96,8 @@ def _draw_lds(args: argparse.Namespace) -> Picture:
         stack = tiles.rotated(args.shape, axis, args.pack, args.rotate or 0)
         order = f"packs of {args.pack}" + (f", rotated by {args.rotate}" if args.rotate else "")
     elif args.swizzle:
-        stack, order = tiles.swizzled(args.shape, axis, dtype.bytes, args.swizzle), f"{args.swizzle}-byte swizzle"
+        stack = tiles.swizzled(args.shape, axis, dtype.bytes, args.swizzle, arch.banks * BANK_BYTES)
+        order = f"{args.swizzle}-byte swizzle"
     else:
         # With one pack to a line, the lines lie one after another.
         stack, order = tiles.rotated(args.shape, axis, args.shape[axis], 0), ("column-major", "row-major")[axis]

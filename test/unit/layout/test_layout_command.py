@@ -78,6 +78,7 @@ def test_a_rotation(layout):
         ("--arch sm_80 --shape 64x16 --contiguous-axis 0", "no", "8-way"),
         ("--arch sm_80 --shape 16x64 --swizzle 128", "no", "no"),
         ("--arch gfx950 --shape 16x128", "16-way", "no"),
+        ("--arch gfx950 --shape 16x64 --swizzle 128", "no", "no"),
         ("--arch gfx942 --shape 32x32 -t f32 --pack 1", "no", "32-way"),
         ("--arch gfx942 --shape 32x32 -t f32 --pack 1 --rotate 1", "no", "no"),
     ],

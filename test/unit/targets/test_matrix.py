@@ -56,8 +56,14 @@ def test_gfx950_fragments(arch, name):
     ours = instructions(ARCHS[arch])[name]
     size, per_lane = ours.m, ours.m * ours.k // 64
     lane, e = grid(64, per_lane)
-    assert_layout(ours.a, lane % size, per_lane * (lane // size) + e)
-    assert_layout(ours.b, lane % size, per_lane * (lane // size) + e)
+    x, g = lane % size, lane // size
+    for fragment, dtype in ((ours.a, ours.a_type), (ours.b, ours.b_type)):
+        if name.startswith("scaled") and dtype.bits == 8:
+            assert_layout(fragment, x, {16: 64, 32: 32}[size] * (e // 16) + 16 * g + e % 16)
+        else:
+            assert_layout(fragment, x, per_lane * g + e)
+    if name.startswith("scaled"):
+        assert_layout(ours.scale, x[:, :1], g[:, :1])
     lane, e = grid(64, size * size // 64)
     g = lane // size
     assert_layout(ours.c, 4 * e + g if name.endswith("f64") else 8 * (e // 4) + 4 * g + e % 4, lane % size)
