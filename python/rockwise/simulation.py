@@ -86,8 +86,6 @@ class SimulatedPlan:
     variants: Sequence[Variant]
 
     def run(self, addresses: tuple[int, ...], stream: int) -> None:
-        from rockwise import simulator  # It needs MLIR, which running on a GPU does not.
-
         settings, binding = current_settings(), self.binding
         binding.check_addresses(addresses)
         values = binding.values_at(addresses, settings.multiprocessors)
@@ -96,6 +94,8 @@ class SimulatedPlan:
             operand.name: as_numpy(layout, address)
             for operand, layout, address in zip(binding.signature, binding.layouts, addresses, strict=True)
         }
+        from rockwise import simulator  # It needs MLIR, which running on a GPU does not.
+
         target_ir = variant.ir("target", locations=True)
         reports = simulator.run(
             target_ir, variant.description, self.arch, arrays, values, work_limit=settings.work_limit

@@ -7,7 +7,6 @@ import csv
 import fnmatch
 import io
 import re
-import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,7 +71,7 @@ def positive_integer(text: str) -> int:
         raise ValueError(f"may mean {text[:-4]} or {text[:-4]}000; write it with digits only")
     number = re.fullmatch(r"\+?(\d+|[1-9]\d{0,2}([., _'\u2019])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,]0+)?", text)
     if number is None or (value := int(re.sub(r"\D", "", number[1]))) < 1:
-        raise ValueError("is not a whole number above 0")
+        raise ValueError("is not a whole number above 0, written out in digits")
     return value
 
 
@@ -155,7 +154,7 @@ def _read_text(path: Path) -> str:
             text = data.decode("cp1252", errors="replace")
     if "\0" in text:
         raise ArgumentError(f"{path} is not UTF-8 text; save it as CSV in UTF-8")
-    return re.sub("[\ufeff\u200b\x1a]", "", unicodedata.normalize("NFKC", text))  # That makes all spaces plain.
+    return re.sub("[\ufeff\u200b\x1a]", "", text)  # Marks that nobody sees.
 
 
 def _rows(text: str, delimiter: str, path: str | Path) -> Iterator[_Row]:
@@ -174,7 +173,7 @@ def _problems(header: _Header) -> list[Problem]:
     _check_header(header, title.line, names)
     problems: dict[str, Problem] = {}
     for row in rows:
-        if row.as_names == names or row.cells[0].startswith("#"):
+        if row.as_names == names or re.match(r"#(?!\d)", row.cells[0]):  # "#1" is a name, not a comment.
             continue
         if any(names[len(row.cells) :]) or any(row.cells[len(names) :]):
             raise ArgumentError(f"{row.line}: the row has {len(row.cells)} cells, but the header has {len(names)}")

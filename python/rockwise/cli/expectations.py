@@ -23,14 +23,13 @@ class _Expectation:
 def mismatches(source: str, filename: str, first_line: int, found: Sequence[Diagnostic]) -> list[Diagnostic]:
     """A complaint for each error that was not expected, and for each expected one that did not come."""
     expectations = list(_read(source, filename, first_line))
-    unmet, complaints = list(expectations), []
+    unmet, complaints = expectations, []
     for error in found:
         line = error.line if error.file == filename else None
         fitting = [x for x in expectations if x.line == line and x.pattern.search(error.message)]
         if not fitting:
             complaints.append(Diagnostic(f"unexpected error: {error.message}", error.file, error.line, error.column))
-        elif first_unmet := next((x for x in fitting if x in unmet), None):
-            unmet.remove(first_unmet)
+        unmet = [x for x in unmet if x not in fitting]
     return complaints + [
         Diagnostic(f'expected error "{x.text}" was not produced', filename, *x.written_at) for x in unmet
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import signal
 import sys
@@ -16,6 +17,8 @@ _CRASHES = ("SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV", "SIGTRAP")
 
 def reported(program: str, command: Callable[[], int]) -> int:
     """Runs a command. Only `python -X dev` shows a traceback, and only for a fault of ours."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Names from a user's file may not fit the locale.
     try:
         status = command()
         sys.stdout.flush()

@@ -1,0 +1,128 @@
+"""`rockwise bench` on CPU tensors, with stand-ins for PyTorch's CUDA graphs and for our kernel."""
+
+import contextlib
+import itertools
+import json
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+import rockwise as rw
+from rockwise.benchmark import gemm
+from rockwise.cli.main import main
+
+SUITE = """name,batch,m,n,k,dtype,a_layout,b_layout,class
+half,1,24,40,32,f16,km,kn,wide
+batched,3,24,40,32,bf16,mk,nk,wide
+tensor-float,1,24,40,32,tf32,mk,nk,wide
+bytes,1,24,40,32,i8,mk,nk,narrow
+fp8,1,32,48,32,e4m3,mk,nk,narrow
+batched-bytes,2,24,40,32,i8,mk,nk,narrow
+"""
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The calls that reach Rockwise."""
+    torch = pytest.importorskip("torch")
+    calls, capturing, ticks = [], [], itertools.count()
+
+    def recordable(function):
+        def call(*arguments, **options):
+            if capturing:
+                capturing[0].append(lambda: function(*arguments, **options))
+            else:
+                function(*arguments, **options)
+
+        return call
+
+    class Graph(list):
+        def replay(self):
+            for launch in self:
+                launch()
+
+    class Event:
+        def __init__(self, enable_timing):
+            self.synchronize = lambda: None
+
+        def record(self, stream):
+            self.time = next(ticks)
+
+        def elapsed_time(self, end):
+            return 1000 * (end.time - self.time)
+
+    @contextlib.contextmanager
+    def capture(graph, stream):
+        capturing.append(graph)
+        yield
+        capturing.clear()
+
+    def matmul(a, b, c, out_dtype, precision, config):
+        calls.append((a.stride(), b.stride(), c.dtype, precision, config))
+        if c.dtype == torch.int32 and a.ndim == 2:
+            raise rw.UnsupportedError("no integers today")
+        c.copy_(a.double() @ b.double() * (-1 if config else 1))
+
+    stand_ins = {
+        "is_available": lambda: True,
+        "Stream": lambda: SimpleNamespace(device="cpu", synchronize=lambda: None),
+        "stream": contextlib.nullcontext,
+        "get_device_properties": lambda device: SimpleNamespace(name="Paper GPU", L2_cache_size=4096),
+        "CUDAGraph": Graph,
+        "graph": capture,
+        "Event": Event,
+    }
+    for name, stand_in in stand_ins.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    for name in ("mm", "bmm", "_int_mm", "_scaled_mm"):
+        monkeypatch.setattr(torch, name, recordable(getattr(torch, name)))
+    monkeypatch.setattr(gemm, "matmul_with_config", recordable(matmul))
+    return calls
+
+
+@pytest.fixture
+def suite(tmp_path):
+    (tmp_path / "suite.csv").write_text(SUITE)
+    return str(tmp_path / "suite.csv")
+
+
+def test_each_dtype_is_checked_on_both_sides_and_refusals_are_not_fatal(calls, suite, tmp_path, capsys):
+    import torch
+
+    assert main(["bench", suite, "--json", str(tmp_path / "out.json")]) == 0
+    rows = json.loads((tmp_path / "out.json").read_text())["rows"]
+    statuses = [(row["library"]["status"], row["rockwise"][0]["status"]) for row in rows]
+    assert statuses == [*[("ok", "ok")] * 3, ("ok", "unsupported"), ("ok", "ok"), ("unsupported", "ok")]
+    assert ((1, 24), (40, 1), torch.float16, None, {}) in calls
+    assert ((32, 1), (1, 32), torch.float32, "tf32", {}) in calls
+    assert torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction  # As it was before.
+    output = capsys.readouterr().out
+    assert output.startswith("Paper GPU") and "Rockwise unsupported: no integers today" in output
+
+
+def test_configs_are_compared_and_a_wrong_one_fails_the_run(calls, suite, capsys):
+    assert main(["bench", suite, "--only", "half", "--config", "default", "--config", "stages=2"]) == 1
+    _, _, first, second, complaint, *_ = capsys.readouterr().out.splitlines()
+    assert (first.split()[-3:], second.split()[-3:]) == (["1.000", "0.0%", "default"], ["-", "-", "stages=2"])
+    assert "Rockwise WRONG" in complaint and calls[-1][-1] == {}
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        (["absent.csv"], "cannot read the suite absent.csv"),
+        (["--only", "square-4k,square-5k"], "no row or class of the suite is named 'square-5k'"),
+        (["--config", "colour=3"], "--config has no option 'colour'"),
+        (["--seconds", "0"], "--seconds must be above 0"),
+    ],
+)
+def test_bad_usage_is_found_before_a_gpu_is_needed(arguments, message, capsys):
+    assert main(["bench", *arguments]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_without_pytorch(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert main(["bench"]) == 1
+    assert "timing needs PyTorch" in capsys.readouterr().err

@@ -1,0 +1,100 @@
+"""`rockwise gen`, `run` and `archs`: what they print, and their exit status."""
+
+import pytest
+
+import rockwise as rw
+from rockwise.cli import archs_command, run_command
+from rockwise.cli.main import main
+from rockwise.simulation import SimulatedPlan
+
+
+@pytest.fixture
+def rockwise(capsysbinary, monkeypatch):
+    for command in (archs_command, run_command):
+        monkeypatch.setattr(command, "find_gpu", lambda: None)
+
+    def run(command_line):
+        status = main(command_line.split())
+        output, errors = capsysbinary.readouterr()
+        return status, output.decode("latin-1"), errors.decode()
+
+    return run
+
+
+def test_archs(rockwise):
+    status, output, _ = rockwise("archs")
+    assert status == 0 and [line.split()[0] for line in output.splitlines()[1:]] == list(rw.archs())
+
+
+def test_gen_prints_what_the_python_interface_gives(rockwise):
+    kernel = rw.gemm_kernel(None, 512, 64, "bf16", "gfx942", batch=2, a_layout="km", b_layout="nk", out_dtype="f32")
+    flags = "-n 512 -k 64 -t bfloat16 --arch GFX942 --batch 2 --a-layout km --b-layout NK --out-dtype f32"
+    assert rockwise(f"gen gemm {flags}") == (0, kernel.ir("blockwise"), "")
+
+
+def test_gen_writes_a_binary(rockwise, tmp_path):
+    assert rockwise(f"gen gemm --arch gfx942 --emit binary -o {tmp_path / 'gemm.hsaco'}") == (0, "", "")
+    assert (tmp_path / "gemm.hsaco").read_bytes().startswith(b"\x7fELF")
+
+
+def test_the_config_that_resources_shows_can_be_passed_back(rockwise):
+    status, output, _ = rockwise("gen gemm --arch gfx942 --emit resources --config stages=1")
+    figures = dict(line.split(": ") for line in output.splitlines())
+    assert status == 0 and int(figures["registers"]) > 0 and "stages=1" in figures["config"].split(",")
+    expected = rw.gemm_kernel(arch="gfx942", config={"stages": 1}).ir()
+    assert rockwise(f"gen gemm --arch gfx942 --config {figures['config']}") == (0, expected, "")
+
+
+def test_run_says_where_it_ran(rockwise):
+    status, output, _ = rockwise("run gemm -m 24 -n 40 -k 72 -t bf16 --batch 2 --a-layout km")
+    assert output.splitlines()[:2] == [
+        "gemm 2 x 24 x 40 x 72, bf16 to bf16, for sm_90a",
+        "ran in the simulator, since there is no GPU",
+    ]
+    assert status == 0 and "PASS" in output
+
+
+def test_run_fails_when_the_kernel_writes_nothing(rockwise, monkeypatch):
+    monkeypatch.setattr(SimulatedPlan, "run", lambda *arguments: None)
+    status, output, _ = rockwise("run gemm -m 3 -n 5 -k 7")
+    assert status == 1 and "FAIL: 15 of 15 elements are wrong" in output
+
+
+@pytest.mark.parametrize(
+    "command_line, message",
+    [
+        ("", "required: COMMAND"),
+        ("gen", "required: KERNEL"),
+        ("gen conv", "invalid choice: 'conv'"),
+        ("gen gemm -m -4", "'-4' is not a whole number"),
+        ("gen gemm --emit sass", "invalid choice: 'sass'"),
+        ("gen gemm --arch gfx9000", "unknown arch 'gfx9000'; the archs are gfx908"),
+        ("run gemm -t f17", "unknown dtype 'f17'"),
+        ("run gemm -t tf32 --precision fast", "cannot have --precision fast"),
+        ("gen gemm --config colour=red", "--config has no option 'colour'"),
+        ("gen gemm --config stages=two", "takes an integer"),
+        ("gen gemm --config stages=99", "shared memory"),
+        ("gen gemm -o no/such/folder/gemm.mlir", "cannot write no/such/folder/gemm.mlir"),
+    ],
+)
+def test_bad_usage(rockwise, command_line, message):
+    status, output, errors = rockwise(command_line)
+    assert (status, output) == (2, "") and message in errors
+
+
+@pytest.mark.parametrize(
+    "error, message",
+    [
+        (rw.UnsupportedError("no fp8 here"), "rockwise: error: no fp8 here\n"),
+        (rw.SimulationError("race", "threads 0 and 32"), "rockwise: error: race: threads 0 and 32\n"),
+        (MemoryError(), "rockwise: error: out of memory\n"),
+        (KeyError("tile"), "rockwise: internal error: KeyError: 'tile'\n"),
+    ],
+)
+def test_failures_print_no_traceback(rockwise, monkeypatch, error, message):
+    def fail(options):
+        raise error
+
+    monkeypatch.setattr(archs_command, "run", fail)
+    status, _, errors = rockwise("archs")
+    assert status == 1 and errors.startswith(message) and "Traceback" not in errors

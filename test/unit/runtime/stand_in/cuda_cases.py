@@ -1,0 +1,89 @@
+import ast
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import rockwise as rw
+from rockwise.runtime.arrays import read_array
+from rockwise.runtime.description import Integer, Operand, TensorMap
+from rockwise.runtime.device import first_gpu, open_device
+from support.described import DOUBLE_LAUNCH, described_kernel, described_variant
+
+X = np.arange(8, dtype=np.float32)
+
+
+@pytest.mark.parametrize(
+    "capability, best, runnable",
+    [
+        ((8, 6), "sm_80", ["sm_80"]),
+        ((9, 0), "sm_90a", ["sm_80", "sm_89", "sm_90a"]),
+        ((10, 0), "sm_100", ["sm_80", "sm_89", "sm_100"]),
+        ((12, 1), "sm_120", ["sm_80", "sm_89", "sm_100", "sm_120"]),
+    ],
+)
+def test_which_archs_a_gpu_runs(cuda, capability, best, runnable):
+    cuda.capability = capability
+    assert open_device(first_gpu()).arch.name == best
+    for arch in rw.archs():
+        if arch in runnable:
+            np.testing.assert_array_equal(described_kernel(arch=arch)(rw.to_device(X)).numpy(), 2 * X)
+        else:
+            with pytest.raises(rw.UnsupportedError, match=f"compile it for {best}"):
+                described_kernel(arch=arch)(rw.to_device(X))
+
+
+def test_a_gpu_that_is_too_old_is_named(cuda):
+    cuda.capability = 7, 5
+    with pytest.raises(rw.UnsupportedError, match="Stand-in GPU is sm_75"):
+        described_kernel(arch="sm_80")(rw.to_device(X))
+
+
+@pytest.mark.parametrize(
+    "arch, refuses_cubins, start", [("sm_90a", False, b"\x7fELF"), ("sm_90a", True, b"//"), ("sm_80", False, b"//")]
+)
+def test_ptx_is_loaded_where_the_cubin_cannot_be(cuda, arch, refuses_cubins, start):
+    cuda.refuses_cubins = refuses_cubins
+    described_kernel(arch=arch)(rw.to_device(X))
+    assert [image[: len(start)] for image in cuda.images] == [start]
+
+
+def test_more_shared_memory_than_this_gpu_has_is_refused(cuda):
+    cuda.capability = 8, 6
+    kernel = described_kernel(described_variant(replace(DOUBLE_LAUNCH, shared_bytes=150000)), arch="sm_80")
+    with pytest.raises(rw.UnsupportedError, match="needs 150000 bytes of shared memory, and Stand-in GPU has 101376"):
+        kernel(rw.to_device(X))
+
+
+def test_a_launch_under_the_callers_context_pushes_none(cuda):
+    kernel, x, y = described_kernel(), rw.to_device(X), rw.to_device(X)
+    kernel(x, out=y)
+    cuda.contexts, cuda.failures = [1000], {"cuCtxPushCurrent": 1}
+    kernel(x, out=y)
+    cuda.failures = {}
+    assert len(cuda.launches) == 2
+
+
+def tensor_map_kernel(cuda, dtype, swizzle_bytes):
+    cuda.kernels["double"] = ("i", "128s"), lambda *arguments: None
+    tensor_map = TensorMap("x", dtype, ("n", "m"), ("x.stride0",), (16, 4), swizzle_bytes)
+    variant = described_variant(replace(DOUBLE_LAUNCH, arguments=(Integer("m", 32), tensor_map)))
+    return described_kernel(variant, signature=(Operand("x", dtype, ("m", "n"), "inout"),))
+
+
+@pytest.mark.parametrize(
+    "dtype, type_code, swizzle_bytes, swizzle_code",
+    [("float16", 6, 128, 3), ("bfloat16", 9, 64, 2), ("float32", 7, 32, 1), ("float8_e4m3fn", 0, 0, 0)],
+)
+def test_tensor_maps_are_passed_by_value_and_follow_the_array(cuda, dtype, type_code, swizzle_bytes, swizzle_code):
+    kernel = tensor_map_kernel(cuda, dtype, swizzle_bytes)
+    for x in [rw.to_device(np.zeros((5, 48), dtype)) for _ in range(2)]:
+        kernel(x)
+        m, tensor_map = cuda.launches[-1].arguments
+        expected = type_code, read_array(x, 0)[0], (48, 5), (48 * x.dtype.itemsize,), (16, 4), swizzle_code
+        assert (m, ast.literal_eval(tensor_map.rstrip(b"\0").decode())) == (5, expected)
+
+
+def test_a_tensor_map_that_the_driver_refuses_is_shown(cuda):
+    with pytest.raises(rw.DeviceError, match=r"strides=\(7,\).*CUDA_ERROR_INVALID_VALUE: the driver's own words"):
+        tensor_map_kernel(cuda, "f16", 128)(rw.to_device(np.zeros((5, 7), np.float16)))

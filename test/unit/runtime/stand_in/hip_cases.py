@@ -1,0 +1,73 @@
+import ctypes
+import struct
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import rockwise as rw
+from rockwise.runtime.arrays import read_array
+from support.described import DOUBLE_LAUNCH, described_kernel, described_variant
+
+X = np.arange(8, dtype=np.float32)
+
+
+def kernels_in(code_object):
+    """The records of the code object's metadata note, which is all that the real runtime knows of its kernels."""
+    msgpack = pytest.importorskip("msgpack")
+    owner = code_object.index(struct.pack("<I", 32) + b"AMDGPU\0\0") + 4  # After the note's type.
+    (length,) = struct.unpack_from("<I", code_object, owner - 8)
+    return msgpack.unpackb(code_object[owner + 8 :][:length])["amdhsa.kernels"]
+
+
+def test_the_argument_buffer_fits_the_code_objects_metadata(hip):
+    kernel = rw.gemm_kernel(dtype="f16", arch="gfx942", batch=None).variants[0]
+    (metadata,) = kernels_in(kernel.binary)
+    hip.kernels[metadata[".name"]] = "", lambda: None
+    batch, m, n, k = 3, 136, 264, 72
+    a, b = (rw.to_device(np.zeros(shape, np.float16)) for shape in [(batch, m, k), (batch, k, n)])
+    c = kernel(a, b)
+
+    assert ctypes.string_at(hip.images[0], len(kernel.binary)) == kernel.binary
+    (launch,), (buffer,) = hip.launches, hip.argument_buffers
+    assert np.prod(launch.block) == metadata[".max_flat_workgroup_size"]
+    assert launch.shared_bytes + metadata[".group_segment_fixed_size"] == kernel.resources.shared_bytes
+    slots = [slot for slot in metadata[".args"] if not slot[".value_kind"].startswith("hidden")]
+    assert len(buffer) == slots[-1][".offset"] + slots[-1][".size"] <= metadata[".kernarg_segment_size"]
+
+    # Read as the code object reads it, the buffer holds what the description asks for, in that order.
+    values = {"batch": batch, "m": m, "n": n, "k": k, "multiprocessors": 7}
+    for name, array in {"a": a, "b": b, "c": c}.items():
+        values[name] = array_names(array)
+    (described,) = kernel._variants[0].description.launches
+    for slot, argument in zip(slots, described.arguments, strict=True):
+        found = int.from_bytes(buffer[slot[".offset"] :][: slot[".size"]], "little")
+        if hasattr(argument, "array"):
+            assert (slot[".value_kind"], found) == ("global_buffer", values[argument.array].address)
+        else:
+            wanted = eval(argument.value, {"ceil_div": lambda x, y: (x + y - 1) // y, **values})
+            assert (slot[".value_kind"], slot[".size"] * 8, found) == ("by_value", argument.bits, wanted)
+
+
+def array_names(array):
+    _, rows, columns = array.shape
+    strides = {"stride0": rows * columns, "stride1": columns, "stride2": 1}
+    return SimpleNamespace(address=read_array(array, 0)[0], span=int(np.prod(array.shape)), **strides)
+
+
+def test_a_code_object_runs_on_its_own_arch_alone(hip):
+    with pytest.raises(rw.UnsupportedError, match=r"compiled for gfx90a, .* compile it for gfx942"):
+        described_kernel(arch="gfx90a")(rw.to_device(X))
+
+
+def test_an_unknown_arch_is_named(hip):
+    hip.target = b"gfx1030"
+    with pytest.raises(rw.UnsupportedError, match="Stand-in GPU is gfx1030, and the AMD archs are gfx908"):
+        described_kernel(arch="gfx942")(rw.to_device(X))
+
+
+def test_more_threads_than_hip_can_count_are_refused(hip):
+    kernel = described_kernel(described_variant(replace(DOUBLE_LAUNCH, grid=("67108864", "1", "1"))), arch="gfx942")
+    with pytest.raises(rw.UnsupportedError, match="HIP counts threads in 32 bits"):
+        kernel(rw.to_device(X))
