@@ -1,0 +1,13 @@
+"""Runs the `target` stage of a kernel on host arrays, lane by lane, and checks it for faults.
+
+    source, program     the IR, read once and compiled to closures; `ops/` has one entry for each op
+    launch, cohort      clusters that behave alike run together, and their threads split into strands
+    ordering, barriers  happens-before, and the things that create it
+    *_memory            data, and the shadow state that finds races and uninitialised reads
+
+docs/simulator.md describes the model.
+"""
+
+from rockwise.simulator.launch import LaunchReport, run
+
+__all__ = ["LaunchReport", "run"]

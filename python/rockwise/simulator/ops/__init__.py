@@ -1,0 +1,17 @@
+"""What each op does. Importing a module here enters its ops in `DEFINITIONS`."""
+
+from rockwise.simulator.ops import (  # noqa: F401
+    arithmetic,
+    copies,
+    inline_ptx,
+    intrinsics,
+    matrix,
+    memory,
+    synchronisation,
+    threads,
+    vectors,
+    wgmma,
+)
+from rockwise.simulator.ops.table import DEFINITIONS, Wait
+
+__all__ = ["DEFINITIONS", "Wait"]

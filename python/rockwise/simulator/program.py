@@ -1,0 +1,258 @@
+"""Compiles a kernel to straight-line segments of closures, joined by branches.
+
+Segments are numbered in source order, so that running the lowest one first brings divergent threads together again.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from rockwise.simulator.ops import DEFINITIONS, Wait
+from rockwise.simulator.ops.vectors import EXTRACTIONS, INSERTIONS, insertion
+from rockwise.simulator.ops.wgmma import accumulator_types, settle
+from rockwise.simulator.source import Block, Op, Value, parse_type, read_kernels
+from rockwise.simulator.values import InFlight, unsigned
+
+if TYPE_CHECKING:
+    from rockwise.simulator.cohort import Strand
+
+Registers: TypeAlias = dict[Value, Any]
+Step: TypeAlias = Callable[["Strand", Registers], None]
+_FREE_EVERY = 8  # Dead registers are dropped in batches, which keeps the arrays in the cache at little cost.
+
+
+@dataclass(eq=False)
+class Segment:
+    number: int
+    steps: list[Step] = field(default_factory=list)
+    converges: str = ""  # "wave" or "warpgroup", if it starts with an op that they execute as one.
+    wait: Wait | None = None  # What threads wait for before they enter.
+    op: Op | None = None  # The op that converges or waits.
+    condition: Value | None = None
+    following: Segment | None = None  # None ends the thread.
+    otherwise: Segment | None = None  # For threads whose condition is false.
+    fixed_work: float = 1
+    lane_work: float = 0
+
+
+class Program:
+    def __init__(self, function: Op) -> None:
+        self.function = function
+        self.arguments = function.blocks[0].arguments
+        self.written = _written_arguments(function)
+        self.segments = _Compiler(function).segments
+
+
+@functools.lru_cache(maxsize=32)
+def load_programs(text: str) -> dict[str, Program]:
+    return {name: Program(function) for name, function in read_kernels(text).items()}
+
+
+def _written_arguments(function: Op) -> set[Value]:
+    """The arguments that an op may write through."""
+    reached: set[Value] = set()
+    work = [
+        op.operands[index]
+        for op in function.walk()
+        if op.name in DEFINITIONS and (index := DEFINITIONS[op.name].writes) is not None
+    ]
+    while work:
+        value = work.pop()
+        if value not in reached and value.producer is not None:
+            reached.add(value)
+            if value.producer is not function:
+                yielded = [x for block in value.producer.blocks for x in block.ops[-1].operands]
+                work += [x for x in value.producer.operands + yielded if x.type.is_address]
+    return reached & set(function.blocks[0].arguments)
+
+
+class _Compiler:
+    def __init__(self, function: Op) -> None:
+        self.segments = [Segment(0)]
+        self._accumulators = accumulator_types(function)
+        self._users: dict[Value, list[Op]] = defaultdict(list)
+        for op in function.walk():
+            for operand in op.operands:
+                self._users[operand].append(op)
+        self._fresh: set[Value] = set()  # Vectors that an insertion has made in the current segment.
+        self._block(function.blocks[0])
+
+    def _begin(self, falls_through: bool = True) -> Segment:
+        segment = Segment(len(self.segments))
+        if falls_through:
+            self.segments[-1].following = segment
+        self.segments.append(segment)
+        self._fresh.clear()
+        return segment
+
+    def _emit(self, step: Step) -> None:
+        self.segments[-1].steps.append(step)
+
+    def _block(self, block: Block, targets: Sequence[Value] = ()) -> None:
+        """Compiles the ops, and moves what the block yields to `targets`."""
+        last_user = {result: op for op in block.ops for result in op.results}
+        for op in block.ops:
+            last_user.update((x, op) for inner in op.walk() for x in inner.operands if x in last_user)
+        dying = defaultdict(list)
+        for value, op in last_user.items():
+            dying[op].append(value)
+        dead: list[Value] = []
+        for op in block.ops[:-1]:
+            self._op(op, dying[op])
+            dead += dying[op]
+            if len(dead) >= _FREE_EVERY:
+                self._emit(_free(dead))
+                dead = []
+        if targets:
+            self._emit(_move(targets, block.ops[-1].operands))
+        if dead := dead + dying[block.ops[-1]]:
+            self._emit(_free(dead))
+
+    def _op(self, op: Op, dying: list[Value]) -> None:
+        if control := {"scf.if": self._if, "scf.for": self._for, "scf.while": self._while}.get(op.name):
+            return control(op)
+        if (definition := DEFINITIONS.get(op.name)) is None:
+            raise op.unsupported("it does not know this op")
+        if not definition.takes_in_flight(op):
+            for operand in op.operands:
+                if operand.type.text in self._accumulators:
+                    self._emit(_settle(op, operand))
+        converges = definition.converges(op)
+        if converges and self.segments[-1].converges not in (converges, "warpgroup"):
+            segment = self._begin()
+            segment.converges, segment.op = converges, op
+        built = insertion(op, self._may_overwrite(op, dying)) if op.name in INSERTIONS else definition.build(op)
+        for phase in built if isinstance(built, tuple) else (built,):
+            if isinstance(phase, Wait):
+                segment = self._begin()
+                segment.wait, segment.op = phase, op
+            elif phase is not None:
+                self._emit(_pure_step(op, phase) if definition.is_pure else _step(op, phase))
+        width = max((math.prod(x.type.shape) for x in op.results or op.operands if not x.type.is_address), default=1)
+        self.segments[-1].fixed_work += definition.work
+        self.segments[-1].lane_work += definition.lane_work * (1 if op.name in INSERTIONS else width)
+
+    def _may_overwrite(self, op: Op, dying: list[Value]) -> bool:
+        """Whether an insertion may reuse its vector, so that a chain of them copies a large one only once."""
+        vector = op.operands[INSERTIONS[op.name]]
+        is_private = vector in self._fresh and all(x is op or x.name in EXTRACTIONS for x in self._users[vector])
+        self._fresh.add(op.results[0])
+        return is_private and vector in dying
+
+    def _if(self, op: Op) -> None:
+        branch = self.segments[-1]
+        branch.condition = op.operands[0]
+        self._begin()
+        self._block(op.blocks[0], op.results)
+        end_of_then = self.segments[-1]
+        branch.otherwise = self._begin(falls_through=False)
+        if len(op.blocks) > 1:
+            self._block(op.blocks[1], op.results)
+            self._begin()
+        end_of_then.following = self.segments[-1]
+
+    def _for(self, op: Op) -> None:
+        lower, upper, step, *initial = op.operands
+        counter, *carried = op.blocks[0].arguments
+        goes_on, entry = Value(parse_type("i1")), self.segments[-1]
+        as_compared = unsigned if op.attribute("unsignedCmp") else lambda value: value
+        self._emit(_move([counter, *carried], [lower, *initial]))
+        header = self._begin()
+        header.condition = goes_on
+        self._begin()
+        self._block(op.blocks[0], carried)
+        synchronises = any(segment.wait for segment in self.segments[header.number :])
+
+        def enter(strand: Strand, registers: Registers) -> None:
+            first, limit = as_compared(registers[lower]), as_compared(registers[upper])
+            registers[goes_on] = first < limit
+            strand.enter_loop(op, np.ceil((limit - first.astype(float)) / registers[step]), synchronises)
+
+        def repeat(strand: Strand, registers: Registers) -> None:
+            registers[counter] = value = registers[counter] + registers[step]
+            registers[goes_on] = as_compared(value) < as_compared(registers[upper])
+            strand.repeat_loop(op)
+
+        entry.steps.append(enter)
+        self._emit(repeat)
+        self.segments[-1].fixed_work += 4
+        self.segments[-1].following = header
+        header.otherwise = self._begin(falls_through=False)
+        self._emit(_move(op.results, carried))
+        self._emit(_free([counter, *carried, goes_on]))
+
+    def _while(self, op: Op) -> None:
+        before, after = op.blocks
+        goes_on = Value(parse_type("i1"))
+        self._emit(_move(before.arguments, op.operands))
+        header = self._begin()
+        self._block(before, [goes_on, *after.arguments])
+        branch = self.segments[-1]
+        branch.condition = goes_on
+        self._begin()
+        self._block(after, before.arguments)
+        self.segments[-1].fixed_work += 4
+        self.segments[-1].following = header
+        branch.otherwise = self._begin(falls_through=False)
+        self._emit(_move(op.results, after.arguments))
+        self._emit(_free([*before.arguments, *after.arguments, goes_on]))
+
+
+def _move(targets: Sequence[Value], sources: Sequence[Value]) -> Step:
+    return lambda strand, registers: registers.update(zip(targets, [registers[x] for x in sources], strict=True))
+
+
+def _free(values: Sequence[Value]) -> Step:
+    def step(strand: Strand, registers: Registers) -> None:
+        for value in values:
+            registers.pop(value, None)
+
+    return step
+
+
+def _settle(op: Op, operand: Value) -> Step:
+    def step(strand: Strand, registers: Registers) -> None:
+        if isinstance(registers[operand], InFlight):
+            strand.op = op
+            registers[operand] = settle(strand, registers[operand])
+
+    return step
+
+
+def _pure_step(op: Op, function: Callable[..., Any]) -> Step:
+    """Most steps are these, so the common shapes avoid building argument lists."""
+    match op.operands, op.results:
+        case [only], [result]:
+
+            def step(strand: Strand, registers: Registers) -> None:
+                registers[result] = function(registers[only])
+
+        case [left, right], [result]:
+
+            def step(strand: Strand, registers: Registers) -> None:
+                registers[result] = function(registers[left], registers[right])
+
+        case _:
+            return _step(op, lambda strand, *operands: function(*operands))
+    return step
+
+
+def _step(op: Op, function: Callable[..., Any]) -> Step:
+    operands, results = op.operands, op.results
+
+    def step(strand: Strand, registers: Registers) -> None:
+        strand.op = op
+        outcome = function(strand, *[registers[x] for x in operands])
+        if len(results) == 1:
+            registers[results[0]] = outcome
+        elif results:
+            registers.update(zip(results, outcome, strict=True))
+
+    return step

@@ -1,0 +1,246 @@
+"""The shared memory of a cohort. Each cluster has its own data, but one shadow serves them all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rockwise.simulator.atomics import Combine, update_in_order
+from rockwise.simulator.banks import count_conflicts
+from rockwise.simulator.lanes import Lanes
+from rockwise.simulator.ordering import UNFINISHED
+from rockwise.simulator.values import Array, Pointer, spread
+
+if TYPE_CHECKING:
+    from rockwise.simulator.cohort import Cohort, Strand
+
+BASE_ADDRESS = 1024  # Where a block's memory starts, as on Hopper.
+CHUNK = 16  # The widest access, in bytes.
+_MAX_FOOTPRINTS = 8192
+
+
+class Footprint:
+    """Who touches which bytes. Loops and blocks repeat a few of these, so each is checked and costed once.
+
+    `addresses` has one row for each thread, or a single row that all of them touch. Each starts `unit` bytes.
+    """
+
+    def __init__(self, threads: Array, addresses: Array, unit: int) -> None:
+        self.threads, self.unit = threads[:, None], unit
+        self.units = addresses // unit
+        self.low, self.high = int(addresses.min()), int(addresses.max()) + unit
+        self.conflicts = 0
+        self.overlaps_itself = False
+        self.units_by_thread = self.units  # With rows for idle threads too.
+        self.visits_peers = False
+        self._cells = {unit: self.units}
+
+    def cells(self, grain: int) -> Array:
+        if grain not in self._cells:
+            parts = self.unit // grain
+            self._cells[grain] = (self.units[..., None] * parts + np.arange(parts)).reshape(len(self.units), -1)
+        return self._cells[grain]
+
+
+class SharedMemory:
+    def __init__(self, cohort: Cohort, block_bytes: int) -> None:
+        self._cohort, self._ordering = cohort, cohort.ordering
+        self.block_bytes = block_bytes
+        self.block_stride = -(-max(block_bytes, 1) // BASE_ADDRESS) * BASE_ADDRESS
+        size = self.block_stride * cohort.geometry.blocks
+        data = np.zeros((cohort.size, size), np.uint8)
+        self._units = {unit: data.view(f"V{unit}") for unit in (1, 2, 4, 8, 16)}
+        self._grain = CHUNK  # Bytes per cell of the shadow: as coarse as the accesses so far allow.
+        self._writer = np.full(size // CHUNK, self._ordering.nobody)
+        self._written_at = np.full(size // CHUNK, UNFINISHED, np.int32)
+        self._reads: dict[Footprint, tuple[Any, int]] = {}  # The agents and time of the latest of each.
+
+    def address_of(self, pointer: Pointer) -> Array:
+        return pointer.offset + BASE_ADDRESS
+
+    def load(self, strand: Strand, pointer: Pointer, width: int, alignment: int, lanes: Lanes) -> Array:
+        footprint = self._lane_footprint(strand, pointer, width, alignment, lanes, is_write=False)
+        self.note_read(strand, footprint, footprint.threads, strand.tick())
+        return self._units[footprint.unit].take(footprint.units_by_thread, axis=1).view(np.uint8)
+
+    def store(self, strand: Strand, pointer: Pointer, data: Array, alignment: int, lanes: Lanes) -> None:
+        self._store(strand, pointer, data, alignment, lanes, strand.tick())
+
+    def begin_store(
+        self, strand: Strand, pointer: Pointer, data: Array, alignment: int, lanes: Lanes
+    ) -> Callable[[Array], None]:
+        """A store that lasts until the function returned is called, with a mask over `lanes.threads`."""
+        op, footprint = strand.op, self._store(strand, pointer, data, alignment, lanes, strand.tick() + UNFINISHED)
+
+        def finish(done: Array) -> None:
+            self._written_at[footprint.cells(self._grain)[done]] = self._cohort.timeline.tick(op)
+
+        return finish
+
+    def _store(self, strand: Strand, pointer: Pointer, data: Array, alignment: int, lanes: Lanes, at: int) -> Footprint:
+        footprint = self._lane_footprint(strand, pointer, data.shape[2], alignment, lanes, is_write=True)
+        self.note_write(strand, footprint, footprint.threads, at)
+        if not lanes.is_all and data.shape[1] > 1:
+            data = data.take(lanes.threads, axis=1)
+        self.put(footprint, data)
+        if footprint.overlaps_itself and (lost := (self.get(footprint) != data).any(axis=(0, 2))).any():
+            row = lost.argmax()
+            rivals = np.isin(footprint.units, footprint.units[row]).any(axis=1)
+            rivals[row] = False
+            rival = self._cohort.name_agent(lanes.threads[rivals][-1])
+            place = self._place(footprint.units[row, 0] * footprint.unit)
+            raise strand.fault("race", lanes.threads[row], f"writes {place} while {rival} writes another value there")
+        return footprint
+
+    def update(self, strand: Strand, pointer: Pointer, operand: Array, combine: Combine) -> Array:
+        cohort, lanes, width = self._cohort, strand.lanes, operand.itemsize
+        footprint = self._lane_footprint(strand, pointer, width, width, lanes, is_write=True)
+        self._check_writers(strand, footprint, "updates", is_atomic=True)
+        self.note_write(strand, footprint, footprint.threads, strand.tick(), is_atomic=True)
+        memory = self._units[width].view(operand.dtype)
+        index = np.arange(cohort.size)[:, None] * memory.shape[1] + footprint.units[:, 0]
+        result = spread(operand, cohort.size, cohort.geometry.threads).copy()
+        found = update_in_order(memory.reshape(-1), index.ravel(), result[:, lanes.threads].ravel(), combine)
+        result[:, lanes.threads] = found.reshape(index.shape)
+        return result
+
+    def get(self, footprint: Footprint) -> Array:
+        return self._units[footprint.unit].take(footprint.units, axis=1).view(np.uint8)
+
+    def put(self, footprint: Footprint, data: Array) -> None:
+        units = self._units[footprint.unit]
+        units[:, footprint.units] = data.view(units.dtype)
+
+    def remembered(self, key: tuple[Any, ...], build: Callable[[], Footprint]) -> Footprint:
+        known = self._cohort.launch.footprints
+        if (footprint := known.get(key)) is None:
+            if len(known) > _MAX_FOOTPRINTS:
+                known.clear()
+            footprint = known[key] = build()
+        return footprint
+
+    def locate(self, strand: Strand, pointer: Pointer, width: int, alignment: int, lanes: Lanes) -> Array:
+        """The checked address of each thread's access, counted from the start of the cluster's memory."""
+        geometry = self._cohort.geometry
+        offset, begin, end = (lanes.pick(x) for x in (pointer.offset, pointer.begin, pointer.end))
+        block = geometry.block_of[lanes.threads] if pointer.block is None else lanes.pick(pointer.block)
+        if (bad := (block < 0) | (block >= geometry.blocks)).any():
+            problem = f"reaches for block {block[bad][0]} of a cluster of {geometry.blocks}"
+            raise strand.fault("out-of-bounds", lanes.threads[bad][0], problem)
+        if (bad := (offset < np.maximum(begin, 0)) | (offset + width > np.minimum(end, self.block_bytes))).any():
+            problem = (
+                f"accesses {width} bytes at byte {offset[bad][0]} of shared memory, but the buffer spans bytes "
+                f"{begin[bad][0]} to {end[bad][0]}, and the block has {self.block_bytes}"
+            )
+            raise strand.fault("out-of-bounds", lanes.threads[bad][0], problem)
+        if (bad := offset % alignment != 0).any():
+            problem = f"accesses byte {offset[bad][0]} of shared memory, which is no multiple of {alignment}"
+            raise strand.fault("misaligned", lanes.threads[bad][0], problem)
+        return block * self.block_stride + offset
+
+    def _lane_footprint(
+        self, strand: Strand, pointer: Pointer, width: int, alignment: int, lanes: Lanes, is_write: bool
+    ) -> Footprint:
+        cohort = self._cohort
+
+        def build() -> Footprint:
+            starts = self.locate(strand, pointer, width, alignment, lanes)
+            sizes = width | alignment | CHUNK
+            unit = sizes & -sizes
+            addresses = starts[:, None] + np.arange(0, width, unit)
+            footprint = Footprint(lanes.threads, addresses, unit)
+            footprint.conflicts = count_conflicts(cohort.launch.arch, lanes.threads, addresses, unit, is_write)
+            footprint.overlaps_itself = is_write and len(np.unique(addresses)) < addresses.size
+            footprint.visits_peers = pointer.block is not None
+            footprint.units_by_thread = np.zeros((cohort.geometry.threads, addresses.shape[1]), np.intp)
+            footprint.units_by_thread[lanes.threads] = footprint.units
+            return footprint
+
+        place = [lanes.common(x).tobytes() for x in pointer[1:] if x is not None]
+        footprint = self.remembered((lanes, width, alignment, is_write, *place), build)
+        cohort.bank_conflicts += footprint.conflicts * cohort.size
+        if footprint.visits_peers:
+            blocks = footprint.units[:, 0] * footprint.unit // self.block_stride
+            for block in np.unique(blocks).tolist():
+                cohort.barriers.visit(block, lanes.threads[blocks == block], strand.tick() + 1)
+        return footprint
+
+    def note_read(self, strand: Strand, footprint: Footprint, agents: Any, time: int, by_proxy: bool = False) -> None:
+        self._check_writers(strand, footprint, "reads", by_proxy)
+        self._reads[footprint] = agents, time
+
+    def finish_read(self, footprint: Footprint, began: int) -> None:
+        agents, time = self._reads.get(footprint, (None, 0))
+        if time == began:
+            timeline = self._cohort.timeline
+            self._reads[footprint] = agents, timeline.tick(timeline.op_at(began))
+
+    def note_write(self, strand: Strand, footprint: Footprint, agents: Any, time: int, is_atomic: bool = False) -> None:
+        cells = self._check_writers(strand, footprint, "writes", is_atomic=is_atomic)
+        self._cohort.barriers.check_untouched(strand, footprint)
+        owner = None
+        for read, (readers, read_at) in self._reads.items():
+            if read.high <= footprint.low or footprint.high <= read.low:
+                continue
+            if len(footprint.threads) == 1 and self._ordering.precedes(readers, read_at, footprint.threads).all():
+                continue
+            if owner is None:
+                owner = np.full(len(self._writer), -1)
+                owner[cells] = footprint.threads
+            writers = owner[read.cells(self._grain)]
+            if (bad := (writers >= 0) & ~self._ordering.precedes(readers, read_at, writers)).any():
+                thread, cell, reader = _first(bad, writers, read.cells(self._grain), readers)
+                raise self._race(strand, thread, "writes", cell, reader, read_at, "read")
+        self._writer[cells], self._written_at[cells] = agents, time
+
+    def forget_ordered_reads(self) -> None:
+        """Called when all threads of the cluster have met, after which their finished reads race with nothing."""
+        threads = self._cohort.geometry.threads
+        self._reads = {
+            footprint: (agents, time)
+            for footprint, (agents, time) in self._reads.items()
+            if time >= UNFINISHED or (isinstance(agents, int) and agents >= threads)
+        }
+
+    def _check_writers(
+        self, strand: Strand, footprint: Footprint, verb: str, by_proxy: bool = False, is_atomic: bool = False
+    ) -> Array:
+        """Raises unless the last write of each cell happens before this access. Returns the cells."""
+        if footprint.unit < self._grain:
+            self._writer = self._writer.repeat(self._grain // footprint.unit)
+            self._written_at = self._written_at.repeat(self._grain // footprint.unit)
+            self._grain = footprint.unit
+        cells = footprint.cells(self._grain)
+        writers, times = self._writer[cells], self._written_at[cells]
+        if verb == "writes":
+            times[times == UNFINISHED] = 0
+        fine = self._ordering.precedes(writers, times, footprint.threads, by_proxy)
+        if is_atomic:
+            fine = fine | self._cohort.timeline.is_atomic(times)
+        if fine.all():
+            return cells
+        thread, cell, writer, time = _first(~fine, footprint.threads, cells, writers, times)
+        if writer == self._ordering.nobody:
+            problem = f"{verb} {self._place(cell * self._grain)}, which nothing has written"
+            raise strand.fault("uninitialized", thread, problem)
+        if self._ordering.precedes(writer, time, thread):
+            raise self._race(strand, thread, verb, cell, writer, time, "write", "no proxy fence lies between them")
+        raise self._race(strand, thread, verb, cell, writer, time, "write")
+
+    def _race(
+        self, strand: Strand, thread: int, verb: str, cell: int, agent: int, time: int, noun: str, why: str = ""
+    ) -> Exception:
+        earlier = f"the {noun} by {self._cohort.name_agent(agent)} in {self._cohort.timeline.op_at(time)}"
+        is_async = time >= UNFINISHED or agent >= self._cohort.geometry.threads
+        why = why or ("no wait for it comes first" if is_async else "no barrier orders them")
+        return strand.fault("race", thread, f"{verb} {self._place(cell * self._grain)} during {earlier}: {why}")
+
+    def _place(self, address: int) -> str:
+        block, offset = divmod(int(address), self.block_stride)
+        return f"byte {offset} of shared memory" + (f" in rank {block}" if self._cohort.geometry.blocks > 1 else "")
+
+
+def _first(bad: Array, *arrays: Any) -> list[int]:
+    return [int(np.broadcast_to(array, bad.shape)[bad][0]) for array in arrays]
