@@ -85,21 +85,23 @@ class Handovers:
                 cluster, thread = divmod(thread_id, geometry.threads)
                 self._acquired[cluster] += [(thread, now, prefix) for prefix in self._seen.pop(thread_id)]
         if releases:
+            lanes = geometry.lanes(strand.lanes.mask.any(axis=0, keepdims=True))
             if cohort.ordering.lockstep:
-                cohort.ordering.fence(strand.lanes, now)
-            for _, wave in strand.lanes.group_by(geometry.wave_of[None]):
+                cohort.ordering.fence(lanes, now)
+            for wave in lanes.by_wave:
                 known = cohort.ordering.global_part(cohort.ordering.release(wave, now))
                 if not cohort.ordering.lockstep and wave.count > 1:  # A lane does not speak for its neighbours.
                     known[wave.threads] = cohort.ordering.observed(wave.threads, wave.threads)
-                self._released.update(dict.fromkeys(cohort.thread_ids[:, wave.threads].ravel().tolist(), (known, now)))
+                fencing = cohort.active(strand.lanes.where(wave.mask), cohort.thread_ids)
+                self._released.update(dict.fromkeys(fencing.tolist(), (known, now)))
 
-    def pass_through(self, chains: dict[int, ReleaseChain], ids: Array, offsets: Array) -> None:
-        """Notes the atomics of these threads, in order."""
+    def pass_through(self, chains: dict[int, ReleaseChain], ids: Array, offsets: Array, is_read: bool) -> None:
+        """Notes the atomics of these threads, in order. One whose result is not read learns nothing."""
         if not chains and not self._released:
             return
         for thread_id, offset in zip(ids.tolist(), offsets.tolist(), strict=True):
             cluster, thread = divmod(thread_id, self._cohort.geometry.threads)
-            if offset in chains:
+            if is_read and offset in chains:
                 self._seen[thread_id].append(Prefix(chains[offset], chains[offset].length))
             if thread_id in self._released:
                 known, fenced_at = self._released[thread_id]

@@ -17,7 +17,7 @@ import numpy as np
 from rockwise.errors import SimulationError
 from rockwise.simulator.atomics import Handovers
 from rockwise.simulator.barriers import MAX_MBARRIERS, Barriers, CommitGroups
-from rockwise.simulator.lanes import Lanes
+from rockwise.simulator.lanes import Geometry, Lanes
 from rockwise.simulator.ordering import Ordering
 from rockwise.simulator.shared_memory import SharedMemory
 from rockwise.simulator.source import Op
@@ -83,6 +83,9 @@ class Strand:
 
 
 class Cohort:
+    launch: RunningLaunch
+    geometry: Geometry
+
     def __init__(self, launch: RunningLaunch, clusters: Array) -> None:
         self.launch, self.clusters, self.size = launch, clusters, len(clusters)
         self.geometry = geometry = launch.geometry

@@ -126,7 +126,8 @@ class GlobalMemory:
         starts, positions = self._locate(strand, ids, offsets, width, width)
         self._check_initialised(strand, ids, offsets, width)
         self._note_write(strand, ids, offsets, positions, width, 0, is_atomic=True)
-        cohort.handovers.pass_through(self._chains, ids, offsets)
+        if operand.dtype.kind == "i":  # Only counters and flags order anything.
+            cohort.handovers.pass_through(self._chains, ids, offsets, is_read=bool(strand.op.results[0].users))
         cohort.will_change(self._window(width), starts)
         found = update_in_order(self._window(width).view(operand.dtype), starts, operands, combine)
         return cohort.scatter(lanes, found)

@@ -86,6 +86,10 @@ class Lanes:
         return self.widened.count * len(self.mask) == self.count * len(self.widened.mask)
 
     @cached_property
+    def by_wave(self) -> list[Lanes]:
+        return [part for _, part in self._by(self.geometry.wave_of)]
+
+    @cached_property
     def by_warpgroup(self) -> list[tuple[int, Lanes]]:
         return self._by(self.geometry.warpgroup_of)
 

@@ -163,6 +163,7 @@ class RunningLaunch:
         finally:
             if cohort.printed:
                 print("".join(cohort.printed), end="")
+            vars(cohort).clear()  # Its parts refer back to it, and are too large to leave to the cycle collector.
         return sum(self._run_together(np.array(some), splits + 1) for some in alike.values())
 
     def _registers(self, cohort: Cohort) -> Registers:

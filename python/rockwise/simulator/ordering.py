@@ -84,7 +84,7 @@ class Ordering:
     def sync_waves(self, lanes: Lanes, now: int) -> None:
         """The lanes that are in the same wave meet."""
         if not lanes.has_whole_waves:
-            for _, part in lanes.group_by(self._geometry.wave_of[None]):
+            for part in lanes.by_wave:
                 self.acquire(part, self.release(part, now))
             return
         for some, extra in list(self._lanes.items()):
@@ -107,7 +107,7 @@ class Ordering:
                 if lanes.row[some.threads].all():
                     extra[self._half :] = extra[: self._half]
             return
-        for _, part in lanes.group_by(self._geometry.wave_of[None]):
+        for part in lanes.by_wave:
             self.acquire(part, np.tile(self._known_to(part)[: self._half], 2))
 
     def precedes(self, agent: Any, time: Any, thread: Any, fenced: bool = False) -> Array:

@@ -18,7 +18,7 @@ from rockwise.simulator.ops import DEFINITIONS, Wait
 from rockwise.simulator.ops.vectors import EXTRACTIONS, INSERTIONS, insertion
 from rockwise.simulator.ops.wgmma import accumulator_types, settle
 from rockwise.simulator.source import Block, Op, Value, parse_type, read_kernels
-from rockwise.simulator.values import InFlight, unsigned
+from rockwise.simulator.values import InFlight, to_bytes, unsigned
 
 if TYPE_CHECKING:
     from rockwise.simulator.cohort import Strand
@@ -77,10 +77,6 @@ class _Compiler:
     def __init__(self, function: Op) -> None:
         self.segments = [Segment(0)]
         self._accumulators = accumulator_types(function)
-        self._users: dict[Value, list[Op]] = defaultdict(list)
-        for op in function.walk():
-            for operand in op.operands:
-                self._users[operand].append(op)
         self._fresh: set[Value] = set()  # Vectors that an insertion has made in the current segment.
         self._block(function.blocks[0])
 
@@ -142,7 +138,7 @@ class _Compiler:
     def _may_overwrite(self, op: Op, dying: list[Value]) -> bool:
         """Whether an insertion may reuse its vector, so that a chain of them copies a large one only once."""
         vector = op.operands[INSERTIONS[op.name]]
-        is_private = vector in self._fresh and all(x is op or x.name in EXTRACTIONS for x in self._users[vector])
+        is_private = vector in self._fresh and all(x is op or x.name in EXTRACTIONS for x in vector.users)
         self._fresh.add(op.results[0])
         return is_private and vector in dying
 
@@ -197,7 +193,13 @@ class _Compiler:
         branch = self.segments[-1]
         branch.condition = goes_on
         self._begin()
+        previous = [Value(argument.type) for argument in before.arguments]
+        self._emit(_move(previous, before.arguments))
         self._block(after, before.arguments)
+        changes_memory = any(x.name in DEFINITIONS and DEFINITIONS[x.name].writes is not None for x in op.walk())
+        if not changes_memory and not any(segment.wait for segment in self.segments[header.number :]):
+            self._emit(_check_progress(op, previous, before.arguments))
+        self._emit(_free(previous))
         self.segments[-1].fixed_work += 4
         self.segments[-1].following = header
         branch.otherwise = self._begin(falls_through=False)
@@ -213,6 +215,22 @@ def _free(values: Sequence[Value]) -> Step:
     def step(strand: Strand, registers: Registers) -> None:
         for value in values:
             registers.pop(value, None)
+
+    return step
+
+
+def _check_progress(loop: Op, before: Sequence[Value], after: Sequence[Value]) -> Step:
+    """A loop that neither writes nor waits is endless once a trip leaves its values as they were."""
+
+    def step(strand: Strand, registers: Registers) -> None:
+        for old, new in ((registers[x], registers[y]) for x, y in zip(before, after, strict=True)):
+            if old is not new and (
+                not isinstance(old, np.ndarray)
+                or ((to_bytes(old) != to_bytes(new)).any(axis=2) & strand.lanes.mask).any()
+            ):
+                return
+        strand.op = loop
+        strand.check("deadlock", strand.lanes.mask, "is in an endless loop")
 
     return step
 

@@ -87,7 +87,7 @@ class SharedMemory:
         self.put(footprint, data)
         if footprint.overlaps_itself and (lost := (self.get(footprint) != data).any(axis=(0, 2))).any():
             row = lost.argmax()
-            rivals = np.isin(footprint.units, footprint.units[row]).any(axis=1)
+            rivals: Any = np.isin(footprint.units, footprint.units[row]).any(axis=1)
             rivals[row] = False
             rival = self._cohort.name_agent(lanes.threads[rivals][-1])
             place = self._place(footprint.units[row, 0] * footprint.unit)

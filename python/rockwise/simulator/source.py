@@ -6,7 +6,7 @@ import functools
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import ml_dtypes
@@ -38,6 +38,7 @@ class Value:
 
     type: Type
     producer: Op | None = None  # For a block argument, the op that owns the block.
+    users: list[Op] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -126,8 +127,8 @@ def parse_type(text: str, index_bits: int = 64) -> Type:
         shape = tuple(-1 if size == "?" else int(size) for size in shaped[2].split("x")[:-1])
         return Type(text, element.dtype, element.bits, shape, is_address=shaped[1] == "memref")
     if (struct := re.fullmatch(r"!llvm.struct<\((.*)\)>", text)) and len(set(fields := struct[1].split(", "))) == 1:
-        field = parse_type(fields[0], index_bits)
-        return Type(text, field.dtype, field.bits, (len(fields), *field.shape))
+        element = parse_type(fields[0], index_bits)
+        return Type(text, element.dtype, element.bits, (len(fields), *element.shape))
     if text == "index":
         return Type(text, np.dtype(f"int{index_bits}"), index_bits)
     if text == "i1":
@@ -172,6 +173,8 @@ class _Reader:
 
     def read(self, handle: Any) -> Op:
         op = Op(self._module, handle, [self._values[operand] for operand in handle.operands])
+        for operand in op.operands:
+            operand.users.append(op)
         for region in handle.regions:
             if len(region.blocks) > 1:
                 raise op.unsupported("a region has several blocks; use scf for control flow")

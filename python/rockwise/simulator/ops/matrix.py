@@ -47,7 +47,9 @@ def widen(elements: Array, as_tf32: bool = False) -> Array:
         return elements.astype(np.float32)
     if elements.itemsize < 4:
         return _widened(elements.dtype).take(elements.view(f"u{elements.itemsize}"))
-    return (elements.view(np.uint32) & 0xFFFFE000).view(np.float32) if as_tf32 else elements
+    if as_tf32 and elements.itemsize == 4:
+        return (elements.view(np.uint32) & 0xFFFFE000).view(np.float32)
+    return elements
 
 
 def accumulate(product: Array, addend: Array, saturates: bool = False) -> Array:

@@ -73,6 +73,7 @@ _MEMREF_KINDS = "addf addi andi assign maximumf maxnumf maxsi maxui minimumf min
 _LLVM_KINDS = "assign addi subi andi nand ori xori maxsi minsi maxui minui addf subf maxnumf minnumf"
 # The numbers of LLVM's atomic orderings.
 RELEASING, ACQUIRING = (5, 6, 7), (4, 6, 7)
+_ACQUIRE_AND_RELEASE = 6  # What memref.atomic_rmw is lowered to.
 
 
 def is_device_wide(op: Op) -> bool:
@@ -85,18 +86,12 @@ def _combiner(op: Op, kinds: str, number: int) -> Any:
     return combine
 
 
-def _update(strand: Strand, pointer: Pointer, operand: Array, combine: Any) -> Array:
-    if isinstance(pointer.memory, PrivateMemory):
-        raise strand.op.unsupported("atomics need global or shared memory")
-    return pointer.memory.update(strand, pointer, operand, combine)
-
-
 @effect("memref.atomic_rmw", writes=1, work=150, lane_work=200)
 def _memref_atomic(op: Op) -> Any:
     find, combine = indexing(op, op.operands[1].type), _combiner(op, _MEMREF_KINDS, op.attribute("kind"))
 
     def update(strand: Strand, operand: Array, base: Pointer, *indices: Array) -> Array:
-        return _ordered_update(strand, find(strand, base, indices), operand, combine, ordering=6)
+        return _update(strand, find(strand, base, indices), operand, combine, _ACQUIRE_AND_RELEASE)
 
     return update
 
@@ -105,13 +100,15 @@ def _memref_atomic(op: Op) -> Any:
 def _llvm_atomic(op: Op) -> Any:
     combine = _combiner(op, _LLVM_KINDS, op.attribute("bin_op"))
     ordering = op.attribute("ordering") if is_device_wide(op) else 0
-    return lambda strand, pointer, operand: _ordered_update(strand, pointer, operand, combine, ordering)
+    return lambda strand, pointer, operand: _update(strand, pointer, operand, combine, ordering)
 
 
-def _ordered_update(strand: Strand, pointer: Pointer, operand: Array, combine: Any, ordering: int) -> Array:
-    if ordering in RELEASING:
+def _update(strand: Strand, pointer: Pointer, operand: Array, combine: Any, ordering: int) -> Array:
+    if isinstance(pointer.memory, PrivateMemory):
+        raise strand.op.unsupported("atomics need global or shared memory")
+    if ordering in RELEASING and operand.dtype.kind == "i":
         strand.cohort.handovers.fence(strand, releases=True, acquires=False)
-    found = _update(strand, pointer, operand, combine)
+    found = pointer.memory.update(strand, pointer, operand, combine)
     if ordering in ACQUIRING:
         strand.cohort.handovers.fence(strand, releases=False, acquires=True)
     return found

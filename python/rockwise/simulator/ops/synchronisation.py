@@ -72,7 +72,9 @@ def _barrier(op: Op) -> Any:
 
 @effect("nvvm.barrier.arrive", converges="wave", work=40)
 def _barrier_arrive(op: Op) -> Any:
-    return lambda strand, *operands: _arrive(strand, *(ZERO, *operands)[-2:], waits=False)  # type: ignore[misc]
+    if len(op.operands) == 1:
+        return lambda strand, count: _arrive(strand, ZERO, count, waits=False)
+    return lambda strand, name, count: _arrive(strand, name, count, waits=False)
 
 
 @effect("nvvm.bar.warp.sync", converges="wave")

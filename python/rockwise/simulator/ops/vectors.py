@@ -39,9 +39,11 @@ def _extract(op: Op) -> Any:
     if len(op.operands) == 1:
         index = _static_index(op, op.type.shape)
         return lambda vector: vector[index].copy()
-    return lambda vector, position: np.take_along_axis(vector, _chosen(op, vector, position).argmax(2)[..., None], 2)[
-        ..., 0
-    ]
+
+    def extract(vector: Array, position: Array) -> Array:
+        return np.take_along_axis(vector, _chosen(op, vector, position).argmax(axis=2, keepdims=True), axis=2)[..., 0]
+
+    return extract
 
 
 def insertion(op: Op, may_overwrite: bool) -> Callable[..., Array]:
