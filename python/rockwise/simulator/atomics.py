@@ -85,7 +85,7 @@ class Handovers:
                 cluster, thread = divmod(thread_id, geometry.threads)
                 self._acquired[cluster] += [(thread, now, prefix) for prefix in self._seen.pop(thread_id)]
         if releases:
-            lanes = geometry.lanes(strand.lanes.mask.any(axis=0, keepdims=True))
+            lanes = geometry.lanes(np.logical_or.reduce(strand.lanes.mask)[None])
             if cohort.ordering.lockstep:
                 cohort.ordering.fence(lanes, now)
             for wave in lanes.by_wave:

@@ -53,7 +53,7 @@ class Strand:
 
     def enter_loop(self, op: Op, trips: Array, synchronises: bool) -> None:
         if trips.size > 1:
-            trips = np.where(self.lanes.mask, trips, 0)
+            trips = np.where(self.lanes.mask & (trips > 0), trips, 0)
             if synchronises:  # The cohort would have to split after the shortest loop, so do it now.
                 self.lanes.common(trips)
         self._loops[op] = self.work, float(trips.max()), 0

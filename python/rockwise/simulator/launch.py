@@ -78,6 +78,8 @@ def _aligned_bytes(size: int) -> Array:
 
 
 class RunningLaunch:
+    grid: tuple[int, int, int]
+
     def __init__(
         self, program: Program, launch: described.Launch, grid: tuple[int, int, int], arch: Arch, budget: Budget
     ) -> None:

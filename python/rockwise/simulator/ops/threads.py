@@ -48,6 +48,7 @@ _IDS: list[tuple[str, str, Callable[[Cohort, int], Array]]] = [
     ("cluster_dim_blocks", "cluster.nctarank", _cluster_size),
     ("cluster_id", "clusterid", lambda cohort, axis: _block_id(cohort, axis) // _cluster_size(cohort, axis)),
     ("cluster_dim", "nclusterid", lambda cohort, axis: cohort.launch.grid[axis] // _cluster_size(cohort, axis)),
+    ("subgroup_id", "warpid", lambda cohort, axis: cohort.geometry.in_block[None] // cohort.geometry.wave_size),
 ]
 
 
