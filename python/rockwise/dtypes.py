@@ -25,6 +25,15 @@ class DType:
     def bytes(self) -> int:
         return -(-self.bits // 8)
 
+    @property
+    def storage(self) -> DType:
+        """What memory holds: e2m1 is packed in pairs, even element low, and a bool takes a byte."""
+        return i8 if self in (e2m1, bool_) else self
+
+    @property
+    def per_storage(self) -> int:
+        return max(8 // self.bits, 1)
+
     def __repr__(self) -> str:
         return self.name
 
@@ -73,6 +82,17 @@ def as_dtype(spec: object) -> DType:
         known = " ".join(dtype.name for dtype in _BY_MLIR.values())
         raise ArgumentError(f"unknown dtype {spec!r}; the dtypes are {known}")
     return _BY_SPELLING[spelling]
+
+
+def promote(first: DType, second: DType) -> DType:
+    """The type of arithmetic between two others, by PyTorch's rules: any float beats any integer."""
+    if first is second or second is bool_ or first is bool_:
+        return second if first is bool_ else first
+    if first.is_float != second.is_float:
+        return first if first.is_float else second
+    if first.bits == second.bits:
+        return f32 if first.is_float else i16
+    return first if first.bits > second.bits else second
 
 
 def from_mlir(spelling: str) -> DType | None:

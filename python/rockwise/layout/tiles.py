@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from rockwise.layout.builders import BottomUpBuilder, TopDownBuilder
-from rockwise.layout.expr import Index
+from rockwise.layout.expr import Index, ceil_div
 from rockwise.layout.maps import Stack
-from rockwise.layout.transforms import LayoutError
+from rockwise.layout.transforms import LayoutError, product
 
 SWIZZLE_WIDTHS = (128, 64, 32)
 CHUNK_BYTES = 16  # What a swizzle moves as one.
@@ -33,6 +34,15 @@ def permuted(shape: Sequence[Index], axes: Sequence[int]) -> Stack:
     return BottomUpBuilder(**named(shape)).build(*(names[axis] for axis in axes))
 
 
+def broadcast(shape: Sequence[Index], to: Sequence[Index]) -> Stack:
+    """A view that repeats `shape` along each axis until it has the shape `to`."""
+    builder = BottomUpBuilder(**named(shape))
+    for (name, size), wanted in zip(named(shape).items(), to, strict=True):
+        if size != wanted:
+            builder.broadcast(name, wanted)
+    return builder.build(*named(shape))
+
+
 def selected(shape: Sequence[Index], indices: Sequence[Index]) -> Stack:
     """A view of `shape` with its leading axes held at `indices`, which must be in range."""
     builder = BottomUpBuilder(**named(shape))
@@ -51,11 +61,14 @@ def window(shape: Sequence[Index], origin: Sequence[Index], tile: Sequence[int])
     return (selected(sizes, [0] * leading) if leading else ()) + builder.build()
 
 
-def swizzled(shape: Sequence[int], contiguous_axis: int, element_bytes: int, swizzle_bytes: int) -> Stack:
+def swizzled(
+    shape: Sequence[int], contiguous_axis: int, element_bytes: int, swizzle_bytes: int, bank_bytes: int = 128
+) -> Stack:
     """A 2-D tile as TMA and wgmma know it, which also spares other readers their bank conflicts.
 
     The contiguous axis is cut into slabs of `swizzle_bytes`, which lie one after another. Within a slab, each
-    line's 16-byte chunks are permuted by the line's position in its group of 8.
+    line's 16-byte chunks are permuted by the line's position in its group. Lines that lie side by side in one pass
+    over the banks, which is `bank_bytes` long, share a permutation.
     """
     along, across = ("column", "row") if contiguous_axis == 1 else ("row", "column")
     slabs, rest = divmod(shape[contiguous_axis] * element_bytes, swizzle_bytes)
@@ -65,7 +78,7 @@ def swizzled(shape: Sequence[int], contiguous_axis: int, element_bytes: int, swi
     builder = TopDownBuilder(**named(shape))
     builder.merge(along, slab=slabs, chunk=chunks, element=CHUNK_BYTES // element_bytes).below()
     if chunks > 1:
-        builder.xor("chunk", by=across, step=8 // chunks, period=chunks).below()
+        builder.xor("chunk", by=across, step=bank_bytes // swizzle_bytes, period=chunks).below()
     return builder.unmerge("offset", "slab", across, "chunk", "element").build()
 
 
@@ -89,9 +102,88 @@ def rotated(shape: Sequence[int], contiguous_axis: int, pack: int, stride: int) 
     if rest:
         raise LayoutError(f"a line of {shape[contiguous_axis]} elements does not split into packs of {pack}")
     builder = TopDownBuilder(**named(shape)).merge(along, pack=packs, element=pack).below()
-    if stride:
+    if stride := stride % lines:
         # The pack number is needed twice, but a dimension is read once: Embed keeps a copy of it in the high digit.
         reach = lines * -(-(lines + stride * packs) // lines)
         builder.embed("both", packs * reach, **{"pack": reach + stride, across: 1}).below()
         builder.merge("both", pack=packs, **{across: reach}).below().broadcast(across, lines).below()
     return builder.unmerge("offset", "pack", across, "element").build()
+
+
+def spread(shape: Sequence[int], threads: int, vector: int, contiguous_axis: int) -> Stack:
+    """From (thread, register) to a tile: neighbouring threads take neighbouring vectors, round after round.
+
+    In the last round, the threads that are left over hold nothing.
+    """
+    sizes = named(shape)
+    along = list(sizes)[contiguous_axis]
+    if sizes[along] % vector:
+        raise LayoutError(f"a line of {sizes[along]} elements does not split into vectors of {vector}")
+    digits = {name: size for name, size in sizes.items() if name != along} | {"chunk": sizes[along] // vector}
+    vectors = product(list(digits.values()))
+    rounds = ceil_div(vectors, threads)
+    builder = TopDownBuilder(thread=threads, register=rounds * vector)
+    builder.merge("register", round=rounds, element=vector).below().unmerge("vector", "round", "thread").below()
+    if rounds * threads > vectors:
+        builder.pad("vector", 0, rounds * threads - vectors).below()
+    return builder.merge("vector", **digits).below().unmerge(along, "chunk", "element").build(*sizes)
+
+
+def blocked(
+    shape: Sequence[int],
+    threads: int,
+    threads_along: Sequence[int],
+    vector: Sequence[int],
+    thread_order: Sequence[int] | None = None,
+    register_order: Sequence[int] | None = None,
+) -> Stack:
+    """From (thread, register) to a tile: a grid of threads, each with a `vector` block, repeats to cover it.
+
+    The orders list the axes from slowest to fastest. What overhangs the tile, and any spare thread, holds nothing.
+    """
+    names, axes = axis_names(len(shape)), range(len(shape))
+    repeats = [ceil_div(shape[axis], threads_along[axis] * vector[axis]) for axis in axes]
+    if (spare := threads - product(threads_along)) < 0:
+        raise LayoutError(f"a grid of {list(threads_along)} threads does not fit a block of {threads}")
+    builder = TopDownBuilder(thread=threads, register=product(repeats) * product(vector))
+    if spare:
+        builder.pad("thread", 0, spare).below()
+    builder.merge("thread", **{f"{names[axis]}_thread": threads_along[axis] for axis in thread_order or axes})
+    builder.merge(
+        "register",
+        **{f"{names[axis]}_repeat": repeats[axis] for axis in register_order or axes},
+        **{f"{names[axis]}_element": vector[axis] for axis in register_order or axes},
+    ).below()
+    for name in names:
+        builder.unmerge(name, f"{name}_repeat", f"{name}_thread", f"{name}_element")
+    overhangs = {names[axis]: repeats[axis] * threads_along[axis] * vector[axis] - shape[axis] for axis in axes}
+    if any(overhangs.values()):
+        builder.below()
+        for name in filter(overhangs.get, names):
+            builder.pad(name, 0, overhangs[name])
+    return builder.build(*names)
+
+
+def along_lines(shape: Sequence[int], threads: int, axis: int, vector: int) -> Stack:
+    """`blocked`, with as many threads as can work side by side on one line along `axis`, and the rest on others.
+
+    It shortens the vectors of a small tile, so that all threads get a share.
+    """
+    vector = math.gcd(vector, shape[axis], 1 << max(product(shape) // threads, 1).bit_length() - 1)
+    vectors = [vector if each == axis else 1 for each in range(len(shape))]
+    order = sorted(range(len(shape)), key=axis.__eq__)
+    along, left = [1] * len(shape), threads
+    for each in reversed(order):
+        needed = shape[each] // vectors[each]
+        fitting = [count for count in range(1, left + 1) if left % count == 0]
+        # An exact share beats a wide one, as long as it keeps accesses coalesced.
+        exact = math.gcd(needed, left)
+        wide = next((count for count in fitting if count >= needed), left)
+        along[each] = exact if each != order[0] and exact >= 8 and left // exact <= product(shape) // shape[each] else wide
+        left //= along[each]
+    return blocked(shape, threads, along, vectors, order, order)
+
+
+def reshaped(shape: Sequence[Index], to: Sequence[Index]) -> Stack:
+    """A view of `shape` with the same elements in row-major order."""
+    return row_major(to) + BottomUpBuilder(**named(shape)).merge("offset", *named(shape)).build()

@@ -9,6 +9,7 @@ from typing import Literal
 from rockwise.errors import ArgumentError
 
 KIB = 1024
+MBARRIER_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,18 @@ class Arch:
     registers_per_thread: int = 255  # The most that one thread can address.
     registers_per_block: int = 64 * KIB
     async_copy_bytes: tuple[int, ...] = ()  # Widths of cp.async.
+    direct_to_lds_bytes: tuple[int, ...] = ()  # Widths of AMD's loads from global memory into LDS.
+    has_transposing_read: bool = False  # ds_read_b64_tr_b16
     has_matrix_load: bool = False  # ldmatrix
     has_matrix_store: bool = False  # stmatrix
     has_tma: bool = False  # With it come mbarriers, and register budgets for each warpgroup.
     max_cluster: int = 1
     ptx_version: int = 0
+
+    def shared_bytes_at(self, occupancy: int) -> int:
+        """The most for each of this many blocks on one multiprocessor. NVIDIA keeps 1 KiB of each block's share."""
+        reserved = KIB if self.vendor == "nvidia" else 0
+        return (self.shared_bytes + reserved) // occupancy - reserved
 
     def __str__(self) -> str:
         return self.name
@@ -41,8 +49,15 @@ ARCHS = {
     for arch in (
         _GFX908,
         replace(_GFX908, name="gfx90a"),
-        replace(_GFX908, name="gfx942"),
-        replace(_GFX908, name="gfx950", shared_bytes=160 * KIB, banks=64),
+        replace(_GFX908, name="gfx942", direct_to_lds_bytes=(4,)),
+        replace(
+            _GFX908,
+            name="gfx950",
+            shared_bytes=160 * KIB,
+            banks=64,
+            direct_to_lds_bytes=(4, 16),
+            has_transposing_read=True,
+        ),
         _GFX1100,
         replace(_GFX1100, name="gfx1201"),
         _SM_80,
@@ -74,3 +89,8 @@ def find_arch(spelling: str | Arch) -> Arch:
     if text not in ARCHS:
         raise ArgumentError(f"unknown arch {spelling!r}; the archs are {' '.join(ARCHS)}")
     return ARCHS[text]
+
+
+def archs() -> list[str]:
+    """The names of the archs that Rockwise compiles for."""
+    return list(ARCHS)

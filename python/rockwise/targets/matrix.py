@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -14,6 +15,7 @@ from rockwise.layout.maps import Stack
 from rockwise.targets.archs import Arch
 
 Family = Literal["mfma", "wmma", "mma", "wgmma"]
+SCALE_BLOCK = 32  # The elements of k that share one scale.
 
 
 @dataclass(frozen=True)
@@ -41,13 +43,21 @@ class Fragment:
         return _product(dict(self.element))
 
     @property
+    def run(self) -> int:
+        """How many of a lane's elements are neighbours along a row."""
+        return dict(self.element).get(self.column[-1], 1)
+
+    @property
     def lanes(self) -> int:
         return _product(dict(self.lane))
 
 
 @dataclass(frozen=True)
 class MatrixInstruction:
-    """C[m, n] += A[m, k] x B[k, n]. `a` lays out A, `b` lays out B *transposed*, so k is the column of both."""
+    """C[m, n] += A[m, k] x B[k, n]. `a` lays out A, `b` lays out B *transposed*, so k is the column of both.
+
+    The elements of a fragment are those of its type's storage, so for e2m1 they are pairs.
+    """
 
     family: Family
     m: int
@@ -60,16 +70,22 @@ class MatrixInstruction:
     b: Fragment | None  # None if the instruction reads B from shared memory; then it can read A from there too.
     c: Fragment
     is_tf32: bool = False
+    scale: Fragment | None = None  # For a block-scaled instruction: which (row, block of k) a lane gives the scale of.
 
     @property
     def name(self) -> str:
         inputs = "tf32" if self.is_tf32 else "_".join(dict.fromkeys((self.a_type.name, self.b_type.name)))
-        return f"{self.family}_{self.m}x{self.n}x{self.k}_{inputs}"
+        return f"{'scaled_' if self.scale else ''}{self.family}_{self.m}x{self.n}x{self.k}_{inputs}"
 
     @property
     def threads(self) -> int:
         """How many threads issue it together: a wave, or a warpgroup."""
         return self.c.lanes
+
+    @property
+    def can_pack(self) -> bool:
+        """Whether k may be permuted. A descriptor or a block scale fixes its order."""
+        return not self.reads_lds and self.scale is None
 
     @property
     def reads_lds(self) -> bool:
@@ -108,6 +124,19 @@ def _mfma(k_at_32: int, *types: DType, is_tf32: bool = False) -> Iterator[Matrix
         result = _fragment(lane, {"block": size * size // 256, "e": 4}, "block group e", "x")
         for a, b in _pairs(types):
             yield MatrixInstruction("mfma", size, size, k, a, b, _sum_type(a), operand, operand, result, is_tf32)
+
+
+def _scaled_mfma() -> Iterator[MatrixInstruction]:
+    def operand(lane: dict[str, int], dtype: DType) -> Fragment:
+        return _fragment(lane, {"run": dtype.bits // 4, "e": 16}, "x", "run group e")
+
+    for size, k in ((32, 64), (16, 128)):
+        lane = {"group": 64 // size, "x": size}
+        result = _fragment(lane, {"block": size * size // 256, "e": 4}, "block group e", "x")
+        scale = _fragment(lane, {"e": 1}, "x", "group e")
+        for a, b in itertools.product((dtypes.e2m1, *_OCP_FP8), repeat=2):
+            fragments = operand(lane, a), operand(lane, b), result
+            yield MatrixInstruction("mfma", size, size, k, a, b, dtypes.f32, *fragments, scale=scale)
 
 
 def _mfma_f64() -> Iterator[MatrixInstruction]:
@@ -177,6 +206,7 @@ _FAMILIES: dict[str, list] = {
         *_CDNA2,
         _of(_mfma, 16, dtypes.f16, dtypes.bf16, dtypes.i8, *_OCP_FP8),
         _of(_mfma, 32, dtypes.i8),
+        _scaled_mfma,
     ],
     "gfx1100": [_wmma_rdna3],
     "gfx1201": [_wmma_rdna4],

@@ -1,0 +1,111 @@
+"""Converts the target stage to the LLVM dialect, and finishes what upstream's conversion leaves open."""
+
+from __future__ import annotations
+
+import math
+
+from mlir import ir
+from mlir.dialects import llvm
+from mlir.passmanager import PassManager
+
+from rockwise.backend.scalarization import scalarize
+from rockwise.ir.attributes import get_attribute, set_attributes
+from rockwise.ir.description import describe_plain_kernel, signature_of
+from rockwise.ir.kernel_function import KernelFunction
+from rockwise.ir.source import compile_error
+from rockwise.ir.structure import before, defining_op, fail, walk
+from rockwise.ir.types import integer_type
+from rockwise.layout.tiles import SWIZZLE_ALIGNMENT
+from rockwise.targets.archs import Arch
+
+_PLACEHOLDER_LENGTH = 2**31 - 1  # A bare pointer must stand for a static memref. No access reads the length.
+_TENSOR_MAP = "{llvm.align = 64 : i64, llvm.byval = !llvm.array<128 x i8>, nvvm.grid_constant}"
+# The features that upstream's ops need but do not check for. LLVM would abort the process.
+_NEEDS_TMA = ("wgmma", "mbarrier", "cp.async.bulk", "cluster", "mapa", "setmaxregister", "elect", "fence.", "prefetch")
+
+
+def convert_to_llvm(module: ir.Operation) -> None:
+    kernels = KernelFunction.all_in(module)
+    if len(walk(module, "gpu.module")) != 1 or not kernels:
+        fail(module, "must hold one gpu.module, with a kernel in it")
+    describe_plain_kernel(module)
+    arch, bits = kernels[0].arch, kernels[0].index_bits
+    roles = {operand.name: operand.role for operand in signature_of(module)}
+    attributes = {kernel.name: _launch_attributes(kernel, roles) for kernel in kernels}
+    for kernel in kernels:
+        _check_features(kernel)
+        _make_arguments_static(kernel)
+        scalarize(kernel.op)
+    options = f"use-bare-ptr-memref-call-conv=1 index-bitwidth={bits}"
+    if arch.vendor == "nvidia":
+        conversion = f"convert-gpu-to-nvvm{{{options}}},convert-nvvm-to-llvm,convert-arith-to-llvm"
+    else:
+        conversion = f"convert-gpu-to-rocdl{{{options} chipset={arch.name} runtime=HIP}}"
+    _run(module, f"lower-affine,convert-scf-to-cf,{conversion},reconcile-unrealized-casts")
+    for cast in walk(module, "builtin.unrealized_conversion_cast"):
+        _resolve_base_address(cast)
+    _run(module, "canonicalize,cse")
+    for function in walk(module, "llvm.func"):
+        set_attributes(function, attributes.get(get_attribute(function, "sym_name"), {}))
+    for variable in walk(module, "llvm.mlir.global"):
+        if get_attribute(variable, "sym_name").startswith("__dynamic_shmem"):
+            set_attributes(variable, {"alignment": SWIZZLE_ALIGNMENT})
+            variable.attributes["linkage"] = ir.Attribute.parse("#llvm.linkage<external>")
+
+
+def _run(module: ir.Operation, pipeline: str) -> None:
+    try:
+        PassManager.parse(f"gpu.module({pipeline})").run(walk(module, "gpu.module")[0])
+    except ir.MLIRError as error:
+        raise compile_error(error) from None
+
+
+def _check_features(kernel: KernelFunction) -> None:
+    arch = kernel.arch
+    for op in walk(kernel.op):
+        dialect, _, name = op.name.partition(".")
+        if dialect in ("nvvm", "nvgpu", "amdgpu", "rocdl") and not _has(arch, dialect, name):
+            fail(op, f"does not exist on {arch}")
+
+
+def _has(arch: Arch, dialect: str, name: str) -> bool:
+    if arch.vendor == "amd":
+        is_cdna = arch.wave_size == 64
+        return dialect in ("amdgpu", "rocdl") and ("wmma" if is_cdna else "mfma") not in name
+    if name == "stmatrix":
+        return arch.has_matrix_store
+    return dialect == "nvvm" and not name.startswith("tcgen05") and (arch.has_tma or not name.startswith(_NEEDS_TMA))
+
+
+def _make_arguments_static(kernel: KernelFunction) -> None:
+    for parameter in kernel.parameters:
+        type_ = parameter.type
+        if isinstance(type_, ir.MemRefType) and type_.rank == 1 and not type_.has_static_shape:
+            parameter.set_type(ir.MemRefType.get([_PLACEHOLDER_LENGTH], type_.element_type, None, type_.memory_space))
+    kernel.set_argument_attributes([ir.DictAttr.get({})] * len(kernel.parameters))
+
+
+def _launch_attributes(kernel: KernelFunction, roles: dict[str, str]) -> dict[str, object]:
+    """For the function that `kernel` will become."""
+    arguments = []
+    for meaning in kernel.meanings():
+        role = roles.get(meaning.get("array", ""))
+        # A call refuses an output that overlaps another array, and inputs are only read.
+        promises = {"input": "{llvm.noalias, llvm.readonly}", "output": "{llvm.noalias}"}.get(role or "", "{}")
+        arguments.append(ir.Attribute.parse(_TENSOR_MAP if "tensor_map" in meaning else promises))
+    attributes: dict[str, object] = {"arg_attrs": ir.ArrayAttr.get(arguments)}
+    if kernel.arch.vendor == "amd":
+        return attributes | {"rocdl.flat_work_group_size": "{0},{0}".format(math.prod(kernel.block))}
+    if "rock.threads" in kernel.op.attributes or kernel.occupancy > 1:  # ptxas must know the registers at entry.
+        attributes["nvvm.minctasm"] = ir.IntegerAttr.get(integer_type(32), kernel.occupancy)
+    if kernel.cluster > 1:
+        attributes["nvvm.cluster_dim"] = ir.DenseI32ArrayAttr.get([kernel.cluster, 1, 1])
+    return attributes
+
+
+def _resolve_base_address(cast: ir.Operation) -> None:
+    """The target stage casts a memref to a pointer to get its first element's address."""
+    source = defining_op(cast.operands[0]) if len(cast.operands) == 1 else None
+    if source is not None and source.name == cast.name and str(cast.results[0].type).startswith("!llvm.ptr"):
+        with before(cast):
+            cast.results[0].replace_all_uses_with(llvm.extractvalue(cast.results[0].type, source.operands[0], [1]))

@@ -1,0 +1,1 @@
+"""The rock dialect in Python: op views and builders, analyses of values, and verifiers."""

@@ -1,0 +1,1 @@
+../../../dialect/rock.irdl.mlir

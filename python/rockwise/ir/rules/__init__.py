@@ -1,0 +1,1 @@
+"""The verifier rules of each op, by level. A rule raises through `require`."""

@@ -1,0 +1,187 @@
+"""Rules for the block level."""
+
+from __future__ import annotations
+
+from mlir import ir
+
+from rockwise.ir.dialect import Op
+from rockwise.ir.effects import accesses, is_pure
+from rockwise.ir.facts import Agreement, agreement_on, convergence_at
+from rockwise.ir.rules.checks import (
+    kernel_of,
+    require,
+    require_divides,
+    require_flat_buffer,
+    require_instruction,
+    require_operand_types,
+    require_same_element,
+    require_store_method,
+    require_tile,
+    rule,
+)
+from rockwise.ir.structure import children, defining_op, parent_of, users
+from rockwise.ir.tilings import accel_tiling, fma_tiling, reduction_members
+from rockwise.ir.types import GLOBAL, LDS, REGISTERS, dtype_of, space_of
+from rockwise.ir.views import RegisterTile, buffer_of, is_register_tile
+from rockwise.layout.distribution import Distribution
+from rockwise.targets.matrix import SCALE_BLOCK
+
+MAX_DEPTH = 32
+
+
+def require_convergence(op: Op) -> None:
+    is_converged = convergence_at(op.operation) >= Agreement.BLOCK
+    require(op, is_converged, "must be reached by the whole block, but a branch or loop around it depends on the thread")
+
+
+def _require_copy(op: Op, source: tuple[int, ...], dest: tuple[int, ...]) -> None:
+    require(op, source == dest, f"copies a tile of shape {list(source)} to one of shape {list(dest)}")
+    require_same_element(op, "source", "dest")
+    require(op, space_of(op.source.type) != space_of(op.dest.type), "copies only between different address spaces")
+
+
+def _require_distribution(op: Op, name: str, wanted: Distribution) -> None:
+    matches = RegisterTile.of(getattr(op, name)).distribution.matches(wanted)
+    require(op, matches, f"needs '{name}' in the distribution that its tiling gives; use rock.convert_layout")
+
+
+@rule("blockwise_load_tile")
+def _load_tile(op: Op) -> None:
+    _require_copy(op, require_tile(op, "source", GLOBAL, LDS), require_tile(op, "dest", LDS, REGISTERS))
+    if op.async_:
+        arch = kernel_of(op).arch
+        require(op, space_of(op.dest.type) == LDS, "can be async only from global memory to LDS")
+        require(op, arch.async_copy_bytes or arch.direct_to_lds_bytes, f"cannot be async on {arch}")
+
+
+@rule("blockwise_store_tile")
+def _store_tile(op: Op) -> None:
+    _require_copy(op, require_tile(op, "source", REGISTERS, LDS), require_tile(op, "dest", LDS, GLOBAL))
+    require_store_method(op)
+
+
+@rule("blockwise_fill")
+def _fill(op: Op) -> None:
+    require_flat_buffer(op, "dest", LDS)
+    require_divides(op, op.value, op.dest)
+    require_same_element(op, "dest", "value")
+
+
+@rule("blockwise_iota")
+def _iota(op: Op) -> None:
+    rank = len(require_tile(op, "dest", REGISTERS))
+    require(op, 0 <= op.axis < rank, f"has axis {op.axis}, but the tile has rank {rank}")
+    require(op, str(op.dest.type.element_type) in ("i32", "i64", "index"), "needs a tile of i32, i64 or index")
+
+
+@rule("convert_layout")
+def _convert_layout(op: Op) -> None:
+    source, dest = require_tile(op, "source", REGISTERS), require_tile(op, "dest", REGISTERS)
+    broadcasts = len(source) == len(dest) and all(a in (1, b) for a, b in zip(source, dest, strict=True))
+    require(op, broadcasts, f"cannot broadcast the shape {list(source)} to {list(dest)}")
+    require_same_element(op, "source", "dest")
+
+
+@rule("blockwise_gemm_accel")
+def _gemm_accel(op: Op) -> None:
+    instruction = require_instruction(op)
+    a = require_tile(op, "a", LDS, REGISTERS, rank=2)
+    b = require_tile(op, "b", *([LDS] if instruction.reads_lds else [LDS, REGISTERS]), rank=2)
+    m, n = require_tile(op, "c", REGISTERS, rank=2)
+    require_operand_types(op, instruction)
+    k = a[1] * instruction.a_type.per_storage
+    agree = a[0] == m and b[1] == n and b[0] * instruction.b_type.per_storage == k
+    require(op, agree, f"cannot add {list(a)} x {list(b)} to {[m, n]}")
+    require(op, len(op.waves) == 2, "needs 'waves' along m and along n")
+    run = instruction.a.run
+    require(op, op.k_pack >= 0 and op.k_pack % run == 0, f"needs a k_pack that is a multiple of {run}")
+    tiling, threads = accel_tiling(op), kernel_of(op).threads
+    require(op, tiling.packed == 1 or instruction.can_pack, f"cannot pack k with {instruction.name}")
+    require(op, tiling.threads == threads, f"has waves for {tiling.threads} threads, but the block has {threads}")
+    require(op, k % tiling.k_step == 0, f"has k = {k}, which is no multiple of its step of {tiling.k_step}")
+    require(op, not op.async_ or instruction.reads_lds, f"cannot be async with {instruction.name}")
+    _require_distribution(op, "c", tiling.c)
+    for name, distribution in (("a", tiling.a), ("b", tiling.b)):
+        if is_register_tile(getattr(op, name)):
+            _require_distribution(op, name, distribution(k))
+    if instruction.scale:
+        for name, wanted in (("a_scale", (m, k // SCALE_BLOCK)), ("b_scale", (k // SCALE_BLOCK, n))):
+            require(op, require_tile(op, name, LDS, GLOBAL) == wanted, f"needs '{name}' of shape {list(wanted)}")
+            require(op, dtype_of(getattr(op, name).type).name == "e8m0", f"needs f8E8M0FNU elements in '{name}'")
+
+
+@rule("blockwise_gemm")
+def _gemm(op: Op) -> None:
+    a, b = require_tile(op, "a", LDS, rank=3), require_tile(op, "b", LDS, rank=3)
+    m, n = require_tile(op, "c", REGISTERS, rank=2)
+    require(op, a[1] == m and b == (a[0], n, a[2]), f"cannot add {list(a)} x {list(b)} to {[m, n]}")
+    require(op, len(op.per_thread) == 2, "needs 'per_thread' along m and along n")
+    require(op, op.k_step > 0 and a[0] % op.k_step == 0, f"has k_step = {op.k_step}, which does not divide {a[0]}")
+    c_type = dtype_of(op.c.type)
+    for name in "ab":
+        dtype = dtype_of(getattr(op, name).type)
+        widens = dtype is c_type or (dtype.is_float == c_type.is_float and dtype.bits < c_type.bits)
+        require(op, widens and c_type.bits > 8, f"cannot sum products of {dtype} in {c_type}")
+    _require_distribution(op, "c", fma_tiling(op).c)
+
+
+@rule("blockwise_broadcast_reduce")
+def _reduce(op: Op) -> None:
+    shape, members = require_tile(op, "source", REGISTERS), reduction_members(op)
+    require(op, 0 <= op.axis < len(shape), f"has axis {op.axis}, but the tile has rank {len(shape)}")
+    reduced = (*shape[: op.axis], 1, *shape[op.axis + 1 :])
+    for suffix in ("", "1", "2"):
+        names = [f"{role}{suffix}" for role in ("source", "dest", "extra")]
+        given = [name for name in names if getattr(op, name) is not None]
+        if given:
+            require(op, given[:2] == names[:2], f"needs both '{names[0]}' and '{names[1]}'")
+            require(op, require_tile(op, names[0], REGISTERS) == shape, f"needs '{names[0]}' of shape {list(shape)}")
+            same = RegisterTile.of(getattr(op, names[0])).distribution.matches(RegisterTile.of(op.source).distribution)
+            require(op, same, f"needs '{names[0]}' in the distribution of 'source'")
+            for name in given[1:]:
+                fits = require_tile(op, name, REGISTERS) in (shape, reduced)
+                require(op, fits, f"needs '{name}' of shape {list(shape)} or {list(reduced)}")
+            require_same_element(op, *given)
+    types = [member.source.type.element_type for member in members]
+    for type_ in types:
+        dtype = dtype_of(type_)
+        require(op, str(type_) != "index" and (dtype.bits > 8 or not dtype.is_float), f"cannot reduce {type_}")
+    if op.method != "region":
+        require(op, len(members) == 1 and op.combine is None, "reduces tuples, or takes a region, only by 'region'")
+        return
+    block = op.combine
+    takes = block is not None and len(op.operation.regions[0].blocks) == 1 and [x.type for x in block.arguments]
+    require(op, takes == 2 * types, "needs a region whose arguments are the members of two tuples")
+    *body, last = children(block)
+    require(op, last.name == "gpu.yield" and [x.type for x in last.operands] == types, "must yield one tuple")
+    require(op, all(x.name.startswith(("arith.", "math.")) for x in body), "takes only arithmetic in its region")
+    are_numbers = all(isinstance(identity, int | float) for identity in op.identities)
+    require(op, are_numbers and len(op.identities) == len(members), "needs an identity for each member")
+
+
+@rule("pipelined_loop")
+def _pipelined_loop(op: Op) -> None:
+    require(op, agreement_on(op.count) >= Agreement.BLOCK, "needs a count that is the same in every thread")
+
+
+@rule("channel")
+def _channel(op: Op) -> None:
+    require(op, 1 <= op.depth <= MAX_DEPTH, f"needs a depth from 1 to {MAX_DEPTH}, not {op.depth}")
+    body = children(op.loads)[:-1]
+    loads = [Op(each) for each in body if each.name == "rock.blockwise_load_tile"]
+    only_loads = all(is_pure(each) and each.name != "rock.alloc" for each in body if each.name != "rock.blockwise_load_tile")
+    spaces = {(space_of(load.source.type), space_of(load.dest.type)) for load in loads}
+    require(op, only_loads and spaces == {(GLOBAL, LDS)}, "holds loads from global memory to LDS, and nothing else")
+    buffers = [buffer_of(load.dest) for load in loads]
+    require(op, len(set(buffers)) == len(buffers), "needs a buffer for each of its loads")
+    for buffer in buffers:
+        alloc = defining_op(buffer)
+        is_beside = alloc is not None and alloc.name == "rock.alloc" and alloc.block == op.operation.block
+        require(op, is_beside, "needs its buffers to be allocated in its own block")
+        by_views = all(user.name == "rock.transform" for user in users(buffer))
+        require(op, by_views, "needs its buffers to be used only through rock.transform")
+    sources: list[ir.Value] = [buffer_of(load.source) for load in loads]
+    for access in accesses(kernel_of(op).op):
+        if access.is_write and parent_of(access.op) != op.operation:
+            require(op, access.buffer not in buffers, f"has a buffer that '{access.op.name}' also writes")
+            require(op, access.buffer not in sources, f"loads early from an array that '{access.op.name}' writes")

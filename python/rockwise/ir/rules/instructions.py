@@ -1,0 +1,117 @@
+"""Rules for synchronisation and for single instructions. LLVM aborts on what an arch lacks, so that is checked."""
+
+from __future__ import annotations
+
+from rockwise.ir.dialect import Op
+from rockwise.ir.rules.checks import (
+    kernel_of,
+    require,
+    require_feature,
+    require_flat_buffer,
+    require_instruction,
+    require_same_element,
+    rule,
+)
+from rockwise.ir.rules.threadwise import require_async_width
+from rockwise.ir.types import GLOBAL, LDS, bytes_of, dtype_of, scalar_type, vector_type
+
+MAX_TMA_RANK = 5
+
+
+@rule("lds_barrier")
+def _barrier(op: Op) -> None:
+    if op.scope == "cluster":
+        require_feature(op, "has_tma", "clusters")
+
+
+@rule("async_commit", "async_wait", "async_fence")
+def _asynchrony(op: Op) -> None:
+    arch = kernel_of(op).arch
+    pending = op.pending if op.operation.name == "rock.async_wait" else 0
+    require(op, pending >= 0, "cannot leave fewer than 0 groups pending")
+    if op.kind != "copy":
+        require_feature(op, "has_tma", f"asynchronous work of the kind '{op.kind}'")
+    elif not arch.async_copy_bytes:
+        require_feature(op, "direct_to_lds_bytes", "asynchronous copies")
+        require(op, pending == 0, f"can only wait for all copies on {arch}")
+
+
+@rule("elect", "tma_prefetch")
+def _hopper_only(op: Op) -> None:
+    require_feature(op, "has_tma", "TMA")
+
+
+@rule("pin")
+def _pin(op: Op) -> None:
+    require_feature(op, "has_tma", "asynchronous matrix instructions")
+    require(op, op.value.type.rank == 1 and bytes_of(op.value.type) % 4 == 0, "takes a vector of whole registers")
+
+
+@rule("mbarrier_init", "mbarrier_arrive", "mbarrier_wait")
+def _mbarrier(op: Op) -> None:
+    require_feature(op, "has_tma", "mbarriers")
+    require_flat_buffer(op, "barriers", LDS)
+    require(op, str(op.barriers.type.element_type) == "i64", "needs 'barriers' of i64")
+    if op.operation.name == "rock.mbarrier_init":
+        require(op, 0 < op.count < 1 << 20, "needs a count from 1 to 2^20 - 1")
+    if op.operation.name == "rock.mbarrier_arrive":
+        require(op, 0 <= op.bytes < 1 << 20, "needs 'bytes' from 0 to 2^20 - 1")
+        require(op, op.rank is None or not op.bytes, "expects bytes only at a barrier of its own block")
+
+
+@rule("set_registers")
+def _set_registers(op: Op) -> None:
+    require_feature(op, "has_tma", "register budgets")
+    require(op, op.count in range(24, 257, 8), "needs a multiple of 8 from 24 to 256")
+
+
+@rule("mma")
+def _mma(op: Op) -> None:
+    instruction = require_instruction(op)
+    for name in "abc":
+        fragment, dtype = getattr(instruction, name), getattr(instruction, f"{name}_type")
+        allowed = [] if fragment is None else [str(vector_type(fragment.elements, scalar_type(dtype)))]
+        allowed += ["i64"] if instruction.reads_lds and name != "c" else []
+        require(op, str(getattr(op, name).type) in allowed, f"needs '{name}' of type {' or '.join(allowed)}")
+    can_transpose = instruction.reads_lds and instruction.a_type.bits == 16
+    require(op, can_transpose or not (op.a_mn_major or op.b_mn_major), f"takes no mn-major tile for {instruction.name}")
+
+
+@rule("matrix_descriptor")
+def _descriptor(op: Op) -> None:
+    require_feature(op, "has_tma", "wgmma")
+    require_flat_buffer(op, "source", LDS)
+    require(op, op.swizzle in (0, 32, 64, 128), "needs a swizzle of 0, 32, 64 or 128 bytes")
+    are_chunks = all(offset in range(0, 1 << 18, 16) for offset in (op.leading, op.stride))
+    require(op, are_chunks, "needs 'leading' and 'stride' to be multiples of 16 below 2^18")
+
+
+@rule("matrix_load", "matrix_store")
+def _matrix_copy(op: Op) -> None:
+    is_load, arch = op.operation.name == "rock.matrix_load", kernel_of(op).arch
+    buffer, value = ("source", op.result) if is_load else ("dest", op.value)
+    require_flat_buffer(op, buffer, LDS)
+    dtype = dtype_of(value.type)
+    require(op, value.type.rank == 1 and dtype is dtype_of(getattr(op, buffer).type), "moves its buffer's elements")
+    require(op, not op.transposed or dtype.bits == 16, "transposes only 16-bit elements")
+    if is_load and op.transposed and arch.has_transposing_read:
+        require(op, bytes_of(value.type) == 8, f"moves 8 bytes for each lane on {arch}")
+    else:
+        require_feature(op, *(("has_matrix_load", "ldmatrix") if is_load else ("has_matrix_store", "stmatrix")))
+        require(op, bytes_of(value.type) in (4, 8, 16), "moves 4, 8 or 16 bytes for each lane")
+
+
+@rule("async_copy")
+def _async_copy(op: Op) -> None:
+    require_flat_buffer(op, "source", GLOBAL)
+    require_flat_buffer(op, "dest", LDS)
+    require_same_element(op, "source", "dest")
+    require_async_width(op)
+
+
+@rule("tma_load", "tma_store")
+def _tma(op: Op) -> None:
+    require_feature(op, "has_tma", "TMA")
+    for name in ("dest", "barriers") if op.operation.name == "rock.tma_load" else ("source",):
+        require_flat_buffer(op, name, LDS)
+    require(op, 1 <= len(op.coordinates) <= MAX_TMA_RANK, f"needs 1 to {MAX_TMA_RANK} coordinates")

@@ -1,0 +1,108 @@
+"""Rules for the attributes of a module and of its kernels."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+
+from mlir import ir
+
+from rockwise.dtypes import as_dtype
+from rockwise.errors import ArgumentError
+from rockwise.ir.attributes import get_attribute
+from rockwise.ir.description import FORMAT_VERSION, describe, signature_of
+from rockwise.ir.kernel_function import KernelFunction
+from rockwise.ir.structure import fail
+from rockwise.ir.types import scalar_type
+from rockwise.runtime import records
+from rockwise.runtime.build import STAGES
+from rockwise.runtime.description import Integer, LaunchDescription, Operand, TensorMap
+from rockwise.runtime.formulas import names_in
+from rockwise.targets.archs import find_arch
+
+_MODULE_ATTRIBUTES = {
+    "rock.version": int,
+    "rock.arch": str,
+    "rock.stage": str,
+    "rock.index_bits": int,
+    "rock.name": str,
+    "rock.signature": tuple,
+    "rock.guards": tuple,
+    "rock.workspaces": tuple,
+}
+_KERNEL_ATTRIBUTES = {
+    "rock.grid": tuple,
+    "rock.threads": int,
+    "rock.cluster": int,
+    "rock.occupancy": int,
+    "rock.shared_bytes": int,
+}
+_MEANINGS = {"array": str, "alignment": int, "value": str, "min": int, "max": int, "divisor": int, "tensor_map": dict}
+
+
+def check_module(module: ir.Operation) -> None:
+    _check_attributes(module, _MODULE_ATTRIBUTES)
+    if not 1 <= (version := get_attribute(module, "rock.version", FORMAT_VERSION)) <= FORMAT_VERSION:
+        fail(module, f"has format version {version}, but this Rockwise reads up to {FORMAT_VERSION}; upgrade it")
+    if get_attribute(module, "rock.index_bits", 64) not in (32, 64):
+        fail(module, "needs 'rock.index_bits' of 32 or 64")
+    if get_attribute(module, "rock.stage", STAGES[0]) not in STAGES:
+        fail(module, f"needs a 'rock.stage' among {' '.join(STAGES)}")
+    if "rock.arch" in module.attributes:
+        find_arch(get_attribute(module, "rock.arch"))
+
+
+def check_kernel(kernel: KernelFunction) -> None:
+    op = kernel.op
+    _check_attributes(op, _KERNEL_ATTRIBUTES)
+    for position, meaning in enumerate(kernel.meanings()):
+        is_valid = isinstance(meaning, dict) and all(type(x) is _MEANINGS.get(name) for name, x in meaning.items())
+        if not is_valid or min(meaning.get("alignment", 1), meaning.get("divisor", 1)) < 1:
+            fail(op, f"has a malformed 'rock.argument' on argument {position}; its keys are {' '.join(_MEANINGS)}")
+    if "rock.arch" not in kernel.module.attributes or "known_block_size" not in op.attributes:
+        return
+    arch, launched = kernel.arch, math.prod(kernel.block)
+    if min(kernel.block) < 1 or not 1 <= kernel.threads <= launched <= arch.max_threads:
+        fail(op, f"has {launched} threads, {kernel.threads} of them computing, but {arch} takes 1 to {arch.max_threads}")
+    if not 1 <= kernel.cluster <= arch.max_cluster or kernel.occupancy < 1:
+        fail(op, f"needs a positive occupancy, and a cluster of 1 to {arch.max_cluster} blocks on {arch}")
+    if not 0 <= (used := get_attribute(op, "rock.shared_bytes", 0)) <= arch.shared_bytes:
+        fail(op, f"needs {used} bytes of LDS, but {arch} has {arch.shared_bytes}")
+
+
+def check_launchable(module: ir.Operation) -> None:
+    """What the host relies on. IR that is only transformed, and never run, can do without."""
+    kernels = KernelFunction.all_in(module)
+    for kernel in kernels:
+        if "gpu.kernel" not in kernel.op.attributes or not re.fullmatch(r"[A-Za-z_]\w*", kernel.name, re.ASCII):
+            fail(kernel.op, "must be a kernel, with a name that is an ASCII identifier")
+    try:
+        signature = tuple(records.decode(Operand, records.encode(x), "operand") for x in signature_of(module))
+        description = records.decode(LaunchDescription, records.encode(describe(module)), "launch")
+        arrays = {x.name: scalar_type(as_dtype(x.dtype).storage) for x in signature}
+        formulas = [*get_attribute(module, "rock.guards", ()), *(size for x in signature for size in x.shape)]
+        for launch in description.launches:
+            formulas += [*launch.grid, *(x.value for x in launch.arguments if isinstance(x, Integer))]
+            formulas += [y for x in launch.arguments if isinstance(x, TensorMap) for y in x.sizes + x.strides]
+        for formula in formulas:
+            names_in(formula)
+    except (TypeError, KeyError, AttributeError, ArgumentError) as error:
+        fail(module, f"has a malformed signature, grid or argument meaning: {error}")
+    workspaces = [workspace.name for workspace in description.workspaces]
+    for kernel in kernels:
+        for parameter, meaning in zip(kernel.parameters, kernel.meanings(), strict=True):
+            name = meaning.get("tensor_map", meaning).get("array")
+            if name is not None and name not in arrays and name not in workspaces:
+                fail(kernel.op, f"takes the array '{name}', which is no operand or workspace")
+            element = getattr(parameter.type, "element_type", None)
+            if "array" in meaning and (element is None or element != arrays.get(name, element)):
+                fail(kernel.op, f"takes the array '{name}' as {parameter.type}, which does not match the signature")
+
+
+def _check_attributes(op: ir.Operation, known: dict[str, Any]) -> None:
+    for name in (op.attributes[position].name for position in range(len(op.attributes))):
+        if name.startswith("rock.") and name not in known:
+            fail(op, f"has the unknown attribute '{name}'; it may have {' '.join(known)}")
+        if name in known and type(get_attribute(op, name)) is not known[name]:
+            fail(op, f"has a '{name}' of the wrong kind")

@@ -1,0 +1,63 @@
+"""Modules to and from text."""
+
+from __future__ import annotations
+
+import re
+
+from mlir import ir
+
+from rockwise.errors import ArgumentError, CompileError, Diagnostic
+from rockwise.ir.attributes import get_attribute, set_attributes
+from rockwise.ir.structure import diagnostic
+from rockwise.targets.archs import Arch, find_arch
+
+MAX_TEXT_LENGTH = 64 << 20
+MAX_NESTING = 200  # MLIR's parser recurses, and overflows the stack some way beyond this.
+_BRACKETS = re.compile(r'"(?:[^"\\\n]|\\.)*"|//[^\n]*|->|[<>]=|[][(){}<>]')
+_UNNAMED = "-"  # What MLIR calls the file of text that it parses from a string.
+
+
+def parse_module(text: str, filename: str, context: ir.Context, *, first_line: int = 1) -> ir.Module:
+    """Only MLIR's own checks run. `first_line` is the line of the file at which `text` starts."""
+    text = "\n" * (first_line - 1) + text.removeprefix("\ufeff").replace("\r\n", "\n")
+    _check_limits(text, filename)
+    try:
+        module = ir.Module.parse(text.encode(errors="replace"), context)
+    except ir.MLIRError as error:
+        raise compile_error(error, filename) from None
+    if diagnostic(module.operation.location, "").file != _UNNAMED:
+        return module
+    # The bindings cannot name the file of a whole module, so it takes a second trip through text.
+    located = module.operation.get_asm(enable_debug_info=True, print_generic_op_form=True)
+    name = ir.StringAttr.get(filename.encode(errors="replace"), context)
+    return ir.Module.parse(located.replace(f'loc("{_UNNAMED}":', f"loc({name}:"), context)
+
+
+def print_module(module: ir.Module, *, locations: bool = False) -> str:
+    return module.operation.get_asm(enable_debug_info=locations)
+
+
+def compile_error(error: ir.MLIRError, filename: str = _UNNAMED) -> CompileError:
+    found = [diagnostic(each.location, each.message) for each in error.error_diagnostics]
+    named = [Diagnostic(x.message, filename, x.line, x.column) if x.file == _UNNAMED else x for x in found]
+    return CompileError(*(named or [Diagnostic(error.message)]))
+
+
+def set_arch(module: ir.Module, arch: str | Arch) -> None:
+    """Raises if the module records another."""
+    wanted, recorded = find_arch(arch), get_attribute(module.operation, "rock.arch")
+    if recorded is not None and find_arch(recorded) is not wanted:
+        raise ArgumentError(f"the IR is for {recorded}, so it cannot be compiled for {wanted}")
+    with module.context:
+        set_attributes(module.operation, {"rock.arch": wanted.name})
+
+
+def _check_limits(text: str, filename: str) -> None:
+    if len(text) > MAX_TEXT_LENGTH:
+        raise CompileError(Diagnostic(f"the IR has {len(text)} characters; the limit is {MAX_TEXT_LENGTH}", filename))
+    depth = 0
+    for token in _BRACKETS.finditer(text):
+        depth = max(0, depth + (token[0] in "([{<") - (token[0] in ")]}>"))
+        if depth > MAX_NESTING:
+            line = text.count("\n", 0, token.start()) + 1
+            raise CompileError(Diagnostic(f"brackets nest deeper than the limit of {MAX_NESTING}", filename, line, 1))

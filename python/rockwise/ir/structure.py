@@ -1,0 +1,131 @@
+"""Finding one's way around a module, and reporting on a place in it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import NoReturn
+
+from mlir import ir
+
+from rockwise.errors import CompileError, Diagnostic
+
+
+def children(block: ir.Block) -> list[ir.Operation]:
+    return [op.operation for op in block]
+
+
+def blocks_of(op: ir.Operation) -> list[ir.Block]:
+    return [block for region in op.regions for block in region]
+
+
+def body_of(op: ir.Operation) -> ir.Block:
+    return op.regions[0].blocks[0]
+
+
+def walk(root: ir.Operation, *names: str) -> list[ir.Operation]:
+    """`root` and the ops in it, outer before inner; only those with one of `names`, if any are given."""
+    found = []
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        if not names or op.name in names:
+            found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    root.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
+    return found
+
+
+def parent_of(op: ir.Operation) -> ir.Operation | None:
+    parent = op.parent
+    return None if parent is None else parent.operation
+
+
+def ancestors(op: ir.Operation) -> Iterator[ir.Operation]:
+    """The op itself, then the ops around it."""
+    current: ir.Operation | None = op.operation
+    while current is not None:
+        yield current
+        current = parent_of(current)
+
+
+def enclosing(op: ir.Operation, *names: str) -> ir.Operation | None:
+    return next((each for each in ancestors(op) if each.name in names), None)
+
+
+def defining_op(value: ir.Value) -> ir.Operation | None:
+    """None for a block argument."""
+    owner = value.owner
+    return None if isinstance(owner, ir.Block) else owner.operation
+
+
+def owner_of(value: ir.Value) -> ir.Operation:
+    """The op that has `value` as a result, or as an argument of one of its blocks."""
+    owner = value.owner
+    return (owner.owner if isinstance(owner, ir.Block) else owner).operation
+
+
+def is_inside(value: ir.Value, op: ir.Operation) -> bool:
+    return any(each == op for each in ancestors(owner_of(value)))
+
+
+def users(value: ir.Value) -> list[ir.Operation]:
+    return [use.owner.operation for use in value.uses]
+
+
+def is_used(value: ir.Value) -> bool:
+    return next(iter(value.uses), None) is not None
+
+
+def insertion_op() -> ir.Operation:
+    """The op whose block is being built."""
+    return ir.InsertionPoint.current.block.owner.operation
+
+
+@contextlib.contextmanager
+def before(op: ir.Operation) -> Iterator[None]:
+    """New ops go ahead of `op`, and take its source location."""
+    with ir.InsertionPoint(op), op.location:
+        yield
+
+
+@contextlib.contextmanager
+def after(op: ir.Operation) -> Iterator[None]:
+    with ir.InsertionPoint.after(op), op.location:
+        yield
+
+
+@contextlib.contextmanager
+def at_start(op: ir.Operation) -> Iterator[None]:
+    with ir.InsertionPoint.at_block_begin(body_of(op)), op.location:
+        yield
+
+
+@contextlib.contextmanager
+def at_end(op: ir.Operation) -> Iterator[None]:
+    with ir.InsertionPoint.at_block_terminator(body_of(op)), op.location:
+        yield
+
+
+def inline_block(block: ir.Block) -> None:
+    """Moves all but the terminator to the insertion point."""
+    point = ir.InsertionPoint.current
+    for op in children(block)[:-1]:
+        point.insert(op.detach_from_parent())
+
+
+def diagnostic(location: ir.Location, message: str) -> Diagnostic:
+    while not location.is_a_file():
+        if location.is_a_name():
+            location = location.child_loc
+        elif location.is_a_callsite():
+            location = location.callee
+        elif location.is_a_fused() and location.locations:
+            location = location.locations[0]
+        else:
+            return Diagnostic(message)
+    return Diagnostic(message, location.filename, location.start_line, location.start_col)
+
+
+def fail(op: ir.Operation, message: str) -> NoReturn:
+    raise CompileError(diagnostic(op.location, f"'{op.name}' op {message}"))

@@ -1,0 +1,109 @@
+"""Checks all that the lowerings rely on, beyond the operand kinds that MLIR checks from the definition."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from mlir import ir
+
+from rockwise.errors import ArgumentError, CompileError, Diagnostic, UnsupportedError
+from rockwise.ir.attributes import from_attribute, get_attribute
+from rockwise.ir.dialect import SEGMENTS, Op, definitions
+from rockwise.ir.kernel_function import KernelFunction
+from rockwise.ir.rules import blockwise, instructions, threadwise, views  # noqa: F401  (They register the rules.)
+from rockwise.ir.rules.checks import RULES, require
+from rockwise.ir.rules.module import check_kernel, check_module
+from rockwise.ir.structure import blocks_of, children, diagnostic, fail, owner_of, walk
+from rockwise.ir.types import dtype_of
+from rockwise.layout.transforms import LayoutError
+from rockwise.runtime.build import STAGES
+
+
+def verify_module(module: ir.Module) -> None:
+    """Raises a `CompileError` with a diagnostic for each op that is at fault."""
+    root = module.operation
+    with module.context, root.location:
+        with blaming(root):
+            check_module(root)
+        for kernel in KernelFunction.all_in(root):
+            check_kernel(kernel)
+        stage = STAGES.index(get_attribute(root, "rock.stage", STAGES[0]))
+        found: list[Diagnostic] = []
+        faulty: list[ir.Operation] = []
+        for op in _inner_first(root):
+            # A rule may take its operands' producers, and the ops in its regions, to be sound.
+            if faulty and any(x in faulty for x in [*map(owner_of, op.operands), *walk(op)]):
+                faulty.append(op)
+                continue
+            try:
+                with blaming(op):
+                    _verify_op(Op(op), stage)
+            except CompileError as error:
+                found += error.diagnostics
+                faulty.append(op)
+        if found:
+            raise CompileError(*found)
+
+
+@contextlib.contextmanager
+def blaming(op: ir.Operation) -> Iterator[None]:
+    """Gives errors from the layers that know no IR the location of `op`."""
+    location, name = op.location, op.name
+    try:
+        yield
+    except (LayoutError, ArgumentError, UnsupportedError) as error:
+        raise CompileError(diagnostic(location, f"'{name}' op is invalid: {error}")) from None
+
+
+def _inner_first(root: ir.Operation) -> list[ir.Operation]:
+    found = []
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        if op.name in definitions():
+            found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    root.walk(visit, ir.WalkOrder.POST_ORDER)
+    return found
+
+
+def _verify_op(op: Op, stage: int) -> None:
+    operation, definition = op.operation, op.definition
+    require(op, STAGES.index(definition.stage) >= stage, f"cannot appear after the {definition.stage} stage")
+    _verify_attributes(op)
+    for value in [*operation.operands, *operation.results]:
+        if isinstance(value.type, ir.MemRefType):
+            dtype_of(value.type)
+            is_plain = "strided" not in str(value.type) and "affine_map" not in str(value.type)
+            require(op, is_plain, f"takes no memref with a layout, such as {value.type}; use rock.transform")
+    if operation.name in ("rock.transform", "rock.distribute"):
+        for use in op.result.uses:
+            if not use.owner.operation.name.startswith("rock."):
+                fail(use.owner.operation, f"cannot take the result of '{operation.name}', which only rock ops can")
+    for block in blocks_of(operation):
+        last = children(block)[-1]
+        yields = len(last.operands) and operation.name != "rock.blockwise_broadcast_reduce"
+        require(op, last.name == "gpu.yield" and not yields, "needs its region to end in gpu.yield")
+    if definition.stage == "blockwise" and not definition.is_pure:
+        blockwise.require_convergence(op)
+        require(op, KernelFunction.around(operation).block[1:] == (1, 1), "needs a one-dimensional block")
+    RULES[operation.name](op)
+
+
+def _verify_attributes(op: Op) -> None:
+    definition, attributes = op.definition, op.operation.attributes
+    for item in (attributes[position] for position in range(len(attributes))):
+        name, value = item.name, from_attribute(item.attr)
+        if name in definition.choices:
+            choices = definition.choices[name]
+            require(op, value in choices, f"has {name} = {item.attr}, but it may be {', '.join(choices)}")
+        elif name in definition.defaults:
+            kind = type(definition.defaults[name])
+            fits = type(value) is kind or (kind is float and type(value) is int)
+            require(op, fits, f"has {name} = {item.attr}, but it must be of the kind {kind.__name__}")
+        elif str(item.attr).startswith("array<") and name in definition.required:
+            require(op, isinstance(value, tuple), f"needs an array of i64 for '{name}'")
+        elif name != SEGMENTS:
+            known = ", ".join([*definition.required, *definition.defaults]) or "none"
+            require(op, name in definition.required, f"has the unknown attribute '{name}'; its attributes are {known}")

@@ -1,0 +1,152 @@
+"""The choices that shape a GEMM kernel. Nothing here needs MLIR, so that a saved kernel loads without it."""
+
+from __future__ import annotations
+
+import dataclasses
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rockwise import dtypes
+from rockwise.dtypes import DType
+from rockwise.errors import ArgumentError
+from rockwise.layout.transforms import LayoutError
+from rockwise.targets.archs import MBARRIER_BYTES, Arch
+from rockwise.targets.selection import choose_tiling, sum_type, usable_instructions
+from rockwise.targets.tiling import AccelTiling, FmaTiling
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmConfig:
+    block_m: int
+    block_n: int
+    block_k: int
+    threads: int  # Those that compute. With TMA, a producer warpgroup comes on top.
+    stages: int  # How many k steps LDS holds.
+    cluster: int = 1  # Blocks that share their tiles of B.
+    occupancy: int = 1  # Blocks that must fit on one multiprocessor.
+    persistent: bool = False
+    group: int = 8  # The height of the bands in which tiles are taken, in clusters.
+    instruction: str = "auto"  # A name or a family from `rockwise archs`, or "fma".
+    waves_m: int = 0  # How many waves, or warpgroups, lie along m. 0 leaves it to the compiler.
+    swap_operands: bool = False
+    k_pack: int = 0  # How much of k a lane reads from LDS at once. 0 leaves it to the compiler.
+    lds_layout: Literal["swizzled", "rotated", "plain"] = "swizzled"
+    transposing_reads: Literal["none", "a", "b", "both"] = "none"  # On gfx950. NVIDIA's are always used.
+    loads: Literal["best", "tma", "async", "registers"] = "best"
+
+    def __post_init__(self) -> None:
+        for name, kind in typing.get_type_hints(GemmConfig).items():
+            value, choices = getattr(self, name), typing.get_args(kind)
+            least = 0 if name in ("waves_m", "k_pack") else 1
+            if value not in choices if choices else type(value) is not kind or (kind is int and value < least):
+                wanted = f"an integer of at least {least}" if kind is int else " or ".join(choices) or kind.__name__
+                raise ArgumentError(f"the config's {name} is {value!r}, but must be {wanted}")
+
+
+def result_dtype(dtype: DType) -> DType:
+    if dtype.bits > 8:
+        return dtype
+    return dtypes.bf16 if dtype.is_float else dtypes.i32
+
+
+def choose_config(
+    arch: Arch,
+    dtype: DType,
+    m: int | None = None,
+    n: int | None = None,
+    k: int | None = None,
+    *,
+    batch: int | None = 1,
+    multiprocessors: int | None = None,
+    a_layout: str = "mk",
+    b_layout: str = "kn",
+    precision: str | None = None,
+) -> GemmConfig:
+    """A size of None stands for a large one."""
+    instructions, line = usable_instructions(arch, dtype, dtype, precision), 128 // dtype.bytes
+    is_small = m is not None and n is not None and max(m, n) <= 64
+    if not instructions:
+        side = 32 if is_small else 64 if dtype is dtypes.f64 else 128
+        return GemmConfig(block_m=side, block_n=side, block_k=16, threads=64 if is_small else 256, stages=2)
+    if any(instruction.reads_lds for instruction in instructions):
+        promotes = dtype.is_float and dtype.bits == 8 and precision != "fast"
+        if is_small:
+            return GemmConfig(block_m=64, block_n=64, block_k=line, threads=128, stages=4, persistent=True)
+        width = 128 if promotes or (n is not None and n <= 128) else 256
+        cluster = 1 if m is not None and m <= 128 else 2
+        return GemmConfig(
+            block_m=128, block_n=width, block_k=line, threads=256, stages=4, cluster=cluster, persistent=True
+        )
+    side = 32 if is_small else 64 if dtype is dtypes.f64 else 128
+    if arch.vendor == "nvidia":
+        return GemmConfig(block_m=side, block_n=side, block_k=line, threads=32 if is_small else 128, stages=3)
+    threads = arch.wave_size if is_small else 256
+    return GemmConfig(block_m=side, block_n=side, block_k=line, threads=threads, stages=1, swap_operands=True)
+
+
+def with_fields(default: GemmConfig, config: GemmConfig | Mapping[str, Any] | None) -> GemmConfig:
+    if config is None or isinstance(config, GemmConfig):
+        return config or default
+    names = [field.name for field in dataclasses.fields(GemmConfig)]
+    if not isinstance(config, Mapping):
+        raise ArgumentError(f"config must be a GemmConfig or a dict of its fields, not {config!r}")
+    if unknown := [name for name in config if name not in names]:
+        raise ArgumentError(f"a GEMM config has no field {unknown[0]!r}; its fields are {' '.join(names)}")
+    return dataclasses.replace(default, **config)
+
+
+def tiling_of(config: GemmConfig, arch: Arch, dtype: DType, precision: str | None) -> AccelTiling | None:
+    """As the instructions see it, so transposed if the operands are swapped; None without matrix cores.
+
+    Raises if the config does not fit.
+    """
+    try:
+        return _checked_tiling(config, arch, dtype, precision)
+    except LayoutError as error:
+        raise ArgumentError(f"the config does not fit {dtype} on {arch}: {error}") from None
+
+
+def _checked_tiling(config: GemmConfig, arch: Arch, dtype: DType, precision: str | None) -> AccelTiling | None:
+    candidates = usable_instructions(arch, dtype, dtype, precision)
+    stage_bytes = (config.block_m + config.block_n) * config.block_k * dtype.bytes + 2 * MBARRIER_BYTES * arch.has_tma
+    sums = config.block_m * config.block_n * sum_type(dtype).bytes // 4 // config.threads
+    registers = min(arch.registers_per_thread, arch.registers_per_block // config.occupancy // config.threads)
+    limits = (
+        ("threads", config.threads, arch.max_threads),
+        ("blocks in a cluster", config.cluster, arch.max_cluster),
+        ("bytes of LDS for its stages", config.stages * stage_bytes, arch.shared_bytes_at(config.occupancy)),
+        ("registers of sums in each thread", sums, registers - 32),
+    )
+    for what, needed, available in limits:
+        if needed > available:
+            raise LayoutError(f"it needs {needed} {what}, but the limit is {available}")
+    if config.transposing_reads != "none" and not (dtype.bits == 16 and arch.has_transposing_read):
+        raise LayoutError("transposing_reads is for 16-bit operands on gfx950")
+    if config.instruction == "fma" or (config.instruction == "auto" and not candidates):
+        FmaTiling(config.block_m, config.block_n, config.threads, (1, 1))
+        if config.block_k % (config.k_pack or 1):
+            raise LayoutError(f"k_pack = {config.k_pack} does not divide block_k = {config.block_k}")
+        return None
+    named = [x for x in candidates if config.instruction in ("auto", x.name, x.family)]
+    if not named:
+        known = " ".join([x.name for x in candidates][-4:] + ["fma"])
+        raise LayoutError(f"there is no instruction '{config.instruction}'; there are such as {known}")
+    if config.lds_layout != "swizzled" and config.instruction == "auto":
+        named = [x for x in named if not x.reads_lds]
+    if not (deep_enough := [x for x in named if config.block_k % x.k == 0]):
+        raise LayoutError(f"block_k = {config.block_k} is no multiple of {min(x.k for x in named)}")
+    order = slice(None, None, -1 if config.swap_operands else 1)
+    m, n = (config.block_m, config.block_n)[order]
+    tiling = choose_tiling(deep_enough, m, n, config.threads)
+    if config.waves_m:
+        waves = config.waves_m, config.threads // tiling.instruction.threads // config.waves_m
+        tiling = choose_tiling(deep_enough, m, n, config.threads, typing.cast(tuple[int, int], waves[order]))
+    instruction, run = tiling.instruction, tiling.instruction.a.run
+    if config.lds_layout != "swizzled" and instruction.reads_lds:
+        raise LayoutError(f"{instruction.name} reads only swizzled tiles")
+    packed, rest = divmod(config.k_pack or run, run)
+    if rest or config.block_k % (packed * instruction.k) or (packed > 1 and not instruction.can_pack):
+        raise LayoutError(f"k_pack = {config.k_pack} does not suit {instruction.name} and block_k = {config.block_k}")
+    return tiling

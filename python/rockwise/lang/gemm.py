@@ -1,0 +1,219 @@
+"""Matrix products of tiles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rockwise.dtypes import DType, as_dtype
+from rockwise.errors import ArgumentError
+from rockwise.ir.dialect import rock
+from rockwise.ir.kernel_function import KernelFunction
+from rockwise.ir.views import new_register_tile
+from rockwise.lang.locations import located
+from rockwise.lang.memory import default_layout, prefetch, shared, store
+from rockwise.lang.register_tiles import Tile, register_type
+from rockwise.lang.views import View, static_shape
+from rockwise.layout.builders import TopDownBuilder
+from rockwise.layout.distribution import Distribution
+from rockwise.layout.maps import Stack
+from rockwise.layout.tiles import CHUNK_BYTES
+from rockwise.targets.selection import choose_tiling, sum_type, usable_instructions, with_k_dividing
+from rockwise.targets.tiling import FMA_GROUP_SIDE, FMA_GROUPS, AccelTiling, FmaTiling
+
+_PROMOTION_INTERVAL = 128  # Of k. Hopper's fp8 sums keep about 14 bits, which is enough for this many products.
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """How an accumulator's products are computed. With `is_swapped` the instructions compute its transpose."""
+
+    tiling: AccelTiling | FmaTiling
+    operand_types: tuple[DType, DType]
+    is_swapped: bool = False
+    k_pack: int | None = None
+    promotes: bool = False
+
+    @property
+    def distribution(self) -> Distribution:
+        return self.tiling.c.permuted((1, 0)) if self.is_swapped else self.tiling.c
+
+
+class Accumulator(Tile):
+    """A tile that `gemm` can add products to."""
+
+    def __init__(self, recipe: _Recipe) -> None:
+        dtype, distribution = sum_type(recipe.operand_types[0]), recipe.distribution
+        super().__init__(new_register_tile(distribution, register_type(dtype)), distribution, dtype)
+        self._recipe = recipe
+        self.assign(0)
+
+
+@located
+def accumulator(
+    shape: Sequence[int],
+    operands: Any,
+    *,
+    precision: str | None = None,
+    waves: tuple[int, int] | None = None,
+    instruction: str | None = None,
+    swap_operands: bool | None = None,
+    k_pack: int | None = None,
+    scaled: bool = False,
+) -> Accumulator:
+    """A tile of zeros for sums of products of the dtype `operands`, or of a pair of dtypes. It is f32, i32 or f64.
+
+    The arch's matrix instruction, and the grid of `waves` along m and n, are chosen unless they are given. The
+    instruction "fma" means plain multiply-adds. `swap_operands` computes the transposed product, which is the
+    default where that leaves each lane neighbours along n. `k_pack` is how much of k a lane reads at once.
+    """
+    kernel, shape = KernelFunction.current(), static_shape(shape, "an accumulator")
+    if len(shape) != 2:
+        raise ArgumentError(f"an accumulator has two axes, not the shape {shape}")
+    a, b = map(as_dtype, operands if isinstance(operands, tuple) else (operands, operands))
+    candidates = usable_instructions(kernel.arch, a, b, precision, scaled=scaled)
+    if instruction == "fma" or not (candidates or instruction):
+        return Accumulator(_Recipe(_fma_tiling(shape, kernel.threads, sum_type(a)), (a, b)))
+    if swap_operands is None:
+        swap_operands = kernel.arch.vendor == "amd"
+    if swap_operands:
+        candidates = usable_instructions(kernel.arch, b, a, precision, scaled=scaled)
+        shape, waves = shape[::-1], waves and (waves[1], waves[0])
+    if instruction is not None:
+        named = [each for each in candidates if instruction in (each.name, each.family)]
+        if not named:
+            known = " ".join([each.name for each in candidates][-4:]) or "fma"
+            raise ArgumentError(f"{kernel.arch} has no instruction '{instruction}' for {a}; it has such as {known}")
+        candidates = named
+    tiling = choose_tiling(candidates, shape[0], shape[1], kernel.threads, waves)
+    promotes = kernel.arch.has_tma and a.is_float and a.bits == 8 and precision != "fast"
+    return Accumulator(_Recipe(tiling, (a, b), swap_operands, k_pack, promotes))
+
+
+def _fma_tiling(shape: Sequence[int], threads: int, dtype: DType) -> FmaTiling:
+    sides = zip(shape, FMA_GROUPS.get(threads, (1, 1)), strict=True)
+    rows, columns = (math.gcd(size // (groups * FMA_GROUP_SIDE), CHUNK_BYTES // dtype.bytes) for size, groups in sides)
+    return FmaTiling(shape[0], shape[1], threads, (rows, columns))
+
+
+def operand_layout(into: Accumulator, view: View, k_axis: int, transposing_reads: bool = False) -> Stack:
+    """The LDS layout that `into` reads best. It follows global memory where the readers can transpose."""
+    arch, axis = KernelFunction.current().arch, k_axis
+    if isinstance(into._recipe.tiling, FmaTiling):
+        axis = 1 - k_axis
+    elif view.dtype.bits == 16 and (arch.has_matrix_load or (transposing_reads and arch.has_transposing_read)):
+        axis = view._resolved.fastest_axis()
+    return default_layout(view.shape, view.dtype, axis)
+
+
+@located
+def prefetch_operands(into: Accumulator, a: View, b: View, *, depth: int = 2, **options: Any) -> tuple[View, ...]:
+    """`prefetch` for the two operands of a `gemm`, in the layouts that suit it."""
+    _check_operands(a, b, into)
+    return prefetch(a, b, depth=depth, layouts=[operand_layout(into, a, 1), operand_layout(into, b, 0)], **options)
+
+
+@located
+def gemm(
+    a: View | Tile, b: View | Tile, into: Accumulator, *, a_scale: View | None = None, b_scale: View | None = None
+) -> None:
+    """`into += a @ b`, for tiles in LDS or in registers. A scaled accumulator takes a scale for each 32 of k."""
+    k = _check_operands(a, b, into)
+    recipe = into._recipe
+    if any(isinstance(operand, View) and not operand._is_shared for operand in (a, b)):
+        raise ArgumentError("gemm takes tiles in LDS or in registers; prefetch or load them first")
+    if recipe.promotes:
+        _gemm_with_promotion(a, b, into, k)
+    elif isinstance(recipe.tiling, FmaTiling):
+        _gemm_by_fma(_in_lds(a, into, 1), _in_lds(b, into, 0), into, recipe.tiling, k)
+    elif recipe.is_swapped:
+        scales = [scale and scale.T for scale in (b_scale, a_scale)]
+        _gemm_accel(b.T, a.T, into.T, into, recipe.tiling, k, scales)
+    else:
+        _gemm_accel(a, b, into, into, recipe.tiling, k, [a_scale, b_scale])
+
+
+def _check_operands(a: Any, b: Any, into: Any) -> int:
+    """Gives k."""
+    if not (isinstance(a, View | Tile) and isinstance(b, View | Tile) and isinstance(into, Accumulator)):
+        raise ArgumentError(f"expected two tiles and an accumulator, not {a!r}, {b!r} and {into!r}")
+    if (a.dtype, b.dtype) != (types := into._recipe.operand_types):
+        raise ArgumentError(f"the accumulator is for {types[0]} x {types[1]}, not {a.dtype} x {b.dtype}; use astype")
+    (m, n), are_static = into.shape, all(isinstance(size, int) for size in a.shape + b.shape)
+    k = a.shape[-1] * a.dtype.per_storage
+    if not are_static or a.shape != (m, k // a.dtype.per_storage) or b.shape != (k // b.dtype.per_storage, n):
+        raise ArgumentError(f"cannot add the product of {a!r} and {b!r} to {into!r}")
+    return k
+
+
+def _in_lds(operand: View | Tile, into: Accumulator, k_axis: int) -> View:
+    if isinstance(operand, View):
+        return operand
+    is_fma = isinstance(into._recipe.tiling, FmaTiling)
+    store(operand, copy := shared(operand.shape, operand.dtype, contiguous_axis=1 - k_axis if is_fma else k_axis))
+    return copy
+
+
+def _gemm_with_promotion(a: View | Tile, b: View | Tile, into: Accumulator, k: int) -> None:
+    depth = max(size for size in range(32, _PROMOTION_INTERVAL + 1, 32) if k % size == 0 or size == 32)
+    for start in range(0, k, depth):
+        partial = Accumulator(replace(into._recipe, promotes=False))
+        if k <= depth:
+            gemm(a, b, partial)
+        else:
+            a, b, (m, n) = _in_lds(a, into, 1), _in_lds(b, into, 0), into.shape
+            gemm(a.tile((0, start), (m, depth)), b.tile((start, 0), (depth, n)), partial)
+        into += partial
+
+
+def _gemm_by_fma(a: View, b: View, into: Accumulator, tiling: FmaTiling, k: int) -> None:
+    pack = into._recipe.k_pack or 1
+    if k % pack:
+        raise ArgumentError(f"k_pack = {pack} does not divide k = {k}")
+
+    def packed(lines: View) -> View:
+        builder = TopDownBuilder(k=k // pack, line=lines.shape[0], pack=pack)
+        return lines.under(builder.unmerge("column", "k", "pack").build("line", "column"))
+
+    k_step = math.gcd(k // pack, max(4 // pack, 1))
+    rock.blockwise_gemm(packed(a)._value, packed(b.T)._value, into._value, per_thread=tiling.per_thread, k_step=k_step)
+
+
+def _gemm_accel(
+    a: View | Tile, b: View | Tile, c: Tile, into: Accumulator, tiling: AccelTiling, k: int, scales: list[Any]
+) -> None:
+    instruction = tiling.instruction
+    if k % instruction.k:
+        instruction = with_k_dividing(instruction, KernelFunction.current().arch, k)
+    tiling = _with_k_packing(replace(tiling, instruction=instruction), a, b, k, into._recipe.k_pack)
+    if isinstance(a, Tile):
+        a = a._in(tiling.a(k))
+    if isinstance(b, Tile):
+        b = _in_lds(b, into, 0) if instruction.reads_lds else b._in(tiling.b(k))
+    k_pack = tiling.packed * instruction.a.run if tiling.packed > 1 else 0
+    operands = [tile and tile._value for tile in scales]
+    options = {"instruction": instruction.name, "waves": tiling.waves, "k_pack": k_pack}
+    rock.blockwise_gemm_accel(a._value, b._value, c._value, *operands, **options)
+
+
+def _with_k_packing(tiling: AccelTiling, a: View | Tile, b: View | Tile, k: int, k_pack: int | None) -> AccelTiling:
+    instruction = tiling.instruction
+    run = instruction.a.run
+    if k_pack is not None:
+        if k_pack % run or k_pack < run or (k_pack > run and not instruction.can_pack):
+            allowed = f"a multiple of {run}" if instruction.can_pack else f"only {run}"
+            raise ArgumentError(f"k_pack is {k_pack}, but {instruction.name} takes {allowed}")
+        return replace(tiling, packed=k_pack // run)
+    if not instruction.can_pack or instruction.family == "mma":  # ldmatrix needs no packing.
+        return tiling
+    # The widest reads, unless an operand that is already in registers would then have to move between lanes.
+    widest = math.gcd(max(CHUNK_BYTES // (run * instruction.a_type.bytes), 1), k // instruction.k)
+    options = [replace(tiling, packed=widest >> shift) for shift in range(widest.bit_length())]
+
+    def stays_in_place(option: AccelTiling) -> bool:
+        pairs = ((a, option.a), (b, option.b))
+        return all(x._distribution.registers_for(wanted(k)) is not None for x, wanted in pairs if isinstance(x, Tile))
+
+    return next(filter(stays_in_place, options), options[0])

@@ -1,0 +1,151 @@
+"""Moving tiles between global memory, LDS and registers."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from rockwise import dtypes
+from rockwise.dtypes import DType, as_dtype
+from rockwise.errors import ArgumentError
+from rockwise.ir import control
+from rockwise.ir.dialect import rock
+from rockwise.ir.kernel_function import KernelFunction
+from rockwise.ir.number import Number, constant
+from rockwise.ir.types import LDS, scalar_type
+from rockwise.ir.views import allocate, transform
+from rockwise.lang.locations import located
+from rockwise.lang.register_tiles import Tile, default_distribution
+from rockwise.lang.views import View, checked_axis, static_shape
+from rockwise.layout import tiles
+from rockwise.layout.distribution import Distribution
+from rockwise.layout.maps import Stack, lower_shape, upper_shape
+
+
+def default_layout(shape: Sequence[int], dtype: DType, contiguous_axis: int) -> Stack:
+    """Swizzled where it can be, which suits TMA, wgmma and the banks alike."""
+    line_bytes = shape[contiguous_axis] * dtype.bytes
+    if len(shape) != 2 or line_bytes % tiles.CHUNK_BYTES:
+        return tiles.row_major(shape)
+    bank_bytes = 4 * KernelFunction.current().arch.banks
+    return tiles.swizzled(shape, contiguous_axis, dtype.bytes, tiles.widest_swizzle(line_bytes), bank_bytes)
+
+
+def _tile_shape(view: Any, what: str) -> tuple[int, ...]:
+    if not isinstance(view, View):
+        raise ArgumentError(f"{what} takes a view, not {view!r}")
+    if not (view._sizes and all(isinstance(size, int) for size in view._sizes)):
+        raise ArgumentError(f"{what} takes a view of static shape, not {view!r}; cut one out with .tile")
+    return view.shape
+
+
+@located
+def shared(shape: Sequence[int], dtype: Any, *, contiguous_axis: int = -1, layout: Stack | None = None) -> View:
+    """A new tile in LDS. A `layout` is a stack of transform maps from the tile's coordinates to an offset."""
+    shape, dtype = static_shape(shape, "a tile"), as_dtype(dtype)
+    layout = layout or default_layout(shape, dtype, checked_axis(contiguous_axis, len(shape)))
+    if upper_shape(layout) != shape or len(lower_shape(layout)) != 1:
+        raise ArgumentError(f"the layout goes from {upper_shape(layout)} to {lower_shape(layout)}, not from {shape} to an offset")
+    return View(transform(allocate(lower_shape(layout)[0], scalar_type(dtype.storage), LDS), layout), dtype)
+
+
+@located
+def fill(tile: View, value: float | Number) -> None:
+    """Sets every element of a whole tile in LDS."""
+    buffer = tile._resolved.buffer
+    if not tile._is_shared or math.prod(_tile_shape(tile, "fill")) != buffer.type.shape[0]:
+        raise ArgumentError(f"fill takes a whole tile in LDS, not {tile!r}; store a tile from `full` to other views")
+    element = buffer.type.element_type
+    rock.blockwise_fill(buffer, value.cast(element) if isinstance(value, Number) else constant(value, element))
+
+
+@located
+def load(
+    view: View, *, like: Tile | None = None, layout: Stack | None = None, padding: float = 0, stream: bool = False
+) -> Tile:
+    """Reads a tile into registers. What lies outside the array reads as `padding`.
+
+    The threads hold it as they hold `like`, to which it must broadcast; or by a `layout`, a stack from
+    (thread, register) to the tile; or else in whatever way reads it fastest. `stream` hints that it is read once.
+    """
+    shape = _tile_shape(view, "load")
+    if like is not None:
+        distribution = like._distribution
+        view = view.broadcast_to([1] * (len(like.shape) - len(shape)) + list(shape))
+        for axis, (size, full) in enumerate(zip(view.shape, like.shape, strict=False)):
+            distribution = distribution.reduced(axis) if size == 1 < full else distribution
+    elif layout is not None:
+        distribution = Distribution(layout)
+    else:
+        axis = view._resolved.fastest_axis()
+        distribution = default_distribution(shape, axis, view._resolved.vector_width(axis))
+    if distribution.shape != view.shape:
+        raise ArgumentError(f"cannot load a tile of shape {shape} in a layout of shape {distribution.shape}")
+    tile = Tile._empty(distribution, dtypes.i8 if view.dtype is dtypes.bool_ else view.dtype)
+    constant(padding, tile._value.type.element_type)  # Raises if the dtype has no such value.
+    rock.blockwise_load_tile(view._value, tile._value, **_options(padding, stream))
+    return tile if tile.dtype is view.dtype else tile.astype(view.dtype)
+
+
+@located
+def store(tile: Tile | View, view: View, *, method: str = "set", stream: bool = False) -> None:
+    """Writes a register tile, converted to the view's dtype, or copies a tile in LDS to global memory.
+
+    What lies outside the array is dropped. The methods "add" and "max" update global memory atomically.
+    """
+    shape = _tile_shape(view, "store")
+    if not view._is_writable:
+        raise ArgumentError(f"cannot store to {view!r}: it is an input, or a prefetched tile")
+    if not isinstance(tile, Tile | View) or tile.shape != shape:
+        raise ArgumentError(f"cannot store {tile!r} to {view!r}")
+    if isinstance(tile, Tile):
+        for dtype in (view.dtype, view.dtype.storage) if view.dtype is dtypes.bool_ else (view.dtype,):
+            tile = tile if tile.dtype is dtype else tile.astype(dtype)
+    rock.blockwise_store_tile(tile._value, view._value, method=method, cache="stream" if stream else "default")
+
+
+@located
+def load_shared(view: View, *, layout: Stack | None = None, padding: float = 0) -> View:
+    """Copies a tile of global memory to a new tile in LDS."""
+    tile = _shared_like(view, layout)
+    rock.blockwise_load_tile(view._value, tile._value, **_options(padding))
+    return tile
+
+
+@located
+def prefetch(
+    *views: View,
+    depth: int = 2,
+    layouts: Sequence[Stack | None] | None = None,
+    mechanism: str = "best",
+    ring: str = "",
+) -> tuple[View, ...]:
+    """Like `load_shared` for each view, but the copies may run ahead, into up to `depth` sets of buffers.
+
+    That takes a `pipelined` loop around it, or TMA. `mechanism` limits the means to "tma", "async" or "registers".
+    Calls that name the same `ring` share their buffers.
+    """
+    dests = [_shared_like(view, layout) for view, layout in zip(views, layouts or [None] * len(views), strict=True)]
+    channel = rock.channel(depth=depth, mechanism=mechanism, ring=ring).operation
+    with control.filling(control.new_block(channel), "gpu.yield"):
+        for view, dest in zip(views, dests, strict=True):
+            rock.blockwise_load_tile(view._value, dest._value)
+    return tuple(dest.read_only() for dest in dests)
+
+
+@located
+def barrier() -> None:
+    """Orders the block's accesses to global memory. Those to LDS need none: the compiler places their barriers."""
+    rock.lds_barrier(global_=True)
+
+
+def _shared_like(view: View, layout: Stack | None) -> View:
+    shape = _tile_shape(view, "a copy to LDS")
+    return shared(shape, view.dtype, contiguous_axis=view._resolved.fastest_axis(), layout=layout)
+
+
+def _options(padding: float, stream: bool = False) -> dict[str, Any]:
+    exact = int(padding) if isinstance(padding, numbers.Integral) and padding else float(padding)
+    return {"padding": exact, "cache": "stream" if stream else "default"}

@@ -1,0 +1,58 @@
+"""Printing from a running kernel."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import gpu
+
+from rockwise import dtypes
+from rockwise.errors import ArgumentError
+from rockwise.ir.control import thread_id, unrolled, when
+from rockwise.ir.dialect import rock
+from rockwise.ir.indices import as_index, emit_all_hold
+from rockwise.ir.number import Number, constant
+from rockwise.ir.types import integer_type
+from rockwise.ir.views import buffer_of
+from rockwise.lang.locations import located
+from rockwise.lang.register_tiles import Tile
+from rockwise.layout.maps import locate
+
+_CONVERSION = re.compile(r"%%|(%[-+ #0]*\d*(?:\.\d+)?)l{0,2}([dixfeg])|%")
+
+
+@located
+def printf(text: str, *values: Any) -> None:
+    """C's printf, with %d, %x, %f, %e and %g.
+
+    With scalars alone, each block prints once. With tiles, it prints once for each element, in no fixed order.
+    """
+    conversions = [found for found in _CONVERSION.finditer(text) if found[0] != "%%"]
+    if len(conversions) != len(values) or not all(found[2] for found in conversions):
+        raise ArgumentError(f"the format {text!r} needs one of %d %x %f %e %g for each of its {len(values)} values")
+    kinds = [dtypes.f64 if found[2] in "feg" else dtypes.i64 for found in conversions]
+    # Every integer is passed in 64 bits, so that the format need not know the width of an index.
+    text = _CONVERSION.sub(lambda x: f"{x[1]}ll{x[2]}" if x[2] in ("d", "i", "x") else x[0], text)
+    tiles = [value for value in values if isinstance(value, Tile)]
+    if not tiles:
+        with when(thread_id() == 0):
+            gpu.printf(text, *(_scalar(value, kind).value for value, kind in zip(values, kinds, strict=True)))
+        return
+    pairs = zip(values, kinds, strict=True)
+    held = [x.astype(kind).like(tiles[0]) if isinstance(x, Tile) else _scalar(x, kind) for x, kind in pairs]
+    owners = tiles[0]._distribution.owners
+    with unrolled(owners.registers) as register:
+        conditions = locate(owners.stack, [as_index(thread_id()), as_index(register)]).conditions
+        with when(emit_all_hold(conditions)):
+            gpu.printf(text, *(_element(x, register) if isinstance(x, Tile) else x.value for x in held))
+
+
+def _scalar(value: Any, dtype: dtypes.DType) -> Number:
+    type_ = ir.F64Type.get() if dtype.is_float else integer_type(64)
+    return value.cast(type_) if isinstance(value, Number) else constant(value, type_)
+
+
+def _element(tile: Tile, register: Any) -> ir.Value:
+    return rock.in_bounds_load(buffer_of(tile._value), register, result=tile._value.type.element_type).result

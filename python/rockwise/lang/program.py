@@ -1,0 +1,140 @@
+"""Traces Python functions into a module of blockwise IR."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from mlir import ir
+
+from rockwise.compiler import Compilation
+from rockwise.dtypes import DType, as_dtype
+from rockwise.errors import ArgumentError, CompileError, Diagnostic
+from rockwise.ir.attributes import get_attribute, set_attributes
+from rockwise.ir.context import new_context
+from rockwise.ir.description import FORMAT_VERSION, record_fields
+from rockwise.ir.indices import as_index
+from rockwise.ir.kernel_function import KernelFunction
+from rockwise.ir.number import Number
+from rockwise.ir.source import compile_error
+from rockwise.ir.structure import body_of
+from rockwise.ir.types import GLOBAL, index_type, memref_type, scalar_type
+from rockwise.ir.views import transform
+from rockwise.lang.assumptions import Assumptions, fast_axis
+from rockwise.lang.locations import here, naming_the_line
+from rockwise.lang.loops import closing_loops
+from rockwise.lang.views import View
+from rockwise.layout.builders import TopDownBuilder
+from rockwise.layout.tiles import CHUNK_BYTES, axis_names
+from rockwise.passes.pipeline import run_passes
+from rockwise.passes.remove_dead_ops import RemoveDeadOps
+from rockwise.runtime.description import Formula, Workspace
+from rockwise.runtime.variant import Variant
+from rockwise.targets.archs import Arch
+
+
+class Program:
+    """One variant while it is traced: a module of launches, which run in order."""
+
+    def __init__(self, name: str, arch: Arch, assumptions: Assumptions) -> None:
+        self.arch, self.assumptions, self._workspaces = arch, assumptions, list[Workspace]()
+        self.module = ir.Module.create()
+        with ir.InsertionPoint(self.module.body):
+            self._kernels = ir.Operation.create("gpu.module", attributes={"sym_name": ir.StringAttr.get("kernels")}, regions=1)
+        self._kernels.regions[0].blocks.append()
+        attributes = {
+            "rock.version": FORMAT_VERSION,
+            "rock.name": name,
+            "rock.arch": arch.name,
+            "rock.index_bits": assumptions.index_bits,
+            "rock.signature": [record_fields(operand) for operand in assumptions.signature],
+            "rock.guards": assumptions.guards(),
+        }
+        set_attributes(self.module.operation, attributes)
+
+    @contextlib.contextmanager
+    def launch(self, name: str, *, threads: int, cluster: int = 1, occupancy: int = 1) -> Iterator[None]:
+        """Traces one kernel function. It has a single block until its code asks for a grid."""
+        with ir.InsertionPoint(body_of(self._kernels)), here():
+            function = ir.Operation.create("gpu.func", regions=1)
+        attributes: dict[str, Any] = {
+            "sym_name": name,
+            "function_type": ir.TypeAttr.get(ir.FunctionType.get([], [])),
+            "gpu.kernel": True,
+            "known_block_size": ir.DenseI32ArrayAttr.get([threads, 1, 1]),
+        }
+        options = {"rock.cluster": cluster, "rock.occupancy": occupancy}
+        set_attributes(function, attributes | {key: value for key, value in options.items() if value != 1})
+        with ir.InsertionPoint(function.regions[0].blocks.append()), function.location:
+            with closing_loops():
+                yield
+            ir.Operation.create("gpu.return")
+        set_attributes(function, {"rock.grid": get_attribute(function, "rock.grid", (str(cluster), "1", "1"))})
+
+    def size(self, formula: Formula) -> int | Number:
+        if formula.isdigit() and formula != "0":
+            return int(formula)
+        return host_value(formula, **self.assumptions.size_facts(formula))
+
+    def operand(self, name: str) -> View:
+        operand = next(operand for operand in self.assumptions.signature if operand.name == name)
+        is_aligned, fast = name in self.assumptions.aligned, fast_axis(operand)
+
+        def stride(axis: int) -> int | Number:
+            if operand.shape[axis] == "1" or (is_aligned and axis == fast):
+                return int(operand.shape[axis] != "1")
+            return host_value(f"{name}.stride{axis}", **self.assumptions.stride_facts(operand))
+
+        sizes, strides = [self.size(size) for size in operand.shape], list(map(stride, range(len(operand.shape))))
+        view = strided_view(name, as_dtype(operand.dtype), sizes, strides, fast, is_aligned)
+        return view.read_only() if operand.role == "input" else view
+
+    def workspace(self, name: str, size: Formula, *, zeroed: bool = False) -> None:
+        """Declares `size` bytes of scratch memory, which `strided_view` can then view."""
+        self._workspaces.append(Workspace(name, size, zeroed))
+        set_attributes(self.module.operation, {"rock.workspaces": list(map(record_fields, self._workspaces))})
+
+
+def host_value(formula: Formula, **facts: int) -> Number:
+    """An index that the host computes. The facts are its `min`, `max` and `divisor`."""
+    facts = {name: value for name, value in facts.items() if (name, value) != ("divisor", 1)}
+    return Number(KernelFunction.current().argument(index_type(), value=formula, **facts))
+
+
+def strided_view(
+    array: str, dtype: DType, sizes: Sequence[Any], strides: Sequence[Any], fast: int, is_aligned: bool
+) -> View:
+    type_ = memref_type([None], scalar_type(dtype.storage), GLOBAL)
+    buffer = KernelFunction.current().argument(type_, array=array, alignment=CHUNK_BYTES if is_aligned else None)
+    names = axis_names(len(sizes))
+    weights = {names[axis]: as_index(strides[axis]) for axis in sorted(range(len(sizes)), key=fast.__eq__)}
+    builder = TopDownBuilder(**dict(zip(names, map(as_index, sizes), strict=True)))
+    return View(transform(buffer, builder.embed("offset", None, **weights).build()), dtype)
+
+
+def trace(name: str, arch: Arch, assumptions: Assumptions, body: Callable[[Program], None]) -> str:
+    """The blockwise IR, with locations. Every kernel is compiled from such text, so its printed IR is all there is."""
+    with new_context(), ir.Location.name(name), naming_the_line():
+        program = Program(name, arch, assumptions)
+        body(program)
+        try:
+            program.module.operation.verify()
+        except ir.MLIRError as error:
+            raise _explained(compile_error(error)) from None
+        run_passes(program.module, [RemoveDeadOps(), "canonicalize,cse", RemoveDeadOps()])
+        return program.module.operation.get_asm(enable_debug_info=True)
+
+
+def variant(name: str, arch: Arch, assumptions: Assumptions, config: object, body: Callable[[Program], None]) -> Variant:
+    return Variant(
+        assumptions.name, assumptions.guards(), config, lambda: Compilation(trace(name, arch, assumptions, body))
+    )
+
+
+def _explained(error: CompileError) -> CompileError:
+    first = error.diagnostics[0]
+    if "does not dominate" not in first.message:
+        return error
+    message = "this uses a value from inside a loop or branch that has ended; make a tile before it, and update that"
+    return CompileError(Diagnostic(message, first.file, first.line, first.column))

@@ -1,0 +1,82 @@
+"""Reductions of register tiles. A result keeps the reduced axis, with length 1, so that it broadcasts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mlir import ir
+
+from rockwise import dtypes
+from rockwise.dtypes import DType
+from rockwise.errors import ArgumentError
+from rockwise.ir.control import new_block
+from rockwise.ir.dialect import rock
+from rockwise.ir.number import Number, constant
+from rockwise.lang.locations import located
+from rockwise.lang.register_tiles import Tile, register_type
+from rockwise.lang.views import checked_axis
+
+_SUFFIXES = ("", "1", "2")
+
+
+def sum(tile: Tile, axis: int = -1) -> Tile:
+    """Narrow floats are summed in f32 and narrow integers in i32, which is then the result's dtype."""
+    return _reduce_by("sum", tile, axis)
+
+
+def prod(tile: Tile, axis: int = -1) -> Tile:
+    """It widens as `sum` does."""
+    return _reduce_by("product", tile, axis)
+
+
+def max(tile: Tile, axis: int = -1, *, ignore_nan: bool = False) -> Tile:
+    return _reduce_by("maxnum" if ignore_nan else "max", tile, axis).astype(tile.dtype)
+
+
+def min(tile: Tile, axis: int = -1, *, ignore_nan: bool = False) -> Tile:
+    return _reduce_by("minnum" if ignore_nan else "min", tile, axis).astype(tile.dtype)
+
+
+def _widened(dtype: DType) -> DType:
+    return dtype if dtype.bits >= 32 else dtypes.f32 if dtype.is_float else dtypes.i32
+
+
+@located
+def _reduce_by(method: str, tile: Tile, axis: int) -> Tile:
+    if not isinstance(tile, Tile):
+        raise ArgumentError(f"a reduction takes a register tile, not {tile!r}; load it first")
+    axis = checked_axis(axis, len(tile.shape))
+    source = tile if tile.dtype is _widened(tile.dtype) else tile.astype(_widened(tile.dtype))
+    result = Tile._empty(source._distribution.reduced(axis), source.dtype)
+    rock.blockwise_broadcast_reduce(source._value, result._value, axis=axis, method=method)
+    return result
+
+
+@located
+def reduce(
+    tiles: Sequence[Tile], axis: int, combine: Callable[..., Sequence[Any]], identities: Sequence[float]
+) -> tuple[Tile, ...]:
+    """Reduces up to three tiles of one shape together, as for an argmax or a variance.
+
+    `combine(left, right)` takes two tuples of scalars and returns one. It must be associative and commutative,
+    and leave a tuple as it is when the other is `identities`.
+    """
+    if not (1 <= len(tiles) == len(identities) <= len(_SUFFIXES) and len({tile.shape for tile in tiles}) == 1):
+        raise ArgumentError(f"reduce takes 1 to {len(_SUFFIXES)} tiles of one shape, and an identity for each")
+    distribution, axis = tiles[0]._distribution, checked_axis(axis, len(tiles[0].shape))
+    reduced = distribution.reduced(axis)
+    results = tuple(Tile._empty(reduced, tile.dtype) for tile in tiles)
+    operands = {}
+    for suffix, tile, result in zip(_SUFFIXES, tiles, results, strict=False):
+        operands |= {f"source{suffix}": tile._in(distribution)._value, f"dest{suffix}": result._value}
+    types = [register_type(tile.dtype) for tile in tiles]
+    neutral = [constant(x, type_).value.owner.attributes["value"] for x, type_ in zip(identities, types, strict=True)]
+    op = rock.blockwise_broadcast_reduce(**operands, axis=axis, method="region", identities=neutral)
+    with ir.InsertionPoint(block := new_block(op.operation, 2 * types)):
+        members = tuple(map(Number, block.arguments))
+        merged = combine(members[: len(tiles)], members[len(tiles) :])
+        if not isinstance(merged, Sequence) or [getattr(x, "type", None) for x in merged] != types:
+            raise ArgumentError(f"combine must return a tuple of {', '.join(x.dtype.name for x in tiles)}, not {merged!r}")
+        ir.Operation.create("gpu.yield", operands=[member.value for member in merged])
+    return results

@@ -1,0 +1,271 @@
+"""Tiles that the block holds in registers, with NumPy's operators and broadcasting."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+from mlir import ir
+
+from rockwise import dtypes
+from rockwise.dtypes import DType, as_dtype
+from rockwise.errors import ArgumentError
+from rockwise.ir.dialect import rock
+from rockwise.ir.kernel_function import KernelFunction
+from rockwise.ir.number import Number, constant, select
+from rockwise.ir.types import dtype_of, index_type, scalar_type, vector_type
+from rockwise.ir.views import buffer_of, distribute, new_register_tile, read_registers, write_registers
+from rockwise.lang.locations import located
+from rockwise.lang.views import checked_axis, checked_permutation, static_shape
+from rockwise.layout.distribution import Distribution
+from rockwise.layout.tiles import along_lines
+
+
+def _arithmetic(function: Callable[[Any, Any], Number], **options: Any) -> tuple[Callable[..., Any], ...]:
+    """The plain, the reflected and the in-place form of an operator."""
+
+    def plain(self: Tile, other: Any) -> Any:
+        return elementwise(function, self, other, **options) if _is_operand(other) else NotImplemented
+
+    def reflected(self: Tile, other: Any) -> Any:
+        return elementwise(function, other, self, **options) if _is_operand(other) else NotImplemented
+
+    return plain, reflected, lambda self, other: self.assign(elementwise(function, self, other, **options))
+
+
+def _comparison(function: Callable[[Any, Any], Number]) -> Callable[..., Any]:
+    return _arithmetic(function, result=dtypes.bool_)[0]
+
+
+def _is_operand(value: Any) -> bool:
+    return isinstance(value, Tile | Number | numbers.Real)
+
+
+class Tile:
+    """A tile in the registers of the block's threads. Operators give new tiles; `+=` and `assign` update this one."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, value: ir.Value, distribution: Distribution, dtype: DType) -> None:
+        self._value, self._distribution = value, distribution
+        self.dtype = dtype
+
+    @staticmethod
+    def _empty(distribution: Distribution, dtype: DType) -> Tile:
+        return Tile(new_register_tile(distribution, register_type(dtype)), distribution, dtype)
+
+    @staticmethod
+    def _holding(registers: Number, distribution: Distribution, dtype: DType) -> Tile:
+        tile = Tile._empty(distribution, dtype)
+        write_registers(registers, buffer_of(tile._value))
+        return tile
+
+    def _registers(self) -> Number:
+        return read_registers(buffer_of(self._value))
+
+    def _in(self, distribution: Distribution) -> Tile:
+        """This tile, or a copy of it, in that distribution."""
+        if self._distribution.matches(distribution):
+            return self
+        rank = len(distribution.shape)
+        source = self if len(self.shape) == rank else self._viewed(self._distribution.with_rank(rank))
+        dest = Tile._empty(distribution, self.dtype)
+        rock.convert_layout(source._value, dest._value)
+        return dest
+
+    def _viewed(self, distribution: Distribution) -> Tile:
+        return Tile(distribute(buffer_of(self._value), distribution), distribution, self.dtype)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._distribution.shape
+
+    @located
+    def astype(self, dtype: Any) -> Tile:
+        """Floats round to the nearest even; a float becomes an integer by dropping its fraction."""
+        dtype = as_dtype(dtype)
+        return Tile._holding(convert(self._registers(), self.dtype, dtype), self._distribution, dtype)
+
+    @located
+    def like(self, other: Tile) -> Tile:
+        """A copy that is broadcast to the shape of `other`, and that the threads hold as they hold `other`."""
+        return full(other, 0, self.dtype).assign(self)
+
+    @located
+    def assign(self, value: Any) -> Tile:
+        """Overwrites this tile. The value is broadcast, and converted to this tile's dtype."""
+        if isinstance(value, Tile) and _broadcast_shape([self, value]) != self.shape:
+            raise ArgumentError(f"cannot assign a tile of shape {value.shape} to one of shape {self.shape}")
+        write_registers(_as_registers(value, self._distribution, self.dtype), buffer_of(self._value))
+        return self
+
+    @property
+    def T(self) -> Tile:
+        """The same registers, seen with the last two axes swapped."""
+        *leading, row, column = range(max(len(self.shape), 2))
+        return self.permute(*leading, column, row)
+
+    @located
+    def permute(self, *axes: int) -> Tile:
+        return self._viewed(self._distribution.permuted(checked_permutation(axes, len(self.shape))))
+
+    __add__, __radd__, __iadd__ = _arithmetic(operator.add)
+    __sub__, __rsub__, __isub__ = _arithmetic(operator.sub)
+    __mul__, __rmul__, __imul__ = _arithmetic(operator.mul)
+    __truediv__, __rtruediv__, __itruediv__ = _arithmetic(operator.truediv, needs_float=True)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic(operator.floordiv)
+    __mod__, __rmod__, __imod__ = _arithmetic(operator.mod)
+    __and__, __rand__, __iand__ = _arithmetic(operator.and_, is_logical=True)
+    __or__, __ror__, __ior__ = _arithmetic(operator.or_, is_logical=True)
+    __xor__, __rxor__, __ixor__ = _arithmetic(operator.xor, is_logical=True)
+    __lshift__, __rlshift__, __ilshift__ = _arithmetic(operator.lshift)
+    __rshift__, __rrshift__, __irshift__ = _arithmetic(operator.rshift)
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, (operator.lt, operator.le, operator.gt, operator.ge))
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
+    __hash__ = None  # type: ignore[assignment]
+
+    def __neg__(self) -> Tile:
+        return elementwise(operator.neg, self)
+
+    def __invert__(self) -> Tile:
+        return elementwise(operator.invert, self, is_logical=True)
+
+    def __bool__(self) -> NoReturn:
+        raise ArgumentError("a tile is known only when the kernel runs, so Python cannot branch on it; use where")
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype}{list(self.shape)} in registers>"
+
+
+def register_type(dtype: DType) -> ir.Type:
+    return scalar_type(dtype if dtype is dtypes.bool_ else dtype.storage)
+
+
+def default_distribution(shape: Sequence[int], axis: int = -1, width: int = 1) -> Distribution:
+    return Distribution(along_lines(shape, KernelFunction.current().threads, axis % len(shape), width))
+
+
+def convert(value: Number, source: DType, dest: DType) -> Number:
+    if source is dest and dtype_of(value.type).bits == dest.storage.bits:
+        return value.cast(register_type(dest))
+    if dtypes.e2m1 in (source, dest):
+        raise ArgumentError("a tile of e2m1 holds packed pairs, which only a scaled GEMM reads")
+    if dest is dtypes.bool_:
+        return convert(value, source, _arithmetic_type(source)) != 0
+    is_unsigned = source is dtypes.u8 or (source.is_float and dest is dtypes.u8)
+    return value.cast(register_type(dest), unsigned=is_unsigned)
+
+
+def _arithmetic_type(dtype: DType) -> DType:
+    """Hardware has no arithmetic on 8-bit floats, and `Number` takes all integers to be signed."""
+    return dtypes.f32 if dtype.is_float and dtype.bits <= 8 else dtypes.i16 if dtype in _UNSIGNED else dtype
+
+
+_UNSIGNED = (dtypes.u8, dtypes.bool_)
+
+
+def _scalar_dtype(value: Any) -> DType:
+    if isinstance(value, Number):
+        return dtypes.i32 if value.type == index_type() and KernelFunction.current().index_bits == 32 else dtype_of(value.type)
+    if isinstance(value, bool | np.bool_):
+        return dtypes.bool_
+    if not isinstance(value, numbers.Real):
+        raise ArgumentError(f"expected a tile or a number, not {value!r}")
+    return dtypes.i32 if isinstance(value, numbers.Integral) else dtypes.f32
+
+
+def common_dtype(operands: Sequence[Any]) -> DType:
+    """A scalar never widens a tile, but may raise its kind: from bool to integer, or to float."""
+
+    def kind(dtype: DType) -> int:
+        return 2 if dtype.is_float else int(dtype is not dtypes.bool_)
+
+    scalars = functools.reduce(dtypes.promote, (_scalar_dtype(x) for x in operands if not isinstance(x, Tile)), dtypes.bool_)
+    tiles = functools.reduce(dtypes.promote, (x.dtype for x in operands if isinstance(x, Tile)), dtypes.bool_)
+    return scalars if kind(scalars) > kind(tiles) else tiles
+
+
+def _broadcast_shape(tiles: Sequence[Tile]) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(*(tile.shape for tile in tiles))
+    except ValueError:
+        raise ArgumentError(f"tiles of the shapes {' and '.join(str(x.shape) for x in tiles)} do not broadcast") from None
+
+
+def _common_distribution(operands: Sequence[Any]) -> Distribution:
+    if not (tiles := [operand for operand in operands if isinstance(operand, Tile)]):
+        raise ArgumentError("at least one operand must be a tile")
+    shape = _broadcast_shape(tiles)
+    return next((tile._distribution for tile in tiles if tile.shape == shape), None) or default_distribution(shape)
+
+
+def _as_registers(value: Any, distribution: Distribution, dtype: DType) -> Number:
+    if isinstance(value, Tile):
+        return convert(value._in(distribution)._registers(), value.dtype, dtype)
+    if isinstance(value, Number):
+        return convert(value, _scalar_dtype(value), dtype).splat(distribution.registers)
+    _scalar_dtype(value)
+    return constant(value, vector_type(distribution.registers, register_type(dtype)))
+
+
+@located
+def elementwise(
+    function: Callable[..., Number],
+    *operands: Any,
+    result: DType | None = None,
+    needs_float: bool = False,
+    is_logical: bool = False,
+) -> Tile:
+    """Applies a function of vectors to operands that have been broadcast and promoted to one type."""
+    distribution, dtype = _common_distribution(operands), common_dtype(operands)
+    dtype = dtypes.f32 if needs_float and not dtype.is_float else dtype
+    working = dtype if is_logical else _arithmetic_type(dtype)
+    value = function(*(_as_registers(operand, distribution, working) for operand in operands))
+    return Tile._holding(value if result else convert(value, working, dtype), distribution, result or dtype)
+
+
+@located
+def full(shape: Sequence[int] | Tile, value: Any, dtype: Any = None) -> Tile:
+    """A tile with one value everywhere. In place of a shape, it takes a tile whose shape and layout to copy."""
+    if isinstance(shape, Tile):
+        return Tile._empty(shape._distribution, as_dtype(dtype or shape.dtype)).assign(value)
+    distribution = default_distribution(static_shape(shape, "a tile"))
+    return Tile._empty(distribution, as_dtype(dtype or common_dtype([value]))).assign(value)
+
+
+@located
+def coordinates(tile: Tile, axis: int, dtype: Any = None) -> Tile:
+    """Each element's coordinate along an axis of `tile`. The default dtype holds any index of the kernel."""
+    dtype = as_dtype(dtype or f"i{KernelFunction.current().index_bits}")
+    result = Tile._empty(tile._distribution, dtypes.i64 if dtype is dtypes.i64 else dtypes.i32)
+    rock.blockwise_iota(result._value, axis=checked_axis(axis, len(tile.shape)))
+    return result if result.dtype is dtype else result.astype(dtype)
+
+
+@located
+def where(condition: Tile | Number, if_true: Any, if_false: Any) -> Tile:
+    distribution, dtype = _common_distribution([if_true, if_false, condition]), common_dtype([if_true, if_false])
+    choices = (_as_registers(choice, distribution, dtype) for choice in (if_true, if_false))
+    return Tile._holding(select(_as_registers(condition, distribution, dtypes.bool_), *choices), distribution, dtype)
+
+
+def maximum(first: Any, second: Any) -> Any:
+    """Of tiles or of scalars. A NaN propagates."""
+    return _extreme(Number.maximum, max, first, second)
+
+
+def minimum(first: Any, second: Any) -> Any:
+    """Of tiles or of scalars. A NaN propagates."""
+    return _extreme(Number.minimum, min, first, second)
+
+
+def _extreme(traced: Callable[..., Number], plain: Callable[..., Any], first: Any, second: Any) -> Any:
+    if isinstance(first, Tile) or isinstance(second, Tile):
+        return elementwise(traced, first, second)
+    if isinstance(first, Number) or isinstance(second, Number):
+        return traced(first, second) if isinstance(first, Number) else traced(second, first)
+    return plain(first, second)

@@ -1,0 +1,140 @@
+"""Views of global memory and of LDS."""
+
+from __future__ import annotations
+
+import copy
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from mlir import ir
+
+from rockwise.dtypes import DType
+from rockwise.errors import ArgumentError
+from rockwise.ir import views
+from rockwise.ir.indices import as_index, emit
+from rockwise.ir.number import Number
+from rockwise.ir.types import LDS, index_type
+from rockwise.lang.locations import located
+from rockwise.layout import tiles
+from rockwise.layout.builders import TopDownBuilder
+from rockwise.layout.expr import Index
+from rockwise.layout.maps import Stack
+
+
+def as_size(value: Any) -> int | Number:
+    """A Python integer, or a run-time one as an index."""
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, Number) and not (value.is_float or value.is_vector):
+        return value.cast(index_type())
+    raise ArgumentError(f"expected an integer, not {value!r}")
+
+
+def static_shape(shape: Sequence[Any], what: str) -> tuple[int, ...]:
+    if not (isinstance(shape, Sequence) and shape and all(isinstance(x, numbers.Integral) and x > 0 for x in shape)):
+        raise ArgumentError(f"{what} needs a shape of positive Python integers, not {shape!r}")
+    return tuple(map(int, shape))
+
+
+def checked_axis(axis: int, rank: int) -> int:
+    if not (isinstance(axis, int) and -rank <= axis < rank):
+        raise ArgumentError(f"axis {axis!r} is out of range for {rank} axes")
+    return axis % rank
+
+
+def checked_permutation(axes: Sequence[int], rank: int) -> list[int]:
+    order = [checked_axis(axis, rank) for axis in axes]
+    if sorted(order) != list(range(rank)):
+        raise ArgumentError(f"{tuple(axes)} is no permutation of {rank} axes")
+    return order
+
+
+class View:
+    """An array in global memory or in LDS, seen through transform maps. Making a view moves no data."""
+
+    def __init__(self, value: ir.Value, dtype: DType) -> None:
+        self._value, self._resolved, self._is_writable = value, views.View.of(value), True
+        self.dtype = dtype
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """Each size is a Python integer or a run-time one."""
+        return tuple(size if isinstance(size, int) else emit(size) for size in self._sizes)
+
+    @property
+    def _sizes(self) -> tuple[Index, ...]:
+        return self._resolved.shape
+
+    @property
+    def _is_shared(self) -> bool:
+        return self._resolved.space == LDS
+
+    @located
+    def tile(self, origin: Sequence[Any], shape: Sequence[int]) -> View:
+        """The tile of the last axes that starts at `origin`, which has a coordinate for every axis.
+
+        It may hang over the edge: a load pads what lies outside, and a store drops it.
+        """
+        shape, rank = static_shape(shape, "a tile"), len(self._sizes)
+        if not isinstance(origin, Sequence) or len(origin) != rank or len(shape) > rank:
+            raise ArgumentError(f"a view of {rank} axes has no tile of shape {shape} at {origin!r}")
+        return self.under(tiles.window(self._sizes, [as_index(as_size(start)) for start in origin], shape))
+
+    @located
+    def __getitem__(self, index: Any) -> View:
+        """Fixes the leading axes. An index that is out of range gives a view of nothing, which reads as padding."""
+        fixed = [as_index(as_size(each)) for each in (index if isinstance(index, tuple) else (index,))]
+        if len(fixed) >= len(self._sizes):
+            raise ArgumentError(f"indexing must leave one of the view's {len(self._sizes)} axes; use tile for an element")
+        rest = self._sizes[len(fixed) :]
+        return self.under(tiles.window(self._sizes, fixed + [0] * len(rest), rest))
+
+    @property
+    def T(self) -> View:
+        """With the last two axes swapped."""
+        *leading, row, column = range(max(len(self._sizes), 2))
+        return self.permute(*leading, column, row)
+
+    @located
+    def permute(self, *axes: int) -> View:
+        return self.under(tiles.permuted(self._sizes, checked_permutation(axes, len(self._sizes))))
+
+    @located
+    def reshape(self, *shape: Any) -> View:
+        """In row-major order. Run-time sizes must be those of this view, or products of them."""
+        sizes = self._own_sizes(shape)
+        if math.prod(sizes) != math.prod(self._sizes):
+            raise ArgumentError(f"cannot reshape a view of shape {self.shape} to {shape}")
+        return self.under(tiles.reshaped(self._sizes, sizes))
+
+    @located
+    def broadcast_to(self, shape: Sequence[Any]) -> View:
+        """By NumPy's rules."""
+        sizes = self._own_sizes(shape)
+        added = len(sizes) - len(self._sizes)
+        if added < 0 or any(old not in (1, new) for old, new in zip(self._sizes, sizes[added:], strict=True)):
+            raise ArgumentError(f"cannot broadcast a view of shape {self.shape} to {tuple(shape)}")
+        names = tiles.axis_names(len(sizes))
+        leading = TopDownBuilder(**tiles.named(sizes)).ignore(*names[:added]).build(*names[added:])
+        return self.under(leading + tiles.broadcast(self._sizes, sizes[added:]))
+
+    @located
+    def under(self, stack: Stack) -> View:
+        """The view whose coordinates a stack of transform maps takes to this one's."""
+        view = View(views.transform(self._value, stack), self.dtype)
+        view._is_writable = self._is_writable
+        return view
+
+    def read_only(self) -> View:
+        view = copy.copy(self)
+        view._is_writable = False
+        return view
+
+    def _own_sizes(self, shape: Sequence[Any]) -> list[Index]:
+        return [as_index(as_size(size)) for size in shape]
+
+    def __repr__(self) -> str:
+        sizes = ", ".join(str(size) if isinstance(size, int) else "?" for size in self._sizes)
+        return f"<{self.dtype}[{sizes}] in {'LDS' if self._is_shared else 'global memory'}>"

@@ -1,0 +1,1 @@
+"""The passes, one to a file. `pipeline` is the table that orders them."""

@@ -1,0 +1,68 @@
+"""What each instruction-level op is on AMD."""
+
+from __future__ import annotations
+
+from mlir import ir
+from mlir.dialects import amdgpu, gpu, rocdl, scf, vector
+
+from rockwise.ir.control import filling, thread_id
+from rockwise.ir.dialect import Op
+from rockwise.ir.kernel_function import KernelFunction
+from rockwise.ir.number import Number, constant
+from rockwise.ir.tilings import instruction_of
+from rockwise.ir.types import bytes_of, vector_type
+from rockwise.passes.base import Lowering
+
+
+def from_first_lane(word: Number) -> Number:
+    return Number(rocdl.readfirstlane(word.type, word.value))
+
+
+def _barrier(op: Op) -> None:
+    """A wave runs in lockstep, so it needs none of its own."""
+    if op.global_:
+        gpu.barrier()
+    elif op.scope != "wave":
+        amdgpu.lds_barrier()
+
+
+def _mma(op: Op) -> Number:
+    instruction = instruction_of(op)
+    shape = instruction.m, instruction.n, instruction.k
+    a, b = Number(op.a), Number(op.b)
+    if instruction.scale:
+        a, b = (
+            x.bitcast(ir.Type.parse(dtype.mlir)) for x, dtype in ((a, instruction.a_type), (b, instruction.b_type))
+        )
+        scales = [Number(scale).element(0).value for scale in (op.a_scale, op.b_scale)]
+        return Number(amdgpu.ScaledMFMAOp(*shape, a.value, b.value, op.c, *scales, 0, 0).result)
+    if instruction.family == "wmma":
+        return Number(amdgpu.WMMAOp(*shape, a.value, b.value, op.c).result)
+    a, b = (x.element(0) if x.length == 1 else x for x in (a, b))
+    return Number(amdgpu.MFMAOp(*shape, a.value, b.value, op.c, reducePrecision=instruction.is_tf32).result)
+
+
+def _async_copy(op: Op) -> None:
+    """The hardware takes one LDS address for the wave, and adds each lane's share. It has no way to write zeros."""
+    type_ = vector_type(op.width, op.dest.type.element_type)
+    lane = thread_id() % KernelFunction.current().arch.wave_size
+    branch = scf.IfOp(op.valid, has_else=True)
+    with filling(branch.then_block, "scf.yield"):
+        base = Number(op.dest_offset) - lane * op.width
+        amdgpu.GatherToLDSOp(op.source, [op.source_offset], op.dest, [base.value], type_)
+    with filling(branch.else_block, "scf.yield"):
+        vector.store(constant(0, type_).value, op.dest, [op.dest_offset], alignment=bytes_of(type_))
+
+
+def _wait_for_copies(op: Op) -> None:
+    amdgpu.MemoryCounterWaitOp(load=0)
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "lds_barrier": _barrier,
+    "mma": _mma,
+    "matrix_load": lambda op: Number(amdgpu.TransposeLoadOp(op.result.type, op.source, [op.offset]).result),
+    "async_copy": _async_copy,
+    "async_commit": lambda op: None,  # One counter serves all copies, so there are no groups.
+    "async_wait": _wait_for_copies,
+}

@@ -1,0 +1,103 @@
+"""The two blockwise GEMMs, as loops of threadwise ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mlir import ir
+
+from rockwise.ir.control import loop, thread_id, unrolled, wave_id
+from rockwise.ir.dialect import Op, rock
+from rockwise.ir.indices import as_index
+from rockwise.ir.kernel_function import KernelFunction
+from rockwise.ir.tilings import accel_tiling, fma_tiling
+from rockwise.ir.types import REGISTERS
+from rockwise.ir.views import allocate, buffer_of, is_register_tile, read_registers, transform, write_registers
+from rockwise.layout.builders import TopDownBuilder
+from rockwise.layout.maps import Stack, upper_shape
+from rockwise.layout.tiles import permuted, row_major, selected
+from rockwise.targets.tiling import AccelTiling
+
+_Fragments = Callable[[Any, Any], ir.Value]  # From (repeat, packed) to one instruction's operand.
+
+
+def lower_gemm_accel(op: Op) -> None:
+    tiling = accel_tiling(op)
+    instruction, (m_repeats, n_repeats) = tiling.instruction, tiling.repeats
+    k = op.a.type.shape[1] * instruction.a_type.per_storage
+    if instruction.reads_lds:
+        rock.async_fence(kind="gemm")
+    with unrolled(k // tiling.k_step) as step:
+        a, b = _operand(op.a, "m", tiling, k, step), _operand(op.b, "n", tiling, k, step)
+        scales = [_scales(op, side, tiling, k, step) for side in "mn"] if instruction.scale else []
+        with unrolled(tiling.packed) as packed, unrolled(m_repeats) as m, unrolled(n_repeats) as n:
+            c = _part(buffer_of(op.c), [m_repeats, n_repeats, instruction.c.elements], [m, n])
+            scale_parts = [scale(repeat, 0) for scale, repeat in zip(scales, (m, n), strict=False)]
+            rock.threadwise_gemm_accel(a(m, packed), b(n, packed), c, *scale_parts, instruction=instruction.name)
+    if instruction.reads_lds:
+        rock.async_commit(kind="gemm")
+        if not op.async_:
+            rock.async_wait(kind="gemm")
+
+
+def _operand(tile: ir.Value, side: str, tiling: AccelTiling, k: int, step: Any) -> _Fragments:
+    """One step's fragments of A or B."""
+    steps, repeats = k // tiling.k_step, tiling.repeats["mn".index(side)]
+    if tiling.instruction.reads_lds and not is_register_tile(tile):
+        return _lds_fragments(tile, side, tiling, steps, step)
+    distribution = tiling.a(k) if side == "m" else tiling.b(k)
+    shape = [repeats, tiling.packed, distribution.registers // (steps * repeats * tiling.packed)]
+    if is_register_tile(tile):
+        return lambda repeat, packed: _part(buffer_of(tile), [steps, *shape], [step, repeat, packed])
+    registers = _read_step(tile, distribution.stack, steps, step)
+    return lambda repeat, packed: _part(registers, shape, [repeat, packed])
+
+
+def _lds_fragments(tile: ir.Value, side: str, tiling: AccelTiling, steps: int, step: Any) -> _Fragments:
+    instruction, position = tiling.instruction, "mn".index(side)
+    group = wave_id() // (instruction.threads // KernelFunction.current().arch.wave_size)
+    wave = group // tiling.waves[1] if side == "m" else group % tiling.waves[1]
+    sizes = {"wave": tiling.waves[position], "repeat": tiling.repeats[position], "step": steps}
+    sizes |= {"i": getattr(instruction, side), "j": instruction.k}
+    builder = TopDownBuilder(**sizes).unmerge(side, "wave", "repeat", "i").unmerge("k", "step", "j")
+    split = transform(tile, builder.build(*((side, "k") if side == "m" else ("k", side))))
+    return lambda repeat, _: transform(split, selected(list(sizes.values()), list(map(as_index, (wave, repeat, step)))))
+
+
+def _scales(op: Op, side: str, tiling: AccelTiling, k: int, step: Any) -> _Fragments:
+    tile = op.a_scale if side == "m" else transform(op.b_scale, permuted(op.b_scale.type.shape, (1, 0)))
+    registers = _read_step(tile, tiling.scales(side, k), k // tiling.k_step, step)
+    return lambda repeat, _: _part(registers, [registers.type.shape[0], 1], [repeat])
+
+
+def _read_step(tile: ir.Value, stack: Stack, steps: int, step: Any) -> ir.Value:
+    """`stack` starts from (thread, register), and the slowest digit of the register is the step."""
+    threads, registers = upper_shape(stack)
+    by_step = TopDownBuilder(thread=threads, step=steps, element=registers // steps)
+    view = transform(tile, by_step.unmerge("register", "step", "element").build("thread", "register") + stack)
+    return _read(view, step)
+
+
+def _read(view: ir.Value, step: Any) -> ir.Value:
+    registers = allocate(view.type.shape[-1], view.type.element_type, REGISTERS)
+    rock.threadwise_read_into(view, registers, [thread_id(), step])
+    return registers
+
+
+def _part(registers: ir.Value, shape: Sequence[int], indices: Sequence[Any]) -> ir.Value:
+    return transform(registers, selected(shape, list(map(as_index, indices))) + row_major(shape))
+
+
+def lower_gemm(op: Op) -> None:
+    tiling, (k, _, pack), sum_type = fma_tiling(op), op.a.type.shape, op.c.type.element_type
+    steps = k // op.k_step
+    with loop(0, steps) as step:
+        slices = []
+        for tile, side, length in zip((op.a, op.b), "mn", tiling.thread_tile, strict=True):
+            registers = _read(transform(tile, tiling.operand(side, steps, op.k_step, pack)), step)
+            if registers.type.element_type != sum_type:
+                widened = read_registers(registers).cast(sum_type)
+                write_registers(widened, registers := allocate(widened.length, sum_type, REGISTERS))
+            slices.append(transform(registers, row_major([op.k_step, length, pack])))
+        rock.threadwise_gemm(*slices, transform(buffer_of(op.c), row_major(tiling.thread_tile)))

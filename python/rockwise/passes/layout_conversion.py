@@ -1,0 +1,69 @@
+"""Moves a register tile to another distribution: for free, by shuffles, or through LDS."""
+
+from __future__ import annotations
+
+import math
+
+from mlir import ir
+from mlir.dialects import gpu
+
+from rockwise.ir.control import thread_id
+from rockwise.ir.dialect import Op
+from rockwise.ir.kernel_function import KernelFunction
+from rockwise.ir.number import Number, constant, from_elements
+from rockwise.ir.types import LDS, REGISTERS, dtype_of, element_type, index_type, integer_type
+from rockwise.ir.views import RegisterTile, allocate, read_registers, transform, write_registers
+from rockwise.layout.distribution import Distribution
+from rockwise.layout.exchange import plan_shuffles
+from rockwise.layout.maps import Stack
+from rockwise.layout.tiles import CHUNK_BYTES, broadcast, row_major, swizzled, widest_swizzle
+from rockwise.passes.tile_copies import read_tile, write_tile
+
+
+def lower_convert_layout(op: Op) -> None:
+    source, dest = RegisterTile.of(op.source), RegisterTile.of(op.dest)
+    write_registers(convert(read_registers(source.registers), source.distribution, dest.distribution), dest.registers)
+
+
+def convert(values: Number, source: Distribution, dest: Distribution) -> Number:
+    if (registers := source.registers_for(dest)) is not None:
+        return values.pick(registers)
+    element, wave_size = element_type(values.type), KernelFunction.current().arch.wave_size
+    if element in (integer_type(1), index_type()):  # Neither has a width of its own in memory.
+        return convert(values.cast(integer_type(dtype_of(element).bits)), source, dest).cast(element)
+    if (plan := plan_shuffles(source, dest, wave_size)) is None:
+        return _through_lds(values, source, dest)
+    lane = sum((thread_id() >> bit & 1) * weight for bit, weight in enumerate(plan.weights) if weight) + constant(0)
+    origins = zip(plan.registers, plan.first_lanes, strict=True)
+    return from_elements([shuffle(values.element(register), lane + first, "idx") for register, first in origins])
+
+
+def shuffle(value: Number, lane: Number, mode: str) -> Number:
+    """A scalar from another lane: from `lane` itself with the mode "idx", or from this lane "xor" it."""
+    word, bits = integer_type(32), value.type.width
+    if bits > word.width:
+        halves = [shuffle(half, lane, mode) for half in value.splat(1).bitcast(word).elements()]
+        return from_elements(halves).bitcast(value.type).element(0)
+    if bits < word.width:
+        return shuffle(value.bitcast(integer_type(bits)).cast(word), lane, mode).cast(integer_type(bits)).bitcast(value.type)
+    width = constant(KernelFunction.current().arch.wave_size, word)
+    kind = ir.Attribute.parse(f"#gpu<shuffle_mode {mode}>")
+    return Number(gpu.shuffle(value.value, lane.cast(word).value, width.value, kind)[0])
+
+
+def _through_lds(values: Number, source: Distribution, dest: Distribution) -> Number:
+    element = element_type(values.type)
+    held, wanted = (RegisterTile(allocate(x.registers, element, REGISTERS), x) for x in (source, dest))
+    shared = transform(allocate(math.prod(source.shape), element, LDS), _layout(source, dtype_of(element).bytes))
+    write_registers(values, held.registers)
+    write_tile(held, shared)
+    read_tile(shared if source.shape == dest.shape else transform(shared, broadcast(source.shape, dest.shape)), wanted)
+    return read_registers(wanted.registers)
+
+
+def _layout(source: Distribution, element_bytes: int) -> Stack:
+    axis = source.fastest_axis()
+    line_bytes = source.shape[axis] * element_bytes
+    if len(source.shape) == 2 and line_bytes % CHUNK_BYTES == 0:
+        return swizzled(source.shape, axis, element_bytes, widest_swizzle(line_bytes))
+    return row_major(source.shape)

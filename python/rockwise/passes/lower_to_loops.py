@@ -1,0 +1,128 @@
+"""`transforming_for` and the flat accesses, as affine, scf and vector ops."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import arith, memref, vector
+
+from rockwise.ir.control import choose, loop, unrolled, when
+from rockwise.ir.dialect import Op
+from rockwise.ir.indices import as_index, emit, emit_all_hold
+from rockwise.ir.kernel_function import KernelFunction
+from rockwise.ir.number import Number, constant
+from rockwise.ir.structure import before, inline_block, is_inside, is_used
+from rockwise.ir.types import REGISTERS, bytes_of, element_type, length_of, space_of, vector_type
+from rockwise.ir.views import bind_symbols
+from rockwise.layout import expr
+from rockwise.layout.expr import Expr, Index
+from rockwise.layout.maps import Less, locate
+from rockwise.layout.tiles import CHUNK_BYTES
+from rockwise.passes.base import KernelPass, lower_ops
+
+
+@dataclass(frozen=True)
+class LowerToLoops(KernelPass):
+    """Lowers `transforming_for` to loops with explicit index arithmetic, and accesses to vector loads and stores.
+
+    An `affine.for` is one that will be unrolled, and an `scf.for` stays. A mask becomes an `scf.if`.
+    """
+
+    flag = "rock-lower-to-loops"
+
+    def run(self, kernel: KernelFunction) -> None:
+        lower_ops(
+            kernel,
+            {
+                "transforming_for": _lower_transforming_for,
+                "in_bounds_load": _load,
+                "in_bounds_store": _store,
+                "global_load": _lower_global_load,
+                "global_store": _lower_global_store,
+            },
+        )
+
+
+def _lower_transforming_for(op: Op) -> None:
+    with contextlib.ExitStack() as nest:
+        steps: list[Index] = []
+        loops = []
+        for bound, stride in zip(op.bounds, op.strides, strict=True):
+            trips = expr.ceil_div(bound, stride)
+            counter = nest.enter_context(loop(0, trips) if op.rolled and trips > 1 else unrolled(trips))
+            steps.append(as_index(counter) * stride)
+            loops += [counter.value.owner.owner.operation] if isinstance(counter, Number) else []
+
+        def prepared(index: Index) -> Index:
+            return _with_hoisted_part(index, loops[0]) if op.index_differences and loops else index
+
+        coordinates, validities = [], []
+        for position, stack in enumerate(op.stacks):
+            starts = op.starts[position * len(steps) :]
+            upper = [as_index(start) + step for start, step in zip(starts, steps, strict=False)]
+            place = locate(bind_symbols(stack, op.symbols), upper)
+            coordinates += place.coordinates
+            validities.append(place.conditions)
+        arguments = list(op.body.arguments)
+        for argument, coordinate in zip(arguments, coordinates, strict=False):
+            if is_used(argument):
+                argument.replace_all_uses_with(emit(prepared(coordinate)).value)
+        for argument, conditions in zip(arguments[len(coordinates) :], validities, strict=True):
+            if is_used(argument):
+                checks = [Less(prepared(left), prepared(right)) for left, right in conditions]
+                argument.replace_all_uses_with(emit_all_hold(checks).value)
+        inline_block(op.body)
+
+
+def _with_hoisted_part(index: Index, outer_loop: ir.Operation) -> Index:
+    """The same index, as a value from ahead of the loop plus a difference."""
+    if isinstance(index, int):
+        return index
+    fixed = {
+        atom: weight
+        for atom, weight in index.terms.items()
+        if not any(is_inside(unknown.name, outer_loop) for unknown in expr.variables(Expr({atom: 1})))
+    }
+    if not fixed:
+        return index
+    with before(outer_loop):
+        start = emit(Expr(fixed))
+    return expr.variable(start.value, bounds=expr.bounds(Expr(fixed))) + (index - Expr(fixed))
+
+
+def _hints(op: Op, buffer: ir.Value, type_: ir.Type) -> dict[str, Any]:
+    if space_of(buffer.type) == REGISTERS:
+        return {}
+    is_streamed = "cache" in op.definition.defaults and op.cache == "stream"
+    return {"alignment": math.gcd(bytes_of(type_), CHUNK_BYTES)} | ({"nontemporal": True} if is_streamed else {})
+
+
+def _load(op: Op) -> Number:
+    type_ = vector_type(length_of(op.result.type), element_type(op.result.type))
+    value = Number(vector.load(type_, op.source, [op.offset], **_hints(op, op.source, type_)))
+    return value if type_ == op.result.type else value.element(0)
+
+
+def _store(op: Op) -> None:
+    value = Number(op.value)
+    value = value if value.is_vector else value.splat(1)
+    vector.store(value.value, op.dest, [op.offset], **_hints(op, op.dest, value.type))
+
+
+def _lower_global_load(op: Op) -> Number:
+    return choose(Number(op.valid), lambda: _load(op), constant(op.padding, op.result.type))
+
+
+def _lower_global_store(op: Op) -> None:
+    value = Number(op.value)
+    with when(Number(op.valid)):
+        if op.method == "set":
+            _store(op)
+            return
+        kind = {"add": ("addi", "addf"), "max": ("maxs", "maximumf")}[op.method][value.is_float]
+        for position, element in enumerate(value.elements() if value.is_vector else [value]):
+            memref.atomic_rmw(arith.AtomicRMWKind[kind], element.value, op.dest, [(Number(op.offset) + position).value])

@@ -1,0 +1,177 @@
+"""What each synchronisation and copy op is on NVIDIA."""
+
+from __future__ import annotations
+
+import math
+
+from mlir import ir
+from mlir.dialects import llvm, nvvm
+
+from rockwise.ir.dialect import Op
+from rockwise.ir.kernel_function import KernelFunction
+from rockwise.ir.number import Number, build, constant, from_elements, select
+from rockwise.ir.types import LDS, bytes_of, dtype_of, element_type, integer_type, space_of
+from rockwise.layout.tiles import CHUNK_BYTES
+from rockwise.passes.base import Lowering
+from rockwise.passes.nvidia_mma import attribute, lower_mma, lower_pin, unpack
+
+_ALL_LANES = -1
+_CONSUMER_BARRIER = 1  # Barrier 0 is the whole launch's.
+_DYNAMIC_INDEX = -(2**31)  # How a getelementptr marks an index that is an operand.
+_SWIZZLE_CODES = {0: 0, 128: 1, 64: 2, 32: 3}  # A tensor map numbers them the other way round.
+_SUSPEND_TICKS = 10_000_000  # How long one try of an mbarrier wait may sleep.
+
+
+def _word(value: ir.Value | int) -> ir.Value:
+    return (constant(value, integer_type(32)) if isinstance(value, int) else Number(value).cast(integer_type(32))).value
+
+
+def _address(buffer: ir.Value, offset: ir.Value | None = None) -> ir.Value:
+    is_shared = space_of(buffer.type) == LDS
+    pointer = ir.Type.parse(f"!llvm.ptr<{3 if is_shared else 1}>")
+    base = build("builtin.unrealized_conversion_cast", pointer, Number(buffer)).value
+    if offset is None:
+        return base
+    index = Number(offset).cast(integer_type(32 if is_shared else KernelFunction.current().index_bits))
+    element = integer_type(8 * dtype_of(buffer.type).bytes)
+    return llvm.getelementptr(pointer, base, [index.value], [_DYNAMIC_INDEX], element, None)
+
+
+def _in_cluster_space() -> ir.Type:
+    return ir.Type.parse("!llvm.ptr<7>")
+
+
+def from_first_lane(word: Number) -> Number:
+    return Number(nvvm.shfl_sync(word.type, _word(_ALL_LANES), word.value, _word(0), _word(31), nvvm.ShflKind.idx))
+
+
+def _barrier(op: Op) -> None:
+    kernel = KernelFunction.current()
+    if op.scope == "wave":
+        nvvm.bar_warp_sync(_word(_ALL_LANES))
+    elif op.scope == "cluster" and kernel.cluster > 1:
+        nvvm.cluster_arrive()
+        nvvm.cluster_wait()
+    elif op.scope == "block" and kernel.threads < math.prod(kernel.block):
+        nvvm.BarrierOp(None, barrierId=_word(_CONSUMER_BARRIER), numberOfThreads=_word(kernel.threads))
+    else:
+        ir.Operation.create("gpu.barrier")
+
+
+def _commit(op: Op) -> None:
+    commits = {
+        "copy": nvvm.cp_async_commit_group,
+        "store": nvvm.cp_async_bulk_commit_group,
+        "gemm": nvvm.wgmma_commit_group_sync_aligned,
+    }
+    commits[op.kind]()
+
+
+def _wait(op: Op) -> None:
+    if op.kind == "store":
+        nvvm.cp_async_bulk_wait_group(op.pending, read=True)
+    else:
+        (nvvm.cp_async_wait_group if op.kind == "copy" else nvvm.wgmma_wait_group_sync_aligned)(op.pending)
+
+
+def _fence(op: Op) -> None:
+    if op.kind == "lds":
+        nvvm.fence_proxy(attribute("proxy_kind<async.shared>"), space=attribute("shared_space<cta>"))
+    else:
+        (nvvm.wgmma_fence_aligned if op.kind == "gemm" else nvvm.fence_mbarrier_init)()
+
+
+def _mbarrier_init(op: Op) -> None:
+    nvvm.mbarrier_init(_address(op.barriers, op.index), _word(op.count))
+
+
+def _mbarrier_arrive(op: Op) -> None:
+    barrier = _address(op.barriers, op.index)
+    if op.bytes:
+        nvvm.MBarrierArriveExpectTxOp(None, barrier, _word(op.bytes))
+    else:
+        nvvm.MBarrierArriveOp(None, barrier if op.rank is None else nvvm.mapa(_in_cluster_space(), barrier, _word(op.rank)))
+
+
+def _mbarrier_wait(op: Op) -> None:
+    nvvm.mbarrier_try_wait_parity(_address(op.barriers, op.index), _word(op.parity), _word(_SUSPEND_TICKS))
+
+
+def _set_registers(op: Op) -> None:
+    nvvm.setmaxregister(op.count, nvvm.SetMaxRegisterAction[op.action])
+
+
+def _descriptor(op: Op) -> Number:
+    """The address field has 14 bits. All of LDS fits in them, so adding chunks never carries into the next."""
+    word, wide = integer_type(32), integer_type(64)
+    base = Number(llvm.ptrtoint(word, _address(op.source))).shift_right_unsigned(4) & 0x3FFF
+    low = base + (op.leading // CHUNK_BYTES << 16) + Number(op.chunks).cast(word)
+    return low.cast(wide, unsigned=True) | (op.stride // CHUNK_BYTES << 32 | _SWIZZLE_CODES[op.swizzle] << 62)
+
+
+def _matrix_form(op: Op) -> tuple[ir.Attribute, ...]:
+    layout = attribute(f"mma_layout<{'col' if op.transposed else 'row'}>")
+    return layout, attribute("ld_st_matrix_shape<m = 8, n = 8>"), attribute("ld_st_matrix_elt_type<b16>")
+
+
+def _matrix_load(op: Op) -> Number:
+    count, word = bytes_of(op.result.type) // 4, integer_type(32)
+    result = word if count == 1 else llvm.StructType.get_literal([word] * count)
+    loaded = Number(nvvm.ldmatrix(result, _address(op.source, op.offset), count, *_matrix_form(op)))
+    return from_elements([loaded] if count == 1 else unpack(loaded, word, count)).bitcast(element_type(op.result.type))
+
+
+def _matrix_store(op: Op) -> None:
+    words = Number(op.value).bitcast(integer_type(32)).elements()
+    nvvm.stmatrix(_address(op.dest, op.offset), [word.value for word in words], *_matrix_form(op))
+
+
+def _async_copy(op: Op) -> None:
+    size, valid = op.width * dtype_of(op.source.type).bytes, Number(op.valid)
+    copied = None if valid.constant else select(valid, Number(_word(size)), 0).value
+    modifier = nvvm.LoadCacheModifierKind.CG if size == CHUNK_BYTES else nvvm.LoadCacheModifierKind.CA
+    dest, source = _address(op.dest, op.dest_offset), _address(op.source, op.source_offset)
+    nvvm.CpAsyncOp(dest, source, size, modifier, cpSize=copied)
+
+
+def _tma_load(op: Op) -> None:
+    everyone = 2 ** KernelFunction.current().cluster - 1
+    nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp(
+        llvm.addrspacecast(_in_cluster_space(), _address(op.dest, op.offset)),
+        op.tensor_map,
+        [_word(coordinate) for coordinate in op.coordinates],
+        _address(op.barriers, op.index),
+        [],
+        multicastMask=constant(everyone, integer_type(16)).value if op.multicast else None,
+    )
+
+
+def _tma_store(op: Op) -> None:
+    coordinates = [_word(coordinate) for coordinate in op.coordinates]
+    nvvm.CpAsyncBulkTensorSharedCTAToGlobalOp(op.tensor_map, _address(op.source, op.offset), coordinates)
+
+
+def _tma_prefetch(op: Op) -> None:
+    nvvm.PrefetchOp(op.tensor_map, tensormap=True)
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "lds_barrier": _barrier,
+    "async_commit": _commit,
+    "async_wait": _wait,
+    "async_fence": _fence,
+    "pin": lower_pin,
+    "mbarrier_init": _mbarrier_init,
+    "mbarrier_arrive": _mbarrier_arrive,
+    "mbarrier_wait": _mbarrier_wait,
+    "elect": lambda op: Number(nvvm.elect_sync(op.result.type)),
+    "set_registers": _set_registers,
+    "mma": lower_mma,
+    "matrix_descriptor": _descriptor,
+    "matrix_load": _matrix_load,
+    "matrix_store": _matrix_store,
+    "async_copy": _async_copy,
+    "tma_load": _tma_load,
+    "tma_store": _tma_store,
+    "tma_prefetch": _tma_prefetch,
+}

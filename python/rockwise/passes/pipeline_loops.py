@@ -1,0 +1,168 @@
+"""Software pipelining, for the channels that the block's own threads must load."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from mlir import ir
+
+from rockwise.ir.attributes import set_attributes
+from rockwise.ir.control import when
+from rockwise.ir.dialect import Op, rock
+from rockwise.ir.indices import as_number
+from rockwise.ir.kernel_function import KernelFunction
+from rockwise.ir.number import Number
+from rockwise.ir.structure import at_end, at_start, before, children, inline_block, is_inside, owner_of, walk
+from rockwise.ir.types import LDS, bytes_of, space_of
+from rockwise.ir.views import View, buffer_of, new_register_tile
+from rockwise.passes.base import KernelPass
+from rockwise.passes.channels import allocate_ring, buffers_of, can_recompute, loads_of, slot_of, uses_tma
+from rockwise.passes.remove_dead_ops import remove_dead_ops
+from rockwise.passes.tile_copies import plan_async_copy, plan_staging
+from rockwise.targets.archs import MBARRIER_BYTES
+
+
+@dataclass(frozen=True)
+class PipelineLoops(KernelPass):
+    """Makes channels load ahead of their step, by asynchronous copies or through registers.
+
+    Afterwards the only channels left are those that TMA can serve. One that cannot run ahead, because no pipelined
+    loop holds it or because its addresses depend on the loop's own work, becomes plain loads.
+    """
+
+    flag = "rock-pipeline-loops"
+
+    def run(self, kernel: KernelFunction) -> None:
+        _fit_depths(kernel)
+        for loop in walk(kernel.op, "rock.pipelined_loop"):
+            channels = [Op(op) for op in children(Op(loop).body) if op.name == "rock.channel"]
+            channels = [x for x in channels if not uses_tma(x, kernel) and _can_run_ahead(x, loop)]
+            asynchronous = [channel for channel in channels if _can_be_async(channel, kernel)]
+            if asynchronous:
+                depth = min(channel.depth for channel in asynchronous)
+                # AMD can wait only for all of its copies, so it has one step in flight.
+                _Pipeline(Op(loop), asynchronous, depth if kernel.arch.async_copy_bytes else 2).copy_asynchronously()
+            if rest := [channel for channel in channels if channel not in asynchronous]:
+                _Pipeline(Op(loop), rest, min(2, *(channel.depth for channel in rest))).copy_through_registers(kernel)
+        for op in walk(kernel.op, "rock.channel"):
+            if not uses_tma(Op(op), kernel):
+                with before(op):
+                    inline_block(Op(op).loads)
+                op.erase()
+        remove_dead_ops(kernel.body)
+
+
+def _fit_depths(kernel: KernelFunction) -> None:
+    """Takes slots from the deepest rings until all fit in LDS."""
+    rings: dict[str | int, list[Op]] = {}
+    for position, channel in enumerate(map(Op, walk(kernel.op, "rock.channel"))):
+        rings.setdefault(channel.ring or position, []).append(channel)
+    ringed = [buffer for group in rings.values() for channel in group for buffer in buffers_of(channel)]
+    others = [op.results[0] for op in walk(kernel.op, "rock.alloc") if op.results[0] not in ringed]
+    room = kernel.arch.shared_bytes_at(kernel.occupancy) - sum(bytes_of(x.type) for x in others if space_of(x.type) == LDS)
+
+    def size(channel: Op) -> int:
+        barriers = 2 * MBARRIER_BYTES * kernel.arch.has_tma
+        return channel.depth * (sum(bytes_of(buffer.type) for buffer in buffers_of(channel)) + barriers)
+
+    while sum(size(group[0]) for group in rings.values()) > room:
+        deepest = max(rings.values(), key=lambda group: group[0].depth, default=None)
+        if deepest is None or (depth := deepest[0].depth) == 1:
+            return
+        for channel in deepest:
+            set_attributes(channel.operation, {"depth": depth - 1})
+
+
+def _can_run_ahead(channel: Op, loop: ir.Operation) -> bool:
+    return all(can_recompute(view, loop) for load in loads_of(channel) for view in (load.source, load.dest))
+
+
+def _can_be_async(channel: Op, kernel: KernelFunction) -> bool:
+    # Direct-to-LDS cannot transpose and is narrow on gfx942, so it is used only when asked for.
+    wanted = channel.mechanism in ("tma", "async") or (channel.mechanism == "best" and kernel.arch.async_copy_bytes)
+    return bool(wanted) and channel.depth > 1 and all(plan_async_copy(load, kernel) for load in loads_of(channel))
+
+
+class _Pipeline:
+    """Channels of one loop that move together. Step s uses slot `s % depth` of each ring."""
+
+    def __init__(self, loop: Op, channels: list[Op], depth: int) -> None:
+        self.loop, self.channels, self.depth = loop, channels, depth
+        self.step, self.count = Number(loop.body.arguments[0]), Number(loop.count)
+        self.loads = [load for channel in channels for load in loads_of(channel)]
+        with before(loop.operation):
+            self.rings = {x: allocate_ring(x, depth) for channel in channels for x in buffers_of(channel)}
+
+    def copy_asynchronously(self) -> None:
+        def start(step: Number) -> None:
+            with when(step < self.count):
+                for load in self.loads:
+                    with load.operation.location:
+                        source, dest = self._at_step(load.source, step), self._at_step(load.dest, step)
+                        rock.blockwise_load_tile(source, dest, async_=True, **load.options("cache"))
+            rock.async_commit()  # Empty groups too, so that a wait always counts the same.
+
+        with before(self.loop.operation):
+            for step in range(self.depth - 1):
+                start(as_number(step))
+        with before(self.channels[0].operation):
+            rock.async_wait(pending=self.depth - 2)
+            start(self.step + (self.depth - 1))
+        self._read_from_rings()
+
+    def copy_through_registers(self, kernel: KernelFunction) -> None:
+        plans = [plan_staging(View.of(load.source), View.of(load.dest), kernel.threads) for load in self.loads]
+
+        def fetch(step: Number) -> None:
+            for load, tile in zip(self.loads, tiles, strict=True):
+                with load.operation.location:
+                    rock.blockwise_load_tile(self._at_step(load.source, step), tile, **load.options("padding", "cache"))
+
+        def deposit(step: Number, spare_slot: bool = False) -> None:
+            for load, plan, tile in zip(self.loads, plans, tiles, strict=True):
+                with load.operation.location:
+                    if plan.lds_side != plan.global_side:
+                        tile = rock.convert_layout(tile, new_register_tile(plan.lds_side, tile.type.element_type)).dest
+                    rock.blockwise_store_tile(tile, self._at_step(load.dest, step), spare_slot=spare_slot)
+
+        with before(self.loop.operation):
+            pairs = zip(self.loads, plans, strict=True)
+            tiles = [new_register_tile(plan.global_side, load.dest.type.element_type) for load, plan in pairs]
+            with when(self.count > 0):
+                fetch(as_number(0))
+                if self.depth > 1:
+                    deposit(as_number(0))
+        with before(self.channels[0].operation):
+            if self.depth == 1:
+                deposit(self.step)
+            with when(self.step + 1 < self.count):
+                fetch(self.step + 1)
+        if self.depth > 1:
+            with at_end(self.loop.operation), when(self.step + 1 < self.count):
+                deposit(self.step + 1, spare_slot=True)
+        self._read_from_rings()
+
+    def _at_step(self, value: ir.Value, step: Number, copies: dict[ir.Value, ir.Value] | None = None) -> ir.Value:
+        """What `value` will be at another step, computed at the insertion point."""
+        copies = {self.step.value: step.value} if copies is None else copies
+        if value in self.rings:
+            return self._slot(value, step)
+        if value not in copies and is_inside(value, self.loop.operation):
+            op = owner_of(value)
+            operands = [self._at_step(operand, step, copies) for operand in op.operands]
+            copy = op.clone().operation
+            for position, operand in enumerate(operands):
+                copy.operands[position] = operand
+            copies.update(zip(op.results, copy.results, strict=True))
+        return copies.get(value, value)
+
+    def _slot(self, buffer: ir.Value, step: Number) -> ir.Value:
+        return self.rings[buffer] if self.depth == 1 else slot_of(self.rings[buffer], self.depth, step % self.depth)
+
+    def _read_from_rings(self) -> None:
+        with at_start(self.loop.operation):
+            for load in self.loads:
+                buffer = buffer_of(load.dest)
+                buffer.replace_all_uses_with(self._slot(buffer, self.step))
+        for channel in self.channels:
+            channel.operation.erase()

@@ -1,0 +1,158 @@
+"""A block's reduction: in each thread, then across lanes, and only then through LDS."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TypeAlias
+
+from mlir import ir
+
+from rockwise.ir.control import thread_id, unrolled, when
+from rockwise.ir.dialect import Op, rock
+from rockwise.ir.indices import as_index, emit, emit_all_hold
+from rockwise.ir.kernel_function import KernelFunction
+from rockwise.ir.number import Number, concatenate, constant, from_elements, select
+from rockwise.ir.structure import children
+from rockwise.ir.tilings import reduction_members
+from rockwise.ir.types import LDS, REGISTERS, element_type, integer_type, vector_type
+from rockwise.ir.views import RegisterTile, allocate, buffer_of, read_registers, transform, write_registers
+from rockwise.layout.distribution import Distribution
+from rockwise.layout.exchange import ReductionPlan, plan_reduction
+from rockwise.layout.expr import weighted_sum
+from rockwise.layout.maps import locate
+from rockwise.layout.tiles import row_major, selected
+from rockwise.layout.transforms import row_major_strides
+from rockwise.passes.layout_conversion import convert, shuffle
+
+_Tuple: TypeAlias = list[Number]  # A vector for each member, all of one length.
+_Combine: TypeAlias = Callable[[_Tuple, _Tuple], _Tuple]
+_METHODS = {
+    "sum": Number.__add__,
+    "product": Number.__mul__,
+    "max": Number.maximum,
+    "min": Number.minimum,
+    "maxnum": Number.maximum_number,
+    "minnum": Number.minimum_number,
+}
+
+
+def lower_reduce(op: Op) -> None:
+    members, source = reduction_members(op), RegisterTile.of(op.source).distribution
+    plan = plan_reduction(source, op.axis, KernelFunction.current().arch.wave_size)
+    values = [read_registers(buffer_of(member.source)) for member in members]
+    combine, identities = _combiner(op), _identities(op, values)
+
+    if not source.owners.table.valid.all():  # Neither padding nor a copy may count.
+        counts = _validity(source.owners)
+        values = [select(counts, value, identity) for value, identity in zip(values, identities, strict=True)]
+    partials = _fold(values, plan.groups, combine)
+    for mask in plan.lane_masks:
+        theirs = [from_elements([shuffle(x, constant(mask), "xor") for x in each.elements()]) for each in partials]
+        partials = _combine_in_lane_order(partials, theirs, mask, combine) if op.combine else combine(partials, theirs)
+    if plan.parts:
+        gathered = [_exchange(partial, identity, plan) for partial, identity in zip(partials, identities, strict=True)]
+        lines = range(0, len(plan.groups) * plan.parts, plan.parts)
+        partials = _fold(gathered, [list(range(start, start + plan.parts)) for start in lines], combine)
+
+    group_of = {register: number for number, group in enumerate(plan.groups) for register in group}
+    for member, totals in zip(members, partials, strict=True):
+        everywhere = totals.pick([group_of[register] for register in range(source.registers)])
+        for output in map(RegisterTile.of, member.outputs):
+            write_registers(convert(everywhere, source.collapsed(op.axis), output.distribution), output.registers)
+
+
+def _fold(values: _Tuple, groups: list[list[int]], combine: _Combine) -> _Tuple:
+    """One result for each group of elements. It halves all groups at once, which keeps rounding errors low."""
+    width, count = len(groups), len(groups[0])
+    values = [value.pick([group[position] for position in range(count) for group in groups]) for value in values]
+    while count > 1:
+        half, odd = divmod(count, 2)
+        merged = combine(*([value.slice(start * width, half * width) for value in values] for start in (0, half)))
+        if odd:
+            merged = [concatenate([x, rest.slice(2 * half * width, width)]) for x, rest in zip(merged, values, strict=True)]
+        values, count = merged, half + odd
+    return values
+
+
+def _combine_in_lane_order(mine: _Tuple, theirs: _Tuple, mask: int, combine: _Combine) -> _Tuple:
+    """A region may round differently when its arguments swap, and then two lanes would disagree on the total."""
+    is_first = thread_id() & mask == 0
+    first = [select(is_first, a, b) for a, b in zip(mine, theirs, strict=True)]
+    return combine(first, [select(is_first, b, a) for a, b in zip(mine, theirs, strict=True)])
+
+
+def _exchange(partials: Number, identity: Number, plan: ReductionPlan) -> Number:
+    """All the parts of each of the thread's lines. Totals are never written back, so one barrier is enough."""
+    element = element_type(partials.type)
+    if element == integer_type(1):
+        return _exchange(partials.cast(integer_type(8)), identity.cast(integer_type(8)), plan).cast(element)
+    shape, groups = plan.workspace_shape, len(plan.groups)
+    workspace, mine = allocate(math.prod(shape), element, LDS), allocate(groups, element, REGISTERS)
+    if plan.has_gaps:
+        rock.blockwise_fill(workspace, identity)
+    write_registers(partials, mine)
+    with when(thread_id() & sum(plan.lane_masks) == 0 if plan.lane_masks else constant(1, integer_type(1))):
+        rock.threadwise_write_all(mine, transform(workspace, plan.writers() + row_major(shape)), [thread_id()])
+
+    lines = math.prod(shape[:-1])
+    by_line = transform(workspace, row_major([lines, plan.parts]))
+    gathered = allocate(groups * plan.parts, element, REGISTERS)
+    with unrolled(groups) as group:
+        coordinates, conditions = locate(plan.leaders.stack, [as_index(thread_id()), as_index(group)])
+        others = [coordinate for axis, coordinate in enumerate(coordinates) if axis != plan.axis]
+        line = emit(weighted_sum(row_major_strides(shape[:-1]), others))
+        if conditions:  # A thread that holds nothing reads line 0, which spares a branch.
+            line = select(emit_all_hold(conditions), line, 0)
+        into = transform(gathered, selected([groups, plan.parts], [as_index(group)]) + row_major([groups, plan.parts]))
+        rock.threadwise_read_into(by_line, into, [line])
+    return read_registers(gathered)
+
+
+def _validity(distribution: Distribution) -> Number:
+    flags = allocate(distribution.registers, integer_type(1), REGISTERS)
+    with unrolled(distribution.registers) as register:
+        conditions = locate(distribution.stack, [as_index(thread_id()), as_index(register)]).conditions
+        rock.in_bounds_store(emit_all_hold(conditions), flags, register)
+    return read_registers(flags)
+
+
+def _identities(op: Op, values: _Tuple) -> _Tuple:
+    """Scalars that leave any value as it is: the sum of -0.0 and -0.0 is -0.0, and `maxnum` ignores a NaN."""
+    types = [element_type(value.type) for value in values]
+    if op.method == "region":
+        return [constant(identity, type_) for identity, type_ in zip(op.identities, types, strict=True)]
+    if values[0].is_float:
+        table = {"sum": -0.0, "product": 1.0, "max": -math.inf, "min": math.inf, "maxnum": math.nan, "minnum": math.nan}
+    else:
+        low = -(1 << types[0].width - 1)
+        table = {"sum": 0, "product": 1, "max": low, "min": ~low, "maxnum": low, "minnum": ~low}
+    return [constant(table[op.method], types[0])]
+
+
+def _combiner(op: Op) -> _Combine:
+    if op.method != "region":
+        return lambda left, right: [_METHODS[op.method](left[0], right[0])]
+
+    def apply_region(left: _Tuple, right: _Tuple) -> _Tuple:
+        """Copies the region's scalar ops as vector ops."""
+        length, vectors = left[0].length, dict(zip(op.combine.arguments, left + right, strict=True))
+
+        def vector_of(value: ir.Value) -> Number:
+            return vectors[value] if value in vectors else Number(value).splat(length)
+
+        *body, last = children(op.combine)
+        for scalar in body:
+            if not scalar.operands:
+                vectors[scalar.results[0]] = Number(scalar.clone().operation.results[0]).splat(length)
+                continue
+            operands = [vector_of(operand).value for operand in scalar.operands]
+            copy = scalar.clone().operation
+            for position, operand in enumerate(operands):
+                copy.operands[position] = operand
+            for old, new in zip(scalar.results, copy.results, strict=True):
+                new.set_type(vector_type(length, old.type))
+                vectors[old] = Number(new)
+        return [vector_of(value) for value in last.operands]
+
+    return apply_region

@@ -1,0 +1,280 @@
+"""Serves channels by TMA, from a producer warpgroup that runs ahead of the block."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from mlir import ir
+from mlir.dialects import scf
+
+from rockwise.ir.attributes import set_attributes
+from rockwise.ir.control import block_id, thread_id, wave_id, when
+from rockwise.ir.dialect import Op, rock
+from rockwise.ir.effects import accesses
+from rockwise.ir.facts import Agreement, convergence_at
+from rockwise.ir.indices import as_index
+from rockwise.ir.kernel_function import KernelFunction
+from rockwise.ir.number import Number, constant, select
+from rockwise.ir.structure import (
+    after,
+    at_end,
+    at_start,
+    before,
+    blocks_of,
+    body_of,
+    children,
+    fail,
+    inline_block,
+    is_used,
+    owner_of,
+    parent_of,
+    walk,
+)
+from rockwise.ir.types import LDS, REGISTERS, bytes_of, index_type, integer_type, vector_type
+from rockwise.ir.views import View, allocate, read_registers, write_registers
+from rockwise.passes.base import KernelPass
+from rockwise.passes.channels import WARPGROUP, allocate_ring, buffers_of, loads_of, slot_of, uses_tma
+from rockwise.passes.remove_dead_ops import remove_dead_ops
+from rockwise.passes.tma import TileLoad, plan_tile_load
+
+_REGISTER_STEP = 8
+_MOST_REGISTERS = 248
+
+
+@dataclass(frozen=True)
+class SpecializeWarps(KernelPass):
+    """Adds a producer warpgroup, which fills each channel's ring by TMA while the block computes.
+
+    The producer gets a copy of the loops and branches around the channels, so it runs ahead into the next tile.
+    Each slot has a `full` mbarrier that TMA completes, and an `empty` one at which every consumer wave arrives.
+    """
+
+    flag = "rock-specialize-warps"
+
+    def run(self, kernel: KernelFunction) -> None:
+        channels = [Op(op) for op in walk(kernel.op, "rock.channel")]
+        if not channels:
+            return
+        for channel in channels:
+            if not uses_tma(channel, kernel):
+                fail(channel.operation, "cannot use TMA; run --rock-pipeline-loops first")
+        work = children(kernel.body)[:-1]
+        with at_start(kernel.op):
+            rings = _make_rings(channels, kernel)
+            _set_up_barriers(list(dict.fromkeys(rings)), kernel)
+            roles = scf.IfOp((wave_id() < _waves(kernel)).value, has_else=True).operation
+        set_attributes(roles, {"rock.roles": True})
+        consumer, producer = _fill_roles(roles, work)
+        for op, ring in zip(walk(consumer, "rock.channel"), rings, strict=True):
+            _consume(Op(op), ring)
+        _keep_only_channels(body_of(producer))
+        for op, ring in zip(walk(producer, "rock.channel"), rings, strict=True):
+            _produce(Op(op), ring, kernel)
+        _share_out_registers(consumer, producer, kernel)
+        with before(consumer):
+            inline_block(body_of(consumer))
+        consumer.erase()
+        if any(ring.blocks > 1 for ring in rings):
+            with at_end(kernel.op):
+                rock.lds_barrier(scope="cluster")  # No block may leave while its peers can still signal it.
+        block = ir.DenseI32ArrayAttr.get([kernel.threads + WARPGROUP, 1, 1])
+        set_attributes(kernel.op, {"rock.threads": kernel.threads, "known_block_size": block})
+        remove_dead_ops(kernel.body)
+
+
+def _waves(kernel: KernelFunction) -> int:
+    return kernel.threads // kernel.arch.wave_size
+
+
+def _elected() -> Number:
+    return Number(rock.elect(result=integer_type(1)).result)
+
+
+class _Cursor:
+    """A thread's place in a ring. It counts two laps, so that it gives the parity of the phase too."""
+
+    def __init__(self, depth: int) -> None:
+        self.depth, self.register = depth, allocate(1, index_type(), REGISTERS)
+        write_registers(constant(0, vector_type(1, index_type())), self.register)
+
+    def advance(self) -> tuple[Number, Number]:
+        """The slot and the parity that it leaves."""
+        place = read_registers(self.register).element(0)
+        write_registers(select(place == 2 * self.depth - 1, 0, place + 1).splat(1), self.register)
+        return place.remainder_unsigned(self.depth), place.divide_unsigned(self.depth)
+
+
+class _Ring:
+    def __init__(self, channel: Op, blocks: int, wave_size: int) -> None:
+        self.depth, self.blocks, self.wave_size = channel.depth, blocks, wave_size
+        self.buffers = [allocate_ring(buffer, self.depth, synchronized=True) for buffer in buffers_of(channel)]
+        self.full, self.empty = (allocate(self.depth, integer_type(64), LDS, synchronized=True) for _ in range(2))
+        self.acquired, self.released = _Cursor(self.depth), _Cursor(self.depth)
+
+    def take_slot(self, channel: Op) -> tuple[Number, Number]:
+        """Moves the channel's buffers into the next slot."""
+        buffers = buffers_of(channel)
+        allocs = [owner_of(buffer) for buffer in buffers]
+        with before(next(op for op in children(channel.operation.block) if op in allocs)):
+            slot, parity = self.acquired.advance()
+            views = [slot_of(ring, self.depth, slot) for ring in self.buffers]
+        for buffer, view in zip(buffers, views, strict=True):
+            buffer.replace_all_uses_with(view)
+        return slot, parity
+
+    def release(self) -> None:
+        """In a multicast, the slot is written in all blocks at once, so lane r tells block r."""
+        slot, _ = self.released.advance()
+        lane = thread_id() % self.wave_size
+        with when(lane < self.blocks):
+            rock.mbarrier_arrive(self.empty, slot, lane if self.blocks > 1 else None)
+
+
+def _make_rings(channels: list[Op], kernel: KernelFunction) -> list[_Ring]:
+    """The ring of each channel."""
+    groups: dict[str | int, list[Op]] = {}
+    for position, channel in enumerate(channels):
+        groups.setdefault(channel.ring or position, []).append(channel)
+    rings = {}
+    for key, group in groups.items():
+        shapes = [(channel.depth, [str(buffer.type) for buffer in buffers_of(channel)]) for channel in group]
+        if any(shape != shapes[0] for shape in shapes):
+            fail(group[-1].operation, f"shares the ring '{key}' with a channel of another depth or other buffers")
+        blocks = max(_plan(load, kernel).senders for channel in group for load in loads_of(channel))
+        if blocks > 1 and any(convergence_at(channel.operation) < Agreement.CLUSTER for channel in group):
+            fail(group[-1].operation, f"shares the multicast ring '{key}', which the whole cluster must use in step")
+        with group[0].operation.location:
+            rings[key] = _Ring(group[0], blocks, kernel.arch.wave_size)
+    return [rings[channel.ring or position] for position, channel in enumerate(channels)]
+
+
+def _plan(load: Op, kernel: KernelFunction) -> TileLoad:
+    plan = plan_tile_load(load, kernel)
+    assert plan is not None
+    return plan
+
+
+def _set_up_barriers(rings: list[_Ring], kernel: KernelFunction) -> None:
+    with when(wave_id() == 0), when(_elected()):
+        for ring in rings:
+            for slot in range(ring.depth):
+                rock.mbarrier_init(ring.full, slot, count=1)
+                rock.mbarrier_init(ring.empty, slot, count=_waves(kernel) * ring.blocks)
+        rock.async_fence(kind="mbarrier")
+    rock.lds_barrier(scope="cluster")
+
+
+def _fill_roles(roles: ir.Operation, work: list[ir.Operation]) -> tuple[ir.Operation, ir.Operation]:
+    """Puts the work in both branches, each copy inside an `scf.if` of its own. The producer's runs in one thread."""
+    consumer_block, producer_block = blocks_of(roles)
+    with ir.InsertionPoint(consumer_block):
+        consumer = scf.IfOp(constant(1, integer_type(1)).value).operation
+        scf.yield_([])
+    with ir.InsertionPoint(body_of(consumer)) as point:
+        for op in work:
+            point.insert(op.detach_from_parent())
+        scf.yield_([])
+    with ir.InsertionPoint(producer_block):
+        kernel = KernelFunction.around(roles)
+        with when(wave_id() == _waves(kernel)):
+            is_elected = _elected()
+            producer = consumer.clone().operation
+            producer.operands[0] = is_elected.value
+        scf.yield_([])
+    return consumer, producer
+
+
+def _keep_only_channels(block: ir.Block) -> None:
+    for op in reversed(children(block)[:-1]):
+        if op.name != "rock.channel" and len(op.regions) and walk(op, "rock.channel"):
+            for inner in blocks_of(op):
+                _keep_only_channels(inner)
+        elif op.name != "rock.channel" and not any(map(is_used, op.results)):
+            op.erase()
+
+
+def _produce(channel: Op, ring: _Ring, kernel: KernelFunction) -> None:
+    loads = [(load, _plan(load, kernel)) for load in loads_of(channel)]
+    slot, parity = ring.take_slot(channel)
+    with before(channel.operation):
+        inline_block(channel.loads)
+        rock.mbarrier_wait(ring.empty, slot, parity ^ 1)  # On the first lap this passes at once.
+        expected = sum(math.prod(x.dest.type.shape) * bytes_of(x.dest.type.element_type) for x, _ in loads)
+        rock.mbarrier_arrive(ring.full, slot, bytes=expected)
+        for load, plan in loads:
+            dest, share = View.of(Op(load.operation).dest), plan.boxes // plan.senders
+            tensor_map = plan.window.tensor_map(kernel, plan.width, plan.lines, plan.swizzle_bytes)
+            first = as_index(block_id() % plan.senders) * share
+            with load.operation.location:
+                for box in range(share):
+                    position = plan.box_position(first + box)
+                    (offset,), coordinates = dest.locate(position).coordinates, plan.window.coordinates(kernel, position)
+                    multicast = plan.senders > 1
+                    rock.tma_load(tensor_map, dest.buffer, offset, ring.full, slot, coordinates, multicast=multicast)
+            load.operation.erase()
+    channel.operation.erase()
+
+
+def _consume(channel: Op, ring: _Ring) -> None:
+    block, buffers = children(channel.operation.block), buffers_of(channel)
+    last_reader = next(op for op in reversed(block) if any(access.buffer in buffers for access in accesses(op)))
+    _release_after(last_reader, block, ring)
+    slot, parity = ring.take_slot(channel)
+    with before(channel.operation):
+        rock.mbarrier_wait(ring.full, slot, parity)
+    channel.operation.erase()
+
+
+def _release_after(reader: ir.Operation, block: list[ir.Operation], ring: _Ring) -> None:
+    later = block[block.index(reader) + 1 :]
+    if not _is_async_gemm(reader):
+        # A loop that carried its GEMMs is followed by their wait.
+        with after(later[0] if _is_gemm_wait(later[0]) else reader):
+            rock.lds_barrier(scope="wave")
+            ring.release()
+    elif (wait := _covering_wait(later)) is not None:
+        with after(wait):
+            ring.release()
+    else:  # It is carried: the next step's wait covers it, or for the last step the one after the loop.
+        loop = Op(parent_of(reader))
+        with after(_covering_wait(later + block)), when(Number(loop.body.arguments[0]) > 0):
+            ring.release()
+        outside = children(loop.operation.block)
+        with after(_covering_wait(outside[outside.index(loop.operation) + 1 :])), when(Number(loop.count) > 0):
+            ring.release()
+
+
+def _is_async_gemm(op: ir.Operation) -> bool:
+    return op.name == "rock.blockwise_gemm_accel" and Op(op).async_
+
+
+def _is_gemm_wait(op: ir.Operation) -> bool:
+    return op.name == "rock.async_wait" and Op(op).kind == "gemm"
+
+
+def _covering_wait(ops: list[ir.Operation]) -> ir.Operation | None:
+    """The first of `ops` after which a GEMM that started ahead of them has finished."""
+    started = 0
+    for op in ops:
+        started += _is_async_gemm(op)
+        if _is_gemm_wait(op) and Op(op).pending <= started:
+            return op
+    return None
+
+
+def _share_out_registers(consumer: ir.Operation, producer: ir.Operation, kernel: KernelFunction) -> None:
+    """The producer gives up what it does not need, where the consumers would otherwise be short."""
+    consumers, arch = kernel.threads // WARPGROUP, kernel.arch
+    at_launch = _round_down(arch.registers_per_block // kernel.occupancy // (kernel.threads + WARPGROUP))
+    kept = 40 if at_launch > 128 else 32 if consumers == 3 else 24
+    raised = min(_round_down((at_launch * (consumers + 1) - kept) // consumers), _MOST_REGISTERS)
+    if raised > at_launch:
+        with before(consumer):
+            rock.set_registers(count=raised, action="increase")
+        with before(parent_of(producer)):
+            rock.set_registers(count=kept)
+
+
+def _round_down(registers: int) -> int:
+    return registers // _REGISTER_STEP * _REGISTER_STEP

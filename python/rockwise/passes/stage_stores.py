@@ -1,0 +1,140 @@
+"""Stores accumulators through LDS and TMA."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from mlir import ir
+
+from rockwise.ir.control import thread_id, unrolled, wave_id, when
+from rockwise.ir.dialect import Op, rock
+from rockwise.ir.effects import accesses
+from rockwise.ir.facts import Agreement, agreement_on
+from rockwise.ir.indices import as_index
+from rockwise.ir.kernel_function import KernelFunction
+from rockwise.ir.number import Number
+from rockwise.ir.structure import ancestors, at_end, before, body_of, defining_op, is_inside, walk
+from rockwise.ir.types import GLOBAL, LDS, integer_type, space_of
+from rockwise.ir.views import RegisterTile, View, allocate, buffer_of, is_register_tile, transform
+from rockwise.layout import expr
+from rockwise.layout.builders import TopDownBuilder
+from rockwise.layout.distribution import Distribution
+from rockwise.layout.maps import locate
+from rockwise.layout.tiles import CHUNK_BYTES, SWIZZLE_WIDTHS, broadcast, row_major, selected, swizzled
+from rockwise.passes.assign_lds import free_lds_bytes
+from rockwise.passes.base import KernelPass
+from rockwise.passes.tma import ATOM_LINES, MAX_BOX, Window, find_window
+
+
+@dataclass(frozen=True)
+class StageStores(KernelPass):
+    """Turns stores whose threads hold short runs, as matrix cores leave them, into TMA stores from spare LDS.
+
+    Each wave works on its own: it writes a rectangle of its registers to a buffer, starts the copy, and goes on.
+    So no wave waits for another, and the copies overlap the next tile.
+    """
+
+    flag = "rock-stage-stores"
+
+    def run(self, kernel: KernelFunction) -> None:
+        if not kernel.arch.has_tma or kernel.threads % kernel.arch.wave_size:
+            return
+        stores = [Op(op) for op in walk(kernel.op, "rock.blockwise_store_tile")]
+        candidates = [(store, window) for store in stores if (window := _window_if_wanted(store, kernel))]
+        for position, (store, window) in enumerate(candidates):
+            budget = free_lds_bytes(kernel) // (len(candidates) - position)
+            if pieces := _plan_pieces(RegisterTile.of(store.source).distribution, window, budget, kernel):
+                around = list(ancestors(store.operation))
+                with before(store.operation):
+                    _store_in_pieces(store, window, pieces, kernel)
+                role = next(op for op in around if "rock.roles" in op.attributes or op == kernel.op)
+                with at_end(role), when(_elected()):
+                    rock.async_wait(kind="store")  # LDS must outlive the copies.
+                store.operation.erase()
+
+
+def _elected() -> Number:
+    return Number(rock.elect(result=integer_type(1)).result)
+
+
+def _window_if_wanted(store: Op, kernel: KernelFunction) -> Window | None:
+    if not is_register_tile(store.source) or space_of(store.dest.type) != GLOBAL or store.method != "set":
+        return None
+    dest, distribution = View.of(store.dest), RegisterTile.of(store.source).distribution
+    if dest.under(distribution.stack).vector_width(1) * dest.dtype.bytes >= CHUNK_BYTES:
+        return None
+    if not distribution.owners.table.valid.all() or (window := find_window(dest, kernel)) is None:
+        return None
+    # TMA stores land in any order, and late. So nothing else may touch the array, and no loop may store twice.
+    origin = [unknown.name for unknown in expr.variables(*window.origin)]
+    loops = [op for op in ancestors(store.operation) if op.name in ("scf.for", "affine.for", "rock.pipelined_loop")]
+    moves = all(any(_depends_on(value, body_of(loop).arguments[0], loop) for value in origin) for loop in loops)
+    is_alone = [x.op for x in accesses(kernel.op) if x.buffer == dest.buffer] == [store.operation]
+    return window if moves and is_alone and all(agreement_on(value) >= Agreement.BLOCK for value in origin) else None
+
+
+def _depends_on(value: ir.Value, counter: ir.Value, loop: ir.Operation) -> bool:
+    seen, pending = set(), [value]
+    while pending:
+        if (value := pending.pop()) not in seen and is_inside(value, loop):
+            seen.add(value)
+            pending += [] if (op := defining_op(value)) is None else op.operands
+    return counter in seen
+
+
+@dataclass(frozen=True)
+class _Pieces:
+    """A wave's registers, in `count` runs that each make a rectangle of `shape`, and take turns in `buffers`."""
+
+    count: int
+    shape: tuple[int, int]
+    buffers: int
+
+
+def _plan_pieces(distribution: Distribution, window: Window, budget: int, kernel: KernelFunction) -> _Pieces | None:
+    wave_size, element_bytes = kernel.arch.wave_size, window.view.dtype.bytes
+    for count in (x for x in range(1, distribution.registers + 1) if distribution.registers % x == 0):
+        length = distribution.registers // count
+        pieces = [c.reshape(-1, wave_size, count, length) for c in distribution.table.coordinates]
+        relative = [c - c[:, :1, :, :1] for c in pieces]
+        rows, columns = shape = tuple(int(c.max()) + 1 for c in relative)
+        is_rectangle = rows * columns == wave_size * length and all(
+            np.array_equal(inside, c % size) for inside, c, size in zip(relative, pieces, shape, strict=True)
+        )
+        lines = shape[1 - window.inner_axis]
+        is_box = shape[window.inner_axis] * element_bytes in SWIZZLE_WIDTHS and lines % ATOM_LINES == 0
+        room = budget // (kernel.threads * length * element_bytes)
+        if is_rectangle and is_box and lines <= MAX_BOX and room:
+            return _Pieces(count, (rows, columns), max(x for x in range(1, min(room, count) + 1) if count % x == 0))
+    return None
+
+
+def _store_in_pieces(store: Op, window: Window, pieces: _Pieces, kernel: KernelFunction) -> None:
+    tile, wave_size, element_bytes = RegisterTile.of(store.source), kernel.arch.wave_size, window.view.dtype.bytes
+    distribution, length = tile.distribution, tile.distribution.registers // pieces.count
+    width, lines = pieces.shape[window.inner_axis], pieces.shape[1 - window.inner_axis]
+    tensor_map = window.tensor_map(kernel, width, lines, width * element_bytes)
+    slots = [kernel.threads // wave_size, pieces.buffers, width * lines]
+    buffer = allocate(int(np.prod(slots)), buffer_of(store.source).type.element_type, LDS, synchronized=True)
+    by_piece = TopDownBuilder(thread=kernel.threads, piece=pieces.count, element=length)
+    into_rectangle = (
+        by_piece.unmerge("register", "piece", "element").build("thread", "register")
+        + distribution.stack
+        + broadcast(pieces.shape, distribution.shape)
+        + swizzled(pieces.shape, window.inner_axis, element_bytes, width * element_bytes)
+    )
+    with unrolled(pieces.count) as counter:
+        wave, piece = as_index(wave_id()), as_index(counter)
+        slot = selected(slots, [wave, piece % pieces.buffers]) + row_major(slots)
+        with when(_elected()):
+            rock.async_wait(kind="store", pending=pieces.buffers - 1)
+        rock.lds_barrier(scope="wave")
+        mine = transform(tile.registers, selected([pieces.count, length], [piece]) + row_major([pieces.count, length]))
+        rock.threadwise_write_all(mine, transform(buffer, into_rectangle + slot), [thread_id(), piece])
+        rock.async_fence()
+        rock.lds_barrier(scope="wave")
+        with when(_elected()):
+            corner = locate(distribution.stack, [wave * wave_size, piece * length]).coordinates
+            rock.tma_store(tensor_map, buffer, locate(slot, [0]).coordinates[0], window.coordinates(kernel, corner))
+            rock.async_commit(kind="store")

@@ -1,0 +1,152 @@
+"""Recognises the copies that TMA can make, and derives their tensor maps and boxes from the views."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from mlir import ir
+
+from rockwise.ir.description import host_formula
+from rockwise.ir.dialect import Op
+from rockwise.ir.facts import Agreement, agreement_on, convergence_at
+from rockwise.ir.indices import as_number
+from rockwise.ir.kernel_function import KernelFunction
+from rockwise.ir.number import Number
+from rockwise.ir.rules.instructions import MAX_TMA_RANK
+from rockwise.ir.structure import defining_op
+from rockwise.ir.views import View, alignment_of
+from rockwise.layout import expr
+from rockwise.layout.analysis import coordinates_of, enumerate_index
+from rockwise.layout.expr import Index
+from rockwise.layout.maps import Less, locate
+from rockwise.layout.tiles import CHUNK_BYTES, SWIZZLE_WIDTHS, swizzle_address
+from rockwise.layout.transforms import Embed, Unmerge, row_major_strides
+from rockwise.passes.tile_copies import pads_with_zero_bits
+
+MAX_BOX = 256
+MAX_SIZE = 2**30  # Coordinates are signed 32-bit numbers, and a box may hang over the end.
+LDS_ALIGNMENT = 128
+ATOM_LINES = 8  # A swizzle repeats after this many lines.
+
+
+@dataclass(frozen=True)
+class Window:
+    """A 2-D tile of a strided array. Dimensions are in TMA's order: the contiguous one, the tile's other, the rest."""
+
+    view: View
+    inner_axis: int  # The axis of the tile that is contiguous.
+    sizes: list[Index]
+    strides: list[Index]
+    origin: list[Index]
+
+    def tensor_map(self, kernel: KernelFunction, width: int, lines: int, swizzle_bytes: int) -> ir.Value:
+        """The kernel argument for boxes of this size."""
+        recipe = {
+            "array": kernel.meaning(ir.BlockArgument(self.view.buffer).arg_number)["array"],
+            "dtype": self.view.dtype.name,
+            "sizes": [host_formula(size) for size in self.sizes],
+            "strides": [host_formula(stride) for stride in self.strides[1:]],
+            "box": [width, lines] + [1] * (len(self.sizes) - 2),
+            "swizzle_bytes": swizzle_bytes,
+        }
+        return kernel.argument(ir.Type.parse("!llvm.ptr"), tensor_map=recipe)
+
+    def coordinates(self, kernel: KernelFunction, position: Sequence[Index]) -> list[Number]:
+        """Of the box that starts at this position in the tile."""
+        shifts = [position[self.inner_axis], position[1 - self.inner_axis]]
+        moved = [as_number(start + shift) for start, shift in itertools.zip_longest(self.origin, shifts, fillvalue=0)]
+        if kernel.index_bits == 32:
+            return moved
+        return [x.minimum(MAX_SIZE).maximum(-MAX_SIZE) for x in moved]  # What is out of range must stay so in 32 bits.
+
+
+def find_window(view: View, kernel: KernelFunction) -> Window | None:
+    *upper, bottom = view.stack
+    base, element_bytes = bottom.transforms[0], view.dtype.bytes
+    is_array = defining_op(view.buffer) is None and "array" in kernel.meaning(ir.BlockArgument(view.buffer).arg_number)
+    is_strided = len(bottom.transforms) == 1 and isinstance(base, Embed | Unmerge) and len(base.upper) <= MAX_TMA_RANK
+    if not (is_array and is_strided and len(view.shape) == 2 and alignment_of(view.buffer) % CHUNK_BYTES == 0):
+        return None
+    weights = base.parameters if isinstance(base, Embed) else row_major_strides(base.parameters)
+    strides = [weights[base.upper.index(dim.name)] for dim in bottom.upper]
+    sizes: list[Index] = [dim.size or 0 for dim in bottom.upper]
+    tile = coordinates_of(view.stack)
+    places = locate(tuple(upper), tile).coordinates
+    origin = [expr.bind(place, {unknown.name: 0 for unknown in expr.variables(*tile)}) for place in places]
+    moves = [place - start for place, start in zip(places, origin, strict=True)]
+    # The tile's axes must be two of the array's, and the array's own edges must be the only ones.
+    edges = [Less(-1, place) for place in places] + list(map(Less, places, sizes))
+    if 0 in tile or sum(move != 0 for move in moves) != 2 or not all(axis in moves for axis in tile):
+        return None
+    if not all(condition in edges for condition in view.locate(tile).conditions):
+        return None
+    dims = [moves.index(axis) for axis in tile]
+    inner_axis = next((axis for axis in (1, 0) if strides[dims[axis]] == 1), None)
+    if inner_axis is None:
+        return None
+    order = [dims[inner_axis], dims[1 - inner_axis], *(dim for dim in range(len(sizes)) if dim not in dims)]
+    sizes, strides, origin = ([values[dim] for dim in order] for values in (sizes, strides, origin))
+    sizes_fit = all(expr.bounds(size)[0] >= 1 and expr.bounds(size)[1] <= MAX_SIZE for size in sizes)
+    starts = [origin[0], *strides[1:]]
+    are_aligned = all(expr.divisor(x) * element_bytes % CHUNK_BYTES == 0 for x in starts)
+    are_known = all(host_formula(x) is not None for x in sizes + strides)
+    if sizes_fit and are_aligned and are_known and all(expr.bounds(stride)[0] >= 0 for stride in strides):
+        return Window(view, inner_axis, sizes, strides, origin)
+    return None
+
+
+@dataclass(frozen=True)
+class TileLoad:
+    """A tile as boxes of `lines` x `width`.
+
+    When all blocks of the cluster want the same tile, each of these `senders` multicasts its share to all.
+    """
+
+    window: Window
+    width: int
+    lines: int
+    swizzle_bytes: int
+    senders: int
+
+    def box_position(self, box: Index) -> list[Index]:
+        per_slab = self.window.view.shape[1 - self.window.inner_axis] // self.lines
+        position = [box % per_slab * self.lines, box // per_slab * self.width]
+        return position if self.window.inner_axis == 1 else position[::-1]
+
+    @property
+    def boxes(self) -> int:
+        rows, columns = self.window.view.shape
+        return rows * columns // (self.lines * self.width)
+
+
+def plan_tile_load(load: Op, kernel: KernelFunction) -> TileLoad | None:
+    window, dest = find_window(View.of(load.source), kernel), View.of(load.dest)
+    if window is None or not pads_with_zero_bits(load):
+        return None
+    tile = coordinates_of(dest.stack)
+    (offset,), conditions = dest.locate(tile)
+    offsets = enumerate_index(offset, tile if window.inner_axis == 1 else tile[::-1])
+    if conditions or offsets is None:
+        return None
+    addresses, element_bytes = offsets * dest.dtype.bytes, dest.dtype.bytes
+    _, lines, length = addresses.shape
+    is_common = min(agreement_on(load.source), convergence_at(load.operation)) == Agreement.CLUSTER
+    for swizzle_bytes in (*SWIZZLE_WIDTHS, 0):
+        width = swizzle_bytes // element_bytes or length
+        alignment = ATOM_LINES * swizzle_bytes or LDS_ALIGNMENT
+        if length % width or width > MAX_BOX or width * element_bytes % CHUNK_BYTES:
+            continue
+        starts = np.repeat(addresses[:, :1, ::width], width, axis=2)
+        plain = starts + (np.arange(lines)[:, None] * width + np.arange(length) % width) * element_bytes
+        if (starts % alignment).any() or alignment_of(dest.buffer) % alignment:
+            continue
+        if np.array_equal(swizzle_address(plain, swizzle_bytes or CHUNK_BYTES), addresses):
+            heights = [x for x in range(MAX_BOX, 0, -1) if lines % x == 0 and x * width * element_bytes % alignment == 0]
+            for senders in (kernel.cluster if is_common else 1, 1):
+                for height in heights:
+                    if (lines // height) * (length // width) % senders == 0:
+                        return TileLoad(window, width, height, swizzle_bytes, senders)
+    return None

@@ -1,0 +1,70 @@
+"""Chooses the matrix instruction, and how waves share a tile, from the arch and the types."""
+
+from __future__ import annotations
+
+from rockwise import dtypes
+from rockwise.dtypes import DType
+from rockwise.errors import ArgumentError, UnsupportedError
+from rockwise.layout.transforms import LayoutError
+from rockwise.targets.archs import Arch
+from rockwise.targets.matrix import MatrixInstruction, instructions
+from rockwise.targets.tiling import AccelTiling
+
+PRECISIONS = (None, "tf32", "fast")
+
+
+def sum_type(dtype: DType) -> DType:
+    return dtypes.f64 if dtype is dtypes.f64 else dtypes.f32 if dtype.is_float else dtypes.i32
+
+
+def usable_instructions(
+    arch: Arch, a: DType, b: DType, precision: str | None = None, *, scaled: bool = False
+) -> list[MatrixInstruction]:
+    """Empty if plain multiply-adds must serve. Raises if they cannot either."""
+    if precision not in PRECISIONS:
+        raise ArgumentError(f"unknown precision {precision!r}; it may be None, 'tf32' or 'fast'")
+    is_tf32 = precision == "tf32" and a is dtypes.f32
+    wanted = a, b, is_tf32, scaled
+    found = [x for x in instructions(arch).values() if (x.a_type, x.b_type, x.is_tf32, x.scale is not None) == wanted]
+    has_plain_form = a is b and a in (dtypes.f64, dtypes.f32, dtypes.f16, dtypes.bf16, dtypes.i8)
+    if not found and (is_tf32 or scaled or not has_plain_form):
+        asked = "tf32" if is_tf32 else " x ".join(dict.fromkeys((a.name, b.name)))
+        own = ["tf32" if x.is_tf32 else x.a_type.name for x in instructions(arch).values() if x.scale is None]
+        served = " ".join(dict.fromkeys(["f64", "f32", "f16", "bf16", "i8", *own]))
+        raise UnsupportedError(f"{arch} cannot multiply {'scaled ' * scaled}{asked} matrices; it can do {served}")
+    return found
+
+
+def choose_tiling(
+    candidates: list[MatrixInstruction], m: int, n: int, threads: int, waves: tuple[int, int] | None = None
+) -> AccelTiling:
+    """The largest instruction that fits, with the waves that then read the least LDS."""
+    tilings = []
+    for instruction in candidates:
+        count, rest = divmod(threads, instruction.threads)
+        grids = [(along_m, count // along_m) for along_m in range(count, 0, -1) if count % along_m == 0]
+        for grid in [] if rest else grids:
+            if waves in (None, grid) and m % (grid[0] * instruction.m) == n % (grid[1] * instruction.n) == 0:
+                tilings.append(AccelTiling(instruction, m, n, grid))
+    if not tilings:
+        smallest = min(candidates, key=lambda instruction: instruction.m * instruction.n)
+        among = f"{threads} threads" if waves is None else f"{waves[0]} x {waves[1]} waves of {threads} threads in all"
+        raise LayoutError(f"a tile of {m} x {n} does not split among {among} into instructions like {smallest.name}")
+
+    def merit(tiling: AccelTiling) -> tuple[int, ...]:
+        instruction = tiling.instruction
+        return instruction.m * instruction.n, instruction.k, -(m // tiling.waves[0] + n // tiling.waves[1])
+
+    return max(tilings, key=merit)
+
+
+def with_k_dividing(instruction: MatrixInstruction, arch: Arch, k: int) -> MatrixInstruction:
+    """The deepest instruction that divides k, among those that keep C in the same registers."""
+
+    def form(each: MatrixInstruction) -> tuple[object, ...]:
+        return each.c, each.a_type, each.b_type, each.is_tf32, each.scale
+
+    alike = [each for each in instructions(arch).values() if form(each) == form(instruction) and k % each.k == 0]
+    if not alike:
+        raise LayoutError(f"k = {k} is no multiple of {instruction.k}, which {instruction.name} takes at once")
+    return max(alike, key=lambda each: each.k)
