@@ -54,7 +54,7 @@ def reported(program: str, command: Callable[[], int]) -> int:
 def supervised(program: str, command: Callable[[], int]) -> int:
     """Runs a command in a child process, since MLIR and LLVM abort on some IR that their verifiers accept.
 
-    Call this before loading either of them, while the process has one thread.
+    Call this before loading either of them: their threads would not survive the fork.
     """
     child = os.fork()
     if child == 0:

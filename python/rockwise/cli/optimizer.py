@@ -32,7 +32,7 @@ class Optimizer:
         requests = list(options.requests)
         self._emits_asm = requests[-1:] == [("--lower-to", "asm")]
         if self._emits_asm:
-            requests.pop()
+            requests[-1] = "--lower-to", "llvm"
         self._steps_by_flag = [self._steps_of(flag, value) for flag, value in requests]
         self._stopwatch = _Stopwatch()
 
@@ -99,7 +99,7 @@ class Optimizer:
     def _assembly(self, module: ir.Module) -> str:
         from rockwise.compiler import assembly  # It loads LLVM, which most runs can do without.
 
-        return assembly(module, self._arch)
+        return assembly(module)
 
 
 def _parts(source: str) -> Iterator[tuple[int, str]]:

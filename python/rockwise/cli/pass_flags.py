@@ -51,7 +51,7 @@ def steps_of_flag(flag: str, context: ir.Context) -> list[Any]:
 
 
 def steps_of_pipeline(text: str, context: ir.Context) -> list[Any]:
-    """The steps for a pipeline such as `builtin.module(rock-lower-views,gpu.module(gpu.func(cse)))`."""
+    """The steps for a pipeline such as `builtin.module(rock-assign-lds,gpu.module(gpu.func(cse)))`."""
     elements = _split(text)
     if len(elements) == 1 and (whole := re.fullmatch(r"(?:builtin\.module|any)\s*\((.*)\)", elements[0], re.DOTALL)):
         text = whole[1]
@@ -60,7 +60,7 @@ def steps_of_pipeline(text: str, context: ir.Context) -> list[Any]:
 
 def name_of(step: Any) -> str:
     """What a step is called in dumps and timings."""
-    return step if isinstance(step, str) else next(name for name, kind in PASSES.items() if type(step) is kind)
+    return step if isinstance(step, str) else step.flag
 
 
 def describe_passes() -> str:

@@ -10,6 +10,7 @@ import numpy as np
 from rockwise.benchmark.accuracy import compare
 from rockwise.cli.failures import FAILURE, SUCCESS
 from rockwise.cli.problems import add_kind_parsers, size
+from rockwise.errors import UnsupportedError
 from rockwise.runtime.device import Device, find_gpu, open_device
 from rockwise.runtime.device_array import to_device
 from rockwise.simulation import DEFAULT_ARCH, simulate
@@ -37,8 +38,11 @@ def run(options: argparse.Namespace) -> int:
         output = kernel(*map(to_device, example.inputs), out=to_device(output)).numpy()
         where = f"on {gpu.name} ({place})"
     else:
-        with simulate(arch.name, work_limit=options.work_limit):
-            kernel(*example.inputs, out=output)
+        try:
+            with simulate(arch.name, work_limit=options.work_limit):
+                kernel(*example.inputs, out=output)
+        except UnsupportedError as error:  # Its advice is for Python callers.
+            raise UnsupportedError(str(error).replace("rw.simulate(work_limit=...)", "--work-limit")) from None
         where = f"in the simulator, since {f'{gpu.name} cannot run {arch}' if gpu else 'there is no GPU'}"
     comparison = compare(output.astype(np.float64), example.expected())
     print(f"{example.title}, for {arch}\nran {where}\n{'PASS' if comparison.passed else 'FAIL'}: {comparison}")

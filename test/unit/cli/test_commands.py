@@ -54,6 +54,11 @@ def test_run_says_where_it_ran(rockwise):
     assert status == 0 and "PASS" in output
 
 
+def test_run_refuses_too_much_work_and_names_its_flag(rockwise):
+    status, _, errors = rockwise("run gemm --arch gfx942 --work-limit 10")
+    assert status == 1 and errors.endswith("pass more to --work-limit\n")
+
+
 def test_run_fails_when_the_kernel_writes_nothing(rockwise, monkeypatch):
     monkeypatch.setattr(SimulatedPlan, "run", lambda *arguments: None)
     status, output, _ = rockwise("run gemm -m 3 -n 5 -k 7")
@@ -73,7 +78,7 @@ def test_run_fails_when_the_kernel_writes_nothing(rockwise, monkeypatch):
         ("run gemm -t tf32 --precision fast", "cannot have --precision fast"),
         ("gen gemm --config colour=red", "--config has no option 'colour'"),
         ("gen gemm --config stages=two", "takes an integer"),
-        ("gen gemm --config stages=99", "shared memory"),
+        ("gen gemm --config stages=99", "config does not fit f16 on sm_90a"),
         ("gen gemm -o no/such/folder/gemm.mlir", "cannot write no/such/folder/gemm.mlir"),
     ],
 )
