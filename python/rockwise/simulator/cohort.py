@@ -9,7 +9,8 @@ merge. No strand has to wait for another to rejoin it, so producers and consumer
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -58,11 +59,13 @@ class Strand:
                 self.lanes.common(trips)
         self._loops[op] = self.work, float(trips.max()), 0
 
-    def repeat_loop(self, op: Op) -> None:
+    def repeat_loop(self, op: Op, enclosing: Sequence[Op]) -> None:
+        """`enclosing` are the loops of which every trip runs this one."""
         began, trips, made = self._loops[op]
         self._loops[op] = began, trips, made + 1
         if made in (1, 16, 256):
-            self.cohort.foresee((self.work - began) / (made + 1) * (trips - made - 1))
+            runs = math.prod(self._loops[outer][1] - self._loops[outer][2] for outer in enclosing)
+            self.cohort.foresee((self.work - began) / (made + 1) * (trips * runs - made - 1))
 
     def tick(self) -> int:
         return self.cohort.timeline.tick(self.op)
@@ -137,11 +140,11 @@ class Cohort:
                 condition = registers[segment.condition]
                 if condition.size == 1:
                     following = following if condition.item() else segment.otherwise
-                elif (rest := strand.lanes.where(~condition)).count and strand.lanes.where(condition).count:
-                    self._enqueue(strand.split_off(rest), segment.otherwise)
-                    horizon = min(horizon, segment.otherwise.number)
-                elif rest.count:
+                elif not np.count_nonzero(taking := strand.lanes.mask & condition):
                     following = segment.otherwise
+                elif np.count_nonzero(rest := strand.lanes.mask ^ taking):
+                    self._enqueue(strand.split_off(self.geometry.lanes(rest)), segment.otherwise)
+                    horizon = min(horizon, segment.otherwise.number)
             if following is None:
                 return
             strand.segment = following

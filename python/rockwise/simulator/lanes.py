@@ -19,6 +19,10 @@ class Diverged(Exception):
         self.behaviour = behaviour
 
 
+def _differs(rows: Array) -> bool:
+    return len(rows) > 1 and (data := rows.tobytes()) != data[: len(data) // len(rows)] * len(rows)
+
+
 class Geometry:
     """Numbers the threads of a cluster, block after block. Each block is padded to whole waves."""
 
@@ -37,7 +41,7 @@ class Geometry:
 
     def lanes(self, mask: Array) -> Lanes:
         """The set with this mask, of shape (clusters or 1, threads). Equal sets are mostly one object."""
-        if len(mask) > 1 and not (mask == mask[0]).all():
+        if _differs(mask):
             return Lanes(self, mask)
         key = mask[0].tobytes()
         if (known := self._known.get(key)) is None:
@@ -106,9 +110,9 @@ class Lanes:
 
     def common(self, value: Array) -> Array:
         """The value without its cluster axis, for something that all clusters of a cohort must agree on."""
-        if len(value) > 1 and not (value == value[0]).all():
+        if _differs(value):
             seen = np.where(self.row, value, 0)
-            if not (seen == seen[0]).all():
+            if _differs(seen):
                 raise Diverged(seen)
         return value[0]
 

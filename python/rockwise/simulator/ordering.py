@@ -68,6 +68,11 @@ class Ordering:
                 np.maximum(clock, extra, out=clock)
         return clock
 
+    def known_to_all(self, lanes: Lanes) -> Array:
+        """A clock of what every one of these threads knows. It may leave some of that out."""
+        clock = self._waves[lanes.waves].min(axis=0)
+        return np.maximum(clock, self._lanes[lanes]) if lanes in self._lanes else clock
+
     def acquire(self, lanes: Lanes, clock: Array) -> None:
         if self.lockstep or lanes.has_whole_waves:
             self._waves[lanes.waves] = np.maximum(self._waves[lanes.waves], clock)
@@ -113,13 +118,16 @@ class Ordering:
     def precedes(self, agent: Any, time: Any, thread: Any, fenced: bool = False) -> Array:
         """Whether each access (agent, time) happens before what `thread` does now. The arguments broadcast."""
         column = agent + self._half * (agent < self._geometry.threads) if fenced else agent
-        known = self._waves.reshape(-1)[self._row_of[thread] + column] >= time
-        if known.all():
+        known = self._waves.take(self._row_of[thread] + column) >= time
+        if np.count_nonzero(known) == known.size:
             return known
         own_limit = self._fenced_at[thread] if fenced and not self.lockstep else UNFINISHED
-        known = known | (agent // self._peers == thread // self._peers) & (time <= own_limit)
+        known |= ((agent ^ thread) < self._peers) & (time <= own_limit)
         for some, extra in self._lanes.items():
-            known = known | some.row[thread] & (extra[column] >= time)
+            if known.all():
+                break
+            if np.count_nonzero(is_among := some.row[thread]):
+                known |= is_among & (extra[column] >= time)
         return known
 
     def global_part(self, clock: Array) -> Array:

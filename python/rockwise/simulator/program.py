@@ -6,6 +6,7 @@ Segments are numbered in source order, so that running the lowest one first brin
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -38,7 +39,7 @@ class Segment:
     condition: Value | None = None
     following: Segment | None = None  # None ends the thread.
     otherwise: Segment | None = None  # For threads whose condition is false.
-    fixed_work: float = 1
+    fixed_work: float = 5
     lane_work: float = 0
 
 
@@ -78,6 +79,7 @@ class _Compiler:
         self.segments = [Segment(0)]
         self._accumulators = accumulator_types(function)
         self._fresh: set[Value] = set()  # Vectors that an insertion has made in the current segment.
+        self._nest: list[Op] = []  # The branches and loops around the current op.
         self._block(function.blocks[0])
 
     def _begin(self, falls_through: bool = True) -> Segment:
@@ -113,7 +115,10 @@ class _Compiler:
 
     def _op(self, op: Op, dying: list[Value]) -> None:
         if control := {"scf.if": self._if, "scf.for": self._for, "scf.while": self._while}.get(op.name):
-            return control(op)
+            self._nest.append(op)
+            control(op)
+            self._nest.pop()
+            return
         if (definition := DEFINITIONS.get(op.name)) is None:
             raise op.unsupported("it does not know this op")
         if not definition.takes_in_flight(op):
@@ -165,6 +170,7 @@ class _Compiler:
         self._begin()
         self._block(op.blocks[0], carried)
         synchronises = any(segment.wait for segment in self.segments[header.number :])
+        enclosing = list(itertools.takewhile(lambda outer: outer.name == "scf.for", reversed(self._nest[:-1])))
 
         def enter(strand: Strand, registers: Registers) -> None:
             first, limit = as_compared(registers[lower]), as_compared(registers[upper])
@@ -174,7 +180,7 @@ class _Compiler:
         def repeat(strand: Strand, registers: Registers) -> None:
             registers[counter] = value = registers[counter] + registers[step]
             registers[goes_on] = as_compared(value) < as_compared(registers[upper])
-            strand.repeat_loop(op)
+            strand.repeat_loop(op, enclosing)
 
         entry.steps.append(enter)
         self._emit(repeat)

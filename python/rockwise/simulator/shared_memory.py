@@ -27,8 +27,8 @@ class Footprint:
     `addresses` has one row for each thread, or a single row that all of them touch. Each starts `unit` bytes.
     """
 
-    def __init__(self, threads: Array, addresses: Array, unit: int) -> None:
-        self.threads, self.unit = threads[:, None], unit
+    def __init__(self, lanes: Lanes, addresses: Array, unit: int) -> None:
+        self.lanes, self.threads, self.unit = lanes, lanes.threads[:, None], unit
         self.units = addresses // unit
         self.low, self.high = int(addresses.min()), int(addresses.max()) + unit
         self.conflicts = 0
@@ -150,7 +150,7 @@ class SharedMemory:
             sizes = width | alignment | CHUNK
             unit = sizes & -sizes
             addresses = starts[:, None] + np.arange(0, width, unit)
-            footprint = Footprint(lanes.threads, addresses, unit)
+            footprint = Footprint(lanes, addresses, unit)
             footprint.conflicts = count_conflicts(cohort.launch.arch, lanes.threads, addresses, unit, is_write)
             footprint.overlaps_itself = is_write and len(np.unique(addresses)) < addresses.size
             footprint.visits_peers = pointer.block is not None
@@ -180,20 +180,23 @@ class SharedMemory:
     def note_write(self, strand: Strand, footprint: Footprint, agents: Any, time: int, is_atomic: bool = False) -> None:
         cells = self._check_writers(strand, footprint, "writes", is_atomic=is_atomic)
         self._cohort.barriers.check_untouched(strand, footprint)
-        owner = None
-        for read, (readers, read_at) in self._reads.items():
-            if read.high <= footprint.low or footprint.high <= read.low:
-                continue
-            if len(footprint.threads) == 1 and self._ordering.precedes(readers, read_at, footprint.threads).all():
-                continue
-            if owner is None:
-                owner = np.full(len(self._writer), -1)
-                owner[cells] = footprint.threads
-            writers = owner[read.cells(self._grain)]
-            if (bad := (writers >= 0) & ~self._ordering.precedes(readers, read_at, writers)).any():
-                thread, cell, reader = _first(bad, writers, read.cells(self._grain), readers)
-                raise self._race(strand, thread, "writes", cell, reader, read_at, "read")
+        self._check_readers(strand, footprint, cells)
         self._writer[cells], self._written_at[cells] = agents, time
+
+    def _check_readers(self, strand: Strand, write: Footprint, cells: Array) -> None:
+        nearby = [(read, *by) for read, by in self._reads.items() if write.low < read.high and read.low < write.high]
+        if not nearby:
+            return
+        known = self._ordering.known_to_all(write.lanes)
+        if not (open_reads := [(read, by, time) for read, by, time in nearby if np.count_nonzero(known[by] < time)]):
+            return
+        owner = np.full(len(self._writer), -1, np.int16)
+        owner[cells] = write.threads
+        for read, readers, time in open_reads:
+            writers = owner.take(read.cells(self._grain))
+            if writers.max() >= 0 and (bad := (writers >= 0) & ~self._ordering.precedes(readers, time, writers)).any():
+                thread, cell, reader = _first(bad, writers, read.cells(self._grain), readers)
+                raise self._race(strand, thread, "writes", cell, reader, time, "read")
 
     def forget_ordered_reads(self) -> None:
         """Called when all threads of the cluster have met, after which their finished reads race with nothing."""

@@ -24,6 +24,7 @@ def uniform(number: Any, dtype: Any = np.int64) -> Array:
 
 
 ZERO = uniform(0)
+_UNSIGNED = {np.dtype(f"i{size}"): np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 
 class Pointer(NamedTuple):
@@ -62,7 +63,7 @@ def blend(condition: Array, chosen: Any, other: Any) -> Any:
 
 
 def unsigned(value: Array) -> Array:
-    return value.view(f"u{value.itemsize}") if value.dtype.kind == "i" else value
+    return value.view(_UNSIGNED.get(value.dtype, value.dtype))
 
 
 def poison(type: Type) -> Array:
@@ -92,4 +93,12 @@ def spread(value: Array, clusters: int, threads: int) -> Array:
 def join(parts: Any) -> Array:
     """One vector from the elements of several scalars or vectors."""
     clusters, threads = max(x.shape[0] for x in parts), max(x.shape[1] for x in parts)
-    return np.concatenate([spread(x, clusters, threads).reshape(clusters, threads, -1) for x in parts], axis=2)
+    flat = [x.reshape(*x.shape[:2], -1) for x in parts]
+    result, end = np.empty((clusters, threads, sum(x.shape[2] for x in flat)), flat[0].dtype), 0
+    for part in flat:
+        if (length := part.shape[2]) == 2:  # NumPy is slow to copy short rows.
+            result[..., end], result[..., end + 1] = part[..., 0], part[..., 1]
+        else:
+            result[..., end : end + length] = part
+        end += length
+    return result

@@ -327,3 +327,54 @@ def test_distributed_shared_memory():
     for tag, kind in (("written", "race"), ("read", "deadlock")):
         with faults(kind):
             run(without(body, tag), blocks=8, cluster=4, shared_bytes=128, x=x)
+
+
+SET_UP = f"""{PRELUDE} {at("flag", "%i0")} {at("done", "%i8")}
+    scf.if %leads {{
+      nvvm.mbarrier.init %flag, %i1 : !llvm.ptr<3>, i32
+      nvvm.mbarrier.init %done, %i32 : !llvm.ptr<3>, i32
+    }}
+    gpu.barrier
+"""
+
+
+def test_a_parity_wait_must_not_be_able_to_pass_a_phase_early():
+    body = f"""{SET_UP}
+        %follows = arith.cmpi uge, %t, %c32 : index
+        scf.if %leads {{ nvvm.mbarrier.arrive %flag : !llvm.ptr<3> }}
+        gpu.barrier // between the phases
+        scf.if %leads {{ nvvm.mbarrier.arrive %flag : !llvm.ptr<3> }}
+        scf.if %follows {{ {wait("flag", "%i1")} }}"""
+    run(body, threads=64, shared_bytes=16)
+    with faults("race", "would pass at once"):
+        run(without(body, "between the phases"), threads=64, shared_bytes=16)
+
+
+def test_one_lane_speaks_for_its_warp_only_after_they_meet():
+    body = f"""{SET_UP}
+        %writes = arith.cmpi ult, %t, %c32 : index    %lane = gpu.lane_id    %all = arith.constant -1 : i32
+        %data = memref.view %memory[%c16][] : memref<?xi8, #shared> to memref<32xi32, #shared>
+        scf.if %writes {{
+          memref.store %i7, %data[%lane] : memref<32xi32, #shared>
+          nvvm.bar.warp.sync %all : i32 // meet
+          scf.if %leads {{ nvvm.mbarrier.arrive %flag : !llvm.ptr<3> }}
+        }} else {{
+          {wait("flag", "%i0")}
+          %v = memref.load %data[%lane] : memref<32xi32, #shared>
+          memref.store %v, %out[%lane] : memref<?xi32>
+        }}"""
+    out = poisoned(32, "i32")
+    run(body, threads=64, shared_bytes=144, out=out)
+    assert (out == 7).all()
+    with faults("race", "thread 33 .* write by thread 1 "):
+        run(without(body, "meet"), threads=64, shared_bytes=144, out=out)
+
+
+def test_data_must_keep_off_mbarriers():
+    with faults("race", "writes over the mbarrier at byte 8"):
+        run(f"{SET_UP} llvm.store %i0, %done : i32, !llvm.ptr<3>", shared_bytes=16)
+
+
+def test_wgmma_needs_its_whole_warpgroup():
+    with faults("deadlock", "only 96 of its 128"):
+        run("%some = arith.cmpi uge, %t, %c32 : index  scf.if %some { nvvm.wgmma.fence.aligned }", threads=128)

@@ -114,7 +114,7 @@ def _box(strand: Strand, issuer: Lanes, tensor: TensorMap, pointer: Pointer, ran
         if rank is not None:
             start = rank * shared.block_stride + start % shared.block_stride
         chunks = swizzle(start + np.arange(0, tensor.bytes, CHUNK), tensor.swizzle_bytes)
-        return Footprint(issuer.threads, chunks[None], CHUNK)
+        return Footprint(issuer, chunks[None], CHUNK)
 
     place = [issuer.pick(x).item() for x in pointer[1:] if x is not None]
     return shared.remembered((issuer, tensor, rank, *place), build)

@@ -47,7 +47,7 @@ def _alignment(op: Op, moved: Type) -> int:
     return op.attribute("alignment", natural)
 
 
-@effect("memref.load", "vector.load", "llvm.load", lane_work=6)
+@effect("memref.load", "vector.load", "llvm.load", work=30, lane_work=8)
 def _load(op: Op) -> Any:
     find, type, alignment = indexing(op, op.operands[0].type), op.type, _alignment(op, op.type)
     width = type.bytes
@@ -58,7 +58,7 @@ def _load(op: Op) -> Any:
     return load
 
 
-@effect("memref.store", "vector.store", "llvm.store", writes=1, work=40, lane_work=10)
+@effect("memref.store", "vector.store", "llvm.store", writes=1, work=60, lane_work=12)
 def _store(op: Op) -> Any:
     find, alignment = indexing(op, op.operands[1].type), _alignment(op, op.operands[0].type)
 

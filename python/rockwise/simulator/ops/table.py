@@ -65,7 +65,7 @@ def effect(
 
 
 def pure(*names: str, takes_in_flight: bool = False, lane_work: float = 1) -> Callable[[Builder], Builder]:
-    return effect(*names, takes_in_flight=takes_in_flight, work=1, lane_work=lane_work, is_pure=True)
+    return effect(*names, takes_in_flight=takes_in_flight, work=1.5, lane_work=lane_work, is_pure=True)
 
 
 def functions(table: dict[str, Callable[..., Any]]) -> None:

@@ -119,7 +119,8 @@ class Wgmma:
                     f"{chunks.max() + CHUNK} of shared memory, but the block has {shared.block_bytes}"
                 )
                 raise strand.fault("out-of-bounds", thread, problem)
-            return Footprint(lanes.threads[::32], chunks + block * shared.block_stride, CHUNK)
+            one_of_each_warp = lanes.where(strand.cohort.geometry.lane_of == 0)
+            return Footprint(one_of_each_warp, chunks + block * shared.block_stride, CHUNK)
 
         footprint = shared.remembered((lanes, descriptor, rows, dtype.itemsize, is_k_major), build)
         shared.note_read(strand, footprint, cores.agent, now, by_proxy=True)
@@ -127,7 +128,7 @@ class Wgmma:
         return elements.reshape(len(elements), rows, -1) if is_k_major else elements.reshape(len(elements), -1, rows).mT
 
 
-@effect("nvvm.wgmma.mma_async", converges="warpgroup", takes_in_flight=True, work=150, lane_work=5)
+@effect("nvvm.wgmma.mma_async", converges="warpgroup", takes_in_flight=True, work=150, lane_work=8)
 def _mma_async(op: Op) -> Any:
     a_type, b_type = op.keyword("typeA"), op.keyword("typeB")
     if {a_type, b_type} - PTX_TYPES.keys():
