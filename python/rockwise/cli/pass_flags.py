@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from mlir import ir
@@ -17,6 +18,7 @@ from rockwise.cli.fields import parse_fields
 from rockwise.errors import ArgumentError
 from rockwise.passes.pipeline import PASSES
 
+_OURS: Mapping[str, Any] = PASSES  # Each is a dataclass, which their base class cannot declare.
 # The ops that lie between the top module and each op that a pass may be restricted to.
 _PATHS: dict[str, list[tuple[str, ...]]] = {
     "func.func": [("func.func",), ("gpu.module", "func.func")],
@@ -31,7 +33,7 @@ def steps_of_flag(flag: str, context: ir.Context) -> list[Any]:
     name, _, options = flag.partition("=")
     if not re.fullmatch(r"[\w-]+", name):
         raise ArgumentError(f"there is no pass or option --{name}")
-    if name in PASSES:
+    if name in _OURS:
         return [_our_pass(name, options)]
     element = f"{name}{{{options}}}" if options else name
     try:
@@ -65,7 +67,7 @@ def name_of(step: Any) -> str:
 
 def describe_passes() -> str:
     lines = []
-    for name, kind in PASSES.items():
+    for name, kind in _OURS.items():
         options = " ".join(f"{field.name.replace('_', '-')}=..." for field in dataclasses.fields(kind))
         lines += [f'  --{name}[="{options}"]' if options else f"  --{name}", f"      {_summary(kind)}"]
     return "\n".join(lines)
@@ -82,7 +84,7 @@ def _flatten(text: str, path: tuple[str, ...], context: ir.Context) -> list[Any]
             steps += _flatten(nest[2], (*path, nest[1]), context)
         elif not (single := re.fullmatch(r"([\w-]+)\s*(?:\{(.*)\})?", element, re.DOTALL)):
             raise ArgumentError(f"'{element}' in the pass pipeline is neither pass{{options}} nor op(passes)")
-        elif single[1] in PASSES:  # Ours find their own way to the kernels, wherever they are nested.
+        elif single[1] in _OURS:  # Ours find their own way to the kernels, wherever they are nested.
             steps.append(_our_pass(single[1], single[2] or ""))
         else:
             steps.append(_checked(_nested(element, path), single[1], context))
@@ -111,7 +113,7 @@ def _nested(element: str, path: tuple[str, ...]) -> str:
 
 
 def _our_pass(name: str, options: str) -> Any:
-    kind = PASSES[name]
+    kind = _OURS[name]
     fields = parse_fields(kind, options, f"--{name}")
     for field in dataclasses.fields(kind):
         if field.name not in fields and field.default is field.default_factory is dataclasses.MISSING:
@@ -129,7 +131,7 @@ def _checked(pipeline: str, name: str, context: ir.Context) -> str:
 
 def _refusal(name: str, error: Exception) -> ArgumentError:
     if "does not refer to a registered pass" in str(error):
-        similar = difflib.get_close_matches(name, [*PASSES, "canonicalize", "cse"], n=1)
+        similar = difflib.get_close_matches(name, [*_OURS, "canonicalize", "cse"], n=1)
         advice = f"did you mean --{similar[0]}?" if similar else "see --help"
         return ArgumentError(f"there is no pass or option --{name}; {advice}")
     reason = str(error).strip().partition("\n")[0].removeprefix("<Pass-Options-Parser>: ")

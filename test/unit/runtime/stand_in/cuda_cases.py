@@ -1,14 +1,17 @@
 import ast
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import rockwise as rw
+from rockwise.cli.main import main
 from rockwise.runtime.arrays import read_array
 from rockwise.runtime.description import Integer, Operand, TensorMap
 from rockwise.runtime.device import first_gpu, open_device
 from support.described import DOUBLE_LAUNCH, described_kernel, described_variant
+from support.stand_in_drivers import array_at
 
 X = np.arange(8, dtype=np.float32)
 
@@ -87,3 +90,28 @@ def test_tensor_maps_are_passed_by_value_and_follow_the_array(cuda, dtype, type_
 def test_a_tensor_map_that_the_driver_refuses_is_shown(cuda):
     with pytest.raises(rw.DeviceError, match=r"strides=\(7,\).*CUDA_ERROR_INVALID_VALUE: the driver's own words"):
         tensor_map_kernel(cuda, "f16", 128)(rw.to_device(np.zeros((5, 7), np.float16)))
+
+
+def test_the_run_command_passes_what_the_ptx_declares(cuda, capsys):
+    """The stand-in reads the arguments by the PTX's own list, and multiplies what the tensor maps describe."""
+
+    def multiply(*arguments):
+        maps = [ast.literal_eval(x.rstrip(b"\0").decode()) for x in arguments if isinstance(x, bytes)]
+        a, b, c = (
+            array_at(address, np.prod(sizes), np.float16).reshape(sizes[1], sizes[0]) for _, address, sizes, *_ in maps
+        )
+        c[...] = a.astype(np.float32) @ b.astype(np.float32)
+
+    class AsDeclared(dict):
+        def __missing__(self, entry):
+            declared = re.findall(r"\.param .*?\.(u32|u64|b8) ", cuda.images[-1].decode().partition(".entry")[2])
+            return [{"u32": "i", "u64": "q", "b8": "128s"}[kind] for kind in declared], multiply
+
+    cuda.kernels, cuda.refuses_cubins = AsDeclared(), True
+    assert main(["run", "gemm", "-m", "136", "-n", "264", "-k", "72"]) == 0
+    assert "for sm_90a\nran on Stand-in GPU (cuda:0)\nPASS" in capsys.readouterr().out
+
+
+def test_the_run_command_simulates_an_arch_that_the_gpu_lacks(cuda, capsys):
+    assert main(["run", "gemm", "-m", "8", "-n", "8", "-k", "8", "--arch", "gfx942"]) == 0
+    assert "ran in the simulator, since Stand-in GPU cannot run gfx942" in capsys.readouterr().out
