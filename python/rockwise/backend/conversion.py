@@ -12,13 +12,15 @@ from rockwise.backend.scalarization import scalarize
 from rockwise.ir.attributes import get_attribute, set_attributes
 from rockwise.ir.description import describe_plain_kernel, signature_of
 from rockwise.ir.kernel_function import KernelFunction
+from rockwise.ir.number import Number, constant
 from rockwise.ir.source import compile_error
 from rockwise.ir.structure import before, defining_op, fail, walk
-from rockwise.ir.types import integer_type
+from rockwise.ir.types import integer_type, vector_type
 from rockwise.layout.tiles import SWIZZLE_ALIGNMENT
 from rockwise.targets.archs import Arch
 
 _PLACEHOLDER_LENGTH = 2**31 - 1  # A bare pointer must stand for a static memref. No access reads the length.
+_GRID_WORD = 3  # Where grid_size_x, _y and _z start in HSA's dispatch packet.
 _TENSOR_MAP = "{llvm.align = 64 : i64, llvm.byval = !llvm.array<128 x i8>, nvvm.grid_constant}"
 # The features that upstream's ops need but do not check for. LLVM would abort the process.
 _NEEDS_TMA = ("wgmma", "mbarrier", "cp.async.bulk", "cluster", "mapa", "setmaxregister", "elect", "fence.", "prefetch")
@@ -36,6 +38,8 @@ def convert_to_llvm(module: ir.Operation) -> None:
         _check_features(kernel)
         _make_arguments_static(kernel)
         scalarize(kernel.op)
+        if arch.vendor == "amd":
+            _read_launch_shape(kernel)
     options = f"use-bare-ptr-memref-call-conv=1 index-bitwidth={bits}"
     if arch.vendor == "nvidia":
         conversion = f"convert-gpu-to-nvvm{{{options}}},convert-nvvm-to-llvm,convert-arith-to-llvm"
@@ -70,11 +74,28 @@ def _check_features(kernel: KernelFunction) -> None:
 
 def _has(arch: Arch, dialect: str, name: str) -> bool:
     if arch.vendor == "amd":
+        if name == "lds_barrier":  # Where the arch has none, it becomes inline assembly, which llvmlite cannot emit.
+            return not arch.barrier_waits_for_loads
         is_cdna = arch.wave_size == 64
         return dialect in ("amdgpu", "rocdl") and ("wmma" if is_cdna else "mfma") not in name
     if name == "stmatrix":
         return arch.has_matrix_store
     return dialect == "nvvm" and not name.startswith("tcgen05") and (arch.has_tma or not name.startswith(_NEEDS_TMA))
+
+
+def _read_launch_shape(kernel: KernelFunction) -> None:
+    """ROCDL would ask AMD's device library for it. The dispatch packet has the grid's size in threads."""
+    word = integer_type(32)
+    for op in walk(kernel.op, "gpu.block_dim", "gpu.grid_dim"):
+        axis = "xyz".index(str(op.attributes["dimension"])[-2])
+        with before(op):
+            size = constant(kernel.block[axis], word)
+            if op.name == "gpu.grid_dim":
+                packet = llvm.call_intrinsic(llvm.PointerType.get(4), "llvm.amdgcn.dispatch.ptr", [], [], [])
+                words = llvm.load(vector_type(_GRID_WORD + 3, word), packet, alignment=4, invariant=True)
+                size = Number(words).element(_GRID_WORD + axis).divide_unsigned(size)
+            op.results[0].replace_all_uses_with(size.cast(op.results[0].type, unsigned=True).value)
+        op.erase()
 
 
 def _make_arguments_static(kernel: KernelFunction) -> None:

@@ -20,7 +20,7 @@ def from_first_lane(word: Number) -> Number:
 
 def _barrier(op: Op) -> None:
     """A wave runs in lockstep, so it needs none of its own."""
-    if op.global_:
+    if op.global_ or (op.scope != "wave" and KernelFunction.current().arch.barrier_waits_for_loads):
         gpu.barrier()
     elif op.scope != "wave":
         amdgpu.lds_barrier()

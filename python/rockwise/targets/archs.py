@@ -24,6 +24,7 @@ class Arch:
     registers_per_block: int = 64 * KIB
     async_copy_bytes: tuple[int, ...] = ()  # Widths of cp.async.
     direct_to_lds_bytes: tuple[int, ...] = ()  # Widths of AMD's loads from global memory into LDS.
+    barrier_waits_for_loads: bool = False  # Then there is no barrier for LDS alone.
     has_transposing_read: bool = False  # ds_read_b64_tr_b16
     has_matrix_load: bool = False  # ldmatrix
     has_matrix_store: bool = False  # stmatrix
@@ -47,7 +48,7 @@ _SM_80 = Arch("sm_80", "nvidia", 32, 163 * KIB, async_copy_bytes=(4, 8, 16), has
 ARCHS = {
     arch.name: arch
     for arch in (
-        _GFX908,
+        replace(_GFX908, barrier_waits_for_loads=True),
         replace(_GFX908, name="gfx90a"),
         replace(_GFX908, name="gfx942", direct_to_lds_bytes=(4,)),
         replace(
