@@ -1,0 +1,109 @@
+"""Math ops, as arithmetic and hardware instructions."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mlir import ir
+
+from rockwise.backend.math import error_function, exponentials, floats, hardware, logarithms, powers, trigonometry
+from rockwise.ir.kernel_function import KernelFunction
+from rockwise.ir.number import Number, build
+from rockwise.ir.structure import before, fail, walk
+from rockwise.ir.types import element_type, vector_type
+from rockwise.passes.base import KernelPass, replace
+
+_ACCURATE: dict[str, Callable[..., Number]] = {
+    "math.exp": exponentials.exp,
+    "math.exp2": exponentials.exp2,
+    "math.expm1": exponentials.expm1,
+    "math.tanh": exponentials.tanh,
+    "math.log": logarithms.log,
+    "math.log2": logarithms.log2,
+    "math.log10": logarithms.log10,
+    "math.log1p": logarithms.log1p,
+    "math.sin": trigonometry.sin,
+    "math.cos": trigonometry.cos,
+    "math.tan": trigonometry.tan,
+    "math.erf": error_function.erf,
+    "math.erfc": error_function.erfc,
+    "math.sqrt": floats.sqrt,
+    "math.rsqrt": powers.rsqrt,
+    "math.powf": powers.power,
+    "math.fpowi": powers.float_to_integer_power,
+    "math.ipowi": powers.integer_power,
+    "math.absf": floats.absolute,
+    "math.absi": lambda x: x.maximum(-x),
+    "math.copysign": floats.copysign,
+    "math.floor": floats.floor,
+    "math.ceil": floats.ceil,
+    "math.trunc": floats.trunc,
+    "math.round": floats.round_half_away,
+    "math.roundeven": floats.round_to_even,
+    "math.fma": floats.fma,
+    "math.clampf": lambda x, low, high: x.minimum(high).maximum(low),
+    "math.isnan": lambda x: x != x,
+    "math.isinf": lambda x: floats.absolute(x) == math.inf,
+    "math.isfinite": floats.is_finite,
+    "math.ctpop": functools.partial(floats.intrinsic, "ctpop"),
+    "arith.remf": powers.remainder,
+    "arith.maxnumf": floats.larger_number,
+    "arith.minnumf": floats.smaller_number,
+}
+# What `fastmath<afn>` allows, up to f32.
+_APPROXIMATE: dict[str, Callable[..., Number]] = {
+    "math.exp2": hardware.exp2,
+    "math.exp": lambda x: hardware.exp2(x * exponentials.LOG2_E),
+    "math.log2": hardware.log2,
+    "math.log": lambda x: hardware.log2(x) * math.log(2),
+    "math.rsqrt": hardware.rsqrt,
+    "arith.divf": lambda x, y: x * hardware.reciprocal(y),
+}
+
+
+@dataclass(frozen=True)
+class ExpandMath(KernelPass):
+    """Expands the math dialect, and the arith ops that would call a vendor's library, into arithmetic and intrinsics.
+
+    Vectors stay whole. Floats narrower than f32 are computed in f32.
+    """
+
+    flag = "rock-expand-math"
+
+    def run(self, kernel: KernelFunction) -> None:
+        for op in walk(kernel.op):
+            if (expansion := _expansion_of(op)) is not None:
+                with before(op):
+                    result = expansion(*(_flat_and_wide(Number(operand)) for operand in op.operands))
+                    type_ = op.results[0].type
+                    replace(op, _reshaped(result.cast(element_type(type_)), type_))
+
+
+def _expansion_of(op: ir.Operation) -> Callable[..., Number] | None:
+    name = op.name
+    if name in _APPROXIMATE and _may_approximate(op):
+        return _APPROXIMATE[name]
+    if name not in _ACCURATE and name.startswith("math."):
+        known = " ".join(sorted(x.removeprefix("math.") for x in _ACCURATE if x.startswith("math.")))
+        fail(op, f"is not in the math library, which has {known}")
+    if name in _ACCURATE and any(getattr(element_type(x.type), "width", 64) > 64 for x in op.operands):
+        fail(op, "takes no type wider than 64 bits")
+    return _ACCURATE.get(name)
+
+
+def _may_approximate(op: ir.Operation) -> bool:
+    flags = str(op.attributes["fastmath"]) if "fastmath" in op.attributes else ""
+    return ("afn" in flags or "<fast>" in flags) and element_type(op.results[0].type).width <= 32
+
+
+def _flat_and_wide(x: Number) -> Number:
+    if x.is_vector:
+        x = _reshaped(x, vector_type(math.prod(x.type.shape), element_type(x.type)))
+    return x.cast(ir.F32Type.get()) if x.is_float and floats.width(x) < 32 else x
+
+
+def _reshaped(x: Number, type_: ir.Type) -> Number:
+    return x if x.type == type_ else build("vector.shape_cast", type_, x)
