@@ -27,6 +27,12 @@ irdl.dialect @rock {
     irdl.results(buffer: %buffer)
   }
 
+  // An endless global buffer of integers whose element i is i. It takes no memory: a load from it is arithmetic.
+  irdl.operation @iota_buffer attributes {rock.stage = "threadwise", rock.pure} {
+    %buffer = irdl.base "!builtin.memref"
+    irdl.results(buffer: %buffer)
+  }
+
   // A view of a buffer, or of another view, under a stack of maps.
   irdl.operation @transform attributes {rock.stage = "threadwise", rock.pure} {
     %source = irdl.base "!builtin.memref"
@@ -123,10 +129,12 @@ irdl.dialect @rock {
   // receives the same results. `max` and `min` propagate NaN; `maxnum` and `minnum` ignore it.
   // The method "region" reduces tuples of up to three tiles: `combine` takes the members of two tuples, and yields
   // those of one. It must be associative and commutative, with `identities` as its neutral tuple.
+  // With `across_cluster`, a line goes on through the tiles of all blocks in the cluster.
   irdl.operation @blockwise_broadcast_reduce attributes {
       rock.stage = "blockwise", rock.reads = ["source", "source1", "source2"],
       rock.writes = ["dest", "dest1", "dest2", "extra", "extra1", "extra2"],
-      rock.optional = {method = ["sum", "product", "max", "min", "maxnum", "minnum", "region"], identities = []}} {
+      rock.optional = {method = ["sum", "product", "max", "min", "maxnum", "minnum", "region"], identities = [],
+                       across_cluster = false}} {
     %source = irdl.base "!builtin.memref"
     %source1 = irdl.base "!builtin.memref"
     %source2 = irdl.base "!builtin.memref"
@@ -406,6 +414,15 @@ irdl.dialect @rock {
     %dest = irdl.base "!builtin.memref"
     %offset = irdl.is index
     irdl.operands(value: %value, dest: %dest, offset: %offset)
+  }
+
+  // Reads a vector from the LDS of the cluster's block `rank`, which must not have left.
+  irdl.operation @peer_load attributes {rock.stage = "loops", rock.reads = ["source"]} {
+    %source = irdl.base "!builtin.memref"
+    %index = irdl.is index
+    %value = irdl.base "!builtin.vector"
+    irdl.operands(source: %source, offset: %index, rank: %index)
+    irdl.results(value: %value)
   }
 
   // Starts one copy of `width` elements from global memory to LDS, or of zeros if `valid` does not hold.

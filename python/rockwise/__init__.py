@@ -12,6 +12,7 @@ from rockwise.errors import ArgumentError, CompileError, DeviceError, Error, Sim
 from rockwise.kernel import Kernel, load
 from rockwise.matmul import matmul
 from rockwise.runtime.device_array import to_device
+from rockwise.scaled_matmul import scaled_matmul
 from rockwise.simulation import simulate
 from rockwise.targets.archs import archs
 
@@ -30,12 +31,20 @@ __all__ = [
     "SimulationError",
     "UnsupportedError",
     "archs",
+    "kernel",
     "load",
     "matmul",
+    "scaled_matmul",
     "simulate",
     "to_device",
 ]
 __all__ += sorted(_LAZY)
+
+
+def kernel(function: _typing.Any = None, /, **options: _typing.Any) -> _typing.Any:
+    from rockwise.lang.decorator import kernel
+
+    return kernel(function, **options)
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -13,7 +13,7 @@ from rockwise.dtypes import DType
 from rockwise.errors import ArgumentError, UnsupportedError
 from rockwise.runtime import kernel_file, records
 from rockwise.runtime.arrays import read_array, read_arrays
-from rockwise.runtime.binding import bind, missing_outputs
+from rockwise.runtime.binding import bind, missing_outputs, scalar_word
 from rockwise.runtime.build import STAGES
 from rockwise.runtime.description import Operand, Resources
 from rockwise.runtime.kernel_file import SavedIR, SavedKernel, SavedVariant
@@ -37,10 +37,13 @@ class Kernel:
 
     def __init__(self, name: str, arch: Arch, signature: tuple[Operand, ...], variants: Sequence[Variant]) -> None:
         self._name, self._arch, self._signature, self._variants = name, arch, tuple(signature), tuple(variants)
+        self._arrays = tuple(x for x in signature if x.role != "scalar")
         self._inputs = [x.name for x in signature if x.role != "output"]
+        self._scalars = {self._inputs.index(x.name): x for x in signature if x.role == "scalar"}
         self._outputs = [x.name for x in signature if x.role == "output"]
         self._passed = self._inputs + self._outputs
-        self._signature_order = [self._passed.index(x.name) for x in signature]
+        self._array_names = [name for position, name in enumerate(self._passed) if position not in self._scalars]
+        self._signature_order = [self._array_names.index(x.name) for x in self._arrays]
         self._is_passed_in_order = self._signature_order == sorted(self._signature_order)
         self._plan = functools.lru_cache(maxsize=1024)(functools.partial(plan_call, self))
         self._output_types = functools.lru_cache(maxsize=1024)(self._find_output_types)
@@ -60,14 +63,19 @@ class Kernel:
                     f"{self._name} takes ({', '.join(self._inputs)}){outputs}; got {len(arrays)} arrays"
                 )
             return self._plan(()).run((), 0)
-        library, leader, stream, addresses, layouts = read_arrays(arrays, self._passed)
-        if len(arrays) == len(self._passed):
-            self._run(addresses, layouts, stream)
-            results = arrays[count:]
+        results, words = arrays[count:], tuple[int, ...]()
+        if self._scalars:
+            words = tuple(scalar_word(operand, arrays[position]) for position, operand in self._scalars.items())
+            arrays = tuple(array for position, array in enumerate(arrays) if position not in self._scalars)
+        if not arrays:
+            raise ArgumentError(f"{self._name} has no input array to say where it runs, so pass its outputs")
+        library, leader, stream, addresses, layouts = read_arrays(arrays, self._array_names)
+        if len(results) == len(self._outputs):
+            self._run(addresses, layouts, words, stream)
         else:
             made = [library.empty(leader, shape, dtype) for shape, dtype in self._output_types(layouts)]
             made_addresses, made_layouts = zip(*(read_array(array, stream) for array in made), strict=True)
-            self._run(addresses + made_addresses, layouts + made_layouts, stream)
+            self._run(addresses + made_addresses, layouts + made_layouts, words, stream)
             results = tuple(library.finish(leader, array) for array in made)
         return results[0] if len(results) == 1 else results or None
 
@@ -84,12 +92,14 @@ class Kernel:
         return tuple(passed[index] for index in self._signature_order)
 
     def _find_output_types(self, inputs: tuple[Layout, ...]) -> list[tuple[tuple[int, ...], DType]]:
-        return missing_outputs(self._signature, self._in_signature_order(inputs + (None,) * len(self._outputs)))
+        return missing_outputs(self._arrays, self._in_signature_order(inputs + (None,) * len(self._outputs)))
 
-    def _run(self, addresses: tuple[int, ...], layouts: tuple[Layout, ...], stream: int) -> None:
+    def _run(
+        self, addresses: tuple[int, ...], layouts: tuple[Layout, ...], words: tuple[int, ...], stream: int
+    ) -> None:
         if not self._is_passed_in_order:
             addresses, layouts = self._in_signature_order(addresses), self._in_signature_order(layouts)
-        self._plan(layouts).run(addresses, stream)
+        self._plan(layouts).run(addresses + words, stream)
 
     def ir(self, stage: str = "blockwise") -> str:
         """The IR as text, at "blockwise", "threadwise", "loops", "target" or "llvm"."""

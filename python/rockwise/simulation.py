@@ -6,11 +6,12 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from rockwise.errors import ArgumentError
 from rockwise.runtime.binding import Binding
-from rockwise.runtime.memory import as_numpy
+from rockwise.runtime.device import open_device
+from rockwise.runtime.memory import HOST, Place, as_numpy
 from rockwise.runtime.variant import Variant, choose_variant
 from rockwise.targets.archs import Arch, find_arch
 
@@ -47,6 +48,17 @@ _settings = ContextVar("rockwise.simulate", default=_OUTSIDE_ANY_BLOCK)
 
 def current_settings() -> Settings:
     return _settings.get()
+
+
+class Target(NamedTuple):
+    arch: Arch
+    multiprocessors: int
+
+
+def target_at(place: Place) -> Target:
+    """What to compile for, to run on arrays in this place."""
+    source = _settings.get() if place == HOST else open_device(place)
+    return Target(source.arch, source.multiprocessors)
 
 
 @contextlib.contextmanager
@@ -92,7 +104,7 @@ class SimulatedPlan:
         variant = choose_variant(self.variants, values)
         arrays = {
             operand.name: as_numpy(layout, address)
-            for operand, layout, address in zip(binding.signature, binding.layouts, addresses, strict=True)
+            for operand, layout, address in zip(binding.signature, binding.layouts, addresses, strict=False)
         }
         from rockwise import simulator  # It needs MLIR, which running on a GPU does not.
 

@@ -42,6 +42,8 @@ def from_attribute(attribute: ir.Attribute) -> Any:
     match attribute:
         case ir.UnitAttr():
             return True
+        case ir.IntegerAttr() if getattr(attribute.type, "width", 64) > 64:
+            return attribute  # Reading its value would abort the process.
         case ir.BoolAttr() | ir.IntegerAttr() | ir.FloatAttr() | ir.StringAttr():
             return attribute.value
         case ir.DenseI64ArrayAttr() | ir.DenseI32ArrayAttr():

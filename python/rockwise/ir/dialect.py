@@ -1,7 +1,7 @@
 """Views and builders for the rock ops, both made from the dialect's definition.
 
-    op = rock.blockwise_load_tile(source, dest, padding=-1.0)
-    op.source, op.padding, op.cache   # A value, -1.0 and the default
+op = rock.blockwise_load_tile(source, dest, padding=-1.0)
+op.source, op.padding, op.cache   # A value, -1.0 and the default
 """
 
 from __future__ import annotations
@@ -120,7 +120,9 @@ class Op:
 
 class _Builders:
     def __getattr__(self, name: str) -> Callable[..., Op]:
-        return functools.partial(_build, definitions()[f"rock.{name}"])
+        if (definition := definitions().get(f"rock.{name}")) is None:
+            raise AttributeError(f"the rock dialect has no op '{name}'")
+        return functools.partial(_build, definition)
 
 
 rock = _Builders()

@@ -14,6 +14,7 @@ from rockwise.targets.archs import Arch, find_arch
 MAX_TEXT_LENGTH = 64 << 20
 MAX_NESTING = 200  # MLIR's parser recurses, and overflows the stack some way beyond this.
 _BRACKETS = re.compile(r'"(?:[^"\\\n]|\\.)*"|//[^\n]*|->|[<>]=|[][(){}<>]')
+_ESCAPE = re.compile(rb"\\(?:([0-9A-Fa-f]{2})|.)")
 _UNNAMED = "-"  # What MLIR calls the file of text that it parses from a string.
 
 
@@ -46,7 +47,7 @@ def compile_error(error: ir.MLIRError, filename: str = _UNNAMED) -> CompileError
 def set_arch(module: ir.Module, arch: str | Arch) -> None:
     """Raises if the module records another."""
     wanted, recorded = find_arch(arch), get_attribute(module.operation, "rock.arch")
-    if recorded is not None and find_arch(recorded) is not wanted:
+    if recorded is not None and find_arch(recorded).name != wanted.name:
         raise ArgumentError(f"the IR is for {recorded}, so it cannot be compiled for {wanted}")
     with module.context:
         set_attributes(module.operation, {"rock.arch": wanted.name})
@@ -59,5 +60,14 @@ def _check_limits(text: str, filename: str) -> None:
     for token in _BRACKETS.finditer(text):
         depth = max(0, depth + (token[0] in "([{<") - (token[0] in ")]}>"))
         if depth > MAX_NESTING:
-            line = text.count("\n", 0, token.start()) + 1
-            raise CompileError(Diagnostic(f"brackets nest deeper than the limit of {MAX_NESTING}", filename, line, 1))
+            fault = f"brackets nest deeper than the limit of {MAX_NESTING}"
+        elif token[0].startswith('"') and not _is_utf8(token[0]):
+            fault = "the escapes in a string must spell UTF-8"  # The bindings can read no other string.
+        else:
+            continue
+        raise CompileError(Diagnostic(fault, filename, text.count("\n", 0, token.start()) + 1, 1))
+
+
+def _is_utf8(literal: str) -> bool:
+    raw = _ESCAPE.sub(lambda match: bytes.fromhex((match[1] or b"20").decode()), literal.encode(errors="replace"))
+    return raw.decode(errors="ignore").encode() == raw

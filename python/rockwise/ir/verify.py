@@ -107,3 +107,5 @@ def _verify_attributes(op: Op) -> None:
         elif name != SEGMENTS:
             known = ", ".join([*definition.required, *definition.defaults]) or "none"
             require(op, name in definition.required, f"has the unknown attribute '{name}'; its attributes are {known}")
+            is_odd = isinstance(item.attr, ir.IntegerAttr | ir.BoolAttr) and type(value) is not int
+            require(op, not is_odd, f"needs an integer of 2 to 64 bits for '{name}'")

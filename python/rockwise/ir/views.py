@@ -82,6 +82,10 @@ class View:
     def vector_width(self, axis: int) -> int:
         return analysis.vector_width(self.stack, axis, 8 * self.dtype.bytes, 8 * alignment_of(self.buffer))
 
+    def repeat_width(self, axis: int) -> int:
+        """How many neighbours along `axis` are all one element of the buffer, and valid or invalid together."""
+        return analysis.repeat_width(self.stack, axis)
+
     def fastest_axis(self) -> int:
         """The axis along which neighbours are closest in memory.
 
@@ -121,6 +125,10 @@ def is_register_tile(value: ir.Value) -> bool:
     return (op := defining_op(value)) is not None and op.name == "rock.distribute"
 
 
+def is_iota(buffer: ir.Value) -> bool:
+    return (op := defining_op(buffer)) is not None and op.name == "rock.iota_buffer"
+
+
 def buffer_of(value: ir.Value) -> ir.Value:
     """The buffer under any view or register tile."""
     while (op := defining_op(value)) is not None and op.name in VIEW_OPS:
@@ -132,7 +140,7 @@ def alignment_of(buffer: ir.Value) -> int:
     """In bytes. An LDS buffer is as aligned as its size allows, which is all that a swizzle can need."""
     if space_of(buffer.type) == LDS and defining_op(buffer) is not None:
         return max(math.gcd(bytes_of(buffer.type), SWIZZLE_ALIGNMENT), CHUNK_BYTES)
-    if space_of(buffer.type) == REGISTERS:
+    if space_of(buffer.type) == REGISTERS or is_iota(buffer):
         return CHUNK_BYTES
     meaning = {}
     if defining_op(buffer) is None and (function := owner_of(buffer)).name == "gpu.func":

@@ -28,6 +28,7 @@ class Assumptions:
     signature: tuple[Operand, ...]
     aligned: frozenset[str]
     index_bits: int
+    requirements: tuple[Formula, ...] = ()  # What the kernel asks for in any variant.
 
     @property
     def name(self) -> str:
@@ -36,7 +37,7 @@ class Assumptions:
         return f"{which if self.aligned else 'any strides'}, {self.index_bits}-bit"
 
     def guards(self) -> tuple[Formula, ...]:
-        guards = []
+        guards = list(self.requirements)
         for operand in self.signature:
             name, sizes = operand.name, [size for size in operand.shape if not size.isdigit()]
             if name in self.aligned:
@@ -48,7 +49,9 @@ class Assumptions:
                         guards += [f"{stride} == 1", f"{size} % {_per_chunk(operand)} == 0"]
                     elif size != "1":
                         guards.append(f"{stride} >= 0 and {stride} % {_per_chunk(operand)} == 0")
-            if self.index_bits == 32:
+            if self.index_bits == 32 and operand.role == "scalar":
+                guards += [f"max({name}, -{name}) <= {SMALL}"] * (operand.dtype == "i64")
+            elif self.index_bits == 32:
                 elements = " * ".join(f"max({size}, 1)" for size in operand.shape) or "1"
                 guards.append(f"max({name}.span, {elements}) <= {SMALL}")
         return tuple(dict.fromkeys(guards))

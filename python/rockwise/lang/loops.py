@@ -124,26 +124,33 @@ def pipelined(count: Any) -> Iterator[Number]:
 def when(condition: Number) -> Iterator[None]:
     """`with when(row < m):` runs its body only where a run-time condition holds."""
     if not (isinstance(condition, Number) and condition.type == integer_type(1)):
-        raise ArgumentError(f"when takes a run-time comparison of scalars, not {condition!r}; use `if` for a Python one")
+        raise ArgumentError(
+            f"when takes a run-time comparison of scalars, not {condition!r}; use `if` for a Python one"
+        )
     frame = kernel_frame()
     before = dict(frame.f_locals)
     with here(), control.when(condition), closing_loops():
         yield
     for name, value in before.items():
         if isinstance(value, int | float) and frame.f_locals.get(name) != value:
-            raise ArgumentError(f"'{name}' is a Python number, so it cannot change only where a run-time condition holds")
+            raise ArgumentError(
+                f"'{name}' is a Python number, so it cannot change only where a run-time condition holds"
+            )
 
 
 @located
 def grid(*counts: Any) -> Any:
-    """Launches a block for each point of a grid, and gives this block's coordinates. The last one runs fastest."""
-    kernel = KernelFunction.current()
-    if kernel.cluster > 1:
-        raise ArgumentError("a kernel with clusters gets its grid from `tiles`")
-    counts = tuple(map(as_size, counts))
-    _set_grid(math.prod(counts))
-    coordinates = _digits(control.block_id(), counts)
+    """Launches a block, or a cluster, for each point of a grid, and gives its coordinates. The last runs fastest."""
+    counts, cluster = tuple(map(as_size, counts)), KernelFunction.current().cluster
+    _set_grid(math.prod(counts) * cluster)
+    coordinates = _digits(control.block_id() // cluster, counts)
     return coordinates[0] if len(counts) == 1 else tuple(coordinates)
+
+
+@located
+def cluster_rank() -> Number:
+    """This block's number within its cluster."""
+    return control.block_id() % KernelFunction.current().cluster
 
 
 @located
@@ -157,7 +164,9 @@ def tiles(
     A `persistent` kernel launches only as many blocks as run at once; that is the default where there is TMA.
     """
     if len(tile) != 2 or len(shape) < 2 or not all(isinstance(size, int) and size > 0 for size in (*tile, group)):
-        raise ArgumentError(f"tiles takes a tile of two positive sizes and a shape of two or more, not {tile} and {shape}")
+        raise ArgumentError(
+            f"tiles takes a tile of two positive sizes and a shape of two or more, not {tile} and {shape}"
+        )
     kernel = KernelFunction.current()
     *batches, m, n = map(as_size, shape)
     cluster, (height, width) = kernel.cluster, tile

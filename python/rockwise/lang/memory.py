@@ -14,7 +14,7 @@ from rockwise.ir import control
 from rockwise.ir.dialect import rock
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, constant
-from rockwise.ir.types import LDS, scalar_type
+from rockwise.ir.types import GLOBAL, LDS, memref_type, scalar_type
 from rockwise.ir.views import allocate, transform
 from rockwise.lang.locations import located
 from rockwise.lang.register_tiles import Tile, default_distribution
@@ -47,7 +47,9 @@ def shared(shape: Sequence[int], dtype: Any, *, contiguous_axis: int = -1, layou
     shape, dtype = static_shape(shape, "a tile"), as_dtype(dtype)
     layout = layout or default_layout(shape, dtype, checked_axis(contiguous_axis, len(shape)))
     if upper_shape(layout) != shape or len(lower_shape(layout)) != 1:
-        raise ArgumentError(f"the layout goes from {upper_shape(layout)} to {lower_shape(layout)}, not from {shape} to an offset")
+        raise ArgumentError(
+            f"the layout goes from {upper_shape(layout)} to {lower_shape(layout)}, not from {shape} to an offset"
+        )
     return View(transform(allocate(lower_shape(layout)[0], scalar_type(dtype.storage), LDS), layout), dtype)
 
 
@@ -84,9 +86,19 @@ def load(
     if distribution.shape != view.shape:
         raise ArgumentError(f"cannot load a tile of shape {shape} in a layout of shape {distribution.shape}")
     tile = Tile._empty(distribution, dtypes.i8 if view.dtype is dtypes.bool_ else view.dtype)
-    constant(padding, tile._value.type.element_type)  # Raises if the dtype has no such value.
+    constant(padding, tile._buffer.type.element_type)  # Raises if the dtype has no such value.
     rock.blockwise_load_tile(view._value, tile._value, **_options(padding, stream))
     return tile if tile.dtype is view.dtype else tile.astype(view.dtype)
+
+
+@located
+def positions(dtype: Any = None) -> View:
+    """An endless 1-D array whose element i is i. It takes no memory.
+
+    Loading a tile from a view of it, with a padding of -1, tells where that view's elements lie and which are valid.
+    """
+    dtype = as_dtype(dtype or f"i{KernelFunction.current().index_bits}")
+    return View(rock.iota_buffer(result=memref_type([None], scalar_type(dtype), GLOBAL)).result, dtype).read_only()
 
 
 @located

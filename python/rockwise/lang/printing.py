@@ -15,7 +15,6 @@ from rockwise.ir.dialect import rock
 from rockwise.ir.indices import as_index, emit_all_hold
 from rockwise.ir.number import Number, constant
 from rockwise.ir.types import integer_type
-from rockwise.ir.views import buffer_of
 from rockwise.lang.locations import located
 from rockwise.lang.register_tiles import Tile
 from rockwise.layout.maps import locate
@@ -55,4 +54,4 @@ def _scalar(value: Any, dtype: dtypes.DType) -> Number:
 
 
 def _element(tile: Tile, register: Any) -> ir.Value:
-    return rock.in_bounds_load(buffer_of(tile._value), register, result=tile._value.type.element_type).result
+    return rock.in_bounds_load(tile._buffer, register, result=tile._buffer.type.element_type).result

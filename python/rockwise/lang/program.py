@@ -19,7 +19,7 @@ from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number
 from rockwise.ir.source import compile_error
 from rockwise.ir.structure import body_of
-from rockwise.ir.types import GLOBAL, index_type, memref_type, scalar_type
+from rockwise.ir.types import GLOBAL, index_type, integer_type, memref_type, scalar_type
 from rockwise.ir.views import transform
 from rockwise.lang.assumptions import Assumptions, fast_axis
 from rockwise.lang.locations import here, naming_the_line
@@ -41,7 +41,9 @@ class Program:
         self.arch, self.assumptions, self._workspaces = arch, assumptions, list[Workspace]()
         self.module = ir.Module.create()
         with ir.InsertionPoint(self.module.body):
-            self._kernels = ir.Operation.create("gpu.module", attributes={"sym_name": ir.StringAttr.get("kernels")}, regions=1)
+            self._kernels = ir.Operation.create(
+                "gpu.module", attributes={"sym_name": ir.StringAttr.get("kernels")}, regions=1
+            )
         self._kernels.regions[0].blocks.append()
         attributes = {
             "rock.version": FORMAT_VERSION,
@@ -90,6 +92,11 @@ class Program:
         view = strided_view(name, as_dtype(operand.dtype), sizes, strides, fast, is_aligned)
         return view.read_only() if operand.role == "input" else view
 
+    def scalar(self, name: str) -> Number:
+        """An integer is an index."""
+        dtype = next(as_dtype(operand.dtype) for operand in self.assumptions.signature if operand.name == name)
+        return host_scalar(name, dtype) if dtype.is_float else host_value(name)
+
     def workspace(self, name: str, size: Formula, *, zeroed: bool = False) -> None:
         """Declares `size` bytes of scratch memory, which `strided_view` can then view."""
         self._workspaces.append(Workspace(name, size, zeroed))
@@ -100,6 +107,11 @@ def host_value(formula: Formula, **facts: int) -> Number:
     """An index that the host computes. The facts are its `min`, `max` and `divisor`."""
     facts = {name: value for name, value in facts.items() if (name, value) != ("divisor", 1)}
     return Number(KernelFunction.current().argument(index_type(), value=formula, **facts))
+
+
+def host_scalar(name: str, dtype: DType) -> Number:
+    """A scalar operand of 32 or 64 bits."""
+    return Number(KernelFunction.current().argument(integer_type(dtype.bits), value=name)).bitcast(scalar_type(dtype))
 
 
 def strided_view(
@@ -126,7 +138,9 @@ def trace(name: str, arch: Arch, assumptions: Assumptions, body: Callable[[Progr
         return program.module.operation.get_asm(enable_debug_info=True)
 
 
-def variant(name: str, arch: Arch, assumptions: Assumptions, config: object, body: Callable[[Program], None]) -> Variant:
+def variant(
+    name: str, arch: Arch, assumptions: Assumptions, config: object, body: Callable[[Program], None]
+) -> Variant:
     return Variant(
         assumptions.name, assumptions.guards(), config, lambda: Compilation(trace(name, arch, assumptions, body))
     )

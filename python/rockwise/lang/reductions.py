@@ -1,4 +1,7 @@
-"""Reductions of register tiles. A result keeps the reduced axis, with length 1, so that it broadcasts."""
+"""Reductions of register tiles. A result keeps the reduced axis, with length 1, so that it broadcasts.
+
+With `across_cluster`, a line goes on through the tiles of all blocks in the cluster.
+"""
 
 from __future__ import annotations
 
@@ -20,22 +23,22 @@ from rockwise.lang.views import checked_axis
 _SUFFIXES = ("", "1", "2")
 
 
-def sum(tile: Tile, axis: int = -1) -> Tile:
+def sum(tile: Tile, axis: int = -1, *, across_cluster: bool = False) -> Tile:
     """Narrow floats are summed in f32 and narrow integers in i32, which is then the result's dtype."""
-    return _reduce_by("sum", tile, axis)
+    return _reduce_by("sum", tile, axis, across_cluster)
 
 
-def prod(tile: Tile, axis: int = -1) -> Tile:
+def prod(tile: Tile, axis: int = -1, *, across_cluster: bool = False) -> Tile:
     """It widens as `sum` does."""
-    return _reduce_by("product", tile, axis)
+    return _reduce_by("product", tile, axis, across_cluster)
 
 
-def max(tile: Tile, axis: int = -1, *, ignore_nan: bool = False) -> Tile:
-    return _reduce_by("maxnum" if ignore_nan else "max", tile, axis).astype(tile.dtype)
+def max(tile: Tile, axis: int = -1, *, ignore_nan: bool = False, across_cluster: bool = False) -> Tile:
+    return _reduce_by("maxnum" if ignore_nan else "max", tile, axis, across_cluster).astype(tile.dtype)
 
 
-def min(tile: Tile, axis: int = -1, *, ignore_nan: bool = False) -> Tile:
-    return _reduce_by("minnum" if ignore_nan else "min", tile, axis).astype(tile.dtype)
+def min(tile: Tile, axis: int = -1, *, ignore_nan: bool = False, across_cluster: bool = False) -> Tile:
+    return _reduce_by("minnum" if ignore_nan else "min", tile, axis, across_cluster).astype(tile.dtype)
 
 
 def _widened(dtype: DType) -> DType:
@@ -43,19 +46,26 @@ def _widened(dtype: DType) -> DType:
 
 
 @located
-def _reduce_by(method: str, tile: Tile, axis: int) -> Tile:
+def _reduce_by(method: str, tile: Tile, axis: int, across_cluster: bool) -> Tile:
     if not isinstance(tile, Tile):
         raise ArgumentError(f"a reduction takes a register tile, not {tile!r}; load it first")
     axis = checked_axis(axis, len(tile.shape))
     source = tile if tile.dtype is _widened(tile.dtype) else tile.astype(_widened(tile.dtype))
     result = Tile._empty(source._distribution.reduced(axis), source.dtype)
-    rock.blockwise_broadcast_reduce(source._value, result._value, axis=axis, method=method)
+    rock.blockwise_broadcast_reduce(
+        source._value, result._value, axis=axis, method=method, across_cluster=across_cluster
+    )
     return result
 
 
 @located
 def reduce(
-    tiles: Sequence[Tile], axis: int, combine: Callable[..., Sequence[Any]], identities: Sequence[float]
+    tiles: Sequence[Tile],
+    axis: int,
+    combine: Callable[..., Sequence[Any]],
+    identities: Sequence[float],
+    *,
+    across_cluster: bool = False,
 ) -> tuple[Tile, ...]:
     """Reduces up to three tiles of one shape together, as for an argmax or a variance.
 
@@ -72,11 +82,15 @@ def reduce(
         operands |= {f"source{suffix}": tile._in(distribution)._value, f"dest{suffix}": result._value}
     types = [register_type(tile.dtype) for tile in tiles]
     neutral = [constant(x, type_).value.owner.attributes["value"] for x, type_ in zip(identities, types, strict=True)]
-    op = rock.blockwise_broadcast_reduce(**operands, axis=axis, method="region", identities=neutral)
+    op = rock.blockwise_broadcast_reduce(
+        **operands, axis=axis, method="region", identities=neutral, across_cluster=across_cluster
+    )
     with ir.InsertionPoint(block := new_block(op.operation, 2 * types)):
         members = tuple(map(Number, block.arguments))
         merged = combine(members[: len(tiles)], members[len(tiles) :])
         if not isinstance(merged, Sequence) or [getattr(x, "type", None) for x in merged] != types:
-            raise ArgumentError(f"combine must return a tuple of {', '.join(x.dtype.name for x in tiles)}, not {merged!r}")
+            raise ArgumentError(
+                f"combine must return a tuple of {', '.join(x.dtype.name for x in tiles)}, not {merged!r}"
+            )
         ir.Operation.create("gpu.yield", operands=[member.value for member in merged])
     return results

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import numbers
 import operator
 from collections.abc import Callable, Sequence
@@ -17,12 +18,12 @@ from rockwise.errors import ArgumentError
 from rockwise.ir.dialect import rock
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, constant, select
-from rockwise.ir.types import dtype_of, index_type, scalar_type, vector_type
-from rockwise.ir.views import buffer_of, distribute, new_register_tile, read_registers, write_registers
+from rockwise.ir.types import REGISTERS, dtype_of, index_type, scalar_type, vector_type
+from rockwise.ir.views import allocate, buffer_of, distribute, read_registers, write_registers
 from rockwise.lang.locations import located
 from rockwise.lang.views import checked_axis, checked_permutation, static_shape
 from rockwise.layout.distribution import Distribution
-from rockwise.layout.tiles import along_lines
+from rockwise.layout.tiles import along_lines, reshaped
 
 
 def _arithmetic(function: Callable[[Any, Any], Number], **options: Any) -> tuple[Callable[..., Any], ...]:
@@ -50,22 +51,27 @@ class Tile:
 
     __array_ufunc__ = None
 
-    def __init__(self, value: ir.Value, distribution: Distribution, dtype: DType) -> None:
-        self._value, self._distribution = value, distribution
+    def __init__(self, buffer: ir.Value, distribution: Distribution, dtype: DType) -> None:
+        self._buffer, self._distribution = buffer_of(buffer), distribution
         self.dtype = dtype
+
+    @property
+    def _value(self) -> ir.Value:
+        """For a blockwise op. Elementwise ones need only the registers."""
+        return distribute(self._buffer, self._distribution)
 
     @staticmethod
     def _empty(distribution: Distribution, dtype: DType) -> Tile:
-        return Tile(new_register_tile(distribution, register_type(dtype)), distribution, dtype)
+        return Tile(allocate(distribution.registers, register_type(dtype), REGISTERS), distribution, dtype)
 
     @staticmethod
     def _holding(registers: Number, distribution: Distribution, dtype: DType) -> Tile:
         tile = Tile._empty(distribution, dtype)
-        write_registers(registers, buffer_of(tile._value))
+        write_registers(registers, tile._buffer)
         return tile
 
     def _registers(self) -> Number:
-        return read_registers(buffer_of(self._value))
+        return read_registers(self._buffer)
 
     def _in(self, distribution: Distribution) -> Tile:
         """This tile, or a copy of it, in that distribution."""
@@ -73,12 +79,14 @@ class Tile:
             return self
         rank = len(distribution.shape)
         source = self if len(self.shape) == rank else self._viewed(self._distribution.with_rank(rank))
+        if source.shape != distribution.shape and (held := source._distribution.registers_for(distribution)):
+            return Tile._holding(source._registers().pick(held), distribution, self.dtype)
         dest = Tile._empty(distribution, self.dtype)
         rock.convert_layout(source._value, dest._value)
         return dest
 
     def _viewed(self, distribution: Distribution) -> Tile:
-        return Tile(distribute(buffer_of(self._value), distribution), distribution, self.dtype)
+        return Tile(self._buffer, distribution, self.dtype)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -100,7 +108,7 @@ class Tile:
         """Overwrites this tile. The value is broadcast, and converted to this tile's dtype."""
         if isinstance(value, Tile) and _broadcast_shape([self, value]) != self.shape:
             raise ArgumentError(f"cannot assign a tile of shape {value.shape} to one of shape {self.shape}")
-        write_registers(_as_registers(value, self._distribution, self.dtype), buffer_of(self._value))
+        write_registers(_as_registers(value, self._distribution, self.dtype), self._buffer)
         return self
 
     @property
@@ -112,6 +120,13 @@ class Tile:
     @located
     def permute(self, *axes: int) -> Tile:
         return self._viewed(self._distribution.permuted(checked_permutation(axes, len(self.shape))))
+
+    @located
+    def reshape(self, *shape: int) -> Tile:
+        """The same registers, seen as another shape in row-major order."""
+        if math.prod(static_shape(shape, "a tile")) != math.prod(self.shape):
+            raise ArgumentError(f"cannot reshape a tile of shape {self.shape} to {shape}")
+        return self._viewed(Distribution(self._distribution.stack + reshaped(shape, self.shape)))
 
     __add__, __radd__, __iadd__ = _arithmetic(operator.add)
     __sub__, __rsub__, __isub__ = _arithmetic(operator.sub)
@@ -170,7 +185,11 @@ _UNSIGNED = (dtypes.u8, dtypes.bool_)
 
 def _scalar_dtype(value: Any) -> DType:
     if isinstance(value, Number):
-        return dtypes.i32 if value.type == index_type() and KernelFunction.current().index_bits == 32 else dtype_of(value.type)
+        return (
+            dtypes.i32
+            if value.type == index_type() and KernelFunction.current().index_bits == 32
+            else dtype_of(value.type)
+        )
     if isinstance(value, bool | np.bool_):
         return dtypes.bool_
     if not isinstance(value, numbers.Real):
@@ -184,7 +203,9 @@ def common_dtype(operands: Sequence[Any]) -> DType:
     def kind(dtype: DType) -> int:
         return 2 if dtype.is_float else int(dtype is not dtypes.bool_)
 
-    scalars = functools.reduce(dtypes.promote, (_scalar_dtype(x) for x in operands if not isinstance(x, Tile)), dtypes.bool_)
+    scalars = functools.reduce(
+        dtypes.promote, (_scalar_dtype(x) for x in operands if not isinstance(x, Tile)), dtypes.bool_
+    )
     tiles = functools.reduce(dtypes.promote, (x.dtype for x in operands if isinstance(x, Tile)), dtypes.bool_)
     return scalars if kind(scalars) > kind(tiles) else tiles
 
@@ -193,7 +214,9 @@ def _broadcast_shape(tiles: Sequence[Tile]) -> tuple[int, ...]:
     try:
         return np.broadcast_shapes(*(tile.shape for tile in tiles))
     except ValueError:
-        raise ArgumentError(f"tiles of the shapes {' and '.join(str(x.shape) for x in tiles)} do not broadcast") from None
+        raise ArgumentError(
+            f"tiles of the shapes {' and '.join(str(x.shape) for x in tiles)} do not broadcast"
+        ) from None
 
 
 def _common_distribution(operands: Sequence[Any]) -> Distribution:
@@ -247,7 +270,12 @@ def coordinates(tile: Tile, axis: int, dtype: Any = None) -> Tile:
 
 
 @located
-def where(condition: Tile | Number, if_true: Any, if_false: Any) -> Tile:
+def where(condition: Tile | Number, if_true: Any, if_false: Any) -> Any:
+    """Of tiles or of scalars."""
+    if isinstance(condition, Number) and not (isinstance(if_true, Tile) or isinstance(if_false, Tile)):
+        if not (isinstance(if_true, Number) or isinstance(if_false, Number)):
+            if_true = constant(if_true, register_type(common_dtype([if_true, if_false])))
+        return select(condition, if_true, if_false)
     distribution, dtype = _common_distribution([if_true, if_false, condition]), common_dtype([if_true, if_false])
     choices = (_as_registers(choice, distribution, dtype) for choice in (if_true, if_false))
     return Tile._holding(select(_as_registers(condition, distribution, dtypes.bool_), *choices), distribution, dtype)

@@ -86,7 +86,15 @@ def vector_width(stack: Stack, axis: int, element_bits: int, alignment_bits: int
     return width
 
 
-def _moves_as_vector(stack: Stack, axis: int, width: int) -> bool:
+def repeat_width(stack: Stack, axis: int, limit: int = 16) -> int:
+    """As `vector_width`, but for runs that are all one element of the buffer."""
+    width = math.gcd(limit, divisor(upper_shape(stack)[axis]))
+    while width > 1 and not _moves_as_vector(stack, axis, width, repeats=True):
+        width //= 2
+    return width
+
+
+def _moves_as_vector(stack: Stack, axis: int, width: int, repeats: bool = False) -> bool:
     coordinates, lane = coordinates_of(stack), variable("#lane", below=width)
     coordinates[axis] = variable("#vector", below=upper_shape(stack)[axis] // width) * width + lane
 
@@ -101,7 +109,7 @@ def _moves_as_vector(stack: Stack, axis: int, width: int) -> bool:
         return not mentions_lane(excess) or starts_aligned(excess) or starts_aligned(-excess - 1)
 
     (offset,), conditions = locate(stack, coordinates)
-    return starts_aligned(offset) and all(map(is_uniform, conditions))
+    return (not mentions_lane(offset) if repeats else starts_aligned(offset)) and all(map(is_uniform, conditions))
 
 
 def enumerate_stack(stack: Stack) -> tuple[np.ndarray, ...]:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -13,6 +13,14 @@ from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.maps import Stack, locate, lower_shape, upper_shape
 from rockwise.layout.tiles import named
 from rockwise.layout.transforms import AddDim, Broadcast, product
+
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _remembered(method: _Method) -> _Method:
+    """These answers take an enumeration, and a kernel asks the same ones again and again."""
+    return cast(_Method, functools.lru_cache(maxsize=512)(method))
 
 
 class Table(NamedTuple):
@@ -41,6 +49,13 @@ class Distribution:
     """
 
     stack: Stack
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self.stack)
 
     @property
     def threads(self) -> int:
@@ -90,14 +105,17 @@ class Distribution:
         coordinates = [c if size > 1 else 0 * c for c, size in zip(self.table.coordinates, shape, strict=True)]
         return np.where(self.table.valid, np.ravel_multi_index(coordinates, shape, mode="clip"), -1)
 
+    @_remembered
     def covers_tile_once(self) -> bool:
         owned = self.owners.elements()
         return bool((np.bincount(owned[owned >= 0], minlength=product(self.shape)) == 1).all())
 
+    @_remembered
     def matches(self, other: Distribution) -> bool:
         """Whether every register holds the same element in both, however the maps are written."""
         return self == other or (self.shape == other.shape and np.array_equal(self.elements(), other.elements()))
 
+    @_remembered
     def registers_for(self, wanted: Distribution) -> list[int] | None:
         """For each register of `wanted`, one of these that has its element in every thread; None if there is none."""
         held, needed = self.elements(), wanted.elements(self.shape)
@@ -144,6 +162,7 @@ class Distribution:
         sizes = named(self.shape)
         return Distribution(self.stack + TopDownBuilder(**sizes).broadcast(list(sizes)[axis], 1).build(*sizes))
 
+    @_remembered
     def reduced(self, axis: int) -> Distribution:
         """Like `collapsed`, but if possible with one register for each of a thread's lines."""
         whole = self.collapsed(axis)

@@ -50,16 +50,15 @@ class LowerThreadwise(KernelPass):
 
 
 @contextlib.contextmanager
-def _each_vector(op: Op, memory: View, registers: View) -> Iterator[tuple[ir.Type, Number, Number, Number]]:
-    """Gives the vector's type, its offset in memory, whether that is valid, and its offset in the registers."""
+def _each_vector(op: Op, memory: View, registers: View, width: int) -> Iterator[tuple[Number, Number, Number]]:
+    """Gives the vector's offset in memory, whether that is valid, and its offset in the registers."""
     length, leading = memory.shape[-1], len(op.indices)
-    width = min(memory.vector_width(leading), registers.vector_width(0))
     if registers.locate([expr.variable("element", below=length)]).conditions:
         raise UnsupportedError("a view of registers cannot have invalid coordinates")
     spare = registers.stack if not leading else _with_leading_axes(registers, leading)
     domains = [(memory.stack, [*op.indices, 0]), (spare, [0] * (leading + 1))]
     with transforming_for(domains, [1] * leading + [length], [1] * leading + [width]) as (offsets, valid):
-        yield vector_type(width, memory.buffer.type.element_type), offsets[0], valid[0], offsets[1]
+        yield offsets[0], valid[0], offsets[1]
 
 
 def _with_leading_axes(registers: View, count: int) -> Stack:
@@ -69,18 +68,22 @@ def _with_leading_axes(registers: View, count: int) -> Stack:
 
 def _lower_read(op: Op) -> None:
     source, dest = View.of(op.source), View.of(op.dest)
-    with _each_vector(op, source, dest) as (type_, offset, valid, register):
+    width, most = source.vector_width(len(op.indices)), dest.vector_width(0)
+    repeats = min(source.repeat_width(len(op.indices)), most) if width == 1 else 1  # A broadcast is read once.
+    type_ = vector_type(min(width, most), op.source.type.element_type)
+    with _each_vector(op, source, dest, length_of(type_) * repeats) as (offset, valid, register):
         if source.space == GLOBAL:
             options = op.options("padding", "cache")
             value = Number(rock.global_load(source.buffer, offset, valid, result=type_, **options).result)
         else:
             value = choose(valid, lambda: _load(source.buffer, offset, type_), constant(op.padding, type_))
-        rock.in_bounds_store(value, dest.buffer, register)
+        rock.in_bounds_store(value.pick([0] * repeats) if repeats > 1 else value, dest.buffer, register)
 
 
 def _lower_write(op: Op) -> None:
     source, dest = View.of(op.source), View.of(op.dest)
-    with _each_vector(op, dest, source) as (type_, offset, valid, register):
+    type_ = vector_type(min(dest.vector_width(len(op.indices)), source.vector_width(0)), op.dest.type.element_type)
+    with _each_vector(op, dest, source, length_of(type_)) as (offset, valid, register):
         value = _load(source.buffer, register, type_)
         if dest.space == GLOBAL:
             rock.global_store(value, dest.buffer, offset, valid, **op.options("method", "cache"))

@@ -14,10 +14,10 @@ from rockwise.ir.control import choose, loop, unrolled, when
 from rockwise.ir.dialect import Op
 from rockwise.ir.indices import as_index, emit, emit_all_hold
 from rockwise.ir.kernel_function import KernelFunction
-from rockwise.ir.number import Number, constant
+from rockwise.ir.number import Number, constant, constant_vector, select
 from rockwise.ir.structure import before, inline_block, is_inside, is_used
 from rockwise.ir.types import REGISTERS, bytes_of, element_type, length_of, space_of, vector_type
-from rockwise.ir.views import bind_symbols
+from rockwise.ir.views import bind_symbols, is_iota
 from rockwise.layout import expr
 from rockwise.layout.expr import Expr, Index
 from rockwise.layout.maps import Less, locate
@@ -45,6 +45,7 @@ class LowerToLoops(KernelPass):
                 "global_store": _lower_global_store,
             },
         )
+        lower_ops(kernel, {"iota_buffer": lambda op: None})
 
 
 def _lower_transforming_for(op: Op) -> None:
@@ -114,6 +115,12 @@ def _store(op: Op) -> None:
 
 
 def _lower_global_load(op: Op) -> Number:
+    if is_iota(op.source):
+        element, type_ = op.source.type.element_type, op.result.type
+        positions = Number(op.offset).cast(element)
+        if isinstance(type_, ir.VectorType):
+            positions += constant_vector(range(length_of(type_)), element)
+        return select(Number(op.valid), positions, op.padding)
     return choose(Number(op.valid), lambda: _load(op), constant(op.padding, op.result.type))
 
 

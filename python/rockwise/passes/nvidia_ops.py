@@ -90,7 +90,9 @@ def _mbarrier_arrive(op: Op) -> None:
     if op.bytes:
         nvvm.MBarrierArriveExpectTxOp(None, barrier, _word(op.bytes))
     else:
-        nvvm.MBarrierArriveOp(None, barrier if op.rank is None else nvvm.mapa(_in_cluster_space(), barrier, _word(op.rank)))
+        nvvm.MBarrierArriveOp(
+            None, barrier if op.rank is None else nvvm.mapa(_in_cluster_space(), barrier, _word(op.rank))
+        )
 
 
 def _mbarrier_wait(op: Op) -> None:
@@ -124,6 +126,11 @@ def _matrix_load(op: Op) -> Number:
 def _matrix_store(op: Op) -> None:
     words = Number(op.value).bitcast(integer_type(32)).elements()
     nvvm.stmatrix(_address(op.dest, op.offset), [word.value for word in words], *_matrix_form(op))
+
+
+def _peer_load(op: Op) -> Number:
+    address = nvvm.mapa(_in_cluster_space(), _address(op.source, op.offset), _word(op.rank))
+    return Number(llvm.load(op.result.type, address, alignment=math.gcd(bytes_of(op.result.type), CHUNK_BYTES)))
 
 
 def _async_copy(op: Op) -> None:
@@ -170,6 +177,7 @@ LOWERINGS: dict[str, Lowering] = {
     "matrix_descriptor": _descriptor,
     "matrix_load": _matrix_load,
     "matrix_store": _matrix_store,
+    "peer_load": _peer_load,
     "async_copy": _async_copy,
     "tma_load": _tma_load,
     "tma_store": _tma_store,

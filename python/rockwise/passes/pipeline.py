@@ -15,6 +15,8 @@ from rockwise.ir.source import compile_error
 from rockwise.passes.assign_lds import AssignLds
 from rockwise.passes.base import Pass
 from rockwise.passes.blockwise_to_threadwise import BlockwiseToThreadwise
+from rockwise.passes.expand_math import ExpandMath
+from rockwise.passes.expand_narrow_floats import ExpandNarrowFloats
 from rockwise.passes.insert_barriers import InsertBarriers
 from rockwise.passes.lower_threadwise import LowerThreadwise
 from rockwise.passes.lower_tile_copies import LowerTileCopies
@@ -22,6 +24,7 @@ from rockwise.passes.lower_to_llvm import LowerToLlvm
 from rockwise.passes.lower_to_loops import LowerToLoops
 from rockwise.passes.lower_to_target import LowerToTarget
 from rockwise.passes.pipeline_loops import PipelineLoops
+from rockwise.passes.prepare_divisions import PrepareDivisions
 from rockwise.passes.promote_registers import PromoteRegisters
 from rockwise.passes.remove_dead_ops import RemoveDeadOps
 from rockwise.passes.sink_gemm_waits import SinkGemmWaits
@@ -50,8 +53,17 @@ _ROAD: dict[str, list[Step]] = {
         _SIMPLIFY,
         RemoveDeadOps(),
     ],
-    "loops": [UseMatrixCopies(), LowerThreadwise(), LowerToLoops(), _SIMPLIFY],
-    "target": [_UNROLL, _SIMPLIFY, PromoteRegisters(), _SIMPLIFY, LowerToTarget(), _SIMPLIFY],
+    "loops": [UseMatrixCopies(), LowerThreadwise(), LowerToLoops(), _SIMPLIFY, PrepareDivisions(), _SIMPLIFY],
+    "target": [
+        _UNROLL,
+        _SIMPLIFY,
+        PromoteRegisters(),
+        _SIMPLIFY,
+        ExpandMath(),
+        ExpandNarrowFloats(),
+        LowerToTarget(),
+        _SIMPLIFY,
+    ],
     "llvm": [LowerToLlvm()],
 }
 

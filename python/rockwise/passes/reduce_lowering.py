@@ -13,7 +13,7 @@ from rockwise.ir.dialect import Op, rock
 from rockwise.ir.indices import as_index, emit, emit_all_hold
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, concatenate, constant, from_elements, select
-from rockwise.ir.structure import children
+from rockwise.ir.structure import at_end, children, insertion_op
 from rockwise.ir.tilings import reduction_members
 from rockwise.ir.types import LDS, REGISTERS, element_type, integer_type, vector_type
 from rockwise.ir.views import RegisterTile, allocate, buffer_of, read_registers, transform, write_registers
@@ -24,6 +24,7 @@ from rockwise.layout.maps import locate
 from rockwise.layout.tiles import row_major, selected
 from rockwise.layout.transforms import row_major_strides
 from rockwise.passes.layout_conversion import convert, shuffle
+from rockwise.passes.tile_copies import write_tile
 
 _Tuple: TypeAlias = list[Number]  # A vector for each member, all of one length.
 _Combine: TypeAlias = Callable[[_Tuple, _Tuple], _Tuple]
@@ -54,6 +55,8 @@ def lower_reduce(op: Op) -> None:
         gathered = [_exchange(partial, identity, plan) for partial, identity in zip(partials, identities, strict=True)]
         lines = range(0, len(plan.groups) * plan.parts, plan.parts)
         partials = _fold(gathered, [list(range(start, start + plan.parts)) for start in lines], combine)
+    if op.across_cluster and KernelFunction.current().cluster > 1:
+        partials = _across_cluster(partials, plan, combine)
 
     group_of = {register: number for number, group in enumerate(plan.groups) for register in group}
     for member, totals in zip(members, partials, strict=True):
@@ -70,7 +73,9 @@ def _fold(values: _Tuple, groups: list[list[int]], combine: _Combine) -> _Tuple:
         half, odd = divmod(count, 2)
         merged = combine(*([value.slice(start * width, half * width) for value in values] for start in (0, half)))
         if odd:
-            merged = [concatenate([x, rest.slice(2 * half * width, width)]) for x, rest in zip(merged, values, strict=True)]
+            merged = [
+                concatenate([x, rest.slice(2 * half * width, width)]) for x, rest in zip(merged, values, strict=True)
+            ]
         values, count = merged, half + odd
     return values
 
@@ -99,14 +104,42 @@ def _exchange(partials: Number, identity: Number, plan: ReductionPlan) -> Number
     by_line = transform(workspace, row_major([lines, plan.parts]))
     gathered = allocate(groups * plan.parts, element, REGISTERS)
     with unrolled(groups) as group:
-        coordinates, conditions = locate(plan.leaders.stack, [as_index(thread_id()), as_index(group)])
-        others = [coordinate for axis, coordinate in enumerate(coordinates) if axis != plan.axis]
-        line = emit(weighted_sum(row_major_strides(shape[:-1]), others))
-        if conditions:  # A thread that holds nothing reads line 0, which spares a branch.
-            line = select(emit_all_hold(conditions), line, 0)
         into = transform(gathered, selected([groups, plan.parts], [as_index(group)]) + row_major([groups, plan.parts]))
-        rock.threadwise_read_into(by_line, into, [line])
+        rock.threadwise_read_into(by_line, into, [_line_of(group, plan)])
     return read_registers(gathered)
+
+
+def _line_of(group: Number | int, plan: ReductionPlan) -> Number:
+    """A thread that holds nothing gets line 0, which spares a branch."""
+    coordinates, conditions = locate(plan.leaders.stack, [as_index(thread_id()), as_index(group)])
+    others = [coordinate for axis, coordinate in enumerate(coordinates) if axis != plan.axis]
+    line = emit(weighted_sum(row_major_strides(plan.workspace_shape[:-1]), others))
+    return select(emit_all_hold(conditions), line, 0) if conditions else line
+
+
+def _across_cluster(totals: _Tuple, plan: ReductionPlan, combine: _Combine) -> _Tuple:
+    """Each block publishes its totals in its own LDS, and then combines all blocks' in the order of their ranks."""
+    kernel, lines = KernelFunction.current(), plan.leaders.collapsed(plan.axis)
+    ranks, groups, published = range(kernel.cluster), range(len(plan.groups)), []
+    for total in totals:
+        element = element_type(total.type)
+        published.append(allocate(math.prod(lines.shape), element, LDS, synchronized=True))
+        write_registers(total, mine := allocate(total.length, element, REGISTERS))
+        write_tile(RegisterTile(mine, lines), transform(published[-1], row_major(lines.shape)))
+    rock.lds_barrier(scope="cluster")
+
+    def fetch(buffer: ir.Value, group: int, rank: int) -> Number:
+        type_ = vector_type(1, buffer.type.element_type)
+        return Number(rock.peer_load(buffer, _line_of(group, plan), rank, result=type_).result)
+
+    gathered = [concatenate([fetch(x, group, rank) for group in groups for rank in ranks]) for x in published]
+    # A block may neither publish again nor leave while its peers are still reading.
+    if insertion_op() != kernel.op:
+        rock.lds_barrier(scope="cluster")
+    elif children(kernel.body)[-2].name != "rock.lds_barrier" or Op(children(kernel.body)[-2]).scope != "cluster":
+        with at_end(kernel.op):
+            rock.lds_barrier(scope="cluster")
+    return _fold(gathered, [[group * len(ranks) + rank for rank in ranks] for group in groups], combine)
 
 
 def _validity(distribution: Distribution) -> Number:

@@ -66,6 +66,8 @@ def _window_if_wanted(store: Op, kernel: KernelFunction) -> Window | None:
         return None
     if not distribution.owners.table.valid.all() or (window := find_window(dest, kernel)) is None:
         return None
+    if any(expr.bounds(start)[0] < 0 for start in window.origin):  # Only a load may start outside the array.
+        return None
     # TMA stores land in any order, and late. So nothing else may touch the array, and no loop may store twice.
     origin = [unknown.name for unknown in expr.variables(*window.origin)]
     loops = [op for op in ancestors(store.operation) if op.name in ("scf.for", "affine.for", "rock.pipelined_loop")]

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from rockwise.dtypes import DType, as_dtype
 from rockwise.errors import ArgumentError
@@ -21,6 +24,7 @@ class Binding:
     layouts: tuple[Layout, ...]  # Each has its operand's full shape: omitted batch axes are back, with stride 0.
     values: Mapping[str, int]  # Sizes, strides and spans.
     labels: tuple[str, ...]  # What the caller calls each array.
+    scalars: tuple[str, ...] = ()  # A call's "addresses" are those of the arrays, and then a word for each of these.
 
     @property
     def place(self) -> Place:
@@ -34,16 +38,18 @@ class Binding:
     def values_at(self, addresses: Sequence[int], multiprocessors: int) -> dict[str, int]:
         """The value of every name that a formula may use, but for those of workspaces."""
         values = {**self.values, "multiprocessors": multiprocessors}
-        for operand, address in zip(self.signature, addresses, strict=True):
-            values[f"{operand.name}.address"] = address
-        return values
+        names = [f"{operand.name}.address" for operand in self.signature]
+        return values | dict(zip([*names, *self.scalars], addresses, strict=True))
 
     def check_addresses(self, addresses: Sequence[int]) -> None:
-        check_addresses(self.labels, [operand.role for operand in self.signature], self.layouts, addresses)
+        roles = [operand.role for operand in self.signature]
+        check_addresses(self.labels, roles, self.layouts, addresses[: len(roles)])
 
 
 def bind(signature: tuple[Operand, ...], layouts: Sequence[Layout], labels: Sequence[str] | None = None) -> Binding:
     """Binds one array to each operand, or raises `ArgumentError`."""
+    scalars = tuple(operand.name for operand in signature if operand.role == "scalar")
+    signature = tuple(operand for operand in signature if operand.role != "scalar")
     labels = tuple(labels or (operand.name for operand in signature))
     check_same_place(labels, layouts)
     pairs = list(zip(signature, layouts, strict=True))
@@ -58,7 +64,20 @@ def bind(signature: tuple[Operand, ...], layouts: Sequence[Layout], labels: Sequ
         values.update({f"{operand.name}.stride{axis}": stride for axis, stride in enumerate(full.strides)})
         low, high = full.byte_range
         values[f"{operand.name}.span"] = max((high - low) // full.dtype.bytes, 1)
-    return Binding(signature, tuple(full_layouts), values, labels)
+    return Binding(signature, tuple(full_layouts), values, labels, scalars)
+
+
+def scalar_word(operand: Operand, value: object) -> int:
+    """How a scalar travels: an integer as it is, and a float as the signed integer with its bits."""
+    dtype = as_dtype(operand.dtype)
+    if not isinstance(value, numbers.Real if dtype.is_float else numbers.Integral):
+        raise ArgumentError(
+            f"{operand.name} must be a Python {'number' if dtype.is_float else 'integer'}, not {value!r}"
+        )
+    if not dtype.is_float:
+        return int(value)  # type: ignore[call-overload]
+    with np.errstate(over="ignore"):
+        return int(np.array(value, dtype.numpy).view(f"i{dtype.bytes}"))
 
 
 def missing_outputs(

@@ -18,12 +18,15 @@ Formula: TypeAlias = str
 
 @dataclass(frozen=True)
 class Operand:
-    """An array that the caller passes, or that the call allocates if it is an output that was not passed."""
+    """An array that the caller passes, or that the call allocates if it is an output that was not passed.
+
+    A "scalar" is a Python number instead. In a formula its name stands for its value, or for a float's bits.
+    """
 
     name: str
     dtype: str
     shape: tuple[Formula, ...]  # A bare name takes its value from the first operand that has it.
-    role: Literal["input", "output", "inout"] = "input"
+    role: Literal["input", "output", "inout", "scalar"] = "input"
     contiguous_axis: int | None = None  # An array that has another axis contiguous, and not this one, is refused.
     batch_axes: int = 0  # An input may leave out this many leading axes, or give them length 1, to broadcast.
 

@@ -1,7 +1,7 @@
 """The integer expressions of launch descriptions, such as `min(ceil_div(m, 128), multiprocessors)`.
 
-They have integers, names, `+ - * // %`, comparisons, `and`, `or`, `min`, `max` and `ceil_div`. The syntax is
-Python's, but the text is never executed, because it may come from a file.
+They have integers, names, `+ - * // %`, comparisons, `and`, `or`, `min`, `max`, `ceil_div`, and `reciprocal` and
+`reciprocal_shift`, with which a kernel divides by multiplying. The syntax is Python's, but the text is never executed, because it may come from a file.
 """
 
 from __future__ import annotations
@@ -30,6 +30,18 @@ _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.GtE: operator.ge,
 }
 _FUNCTIONS: dict[str, Callable[[int, int], int]] = {"min": min, "max": max, "ceil_div": lambda a, b: -(-a // b)}
+
+
+def _reciprocal_shift(divisor: int) -> int:
+    return (max(divisor, 1) - 1).bit_length()
+
+
+def _reciprocal(divisor: int) -> int:
+    """Below 2^32, and such that `n // divisor == (n * it) >> (31 + shift)` for every n from 0 up to 2^31."""
+    return -(-(1 << 31 + _reciprocal_shift(divisor)) // max(divisor, 1))
+
+
+_UNARY_FUNCTIONS = {"reciprocal": _reciprocal, "reciprocal_shift": _reciprocal_shift}
 
 
 def evaluate(formula: str, values: Mapping[str, Any]) -> Any:
@@ -77,6 +89,9 @@ def _build(node: ast.expr, names: set[str]) -> _Evaluator:
             return apply(_OPERATORS[type(test)], left, right)
         case ast.Call(func=ast.Name(id=function), args=[left, right], keywords=[]) if function in _FUNCTIONS:
             return apply(_FUNCTIONS[function], left, right)
+        case ast.Call(func=ast.Name(id=function), args=[argument], keywords=[]) if function in _UNARY_FUNCTIONS:
+            unary, inner = _UNARY_FUNCTIONS[function], _build(argument, names)
+            return lambda values: unary(inner(values))
         case ast.BoolOp(op=logic, values=operands):
             combine, parts = all if isinstance(logic, ast.And) else any, [_build(x, names) for x in operands]
             return lambda values: combine(part(values) for part in parts)

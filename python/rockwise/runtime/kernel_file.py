@@ -149,7 +149,7 @@ def _check_kernel(kernel: SavedKernel) -> None:
         _require(0 <= operand.batch_axes <= rank, f"{operand.name} has {rank} axes but {operand.batch_axes} batch axes")
         _require(axis is None or 0 <= axis < rank, f"{operand.name} has no axis {axis} to be contiguous")
         _check_formulas(operand.shape, sizes)
-        known |= _array_names(operand.name, rank)
+        known |= {operand.name} if operand.role == "scalar" else _array_names(operand.name, rank)
     for variant in kernel.variants:
         stages = {saved.stage for saved in variant.stages}
         _require("target" in stages and stages <= set(STAGES), f"variant '{variant.name}' has the stages {stages}")

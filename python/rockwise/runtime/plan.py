@@ -59,7 +59,8 @@ class DevicePlan:
         description = variant.description
         if variant not in self._steps:
             functions = variant.functions_on(self._device, self._arch)
-            self._steps[variant] = [_Step.of(x, functions[x.entry], self._device, values) for x in description.launches]
+            known = {name: value for name, value in values.items() if name not in self._binding.scalars}
+            self._steps[variant] = [_Step.of(x, functions[x.entry], self._device, known) for x in description.launches]
         if not description.workspaces:
             return _prepare_steps(self._steps[variant], values)
         workspaces = [(x.name, max(evaluate(x.bytes, values), 1), x.zeroed) for x in description.workspaces]

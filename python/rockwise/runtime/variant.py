@@ -71,6 +71,8 @@ def choose_variant(variants: Sequence[Variant], values: Mapping[str, int]) -> Va
         if failed is None:
             return variant
         refusals.append((variant, failed))
+    if len({guard for _, guard in refusals}) == 1:
+        raise ArgumentError(f"the kernel needs {_with_values(refusals[0][1], values)}")
     reasons = "; ".join(f"'{variant.name}' needs {_with_values(guard, values)}" for variant, guard in refusals)
     raise ArgumentError(f"no variant of the kernel takes these arrays: {reasons}")
 

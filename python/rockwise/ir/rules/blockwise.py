@@ -19,7 +19,7 @@ from rockwise.ir.rules.checks import (
     require_tile,
     rule,
 )
-from rockwise.ir.structure import children, defining_op, parent_of, users
+from rockwise.ir.structure import ancestors, blocks_of, children, defining_op, parent_of, users, walk
 from rockwise.ir.tilings import accel_tiling, fma_tiling, reduction_members
 from rockwise.ir.types import GLOBAL, LDS, REGISTERS, dtype_of, space_of
 from rockwise.ir.views import RegisterTile, buffer_of, is_register_tile
@@ -30,8 +30,18 @@ MAX_DEPTH = 32
 
 
 def require_convergence(op: Op) -> None:
-    is_converged = convergence_at(op.operation) >= Agreement.BLOCK
-    require(op, is_converged, "must be reached by the whole block, but a branch or loop around it depends on the thread")
+    is_converged = convergence_at(op.operation) >= Agreement.BLOCK or _is_producer_loop(op.operation)
+    require(
+        op, is_converged, "must be reached by the whole block, but a branch or loop around it depends on the thread"
+    )
+
+
+def _is_producer_loop(op: ir.Operation) -> bool:
+    """One thread runs a producer warpgroup's copy of the loops. Any blockwise op in them is still refused."""
+    branches = [blocks_of(x)[1:] for x in ancestors(op) if "rock.roles" in x.attributes]
+    return op.name == "rock.pipelined_loop" and any(
+        x.block in other for other in branches for x in ancestors(op) if x.parent
+    )
 
 
 def _require_copy(op: Op, source: tuple[int, ...], dest: tuple[int, ...]) -> None:
@@ -142,6 +152,9 @@ def _reduce(op: Op) -> None:
                 fits = require_tile(op, name, REGISTERS) in (shape, reduced)
                 require(op, fits, f"needs '{name}' of shape {list(shape)} or {list(reduced)}")
             require_same_element(op, *given)
+    if op.across_cluster and (kernel := kernel_of(op)).cluster > 1:
+        is_in_step = convergence_at(op.operation) == Agreement.CLUSTER and not walk(kernel.op, "rock.channel")
+        require(op, is_in_step, "must be reached by the whole cluster, in a kernel without channels")
     types = [member.source.type.element_type for member in members]
     for type_ in types:
         dtype = dtype_of(type_)
@@ -169,7 +182,9 @@ def _channel(op: Op) -> None:
     require(op, 1 <= op.depth <= MAX_DEPTH, f"needs a depth from 1 to {MAX_DEPTH}, not {op.depth}")
     body = children(op.loads)[:-1]
     loads = [Op(each) for each in body if each.name == "rock.blockwise_load_tile"]
-    only_loads = all(is_pure(each) and each.name != "rock.alloc" for each in body if each.name != "rock.blockwise_load_tile")
+    only_loads = all(
+        is_pure(each) and each.name != "rock.alloc" for each in body if each.name != "rock.blockwise_load_tile"
+    )
     spaces = {(space_of(load.source.type), space_of(load.dest.type)) for load in loads}
     require(op, only_loads and spaces == {(GLOBAL, LDS)}, "holds loads from global memory to LDS, and nothing else")
     buffers = [buffer_of(load.dest) for load in loads]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from rockwise.ir.dialect import Op
+from rockwise.ir.effects import accesses
 from rockwise.ir.rules.checks import kernel_of, require, require_flat_buffer, require_stack, require_view, rule
 from rockwise.ir.structure import defining_op
 from rockwise.ir.types import GLOBAL, LDS, REGISTERS, bytes_of, shape_of, space_of
@@ -32,6 +33,18 @@ def _alloc(op: Op) -> None:
     require(op, op.offset < 0 or op.offset % alignment == 0, f"needs an offset that is a multiple of {alignment}")
 
 
+@rule("iota_buffer")
+def _iota_buffer(op: Op) -> None:
+    type_ = op.result.type
+    is_endless = shape_of(type_) == (None,) and space_of(type_) == GLOBAL
+    require(op, is_endless and str(type_.element_type) in ("i32", "i64"), "is a global memref<?xi32> or memref<?xi64>")
+    for access in accesses(kernel_of(op).op):
+        is_plain_load = access.op.name in ("rock.threadwise_read_into", "rock.global_load") or (
+            access.op.name == "rock.blockwise_load_tile" and space_of(Op(access.op).dest.type) == REGISTERS
+        )
+        require(op, access.buffer != op.result or is_plain_load, "can only be loaded into registers")
+
+
 @rule("transform")
 def _transform(op: Op) -> None:
     shape, result = require_view(op, "source", GLOBAL, LDS, REGISTERS), op.result.type
@@ -39,7 +52,10 @@ def _transform(op: Op) -> None:
     producer = defining_op(op.source)
     require(op, len(shape) == 1 or (producer and producer.name == "rock.transform"), "needs a flat buffer or a view")
     require(op, max(len(layer.upper) for layer in op.maps) <= MAX_RANK, f"has a map of over {MAX_RANK} dimensions")
-    for side, sizes, type_ in (("lower", lower_shape(op.maps), op.source.type), ("upper", upper_shape(op.maps), result)):
+    for side, sizes, type_ in (
+        ("lower", lower_shape(op.maps), op.source.type),
+        ("upper", upper_shape(op.maps), result),
+    ):
         static = tuple(size if isinstance(size, int) else None for size in sizes)
         require(op, static == shape_of(type_), f"has the {side} shape {list(sizes)}, which does not match {type_}")
     keeps = result.element_type == op.source.type.element_type and space_of(result) == space_of(op.source.type)

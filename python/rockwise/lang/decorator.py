@@ -1,0 +1,133 @@
+"""`@rw.kernel`: a `Kernel` from a function of blockwise ops."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal
+
+from rockwise.dtypes import as_dtype
+from rockwise.errors import ArgumentError
+from rockwise.kernel import Kernel
+from rockwise.lang.assumptions import usual_assumptions
+from rockwise.lang.portable import PortableKernel
+from rockwise.lang.program import Program, variant
+from rockwise.lang.views import checked_axis
+from rockwise.runtime.description import Operand
+from rockwise.runtime.formulas import names_in
+from rockwise.targets.archs import Arch, find_arch
+
+
+class _Array:
+    """Declares a kernel's parameter. A size is a number, a name, or a formula in names, such as "2 * n".
+
+    The fast variant is for arrays that are contiguous along their last axis, or along `contiguous_axis`.
+    """
+
+    _role: ClassVar[Literal["input", "output", "inout"]]
+
+    def __init__(self, dtype: Any, *shape: int | str, contiguous_axis: int | None = None) -> None:
+        if not all(isinstance(size, str) or (type(size) is int and size >= 0) for size in shape):
+            raise ArgumentError(f"each size is a number, a name or a formula, unlike in {shape}")
+        self._dtype, self._shape = as_dtype(dtype), tuple(str(size).strip() for size in shape)
+        self._contiguous_axis = None if contiguous_axis is None else checked_axis(contiguous_axis, len(shape))
+
+    def _operand(self, name: str) -> Operand:
+        return Operand(name, self._dtype.name, self._shape, self._role, self._contiguous_axis)
+
+
+class Input(_Array):
+    """An array that the kernel only reads."""
+
+    _role = "input"
+
+
+class Output(_Array):
+    """An array that the kernel writes. A call allocates it, unless it is passed."""
+
+    _role = "output"
+
+
+class InOut(_Array):
+    """An array that the kernel updates in place."""
+
+    _role = "inout"
+
+
+def kernel(
+    function: Callable[..., None] | None = None,
+    /,
+    *,
+    threads: int = 256,
+    arch: str | None = None,
+    cluster: int = 1,
+    occupancy: int = 1,
+    requires: str | None = None,
+) -> Any:
+    """Makes a kernel of a function whose parameters are annotated with `Input`, `Output`, `InOut`, `int` or `float`.
+
+    Without an `arch`, each call compiles for the place where it runs. `cluster` is the most blocks to group, and
+    counts as 1 where the arch has no clusters. `occupancy` is how many blocks must fit on one multiprocessor.
+    A call is refused unless its sizes meet the formula in `requires`, such as "n <= 1024".
+    """
+    if function is None:
+        return functools.partial(
+            kernel, threads=threads, arch=arch, cluster=cluster, occupancy=occupancy, requires=requires
+        )
+    for option, value in {"threads": threads, "cluster": cluster, "occupancy": occupancy}.items():
+        if type(value) is not int or not 1 <= value <= 1024:
+            raise ArgumentError(f"{option} must be an integer from 1 to 1024, not {value!r}")
+    signature, name = _signature_of(function), _identifier(getattr(function, "__name__", "kernel"))
+    requirements = () if requires is None else (requires,)
+    known = {size for x in signature for size in x.shape} | {x.name for x in signature if x.role == "scalar"}
+    if unknown := sorted(names_in(requires or "1") - known):
+        raise ArgumentError(f"requires reads '{unknown[0]}', which is no size or scalar of {name}")
+
+    def body(program: Program) -> None:
+        blocks = min(cluster, program.arch.max_cluster)
+        with program.launch(name, threads=threads, cluster=blocks, occupancy=occupancy):
+            arguments = [program.scalar(x.name) if x.role == "scalar" else program.operand(x.name) for x in signature]
+            if function(*arguments) is not None:
+                raise ArgumentError(f"{name} returns a value, but a kernel must store its results to its outputs")
+
+    def for_arch(target: Arch) -> Kernel:
+        cases = [dataclasses.replace(case, requirements=requirements) for case in usual_assumptions(signature)]
+        return Kernel(name, target, signature, [variant(name, target, case, None, body) for case in cases])
+
+    return PortableKernel(name, for_arch) if arch is None else for_arch(find_arch(arch))
+
+
+def _identifier(name: str) -> str:
+    """A name that is safe in PTX, in C and in a path."""
+    return re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII) or "kernel"
+
+
+def _signature_of(function: Callable[..., None]) -> tuple[Operand, ...]:
+    if not inspect.isfunction(function):
+        raise ArgumentError(f"rw.kernel decorates a function, not {function!r}; its options are keyword-only")
+    place = f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}"
+    try:
+        annotations = inspect.get_annotations(
+            function, eval_str=True, locals=inspect.getclosurevars(function).nonlocals
+        )
+    except NameError as error:
+        raise ArgumentError(f"{place}: cannot evaluate the parameters' annotations: {error}") from None
+    operands = []
+    for name, parameter in inspect.signature(function).parameters.items():
+        declared = annotations.get(name)
+        if parameter.kind not in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD) or not name.isascii():
+            raise ArgumentError(f"{place}: '{name}' must be a plain positional parameter with an ASCII name")
+        if isinstance(declared, _Array):
+            operands.append(declared._operand(name))
+        elif declared in (int, float):
+            operands.append(Operand(name, "i64" if declared is int else "f32", (), "scalar"))
+        else:
+            raise ArgumentError(f"{place}: annotate '{name}', for example as rl.Input('f16', 'm', 'k'), or as float")
+    sizes = {size for operand in operands for size in operand.shape}
+    for name in {name for size in sizes for name in names_in(size)}:
+        if name not in sizes or name in annotations or name == "multiprocessors":
+            raise ArgumentError(f"{place}: the size '{name}' must stand alone in some shape, and name nothing else")
+    return tuple(operands)
