@@ -62,6 +62,11 @@ def tanh_tail(square: Decimal) -> Decimal:
     return ((1 - 2 / ((2 * x).exp() + 1)) / x - 1) / square
 
 
+def atan_tail(square: Decimal) -> Decimal:
+    secant = 1 + (1 + square).sqrt()  # x / secant is the tangent of half the angle, whose series is shorter.
+    return (2 / secant * series(-square / secant**2, lambda k: 2 * k + 1, 60) - 1) / square
+
+
 @dataclass(frozen=True)
 class Fit:
     name: str
@@ -101,6 +106,7 @@ FITS = [
         abs,
         {32: (0, 0.64, 3), 64: (0, 0.62, 6)},
     ),
+    Fit("ATAN", "(atan(x) - x) / x^3, in x^2", atan_tail, abs, {32: (0, 1, 7), 64: (0, 1, 19)}),
     Fit("TANH", "(tanh(x) - x) / x^3, in x^2", tanh_tail, abs, {32: (0, 0.5625**2, 3)}),
     Fit(
         "ERF",

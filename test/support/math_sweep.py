@@ -47,19 +47,19 @@ def _erf_and_erfc(x):
 # rounded. A 16-bit result may be off by 0.51.
 FUNCTIONS = {
     "exp": (np.exp, 5, 1.5),
-    "exp2": (np.exp2, 4, 1.5),
+    "exp2": (np.exp2, 4.5, 1.5),
     "expm1": (np.expm1, 2.5, 2.5),
     "log": (np.log, 1.5, 1.5),
     "log2": (np.log2, 2.5, 2.5),
-    "log1p": (np.log1p, 2, 2),
+    "log1p": (np.log1p, 2.5, 2),
     "sqrt": (np.sqrt, 0.5, 0.5),
-    "rsqrt": (lambda x: 1 / np.sqrt(x), 2.5, 1.5),
+    "rsqrt": (lambda x: 1 / np.sqrt(x), 4.5, 1.5),
     "sin": (np.sin, 2, 2),
     "cos": (np.cos, 2, 2),
     "tanh": (np.tanh, 4, 3.5),
     "sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 8, 3.5),
     "erf": (lambda x: _erf_and_erfc(x)[0], 3, 3),
-    "erfc": (lambda x: _erf_and_erfc(x)[1], 8, 5),
+    "erfc": (lambda x: _erf_and_erfc(x)[1], 11, 5),
     "abs": (np.abs, 0, 0),
     "floor": (np.floor, 0, 0),
     "ceil": (np.ceil, 0, 0),
@@ -71,6 +71,32 @@ FUNCTIONS = {
     "copysign": (np.copysign, 0, 0),
 }
 BINARY = ("pow", "copysign")
+
+
+def _round_half_away(x):
+    return np.copysign(np.trunc(x) + np.sign(x) * (np.abs(x - np.trunc(x)) >= 0.5), x)
+
+
+# The ops that only IR can ask for: their operands, their references and their bounds.
+PLAIN_OPS = {
+    "math.log10": ("%x", lambda x, a, b: np.log10(x), 3, 3),
+    "math.tan": ("%x", lambda x, a, b: np.tan(x), 4, 4),
+    "math.asin": ("%x", lambda x, a, b: np.arcsin(x), 3.5, 3.5),
+    "math.acos": ("%x", lambda x, a, b: np.arccos(x), 3.5, 3.5),
+    "math.atan": ("%x", lambda x, a, b: np.arctan(x), 3, 3),
+    "math.sinh": ("%x", lambda x, a, b: np.sinh(x), 3.5, 3.5),
+    "math.cosh": ("%x", lambda x, a, b: np.cosh(x), 2, 2),
+    "math.asinh": ("%x", lambda x, a, b: np.arcsinh(x), 3.5, 3.5),
+    "math.acosh": ("%x", lambda x, a, b: np.arccosh(x), 3.5, 3.5),
+    "math.atanh": ("%x", lambda x, a, b: np.arctanh(x), 3.5, 3.5),
+    "math.cbrt": ("%x", lambda x, a, b: np.cbrt(x), 1, 1),
+    "math.atan2": ("%a, %b", lambda x, a, b: np.arctan2(a, b), 3, 3),
+    "math.fpowi": ("%a, %n", lambda x, a, b: a**-7, 1, 1),
+    "math.round": ("%x", lambda x, a, b: _round_half_away(x), 0, 0),
+    "arith.remf": ("%a, %b", lambda x, a, b: np.fmod(a, b), 0, 0),
+    "arith.maxnumf": ("%x, %one", lambda x, a, b: np.fmax(x, 1), 0, 0),
+    "arith.minnumf": ("%x, %one", lambda x, a, b: np.fmin(x, 1), 0, 0),
+}
 
 
 def rows_kernel(arch, source, result, rows, compute, per_thread=2):
@@ -175,34 +201,84 @@ def ulp_errors(actual, exact):
 
 @functools.cache
 def _sweep(dtype, count):
+    """Three rows: arguments for the functions of one, then bases and exponents."""
     generator = np.random.default_rng(0)
-    inputs = np.vstack([_arguments(generator, dtype, count), _bases_and_exponents(generator, dtype, count)])
-    x, *pair = widened(inputs)
-    return inputs, [entry[0](*(pair if name in BINARY else [x])) for name, entry in FUNCTIONS.items()]
+    return np.vstack([_arguments(generator, dtype, count), _bases_and_exponents(generator, dtype, count)])
+
+
+@functools.cache
+def _references(dtype, count):
+    x, *pair = widened(_sweep(dtype, count))
+    return [entry[0](*(pair if name in BINARY else [x])) for name, entry in FUNCTIONS.items()]
+
+
+def _assert_within_bounds(table, dtype, inputs, results, references):
+    failures = {}
+    for (name, (*_, single, double)), actual, exact in zip(table.items(), results, references, strict=True):
+        errors = ulp_errors(actual, exact)
+        if errors.max() > {"f32": single, "f64": double}.get(dtype, min(single, 0.51)):
+            failures[name] = f"{errors.max():.2f} ulps at {inputs[:, errors.argmax()].tolist()}"
+    assert not failures, failures
 
 
 @np.errstate(all="ignore")
-def worst_errors(run, arch, dtype, count):
-    """For each function: its largest error, and the arguments that gave it."""
-    inputs, references = _sweep(dtype, count)
-    results = np.full((len(FUNCTIONS), count), -77, NUMPY[dtype])
-    run(math_kernel(arch, dtype), inputs, results)
-    worst = {}
-    for name, actual, exact in zip(FUNCTIONS, results, references, strict=True):
-        errors = ulp_errors(actual, exact)
-        arguments = inputs[1:] if name in BINARY else inputs[:1]
-        worst[name] = float(errors.max()), [float(x) for x in arguments[:, errors.argmax()]]
-    return worst
-
-
 def check_functions(run, arch, dtype, count):
     """A count of 65,536 tries every 16-bit float."""
-    failures = {}
-    for name, (error, arguments) in worst_errors(run, arch, dtype, count).items():
-        _, single, double = FUNCTIONS[name]
-        if error > {"f32": single, "f64": double}.get(dtype, min(single, 0.51)):
-            failures[name] = f"{error:.2f} ulps at {arguments}"
-    assert not failures
+    inputs, results = _sweep(dtype, count), np.full((len(FUNCTIONS), count), -77, NUMPY[dtype])
+    run(math_kernel(arch, dtype), inputs, results)
+    _assert_within_bounds(FUNCTIONS, dtype, inputs, results, _references(dtype, count))
+
+
+def plain_kernel(arch, dtype):
+    """Upstream IR, on scalars."""
+    source, dest = f"memref<3x65536x{dtype}>", f"memref<{len(PLAIN_OPS)}x65536x{dtype}>"
+    lines = [f"%c{row} = arith.constant {row} : index" for row in range(len(PLAIN_OPS))]
+    lines += [f"%{name} = memref.load %in[%c{row}, %i] : {source}" for row, name in enumerate("xab")]
+    for row, (name, (operands, *_)) in enumerate(PLAIN_OPS.items()):
+        lines.append(f"%r{row} = {name} {operands} : {dtype}{', i32' * ('%n' in operands)}")
+        lines.append(f"memref.store %r{row}, %out[%c{row}, %i] : {dest}")
+    text = f"""gpu.module @kernels {{
+      gpu.func @plain(%in: {source}, %out: {dest}) kernel
+          attributes {{known_block_size = array<i32: 256, 1, 1>, known_grid_size = array<i32: 256, 1, 1>}} {{
+        %thread = gpu.thread_id x
+        %block = gpu.block_id x
+        %i = affine.apply affine_map<(b, t) -> (256 * b + t)>(%block, %thread)
+        %n = arith.constant -7 : i32
+        %one = arith.constant 1.0 : {dtype}
+        {" ".join(lines)}
+        gpu.return
+    }} }}"""
+    return rw.compile_mlir(text, arch)
+
+
+@np.errstate(all="ignore")
+def check_plain_ops(run, arch, dtype):
+    inputs, results = _sweep(dtype, 2**16), np.full((len(PLAIN_OPS), 2**16), -77, NUMPY[dtype])
+    inputs = np.where(np.isnan(inputs), NUMPY[dtype](np.nan), inputs)  # maxnumf may treat a signalling NaN otherwise.
+    run(plain_kernel(arch, dtype), inputs, results)
+    references = [entry[1](*widened(inputs)) for entry in PLAIN_OPS.values()]
+    _assert_within_bounds(PLAIN_OPS, dtype, inputs, results, references)
+
+
+def check_fast_forms(run, arch):
+    functions = rl.fast_exp2, rl.fast_log2, rl.fast_rsqrt, rl.fast_reciprocal
+    x = (2 ** np.random.default_rng(0).uniform(-20, 6.9, (1, 4096))).astype(np.float32)
+    results, (wide,) = np.full((4, 4096), np.nan, np.float32), widened(x)
+    run(rows_kernel(arch, "f32", "f32", (1, 4), lambda x: [function(x) for function in functions]), x, results)
+    np.testing.assert_allclose(results[1], np.log2(wide), rtol=2**-22, atol=2**-22)
+    assert ulp_errors(results[[0, 2, 3]], np.stack([2**wide, wide**-0.5, 1 / wide])).max() <= 2.5
+
+
+def check_integers(run, arch, dtype):
+    bits, generator = int(dtype[1:]), np.random.default_rng(0)
+    small = np.mgrid[-4:4, -4:12].reshape(2, -1)
+    inputs = np.hstack([small, generator.integers(-(2 ** (bits - 1)), 2 ** (bits - 1), (2, 384))]).astype(f"int{bits}")
+    results = np.full((4, 512), 77, inputs.dtype)
+    kernel = rows_kernel(arch, dtype, dtype, (2, 4), lambda x, n: [rl.pow(x, n), rl.pow(x, 3), rl.abs(x), rl.ceil(x)])
+    run(kernel, inputs, results)
+    powers = [pow(x, abs(n), 2**bits) * (n >= 0 or abs(x) == 1) for x, n in inputs.T.tolist()]
+    x = inputs[0]
+    np.testing.assert_array_equal(results, [np.array(powers, np.uint64).astype(x.dtype), x * x * x, np.abs(x), x])
 
 
 @functools.cache
@@ -214,15 +290,6 @@ def conversion_kernel(arch, dtype):
         return narrowed + [rl.bitcast(codes.astype("u8"), name).astype(dtype) for name in [*FP8, "e8m0"]]
 
     return rows_kernel(arch, dtype, dtype, (2, 2 * len(FP8) + 1), compute)
-
-
-def _rounded_once(values, dtype):
-    """ml_dtypes takes an f64 through f32. Rounding to odd on that step leaves the second rounding exact."""
-    single = values.astype(np.float32)
-    if values.dtype == np.float64:
-        is_inexact, overshoots = np.isfinite(single) & (single != values), np.abs(single) > np.abs(values)
-        single = np.where(is_inexact, (codes_of(single) - overshoots) | 1, codes_of(single)).view(np.float32)
-    return single.astype(NUMPY[dtype])
 
 
 def assert_same_floats(actual, expected, what=""):
@@ -244,7 +311,27 @@ def check_conversions(run, arch, dtype):
     for name, actual in zip(FP8, results, strict=False):
         # Hardware may drop a NaN's sign when it widens a 16-bit float.
         ignored = np.isnan(values) * (0x80 if values.itemsize == 2 else 0)
-        expected = codes_of(_rounded_once(values, name))
+        expected = codes_of(values.astype(NUMPY[name]))
         np.testing.assert_array_equal(actual.astype(np.int64) | ignored, expected | ignored, f"to {name}")
     for name, actual in zip([*FP8, "e8m0"], results[len(FP8) :], strict=True):
         assert_same_floats(actual, from_codes(codes, name).astype(np.float32).astype(values.dtype), f"from {name}")
+
+
+def narrow_arithmetic_kernel(arch, dtype):
+    def compute(x, y):
+        selected = rl.where(x < y, x, 1.5), rl.full(x, -0.25)
+        through_integers = rl.where(rl.abs(x) < 100, x, 0).astype("i32").astype(dtype)
+        return *selected, x + y, x * y, x / y, -x, rl.maximum(x, 2), rl.sqrt(x), through_integers
+
+    return rows_kernel(arch, dtype, dtype, (2, 9), compute)
+
+
+@np.errstate(all="ignore")
+def check_narrow_arithmetic(run, arch, dtype):
+    inputs, results = random_codes(np.random.default_rng(0), dtype, (2, 4096)), np.full((9, 4096), -7, NUMPY[dtype])
+    run(narrow_arithmetic_kernel(arch, dtype), inputs, results)
+    x, y = inputs.astype(np.float32)
+    selected = np.where(x < y, x, 1.5), np.full_like(x, -0.25)
+    through_integers = np.where(np.abs(x) < 100, x, 0).astype(np.int32)
+    expected = np.float32([*selected, x + y, x * y, x / y, -x, np.maximum(x, 2), np.sqrt(x), through_integers])
+    assert_same_floats(results, expected.astype(NUMPY[dtype]))

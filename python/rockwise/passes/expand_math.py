@@ -9,7 +9,17 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from rockwise.backend.math import error_function, exponentials, floats, hardware, logarithms, powers, trigonometry
+from rockwise.backend.math import (
+    error_function,
+    exponentials,
+    floats,
+    hardware,
+    hyperbolics,
+    inverse_trigonometry,
+    logarithms,
+    powers,
+    trigonometry,
+)
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, build
 from rockwise.ir.structure import before, fail, walk
@@ -28,10 +38,20 @@ _ACCURATE: dict[str, Callable[..., Number]] = {
     "math.sin": trigonometry.sin,
     "math.cos": trigonometry.cos,
     "math.tan": trigonometry.tan,
+    "math.asin": inverse_trigonometry.asin,
+    "math.acos": inverse_trigonometry.acos,
+    "math.atan": inverse_trigonometry.atan,
+    "math.atan2": inverse_trigonometry.atan2,
+    "math.sinh": hyperbolics.sinh,
+    "math.cosh": hyperbolics.cosh,
+    "math.asinh": hyperbolics.asinh,
+    "math.acosh": hyperbolics.acosh,
+    "math.atanh": hyperbolics.atanh,
     "math.erf": error_function.erf,
     "math.erfc": error_function.erfc,
     "math.sqrt": floats.sqrt,
     "math.rsqrt": powers.rsqrt,
+    "math.cbrt": powers.cbrt,
     "math.powf": powers.power,
     "math.fpowi": powers.float_to_integer_power,
     "math.ipowi": powers.integer_power,
@@ -49,6 +69,8 @@ _ACCURATE: dict[str, Callable[..., Number]] = {
     "math.isinf": lambda x: floats.absolute(x) == math.inf,
     "math.isfinite": floats.is_finite,
     "math.ctpop": functools.partial(floats.intrinsic, "ctpop"),
+    "math.cttz": lambda x: floats.intrinsic("ctpop", ~x & (x - 1)),
+    "math.ctlz": lambda x: build("llvm.intr.ctlz", x.type, x, is_zero_poison=ir.BoolAttr.get(False)),
     "arith.remf": powers.remainder,
     "arith.maxnumf": floats.larger_number,
     "arith.minnumf": floats.smaller_number,
@@ -74,6 +96,11 @@ class ExpandMath(KernelPass):
     flag = "rock-expand-math"
 
     def run(self, kernel: KernelFunction) -> None:
+        for op in walk(kernel.op, "math.sincos"):
+            with before(op):
+                for name, both in zip(("math.sin", "math.cos"), op.results, strict=True):
+                    both.replace_all_uses_with(build(name, both.type, Number(op.operands[0])).value)
+            op.erase()
         for op in walk(kernel.op):
             if (expansion := _expansion_of(op)) is not None:
                 with before(op):
@@ -89,14 +116,19 @@ def _expansion_of(op: ir.Operation) -> Callable[..., Number] | None:
     if name not in _ACCURATE and name.startswith("math."):
         known = " ".join(sorted(x.removeprefix("math.") for x in _ACCURATE if x.startswith("math.")))
         fail(op, f"is not in the math library, which has {known}")
-    if name in _ACCURATE and any(getattr(element_type(x.type), "width", 64) > 64 for x in op.operands):
-        fail(op, "takes no type wider than 64 bits")
+    if name in _ACCURATE and not all(_is_supported(element_type(x.type)) for x in op.operands):
+        fail(op, "takes only integers, and floats of up to 64 bits")
     return _ACCURATE.get(name)
+
+
+def _is_supported(element: ir.Type) -> bool:
+    return isinstance(element, ir.IntegerType | ir.IndexType | ir.FloatType)  # The bindings know no wider float.
 
 
 def _may_approximate(op: ir.Operation) -> bool:
     flags = str(op.attributes["fastmath"]) if "fastmath" in op.attributes else ""
-    return ("afn" in flags or "<fast>" in flags) and element_type(op.results[0].type).width <= 32
+    element = element_type(op.results[0].type)
+    return ("afn" in flags or "<fast>" in flags) and isinstance(element, ir.FloatType) and element.width <= 32
 
 
 def _flat_and_wide(x: Number) -> Number:

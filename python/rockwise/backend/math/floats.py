@@ -92,7 +92,7 @@ def round_half_away(x: Number) -> Number:
 
 
 def nearest_integer(x: Number, factor: float) -> tuple[Number, Number]:
-    """`x * factor`, rounded, as a float and as an integer. It must be well inside the range where floats have fractions."""
+    """`x * factor`, rounded, as a float and as an integer. It must be small enough to have a fraction."""
     shifter = x.like(1.5 * 2.0 ** format_of(x).fraction_bits)  # Adding it pushes the fraction out.
     shifted = fma(x, factor, shifter)
     return shifted - shifter, to_bits(shifted) - to_bits(shifter)

@@ -7,6 +7,7 @@ import math
 from mlir import ir
 
 from rockwise.backend.math import hardware
+from rockwise.backend.math.coefficients import TWO_THIRDS
 from rockwise.backend.math.divergence import count_down
 from rockwise.backend.math.exponentials import exp_of_pair
 from rockwise.backend.math.floats import (
@@ -21,6 +22,7 @@ from rockwise.backend.math.floats import (
     width,
 )
 from rockwise.backend.math.logarithms import log_as_pair
+from rockwise.backend.math.pairs import Pair
 from rockwise.ir.number import Number, select
 from rockwise.ir.types import element_type
 
@@ -33,8 +35,13 @@ def rsqrt(x: Number) -> Number:
     return select(is_subnormal, root * 2.0**12, root)
 
 
+def cbrt(x: Number) -> Number:
+    return copysign(exp_of_pair(log_as_pair(absolute(x)) * (Pair.constant(TWO_THIRDS, x) * x.like(0.5))), x)
+
+
 def _multiplied_out(x: Number, exponent: Number) -> Number | None:
-    return {1: lambda: x, 2: lambda: x * x, 3: lambda: x * x * x}.get(exponent.constant, lambda: None)()  # type: ignore[arg-type]
+    count = exponent.constant
+    return math.prod([x] * (int(count) - 1), start=x) if count is not None and count in (1, 2, 3) else None
 
 
 def _signed_power(x: Number, y: Number, is_odd: Number) -> Number:
@@ -80,7 +87,7 @@ def _significand_and_exponent(x: Number) -> tuple[Number, Number]:
 
 
 def remainder(x: Number, y: Number) -> Number:
-    """C's `fmod`, which is exact: a long division of the significands, by as many bits at a time as a word has spare."""
+    """C's `fmod`, which is exact: a long division of the significands, in steps of a word's spare bits."""
     form, a, b = format_of(x), absolute(x), absolute(y)
     (dividend, high), (divisor, low) = _significand_and_exponent(a), _significand_and_exponent(b)
     divisor = divisor.maximum(1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 from mlir.dialects import arith
@@ -90,7 +91,7 @@ def _window_of_two_over_pi(start: Number) -> list[Number]:
     shift = start & size - 1
     return [
         word << shift | following.shift_right_unsigned(1).shift_right_unsigned(size - 1 - shift)
-        for word, following in zip(words[:-1], words[1:], strict=True)
+        for word, following in itertools.pairwise(words)
     ]
 
 
