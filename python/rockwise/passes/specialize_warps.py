@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlir import ir
 from mlir.dialects import scf
@@ -59,6 +59,8 @@ class SpecializeWarps(KernelPass):
         for channel in channels:
             if not uses_tma(channel, kernel):
                 fail(channel.operation, "cannot use TMA; run --rock-pipeline-loops first")
+        # Planned now: once a single thread holds the loads, nothing shows that the whole cluster reaches them.
+        plans = [[_plan(load, kernel) for load in loads_of(channel)] for channel in channels]
         work = children(kernel.body)[:-1]
         with at_start(kernel.op):
             rings = _make_rings(channels, kernel)
@@ -69,8 +71,8 @@ class SpecializeWarps(KernelPass):
         for op, ring in zip(walk(consumer, "rock.channel"), rings, strict=True):
             _consume(Op(op), ring)
         _keep_only_channels(body_of(producer))
-        for op, ring in zip(walk(producer, "rock.channel"), rings, strict=True):
-            _produce(Op(op), ring, kernel)
+        for op, ring, planned in zip(walk(producer, "rock.channel"), rings, plans, strict=True):
+            _produce(Op(op), ring, planned, kernel)
         _share_out_registers(consumer, producer, kernel)
         with before(consumer):
             inline_block(body_of(consumer))
@@ -194,8 +196,9 @@ def _keep_only_channels(block: ir.Block) -> None:
             op.erase()
 
 
-def _produce(channel: Op, ring: _Ring, kernel: KernelFunction) -> None:
-    loads = [(load, _plan(load, kernel)) for load in loads_of(channel)]
+def _produce(channel: Op, ring: _Ring, plans: list[TileLoad], kernel: KernelFunction) -> None:
+    pairs = zip(loads_of(channel), plans, strict=True)
+    loads = [(load, replace(plan, window=_plan(load, kernel).window)) for load, plan in pairs]  # The producer's values.
     slot, parity = ring.take_slot(channel)
     with before(channel.operation):
         inline_block(channel.loads)
