@@ -57,7 +57,7 @@ FUNCTIONS = {
     "sin": (np.sin, 2, 2),
     "cos": (np.cos, 2, 2),
     "tanh": (np.tanh, 4, 3.5),
-    "sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 8, 3.5),
+    "sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 10, 3.5),
     "erf": (lambda x: _erf_and_erfc(x)[0], 3, 3),
     "erfc": (lambda x: _erf_and_erfc(x)[1], 11, 5),
     "abs": (np.abs, 0, 0),

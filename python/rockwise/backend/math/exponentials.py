@@ -84,11 +84,11 @@ def expm1(x: Number) -> Number:
 
 
 def tanh(x: Number) -> Number:
-    a = absolute(x)
     if width(x) == 64:
-        growth = expm1(2 * at_most(a, 20))
+        growth = expm1(2 * at_most(absolute(x), 20))
         return copysign(growth / (growth + 2), x)
-    square = a * a
-    near_zero = fma(a, square * polynomial(square, TANH), a)
-    near_one = fma(hardware.reciprocal(hardware.exp2(a * (2 * LOG2_E)) + 1), -2, 1)
-    return copysign(select(a < 0.5625, near_zero, near_one), x)
+    # No sign operation touches x or the result: LLVM would move it across a cast to 16 bits, where it costs more.
+    square, t = x * x, x * (2 * LOG2_E)
+    near_zero = x * fma(square, polynomial(square, TANH), 1)
+    near_one = fma(hardware.reciprocal(hardware.exp2(absolute(t)) + 1), -2, 1)
+    return select(square < 0.5625**2, near_zero, copysign(near_one, t))
