@@ -128,5 +128,13 @@ def _resolve_base_address(cast: ir.Operation) -> None:
     """The target stage casts a memref to a pointer to get its first element's address."""
     source = defining_op(cast.operands[0]) if len(cast.operands) == 1 else None
     if source is not None and source.name == cast.name and str(cast.results[0].type).startswith("!llvm.ptr"):
+        wanted, descriptor = cast.results[0].type, source.operands[0]
+        if not isinstance(source.results[0].type, ir.MemRefType) or not isinstance(descriptor.type, llvm.StructType):
+            return
         with before(cast):
-            cast.results[0].replace_all_uses_with(llvm.extractvalue(cast.results[0].type, source.operands[0], [1]))
+            pointer = llvm.extractvalue(descriptor.type.body[1], descriptor, [1])
+            if pointer.type != wanted:  # A memref that names no space gives a generic pointer.
+                if str(pointer.type) != "!llvm.ptr":
+                    fail(cast, f"gives {wanted} for a buffer at {pointer.type}")
+                pointer = llvm.addrspacecast(wanted, pointer)
+            cast.results[0].replace_all_uses_with(pointer)
