@@ -14,7 +14,8 @@ from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.rules import blockwise, instructions, threadwise, views  # noqa: F401  (They register the rules.)
 from rockwise.ir.rules.checks import RULES, require
 from rockwise.ir.rules.module import check_kernel, check_module
-from rockwise.ir.structure import blocks_of, children, diagnostic, fail, owner_of, walk
+from rockwise.ir.rules.upstream import check_unrolling, check_upstream_ops
+from rockwise.ir.structure import ancestors, blocks_of, children, diagnostic, fail, owner_of, walk
 from rockwise.ir.types import dtype_of
 from rockwise.layout.transforms import LayoutError
 from rockwise.runtime.build import STAGES
@@ -27,7 +28,9 @@ def verify_module(module: ir.Module) -> None:
         with blaming(root):
             check_module(root)
         for kernel in KernelFunction.all_in(root):
-            check_kernel(kernel)
+            with blaming(kernel.op):
+                check_kernel(kernel)
+            check_upstream_ops(kernel)
         stage = STAGES.index(get_attribute(root, "rock.stage", STAGES[0]))
         found: list[Diagnostic] = []
         faulty: list[ir.Operation] = []
@@ -44,6 +47,7 @@ def verify_module(module: ir.Module) -> None:
                 faulty.append(op)
         if found:
             raise CompileError(*found)
+        check_unrolling(root)
 
 
 @contextlib.contextmanager
@@ -54,6 +58,8 @@ def blaming(op: ir.Operation) -> Iterator[None]:
         yield
     except (LayoutError, ArgumentError, UnsupportedError) as error:
         raise CompileError(diagnostic(location, f"'{name}' op is invalid: {error}")) from None
+    except RecursionError:
+        raise CompileError(diagnostic(location, f"'{name}' op depends on too long a chain of ops")) from None
 
 
 def _inner_first(root: ir.Operation) -> list[ir.Operation]:
@@ -71,12 +77,20 @@ def _inner_first(root: ir.Operation) -> list[ir.Operation]:
 def _verify_op(op: Op, stage: int) -> None:
     operation, definition = op.operation, op.definition
     require(op, STAGES.index(definition.stage) >= stage, f"cannot appear after the {definition.stage} stage")
+    kernel = KernelFunction.around(operation)
+    is_structured = all(len(region.blocks) <= 1 for outer in list(ancestors(operation))[1:] for region in outer.regions)
+    require(op, is_structured, "cannot be in a region of several blocks; use scf for control flow")
     _verify_attributes(op)
     for value in [*operation.operands, *operation.results]:
         if isinstance(value.type, ir.MemRefType):
             dtype_of(value.type)
             is_plain = "strided" not in str(value.type) and "affine_map" not in str(value.type)
             require(op, is_plain, f"takes no memref with a layout, such as {value.type}; use rock.transform")
+            space = str(value.type.memory_space)
+            require(op, space == "None" or space.startswith("#gpu."), f"knows no memory space {space}")
+            require(
+                op, 0 not in value.type.shape and value.type.rank, f"takes no memref without a length: {value.type}"
+            )
     if operation.name in ("rock.transform", "rock.distribute"):
         for use in op.result.uses:
             if not use.owner.operation.name.startswith("rock."):
@@ -87,7 +101,7 @@ def _verify_op(op: Op, stage: int) -> None:
         require(op, last.name == "gpu.yield" and not yields, "needs its region to end in gpu.yield")
     if definition.stage == "blockwise" and not definition.is_pure:
         blockwise.require_convergence(op)
-        require(op, KernelFunction.around(operation).block[1:] == (1, 1), "needs a one-dimensional block")
+        require(op, kernel.block[1:] == (1, 1), "needs a one-dimensional block")
     RULES[operation.name](op)
 
 

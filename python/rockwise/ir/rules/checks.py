@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from rockwise.layout import expr
 from rockwise.layout.maps import Stack, TransformMap, check_stack
 from rockwise.targets.matrix import MatrixInstruction, instructions
 
+MAX_REGISTERS = 4096  # Elements per thread. Far more than any arch has, but small enough to unroll.
 RULES: dict[str, Callable[[Op], None]] = {}
 _SPACE_NAMES = {GLOBAL: "global memory", LDS: "LDS", REGISTERS: "registers"}
 
@@ -68,6 +70,8 @@ def require_tile(op: Op, name: str, *spaces: Space, rank: int | None = None) -> 
     else:
         require_view(op, name, *spaces, rank=rank)
     require(op, value.type.has_static_shape, f"needs a static shape for '{name}'")
+    fits = math.prod(value.type.shape) <= MAX_REGISTERS * kernel_of(op).threads
+    require(op, fits, f"has more than {MAX_REGISTERS} elements of '{name}' for each thread")
     return tuple(value.type.shape)
 
 

@@ -13,8 +13,8 @@ from rockwise.errors import ArgumentError
 from rockwise.ir.attributes import get_attribute
 from rockwise.ir.description import FORMAT_VERSION, describe, signature_of
 from rockwise.ir.kernel_function import KernelFunction
-from rockwise.ir.structure import fail
-from rockwise.ir.types import scalar_type
+from rockwise.ir.structure import fail, users
+from rockwise.ir.types import GLOBAL, scalar_type, space_of
 from rockwise.runtime import records
 from rockwise.runtime.build import STAGES
 from rockwise.runtime.description import Integer, LaunchDescription, Operand, TensorMap
@@ -60,11 +60,21 @@ def check_kernel(kernel: KernelFunction) -> None:
         is_valid = isinstance(meaning, dict) and all(type(x) is _MEANINGS.get(name) for name, x in meaning.items())
         if not is_valid or min(meaning.get("alignment", 1), meaning.get("divisor", 1)) < 1:
             fail(op, f"has a malformed 'rock.argument' on argument {position}; its keys are {' '.join(_MEANINGS)}")
+        if meaning.get("min", -math.inf) > meaning.get("max", math.inf):
+            fail(op, f"has a 'min' above the 'max' of argument {position}")
+        if "tensor_map" in meaning and not (
+            str(kernel.parameters[position].type) == "!llvm.ptr" and kernel.arch.has_tma
+        ):
+            fail(op, f"can take a tensor map as argument {position} only as an !llvm.ptr, on an arch with TMA")
+    if min(get_attribute(op, "known_grid_size", (1,))) < 1:
+        fail(op, "needs a positive 'known_grid_size'")
     if "rock.arch" not in kernel.module.attributes or "known_block_size" not in op.attributes:
         return
     arch, launched = kernel.arch, math.prod(kernel.block)
     if min(kernel.block) < 1 or not 1 <= kernel.threads <= launched <= arch.max_threads:
-        fail(op, f"has {launched} threads, {kernel.threads} of them computing, but {arch} takes 1 to {arch.max_threads}")
+        fail(
+            op, f"has {launched} threads, {kernel.threads} of them computing, but {arch} takes 1 to {arch.max_threads}"
+        )
     if not 1 <= kernel.cluster <= arch.max_cluster or kernel.occupancy < 1:
         fail(op, f"needs a positive occupancy, and a cluster of 1 to {arch.max_cluster} blocks on {arch}")
     if not 0 <= (used := get_attribute(op, "rock.shared_bytes", 0)) <= arch.shared_bytes:
@@ -74,7 +84,15 @@ def check_kernel(kernel: KernelFunction) -> None:
 def check_launchable(module: ir.Operation) -> None:
     """What the host relies on. IR that is only transformed, and never run, can do without."""
     kernels = KernelFunction.all_in(module)
+    if not kernels:
+        fail(module, "holds no kernel gpu.func")
     for kernel in kernels:
+        if any(isinstance(x.type, ir.MemRefType) and space_of(x.type) != GLOBAL for x in kernel.parameters):
+            fail(kernel.op, "can take arrays only in global memory")
+        for attribution in list(kernel.body.arguments)[len(kernel.parameters) :]:
+            for user in users(attribution):
+                if user.name.startswith("rock."):  # It would get no barriers.
+                    fail(user, "takes buffers from rock.alloc, and not the function's attributions")
         if "gpu.kernel" not in kernel.op.attributes or not re.fullmatch(r"[A-Za-z_]\w*", kernel.name, re.ASCII):
             fail(kernel.op, "must be a kernel, with a name that is an ASCII identifier")
     try:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
-
 from rockwise.ir.dialect import Op
 from rockwise.ir.rules.checks import (
+    MAX_REGISTERS,
     kernel_of,
     require,
     require_divides,
@@ -19,15 +18,15 @@ from rockwise.ir.rules.checks import (
     require_view,
     rule,
 )
+from rockwise.ir.rules.upstream import MAX_UNROLLED, trips_of
 from rockwise.ir.types import GLOBAL, LDS, REGISTERS, dtype_of, index_type, integer_type, space_of
 from rockwise.ir.views import View
-
-MAX_UNROLLED = 1 << 14
 
 
 def _require_line(op: Op, view: str, registers: str) -> None:
     shape = require_view(op, view, GLOBAL, LDS, REGISTERS)
     (length,) = require_view(op, registers, REGISTERS, rank=1)
+    require(op, length is None or length <= MAX_REGISTERS, f"moves {length} registers; the limit is {MAX_REGISTERS}")
     require(op, len(op.indices) == len(shape) - 1, f"needs {len(shape) - 1} indices, not {len(op.indices)}")
     fits = length is not None and shape[-1] == length
     require(op, fits, f"moves {length} registers, but the last axis of '{view}' has length {shape[-1]}")
@@ -89,7 +88,9 @@ def _gemm_accel(op: Op) -> None:
             found = require_view(op, name, LDS)
         else:
             wanted, found = (fragment.elements,), require_view(op, name, REGISTERS)
-        require(op, found == wanted, f"needs '{name}' of shape {list(wanted)} for {instruction.name}, not {list(found)}")
+        require(
+            op, found == wanted, f"needs '{name}' of shape {list(wanted)} for {instruction.name}, not {list(found)}"
+        )
     for name in ("a_scale", "b_scale") if instruction.scale else ():
         is_scale = require_view(op, name, REGISTERS) == (1,) and dtype_of(getattr(op, name).type).name == "e8m0"
         require(op, is_scale, f"needs one f8E8M0FNU register for '{name}'")
@@ -100,7 +101,7 @@ def _transforming_for(op: Op) -> None:
     rank = len(op.bounds)
     are_positive = len(op.strides) == rank and min(op.bounds + op.strides, default=0) > 0
     require(op, are_positive, "needs a positive bound and a positive stride for each dimension")
-    trips = math.prod(-(-bound // stride) for bound, stride in zip(op.bounds, op.strides, strict=True))
+    trips = trips_of(op)
     require(op, op.rolled or trips <= MAX_UNROLLED, f"would unroll {trips} trips; the limit is {MAX_UNROLLED}")
     require(op, len(op.starts) == rank * len(op.stacks), f"needs {rank} starts for each stack")
     lower = 0

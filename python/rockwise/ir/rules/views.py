@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+from mlir import ir
+
 from rockwise.ir.dialect import Op
 from rockwise.ir.effects import accesses
-from rockwise.ir.rules.checks import kernel_of, require, require_flat_buffer, require_stack, require_view, rule
-from rockwise.ir.structure import defining_op
+from rockwise.ir.rules.checks import (
+    MAX_REGISTERS,
+    kernel_of,
+    require,
+    require_flat_buffer,
+    require_stack,
+    require_view,
+    rule,
+)
+from rockwise.ir.structure import defining_op, fail, users
 from rockwise.ir.types import GLOBAL, LDS, REGISTERS, bytes_of, shape_of, space_of
 from rockwise.ir.views import View, alignment_of
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.maps import check_stack, lower_shape, upper_shape
 from rockwise.layout.transforms import product
 
-MAX_REGISTERS = 4096  # Elements per thread. Far more than any arch has, but small enough to unroll.
 MAX_RANK = 16
+_PASSING_ON = ("scf.", "cf.", "affine.yield", "func.")
 
 
 @rule("alloc")
@@ -22,6 +32,10 @@ def _alloc(op: Op) -> None:
     require(op, space_of(type_) != GLOBAL, "allocates only LDS or registers")
     is_flat = type_.rank == 1 and type_.has_static_shape and type_.shape[0] > 0
     require(op, is_flat, "allocates only a flat buffer of static, positive length")
+    for user in users(op.result):  # Barriers and lifetimes follow a buffer only through views.
+        makes_memref = any(isinstance(result.type, ir.MemRefType) for result in user.results)
+        if not user.name.startswith("rock.") and (makes_memref or user.name.startswith(_PASSING_ON)):
+            fail(user, "cannot make an alias of a rock.alloc; use rock.transform")
     size = bytes_of(type_)
     if space_of(type_) == REGISTERS:
         require(op, type_.shape[0] <= MAX_REGISTERS, f"has {type_.shape[0]} registers; the limit is {MAX_REGISTERS}")
