@@ -1,0 +1,79 @@
+// RUN: rock-opt %s --rock-specialize-warps | FileCheck %s
+
+#lds = #gpu.address_space<workgroup>
+#reg = #gpu.address_space<private>
+#window64x64 = [#rock.map<"(row: 64, column: 64) -> (row: 512, column: 64)",
+                          ["row = Slice{s0 * 64, s0 * 64 + 64}(row)", "column = PassThrough(column)"]>,
+                #rock.map<"(row: 512, column: 64) -> (offset: 32768)", ["offset = Unmerge{512, 64}(row, column)"]>]
+#rows64x64 = [#rock.map<"(row: 64, column: 64) -> (offset: 4096)", ["offset = Unmerge{64, 64}(row, column)"]>]
+
+module attributes {rock.arch = "sm_90a"} {
+  gpu.module @kernels {
+    // CHECK-LABEL: @producer_and_consumer(
+    gpu.func @producer_and_consumer(%in: memref<32768xf16> {rock.argument = {array = "in", alignment = 16}},
+                                    %steps: index)
+        kernel attributes {known_block_size = array<i32: 128, 1, 1>} {
+      // CHECK-SAME: tensor_map = {array = "in", box = array<i64: 64, 64>
+      // CHECK-SAME: known_block_size = array<i32: 256, 1, 1>, rock.threads = 128
+      // One TMA thread fills a slot, and four waves empty it.
+      // CHECK: "rock.mbarrier_init"(%[[FULL:\w+]], %{{.*}}) {count = 1 : i64}
+      // CHECK: "rock.mbarrier_init"(%[[EMPTY:\w+]], %{{.*}}) {count = 4 : i64}
+      // CHECK: {kind = "mbarrier"}
+      // CHECK: rock.pipelined_loop
+      // CHECK: "rock.mbarrier_wait"(%[[FULL]],
+      // CHECK: rock.threadwise_read_into
+      // CHECK: "rock.mbarrier_arrive"(%[[EMPTY]],
+      // CHECK: } else {
+      // CHECK: rock.elect
+      // CHECK: rock.pipelined_loop
+      // CHECK-NOT: rock.threadwise_read_into
+      // CHECK: "rock.mbarrier_wait"(%[[EMPTY]],
+      // CHECK: "rock.mbarrier_arrive"(%[[FULL]], %{{.*}}) {bytes = 8192 : i64}
+      // CHECK: "rock.tma_load"({{.*}}) :
+      %c0 = arith.constant 0 : index
+      %row = "rock.alloc"() : () -> memref<64xf16, #reg>
+      "rock.pipelined_loop"(%steps) ({
+      ^bb0(%step: index):
+        %source = "rock.transform"(%in, %step) {maps = #window64x64} : (memref<32768xf16>, index) -> memref<64x64xf16>
+        %tile_buffer = "rock.alloc"() : () -> memref<4096xf16, #lds>
+        %tile = "rock.transform"(%tile_buffer) {maps = #rows64x64} : (memref<4096xf16, #lds>) -> memref<64x64xf16, #lds>
+        "rock.channel"() ({
+          "rock.blockwise_load_tile"(%source, %tile) : (memref<64x64xf16>, memref<64x64xf16, #lds>) -> ()
+          gpu.yield
+        }) {depth = 2} : () -> ()
+        "rock.threadwise_read_into"(%tile, %row, %c0) : (memref<64x64xf16, #lds>, memref<64xf16, #reg>, index) -> ()
+        gpu.yield
+      }) : (index) -> ()
+      gpu.return
+    }
+
+    // Both blocks want the same tile, so each sends half of it to both. All 16 waves must release a slot.
+    // CHECK-LABEL: @multicast(
+    gpu.func @multicast(%in: memref<32768xf16> {rock.argument = {array = "in", alignment = 16}}, %steps: index)
+        kernel attributes {known_block_size = array<i32: 256, 1, 1>, rock.cluster = 2} {
+      // CHECK-SAME: box = array<i64: 64, 32>
+      // CHECK: {count = 16 : i64}
+      // CHECK: "rock.set_registers"() {action = "increase", count = 232 : i64}
+      // CHECK: "rock.mbarrier_arrive"(%{{\w+}}, %{{\w+}}, %{{\w+}})
+      // CHECK: "rock.set_registers"() {count = 40 : i64}
+      // CHECK: "rock.tma_load"({{.*}}) {multicast}
+      // CHECK: {scope = "cluster"}
+      // CHECK-NEXT: gpu.return
+      %c0 = arith.constant 0 : index
+      %row = "rock.alloc"() : () -> memref<64xf16, #reg>
+      "rock.pipelined_loop"(%steps) ({
+      ^bb0(%step: index):
+        %source = "rock.transform"(%in, %step) {maps = #window64x64} : (memref<32768xf16>, index) -> memref<64x64xf16>
+        %tile_buffer = "rock.alloc"() : () -> memref<4096xf16, #lds>
+        %tile = "rock.transform"(%tile_buffer) {maps = #rows64x64} : (memref<4096xf16, #lds>) -> memref<64x64xf16, #lds>
+        "rock.channel"() ({
+          "rock.blockwise_load_tile"(%source, %tile) : (memref<64x64xf16>, memref<64x64xf16, #lds>) -> ()
+          gpu.yield
+        }) {depth = 2} : () -> ()
+        "rock.threadwise_read_into"(%tile, %row, %c0) : (memref<64x64xf16, #lds>, memref<64xf16, #reg>, index) -> ()
+        gpu.yield
+      }) : (index) -> ()
+      gpu.return
+    }
+  }
+}
