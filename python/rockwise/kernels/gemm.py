@@ -12,7 +12,7 @@ from typing import Any
 from rockwise import lang as rl
 from rockwise.dtypes import DType, as_dtype
 from rockwise.errors import ArgumentError
-from rockwise.kernel import Kernel
+from rockwise.kernel import Kernel, Variant
 from rockwise.kernels.gemm_config import GemmConfig, choose_config, result_dtype, tiling_of, with_fields
 from rockwise.lang.assumptions import Assumptions, usual_assumptions
 from rockwise.lang.gemm import operand_layout
@@ -24,19 +24,24 @@ from rockwise.targets.archs import Arch, find_arch
 from rockwise.targets.tiling import AccelTiling
 
 _MOST_PREFETCHED = 48  # Elements that a thread can hold beside its sums, when each takes a register of its own.
+_MOST_THREADS = 256  # With more, each has fewer registers.
 
 
 def _gemm(program: Program, config: GemmConfig, tiling: AccelTiling | None, precision: str | None) -> None:
     block_m, block_n, block_k = config.block_m, config.block_n, config.block_k
     with program.launch("gemm", threads=config.threads, cluster=config.cluster, occupancy=config.occupancy):
         a, b, c = map(program.operand, "abc")
-        for batch, row, column in rl.tiles(c.shape, (block_m, block_n), persistent=config.persistent, group=config.group):
+        for batch, row, column in rl.tiles(
+            c.shape, (block_m, block_n), persistent=config.persistent, group=config.group
+        ):
             sums = _accumulator(config, tiling, a.dtype, precision)
             for step in rl.pipelined(rl.ceil_div(a.shape[2], block_k)):
                 a_tile = a.tile((batch, row, step * block_k), (block_m, block_k))
                 b_tile = b.tile((batch, step * block_k, column), (block_k, block_n))
                 layouts = _layout(config, sums, a_tile, "a"), _layout(config, sums, b_tile, "b")
-                a_tile, b_tile = rl.prefetch(a_tile, b_tile, depth=config.stages, layouts=layouts, mechanism=config.loads)
+                a_tile, b_tile = rl.prefetch(
+                    a_tile, b_tile, depth=config.stages, layouts=layouts, mechanism=config.loads
+                )
                 rl.gemm(a_tile, b_tile, sums)
             rl.store(sums, c.tile((batch, row, column), (block_m, block_n)))
 
@@ -88,7 +93,9 @@ def gemm_kernel(
         if layout not in choices:
             raise ArgumentError(f"{name} is {layout!r}, but must be '{choices[0]}' or '{choices[1]}'")
     sizes = {name: _formula(name, size) for name, size in {"batch": batch, "m": m, "n": n, "k": k}.items()}
-    default = choose_config(target, dtype, m, n, k, batch=batch, a_layout=a_layout, b_layout=b_layout, precision=precision)
+    default = choose_config(
+        target, dtype, m, n, k, batch=batch, a_layout=a_layout, b_layout=b_layout, precision=precision
+    )
     chosen = with_fields(default, config)
     tiling_of(chosen, target, dtype, precision)
 
@@ -97,8 +104,12 @@ def gemm_kernel(
         return Operand(name, dtype.name, shape, role, layout and 1 + axes.index(layout[1]), batch_axes=1)  # type: ignore[arg-type]
 
     result = result_dtype(dtype) if out_dtype is None else as_dtype(out_dtype)
-    signature = operand("a", dtype, "mk", a_layout), operand("b", dtype, "kn", b_layout), operand("c", result, "mn", None)
-    variants = []
+    signature = (
+        operand("a", dtype, "mk", a_layout),
+        operand("b", dtype, "kn", b_layout),
+        operand("c", result, "mn", None),
+    )
+    variants: list[Variant] = []
     for assumptions in usual_assumptions(signature):
         fitted = _fitted(chosen, assumptions, target, dtype, precision) if variants or config is None else chosen
         tiling = tiling_of(fitted, target, dtype, precision)
@@ -110,22 +121,24 @@ def gemm_kernel(
 def _formula(name: str, size: Any) -> str:
     if size is None:
         return name
-    if not isinstance(size, numbers.Integral) or isinstance(size, bool) or not 0 <= size < 2**62:
+    if not isinstance(size, numbers.Integral) or isinstance(size, bool) or not 0 <= int(size) < 2**62:
         raise ArgumentError(f"{name} is {size!r}, but must be a size, or None for one that is taken at run time")
     return str(size)
 
 
-def _fitted(config: GemmConfig, assumptions: Assumptions, arch: Arch, dtype: DType, precision: str | None) -> GemmConfig:
-    """Misaligned operands are loaded one element to a register, so their steps must be shallower."""
-    while not assumptions.aligned >= {"a", "b"}:
-        if (config.block_m + config.block_n) * config.block_k <= _MOST_PREFETCHED * config.threads:
-            break
-        shallower = dataclasses.replace(config, block_k=config.block_k // 2 or 1)
+def _fitted(
+    config: GemmConfig, assumptions: Assumptions, arch: Arch, dtype: DType, precision: str | None
+) -> GemmConfig:
+    """Misaligned operands are loaded one element to a register, so they need shallower steps, or else more threads."""
+    most = _MOST_PREFETCHED * 32 // assumptions.index_bits  # Their addresses take registers too.
+    if assumptions.aligned >= {"a", "b"} or (config.block_m + config.block_n) * config.block_k <= most * config.threads:
+        return config
+    changes: list[dict[str, Any]] = [{"block_k": config.block_k // 2}]
+    changes += [{"threads": 2 * config.threads}] if 2 * config.threads <= _MOST_THREADS else []
+    for change in changes:
         try:
-            tiling_of(shallower, arch, dtype, precision)
+            tiling_of(lighter := dataclasses.replace(config, **change), arch, dtype, precision)
         except ArgumentError:
-            break
-        if shallower == config:
-            break
-        config = shallower
+            continue
+        return _fitted(lighter, assumptions, arch, dtype, precision)
     return config

@@ -13,8 +13,10 @@ from rockwise.dtypes import DType
 from rockwise.errors import ArgumentError
 from rockwise.layout.transforms import LayoutError
 from rockwise.targets.archs import MBARRIER_BYTES, Arch
-from rockwise.targets.selection import choose_tiling, sum_type, usable_instructions
+from rockwise.targets.selection import choose_tiling, needs_promotion, sum_type, usable_instructions
 from rockwise.targets.tiling import AccelTiling, FmaTiling
+
+_TINY = 8  # A problem with no size above this gets a thread for each sum.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,14 +69,15 @@ def choose_config(
     """A size of None stands for a large one."""
     instructions, line = usable_instructions(arch, dtype, dtype, precision), 128 // dtype.bytes
     is_small = m is not None and n is not None and max(m, n) <= 64
+    if is_small and max(m or 0, n or 0) <= _TINY and k is not None and k <= _TINY:
+        return GemmConfig(block_m=_TINY, block_n=_TINY, block_k=_TINY, threads=64, stages=1, instruction="fma")
     if not instructions:
         side = 32 if is_small else 64 if dtype is dtypes.f64 else 128
         return GemmConfig(block_m=side, block_n=side, block_k=16, threads=64 if is_small else 256, stages=2)
     if any(instruction.reads_lds for instruction in instructions):
-        promotes = dtype.is_float and dtype.bits == 8 and precision != "fast"
         if is_small:
             return GemmConfig(block_m=64, block_n=64, block_k=line, threads=128, stages=4, persistent=True)
-        width = 128 if promotes or (n is not None and n <= 128) else 256
+        width = 128 if needs_promotion(arch, dtype, precision) or (n is not None and n <= 128) else 256
         cluster = 1 if m is not None and m <= 128 else 2
         return GemmConfig(
             block_m=128, block_n=width, block_k=line, threads=256, stages=4, cluster=cluster, persistent=True
@@ -112,6 +115,7 @@ def _checked_tiling(config: GemmConfig, arch: Arch, dtype: DType, precision: str
     candidates = usable_instructions(arch, dtype, dtype, precision)
     stage_bytes = (config.block_m + config.block_n) * config.block_k * dtype.bytes + 2 * MBARRIER_BYTES * arch.has_tma
     sums = config.block_m * config.block_n * sum_type(dtype).bytes // 4 // config.threads
+    sums *= 1 + needs_promotion(arch, dtype, precision)
     registers = min(arch.registers_per_thread, arch.registers_per_block // config.occupancy // config.threads)
     limits = (
         ("threads", config.threads, arch.max_threads),
@@ -131,18 +135,17 @@ def _checked_tiling(config: GemmConfig, arch: Arch, dtype: DType, precision: str
         return None
     named = [x for x in candidates if config.instruction in ("auto", x.name, x.family)]
     if not named:
-        known = " ".join([x.name for x in candidates][-4:] + ["fma"])
+        known = " ".join([*(x.name for x in candidates[-4:]), "fma"])
         raise LayoutError(f"there is no instruction '{config.instruction}'; there are such as {known}")
     if config.lds_layout != "swizzled" and config.instruction == "auto":
         named = [x for x in named if not x.reads_lds]
     if not (deep_enough := [x for x in named if config.block_k % x.k == 0]):
         raise LayoutError(f"block_k = {config.block_k} is no multiple of {min(x.k for x in named)}")
-    order = slice(None, None, -1 if config.swap_operands else 1)
-    m, n = (config.block_m, config.block_n)[order]
+    m, n = (config.block_n, config.block_m) if config.swap_operands else (config.block_m, config.block_n)
     tiling = choose_tiling(deep_enough, m, n, config.threads)
     if config.waves_m:
         waves = config.waves_m, config.threads // tiling.instruction.threads // config.waves_m
-        tiling = choose_tiling(deep_enough, m, n, config.threads, typing.cast(tuple[int, int], waves[order]))
+        tiling = choose_tiling(deep_enough, m, n, config.threads, waves[::-1] if config.swap_operands else waves)
     instruction, run = tiling.instruction, tiling.instruction.a.run
     if config.lds_layout != "swizzled" and instruction.reads_lds:
         raise LayoutError(f"{instruction.name} reads only swizzled tiles")

@@ -20,7 +20,7 @@ from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.maps import Stack
 from rockwise.layout.tiles import CHUNK_BYTES
-from rockwise.targets.selection import choose_tiling, sum_type, usable_instructions, with_k_dividing
+from rockwise.targets.selection import choose_tiling, needs_promotion, sum_type, usable_instructions, with_k_dividing
 from rockwise.targets.tiling import FMA_GROUP_SIDE, FMA_GROUPS, AccelTiling, FmaTiling
 
 _PROMOTION_INTERVAL = 128  # Of k. Hopper's fp8 sums keep about 14 bits, which is enough for this many products.
@@ -88,7 +88,7 @@ def accumulator(
             raise ArgumentError(f"{kernel.arch} has no instruction '{instruction}' for {a}; it has such as {known}")
         candidates = named
     tiling = choose_tiling(candidates, shape[0], shape[1], kernel.threads, waves)
-    promotes = kernel.arch.has_tma and a.is_float and a.bits == 8 and precision != "fast"
+    promotes = needs_promotion(kernel.arch, a, precision)
     return Accumulator(_Recipe(tiling, (a, b), swap_operands, k_pack, promotes))
 
 

@@ -31,9 +31,7 @@ def _mma(op: Op) -> Number:
     shape = instruction.m, instruction.n, instruction.k
     a, b = Number(op.a), Number(op.b)
     if instruction.scale:
-        a, b = (
-            x.bitcast(ir.Type.parse(dtype.mlir)) for x, dtype in ((a, instruction.a_type), (b, instruction.b_type))
-        )
+        a, b = (x.bitcast(ir.Type.parse(dtype.mlir)) for x, dtype in ((a, instruction.a_type), (b, instruction.b_type)))
         scales = [Number(scale).element(0).value for scale in (op.a_scale, op.b_scale)]
         return Number(amdgpu.ScaledMFMAOp(*shape, a.value, b.value, op.c, *scales, 0, 0).result)
     if instruction.family == "wmma":

@@ -55,4 +55,6 @@ def _steps(addresses: np.ndarray, width: int, element_bytes: int) -> tuple[int, 
     plain = plain + position // per_atom * along + position % per_atom * element_bytes
     starts_an_atom = not (start % CHUNK_BYTES).any() and (start % _repeat(width) < width).all()
     steps_fit = all(step >= 0 and step % CHUNK_BYTES == 0 for step in (along, across))
-    return (along, across) if starts_an_atom and steps_fit and (swizzle_address(plain, width) == addresses).all() else None
+    return (
+        (along, across) if starts_an_atom and steps_fit and (swizzle_address(plain, width) == addresses).all() else None
+    )

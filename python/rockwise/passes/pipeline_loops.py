@@ -59,7 +59,9 @@ def _fit_depths(kernel: KernelFunction) -> None:
         rings.setdefault(channel.ring or position, []).append(channel)
     ringed = [buffer for group in rings.values() for channel in group for buffer in buffers_of(channel)]
     others = [op.results[0] for op in walk(kernel.op, "rock.alloc") if op.results[0] not in ringed]
-    room = kernel.arch.shared_bytes_at(kernel.occupancy) - sum(bytes_of(x.type) for x in others if space_of(x.type) == LDS)
+    room = kernel.arch.shared_bytes_at(kernel.occupancy) - sum(
+        bytes_of(x.type) for x in others if space_of(x.type) == LDS
+    )
 
     def size(channel: Op) -> int:
         barriers = 2 * MBARRIER_BYTES * kernel.arch.has_tma

@@ -17,6 +17,11 @@ def sum_type(dtype: DType) -> DType:
     return dtypes.f64 if dtype is dtypes.f64 else dtypes.f32 if dtype.is_float else dtypes.i32
 
 
+def needs_promotion(arch: Arch, dtype: DType, precision: str | None) -> bool:
+    """Hopper's fp8 sums keep about 14 bits, so they are added to a second set of sums every so often."""
+    return arch.has_tma and dtype.is_float and dtype.bits == 8 and precision != "fast"
+
+
 def usable_instructions(
     arch: Arch, a: DType, b: DType, precision: str | None = None, *, scaled: bool = False
 ) -> list[MatrixInstruction]:

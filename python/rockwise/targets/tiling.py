@@ -76,7 +76,9 @@ class AccelTiling:
 
     def _operand(self, side: str, fragment: Fragment, k: int, k_per_element: int) -> Stack:
         if k % self.k_step:
-            raise LayoutError(f"k = {k} is no multiple of {self.k_step}, which one step of {self.instruction.name} takes")
+            raise LayoutError(
+                f"k = {k} is no multiple of {self.k_step}, which one step of {self.instruction.name} takes"
+            )
         repeats, steps, run = self.repeats["mn".index(side)], k // self.k_step, fragment.run
         builder = self._split_threads(steps * repeats * self.packed * fragment.elements)
         builder.merge("register", step=steps, repeat=repeats, packed=self.packed, element=fragment.elements)
