@@ -16,11 +16,26 @@ from rockwise.scaled_matmul import scaled_matmul
 from rockwise.simulation import simulate
 from rockwise.targets.archs import archs
 
-_LAZY = {
-    "GemmConfig": "kernels.gemm_config",
-    "compile_mlir": "compiler",
-    "gemm_kernel": "kernels.gemm",
+_NAMES_BY_MODULE = {
+    "compiler": "compile_mlir",
+    "functions.creation": "arange asarray eye full",
+    "functions.normalizations": "layer_norm log_softmax rms_norm softmax",
+    "functions.pointwise": (
+        "abs add astype bitcast bitwise_and bitwise_invert bitwise_left_shift bitwise_or bitwise_right_shift "
+        "bitwise_xor ceil clip cos divide equal erf exp exp2 expm1 floor floor_divide gelu greater greater_equal "
+        "isinf isnan less less_equal log log1p log2 logical_and logical_not logical_or logical_xor maximum minimum "
+        "multiply negative not_equal pow relu remainder round rsqrt sigmoid silu sin sqrt subtract tanh trunc where"
+    ),
+    "functions.reductions": "all any argmax argmin logsumexp max mean min prod sum var var_mean",
+    "functions.shapes": (
+        "ascontiguousarray broadcast_to concat expand_dims flip pad permute_dims repeat reshape squeeze stack tile"
+    ),
+    "fusion.fuse": "fuse",
+    "kernels.gemm": "gemm_kernel",
+    "kernels.gemm_config": "GemmConfig",
+    "kernels.reduce": "reduce_kernel",
 }
+_LAZY = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 
 __all__ = [
     "ArgumentError",

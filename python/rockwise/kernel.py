@@ -26,7 +26,7 @@ from rockwise.targets.archs import Arch, find_arch
 __all__ = ["Kernel", "Variant", "load", "plan_call"]
 
 # The config classes that a file may name, and their modules. None of these imports MLIR.
-_CONFIG_MODULES = {"GemmConfig": "rockwise.kernels.gemm_config"}
+_CONFIG_MODULES = {"GemmConfig": "rockwise.kernels.gemm_config", "FusionConfig": "rockwise.kernels.segment"}
 
 
 class Kernel:

@@ -10,7 +10,7 @@ from mlir import ir
 
 from rockwise.compiler import Compilation
 from rockwise.dtypes import DType, as_dtype
-from rockwise.errors import ArgumentError, CompileError, Diagnostic
+from rockwise.errors import CompileError, Diagnostic
 from rockwise.ir.attributes import get_attribute, set_attributes
 from rockwise.ir.context import new_context
 from rockwise.ir.description import FORMAT_VERSION, record_fields
@@ -20,9 +20,8 @@ from rockwise.ir.number import Number
 from rockwise.ir.source import compile_error
 from rockwise.ir.structure import body_of
 from rockwise.ir.types import GLOBAL, index_type, integer_type, memref_type, scalar_type
-from rockwise.ir.views import transform
 from rockwise.lang.assumptions import Assumptions, fast_axis
-from rockwise.lang.locations import here, naming_the_line
+from rockwise.lang.locations import here, naming_no_ops, naming_the_line
 from rockwise.lang.loops import closing_loops
 from rockwise.lang.views import View
 from rockwise.layout.builders import TopDownBuilder
@@ -114,15 +113,21 @@ def host_scalar(name: str, dtype: DType) -> Number:
     return Number(KernelFunction.current().argument(integer_type(dtype.bits), value=name)).bitcast(scalar_type(dtype))
 
 
+def flat_array(array: str, dtype: DType, is_aligned: bool) -> View:
+    """An operand or a workspace, by offsets from its first element."""
+    type_ = memref_type([None], scalar_type(dtype.storage), GLOBAL)
+    return View(
+        KernelFunction.current().argument(type_, array=array, alignment=CHUNK_BYTES if is_aligned else None), dtype
+    )
+
+
 def strided_view(
     array: str, dtype: DType, sizes: Sequence[Any], strides: Sequence[Any], fast: int, is_aligned: bool
 ) -> View:
-    type_ = memref_type([None], scalar_type(dtype.storage), GLOBAL)
-    buffer = KernelFunction.current().argument(type_, array=array, alignment=CHUNK_BYTES if is_aligned else None)
     names = axis_names(len(sizes))
     weights = {names[axis]: as_index(strides[axis]) for axis in sorted(range(len(sizes)), key=fast.__eq__)}
     builder = TopDownBuilder(**dict(zip(names, map(as_index, sizes), strict=True)))
-    return View(transform(buffer, builder.embed("offset", None, **weights).build()), dtype)
+    return flat_array(array, dtype, is_aligned).under(builder.embed("offset", None, **weights).build())
 
 
 def trace(name: str, arch: Arch, assumptions: Assumptions, body: Callable[[Program], None]) -> str:
@@ -139,11 +144,13 @@ def trace(name: str, arch: Arch, assumptions: Assumptions, body: Callable[[Progr
 
 
 def variant(
-    name: str, arch: Arch, assumptions: Assumptions, config: object, body: Callable[[Program], None]
+    name: str, arch: Arch, assumptions: Assumptions, config: object, body: Callable[[Program], None], label: str = ""
 ) -> Variant:
-    return Variant(
-        assumptions.name, assumptions.guards(), config, lambda: Compilation(trace(name, arch, assumptions, body))
-    )
+    def build() -> Compilation:
+        with naming_no_ops():
+            return Compilation(trace(name, arch, assumptions, body))
+
+    return Variant(label or assumptions.name, assumptions.guards(), config, build)
 
 
 def _explained(error: CompileError) -> CompileError:

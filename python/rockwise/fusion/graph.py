@@ -1,0 +1,115 @@
+"""The graph of one call. Its shapes are concrete: it is what the schedulers make of them that does not depend on sizes.
+
+There are few kinds of node, and the public functions are built from them:
+
+    input      argument number `detail`
+    scalar     a Python number, `detail`, that the host evaluates at each call
+    position   each element's row-major position
+    view       its input under `detail`, a `Level`
+    pad        the same, but where that is padding, its second input
+    cast       rounds its input to its dtype; `convert` does not round
+    reduce     a tuple for each row of its inputs, by the reducer `detail`; `member` picks from it
+    and the pointwise operations of `kernels.operations`
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rockwise import dtypes
+from rockwise.dtypes import DType
+from rockwise.errors import UnsupportedError
+from rockwise.layout.strided import Level
+
+MAX_NODES = 20_000
+MAX_RANK = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    number: int
+    operation: str
+    inputs: tuple[Node, ...]
+    shape: tuple[int, ...]
+    dtype: DType
+    detail: Any
+    is_rounded: bool  # Whether its values fit its dtype. Those that are computed in a narrow float keep f32's digits.
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def storage_dtype(self) -> DType:
+        """What holds it between two kernels, so that a cut changes no result."""
+        return self.dtype if self.is_rounded else working_dtype(self.dtype)
+
+    def __repr__(self) -> str:
+        return f"%{self.number}"
+
+    def __str__(self) -> str:
+        detail = [] if self.detail is None else [_describe(self.detail)]
+        arguments = ", ".join([*map(repr, self.inputs), *detail])
+        return f"{self!r} = {self.operation}({arguments}) : {self.dtype}{list(self.shape)}"
+
+
+def working_dtype(dtype: DType) -> DType:
+    return dtypes.f32 if dtype.is_float and dtype.bits < 32 else dtype
+
+
+def _describe(detail: Any) -> str:
+    if not isinstance(detail, Level):
+        return str(detail)
+    digits = [f"{x.size}:{x.stride}" + (f" valid {x.valid[0]}..{x.valid[1]}" if x.valid else "") for x in detail.digits]
+    return f"[{', '.join(digits)}]" + (f" + {detail.offset}" if detail.offset else "")
+
+
+class Graph:
+    """Equal nodes are made once, so common subexpressions are shared from the start."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[Hashable, Node] = {}
+        self.outputs: list[Node] = []
+        self.updates: dict[Node, Node] = {}  # The new value of each input that is written in place.
+
+    def add(
+        self, operation: str, inputs: Sequence[Node], shape: Sequence[int], dtype: DType, detail: Any = None
+    ) -> Node:
+        key = operation, tuple(inputs), tuple(shape), dtype, detail
+        if key not in self._nodes:
+            if len(self._nodes) >= MAX_NODES or len(shape) > MAX_RANK:
+                raise UnsupportedError(f"a fusion may have up to {MAX_NODES} nodes, of up to {MAX_RANK} axes each")
+            moves = operation in ("view", "pad") and all(each.is_rounded for each in inputs)
+            is_rounded = moves or operation in ("input", "cast", "bitcast") or working_dtype(dtype) is dtype
+            self._nodes[key] = Node(len(self._nodes), *key, is_rounded)
+        return self._nodes[key]
+
+    def live_nodes(self) -> list[Node]:
+        return reachable([*self.outputs, *self.updates, *self.updates.values()])
+
+    def __str__(self) -> str:
+        updates = [f"{target!r} <- {value!r}" for target, value in self.updates.items()]
+        return "\n".join([*map(str, self.live_nodes()), *updates, f"return {', '.join(map(repr, self.outputs))}"])
+
+    def to_dot(self) -> str:
+        """For Graphviz."""
+        lines = ["digraph fusion {", "  node [shape=box];"]
+        for node in self.live_nodes():
+            is_result = node in self.outputs or node in self.updates.values()
+            label = f"{node!r} {node.operation}\\n{node.dtype}{list(node.shape)}"
+            lines.append(f'  n{node.number} [label="{label}"{", peripheries=2" * is_result}];')
+            lines += [f"  n{source.number} -> n{node.number};" for source in node.inputs]
+        return "\n".join([*lines, "}"])
+
+
+def reachable(roots: Iterable[Node]) -> list[Node]:
+    """Inputs before their users."""
+    found, pending = set(), list(roots)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += node.inputs
+    return sorted(found, key=lambda node: node.number)

@@ -1,0 +1,106 @@
+"""All that one kind of call needs, worked out once: the arrays to allocate, and the kernels with their arguments."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from rockwise.dtypes import as_dtype
+from rockwise.errors import ArgumentError
+from rockwise.fusion.abstraction import Call, abstract
+from rockwise.fusion.graph import Graph, Node
+from rockwise.fusion.scalars import Scalar
+from rockwise.fusion.scheduling import schedule
+from rockwise.fusion.segmentation import Destination, segment
+from rockwise.fusion.steps import Buffer, Program
+from rockwise.kernel import Kernel, plan_call
+from rockwise.kernels.fused import fused_kernel
+from rockwise.runtime.arrays import Library, read_array
+from rockwise.runtime.binding import check_addresses, check_writable, scalar_word
+from rockwise.runtime.description import Operand
+from rockwise.runtime.memory import Layout, Place, layout_of, row_major_strides
+from rockwise.simulation import Target
+
+
+class Recipe:
+    """For calls with these layouts and alignments, and with the same values of any pinned scalars."""
+
+    def __init__(
+        self, graph: Graph, inputs: Sequence[Layout], aligned: Sequence[bool], place: Place, target: Target
+    ) -> None:
+        self.graph, self.target, self._inputs = graph, target, inputs
+        segmentation = segment(graph)
+        self.groups, self.cuts = segmentation.groups, segmentation.cuts
+        buffers = [Buffer(Destination("input", x), layout, aligned[x]) for x, layout in enumerate(inputs)]
+        buffers += [_new_buffer("output", x, node, node.dtype, place) for x, node in enumerate(graph.outputs)]
+        stored = [visit.node for group in self.groups for visit, to in group.writes if to.kind == "temporary"]
+        buffers += [_new_buffer("temporary", node.number, node, node.storage_dtype, place) for node in stored]
+        self._allocations = [(buffer.layout.shape, buffer.layout.dtype) for buffer in buffers[len(inputs) :]]
+        self.temporary_bytes = sum(node.size * node.storage_dtype.bytes for node in stored)
+        self._updated = [target.detail for target in graph.updates]
+        for index in self._updated:
+            check_writable(f"array argument {index}", inputs[index])
+        by_place = {buffer.place: buffer for buffer in buffers}
+        self.launches = []
+        for group in self.groups:
+            program = Program(group, by_place, self.cuts)
+            self.launches.append(Launch(abstract(group, program, schedule(group, program, target)), buffers, target))
+        self._check_aliases = functools.lru_cache(maxsize=256)(self._check_aliases)  # type: ignore[method-assign]
+
+    @property
+    def structure(self) -> tuple[Kernel, ...]:
+        """Recipes with the same structure are one plan."""
+        return tuple(launch.kernel for launch in self.launches)
+
+    def run(
+        self, library: Library, leader: Any, stream: int, addresses: tuple[int, ...], numbers: Sequence[Any]
+    ) -> list[Any]:
+        """Gives the outputs."""
+        if self._updated:
+            self._check_aliases(addresses)
+        arrays = [library.empty(leader, shape, dtype) for shape, dtype in self._allocations]
+        addresses += tuple([read_array(array, stream)[0] for array in arrays])
+        for launch in self.launches:
+            launch.run(addresses, numbers, stream)
+        return [library.finish(leader, array) for array in arrays[: len(self.graph.outputs)]]
+
+    def _check_aliases(self, addresses: tuple[int, ...]) -> None:
+        """Each kernel checks its own arrays, but one kernel might read through an alias what another has written."""
+        labels = [f"array argument {index}" for index in range(len(addresses))]
+        roles = ["output" if index in self._updated else "input" for index in range(len(addresses))]
+        check_addresses(labels, roles, self._inputs, addresses)
+
+
+def _new_buffer(kind: str, index: int, node: Node, dtype: Any, place: Place) -> Buffer:
+    return Buffer(Destination(kind, index), layout_of(node.shape, row_major_strides(node.shape), dtype, place))
+
+
+class Launch:
+    """One kernel of a recipe."""
+
+    def __init__(self, call: Call, buffers: list[Buffer], target: Target) -> None:
+        self.call, self.kernel = call, fused_kernel(call.segment, target.arch)
+        self._plan = plan_call(self.kernel, [buffer.layout for buffer in call.buffers])
+        places = [buffers.index(buffer) for buffer in call.buffers]
+        self._pick = operator.itemgetter(*places) if len(places) > 1 else lambda addresses: (addresses[places[0]],)
+        self._varying = [(x, *pair) for x, pair in enumerate(call.scalars) if isinstance(pair[1], Scalar)]
+        self.words = tuple(_word(operand, getattr(number, "value", number)) for operand, number in call.scalars)
+
+    def run(self, addresses: tuple[int, ...], numbers: Sequence[Any], stream: int) -> None:
+        words = self.words
+        if self._varying:
+            changed = list(words)
+            for position, operand, scalar in self._varying:
+                changed[position] = _word(operand, scalar.evaluate(numbers))
+            words = tuple(changed)
+        self._plan.run(self._pick(addresses) + words, stream)
+
+
+def _word(operand: Operand, number: Any) -> int:
+    if as_dtype(operand.dtype).is_float:
+        return scalar_word(operand, number)
+    if not -(2**63) <= number < 2**63:
+        raise ArgumentError(f"{number} does not fit a 64-bit integer")
+    return int(number)

@@ -1,0 +1,174 @@
+"""Decides the order in which a kernel walks its arrays, and with which config."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rockwise.fusion.segmentation import Group
+from rockwise.fusion.steps import Program, Reach
+from rockwise.kernels import fusion_config
+from rockwise.kernels.fusion_config import RowScheduler
+from rockwise.kernels.segment import FusionConfig
+from rockwise.layout.strided import Digit, Indexing, Level, compose
+from rockwise.layout.tiles import CHUNK_BYTES
+from rockwise.simulation import Target
+
+GENERAL_ELEMENTS = 16384  # Up to here a launch costs more than the work, so one kernel serves all shapes.
+GENERAL_COLUMNS = 128
+_NEAR = 64  # Elements that lie this close in the output are read by one wave, so the cache transposes them.
+
+
+@dataclass(frozen=True)
+class Schedule:
+    arrangement: Level  # From (row, column) to the group's flat iteration index.
+    config: FusionConfig
+    splits: int = 1
+    is_general: bool = False
+
+    def indexing(self, reach: Reach) -> Indexing:
+        return compose((self.arrangement,), *reach.indexing)
+
+    @property
+    def vector(self) -> tuple[int, ...]:
+        return self.config.vector
+
+    @property
+    def fast_axis(self) -> int:
+        return self.config.fast_axis
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return _sizes(self.arrangement)
+
+
+def schedule(group: Group, program: Program, target: Target) -> Schedule:
+    rows, columns = group.sizes or (1, group.length)
+    natural = Level.of([[Digit(rows, columns)], [Digit(columns, 1)]])
+    is_small = group.length <= GENERAL_ELEMENTS
+    if group.sizes is None:
+        if is_small:
+            return Schedule(natural, fusion_config.general_config("pointwise"), is_general=True)
+        return _without_reductions(natural, program.reaches)
+    uses_results = _has_use_on_elements(group, program)
+    scheduler: RowScheduler = "normalization" if uses_results else "reduction"
+    if is_small and columns <= GENERAL_COLUMNS:
+        return Schedule(natural, fusion_config.general_config(scheduler), is_general=True)
+    main = max(program.reaches[::-1], key=_bytes_touched)
+    arrangement = _sorted_by_strides(natural, main)
+    strides = [_least_stride(axis) for axis in compose((arrangement,), *main.indexing)[0].axes]
+    fast_axis = int(strides[1] <= strides[0])
+    vector = _common_vector(arrangement, [main], fast_axis)
+    config, splits = fusion_config.row_config(scheduler, (rows, columns), fast_axis, vector, *target)
+    return Schedule(arrangement, config, splits)
+
+
+def _has_use_on_elements(group: Group, program: Program) -> bool:
+    """Whether a row is needed again after a reduction of it."""
+    after: set[int] = set()
+    for number, step in enumerate(program.steps):
+        if step.operation == "reduce" and after.intersection(step.inputs):
+            return True
+        if step.operation == "reduce" or after.intersection(step.inputs):
+            after.add(number)
+    writes = zip(group.writes, program.writes, strict=True)
+    return any(step in after and visit.node.size == group.length for (visit, _), (step, _) in writes)
+
+
+def _without_reductions(natural: Level, reaches: Sequence[Reach]) -> Schedule:
+    flat = _sorted_by_strides(natural, reaches[0])
+    others: dict[int, list[Reach]] = {}  # The arrays whose fastest digit is not the first output's, by its weight.
+    for reach in reaches:
+        if (weight := _foreign_weight(compose((flat,), *reach.indexing))) and reach.buffer:
+            others.setdefault(weight, []).append(reach)
+    transposed = max(others.values(), key=lambda group: sum(map(_bytes_touched, group)), default=[])
+    if transposed and (arrangement := _transposing_arrangement(flat, transposed[0])):
+        plain = [reach for reach in reaches if reach not in transposed]
+        vector = _common_vector(arrangement, transposed, 0), _common_vector(arrangement, plain, 1)
+        rows, columns = _sizes(arrangement)
+        return Schedule(arrangement, fusion_config.transpose_config((rows, columns), vector))
+    return Schedule(flat, fusion_config.pointwise_config(_common_vector(flat, reaches, 1)))
+
+
+def _foreign_weight(indexing: Indexing) -> int | None:
+    level = indexing[0]
+    moving = [
+        (abs(x.stride), weight, x.size) for x, weight in zip(level.digits, level.weights(), strict=True) if x.stride
+    ]
+    if len(indexing) > 1 or not moving or not level.digits[-1].stride:
+        return None
+    _, weight, size = min(moving)
+    return weight if weight > 1 and weight * size > _NEAR else None
+
+
+def _transposing_arrangement(flat: Level, reach: Reach) -> Level | None:
+    """The rows are the digits that are contiguous in the transposed array. All the others make the columns, so a
+    short run of either array goes on along the other axis of the tile."""
+    (level,) = compose((flat,), *reach.indexing)
+    digits = [(digit, Digit(digit.size, weight)) for digit, weight in zip(level.digits, level.weights(), strict=True)]
+    rows: list[Digit] = []
+    for theirs, ours in sorted((pair for pair in digits if pair[0].stride), key=lambda pair: abs(pair[0].stride)):
+        if ours.stride == 1 or (rows and abs(theirs.stride) != math.prod(digit.size for digit in rows)):
+            break
+        rows.insert(0, ours)
+    columns = [ours for _, ours in digits if ours not in rows]
+    composed = compose((Level.of([rows, columns]),), Level.flat(flat.digits))
+    return composed[0] if len(composed) == 1 else None
+
+
+def _sorted_by_strides(natural: Level, reach: Reach) -> Level:
+    """Any order within an axis is right, so take the one that walks this array through memory."""
+    level, *rest = compose((natural,), *reach.indexing)
+    if rest or _sizes(level) != _sizes(natural):
+        return natural
+    weights = iter(level.weights())
+    axes = [
+        [(abs(digit.stride) or math.inf, Digit(digit.size, next(weights))) for digit in axis] for axis in level.axes
+    ]
+    return Level.of([digit for _, digit in sorted(axis, key=lambda pair: -pair[0])] for axis in axes)
+
+
+def _common_vector(arrangement: Level, reaches: Sequence[Reach], axis: int) -> int:
+    """The widest that one of the large arrays allows."""
+    most = max(map(_bytes_touched, reaches))
+    large = [reach for reach in reaches if reach.buffer and 8 * _bytes_touched(reach) >= most]
+    for width in (16, 8, 4, 2):
+        for reach in large:
+            fits = width * reach.element_bytes <= CHUNK_BYTES and reach.buffer and reach.buffer.is_aligned
+            if fits and run_along(compose((arrangement,), *reach.indexing), axis, width) == 1:
+                return width
+    return 1
+
+
+def run_along(indexing: Indexing, axis: int, width: int) -> int | None:
+    """1 if each aligned run of `width` along the axis is a vector, 0 if it is one element; otherwise None."""
+    for level in indexing:
+        digits = level.axes[axis if level is indexing[0] else 0]
+        last = digits[-1] if digits else Digit(1, 0)
+        if last.stride not in (0, 1) or any(number % width for number in (last.size, *last.span)):
+            return None
+        if last.stride == 0:
+            return 0
+        others = [digit.stride for digit in level.digits if digit is not last]
+        if any(number % width for number in (level.offset, *others)):
+            return None
+    return 1
+
+
+def _bytes_touched(reach: Reach) -> int:
+    level = reach.indexing[0]
+    return reach.element_bytes * math.prod(digit.span[1] - digit.span[0] for digit in level.digits if digit.stride)
+
+
+def _least_stride(digits: Sequence[Digit]) -> float:
+    return min((abs(digit.stride) for digit in digits if digit.stride), default=math.inf)
+
+
+def is_transposed(indexing: Indexing) -> bool:
+    rows, columns = map(_least_stride, indexing[0].axes)
+    return rows < columns < math.inf
+
+
+def _sizes(level: Level) -> tuple[int, ...]:
+    return tuple(math.prod(digit.size for digit in axis) for axis in level.axes)

@@ -1,0 +1,216 @@
+"""Cuts a graph into groups that are one kernel each.
+
+A kernel iterates over rows and columns, and its reductions run along the columns. So it can use a reduction's
+result only on that result's own row. A node that is needed in any other way is *cut*: an earlier kernel stores it.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from rockwise.fusion.graph import Graph, Node
+from rockwise.fusion.visits import Visit, walk
+from rockwise.layout.strided import Digit, Level
+
+_MOST_VISITS = 16  # A node that one kernel would compute in more places than this is stored instead.
+_MOST_LEVELS = 4
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where a node is written: output number `index`, input number `index`, or a temporary."""
+
+    kind: str
+    index: int
+
+
+@dataclass
+class Group:
+    sizes: tuple[int, int] | None  # The rows and columns of its reductions, if it has any.
+    length: int  # Of its flat iteration.
+    writes: list[tuple[Visit, Destination]]
+    visits: dict[Visit, list[Visit] | None]
+    stage: int = 0  # A group reads only what groups of earlier stages wrote.
+
+    @property
+    def leaves(self) -> list[Visit]:
+        return [visit for visit, operands in self.visits.items() if operands is None]
+
+
+@dataclass
+class Segmentation:
+    groups: list[Group] = field(default_factory=list)
+    cuts: dict[Node, str] = field(default_factory=dict)  # With the reason for each.
+
+
+def segment(graph: Graph) -> Segmentation:
+    planner = _Planner(graph)
+    while True:
+        groups = planner.plan()
+        if groups is not None and not planner.defer_unsafe_updates(groups):
+            return Segmentation(groups, planner.cuts)
+
+
+class _Planner:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.cuts: dict[Node, str] = {}
+        self.deferred: set[Node] = set()  # Inputs that are written only once everything else is done.
+
+    def is_leaf(self, visit: Visit) -> bool:
+        return visit.node in self.cuts or not visit.node.inputs
+
+    def plan(self) -> list[Group] | None:
+        """None if a new cut has outdated what was placed before it."""
+        graph = self.graph
+        wanted = [(node, Destination("output", index)) for index, node in enumerate(graph.outputs)]
+        wanted += [(node, Destination("input", target.detail)) for target, node in graph.updates.items()]
+        singles = [self._place(node, destination) for node, destination in wanted if node.size]
+        stored: dict[Node, Group] = {}
+        for single in singles:  # This list grows.
+            for node in (leaf.node for leaf in single.leaves if leaf.node in self.cuts and leaf.node not in stored):
+                stored[node] = self._place(node, Destination("temporary", node.number))
+                singles.append(stored[node])
+        for single in singles:
+            inner = [visit for visit, operands in single.visits.items() if operands and visit != single.writes[0][0]]
+            if any(visit.node in self.cuts for visit in inner):
+                return None
+        for single in sorted(singles, key=lambda x: (x.writes[0][1].kind != "temporary", x.writes[0][0].node.number)):
+            single.stage = max(
+                (stored[leaf.node].stage + 1 for leaf in single.leaves if leaf.node in stored), default=0
+            )
+        last = max((single.stage for single in singles), default=0) + 1
+        for single in singles:
+            if single.writes[0][1] in [Destination("input", target.detail) for target in self.deferred]:
+                single.stage = last
+        return self._merged(singles)
+
+    def _place(self, node: Node, destination: Destination) -> Group:
+        """A group that computes this node alone."""
+        if destination.kind != "temporary" and node in self.cuts:
+            whole = Visit.whole(node)
+            return Group(None, node.size, [(whole, destination)], {whole: None})
+        while True:
+            cuts = len(self.cuts)
+            group = self._try_to_place(node, destination)
+            if len(self.cuts) == cuts:
+                assert group is not None
+                return group
+            if destination.kind != "temporary" and node in self.cuts:
+                return self._place(node, destination)
+
+    def _try_to_place(self, node: Node, destination: Destination) -> Group | None:
+        root, sizes = Visit.whole(node), None
+        ahead = self._walk(root, lambda visit: visit.node.operation == "member")
+        results = [
+            visit for visit in ahead if visit.node.operation == "member" and (visit == root or not self.is_leaf(visit))
+        ]
+        if not results:
+            return Group(None, node.size, [(root, destination)], ahead)
+        anchor = max(results, key=lambda visit: visit.node.number)
+        sizes = _sizes_of(anchor.node)
+        if (arrangement := _arrangement(anchor, *sizes)) is None:
+            self.cuts[anchor.node] = f"{node!r} uses this reduction outside its own row"
+            return None
+        root, own_row = Visit(node, (arrangement,)), (Level.flat([Digit(sizes[0], 1), Digit(sizes[1], 0)]),)
+
+        def does_not_fit(visit: Visit) -> bool:
+            if visit.node.operation != "member" or (_sizes_of(visit.node), visit.indexing) == (sizes, own_row):
+                return False
+            reason = "along other axes" if _sizes_of(visit.node) != sizes else "outside its own row"
+            self.cuts[visit.node] = f"the kernel for {node!r} needs this reduction {reason}"
+            return True
+
+        return Group(sizes, math.prod(sizes), [(root, destination)], self._walk(root, does_not_fit))
+
+    def _walk(self, root: Visit, stops: Callable[[Visit], bool]) -> dict[Visit, list[Visit] | None]:
+        counts: collections.Counter[Node] = collections.Counter()
+
+        def is_leaf(visit: Visit) -> bool:
+            if self.is_leaf(visit) or stops(visit):
+                return True
+            counts[visit.node] += 1
+            is_repeated = visit.node.operation != "view" and visit.node.shape and counts[visit.node] > _MOST_VISITS
+            if visit.node.operation != "reduce" and (is_repeated or len(visit.indexing) > _MOST_LEVELS):
+                self.cuts[visit.node] = "computing it wherever it is used would cost more than storing it"
+            return visit.node in self.cuts
+
+        return walk([root], is_leaf) if root.node.inputs else {root: None}
+
+    def _merged(self, singles: list[Group]) -> list[Group]:
+        groups: list[Group] = []
+        for single in sorted(singles, key=lambda each: (each.stage, each.sizes is None, -len(each.visits))):
+            if not any(self._absorb(group, single) for group in groups if group.stage == single.stage):
+                groups.append(single)
+        return sorted(groups, key=lambda x: (x.stage, any(destination.kind == "input" for _, destination in x.writes)))
+
+    def _absorb(self, group: Group, single: Group) -> bool:
+        ((root, destination),) = single.writes
+        if single.length != group.length or single.sizes not in (None, group.sizes):
+            return False
+        if single.sizes is None:
+            # If both use some node, follow the group's order through it, so that it is computed once.
+            whole = {visit.node for visit in single.visits if visit == Visit.whole(visit.node)}
+            shared = (
+                x for x in reversed(group.visits) if x.node in whole and x.node.size == group.length and x.is_one_to_one
+            )
+            if (meeting := next(shared, None)) is None and group.sizes is not None:
+                return False
+            root = Visit(root.node, meeting.indexing) if meeting else root
+            is_stored = single.visits[single.writes[0][0]] is None
+            visits = {root: None} if is_stored else walk([root], self.is_leaf)
+        else:
+            visits = single.visits
+            if not _read_alike(group, single):
+                return False
+        group.writes.append((root, destination))
+        group.visits.update(visits)
+        return True
+
+    def defer_unsafe_updates(self, groups: list[Group]) -> bool:
+        """An input can be written directly only by the thread that reads that element, and only after all others."""
+        found = False
+        for target, value in self.graph.updates.items():
+            for place, group in enumerate(groups):
+                root = next(
+                    (x for x, destination in group.writes if destination == Destination("input", target.detail)), None
+                )
+                if root is None or target in self.deferred:
+                    continue
+                here = all(x.indexing == root.indexing and root.is_one_to_one for x in group.leaves if x.node is target)
+                later = any(leaf.node is target for other in groups[place + 1 :] for leaf in other.leaves)
+                is_per_element = group.length == target.size
+                if later or not (here and (is_per_element or all(leaf.node is not target for leaf in group.leaves))):
+                    self.cuts[value] = f"it replaces {target!r}, which other threads still read"
+                    self.deferred.add(target)
+                    found = True
+        return found
+
+
+def _sizes_of(member: Node) -> tuple[int, int]:
+    rows, columns = member.inputs[0].inputs[0].shape
+    return rows, columns
+
+
+def _arrangement(result: Visit, rows: int, columns: int) -> Level | None:
+    """From (row, column) to the positions of the node that `result` was reached from, such that each element is on
+    the row whose result it uses."""
+    level = result.indexing[0]
+    if len(result.indexing) > 1 or level.is_masked:
+        return None
+    digits = sorted(zip(level.digits, level.weights(), strict=True), key=lambda pair: -pair[0].stride)
+    if not Level.flat((digit for digit, _ in digits if digit.stride), level.offset).is_permutation_of(rows):
+        return None
+    copies = math.prod(digit.size for digit, _ in digits if not digit.stride)
+    if copies not in (1, columns):
+        return None
+    return Level.flat([*(Digit(digit.size, weight) for digit, weight in digits), Digit(columns // copies, 0)])
+
+
+def _read_alike(first: Group, second: Group) -> bool:
+    """Whether two groups of reductions walk some array of theirs in the same order."""
+    orders = [{leaf.indexing for leaf in group.leaves if leaf.node.shape} for group in (first, second)]
+    return bool(orders[0] & orders[1])

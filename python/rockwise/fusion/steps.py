@@ -1,0 +1,108 @@
+"""Writes a group as a list of steps on buffers, with its sizes still concrete."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rockwise import dtypes
+from rockwise.dtypes import DType
+from rockwise.fusion.graph import Node, working_dtype
+from rockwise.fusion.segmentation import Destination, Group
+from rockwise.fusion.visits import Visit
+from rockwise.kernels.segment import Step
+from rockwise.layout.strided import Digit, Indexing, Level, compose
+from rockwise.runtime.memory import Layout
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """An array of a call: an argument, an output or a temporary."""
+
+    place: Destination
+    layout: Layout
+    is_aligned: bool = True
+
+    @property
+    def level(self) -> Level:
+        return Level.flat(map(Digit, self.layout.shape, self.layout.strides))
+
+
+class Reach(NamedTuple):
+    """From the flat iteration index to offsets in a buffer, or with no buffer to plain positions."""
+
+    buffer: Buffer | None
+    indexing: Indexing
+    may_be_padding: bool = False  # Whether a pad lies on the way, even one of no width.
+
+    @property
+    def element_bytes(self) -> int:
+        return self.buffer.layout.dtype.bytes if self.buffer else 0
+
+
+class Program:
+    """The `detail` of a load is a `Reach`, and that of a scalar is its `Literal`."""
+
+    def __init__(self, group: Group, buffers: dict[Destination, Buffer], cuts: dict[Node, str]) -> None:
+        self._buffers, self._cuts = buffers, cuts
+        self._numbers: dict[Step, int] = {}
+        self._padded = _below_pads(group)
+        values: dict[Visit, int] = {}
+        for visit, operands in group.visits.items():
+            values[visit] = self._leaf(visit) if operands is None else self._inner(visit, [values[x] for x in operands])
+        self.steps = list(self._numbers)
+        self.writes = [(values[visit], self._reach(visit, buffers[destination])) for visit, destination in group.writes]
+
+    @property
+    def reaches(self) -> list[Reach]:
+        """The writes first."""
+        return [reach for _, reach in self.writes] + [step.detail for step in self.steps if step.operation == "load"]
+
+    def _add(self, operation: str, dtype: DType, *inputs: int, detail: Any = None) -> int:
+        return self._numbers.setdefault(Step(operation, dtype, inputs, detail), len(self._numbers))
+
+    def _as(self, step: int, source: DType, dtype: DType) -> int:
+        return step if source is dtype else self._add("cast", dtype, step)
+
+    def _reach(self, visit: Visit, buffer: Buffer, may_be_padding: bool = False) -> Reach:
+        return Reach(buffer, compose(visit.indexing, buffer.level), may_be_padding)
+
+    def _leaf(self, visit: Visit) -> int:
+        node, is_padded = visit.node, visit in self._padded
+        if node in self._cuts or node.operation == "input":
+            place = Destination("temporary", node.number) if node in self._cuts else Destination("input", node.detail)
+            dtype = self._buffers[place].layout.dtype
+            loaded = self._add("load", dtype, detail=self._reach(visit, self._buffers[place], is_padded))
+            return self._as(loaded, dtype, working_dtype(node.dtype))
+        if node.operation == "scalar":
+            return self._add("scalar", working_dtype(node.dtype), detail=node.detail)
+        return self._add("load", node.dtype, detail=Reach(None, visit.indexing, is_padded))
+
+    def _inner(self, visit: Visit, inputs: list[int]) -> int:
+        node, dtype = visit.node, working_dtype(visit.node.dtype)
+        source = working_dtype(node.inputs[0].dtype)
+        match node.operation:
+            case "view":
+                return inputs[0]
+            case "pad":
+                position_type = dtypes.i32 if node.inputs[0].size < 2**31 else dtypes.i64
+                positions = self._add("load", position_type, detail=Reach(None, visit.operands()[0].indexing, True))
+                return self._add("where", dtype, self._add("is_position", dtypes.bool_, positions), *inputs)
+            case "convert":
+                return self._as(inputs[0], source, dtype)
+            case "cast":
+                return self._as(self._as(inputs[0], source, node.dtype), node.dtype, dtype)
+            case "bitcast":
+                exact = self._as(inputs[0], source, node.inputs[0].dtype)
+                return self._as(self._add("bitcast", node.dtype, exact), node.dtype, dtype)
+        return self._add(node.operation, dtype, *inputs, detail=node.detail)
+
+
+def _below_pads(group: Group) -> set[Visit]:
+    found: set[Visit] = set()
+    for visit, operands in reversed(group.visits.items()):
+        if operands and visit in found:
+            found.update(operands)
+        elif operands and visit.node.operation == "pad":
+            found.add(operands[0])
+    return found

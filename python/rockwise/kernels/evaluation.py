@@ -1,0 +1,145 @@
+"""Computes a segment's steps on one tile."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rockwise import dtypes
+from rockwise import lang as rl
+from rockwise.dtypes import DType, as_dtype
+from rockwise.ir.indices import as_index
+from rockwise.kernels.operations import OPERATIONS
+from rockwise.kernels.segment import Access, Amount, Segment, Step, Write
+from rockwise.lang import Tile, View
+from rockwise.lang.assumptions import SMALL
+from rockwise.lang.memory import positions
+from rockwise.lang.program import flat_array, host_scalar, host_value
+from rockwise.layout.builders import TopDownBuilder
+from rockwise.layout.distribution import Distribution
+from rockwise.layout.expr import Index
+from rockwise.layout.maps import Stack
+from rockwise.layout.strided import Digit, Level
+
+
+def amount(value: Amount) -> Any:
+    """In the kernel that is being traced."""
+    if isinstance(value, int):
+        return value
+    facts = {} if value.least is None else {"min": value.least}
+    return host_value(value.formula, divisor=value.divisor, **facts, **({"max": SMALL} if value.least == 1 else {}))
+
+
+def _length(level: Level, axis: int) -> Index:
+    return math.prod(as_index(amount(digit.size)) for digit in level.axes[axis])
+
+
+def _as_stack(level: Level, lower_size: Index | None) -> Stack:
+    builder = TopDownBuilder(**{f"axis{axis}": _length(level, axis) for axis in range(len(level.axes))})
+    digits = {}
+    for axis, parts in enumerate(level.axes):
+        if len(parts) > 1:
+            names = [f"axis{axis}_{place}" for place in range(len(parts))]
+            builder.merge(
+                f"axis{axis}", **{x: as_index(amount(part.size)) for x, part in zip(names, parts, strict=True)}
+            )
+        digits |= dict(zip(names if len(parts) > 1 else [f"axis{axis}"], parts or [Digit(1, 0)], strict=True))
+    if len(digits) > len(level.axes):
+        builder.below()
+    offset, weights = as_index(amount(level.offset)), {x: as_index(amount(digit.stride)) for x, digit in digits.items()}
+    for name, digit in digits.items():
+        if digit.valid:
+            size, low, high = (as_index(amount(number)) for number in (digit.size, *digit.valid))
+            builder.pad(name, low, size - high)
+            offset += low * weights[name]
+    if offset != 0:
+        builder.const_dim("origin", offset, offset + 1 if not isinstance(offset, int) else abs(offset) + 1)
+        weights["origin"] = 1
+    if offset != 0 or level.is_masked:
+        builder.below()
+    return builder.embed("position", lower_size, **weights).build()
+
+
+class Evaluation:
+    """The values of steps on the tile at `origin`, which the threads hold as `layout` says.
+
+    A value has length 1 along an axis on which it does not depend, and then takes fewer registers.
+    """
+
+    def __init__(
+        self,
+        segment: Segment,
+        origin: Sequence[Any],
+        layout: Distribution,
+        known: dict[int, Any] | None = None,
+        transposed_layout: Distribution | None = None,
+    ) -> None:
+        self.segment, self.origin, self.layout = segment, origin, layout
+        self.values, self._transposed_layout = dict(known or {}), transposed_layout
+        self._dtypes = {operand.name: as_dtype(operand.dtype) for operand in segment.signature}
+
+    def compute(self, wanted: Iterable[int]) -> list[Tile]:
+        """Loads come first, so that they are all in flight together."""
+        wanted, steps = list(wanted), self.segment.steps
+        for number in sorted(self.needed_for(wanted), key=lambda x: (steps[x].operation != "load", x)):
+            self.values[number] = self._evaluate(steps[number])
+        return [self.values[number] for number in wanted]
+
+    def needed_for(self, wanted: Iterable[int]) -> set[int]:
+        needed, pending = set(), list(wanted)
+        while pending:
+            if (number := pending.pop()) not in needed and number not in self.values:
+                needed.add(number)
+                pending += self.segment.steps[number].inputs
+        return needed
+
+    def store(self, writes: Sequence[Write]) -> None:
+        for (_, access), value in zip(writes, self.compute(write.step for write in writes), strict=True):
+            view, layout = self._window(access, None)
+            rl.store((value if value.dtype is view.dtype else value.astype(view.dtype))._in(layout), view)
+
+    def everywhere(self, value: Tile) -> Tile:
+        return value._in(self.layout)
+
+    def layout_of(self, shape: Sequence[int], base: Distribution | None = None) -> Distribution:
+        layout = base or self.layout
+        for axis, size in enumerate(shape):
+            layout = layout.reduced(axis) if size < layout.shape[axis] else layout
+        return layout
+
+    def _evaluate(self, step: Step) -> Any:
+        inputs = [self.values[number] for number in step.inputs]
+        match step.operation:
+            case "load":
+                view, layout = self._window(step.detail, step.dtype)
+                tile = rl.load(view, layout=layout.stack, padding=0 if step.detail.array else -1)
+                return tile._in(self.layout_of(tile.shape))
+            case "scalar" | "amount":
+                is_named = step.operation == "scalar"
+                value = host_scalar(step.detail, self._dtypes[step.detail]) if is_named else amount(step.detail)
+                return Tile._empty(self.layout_of((1, 1)), step.dtype).assign(value)
+            case "member":
+                return inputs[0][step.detail]
+            case "cast":
+                return inputs[0].astype(step.dtype)
+            case "bitcast":
+                return rl.bitcast(inputs[0], step.dtype)
+        layout = self.layout_of([max(tile.shape[axis] for tile in inputs) for axis in range(2)])
+        return OPERATIONS[step.operation](*(tile._in(layout) for tile in inputs))
+
+    def _window(self, access: Access, dtype: DType | None) -> tuple[View, Distribution]:
+        levels = access.indexing
+        if access.array is None:
+            base = positions(dtype or dtypes.i64)
+        else:
+            base = flat_array(access.array, self._dtypes[access.array], access.is_aligned)
+        sizes = [_length(level, 0) for level in levels[1:]]
+        view = base.under(functools.reduce(tuple.__add__, map(_as_stack, levels, [*sizes, None])))
+        varies = [bool(digits) for digits in levels[0].axes]
+        origin = [start if changes else 0 for start, changes in zip(self.origin, varies, strict=True)]
+        shape = [size if changes else 1 for size, changes in zip(self.layout.shape, varies[-2:], strict=True)]
+        return view.tile(origin, shape), self.layout_of(
+            shape, self._transposed_layout if access.is_transposed else None
+        )

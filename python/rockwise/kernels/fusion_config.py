@@ -1,0 +1,125 @@
+"""Chooses the tile and the threads of a fused kernel from its sizes.
+
+A config may depend on a size only through a few classes, since each new config is a new kernel.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Literal
+
+from rockwise.kernels.segment import FusionConfig
+from rockwise.layout.expr import ceil_div
+from rockwise.targets.archs import Arch
+
+_THREADS = 256
+_HELD_ELEMENTS = 32  # Of a row, in each thread. More would leave too few threads to hide latency.
+_MOST_THREADS_ON_A_ROW = 512
+_REPEATS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+_BLOCKS_PER_MULTIPROCESSOR = 16  # What a split aims for: enough rounds of blocks that the last costs little.
+
+RowScheduler = Literal["reduction", "normalization"]
+
+
+def general_config(scheduler: Literal["pointwise"] | RowScheduler) -> FusionConfig:
+    """For small problems, which gain nothing from a kernel of their own."""
+    if scheduler == "pointwise":
+        return FusionConfig(scheduler=scheduler, threads=128, tile=(1, 128), threads_along=(1, 128), vector=(1, 1))
+    return FusionConfig(
+        scheduler=scheduler, threads=128, tile=(4, 32), threads_along=(4, 32), vector=(1, 1), is_looped=True
+    )
+
+
+def pointwise_config(vector: int) -> FusionConfig:
+    per_thread = max(2 * vector, 8) if vector < 8 else vector
+    tile, along = (1, _THREADS * per_thread), (1, _THREADS)
+    return FusionConfig(scheduler="pointwise", threads=_THREADS, tile=tile, threads_along=along, vector=(1, vector))
+
+
+def transpose_config(sizes: tuple[int, int], vector: tuple[int, int]) -> FusionConfig:
+    """The columns are contiguous in the first output, and the rows in the transposed arrays."""
+    if min(vector) >= 4 and all(size >= 8 * width for size, width in zip(sizes, vector, strict=True)):
+        tile = 16 * vector[0], 8 * vector[1]
+        return FusionConfig(scheduler="transpose", threads=128, tile=tile, threads_along=(16, 8), vector=vector)
+    # A short axis is taken whole, and the other grows in its place.
+    short = min(range(2), key=lambda axis: sizes[axis])
+    sides = [64, 64]
+    sides[short] = sizes[short] if sizes[short] <= 8 else min(_power_of_two_from(sizes[short]), 64)
+    sides[1 - short] = 4096 // _power_of_two_from(sides[short])
+    return FusionConfig(
+        scheduler="transpose",
+        threads=_THREADS,
+        tile=(sides[0], sides[1]),
+        threads_along=(1, _THREADS),
+        vector=vector,
+        through_lds=True,
+    )
+
+
+def row_config(
+    scheduler: RowScheduler, sizes: tuple[int, int], fast_axis: int, vector: int, arch: Arch, multiprocessors: int
+) -> tuple[FusionConfig, int]:
+    """Also gives the number of blocks that share a row."""
+    rows, columns = sizes
+    if fast_axis == 1:
+        config = _along_rows(scheduler, rows, columns, vector, arch, multiprocessors)
+    else:
+        config = _across_rows(scheduler, rows, columns, vector)
+    blocks, trips = ceil_div(rows, config.tile[0]), ceil_div(columns, config.tile[1])
+    splits = min(ceil_div(_BLOCKS_PER_MULTIPROCESSOR * multiprocessors, blocks), trips // 2)
+    if config.is_looped and splits > 1 and 2 * blocks < _BLOCKS_PER_MULTIPROCESSOR * multiprocessors:
+        return dataclasses.replace(config, is_split=True), splits
+    return config, 1
+
+
+def _along_rows(
+    scheduler: RowScheduler, rows: int, columns: int, vector: int, arch: Arch, multiprocessors: int
+) -> FusionConfig:
+    """A row is contiguous, so neighbouring threads share it."""
+    vectors, most_repeats = ceil_div(columns, vector), _HELD_ELEMENTS // vector
+    keeps_row = scheduler == "normalization"
+    if not keeps_row:
+        most_repeats = min(most_repeats, 8)
+    lanes = max(min(_power_of_two_from(vectors), arch.wave_size), _power_of_two_from(ceil_div(vectors, most_repeats)))
+    if rows < multiprocessors:  # Then it is latency that counts.
+        lanes = max(lanes, min(_power_of_two_from(vectors), _MOST_THREADS_ON_A_ROW))
+    most_lanes = _MOST_THREADS_ON_A_ROW if keeps_row or rows < multiprocessors else _THREADS
+    cluster = ceil_div(lanes, most_lanes)
+    is_looped = cluster > (arch.max_cluster if keeps_row else 1)
+    if is_looped:
+        lanes, cluster, repeats = _THREADS, 1, min(most_repeats, 8)
+    else:
+        lanes //= cluster
+        repeats = next(count for count in _REPEATS if count * lanes * cluster >= vectors)
+    threads = max(lanes, 128)
+    row_repeats = max(min(16 // (repeats * vector), 4), 1) if rows >= multiprocessors else 1
+    return FusionConfig(
+        scheduler=scheduler,
+        threads=threads,
+        tile=(threads // lanes * row_repeats, lanes * repeats * vector),
+        threads_along=(threads // lanes, lanes),
+        vector=(1, vector),
+        is_looped=is_looped,
+        cluster=cluster,
+    )
+
+
+def _across_rows(scheduler: RowScheduler, rows: int, columns: int, vector: int) -> FusionConfig:
+    """Neighbouring rows are contiguous, so each thread has rows of its own."""
+    repeats = min(_power_of_two_from(columns), 8, _HELD_ELEMENTS // vector)
+    row_threads = min(_power_of_two_from(ceil_div(rows, vector)), 32)
+    column_threads = min(_THREADS // row_threads, _power_of_two_from(ceil_div(columns, repeats)))
+    row_threads = _THREADS // column_threads
+    return FusionConfig(
+        scheduler=scheduler,
+        threads=_THREADS,
+        tile=(row_threads * vector, column_threads * repeats),
+        threads_along=(row_threads, column_threads),
+        vector=(vector, 1),
+        fast_axis=0,
+        is_looped=columns > column_threads * repeats,
+    )
+
+
+def _power_of_two_from(number: int) -> int:
+    return 1 << (number - 1).bit_length()

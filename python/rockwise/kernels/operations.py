@@ -1,0 +1,83 @@
+"""The pointwise operations of fused kernels, on tiles of one dtype."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+
+from rockwise import lang as rl
+from rockwise.ir.number import build
+from rockwise.lang import Tile
+from rockwise.lang.register_tiles import elementwise
+
+
+def _floor_divide(a: Tile, b: Tile) -> Tile:
+    if not a.dtype.is_float:
+        return rl.where(b == 0, 0, rl.where(_is_minus_one(b), -a, a // _safe_divisor(b)))
+    # `floor(a / b)` would round up whenever the quotient itself does.
+    rest = _truncated_remainder(a, b)
+    quotient = rl.round((a - rest) / b) - _has_wrong_sign(rest, b)
+    return rl.where(b == 0, a / b, rl.where(quotient == 0, rl.copysign(quotient, a / b), quotient))
+
+
+def _remainder(a: Tile, b: Tile) -> Tile:
+    if not a.dtype.is_float:
+        return a % _safe_divisor(b)
+    rest = _truncated_remainder(a, b)
+    return rl.where(_has_wrong_sign(rest, b), rest + b, rl.where(rest == 0, rl.copysign(rest, b), rest))
+
+
+def _truncated_remainder(a: Tile, b: Tile) -> Tile:
+    return elementwise(lambda x, y: build("arith.remf", x.type, x, y), a, b)
+
+
+def _has_wrong_sign(rest: Tile, divisor: Tile) -> Tile:
+    return (rest != 0) & ((rest < 0) != (divisor < 0))
+
+
+def _is_minus_one(b: Tile) -> Tile:
+    return (b < 0) & (~b == 0)
+
+
+def _safe_divisor(b: Tile) -> Tile:
+    """Dividing by 0, or the lowest integer by -1, is undefined. Padding holds zeros, so it would happen."""
+    return rl.where((b == 0) | _is_minus_one(b), 1, b)
+
+
+def _shift_left(a: Tile, b: Tile) -> Tile:
+    return rl.where((b < 0) | (b >= a.dtype.bits), 0, a << (b & a.dtype.bits - 1))
+
+
+def _shift_right(a: Tile, b: Tile) -> Tile:
+    return rl.where((b < 0) | (b >= a.dtype.bits), -(a < 0).astype(a.dtype), a >> (b & a.dtype.bits - 1))
+
+
+def _gelu(x: Tile) -> Tile:
+    return 0.5 * x * (1 + rl.erf(x * math.sqrt(0.5)))
+
+
+def _gelu_by_tanh(x: Tile) -> Tile:
+    """`1 + tanh(u)` is `2 * sigmoid(2u)`, which does not cancel."""
+    scale = 2 * math.sqrt(2 / math.pi)
+    return x * rl.sigmoid(x * rl.fma(x * x, 0.044715 * scale, scale))
+
+
+_FROM_PYTHON = "add sub mul truediv neg lt le gt ge eq ne and_ or_ xor invert"
+_FROM_LANG = (
+    "where maximum minimum abs exp exp2 expm1 log log2 log1p sqrt rsqrt sin cos tanh erf pow sigmoid "
+    "floor ceil round trunc isnan isinf"
+)
+
+OPERATIONS: dict[str, Callable[..., Tile]] = {
+    **{name.rstrip("_"): getattr(operator, name) for name in _FROM_PYTHON.split()},
+    **{name: getattr(rl, name) for name in _FROM_LANG.split()},
+    "floordiv": _floor_divide,
+    "mod": _remainder,
+    "lshift": _shift_left,
+    "rshift": _shift_right,
+    "relu": lambda x: rl.maximum(x, 0),
+    "gelu": _gelu,
+    "gelu_by_tanh": _gelu_by_tanh,
+    "is_position": lambda position: position >= 0,
+}

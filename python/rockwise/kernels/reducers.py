@@ -1,0 +1,143 @@
+"""The kinds of reduction. Each turns a tile into a tuple of partial results, and combines two such tuples."""
+
+from __future__ import annotations
+
+import math
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rockwise import lang as rl
+from rockwise.dtypes import DType
+from rockwise.lang import Tile
+
+Partial = tuple[Any, ...]  # Of tiles, or of scalars inside a reduction's region.
+
+
+@dataclass(frozen=True)
+class Line:
+    """What a reduction runs over: the `valid` elements along the last axis, of which there are `count`."""
+
+    valid: Tile
+    count: Any = None  # None if it has to be counted.
+    across_cluster: bool = False
+
+    def masked(self, tile: Tile, identity: float) -> Tile:
+        return rl.where(self.valid, tile, identity)
+
+    def sum(self, tile: Tile) -> Tile:
+        return rl.sum(self.masked(tile, -0.0 if tile.dtype.is_float else 0), across_cluster=self.across_cluster)
+
+
+class Reducer(ABC):
+    @abstractmethod
+    def identities(self, dtypes: Sequence[DType]) -> list[tuple[float, DType]]:
+        """The neutral value and the dtype of each member, for inputs of these dtypes."""
+
+    @abstractmethod
+    def reduce(self, inputs: Sequence[Tile], line: Line) -> Partial: ...
+
+    @abstractmethod
+    def combine(self, left: Partial, right: Partial) -> Partial: ...
+
+
+def _extreme_value(dtype: DType, sign: int) -> float:
+    if dtype.is_float:
+        return sign * math.inf
+    return int(np.iinfo(dtype.numpy).max if sign > 0 else np.iinfo(dtype.numpy).min)
+
+
+@dataclass(frozen=True)
+class _Plain(Reducer):
+    over_tile: Callable[..., Tile]
+    over_pair: Callable[[Any, Any], Any]
+    identity: Callable[[DType], float]
+
+    def identities(self, dtypes: Sequence[DType]) -> list[tuple[float, DType]]:
+        return [(self.identity(dtypes[0]), dtypes[0])]
+
+    def reduce(self, inputs: Sequence[Tile], line: Line) -> Partial:
+        masked = line.masked(inputs[0], self.identity(inputs[0].dtype))
+        return (self.over_tile(masked, across_cluster=line.across_cluster),)
+
+    def combine(self, left: Partial, right: Partial) -> Partial:
+        return (self.over_pair(left[0], right[0]),)
+
+
+@dataclass(frozen=True)
+class _ArgExtreme(Reducer):
+    """(value, position). As in NumPy, a NaN beats any number, and the first position wins a tie."""
+
+    sign: int
+
+    def identities(self, dtypes: Sequence[DType]) -> list[tuple[float, DType]]:
+        return [(_extreme_value(dtypes[0], -self.sign), dtypes[0]), (_extreme_value(dtypes[1], 1), dtypes[1])]
+
+    def reduce(self, inputs: Sequence[Tile], line: Line) -> Partial:
+        identities = [identity for identity, _ in self.identities([tile.dtype for tile in inputs])]
+        masked = list(map(line.masked, inputs, identities))
+        return rl.reduce(masked, -1, self.combine, identities, across_cluster=line.across_cluster)
+
+    def combine(self, left: Partial, right: Partial) -> Partial:
+        (a, a_at), (b, b_at) = left, right
+        a_is_nan, b_is_nan = a != a, b != b
+        is_better = ((a > b) if self.sign > 0 else (a < b)) | (a_is_nan & ~b_is_nan)
+        wins = is_better | (((a == b) | (a_is_nan & b_is_nan)) & (a_at < b_at))
+        return rl.where(wins, a, b), rl.where(wins, a_at, b_at)
+
+
+class _Welford(Reducer):
+    """(mean, sum of squared deviations, count). A tile takes two passes in registers, so nothing cancels."""
+
+    def identities(self, dtypes: Sequence[DType]) -> list[tuple[float, DType]]:
+        return [(0.0, dtypes[0])] * 3
+
+    def reduce(self, inputs: Sequence[Tile], line: Line) -> Partial:
+        (x,) = inputs
+        total = line.sum(x)
+        count = line.sum(rl.full(x, 1)) if line.count is None else rl.full(total, line.count)
+        mean = total / rl.maximum(count, 1)
+        deviation = x - mean
+        return mean, line.sum(deviation * deviation), count
+
+    def combine(self, left: Partial, right: Partial) -> Partial:
+        (mean, squares, count), (other_mean, other_squares, other_count) = left, right
+        total, distance = count + other_count, other_mean - mean
+        share = other_count / rl.maximum(total, 1)
+        # An empty side must add nothing, even when the other's mean is infinite or its square would be.
+        merged = rl.where(rl.isinf(distance) | (distance != distance), mean + other_mean, mean + distance * share)
+        spread = rl.where(count * other_count == 0, 0.0, distance * distance * count * share)
+        return merged, squares + other_squares + spread, total
+
+
+class _SoftmaxStatistics(Reducer):
+    """(peak, sum of exp(x - peak)). The peak is never below the lowest finite number, so -inf never meets -inf."""
+
+    def identities(self, dtypes: Sequence[DType]) -> list[tuple[float, DType]]:
+        return [(float(np.finfo(dtypes[0].numpy).min), dtypes[0]), (0.0, dtypes[0])]
+
+    def reduce(self, inputs: Sequence[Tile], line: Line) -> Partial:
+        (x,) = inputs
+        lowest = self.identities([x.dtype])[0][0]
+        peak = rl.maximum(rl.max(line.masked(x, lowest), across_cluster=line.across_cluster), lowest)
+        return peak, line.sum(rl.exp(x - peak))
+
+    def combine(self, left: Partial, right: Partial) -> Partial:
+        peak = rl.maximum(left[0], right[0])
+        return peak, left[1] * rl.exp(left[0] - peak) + right[1] * rl.exp(right[0] - peak)
+
+
+REDUCERS: dict[str, Reducer] = {
+    "sum": _Plain(rl.sum, operator.add, lambda dtype: -0.0 if dtype.is_float else 0),
+    "prod": _Plain(rl.prod, operator.mul, lambda dtype: 1),
+    "max": _Plain(rl.max, rl.maximum, lambda dtype: _extreme_value(dtype, -1)),
+    "min": _Plain(rl.min, rl.minimum, lambda dtype: _extreme_value(dtype, 1)),
+    "argmax": _ArgExtreme(1),
+    "argmin": _ArgExtreme(-1),
+    "welford": _Welford(),
+    "softmax": _SoftmaxStatistics(),
+}

@@ -1,0 +1,85 @@
+"""What one fused kernel computes, and how. It holds no size, so it is also the key under which the kernel is kept.
+
+A segment iterates over rows and columns. Each of its steps is a tile of that space, and a reduction runs along the
+columns. Every array is reached through its own `Indexing` from (row, column).
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from rockwise.dtypes import DType
+from rockwise.layout.strided import Indexing
+from rockwise.runtime.description import Formula, Operand
+
+
+class Quantity(NamedTuple):
+    """An integer that the host computes, and what the kernel may assume of it."""
+
+    formula: Formula
+    divisor: int = 1
+    least: int | None = 0
+
+
+Amount: TypeAlias = int | Quantity
+
+
+class Access(NamedTuple):
+    """An axis with no digits is one along which nothing changes, so the tile has length 1 there."""
+
+    array: str | None  # None for the positions themselves, which are -1 in padding.
+    indexing: Indexing
+    is_aligned: bool = False  # Whether the array starts on 16 bytes.
+    is_transposed: bool = False  # Whether its fast axis is not the config's.
+
+
+class Step(NamedTuple):
+    """One of these operations, or a name from `operations`:
+
+    load      reads `detail`, an `Access`
+    scalar    the scalar operand that `detail` names
+    amount    `detail`, an `Amount`
+    reduce    the tuple that the reducer `detail` makes of its inputs
+    member    part number `detail` of such a tuple
+    product   the sums of the kernel's GEMM
+    """
+
+    operation: str
+    dtype: DType
+    inputs: tuple[int, ...] = ()  # Earlier steps.
+    detail: Any = None
+
+
+class Write(NamedTuple):
+    step: int
+    access: Access
+
+
+@dataclass(frozen=True, kw_only=True)
+class FusionConfig:
+    """How a fused kernel is scheduled. The pairs are for (rows, columns)."""
+
+    scheduler: Literal["pointwise", "transpose", "reduction", "normalization"]
+    threads: int
+    tile: tuple[int, int]
+    threads_along: tuple[int, int]
+    vector: tuple[int, int]  # The block of neighbours that a thread holds.
+    fast_axis: int = 1  # Threads and registers run along it first.
+    through_lds: bool = False  # Whether transposed arrays change threads, and not only registers.
+    is_looped: bool = False  # Whether a row can be longer than the tile. Each pass then reads it again.
+    is_split: bool = False  # Whether several blocks share a row. They meet in a workspace, between launches.
+    cluster: int = 1  # How many blocks hold one row in their registers together.
+    occupancy: int = 1
+
+
+@dataclass(frozen=True)
+class Segment:
+    signature: tuple[Operand, ...]
+    steps: tuple[Step, ...]
+    writes: tuple[Write, ...]
+    sizes: tuple[Amount, ...]
+    config: Any
+    index_bits: int
+    splits: Amount = 1
+    guards: tuple[Formula, ...] = ()

@@ -1,0 +1,175 @@
+"""Strided maps between row-major positions, and their composition when all sizes are known.
+
+Any view of a tensor is such a map, from its own positions to its source's. This one transposes a 2 x 3 matrix:
+
+    >>> transpose = Level.flat([Digit(3, 1), Digit(2, 3)])
+    >>> compose((Level.flat([Digit(2, 1), Digit(3, 2)]),), transpose) == (Level.identity(6),)
+    True
+
+Two maps usually compose into one. Where they do not, as when a transpose is flattened and then sliced, they stay
+as levels, and a kernel divides once more.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+
+class Digit(NamedTuple):
+    """One digit of a position. The numbers are integers, or in a kernel's description whatever stands for them."""
+
+    size: Any
+    stride: Any
+    valid: tuple[Any, Any] | None = None  # The half-open range of its values that are no padding.
+
+    @property
+    def span(self) -> tuple[int, int]:
+        return self.valid or (0, self.size)
+
+    def split(self, inner: int) -> tuple[Digit, Digit] | None:
+        low, high = self.span
+        if self.size % inner or low % inner or high % inner:
+            return None
+        valid = self.valid and (low // inner, high // inner)
+        return Digit(self.size // inner, self.stride * inner, valid), Digit(inner, self.stride)
+
+
+@dataclass(frozen=True)
+class Level:
+    """From coordinates to one position. Each coordinate splits into digits, slowest first, which the strides weigh."""
+
+    axes: tuple[tuple[Digit, ...], ...]
+    offset: Any = 0
+
+    @staticmethod
+    def of(axes: Iterable[Iterable[Digit]], offset: int = 0) -> Level:
+        """With as few digits as can be, so that equal maps compare equal."""
+        return Level(tuple(map(_coalesced, axes)), offset)
+
+    @staticmethod
+    def flat(digits: Iterable[Digit], offset: int = 0) -> Level:
+        return Level.of([digits], offset)
+
+    @staticmethod
+    def identity(size: int) -> Level:
+        return Level.flat([Digit(size, 1)])
+
+    @property
+    def digits(self) -> list[Digit]:
+        return [digit for axis in self.axes for digit in axis]
+
+    @property
+    def is_masked(self) -> bool:
+        return any(digit.valid for digit in self.digits)
+
+    def weights(self) -> list[int]:
+        """What each digit counts for in the row-major position of the coordinates."""
+        sizes = [digit.size for digit in self.digits]
+        return [math.prod(sizes[place + 1 :]) for place in range(len(sizes))]
+
+    def is_permutation_of(self, size: int) -> bool:
+        """Whether it reaches each position below `size` exactly once."""
+        by_stride = sorted(self.digits, key=lambda digit: -digit.stride)
+        return Level.flat(by_stride, self.offset) == Level.identity(size)
+
+
+Indexing: TypeAlias = tuple[Level, ...]  # Top first. All but the first have one axis.
+
+
+def compose(upper: Indexing, *lower: Level) -> Indexing:
+    for level in lower:
+        merged = _merged(upper[-1], level)
+        upper = (*upper, level) if merged is None else (*upper[:-1], merged)
+    return upper
+
+
+def _coalesced(digits: Iterable[Digit]) -> tuple[Digit, ...]:
+    result: list[Digit] = []
+    for digit in digits:
+        if digit.valid == (0, digit.size):
+            digit = digit._replace(valid=None)
+        if digit.size == 1 and not digit.valid:
+            continue
+        if result and not digit.valid and result[-1].stride == digit.size * digit.stride:
+            outer = result.pop()
+            valid = outer.valid and (outer.valid[0] * digit.size, outer.valid[1] * digit.size)
+            digit = Digit(outer.size * digit.size, digit.stride, valid)
+        result.append(digit)
+    return tuple(result)
+
+
+def _nowhere(like: Level) -> Level:
+    """A map of the same shape with no valid coordinates."""
+    sizes = [math.prod(digit.size for digit in axis) for axis in like.axes]
+    return Level.of([Digit(size, 0, (0, 0) if place == 0 else None)] for place, size in enumerate(sizes))
+
+
+def _merged(upper: Level, lower: Level) -> Level | None:
+    """One level for both. There is one if each upper digit moves a single lower digit, and none of those carries."""
+    if any(low >= high for level in (upper, lower) for low, high in (digit.span for digit in level.digits)):
+        return _nowhere(upper)
+    targets, weights = lower.digits, lower.weights()
+    axes: list[list[tuple[Digit, int | None]]] = []
+    for axis in upper.axes:
+        parts = [_moves(digit, targets, weights) for digit in axis]
+        if None in parts:
+            return None
+        axes.append([move for part in parts for move in part or ()])
+    moves = [move for axis in axes for move in axis]
+    first = upper.offset + sum(digit.span[0] * digit.stride for digit, _ in moves)  # Of the first valid coordinates.
+    starts = [first // weight % target.size for target, weight in zip(targets, weights, strict=True)]
+    narrowed: dict[int, tuple[int, int]] = {}
+    for place, (target, start) in enumerate(zip(targets, starts, strict=True)):
+        movers = [digit for digit, moved in moves if moved == place]
+        reaches = [digit.stride // weights[place] * (digit.span[1] - digit.span[0] - 1) for digit in movers]
+        low, high = start + sum(min(x, 0) for x in reaches), start + sum(max(x, 0) for x in reaches)
+        if low < 0 or high >= target.size:
+            return None
+        if high < target.span[0] or low >= target.span[1]:
+            return _nowhere(upper)
+        if low < target.span[0] or high >= target.span[1]:
+            if len(movers) > 1:
+                return None
+            narrowed[place] = _within(movers[0], movers[0].stride // weights[place], start, target.span)
+            if narrowed[place][0] >= narrowed[place][1]:
+                return _nowhere(upper)
+
+    def lowered(digit: Digit, place: int | None) -> Digit:
+        if place is None:
+            return digit._replace(stride=0)
+        return Digit(
+            digit.size, digit.stride // weights[place] * targets[place].stride, narrowed.get(place, digit.valid)
+        )
+
+    offset = lower.offset + sum(start * target.stride for start, target in zip(starts, targets, strict=True))
+    offset -= sum(digit.span[0] * lowered(digit, place).stride for digit, place in moves)
+    return Level.of(([lowered(*move) for move in axis] for axis in axes), offset)
+
+
+def _moves(digit: Digit, targets: Sequence[Digit], weights: Sequence[int]) -> list[tuple[Digit, int | None]] | None:
+    """The digit in pieces that each move one of the targets, with that target's place."""
+    low, high = digit.span
+    if digit.stride == 0 or high - low == 1:
+        return [(digit, None)]
+    place = next((place for place, weight in enumerate(weights) if weight <= abs(digit.stride)), None)
+    if place is None or digit.stride % weights[place]:
+        return None
+    step, size = abs(digit.stride) // weights[place], targets[place].size
+    if (high - low - 1) * step < size:
+        return [(digit, place)]
+    if place == 0 or size % step or (pieces := digit.split(size // step)) is None:
+        return None
+    outer = _moves(pieces[0], targets, weights)
+    return None if outer is None else [*outer, (pieces[1], place)]
+
+
+def _within(digit: Digit, step: int, start: int, allowed: tuple[int, int]) -> tuple[int, int]:
+    """The digit's valid values for which `start + step * (value - first valid one)` is in the allowed range."""
+    low, high = digit.span
+    near, far = (
+        (allowed[0] - start, allowed[1] - 1 - start) if step > 0 else (start - allowed[1] + 1, start - allowed[0])
+    )
+    return low + max(-(-near // abs(step)), 0), min(low + far // abs(step) + 1, high)
