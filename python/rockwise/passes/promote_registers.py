@@ -163,9 +163,9 @@ def _assign(state: _State, piece: _Piece, vector: ir.Value) -> None:
 
 def _gather(state: _State, piece: _Piece) -> Number:
     held, parts = state[piece.buffer][piece.start : piece.start + piece.length], []
-    for vector, group in itertools.groupby(held, lambda element: element and element.vector):
+    for vector, group in itertools.groupby(held, lambda element: element is not None and element.vector):
         run = list(group)
-        if vector is None:
+        if vector is False:  # Not None, since comparing a value with None raises.
             parts.append(build("ub.poison", piece._replace(length=len(run)).type))
         else:
             parts.append(Number(vector).pick([element.position for element in run if element]))

@@ -42,6 +42,22 @@ module attributes {rock.arch = "gfx942"} {
       gpu.return
     }
 
+    // What nothing has written yet is poison.
+    // CHECK-LABEL: @half_written(
+    gpu.func @half_written(%x: vector<2xf32>, %y: vector<4xf32>, %flag: i1)
+        kernel attributes {known_block_size = array<i32: 64, 1, 1>} {
+      // CHECK: scf.if %arg2 -> (vector<4xf32>)
+      // CHECK: else
+      // CHECK: ub.poison
+      %c0 = arith.constant 0 : index
+      %held = "rock.alloc"() : () -> memref<4xf32, #reg>
+      vector.store %x, %held[%c0] : memref<4xf32, #reg>, vector<2xf32>
+      scf.if %flag {
+        vector.store %y, %held[%c0] : memref<4xf32, #reg>, vector<4xf32>
+      }
+      gpu.return
+    }
+
     // CHECK-LABEL: @indexed_at_run_time(
     gpu.func @indexed_at_run_time(%x: vector<1xf32>, %i: index)
         kernel attributes {known_block_size = array<i32: 64, 1, 1>} {
