@@ -13,7 +13,7 @@ from rockwise.ir.attributes import get_attribute, set_attributes
 from rockwise.ir.description import describe_plain_kernel, signature_of
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, constant
-from rockwise.ir.source import compile_error
+from rockwise.ir.source import raising_diagnostics
 from rockwise.ir.structure import before, defining_op, fail, walk
 from rockwise.ir.types import integer_type, vector_type
 from rockwise.layout.tiles import SWIZZLE_ALIGNMENT
@@ -58,10 +58,8 @@ def convert_to_llvm(module: ir.Operation) -> None:
 
 
 def _run(module: ir.Operation, pipeline: str) -> None:
-    try:
+    with raising_diagnostics(module.context):
         PassManager.parse(f"gpu.module({pipeline})").run(walk(module, "gpu.module")[0])
-    except ir.MLIRError as error:
-        raise compile_error(error) from None
 
 
 def _check_features(kernel: KernelFunction) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
+from collections.abc import Iterator
 
 from mlir import ir
 
@@ -42,6 +44,28 @@ def compile_error(error: ir.MLIRError, filename: str = _UNNAMED) -> CompileError
     found = [diagnostic(each.location, each.message) for each in error.error_diagnostics]
     named = [Diagnostic(x.message, filename, x.line, x.column) if x.file == _UNNAMED else x for x in found]
     return CompileError(*(named or [Diagnostic(error.message)]))
+
+
+@contextlib.contextmanager
+def raising_diagnostics(context: ir.Context) -> Iterator[None]:
+    """For upstream passes that may report an error and yet succeed, on which the bindings would abort."""
+    found: list[Diagnostic] = []
+
+    def record(report: ir.Diagnostic) -> bool:
+        if report.severity == ir.DiagnosticSeverity.ERROR:
+            found.append(diagnostic(report.location, report.message))
+        return True
+
+    context.emit_error_diagnostics = True  # So the bindings leave errors to our handler.
+    try:
+        with context.attach_diagnostic_handler(record):
+            yield
+    except ir.MLIRError as error:
+        found = found or [Diagnostic(error.message)]
+    finally:
+        context.emit_error_diagnostics = False
+    if found:
+        raise CompileError(*dict.fromkeys(found))
 
 
 def set_arch(module: ir.Module, arch: str | Arch) -> None:
