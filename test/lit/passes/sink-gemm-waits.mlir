@@ -2,6 +2,7 @@
 
 #lds = #gpu.address_space<workgroup>
 #reg = #gpu.address_space<private>
+#rows64x8 = [#rock.map<"(row: 64, column: 8) -> (offset: 512)", ["offset = Unmerge{64, 8}(row, column)"]>]
 #atoms = [#rock.map<"(row: 64, column: 16) -> (group: 8, line: 8, chunk: 2, e: 8)",
                     ["group, line = Merge{8, 8}(row)", "chunk, e = Merge{2, 8}(column)"]>,
           #rock.map<"(group: 8, line: 8, chunk: 2, e: 8) -> (offset: 1024)",
@@ -16,8 +17,9 @@ module attributes {rock.arch = "sm_90a"} {
   gpu.module @kernels {
     // Two GEMMs chain on one accumulator, and the wait passes the unrelated fill.
     // CHECK-LABEL: @to_first_use(
-    gpu.func @to_first_use(%out: memref<64x8xf32>, %other: memref<4xf32, #reg>, %x: f32)
+    gpu.func @to_first_use(%flat: memref<512xf32>, %other: memref<4xf32, #reg>, %x: f32)
         kernel attributes {known_block_size = array<i32: 128, 1, 1>} {
+      %out = "rock.transform"(%flat) {maps = #rows64x8} : (memref<512xf32>) -> memref<64x8xf32>
       %a_buffer = "rock.alloc"() : () -> memref<1024xf16, #lds>
       %a = "rock.transform"(%a_buffer) {maps = #atoms} : (memref<1024xf16, #lds>) -> memref<64x16xf16, #lds>
       %b_buffer = "rock.alloc"() : () -> memref<128xf16, #lds>

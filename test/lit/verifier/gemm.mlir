@@ -75,6 +75,12 @@ module attributes {rock.arch = "gfx942"} {
       "rock.blockwise_gemm_accel"(%a, %a, %plain)
           {instruction = "mfma_16x16x16_f16", waves = array<i64: 1, 1>, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0>}
           : (memref<16x16xf16, #lds>, memref<16x16xf16, #lds>, memref<16x16xf32, #reg>) -> ()
+      %held_registers = "rock.alloc"() : () -> memref<4xf16, #reg>
+      %held = "rock.distribute"(%held_registers) {maps = #plain} : (memref<4xf16, #reg>) -> memref<16x16xf16, #reg>
+      // expected-error @below {{needs 'b' in the distribution that its tiling gives}}
+      "rock.blockwise_gemm_accel"(%a, %held, %c)
+          {instruction = "mfma_16x16x16_f16", waves = array<i64: 1, 1>, operandSegmentSizes = array<i32: 1, 1, 1, 0, 0>}
+          : (memref<16x16xf16, #lds>, memref<16x16xf16, #reg>, memref<16x16xf32, #reg>) -> ()
       gpu.return
     }
 

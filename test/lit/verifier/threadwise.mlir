@@ -5,6 +5,7 @@
 #rows64x4 = [#rock.map<"(row: 64, column: 4) -> (offset: 256)", ["offset = Unmerge{64, 4}(row, column)"]>]
 #rows1x4x2 = [#rock.map<"(k: 1, i: 4, pack: 2) -> (offset: 8)", ["offset = Unmerge{1, 4, 2}(k, i, pack)"]>]
 #rows2x2 = [#rock.map<"(row: 2, column: 2) -> (offset: 4)", ["offset = Unmerge{2, 2}(row, column)"]>]
+#rows2x2x2 = [#rock.map<"(k: 2, i: 2, pack: 2) -> (offset: 8)", ["offset = Unmerge{2, 2, 2}(k, i, pack)"]>]
 
 module attributes {rock.arch = "sm_80"} {
   gpu.module @kernels {
@@ -28,6 +29,9 @@ module attributes {rock.arch = "sm_80"} {
       // expected-error @below {{has width 4, but its views allow only 1}}
       "rock.threadwise_copy_async"(%global, %shared, %i) {width = 4}
           : (memref<64x4xf32>, memref<64x4xf32, #lds>, index) -> ()
+      // expected-error @below {{copies 32 bytes at once}}
+      "rock.async_copy"(%in, %i, %shared_buffer, %i, %valid) {width = 8}
+          : (memref<256xf32>, index, memref<256xf32, #lds>, index, i1) -> ()
       // expected-error @below {{reads f16 from a buffer of f32}}
       %0 = "rock.in_bounds_load"(%four, %i) : (memref<4xf32, #reg>, index) -> f16
       // expected-error @below {{can store by 'max' only the types}}
@@ -42,6 +46,10 @@ module attributes {rock.arch = "sm_80"} {
       // expected-error @below {{cannot add [1, 4, 2] x [1, 4, 2] to [2, 2]}}
       "rock.threadwise_gemm"(%a, %a, %c)
           : (memref<1x4x2xf16, #reg>, memref<1x4x2xf16, #reg>, memref<2x2xf32, #reg>) -> ()
+      %pairs = "rock.transform"(%eight) {maps = #rows2x2x2} : (memref<8xf16, #reg>) -> memref<2x2x2xf16, #reg>
+      // expected-error @below {{needs one element type for a and b and c}}
+      "rock.threadwise_gemm"(%pairs, %pairs, %c)
+          : (memref<2x2x2xf16, #reg>, memref<2x2x2xf16, #reg>, memref<2x2xf32, #reg>) -> ()
       // expected-error @below {{needs 'b' of shape [4] for mma_16x8x16_f16, not [8]}}
       "rock.threadwise_gemm_accel"(%eight, %eight, %four)
           {instruction = "mma_16x8x16_f16", operandSegmentSizes = array<i32: 1, 1, 1, 0, 0>}

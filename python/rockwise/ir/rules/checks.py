@@ -12,7 +12,7 @@ from rockwise.ir.dialect import Op
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.structure import fail
 from rockwise.ir.types import GLOBAL, LDS, REGISTERS, Space, element_type, length_of, shape_of, space_of
-from rockwise.ir.views import is_register_tile
+from rockwise.ir.views import buffer_of, is_register_tile
 from rockwise.layout import expr
 from rockwise.layout.maps import Stack, TransformMap, check_stack
 from rockwise.targets.matrix import MatrixInstruction, instructions
@@ -51,6 +51,8 @@ def require_view(op: Op, name: str, *spaces: Space, rank: int | None = None) -> 
     wanted, found = " or ".join(_SPACE_NAMES[space] for space in spaces), _SPACE_NAMES[space_of(value.type)]
     require(op, space_of(value.type) in spaces, f"needs '{name}' in {wanted}, not in {found}")
     require(op, rank in (None, value.type.rank), f"needs '{name}' of rank {rank}, not {value.type.rank}")
+    is_flat = buffer_of(value).type.rank == 1
+    require(op, is_flat, f"needs a flat buffer or a view of one for '{name}'; give it a shape with rock.transform")
     return shape_of(value.type)
 
 

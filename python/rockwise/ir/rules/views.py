@@ -15,7 +15,7 @@ from rockwise.ir.rules.checks import (
     require_view,
     rule,
 )
-from rockwise.ir.structure import defining_op, fail, users
+from rockwise.ir.structure import fail, users
 from rockwise.ir.types import GLOBAL, LDS, REGISTERS, bytes_of, shape_of, space_of
 from rockwise.ir.views import View, alignment_of
 from rockwise.layout.distribution import Distribution
@@ -61,10 +61,9 @@ def _iota_buffer(op: Op) -> None:
 
 @rule("transform")
 def _transform(op: Op) -> None:
-    shape, result = require_view(op, "source", GLOBAL, LDS, REGISTERS), op.result.type
+    require_view(op, "source", GLOBAL, LDS, REGISTERS)
+    result = op.result.type
     require_stack(op, op.maps, len(op.symbols))
-    producer = defining_op(op.source)
-    require(op, len(shape) == 1 or (producer and producer.name == "rock.transform"), "needs a flat buffer or a view")
     require(op, max(len(layer.upper) for layer in op.maps) <= MAX_RANK, f"has a map of over {MAX_RANK} dimensions")
     for side, sizes, type_ in (
         ("lower", lower_shape(op.maps), op.source.type),
