@@ -19,7 +19,7 @@ from rockwise.lang.views import View, static_shape
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.maps import Stack
-from rockwise.layout.tiles import CHUNK_BYTES
+from rockwise.layout.tiles import CHUNK_BYTES, swizzled, widest_swizzle
 from rockwise.targets.selection import choose_tiling, needs_promotion, sum_type, usable_instructions, with_k_dividing
 from rockwise.targets.tiling import FMA_GROUP_SIDE, FMA_GROUPS, AccelTiling, FmaTiling
 
@@ -104,7 +104,10 @@ def operand_layout(into: Accumulator, view: View, k_axis: int, transposing_reads
     if isinstance(into._recipe.tiling, FmaTiling):
         axis = 1 - k_axis
     elif view.dtype.bits == 16 and (arch.has_matrix_load or (transposing_reads and arch.has_transposing_read)):
-        axis = view._resolved.fastest_axis()
+        axis, instruction = view._resolved.fastest_axis(), into._recipe.tiling.instruction
+        if instruction.reads_lds and axis != k_axis:  # Each instruction's part must be made of whole slabs.
+            part = instruction.m if (k_axis == 1) != into._recipe.is_swapped else instruction.n
+            return swizzled(view.shape, axis, view.dtype.bytes, widest_swizzle(part * view.dtype.bytes))
     return default_layout(view.shape, view.dtype, axis)
 
 

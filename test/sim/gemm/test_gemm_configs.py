@@ -91,6 +91,11 @@ def test_each_swizzle_of_wgmma(block_k, swizzle):
     assert set(re.findall(r"swizzle = (\d+)", kernel.ir("loops"))) == {str(swizzle)}
 
 
+def test_warpgroups_that_split_a_line_unevenly():
+    """A line of b has 192 bytes, but each warpgroup's half has no whole slabs of 64."""
+    check_product(small_kernel("sm_90a", block_n=96, threads=256, waves_m=1), 72, 104, 72)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
