@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,11 +37,34 @@ class Comparison:
 
 def compare(result: Any, expected: Expected) -> Comparison:
     """Compares a result, already widened to float64, element by element. NaN never passes."""
+    if tuple(result.shape) != tuple(expected.values.shape):  # They might broadcast.
+        elements = max(math.prod(expected.values.shape), 1)
+        return Comparison(elements, elements, math.inf)
     error = abs(result - expected.values)
     right = error <= expected.tolerance
     wrong = int((~right).sum())
     error_norm, norm = float((error * error).sum()) ** 0.5, float((expected.values * expected.values).sum()) ** 0.5
     return Comparison(int(right.sum()) + wrong, wrong, error_norm / norm if norm else error_norm)
+
+
+def combined(parts: Sequence[Comparison]) -> Comparison:
+    """The relative error is that of the worst part."""
+    worst = max((part.relative_error for part in parts), key=lambda error: math.inf if math.isnan(error) else error)
+    return Comparison(sum(part.elements for part in parts), sum(part.wrong for part in parts), worst)
+
+
+def expected_near(values: Any, dtype: DType, scale: Any = None) -> Expected:
+    """The bounds on a result that is computed in f32, or f64, and rounded to `dtype` up to twice.
+
+    Cancellation leaves an error that follows `scale`, the size of the terms; by default that of a typical value.
+    """
+    if not dtype.is_float:
+        return Expected(values, 0.0)
+    if scale is None:
+        scale = ((values * values).sum() / max(math.prod(values.shape), 1)) ** 0.5
+    limits, share = ml_dtypes.finfo(dtype.numpy), 2.0**-43 if dtype.bits == 64 else 2.0**-14
+    rounding = 2 * float(limits.eps) * abs(values) + float(limits.smallest_subnormal)
+    return Expected(values, rounding + share * (abs(values) + scale))
 
 
 def expected_product(a: Any, b: Any, dtype: DType, out_dtype: DType, precision: str | None = None) -> Expected:

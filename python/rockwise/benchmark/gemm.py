@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rockwise.benchmark.accuracy import expected_product, representable_in_tf32
-from rockwise.benchmark.gpu import Gpu
-from rockwise.benchmark.suite import Column, SuiteKind, one_of, positive_integer
+from rockwise.benchmark.gpu import Gpu, full_precision_sums
+from rockwise.benchmark.suite import Column, SuiteKind, dtype_among, one_of, positive_integer
 from rockwise.benchmark.timing import Buffers, Contender, Workload
 from rockwise.dtypes import DType, as_dtype
-from rockwise.errors import ArgumentError, UnsupportedError
+from rockwise.errors import UnsupportedError
 from rockwise.matmul import matmul_with_config
 
 _DTYPES = ("f64", "f32", "tf32", "f16", "bf16", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "i8")
@@ -59,11 +58,11 @@ class GemmProblem:
 
         return Workload(make_buffers, lambda a, b: [expected_product(a, b, self._element, out_dtype)])
 
-    def contenders(self, gpu: Gpu, configs: Mapping[str, Mapping[str, Any]]) -> list[Contender]:
+    def contenders(self, gpu: Gpu, peers: Sequence[str], configs: Mapping[str, Mapping[str, Any]]) -> list[Contender]:
         def ours(fields: Mapping[str, Any], a: Any, b: Any, c: Any) -> None:
             matmul_with_config(a, b, c, None, self._precision, fields)
 
-        library = Contender(gpu.library, functools.partial(self._call_library, gpu, _unit_scale(gpu)))
+        library = Contender(peers[0], functools.partial(self._call_library, gpu, _unit_scale(gpu)))
         return [library, *(Contender(name, functools.partial(ours, fields)) for name, fields in configs.items())]
 
     def _shape(self, axes: str) -> tuple[int, ...]:
@@ -84,7 +83,7 @@ class GemmProblem:
         torch = gpu.torch
         try:
             if self._element.bits > 8:
-                with _full_precision_sums(torch, allow_tf32=self._precision is not None):
+                with full_precision_sums(torch, allow_tf32=self._precision is not None):
                     (torch.bmm if self.batch > 1 else torch.mm)(a, b, out=c)
             elif self._element.is_float:
                 torch._scaled_mm(a, b, one, one, out_dtype=c.dtype, use_fast_accum=False, out=c)
@@ -96,31 +95,6 @@ class GemmProblem:
 
 def _unit_scale(gpu: Gpu) -> Any:
     return gpu.torch.ones((), dtype=gpu.torch.float32, device=gpu.device)
-
-
-@contextlib.contextmanager
-def _full_precision_sums(torch: Any, *, allow_tf32: bool) -> Iterator[None]:
-    """By default PyTorch lets the library add the parts of a split in 16 bits."""
-    settings = torch.backends.cuda.matmul
-    wanted = {
-        "allow_tf32": allow_tf32,
-        "allow_fp16_reduced_precision_reduction": False,
-        "allow_bf16_reduced_precision_reduction": False,
-    }
-    before = {name: getattr(settings, name) for name in wanted}
-    try:
-        for name, value in wanted.items():
-            setattr(settings, name, value)
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(settings, name, value)
-
-
-def _dtype_name(text: str) -> str:
-    with contextlib.suppress(ArgumentError):
-        text = as_dtype(text).name
-    return one_of(*_DTYPES)(text)
 
 
 def _config_type() -> type:
@@ -137,10 +111,11 @@ GEMM_SUITE = SuiteKind(
         "m": Column(positive_integer),
         "n": Column(positive_integer),
         "k": Column(positive_integer),
-        "dtype": Column(_dtype_name),
+        "dtype": Column(dtype_among(*_DTYPES)),
         "a_layout": Column(one_of("mk", "km"), default="mk"),
         "b_layout": Column(one_of("kn", "nk"), default="kn"),
     },
     problem=GemmProblem,
+    peers=lambda gpu: [gpu.library],
     config_type=_config_type,
 )

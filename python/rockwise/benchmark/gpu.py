@@ -25,7 +25,7 @@ class Gpu:
         array.fill_(math.nan if array.is_floating_point() else self.torch.iinfo(array.dtype).min)
 
     def widen(self, array: Any) -> Any:
-        return array.to(self.torch.float64)
+        return array if array.dtype == self.torch.bool else array.to(self.torch.float64)
 
     def synchronize(self) -> None:
         self._stream.synchronize()
@@ -66,3 +66,22 @@ def open_gpu() -> Iterator[Gpu]:
             yield Gpu(torch, stream)
     except RuntimeError as error:  # How PyTorch reports a fault on the GPU, or too little memory.
         raise DeviceError(str(error).strip().partition("\n")[0]) from error
+
+
+@contextlib.contextmanager
+def full_precision_sums(torch: Any, *, allow_tf32: bool) -> Iterator[None]:
+    """By default PyTorch lets the library add the parts of a split in 16 bits."""
+    settings = torch.backends.cuda.matmul
+    wanted = {
+        "allow_tf32": allow_tf32,
+        "allow_fp16_reduced_precision_reduction": False,
+        "allow_bf16_reduced_precision_reduction": False,
+    }
+    before = {name: getattr(settings, name) for name in wanted}
+    try:
+        for name, value in wanted.items():
+            setattr(settings, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(settings, name, value)

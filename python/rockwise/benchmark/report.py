@@ -14,11 +14,16 @@ from rockwise.benchmark.timing import Measurement
 
 class _Row(NamedTuple):
     problem: Problem
-    library: Measurement
+    peers: Sequence[Measurement]
     ours: Sequence[Measurement]  # One for each config.
 
+    @property
+    def library(self) -> Measurement:
+        """The fastest peer. A peer that was not timed might have been that, so it comes first."""
+        return min(self.peers, key=lambda peer: peer.seconds if peer.status == "ok" else 0)
+
     def ratio(self, ours: Measurement) -> float | None:
-        """Our speed over the library's, if both were timed."""
+        """Our speed over the fastest peer's, if all were timed."""
         return self.library.seconds / ours.seconds if self.library.status == ours.status == "ok" else None
 
 
@@ -31,41 +36,53 @@ class _Mean(NamedTuple):
 
 
 class Report:
-    def __init__(self, gpu: Gpu, unit: str, problems: Sequence[Problem], configs: Sequence[str]) -> None:
-        self._gpu, self._unit, self._configs = gpu, unit, configs
+    def __init__(
+        self,
+        gpu: Gpu,
+        unit: str,
+        problems: Sequence[Problem],
+        peers: Sequence[str],
+        configs: Sequence[str],
+        copy_speed: float | None = None,
+    ) -> None:
+        self._gpu, self._unit, self._peers, self._configs, self._copy_speed = gpu, unit, peers, configs, copy_speed
+        self._titles = [title for side in (*peers, "Rockwise") for title in (f"{side} us", unit)] + ["ratio", "spread"]
         self._name_width = max(len("name"), *(len(problem.name) for problem in problems))
         self._description_width = max(len(problem.description) for problem in problems)
         self._rows: list[_Row] = []
 
     @property
     def has_failures(self) -> bool:
-        return any(x.status in ("wrong", "failed") for row in self._rows for x in (row.library, *row.ours))
+        return any(x.status in ("wrong", "failed") for row in self._rows for x in (*row.peers, *row.ours))
 
     def heading(self) -> str:
-        figures = f"{self._gpu.library} us", self._unit, "Rockwise us", self._unit, "ratio", "spread"
-        return f"{self._gpu.name}, {self._gpu.software}\n{self._line('name', 'problem', figures, 'config')}"
+        card = f"{self._gpu.name}, {self._gpu.software}"
+        if self._copy_speed is not None:
+            card += f"; a copy runs at {self._copy_speed:.2f} TB/s"
+        return f"{card}\n{self._line('name', 'problem', self._titles, 'config')}"
 
-    def add(self, problem: Problem, library: Measurement, ours: Sequence[Measurement]) -> str:
+    def add(self, problem: Problem, peers: Sequence[Measurement], ours: Sequence[Measurement]) -> str:
         """Records a row, and gives its lines of the table."""
-        self._rows.append(row := _Row(problem, library, ours))
+        self._rows.append(row := _Row(problem, peers, ours))
+        library = row.library
         lines = []
         for measurement in ours:
             ratio = row.ratio(measurement)
             figures = (
-                *_time_and_rate(problem, library),
-                *_time_and_rate(problem, measurement),
+                *(figure for side in (*peers, measurement) for figure in _time_and_rate(problem, side)),
                 "-" if ratio is None else f"{ratio:.3f}",
                 "-" if ratio is None else f"{max(library.spread, measurement.spread):.1%}",
             )
             lines += [self._line(problem.name, problem.description, figures, measurement.name)]
             lines += _complaint("Rockwise", measurement)
-        lines += _complaint(self._gpu.library, library)
+        for name, peer in zip(self._peers, peers, strict=True):
+            lines += _complaint(name, peer)
         if library.fits_in_cache:
             lines.append("    the problem is so small that its buffers stayed in the L2 cache")
         return "\n".join(lines)
 
     def summary(self) -> str:
-        lines = ["", f"Geometric mean of the ratio (above 1, Rockwise is faster than {self._gpu.library})"]
+        lines = ["", f"Geometric mean of the ratio (above 1, Rockwise is faster than {' and '.join(self._peers)})"]
         for mean in self._means():
             ratio = "-" if mean.ratio is None else f"{mean.ratio:.3f}"
             count = f"{mean.rows_timed} of {mean.rows} rows"
@@ -77,10 +94,12 @@ class Report:
             "gpu": self._gpu.name,
             "software": self._gpu.software,
             "unit": self._unit,
+            "copy_speed": self._copy_speed,
             "rows": [
                 {
                     "problem": vars(row.problem),
                     "library": _as_data(row.problem, row.library),
+                    "peers": [_as_data(row.problem, peer) for peer in row.peers],
                     "rockwise": [{**_as_data(row.problem, x), "ratio": row.ratio(x)} for x in row.ours],
                 }
                 for row in self._rows
@@ -100,7 +119,7 @@ class Report:
         return means
 
     def _line(self, name: str, description: str, figures: Sequence[str], config: str) -> str:
-        cells = "".join(f"{figure:>{width}}" for figure, width in zip(figures, (12, 9, 13, 9, 8, 8), strict=True))
+        cells = "".join(x.rjust(max(len(title) + 2, 8)) for x, title in zip(figures, self._titles, strict=True))
         return (
             f"{name:{self._name_width}}  {description:{self._description_width}}{cells}  {self._shown(config)}".rstrip()
         )
@@ -112,7 +131,8 @@ class Report:
 def _time_and_rate(problem: Problem, measurement: Measurement) -> tuple[str, str]:
     if measurement.status != "ok":
         return "-", "-"
-    return f"{measurement.seconds * 1e6:.1f}", f"{problem.work / measurement.seconds:.1f}"
+    rate = problem.work / measurement.seconds
+    return f"{measurement.seconds * 1e6:.1f}", f"{rate:.{2 if rate < 10 else 1}f}"
 
 
 def _complaint(side: str, measurement: Measurement) -> list[str]:

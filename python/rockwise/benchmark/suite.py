@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import csv
 import fnmatch
 import io
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple, Protocol
 
 from rockwise.benchmark.gpu import Gpu
 from rockwise.benchmark.timing import Contender, Workload
+from rockwise.dtypes import as_dtype
 from rockwise.errors import ArgumentError
 
 _BUILT_IN = Path(__file__).with_name("suites")
@@ -38,8 +40,8 @@ class Problem(Protocol):
 
     def workload(self, gpu: Gpu) -> Workload: ...
 
-    def contenders(self, gpu: Gpu, configs: Mapping[str, Mapping[str, Any]]) -> list[Contender]:
-        """The baseline, then Rockwise with each of the named configs."""
+    def contenders(self, gpu: Gpu, peers: Sequence[str], configs: Mapping[str, Mapping[str, Any]]) -> list[Contender]:
+        """The peers of these names, then Rockwise with each of the named configs."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,9 @@ class SuiteKind:
     unit: str
     columns: Mapping[str, Column]
     problem: Callable[..., Problem]  # Takes `name`, `group` and the columns.
-    config_type: Callable[[], type]
+    peers: Callable[[Gpu], Sequence[str]]  # The names of what Rockwise is timed against.
+    config_type: Callable[[], type] | None = None
+    prepare: Callable[[Gpu, Sequence[Any]], None] = lambda gpu, problems: None  # Runs once, before any timing.
 
     @property
     def required(self) -> list[str]:
@@ -84,6 +88,21 @@ def one_of(*choices: str) -> Callable[[str], str]:
     return read
 
 
+def dtype_among(*names: str) -> Callable[[str], str]:
+    def read(text: str) -> str:
+        with contextlib.suppress(ArgumentError):
+            text = as_dtype(text).name
+        return one_of(*names)(text)
+
+    return read
+
+
+def sizes(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9]\d*( ?[xX\u00d7] ?[1-9]\d*)*", text):
+        raise ValueError("is not sizes above 0 joined by x, as in 128x4096")
+    return tuple(map(int, re.findall(r"\d+", text)))
+
+
 def read_suite(path: str | Path, kinds: Sequence[SuiteKind]) -> tuple[SuiteKind, list[Problem]]:
     """The kind that the header shows, and the problems. The name of a kind stands for its built-in suite."""
     if path in [kind.name for kind in kinds]:
@@ -93,7 +112,7 @@ def read_suite(path: str | Path, kinds: Sequence[SuiteKind]) -> tuple[SuiteKind,
     headers = [_Header(kind, rows, index) for kind in kinds for rows in tables for index in range(len(rows))]
     if not headers:
         raise ArgumentError(f"the suite {path} is empty")
-    header = min(headers, key=lambda header: len(header.missing))
+    header = max(headers, key=lambda header: len(header.kind.required) - len(header.missing))
     if len(header.missing) == len(header.kind.required):
         raise ArgumentError(f"{path} has no header line that names the columns {', '.join(header.missing)}")
     try:
@@ -182,7 +201,10 @@ def _problems(header: _Header) -> list[Problem]:
         name = cells.get("name") or f"row-{len(problems) + 1}"
         if name in problems:
             raise ArgumentError(f"{row.line}: an earlier row is also named '{name}'")
-        problems[name] = header.kind.problem(name=name, group=cells.get("class", "").lower(), **values)
+        try:
+            problems[name] = header.kind.problem(name=name, group=cells.get("class", "").lower(), **values)
+        except ArgumentError as error:
+            raise ArgumentError(f"{row.line}: {error}") from None
     if not problems:
         raise ArgumentError(f"{title.line}: no row follows the header")
     return list(problems.values())

@@ -6,13 +6,15 @@ Each turn replays a graph, which keeps the host's time out, over buffers that to
 
 from __future__ import annotations
 
+import collections
+import functools
 import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from rockwise.benchmark.accuracy import Expected, compare
+from rockwise.benchmark.accuracy import Comparison, Expected, combined, compare
 from rockwise.benchmark.gpu import Gpu
 from rockwise.errors import ArgumentError, DeviceError, UnsupportedError
 
@@ -26,13 +28,21 @@ _FEWEST_CALLS_IN_GRAPH = 8  # The gap between two replays is longer than that be
 @dataclass(frozen=True)
 class Buffers:
     inputs: tuple[Any, ...]
-    outputs: tuple[Any, ...]
+    outputs: tuple[Any, ...]  # None at all if the contenders allocate their results, and return them.
+
+
+class Piece(NamedTuple):
+    """An index into each array, such that these parts of the outputs depend only on these parts of the inputs."""
+
+    inputs: Sequence[Any]
+    outputs: Sequence[Any]
 
 
 @dataclass(frozen=True)
 class Workload:
     make_buffers: Callable[[], Buffers]  # With new random inputs each time.
     expect: Callable[..., Sequence[Expected]]  # From the inputs in float64, to one record for each output.
+    pieces: Sequence[Piece] = ()  # For arrays that are too large to check whole.
 
 
 @dataclass(frozen=True)
@@ -70,33 +80,62 @@ def measure(
     count = min(max(math.ceil(_CACHES_TO_FILL * gpu.cache_bytes / set_bytes), _FEWEST_SETS), _MOST_SETS)
     sets += [workload.make_buffers() for _ in range(count - 1)]
     calls = sets * math.ceil(_FEWEST_CALLS_IN_GRAPH / count)
-    expected = workload.expect(*map(gpu.widen, calls[-1].inputs))
+    whole = Piece([...] * len(sets[0].inputs), [...] * len(sets[0].outputs))
+    reference = _Reference(gpu, workload.expect, calls[-1].inputs, workload.pieces or [whole])
 
     measurements, racers = [], []
     for contender in contenders:
         measurement = Measurement(contender.name, fits_in_cache=count * set_bytes <= gpu.cache_bytes)
         measurements.append(measurement)
         if _warm_up(gpu, contender, sets, measurement):
-            replay = gpu.capture(_calling(contender, calls))
-            if _is_right(gpu, replay, calls[-1].outputs, expected, measurement):
+            replay, outputs = _capture(gpu, contender, calls, count)
+            if _is_right(gpu, replay, outputs, reference, measurement):
                 racers.append((measurement, replay))
     if racers:
         _race(gpu, racers, len(calls), seconds)
     return measurements
 
 
-def _calling(contender: Contender, calls: Sequence[Buffers]) -> Callable[[], None]:
-    def call_all() -> None:
-        for buffers in calls:
-            contender.run(*buffers.inputs, *buffers.outputs)
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    return tuple(results) if isinstance(results, tuple | list) else (results,)
 
-    return call_all
+
+class _Reference:
+    """What should become of one set of inputs. Only one piece is held in float64 at a time."""
+
+    def __init__(
+        self, gpu: Gpu, expect: Callable[..., Sequence[Expected]], inputs: Sequence[Any], pieces: Sequence[Piece]
+    ) -> None:
+        @functools.lru_cache(maxsize=1)
+        def expected(number: int) -> Sequence[Expected]:
+            return expect(*(gpu.widen(x[index]) for x, index in zip(inputs, pieces[number].inputs, strict=True)))
+
+        self._gpu, self._pieces, self._expected = gpu, pieces, expected
+
+    def compare(self, outputs: Sequence[Any]) -> Comparison:
+        return combined(
+            [
+                compare(self._gpu.widen(output[index]), wanted)
+                for number, piece in enumerate(self._pieces)
+                for output, index, wanted in zip(outputs, piece.outputs, self._expected(number), strict=True)
+            ]
+        )
+
+
+def _capture(
+    gpu: Gpu, contender: Contender, calls: Sequence[Buffers], sets: int
+) -> tuple[Callable[[], None], tuple[Any, ...]]:
+    """A graph of all the calls, and the outputs of the last. Results that the calls allocate belong to the graph."""
+    recent = collections.deque[Any](maxlen=sets)  # While they live, new results get other memory, as inputs do.
+    replay = gpu.capture(lambda: recent.extend(contender.run(*x.inputs, *x.outputs) for x in calls))
+    return replay, calls[-1].outputs or as_tuple(recent[-1])
 
 
 def _warm_up(gpu: Gpu, contender: Contender, sets: Sequence[Buffers], measurement: Measurement) -> bool:
     """Lets the contender compile and load, which it must not do during a capture."""
     try:
-        _calling(contender, sets)()
+        for buffers in sets:
+            contender.run(*buffers.inputs, *buffers.outputs)
     except (ArgumentError, UnsupportedError) as error:
         measurement.status, measurement.reason = "unsupported", str(error)
     except Exception as error:  # One broken compile should not cost the rest of a long run.
@@ -109,18 +148,18 @@ def _warm_up(gpu: Gpu, contender: Contender, sets: Sequence[Buffers], measuremen
 
 
 def _is_right(
-    gpu: Gpu, replay: Callable[[], None], outputs: Sequence[Any], expected: Sequence[Expected], measurement: Measurement
+    gpu: Gpu, replay: Callable[[], None], outputs: Sequence[Any], reference: _Reference, measurement: Measurement
 ) -> bool:
     """Checks the very graph that will be timed, so a launch that escaped the capture cannot pass as a fast one."""
     for output in outputs:
         gpu.poison(output)
     replay()
-    comparisons = [compare(gpu.widen(output), wanted) for output, wanted in zip(outputs, expected, strict=True)]
-    if wrong := [comparison for comparison in comparisons if not comparison.passed]:
-        measurement.status, measurement.reason = "wrong", str(wrong[0])
+    comparison = reference.compare(outputs)
+    if comparison.passed:
+        measurement.relative_error = comparison.relative_error
     else:
-        measurement.relative_error = max(comparison.relative_error for comparison in comparisons)
-    return not wrong
+        measurement.status, measurement.reason = "wrong", str(comparison)
+    return comparison.passed
 
 
 def _race(gpu: Gpu, racers: Sequence[tuple[Measurement, Callable[[], None]]], calls: int, seconds: float) -> None:

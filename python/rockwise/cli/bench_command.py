@@ -1,4 +1,4 @@
-"""`rockwise bench`: times a suite of problems against the vendor's library."""
+"""`rockwise bench`: times a suite of problems against the vendor's library, or against PyTorch."""
 
 from __future__ import annotations
 
@@ -7,25 +7,28 @@ import json
 import math
 from typing import Any
 
+from rockwise.benchmark.fusions import FUSION_SUITE
 from rockwise.benchmark.gemm import GEMM_SUITE
 from rockwise.benchmark.gpu import open_gpu
+from rockwise.benchmark.memory import MEMORY_SUITE, copy_speed
 from rockwise.benchmark.report import Report
-from rockwise.benchmark.suite import read_suite, select
+from rockwise.benchmark.suite import SuiteKind, read_suite, select
 from rockwise.benchmark.timing import DEFAULT_SECONDS, measure
 from rockwise.cli.failures import FAILURE, SUCCESS
 from rockwise.cli.fields import parse_fields
 from rockwise.cli.files import write_output
 from rockwise.errors import ArgumentError
 
-_SUITE_KINDS = (GEMM_SUITE,)
+_SUITE_KINDS = (GEMM_SUITE, MEMORY_SUITE, FUSION_SUITE)
 _DEFAULT_CONFIG = "default"
 
 
 def add_parser(subparsers: Any) -> None:
-    summary = "time kernels against the vendor's library, after checking both against float64"
+    summary = "time kernels against the vendor's library or PyTorch, after checking both against float64"
     parser = subparsers.add_parser("bench", help=summary, description=f"{summary} (needs a GPU and PyTorch)")
     parser.set_defaults(run=run)
-    parser.add_argument("suite", nargs="?", default=GEMM_SUITE.name, help="a CSV file (default: the built-in GEMMs)")
+    suites = f"{', '.join(kind.name for kind in _SUITE_KINDS)}, or a CSV file (default: %(default)s)"
+    parser.add_argument("suite", nargs="?", default=GEMM_SUITE.name, help=suites)
     parser.add_argument(
         "--only", nargs="+", action="extend", metavar="NAME", help="rows or classes to run; * is a wildcard"
     )
@@ -47,22 +50,29 @@ def run(options: argparse.Namespace) -> int:
     kind, problems = read_suite(options.suite, _SUITE_KINDS)
     if options.only:
         problems = select(problems, [name for names in options.only for name in names.split(",") if name])
-    configs = {
-        text: {} if text == _DEFAULT_CONFIG else parse_fields(kind.config_type(), text, "--config")
-        for text in options.config or [_DEFAULT_CONFIG]
-    }
+    configs = {text: _config_fields(kind, text) for text in options.config or [_DEFAULT_CONFIG]}
     with open_gpu() as gpu:
-        report = Report(gpu, kind.unit, problems, list(configs))
+        peers, ceiling = kind.peers(gpu), copy_speed(gpu) if kind.unit == MEMORY_SUITE.unit else None
+        report = Report(gpu, kind.unit, problems, peers, list(configs), ceiling)
 
         def save() -> None:  # Also before and between rows: a bad path fails at once, and a hang loses one row.
             if options.json:
                 write_output(options.json, json.dumps(report.as_data(), indent=1) + "\n")
 
         save()
+        kind.prepare(gpu, problems)
         print(report.heading(), flush=True)
         for problem in problems:
-            library, *ours = measure(gpu, problem.workload(gpu), problem.contenders(gpu, configs), options.seconds)
-            print(report.add(problem, library, ours), flush=True)
+            results = measure(gpu, problem.workload(gpu), problem.contenders(gpu, peers, configs), options.seconds)
+            print(report.add(problem, results[: len(peers)], results[len(peers) :]), flush=True)
             save()
     print(report.summary())
     return FAILURE if report.has_failures else SUCCESS
+
+
+def _config_fields(kind: SuiteKind, text: str) -> dict[str, Any]:
+    if text == _DEFAULT_CONFIG:
+        return {}
+    if kind.config_type is None:
+        raise ArgumentError(f"--config does not apply to a {kind.name} suite, whose kernels choose their own")
+    return parse_fields(kind.config_type(), text, "--config")

@@ -126,12 +126,12 @@ def test_the_bounds_allow_rounding_but_not_one_bad_element(name, out_name):
 
 def test_the_report():
     problems = [GemmProblem(f"p{x}", group, 1, 1000, 1000, 500, "f16", "mk", "kn") for x, group in enumerate("aab")]
-    report = Report(CountingGpu(), "TFLOP/s", problems, ["default"])
+    report = Report(CountingGpu(), "TFLOP/s", problems, ["cuBLAS"], ["default"])
 
     def timed(microseconds):
         return Measurement("default", samples=[microseconds * 1e-6] * 3)
 
-    assert report.add(problems[0], timed(2), [timed(4)]).split()[-6:] == [
+    assert report.add(problems[0], [timed(2)], [timed(4)]).split()[-6:] == [
         "2.0",
         "500.0",
         "4.0",
@@ -139,13 +139,13 @@ def test_the_report():
         "0.500",
         "0.0%",
     ]
-    report.add(problems[1], timed(8), [timed(1)])
+    report.add(problems[1], [timed(8)], [timed(1)])
     refused = Measurement("default", "unsupported", "too odd")
-    assert report.add(problems[2], timed(1), [refused]).endswith("Rockwise unsupported: too odd")
+    assert report.add(problems[2], [timed(1)], [refused]).endswith("Rockwise unsupported: too odd")
     means = [" ".join(line.split()) for line in report.summary().splitlines()[2:]]
     assert means == ["a 2.000 2 of 2 rows", "b - 0 of 1 rows", "all 2.000 2 of 3 rows"]
     data = json.loads(json.dumps(report.as_data(), allow_nan=False))
     assert [row["rockwise"][0]["ratio"] for row in data["rows"]] == [0.5, 8, None]
     assert not report.has_failures
-    report.add(problems[2], timed(1), [Measurement("default", "wrong")])
+    report.add(problems[2], [timed(1)], [Measurement("default", "wrong")])
     assert report.has_failures
