@@ -121,13 +121,15 @@ def _merged(upper: Level, lower: Level) -> Level | None:
     moves = [move for axis in axes for move in axis]
     first = upper.offset + sum(digit.span[0] * digit.stride for digit, _ in moves)  # Of the first valid coordinates.
     starts = [first // weight % target.size for target, weight in zip(targets, weights, strict=True)]
+    ranges = []  # Each target's least and greatest value. They mean nothing unless no target at all carries.
+    for place, start in enumerate(starts):
+        reaches = [x.stride // weights[place] * (x.span[1] - x.span[0] - 1) for x, moved in moves if moved == place]
+        ranges.append((start + sum(min(x, 0) for x in reaches), start + sum(max(x, 0) for x in reaches)))
+    if any(low < 0 or high >= target.size for target, (low, high) in zip(targets, ranges, strict=True)):
+        return None
     narrowed: dict[int, tuple[int, int]] = {}
-    for place, (target, start) in enumerate(zip(targets, starts, strict=True)):
+    for place, (target, start, (low, high)) in enumerate(zip(targets, starts, ranges, strict=True)):
         movers = [digit for digit, moved in moves if moved == place]
-        reaches = [digit.stride // weights[place] * (digit.span[1] - digit.span[0] - 1) for digit in movers]
-        low, high = start + sum(min(x, 0) for x in reaches), start + sum(max(x, 0) for x in reaches)
-        if low < 0 or high >= target.size:
-            return None
         if high < target.span[0] or low >= target.span[1]:
             return _nowhere(upper)
         if low < target.span[0] or high >= target.span[1]:
