@@ -13,7 +13,7 @@ from rockwise.ir.attributes import get_attribute
 from rockwise.ir.context import new_context
 from rockwise.ir.description import describe, describe_plain_kernel, signature_of
 from rockwise.ir.rules.module import check_launchable
-from rockwise.ir.source import parse_module, set_arch
+from rockwise.ir.source import parse_module, print_module, set_arch
 from rockwise.ir.verify import verify_module
 from rockwise.kernel import Kernel, Variant
 from rockwise.passes.pipeline import run_passes, stage_of, steps_to
@@ -89,7 +89,7 @@ class Compilation:
     _failure: BaseException | None = None
 
     def ir(self, stage: str, *, locations: bool = False) -> str:
-        return self._at(stage).get_asm(enable_debug_info=locations)
+        return print_module(self._at(stage), locations=locations)
 
     @functools.cached_property
     def description(self) -> LaunchDescription:

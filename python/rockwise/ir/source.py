@@ -17,6 +17,9 @@ MAX_TEXT_LENGTH = 64 << 20
 MAX_NESTING = 200  # MLIR's parser recurses, and overflows the stack some way beyond this.
 _BRACKETS = re.compile(r'"(?:[^"\\\n]|\\.)*"|//[^\n]*|->|[<>]=|[][(){}<>]')
 _ESCAPE = re.compile(rb"\\(?:([0-9A-Fa-f]{2})|.)")
+# MLIR's parser takes the location after this op for an attribute of it, unless the op is in its generic form.
+_NAMED_BARRIER = re.compile(r"nvvm\.barrier id = (%\S+) number_of_threads = (%\S+)(?= loc)")
+_GENERIC_BARRIER = r'"nvvm.barrier"(\1, \2) <{operandSegmentSizes = array<i32: 1, 1, 0>}> : (i32, i32) -> ()'
 _UNNAMED = "-"  # What MLIR calls the file of text that it parses from a string.
 
 
@@ -36,8 +39,9 @@ def parse_module(text: str, filename: str, context: ir.Context, *, first_line: i
     return ir.Module.parse(located.replace(f'loc("{_UNNAMED}":', f"loc({name}:"), context)
 
 
-def print_module(module: ir.Module, *, locations: bool = False) -> str:
-    return module.operation.get_asm(enable_debug_info=locations)
+def print_module(module: ir.Module | ir.Operation, *, locations: bool = False) -> str:
+    text = module.operation.get_asm(enable_debug_info=locations)
+    return _NAMED_BARRIER.sub(_GENERIC_BARRIER, text) if locations else text
 
 
 def compile_error(error: ir.MLIRError, filename: str = _UNNAMED) -> CompileError:
