@@ -88,9 +88,8 @@ def _verify_op(op: Op, stage: int) -> None:
             require(op, is_plain, f"takes no memref with a layout, such as {value.type}; use rock.transform")
             space = str(value.type.memory_space)
             require(op, space == "None" or space.startswith("#gpu."), f"knows no memory space {space}")
-            require(
-                op, 0 not in value.type.shape and value.type.rank, f"takes no memref without a length: {value.type}"
-            )
+            has_axes = value.type.rank or operation.name == "rock.transform"  # A 0-d array is a view with none.
+            require(op, 0 not in value.type.shape and has_axes, f"takes no memref without a length: {value.type}")
     if operation.name in ("rock.transform", "rock.distribute"):
         for use in op.result.uses:
             if not use.owner.operation.name.startswith("rock."):
