@@ -11,6 +11,7 @@ from mlir.dialects import arith, vector
 
 from rockwise.errors import ArgumentError
 from rockwise.ir.facts import constant_of, facts_of
+from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.types import element_type, index_type, integer_type, length_of, vector_type, with_element
 
 
@@ -52,6 +53,12 @@ def _operator(integer: str | None, floating: str | None, neutral: int | None = N
         if not self.is_float and isinstance(other, int) and other == neutral:
             return self
         left, right = self.unify(other)
+        if left.type == integer_type(1) and integer in ("addi", "subi"):  # Conditions count as 0 and 1.
+            left, right = left.cast(index_type()), right.cast(index_type())
+        if left.type == integer_type(1) and integer in ("minsi", "maxsi"):
+            return left & right if integer == "minsi" else left | right
+        if integer is None and not (left.is_float or left.is_vector):
+            left, right = left.cast(ir.F32Type.get()), right.cast(ir.F32Type.get())
         if (name := floating if left.is_float else integer) is None:
             raise ArgumentError(f"this operator does not take values of the type {left.type}")
         return build(f"arith.{name}", left.type, left, right)
@@ -60,7 +67,7 @@ def _operator(integer: str | None, floating: str | None, neutral: int | None = N
 
 
 def _reflected(operator: Callable[..., Number]) -> Callable[..., Number]:
-    return lambda self, other: operator(self.like(other), self) if isinstance(other, int | float) else NotImplemented
+    return lambda self, other: operator(*self.unify(other)[::-1]) if isinstance(other, int | float) else NotImplemented
 
 
 def _comparison(integer: str, floating: str) -> Callable[..., Any]:
@@ -70,6 +77,8 @@ def _comparison(integer: str, floating: str) -> Callable[..., Any]:
         left, right = self.unify(other)
         if left.is_float:
             return Number(arith.cmpf(arith.CmpFPredicate[floating], left.value, right.value))
+        if left.type == integer_type(1):  # As a signed integer, true would be -1.
+            left, right = left.cast(index_type()), right.cast(index_type())
         return Number(arith.cmpi(arith.CmpIPredicate[integer], left.value, right.value))
 
     return compare
@@ -102,8 +111,19 @@ class Number:
         return other if isinstance(other, Number) else constant(other, self.type)
 
     def unify(self, other: Number | float) -> tuple[Number, Number]:
-        """Both, in one type: a scalar is repeated to match a vector."""
-        left, right = self, self.like(other)
+        """Both, in one type: scalars are promoted, and a scalar is repeated to match a vector."""
+        left = self
+        if not (self.is_vector or self.is_float):
+            if isinstance(other, float):
+                left = self.cast(ir.F32Type.get())
+            elif type(other) is int and other not in (0, 1) and self.type == integer_type(1):
+                left = self.cast(index_type())
+            elif isinstance(other, int) and abs(other) >= 2**31 and self.type == index_type():
+                left = self.cast(integer_type(64)) if KernelFunction.current().index_bits == 32 else self
+        right = left.like(other)
+        if left.type != right.type and not (left.is_vector or right.is_vector):
+            common = _promoted(left.type, right.type)
+            left, right = left.cast(common), right.cast(common)
         if left.is_vector != right.is_vector:
             left, right = (left, right.splat(left.length)) if left.is_vector else (left.splat(right.length), right)
         if left.type != right.type:
@@ -161,7 +181,7 @@ class Number:
         return build("arith.negf", self.type, self) if self.is_float else 0 - self
 
     def __invert__(self) -> Number:
-        return self ^ -1
+        return self ^ self.like(-1)
 
     def __bool__(self) -> NoReturn:
         raise ArgumentError("this value is known only when the kernel runs, so Python cannot branch or count on it")
@@ -230,6 +250,15 @@ class Number:
 
     def __repr__(self) -> str:
         return f"<run-time {self.type}>"
+
+
+def _promoted(first: ir.Type, second: ir.Type) -> ir.Type:
+    """A float beats an integer, and the wider beats the narrower. An index is between i32 and i64."""
+
+    def rank(type_: ir.Type) -> tuple[bool, int]:
+        return isinstance(type_, ir.FloatType), 48 if type_ == index_type() else type_.width
+
+    return ir.F32Type.get() if rank(first) == rank(second) else max(first, second, key=rank)
 
 
 def select(condition: Number, if_true: Number | float, if_false: Number | float) -> Number:
