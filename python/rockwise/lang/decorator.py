@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -11,11 +12,14 @@ from typing import Any, ClassVar, Literal
 
 from rockwise.dtypes import as_dtype
 from rockwise.errors import ArgumentError
+from rockwise.ir.effects import accesses
+from rockwise.ir.kernel_function import KernelFunction
 from rockwise.kernel import Kernel
 from rockwise.lang.assumptions import usual_assumptions
+from rockwise.lang.locations import kernel_frame
 from rockwise.lang.portable import PortableKernel
 from rockwise.lang.program import Program, variant
-from rockwise.lang.views import checked_axis
+from rockwise.lang.views import View, checked_axis
 from rockwise.runtime.description import Operand
 from rockwise.runtime.formulas import names_in
 from rockwise.targets.archs import Arch, find_arch
@@ -33,6 +37,7 @@ class _Array:
         if not all(isinstance(size, str) or (type(size) is int and size >= 0) for size in shape):
             raise ArgumentError(f"each size is a number, a name or a formula, unlike in {shape}")
         self._dtype, self._shape = as_dtype(dtype), tuple(str(size).strip() for size in shape)
+        self._size_names = {name for size in self._shape for name in names_in(size)}
         self._contiguous_axis = None if contiguous_axis is None else checked_axis(contiguous_axis, len(shape))
 
     def _operand(self, name: str) -> Operand:
@@ -81,17 +86,22 @@ def kernel(
         if type(value) is not int or not 1 <= value <= 1024:
             raise ArgumentError(f"{option} must be an integer from 1 to 1024, not {value!r}")
     signature, name = _signature_of(function), _identifier(getattr(function, "__name__", "kernel"))
+    place = _place_of(function)
     requirements = () if requires is None else (requires,)
     known = {size for x in signature for size in x.shape} | {x.name for x in signature if x.role == "scalar"}
     if unknown := sorted(names_in(requires or "1") - known):
-        raise ArgumentError(f"requires reads '{unknown[0]}', which is no size or scalar of {name}")
+        raise ArgumentError(f"{place}: requires reads '{unknown[0]}', which is no size or scalar of {name}")
 
     def body(program: Program) -> None:
         blocks = min(cluster, program.arch.max_cluster)
         with program.launch(name, threads=threads, cluster=blocks, occupancy=occupancy):
             arguments = [program.scalar(x.name) if x.role == "scalar" else program.operand(x.name) for x in signature]
             if function(*arguments) is not None:
-                raise ArgumentError(f"{name} returns a value, but a kernel must store its results to its outputs")
+                raise ArgumentError(f"{place}: {name} returns a value, but a kernel stores its results to its outputs")
+            written = {access.buffer for access in accesses(KernelFunction.current().op) if access.is_write}
+        for operand, view in zip(signature, arguments, strict=True):
+            if operand.role == "output" and isinstance(view, View) and view._resolved.buffer not in written:
+                raise ArgumentError(f"{place}: {name} never stores to its output '{operand.name}'")
 
     def for_arch(target: Arch) -> Kernel:
         cases = [dataclasses.replace(case, requirements=requirements) for case in usual_assumptions(signature)]
@@ -105,21 +115,30 @@ def _identifier(name: str) -> str:
     return re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII) or "kernel"
 
 
+def _place_of(function: Callable[..., None]) -> str:
+    return f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}"
+
+
 def _signature_of(function: Callable[..., None]) -> tuple[Operand, ...]:
     if not inspect.isfunction(function):
         raise ArgumentError(f"rw.kernel decorates a function, not {function!r}; its options are keyword-only")
-    place = f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}"
+    place = _place_of(function)
+    # Postponed annotations may name variables of the function around the kernel, which its body does not use.
+    scope = dict(kernel_frame().f_locals)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # It is not bound yet.
+            scope[name] = cell.cell_contents
     try:
-        annotations = inspect.get_annotations(
-            function, eval_str=True, locals=inspect.getclosurevars(function).nonlocals
-        )
-    except NameError as error:
+        annotations = inspect.get_annotations(function, eval_str=True, locals=scope)
+    except (NameError, ArgumentError) as error:
         raise ArgumentError(f"{place}: cannot evaluate the parameters' annotations: {error}") from None
     operands = []
     for name, parameter in inspect.signature(function).parameters.items():
         declared = annotations.get(name)
         if parameter.kind not in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD) or not name.isascii():
             raise ArgumentError(f"{place}: '{name}' must be a plain positional parameter with an ASCII name")
+        if parameter.default is not parameter.empty:
+            raise ArgumentError(f"{place}: '{name}' cannot have a default, because a call passes every input")
         if isinstance(declared, _Array):
             operands.append(declared._operand(name))
         elif declared in (int, float):
@@ -127,7 +146,7 @@ def _signature_of(function: Callable[..., None]) -> tuple[Operand, ...]:
         else:
             raise ArgumentError(f"{place}: annotate '{name}', for example as rl.Input('f16', 'm', 'k'), or as float")
     sizes = {size for operand in operands for size in operand.shape}
-    for name in {name for size in sizes for name in names_in(size)}:
+    for name in sorted(name for x in annotations.values() if isinstance(x, _Array) for name in x._size_names):
         if name not in sizes or name in annotations or name == "multiprocessors":
             raise ArgumentError(f"{place}: the size '{name}' must stand alone in some shape, and name nothing else")
     return tuple(operands)

@@ -6,30 +6,32 @@ Each loop is a Python `for` whose body is traced once. A plain `for` over a `ran
 from __future__ import annotations
 
 import contextlib
-import dis
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from types import FrameType
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 from rockwise.errors import ArgumentError
 from rockwise.ir import control
 from rockwise.ir.attributes import set_attributes
 from rockwise.ir.description import host_formula
 from rockwise.ir.dialect import rock
+from rockwise.ir.facts import facts_of
 from rockwise.ir.indices import as_number
 from rockwise.ir.kernel_function import KernelFunction
-from rockwise.ir.number import Number
+from rockwise.ir.number import Number, select
 from rockwise.ir.structure import insertion_op
 from rockwise.ir.types import index_type, integer_type
-from rockwise.lang.locations import here, kernel_frame, located
+from rockwise.lang.locations import here, kernel_frame, located, place_of
+from rockwise.lang.python_flow import check_driven_by_for, check_no_jump_out, variables_around
 from rockwise.lang.views import as_size
 from rockwise.layout.expr import ceil_div
 
 _T = TypeVar("_T")
 _open_loops: ContextVar[list[_Loop[Any]]] = ContextVar("rockwise.open_loops")
+_unused_branches: ContextVar[list[_Branch]] = ContextVar("rockwise.unused_branches")
 
 
 class _Loop(Generic[_T]):
@@ -42,9 +44,10 @@ class _Loop(Generic[_T]):
         return self
 
     def __next__(self) -> _T:
-        frame = kernel_frame()
         if self._state == "new":
-            self._state, self._before = "open", dict(frame.f_locals)
+            check_driven_by_for(sys._getframe(1))
+            frame = kernel_frame()
+            self._state, self._variables, self.place = "open", variables_around(frame), place_of(frame)
             self._stack.enter_context(here())
             value = self._stack.enter_context(self._scope)
             _open_loops.get().append(self)
@@ -52,12 +55,9 @@ class _Loop(Generic[_T]):
         if self._state != "open" or _open_loops.get()[-1] is not self:
             raise ArgumentError(_LEFT_EARLY if self._state == "open" else "a kernel's loop can be run only once")
         self.close()
-        for name in _carried_names(frame):
-            if name in self._before and frame.f_locals.get(name) is not self._before[name]:
-                raise ArgumentError(
-                    f"this loop reads '{name}' and then binds it anew, which its next trip would not see; "
-                    f"update a tile in place, by `{name} += ...` or `{name}.assign(...)`"
-                )
+        for variables in self._variables:
+            variables.check_next_trip()
+            variables.check_afterwards("loop")
         raise StopIteration
 
     def close(self) -> None:
@@ -69,42 +69,62 @@ class _Loop(Generic[_T]):
 _LEFT_EARLY = "a kernel cannot leave a loop by break or return, because the loop's body is traced only once"
 
 
-def _carried_names(frame: FrameType) -> set[str]:
-    """The variables that the `for` loop at which `frame` stands reads before it writes them."""
-    code = list(dis.get_instructions(frame.f_code))
-    head = next(each for each in reversed(code) if each.offset <= frame.f_lasti)
-    first_use: dict[str, bool] = {}
-    for each in code if head.opname == "FOR_ITER" else ():
-        if head.offset < each.offset < head.argval and ("_FAST" in each.opname or "_DEREF" in each.opname):
-            names = each.argval if isinstance(each.argval, tuple) else (each.argval,)
-            verbs = [word for word in each.opname.split("_") if word in ("LOAD", "STORE", "DELETE")]
-            for name, verb in zip(names, verbs, strict=False):
-                first_use.setdefault(name, verb == "LOAD")
-    return {name for name, is_read in first_use.items() if is_read}
+class _Branch:
+    """Runs the body of a `with` once, inside a branch."""
+
+    def __init__(self, condition: Number) -> None:
+        self._condition, self.place = condition, place_of(kernel_frame())
+        _unused_branches.get().append(self)
+
+    def __enter__(self) -> None:
+        if self in _unused_branches.get():
+            _unused_branches.get().remove(self)
+        check_no_jump_out(frame := kernel_frame())
+        self._variables, self._stack = variables_around(frame), contextlib.ExitStack()
+        for scope in (here(), control.when(self._condition), closing_loops()):
+            self._stack.enter_context(scope)
+
+    def __exit__(self, *failure: Any) -> None:
+        self._stack.__exit__(*failure)
+        for variables in self._variables if failure[0] is None else ():
+            variables.check_afterwards("branch")
+
+    def __bool__(self) -> NoReturn:
+        raise ArgumentError(_NEEDS_WITH)
+
+
+_NEEDS_WITH = "a branch is written `with when(condition):`"
 
 
 @contextlib.contextmanager
 def closing_loops() -> Iterator[None]:
     """MLIR's insertion points nest, so loops that an error or a `break` left open must be closed in order."""
     loops: list[_Loop[Any]] = []
-    token = _open_loops.set(loops)
+    unused = _unused_branches.get(None)
+    token, outermost = _open_loops.set(loops), _unused_branches.set([]) if unused is None else None
     try:
         yield
         if loops:
-            raise ArgumentError(_LEFT_EARLY)
+            raise ArgumentError((loops[-1].place if outermost else "") + _LEFT_EARLY)
+        if outermost and (unused := _unused_branches.get()):
+            raise ArgumentError(unused[0].place + _NEEDS_WITH)
     finally:
         while loops:
             loops[-1].close()
         _open_loops.reset(token)
+        if outermost:
+            _unused_branches.reset(outermost)
 
 
 @located
 def loop(start: Any, stop: Any = None, step: Any = 1) -> Iterator[Number]:
-    """Like `range`, with run-time bounds and a positive step."""
-    start, stop = (0, start) if stop is None else (start, stop)
+    """Like `range`, with run-time bounds and a positive step. A run-time step that is not positive makes no trips."""
+    start, stop, step = map(as_size, (0, start, step) if stop is None else (start, stop, step))
     if isinstance(step, int) and step < 1:
         raise ArgumentError(f"a loop needs a positive step, not {step}")
-    return _Loop(control.loop(*map(as_size, (start, stop, step))))
+    if isinstance(step, Number) and facts_of(step.value).low < 1:
+        stop, step = select(step > 0, as_number(stop), start), step.maximum(1)
+    return _Loop(control.loop(start, stop, step))
 
 
 @located
@@ -120,28 +140,25 @@ def pipelined(count: Any) -> Iterator[Number]:
     return _Loop(scope())
 
 
-@contextlib.contextmanager
-def when(condition: Number) -> Iterator[None]:
+@located
+def when(condition: Number) -> AbstractContextManager[None]:
     """`with when(row < m):` runs its body only where a run-time condition holds."""
     if not (isinstance(condition, Number) and condition.type == integer_type(1)):
         raise ArgumentError(
-            f"when takes a run-time comparison of scalars, not {condition!r}; use `if` for a Python one"
+            f"when takes a run-time comparison of scalars, not {condition!r}; use `if` for a Python one, "
+            "and where for a tile"
         )
-    frame = kernel_frame()
-    before = dict(frame.f_locals)
-    with here(), control.when(condition), closing_loops():
-        yield
-    for name, value in before.items():
-        if isinstance(value, int | float) and frame.f_locals.get(name) != value:
-            raise ArgumentError(
-                f"'{name}' is a Python number, so it cannot change only where a run-time condition holds"
-            )
+    return _Branch(condition)
 
 
 @located
 def grid(*counts: Any) -> Any:
     """Launches a block, or a cluster, for each point of a grid, and gives its coordinates. The last runs fastest."""
     counts, cluster = tuple(map(as_size, counts)), KernelFunction.current().cluster
+    if not counts or any(isinstance(count, int) and count < 0 for count in counts):
+        raise ArgumentError(f"a grid takes one or more counts, none of them negative, not {counts}")
+    if len(counts) > 1:  # Two negative counts must not make a positive product.
+        counts = tuple(x if isinstance(x, int) or x.is_natural else x.maximum(0) for x in counts)
     _set_grid(math.prod(counts) * cluster)
     coordinates = _digits(control.block_id() // cluster, counts)
     return coordinates[0] if len(counts) == 1 else tuple(coordinates)
@@ -200,7 +217,7 @@ def _set_grid(blocks: Any) -> None:
     if "rock.grid" in kernel.op.attributes or insertion_op() != kernel.op:
         raise ArgumentError("a kernel sets its grid once, outside any loop or branch")
     if (formula := host_formula(as_number(blocks).value)) is None:
-        raise ArgumentError("a grid may depend only on the sizes of arrays, by +, *, // and min or max")
+        raise ArgumentError("a grid may depend only on sizes and int parameters, by +, *, // and min or max")
     set_attributes(kernel.op, {"rock.grid": (formula, "1", "1")})
 
 

@@ -13,15 +13,15 @@ from rockwise.errors import ArgumentError
 from rockwise.ir import control
 from rockwise.ir.dialect import rock
 from rockwise.ir.kernel_function import KernelFunction
-from rockwise.ir.number import Number, constant
+from rockwise.ir.number import Number
 from rockwise.ir.types import GLOBAL, LDS, memref_type, scalar_type
 from rockwise.ir.views import allocate, transform
 from rockwise.lang.locations import located
-from rockwise.lang.register_tiles import Tile, default_distribution
+from rockwise.lang.register_tiles import Tile, checked_tile, convert_scalar, default_distribution, full
 from rockwise.lang.views import View, checked_axis, static_shape
 from rockwise.layout import tiles
 from rockwise.layout.distribution import Distribution
-from rockwise.layout.maps import Stack, lower_shape, upper_shape
+from rockwise.layout.maps import Stack, TransformMap, lower_shape, upper_shape
 
 
 def default_layout(shape: Sequence[int], dtype: DType, contiguous_axis: int) -> Stack:
@@ -31,6 +31,11 @@ def default_layout(shape: Sequence[int], dtype: DType, contiguous_axis: int) -> 
         return tiles.row_major(shape)
     bank_bytes = 4 * KernelFunction.current().arch.banks
     return tiles.swizzled(shape, contiguous_axis, dtype.bytes, tiles.widest_swizzle(line_bytes), bank_bytes)
+
+
+def _with_an_axis(view: Any) -> Any:
+    """A 0-d array is moved as a tile of one element."""
+    return view.broadcast_to([1]) if isinstance(view, View) and not view._sizes else view
 
 
 def _tile_shape(view: Any, what: str) -> tuple[int, ...]:
@@ -46,21 +51,26 @@ def shared(shape: Sequence[int], dtype: Any, *, contiguous_axis: int = -1, layou
     """A new tile in LDS. A `layout` is a stack of transform maps from the tile's coordinates to an offset."""
     shape, dtype = static_shape(shape, "a tile"), as_dtype(dtype)
     layout = layout or default_layout(shape, dtype, checked_axis(contiguous_axis, len(shape)))
-    if upper_shape(layout) != shape or len(lower_shape(layout)) != 1:
+    if upper_shape(_checked_layout(layout)) != shape or len(lower_shape(layout)) != 1:
         raise ArgumentError(
             f"the layout goes from {upper_shape(layout)} to {lower_shape(layout)}, not from {shape} to an offset"
         )
-    return View(transform(allocate(lower_shape(layout)[0], scalar_type(dtype.storage), LDS), layout), dtype)
+    tile = View(transform(allocate(lower_shape(layout)[0], scalar_type(dtype.storage), LDS), layout), dtype)
+    tile._is_whole_buffer = True
+    return tile
 
 
 @located
 def fill(tile: View, value: float | Number) -> None:
-    """Sets every element of a whole tile in LDS."""
-    buffer = tile._resolved.buffer
-    if not tile._is_shared or math.prod(_tile_shape(tile, "fill")) != buffer.type.shape[0]:
-        raise ArgumentError(f"fill takes a whole tile in LDS, not {tile!r}; store a tile from `full` to other views")
-    element = buffer.type.element_type
-    rock.blockwise_fill(buffer, value.cast(element) if isinstance(value, Number) else constant(value, element))
+    """Sets every element of a view of static shape."""
+    shape = _tile_shape(tile := _with_an_axis(tile), "fill")
+    if not isinstance(value, Number | numbers.Real):
+        raise ArgumentError(f"fill takes a number, not {value!r}")
+    if tile._is_whole_buffer and tile._is_writable:
+        buffer = tile._resolved.buffer
+        rock.blockwise_fill(buffer, convert_scalar(value, tile.dtype).cast(buffer.type.element_type))
+    else:
+        store(full(shape, value, tile.dtype), tile)
 
 
 @located
@@ -72,21 +82,23 @@ def load(
     The threads hold it as they hold `like`, to which it must broadcast; or by a `layout`, a stack from
     (thread, register) to the tile; or else in whatever way reads it fastest. `stream` hints that it is read once.
     """
-    shape = _tile_shape(view, "load")
+    shape = _tile_shape(view := _with_an_axis(view), "load")
     if like is not None:
-        distribution = like._distribution
+        distribution = checked_tile(like, "like")._distribution
         view = view.broadcast_to([1] * (len(like.shape) - len(shape)) + list(shape))
-        for axis, (size, full) in enumerate(zip(view.shape, like.shape, strict=False)):
-            distribution = distribution.reduced(axis) if size == 1 < full else distribution
+        for axis, (size, wanted) in enumerate(zip(view.shape, like.shape, strict=False)):
+            distribution = distribution.reduced(axis) if size == 1 < wanted else distribution
     elif layout is not None:
-        distribution = Distribution(layout)
+        distribution = Distribution(_checked_layout(layout))
+        if len(upper := upper_shape(layout)) != 2 or upper[0] != KernelFunction.current().threads:
+            raise ArgumentError(f"a layout starts from the block's threads and their registers, not from {upper}")
     else:
         axis = view._resolved.fastest_axis()
         distribution = default_distribution(shape, axis, view._resolved.vector_width(axis))
     if distribution.shape != view.shape:
         raise ArgumentError(f"cannot load a tile of shape {shape} in a layout of shape {distribution.shape}")
     tile = Tile._empty(distribution, dtypes.i8 if view.dtype is dtypes.bool_ else view.dtype)
-    constant(padding, tile._buffer.type.element_type)  # Raises if the dtype has no such value.
+    convert_scalar(padding, view.dtype)  # Raises if the dtype has no such value.
     rock.blockwise_load_tile(view._value, tile._value, **_options(padding, stream))
     return tile if tile.dtype is view.dtype else tile.astype(view.dtype)
 
@@ -107,11 +119,19 @@ def store(tile: Tile | View, view: View, *, method: str = "set", stream: bool = 
 
     What lies outside the array is dropped. The methods "add" and "max" update global memory atomically.
     """
-    shape = _tile_shape(view, "store")
+    shape = _tile_shape(view := _with_an_axis(view), "store")
     if not view._is_writable:
         raise ArgumentError(f"cannot store to {view!r}: it is an input, or a prefetched tile")
     if not isinstance(tile, Tile | View) or tile.shape != shape:
         raise ArgumentError(f"cannot store {tile!r} to {view!r}")
+    if isinstance(tile, View) and not (tile._is_shared and not view._is_shared and tile.dtype is view.dtype):
+        raise ArgumentError(f"cannot store {tile!r} straight to {view!r}; load it first")
+    if method not in ("set", "add", "max"):
+        raise ArgumentError(f"a store's method is 'set', 'add' or 'max', not {method!r}")
+    if method == "set" and view._is_broadcast and math.prod(shape) > 1:
+        raise ArgumentError("a plain store to a broadcast view would race; reduce the tile, or use an atomic method")
+    if method != "set" and (view._is_shared or view.dtype.bits < 32):
+        raise ArgumentError(f"the method '{method}' takes global memory of f64, f32, i32 or i64, not {view!r}")
     if isinstance(tile, Tile):
         for dtype in (view.dtype, view.dtype.storage) if view.dtype is dtypes.bool_ else (view.dtype,):
             tile = tile if tile.dtype is dtype else tile.astype(dtype)
@@ -122,6 +142,7 @@ def store(tile: Tile | View, view: View, *, method: str = "set", stream: bool = 
 def load_shared(view: View, *, layout: Stack | None = None, padding: float = 0) -> View:
     """Copies a tile of global memory to a new tile in LDS."""
     tile = _shared_like(view, layout)
+    convert_scalar(padding, view.dtype)  # Raises if the dtype has no such value.
     rock.blockwise_load_tile(view._value, tile._value, **_options(padding))
     return tile
 
@@ -139,6 +160,8 @@ def prefetch(
     That takes a `pipelined` loop around it, or TMA. `mechanism` limits the means to "tma", "async" or "registers".
     Calls that name the same `ring` share their buffers.
     """
+    if not views or len(layouts or views) != len(views):
+        raise ArgumentError("prefetch takes one or more views, and a layout for each if it takes any")
     dests = [_shared_like(view, layout) for view, layout in zip(views, layouts or [None] * len(views), strict=True)]
     channel = rock.channel(depth=depth, mechanism=mechanism, ring=ring).operation
     with control.filling(control.new_block(channel), "gpu.yield"):
@@ -153,11 +176,21 @@ def barrier() -> None:
     rock.lds_barrier(global_=True)
 
 
+def _checked_layout(layout: Any) -> Stack:
+    if not (isinstance(layout, tuple) and layout and all(isinstance(layer, TransformMap) for layer in layout)):
+        raise ArgumentError(f"a layout is a stack of transform maps, as a builder gives, not {layout!r}")
+    return layout
+
+
 def _shared_like(view: View, layout: Stack | None) -> View:
     shape = _tile_shape(view, "a copy to LDS")
+    if view._is_shared:
+        raise ArgumentError(f"{view!r} is there already; to copy it, load it and store the tile")
     return shared(shape, view.dtype, contiguous_axis=view._resolved.fastest_axis(), layout=layout)
 
 
 def _options(padding: float, stream: bool = False) -> dict[str, Any]:
+    if not isinstance(padding, numbers.Real):
+        raise ArgumentError(f"padding is a Python number, not {padding!r}; use where for a run-time one")
     exact = int(padding) if isinstance(padding, numbers.Integral) and padding else float(padding)
     return {"padding": exact, "cache": "stream" if stream else "default"}

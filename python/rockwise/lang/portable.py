@@ -30,7 +30,7 @@ class PortableKernel(Kernel):
         return self._make(target_at(place).arch)(*arguments, out=out)
 
     @property
-    def variants(self) -> tuple[Kernel, ...]:  # type: ignore[override]
+    def variants(self) -> tuple[Kernel, ...]:
         return self._make(target_at(HOST).arch).variants
 
     def __getattr__(self, name: str) -> Any:

@@ -13,10 +13,8 @@ from rockwise.errors import ArgumentError
 from rockwise.ir.control import thread_id, unrolled, when
 from rockwise.ir.dialect import rock
 from rockwise.ir.indices import as_index, emit_all_hold
-from rockwise.ir.number import Number, constant
-from rockwise.ir.types import integer_type
 from rockwise.lang.locations import located
-from rockwise.lang.register_tiles import Tile
+from rockwise.lang.register_tiles import Tile, _common_distribution, convert_scalar
 from rockwise.layout.maps import locate
 
 _CONVERSION = re.compile(r"%%|(%[-+ #0]*\d*(?:\.\d+)?)l{0,2}([dixfeg])|%")
@@ -28,6 +26,8 @@ def printf(text: str, *values: Any) -> None:
 
     With scalars alone, each block prints once. With tiles, it prints once for each element, in no fixed order.
     """
+    if not isinstance(text, str):
+        raise ArgumentError(f"printf takes a format first, not {text!r}")
     conversions = [found for found in _CONVERSION.finditer(text) if found[0] != "%%"]
     if len(conversions) != len(values) or not all(found[2] for found in conversions):
         raise ArgumentError(f"the format {text!r} needs one of %d %x %f %e %g for each of its {len(values)} values")
@@ -37,20 +37,15 @@ def printf(text: str, *values: Any) -> None:
     tiles = [value for value in values if isinstance(value, Tile)]
     if not tiles:
         with when(thread_id() == 0):
-            gpu.printf(text, *(_scalar(value, kind).value for value, kind in zip(values, kinds, strict=True)))
+            gpu.printf(text, *(convert_scalar(value, kind).value for value, kind in zip(values, kinds, strict=True)))
         return
-    pairs = zip(values, kinds, strict=True)
-    held = [x.astype(kind).like(tiles[0]) if isinstance(x, Tile) else _scalar(x, kind) for x, kind in pairs]
-    owners = tiles[0]._distribution.owners
+    pairs, distribution = zip(values, kinds, strict=True), _common_distribution(tiles)
+    held = [x.astype(kind)._in(distribution) if isinstance(x, Tile) else convert_scalar(x, kind) for x, kind in pairs]
+    owners = distribution.owners
     with unrolled(owners.registers) as register:
         conditions = locate(owners.stack, [as_index(thread_id()), as_index(register)]).conditions
         with when(emit_all_hold(conditions)):
             gpu.printf(text, *(_element(x, register) if isinstance(x, Tile) else x.value for x in held))
-
-
-def _scalar(value: Any, dtype: dtypes.DType) -> Number:
-    type_ = ir.F64Type.get() if dtype.is_float else integer_type(64)
-    return value.cast(type_) if isinstance(value, Number) else constant(value, type_)
 
 
 def _element(tile: Tile, register: Any) -> ir.Value:

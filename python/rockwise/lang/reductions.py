@@ -17,26 +17,30 @@ from rockwise.ir.control import new_block
 from rockwise.ir.dialect import rock
 from rockwise.ir.number import Number, constant
 from rockwise.lang.locations import located
-from rockwise.lang.register_tiles import Tile, register_type
+from rockwise.lang.register_tiles import Tile, _arithmetic_type, checked_tile, register_type
 from rockwise.lang.views import checked_axis
 
 _SUFFIXES = ("", "1", "2")
 
 
+@located
 def sum(tile: Tile, axis: int = -1, *, across_cluster: bool = False) -> Tile:
     """Narrow floats are summed in f32 and narrow integers in i32, which is then the result's dtype."""
     return _reduce_by("sum", tile, axis, across_cluster)
 
 
+@located
 def prod(tile: Tile, axis: int = -1, *, across_cluster: bool = False) -> Tile:
     """It widens as `sum` does."""
     return _reduce_by("product", tile, axis, across_cluster)
 
 
+@located
 def max(tile: Tile, axis: int = -1, *, ignore_nan: bool = False, across_cluster: bool = False) -> Tile:
     return _reduce_by("maxnum" if ignore_nan else "max", tile, axis, across_cluster).astype(tile.dtype)
 
 
+@located
 def min(tile: Tile, axis: int = -1, *, ignore_nan: bool = False, across_cluster: bool = False) -> Tile:
     return _reduce_by("minnum" if ignore_nan else "min", tile, axis, across_cluster).astype(tile.dtype)
 
@@ -45,11 +49,8 @@ def _widened(dtype: DType) -> DType:
     return dtype if dtype.bits >= 32 else dtypes.f32 if dtype.is_float else dtypes.i32
 
 
-@located
 def _reduce_by(method: str, tile: Tile, axis: int, across_cluster: bool) -> Tile:
-    if not isinstance(tile, Tile):
-        raise ArgumentError(f"a reduction takes a register tile, not {tile!r}; load it first")
-    axis = checked_axis(axis, len(tile.shape))
+    axis = checked_axis(axis, len(checked_tile(tile, "a reduction").shape))
     source = tile if tile.dtype is _widened(tile.dtype) else tile.astype(_widened(tile.dtype))
     result = Tile._empty(source._distribution.reduced(axis), source.dtype)
     rock.blockwise_broadcast_reduce(
@@ -72,12 +73,19 @@ def reduce(
     `combine(left, right)` takes two tuples of scalars and returns one. It must be associative and commutative,
     and leave a tuple as it is when the other is `identities`.
     """
+    if not (isinstance(tiles, Sequence) and isinstance(identities, Sequence)):
+        raise ArgumentError(
+            f"reduce takes a tuple of tiles and a tuple of identities, not {tiles!r} and {identities!r}"
+        )
+    given = [checked_tile(tile, "reduce").dtype for tile in tiles]
+    # Scalars have neither a sign of their own nor 8-bit float arithmetic.
+    tiles = [x if x.dtype in (dtypes.bool_, _arithmetic_type(x.dtype)) else x.astype(_widened(x.dtype)) for x in tiles]
     if not (1 <= len(tiles) == len(identities) <= len(_SUFFIXES) and len({tile.shape for tile in tiles}) == 1):
         raise ArgumentError(f"reduce takes 1 to {len(_SUFFIXES)} tiles of one shape, and an identity for each")
     distribution, axis = tiles[0]._distribution, checked_axis(axis, len(tiles[0].shape))
     reduced = distribution.reduced(axis)
     results = tuple(Tile._empty(reduced, tile.dtype) for tile in tiles)
-    operands = {}
+    operands: dict[str, ir.Value] = {}
     for suffix, tile, result in zip(_SUFFIXES, tiles, results, strict=False):
         operands |= {f"source{suffix}": tile._in(distribution)._value, f"dest{suffix}": result._value}
     types = [register_type(tile.dtype) for tile in tiles]
@@ -93,4 +101,4 @@ def reduce(
                 f"combine must return a tuple of {', '.join(x.dtype.name for x in tiles)}, not {merged!r}"
             )
         ir.Operation.create("gpu.yield", operands=[member.value for member in merged])
-    return results
+    return tuple(x if x.dtype is dtype else x.astype(dtype) for x, dtype in zip(results, given, strict=True))

@@ -18,10 +18,11 @@ from rockwise.errors import ArgumentError
 from rockwise.ir.dialect import rock
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, constant, select
+from rockwise.ir.rules.views import MAX_REGISTERS
 from rockwise.ir.types import REGISTERS, dtype_of, index_type, scalar_type, vector_type
 from rockwise.ir.views import allocate, buffer_of, distribute, read_registers, write_registers
 from rockwise.lang.locations import located
-from rockwise.lang.views import checked_axis, checked_permutation, static_shape
+from rockwise.lang.views import checked_axis, checked_permutation, static_shape, unpacked, with_size_inferred
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.tiles import along_lines, reshaped
 
@@ -35,15 +36,33 @@ def _arithmetic(function: Callable[[Any, Any], Number], **options: Any) -> tuple
     def reflected(self: Tile, other: Any) -> Any:
         return elementwise(function, other, self, **options) if _is_operand(other) else NotImplemented
 
-    return plain, reflected, lambda self, other: self.assign(elementwise(function, self, other, **options))
+    def in_place(self: Tile, other: Any) -> Tile:
+        result = elementwise(function, self, other, **options)
+        if _kind(result.dtype) > _kind(self.dtype):
+            raise ArgumentError(f"cannot update {self!r} in place with values of {result.dtype}; give it that dtype")
+        return self.assign(result)
+
+    return plain, reflected, in_place
 
 
 def _comparison(function: Callable[[Any, Any], Number]) -> Callable[..., Any]:
-    return _arithmetic(function, result=dtypes.bool_)[0]
+    return _arithmetic(function, result=dtypes.bool_, is_exact=True)[0]
+
+
+def _division(function: Callable[[Any, Any], Number]) -> tuple[Callable[..., Any], ...]:
+    """Padding makes divisors of 0, which LLVM may assume never to occur. They give 0, as in NumPy."""
+
+    def divide(left: Number, right: Number) -> Number:
+        if right.constant:
+            return function(left, right)
+        return select(right == 0, 0, function(left, select(right == 0, 1, right)))
+
+    return _arithmetic(divide, needs_integers=True, is_exact=True)
 
 
 def _is_operand(value: Any) -> bool:
-    return isinstance(value, Tile | Number | numbers.Real)
+    """Arrays are refused later, with a reason. Python would take `tile == array` to be False."""
+    return isinstance(value, Tile | Number | numbers.Real | np.bool_ | np.ndarray | list)
 
 
 class Tile:
@@ -101,7 +120,7 @@ class Tile:
     @located
     def like(self, other: Tile) -> Tile:
         """A copy that is broadcast to the shape of `other`, and that the threads hold as they hold `other`."""
-        return full(other, 0, self.dtype).assign(self)
+        return full(checked_tile(other, "like"), self, self.dtype)
 
     @located
     def assign(self, value: Any) -> Tile:
@@ -124,7 +143,8 @@ class Tile:
     @located
     def reshape(self, *shape: int) -> Tile:
         """The same registers, seen as another shape in row-major order."""
-        if math.prod(static_shape(shape, "a tile")) != math.prod(self.shape):
+        shape = static_shape(with_size_inferred(unpacked(shape), math.prod(self.shape)), "a tile")
+        if math.prod(shape) != math.prod(self.shape):
             raise ArgumentError(f"cannot reshape a tile of shape {self.shape} to {shape}")
         return self._viewed(Distribution(self._distribution.stack + reshaped(shape, self.shape)))
 
@@ -132,19 +152,29 @@ class Tile:
     __sub__, __rsub__, __isub__ = _arithmetic(operator.sub)
     __mul__, __rmul__, __imul__ = _arithmetic(operator.mul)
     __truediv__, __rtruediv__, __itruediv__ = _arithmetic(operator.truediv, needs_float=True)
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic(operator.floordiv)
-    __mod__, __rmod__, __imod__ = _arithmetic(operator.mod)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _division(operator.floordiv)
+    __mod__, __rmod__, __imod__ = _division(operator.mod)
     __and__, __rand__, __iand__ = _arithmetic(operator.and_, is_logical=True)
     __or__, __ror__, __ior__ = _arithmetic(operator.or_, is_logical=True)
     __xor__, __rxor__, __ixor__ = _arithmetic(operator.xor, is_logical=True)
-    __lshift__, __rlshift__, __ilshift__ = _arithmetic(operator.lshift)
-    __rshift__, __rrshift__, __irshift__ = _arithmetic(operator.rshift)
+    __lshift__, __rlshift__, __ilshift__ = _arithmetic(operator.lshift, needs_integers=True)
+    __rshift__, __rrshift__, __irshift__ = _arithmetic(operator.rshift, needs_integers=True)
     __lt__, __le__, __gt__, __ge__ = map(_comparison, (operator.lt, operator.le, operator.gt, operator.ge))
     __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
     __hash__ = None  # type: ignore[assignment]
 
     def __neg__(self) -> Tile:
         return elementwise(operator.neg, self)
+
+    def __pow__(self, exponent: Any) -> Tile:
+        from rockwise.lang.math import pow  # That module builds on this one.
+
+        return pow(self, exponent)
+
+    def __abs__(self) -> Tile:
+        from rockwise.lang.math import abs
+
+        return abs(self)
 
     def __invert__(self) -> Tile:
         return elementwise(operator.invert, self, is_logical=True)
@@ -161,7 +191,9 @@ def register_type(dtype: DType) -> ir.Type:
 
 
 def default_distribution(shape: Sequence[int], axis: int = -1, width: int = 1) -> Distribution:
-    return Distribution(along_lines(shape, KernelFunction.current().threads, axis % len(shape), width))
+    if math.prod(shape) > (threads := KernelFunction.current().threads) * MAX_REGISTERS:
+        raise ArgumentError(f"a tile of shape {tuple(shape)} is too large for the registers of {threads} threads")
+    return Distribution(along_lines(shape, threads, axis % len(shape), width))
 
 
 def convert(value: Number, source: DType, dest: DType) -> Number:
@@ -194,20 +226,34 @@ def _scalar_dtype(value: Any) -> DType:
         return dtypes.bool_
     if not isinstance(value, numbers.Real):
         raise ArgumentError(f"expected a tile or a number, not {value!r}")
-    return dtypes.i32 if isinstance(value, numbers.Integral) else dtypes.f32
+    if isinstance(value, numbers.Integral):
+        return dtypes.i32 if _fits(int(value), dtypes.i32) else dtypes.i64
+    return dtypes.f32
+
+
+def _fits(value: int, dtype: DType) -> bool:
+    return -(1 << dtype.bits - 1) <= value < 1 << dtype.bits - 1
+
+
+def _holding_scalars(dtype: DType, operands: Sequence[Any]) -> DType:
+    """Integers wrap, which is right for a sum. But `bytes < 1000` must compare with 1000."""
+    for x in operands:
+        if isinstance(x, Number) or (isinstance(x, numbers.Integral) and not _fits(int(x), dtype)):
+            dtype = dtype if dtype.is_float else dtypes.promote(dtype, _scalar_dtype(x))
+    return dtype
+
+
+def _kind(dtype: DType) -> int:
+    return 2 if dtype.is_float else int(dtype is not dtypes.bool_)
 
 
 def common_dtype(operands: Sequence[Any]) -> DType:
     """A scalar never widens a tile, but may raise its kind: from bool to integer, or to float."""
-
-    def kind(dtype: DType) -> int:
-        return 2 if dtype.is_float else int(dtype is not dtypes.bool_)
-
     scalars = functools.reduce(
         dtypes.promote, (_scalar_dtype(x) for x in operands if not isinstance(x, Tile)), dtypes.bool_
     )
     tiles = functools.reduce(dtypes.promote, (x.dtype for x in operands if isinstance(x, Tile)), dtypes.bool_)
-    return scalars if kind(scalars) > kind(tiles) else tiles
+    return scalars if _kind(scalars) > _kind(tiles) else tiles
 
 
 def _broadcast_shape(tiles: Sequence[Tile]) -> tuple[int, ...]:
@@ -230,9 +276,20 @@ def _as_registers(value: Any, distribution: Distribution, dtype: DType) -> Numbe
     if isinstance(value, Tile):
         return convert(value._in(distribution)._registers(), value.dtype, dtype)
     if isinstance(value, Number):
-        return convert(value, _scalar_dtype(value), dtype).splat(distribution.registers)
+        return convert_scalar(value, dtype).splat(distribution.registers)
     _scalar_dtype(value)
     return constant(value, vector_type(distribution.registers, register_type(dtype)))
+
+
+def convert_scalar(value: Any, dtype: DType) -> Number:
+    source = _scalar_dtype(value)
+    return convert(value, source, dtype) if isinstance(value, Number) else constant(value, register_type(dtype))
+
+
+def checked_tile(value: Any, what: str) -> Tile:
+    if not isinstance(value, Tile):
+        raise ArgumentError(f"{what} takes a register tile, not {value!r}")
+    return value
 
 
 @located
@@ -241,12 +298,17 @@ def elementwise(
     *operands: Any,
     result: DType | None = None,
     needs_float: bool = False,
+    needs_integers: bool = False,
     is_logical: bool = False,
+    is_exact: bool = False,
 ) -> Tile:
     """Applies a function of vectors to operands that have been broadcast and promoted to one type."""
     distribution, dtype = _common_distribution(operands), common_dtype(operands)
     dtype = dtypes.f32 if needs_float and not dtype.is_float else dtype
+    if dtype.is_float and (needs_integers or is_logical):
+        raise ArgumentError(f"this operator takes integers or bools, not {dtype}")
     working = dtype if is_logical else _arithmetic_type(dtype)
+    working = _holding_scalars(working, operands) if is_exact else working
     value = function(*(_as_registers(operand, distribution, working) for operand in operands))
     return Tile._holding(value if result else convert(value, working, dtype), distribution, result or dtype)
 
@@ -264,7 +326,9 @@ def full(shape: Sequence[int] | Tile, value: Any, dtype: Any = None) -> Tile:
 def coordinates(tile: Tile, axis: int, dtype: Any = None) -> Tile:
     """Each element's coordinate along an axis of `tile`. The default dtype holds any index of the kernel."""
     dtype = as_dtype(dtype or f"i{KernelFunction.current().index_bits}")
-    result = Tile._empty(tile._distribution, dtypes.i64 if dtype is dtypes.i64 else dtypes.i32)
+    result = Tile._empty(
+        checked_tile(tile, "coordinates")._distribution, dtypes.i64 if dtype is dtypes.i64 else dtypes.i32
+    )
     rock.blockwise_iota(result._value, axis=checked_axis(axis, len(tile.shape)))
     return result if result.dtype is dtype else result.astype(dtype)
 
@@ -272,10 +336,14 @@ def coordinates(tile: Tile, axis: int, dtype: Any = None) -> Tile:
 @located
 def where(condition: Tile | Number, if_true: Any, if_false: Any) -> Any:
     """Of tiles or of scalars."""
-    if isinstance(condition, Number) and not (isinstance(if_true, Tile) or isinstance(if_false, Tile)):
+    if not any(isinstance(x, Tile) for x in (condition, if_true, if_false)):
+        dtype = common_dtype([if_true, if_false])
+        if _scalar_dtype(condition) and not isinstance(condition, Number):
+            return if_true if condition else if_false
+        assert isinstance(condition, Number)
         if not (isinstance(if_true, Number) or isinstance(if_false, Number)):
-            if_true = constant(if_true, register_type(common_dtype([if_true, if_false])))
-        return select(condition, if_true, if_false)
+            if_true = constant(if_true, register_type(dtype))
+        return select(condition if _scalar_dtype(condition) is dtypes.bool_ else condition != 0, if_true, if_false)
     distribution, dtype = _common_distribution([if_true, if_false, condition]), common_dtype([if_true, if_false])
     choices = (_as_registers(choice, distribution, dtype) for choice in (if_true, if_false))
     return Tile._holding(select(_as_registers(condition, distribution, dtypes.bool_), *choices), distribution, dtype)
@@ -293,7 +361,7 @@ def minimum(first: Any, second: Any) -> Any:
 
 def _extreme(traced: Callable[..., Number], plain: Callable[..., Any], first: Any, second: Any) -> Any:
     if isinstance(first, Tile) or isinstance(second, Tile):
-        return elementwise(traced, first, second)
+        return elementwise(traced, first, second, is_exact=True)
     if isinstance(first, Number) or isinstance(second, Number):
         return traced(first, second) if isinstance(first, Number) else traced(second, first)
     return plain(first, second)

@@ -14,7 +14,6 @@ from rockwise.layout.maps import Stack, locate, lower_shape, upper_shape
 from rockwise.layout.tiles import named
 from rockwise.layout.transforms import AddDim, Broadcast, product
 
-
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 

@@ -85,7 +85,7 @@ def _try_plan(source: Distribution, axis: int, groups: list[list[int]], lanes: i
 
 @dataclass(frozen=True)
 class ShufflePlan:
-    """Register r takes the source's `registers[r]` from the lane `first_lanes[r] + sum(bit i of its lane * weights[i])`."""
+    """Register r takes the source's `registers[r]` from the lane `first_lanes[r] + sum(lane bit i * weights[i])`."""
 
     registers: list[int]
     first_lanes: list[int]

@@ -45,7 +45,11 @@ def shuffle(value: Number, lane: Number, mode: str) -> Number:
         halves = [shuffle(half, lane, mode) for half in value.splat(1).bitcast(word).elements()]
         return from_elements(halves).bitcast(value.type).element(0)
     if bits < word.width:
-        return shuffle(value.bitcast(integer_type(bits)).cast(word), lane, mode).cast(integer_type(bits)).bitcast(value.type)
+        return (
+            shuffle(value.bitcast(integer_type(bits)).cast(word), lane, mode)
+            .cast(integer_type(bits))
+            .bitcast(value.type)
+        )
     width = constant(KernelFunction.current().arch.wave_size, word)
     kind = ir.Attribute.parse(f"#gpu<shuffle_mode {mode}>")
     return Number(gpu.shuffle(value.value, lane.cast(word).value, width.value, kind)[0])
