@@ -358,6 +358,11 @@ irdl.dialect @rock {
     irdl.operands(barriers: %barriers, index: %index, parity: %index)
   }
 
+  // Waits until the launch ahead in the stream has ended, and lets the next one start setting up.
+  // A kernel that holds this op is launched early, so every thread must pass it before it touches global memory.
+  irdl.operation @await_launch attributes {rock.stage = "loops"} {
+  }
+
   // True in one lane of the wave, and always the same one.
   irdl.operation @elect attributes {rock.stage = "loops", rock.pure} {
     %flag = irdl.is i1

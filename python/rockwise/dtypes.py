@@ -34,6 +34,17 @@ class DType:
     def per_storage(self) -> int:
         return max(8 // self.bits, 1)
 
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """NumPy looks for this, in `np.finfo` and in comparisons with its own dtypes."""
+        return self.numpy
+
+    def __eq__(self, other: object) -> bool:
+        """Any spelling is equal, so that a traced function can ask `x.dtype == torch.float16`."""
+        return self is (other if isinstance(other, DType) else _BY_SPELLING.get(_spelling(other)))
+
+    __hash__ = object.__hash__
+
     def __repr__(self) -> str:
         return self.name
 
@@ -70,15 +81,17 @@ i64 = _define("i64", 64, "i64", np.int64)
 bool_ = _define("bool", 8, "i1", np.bool_)
 
 
+def _spelling(spec: object) -> str:
+    if isinstance(spec, np.dtype) or (isinstance(spec, type) and issubclass(spec, np.generic | int | float)):
+        return np.dtype(spec).name if np.dtype(spec).isnative else str(spec)
+    return str(spec).strip().lower().removeprefix("torch.")
+
+
 def as_dtype(spec: object) -> DType:
     """The dtype that a name, or a NumPy or PyTorch dtype, stands for."""
     if isinstance(spec, DType):
         return spec
-    if isinstance(spec, np.dtype) or (isinstance(spec, type) and issubclass(spec, np.generic)):
-        spelling = np.dtype(spec).name if np.dtype(spec).isnative else str(spec)
-    else:
-        spelling = str(spec).strip().lower().removeprefix("torch.")
-    if spelling not in _BY_SPELLING:
+    if (spelling := _spelling(spec)) not in _BY_SPELLING:
         known = " ".join(dtype.name for dtype in _BY_MLIR.values())
         raise ArgumentError(f"unknown dtype {spec!r}; the dtypes are {known}")
     return _BY_SPELLING[spelling]

@@ -12,7 +12,7 @@ from typing import Any
 from rockwise.dtypes import DType
 from rockwise.errors import ArgumentError, UnsupportedError
 from rockwise.runtime import kernel_file, records
-from rockwise.runtime.arrays import read_array, read_arrays
+from rockwise.runtime.arrays import Library, read_array, read_arrays
 from rockwise.runtime.binding import bind, missing_outputs, scalar_word
 from rockwise.runtime.build import STAGES
 from rockwise.runtime.description import Operand, Resources
@@ -71,11 +71,11 @@ class Kernel:
             raise ArgumentError(f"{self._name} has no input array to say where it runs, so pass its outputs")
         library, leader, stream, addresses, layouts = read_arrays(arrays, self._array_names)
         if len(results) == len(self._outputs):
-            self._run(addresses, layouts, words, stream)
+            self._run(addresses, layouts, words, stream, library)
         else:
             made = [library.empty(leader, shape, dtype) for shape, dtype in self._output_types(layouts)]
             made_addresses, made_layouts = zip(*(read_array(array, stream) for array in made), strict=True)
-            self._run(addresses + made_addresses, layouts + made_layouts, words, stream)
+            self._run(addresses + made_addresses, layouts + made_layouts, words, stream, library)
             results = tuple(library.finish(leader, array) for array in made)
         return results[0] if len(results) == 1 else results or None
 
@@ -95,11 +95,16 @@ class Kernel:
         return missing_outputs(self._arrays, self._in_signature_order(inputs + (None,) * len(self._outputs)))
 
     def _run(
-        self, addresses: tuple[int, ...], layouts: tuple[Layout, ...], words: tuple[int, ...], stream: int
+        self,
+        addresses: tuple[int, ...],
+        layouts: tuple[Layout, ...],
+        words: tuple[int, ...],
+        stream: int,
+        library: Library,
     ) -> None:
         if not self._is_passed_in_order:
             addresses, layouts = self._in_signature_order(addresses), self._in_signature_order(layouts)
-        self._plan(layouts).run(addresses + words, stream)
+        self._plan(layouts).run(addresses + words, stream, library)
 
     def ir(self, stage: str = "blockwise") -> str:
         """The IR as text, at "blockwise", "threadwise", "loops", "target" or "llvm"."""

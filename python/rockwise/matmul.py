@@ -13,7 +13,7 @@ import numpy as np
 from rockwise.dtypes import DType, as_dtype
 from rockwise.errors import ArgumentError
 from rockwise.kernel import Kernel, plan_call
-from rockwise.runtime.arrays import read_array, read_arrays
+from rockwise.runtime.arrays import Library, read_array, read_arrays
 from rockwise.runtime.binding import check_addresses, check_same_place, check_writable
 from rockwise.runtime.device import open_device
 from rockwise.runtime.memory import HOST, Layout
@@ -51,7 +51,9 @@ def matmul_with_config(
     if layouts[0].place is HOST:
         settings = current_settings()
         simulated = settings.arch, settings.multiprocessors
-    _plan(layouts, dtype, precision, tuple(config.items()) if config else None, simulated).run(addresses, stream)
+    _plan(layouts, dtype, precision, tuple(config.items()) if config else None, simulated).run(
+        addresses, stream, library
+    )
     return library.finish(leader, result) if out is None else out
 
 
@@ -183,7 +185,7 @@ def _choose_kernel(
     arch: Arch,
     multiprocessors: int,
 ) -> Kernel:
-    from rockwise.kernels.gemm_config import choose_config
+    from rockwise.kernels.gemm_choice import choose_config
 
     m, n, k = product.m, product.n, product.k
     a_layout = "km" if m.a == 1 and k.a != 1 else "mk"
@@ -225,9 +227,9 @@ def _gemm_kernel(
 class _TransposedPlan:
     plan: Plan
 
-    def run(self, addresses: tuple[int, ...], stream: int) -> None:
+    def run(self, addresses: tuple[int, ...], stream: int, library: Library | None = None) -> None:
         a, b, c = addresses
-        self.plan.run((b, a, c), stream)
+        self.plan.run((b, a, c), stream, library)
 
 
 @dataclass(frozen=True)
@@ -239,7 +241,7 @@ class _LoopPlan:
     axes: tuple[_Axis, ...]
     is_transposed: bool
 
-    def run(self, addresses: tuple[int, ...], stream: int) -> None:
+    def run(self, addresses: tuple[int, ...], stream: int, library: Library | None = None) -> None:
         # Each launch sees only its own slices, and one's output may be another's input.
         check_addresses(_LABELS, ("input", "input", "output"), self.layouts, addresses)
         a, b, c = addresses
@@ -253,4 +255,4 @@ class _LoopPlan:
                 b + input_bytes * sum(index * axis.b for index, axis in steps),
                 c + output_bytes * sum(index * axis.c for index, axis in steps),
             )
-            self.plan.run(slices, stream)
+            self.plan.run(slices, stream, library)

@@ -38,7 +38,7 @@ def scaled_matmul(a: Any, a_scale: Any, b: Any, b_scale: Any) -> Any:
     result = library.empty(leader, _result_shape(layouts, are_packed), dtypes.f32)
     address, layout = read_array(result, stream)
     simulated = current_settings().arch if layout.place == HOST else None
-    _plan((*layouts, layout), are_packed, simulated).run((*addresses, address), stream)
+    _plan((*layouts, layout), are_packed, simulated).run((*addresses, address), stream, library)
     return library.finish(leader, result)
 
 

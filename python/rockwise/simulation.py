@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from rockwise.errors import ArgumentError
+from rockwise.runtime.arrays import Library
 from rockwise.runtime.binding import Binding
 from rockwise.runtime.device import open_device
 from rockwise.runtime.memory import HOST, Place, as_numpy
@@ -97,7 +98,7 @@ class SimulatedPlan:
     arch: Arch
     variants: Sequence[Variant]
 
-    def run(self, addresses: tuple[int, ...], stream: int) -> None:
+    def run(self, addresses: tuple[int, ...], stream: int, library: Library | None = None) -> None:
         settings, binding = current_settings(), self.binding
         binding.check_addresses(addresses)
         values = binding.values_at(addresses, settings.multiprocessors)

@@ -153,10 +153,9 @@ class Cuda(Driver):
         assert attribute == 8
         self.shared_limits[function] = value
 
-    def cuLaunchKernel(
-        self, function: c_size_t, gx: c_uint, gy: c_uint, gz: c_uint, x: c_uint, y: c_uint, z: c_uint,
-        shared_bytes: c_uint, stream: c_size_t, parameters: c_size_t, extra: c_size_t,
-    ):  # fmt: skip
+    def cuLaunchKernelEx(self, config: c_size_t, function: c_size_t, parameters: c_size_t, extra: c_size_t):
+        gx, gy, gz, x, y, z, shared_bytes, stream = read(config, "7I4xQ")
+
         def read_arguments(layouts):
             pointers = read(parameters, f"{len(layouts)}Q")
             return tuple(read(pointer, layout)[0] for pointer, layout in zip(pointers, layouts, strict=True))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 from mlir import ir
 from mlir.dialects import llvm
@@ -23,7 +24,18 @@ _PLACEHOLDER_LENGTH = 2**31 - 1  # A bare pointer must stand for a static memref
 _GRID_WORD = 3  # Where grid_size_x, _y and _z start in HSA's dispatch packet.
 _TENSOR_MAP = "{llvm.align = 64 : i64, llvm.byval = !llvm.array<128 x i8>, nvvm.grid_constant}"
 # The features that upstream's ops need but do not check for. LLVM would abort the process.
-_NEEDS_TMA = ("wgmma", "mbarrier", "cp.async.bulk", "cluster", "mapa", "setmaxregister", "elect", "fence.", "prefetch")
+_NEEDS_TMA = (
+    "wgmma",
+    "mbarrier",
+    "cp.async.bulk",
+    "cluster",
+    "mapa",
+    "setmaxregister",
+    "elect",
+    "fence.",
+    "griddep",
+    "prefetch",
+)
 
 
 def convert_to_llvm(module: ir.Operation) -> None:
@@ -104,9 +116,10 @@ def _make_arguments_static(kernel: KernelFunction) -> None:
     kernel.set_argument_attributes([ir.DictAttr.get({})] * len(kernel.parameters))
 
 
-def _launch_attributes(kernel: KernelFunction, roles: dict[str, str]) -> dict[str, object]:
+def _launch_attributes(kernel: KernelFunction, roles: Mapping[str, str]) -> dict[str, object]:
     """For the function that `kernel` will become."""
     arguments = []
+    roles = {} if kernel.starts_early else roles  # With such promises, a load could move ahead of the wait.
     for meaning in kernel.meanings():
         role = roles.get(meaning.get("array", ""))
         # A call refuses an output that overlaps another array, and inputs are only read.

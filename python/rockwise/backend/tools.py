@@ -33,9 +33,16 @@ def link_code_object(relocatable: bytes) -> bytes:
     return _run([*_linker(), "-shared"], "kernel.o", relocatable)[0]
 
 
+def binary_maker(arch: Arch) -> list[str]:
+    """The command of the program that this arch needs."""
+    return [_ptxas()] if arch.vendor == "nvidia" else _linker()
+
+
 def usage_in_report(report: str) -> Usage:
     # The stack frame holds spills, and any buffer that is indexed at run time.
-    return Usage(*(_most(x, report) for x in (r"Used (\d+) registers", r"(\d+) bytes stack frame", r"(\d+) bytes smem")))
+    return Usage(
+        *(_most(x, report) for x in (r"Used (\d+) registers", r"(\d+) bytes stack frame", r"(\d+) bytes smem"))
+    )
 
 
 def usage_in_amdgcn(assembly: str) -> Usage:

@@ -46,9 +46,10 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, *, like: Any = None) ->
 
 
 @tensor_function
-def arange(start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None, *, like: Any = None) -> Any:
+def arange(start: Any = None, stop: Any = None, step: Any = 1, dtype: Any = None, *, like: Any = None) -> Any:
     """Floats give f32, and integers i64."""
-    numbers = [operand(x) for x in ((0, start, step) if stop is None else (start, stop, step))]
+    start, stop = (None, start) if stop is None else (start, stop)
+    numbers = [operand(x) for x in (0 if start is None else start, stop, step)]
     if not all(map(is_number, numbers)):
         raise ArgumentError("arange takes Python numbers, since a result's shape cannot depend on data")
     start, stop, step = (number.pin() if isinstance(number, Scalar) else number for number in numbers)
@@ -62,8 +63,8 @@ def arange(start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None, *,
 
 
 @tensor_function
-def eye(n_rows: Any, n_cols: Any = None, /, k: Any = 0, dtype: Any = None, *, like: Any = None) -> Any:
+def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = None, *, like: Any = None) -> Any:
     """Ones on diagonal number `k`, in f32 by default."""
-    rows, columns = checked_shape((n_rows, n_rows if n_cols is None else n_cols))
+    rows, columns = checked_shape((N, N if M is None else M))
     offsets = Tensor(nodes.position([1, columns])) - Tensor(nodes.position([rows, 1]))
     return pointwise.equal(offsets, k).astype(_dtype(dtype, dtypes.f32))

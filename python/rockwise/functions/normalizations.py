@@ -22,7 +22,7 @@ def softmax(x: Any, /, axis: Any = -1) -> Any:
     """A row of -inf gives NaN."""
     x = _as_floats(x)
     peak, total = Lines(x, axis).reduce("softmax", x.dtype, [0, 0])
-    return pointwise.exp(x - peak) * (1 / total)
+    return Tensor(nodes.pointwise("softmax_weight", [(x - peak).node], x.dtype)) * (1 / total)
 
 
 @tensor_function

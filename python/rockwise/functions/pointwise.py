@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import builtins
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from rockwise import dtypes
 from rockwise.dtypes import DType, as_dtype
@@ -11,8 +14,20 @@ from rockwise.errors import ArgumentError
 from rockwise.functions.base import as_float, node_of, operand, tensor_function
 from rockwise.fusion import nodes
 from rockwise.fusion.graph import Node
-from rockwise.fusion.scalars import Scalar
+from rockwise.fusion.scalars import Scalar, derive, is_number
 from rockwise.fusion.tensor import Tensor
+
+
+_MODULAR = ("add", "sub", "mul", "and", "or", "xor")  # Their results wrap, so a number may wrap too: `u8 + -1`.
+
+
+def _is_integer(dtype: DType) -> bool:
+    return not dtype.is_float and dtype is not dtypes.bool_
+
+
+def _wrapped(number: int, dtype: DType) -> int:
+    least = np.iinfo(dtype.numpy).min
+    return (number - least) % 2**dtype.bits + least
 
 
 def _any_dtype(dtype: DType) -> DType:
@@ -36,7 +51,10 @@ def _define(
 ) -> Callable[..., Any]:
     def apply(*values: Any) -> Node:
         operands = [operand(value) for value in values]
-        return nodes.pointwise(operation, operands, dtype_for(nodes.common_dtype(operands)), result)
+        dtype = dtype_for(nodes.common_dtype(operands))
+        if operation in _MODULAR and _is_integer(dtype):
+            operands = [x if isinstance(x, Node) else derive(_wrapped, x, dtype) for x in operands]
+        return nodes.pointwise(operation, operands, dtype, result)
 
     return _named(name, (lambda x, /: apply(x)) if count == 1 else (lambda x1, x2, /: apply(x1, x2)))
 
@@ -47,7 +65,7 @@ def _comparison(name: str, operation: str) -> Callable[..., Any]:
         dtype = nodes.common_dtype(operands)
         if dtype.is_float:  # So that `x == 0.1` finds the 0.1 that x's dtype has.
             operands = [x if isinstance(x, Node) else nodes.full((), x, dtype) for x in operands]
-        elif not all(isinstance(x, Node) for x in operands):  # A number may be out of the array's range.
+        elif not all(isinstance(x, Node) and (x.shape or x.dtype is dtype) for x in operands):  # It may not fit.
             dtype = dtypes.i64
         return nodes.pointwise(operation, operands, dtype, dtypes.bool_)
 
@@ -65,8 +83,12 @@ subtract, negative = _define("subtract", "sub", 2, _no_bool), _define("negative"
 divide = _define("divide", "truediv", 2, as_float)
 floor_divide, remainder = _define("floor_divide", "floordiv", 2, _no_bool), _define("remainder", "mod", 2, _no_bool)
 maximum, minimum = (_define(name, name, 2, _any_dtype) for name in ("maximum", "minimum"))
-abs, relu, floor, ceil, round, trunc = (_define(x, x, 1, _any_dtype) for x in ["abs", "relu", "floor", "ceil", "round", "trunc"])
-exp, exp2, expm1, log, log2, log1p = (_define(x, x, 1, as_float) for x in ["exp", "exp2", "expm1", "log", "log2", "log1p"])
+abs, relu, floor, ceil, round, trunc = (
+    _define(x, x, 1, _any_dtype) for x in ["abs", "relu", "floor", "ceil", "round", "trunc"]
+)
+exp, exp2, expm1, log, log2, log1p = (
+    _define(x, x, 1, as_float) for x in ["exp", "exp2", "expm1", "log", "log2", "log1p"]
+)
 sqrt, rsqrt, sin, cos, tanh, erf = (_define(x, x, 1, as_float) for x in ["sqrt", "rsqrt", "sin", "cos", "tanh", "erf"])
 sigmoid = _define("sigmoid", "sigmoid", 1, as_float)
 isnan, isinf = (_define(name, name, 1, as_float, dtypes.bool_) for name in ("isnan", "isinf"))
@@ -108,14 +130,20 @@ def where(condition: Any, x1: Any, x2: Any, /) -> Any:
 @tensor_function
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Any:
     """A bound of None is no bound. A NaN propagates."""
-    result = Tensor(node_of(x)) if min is None else maximum(x, min)
+    result = Tensor(node_of(x))
+    if _is_integer(dtype := nodes.common_dtype([operand(each) for each in (x, min, max) if each is not None])):
+        limits = np.iinfo(dtype.numpy)  # A bound beyond these never applies.
+        min = derive(builtins.max, min, limits.min) if is_number(min) else min
+        max = derive(builtins.min, max, limits.max) if is_number(max) else max
+    result = Tensor(nodes.convert(result.node, dtype))
+    result = result if min is None else maximum(result, min)
     return result if max is None else minimum(result, max)
 
 
 @tensor_function
 def silu(x: Any, /) -> Any:
     """`x * sigmoid(x)`"""
-    return x * sigmoid(x)
+    return multiply(x, sigmoid(x))
 
 
 @tensor_function

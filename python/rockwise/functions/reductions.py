@@ -135,8 +135,11 @@ def var_mean(x: Any, /, axis: Any = None, *, correction: Any = None, ddof: Any =
 
 
 @tensor_function
-def var(x: Any, /, axis: Any = None, *, correction: Any = None, ddof: Any = None, keepdims: bool = False) -> Any:
+def var(
+    x: Any, /, axis: Any = None, dtype: Any = None, *, correction: Any = None, ddof: Any = None, keepdims: bool = False
+) -> Any:
     """As `var_mean` has it."""
+    x = x if dtype is None else pointwise.astype(x, dtype)
     return var_mean(x, axis, correction=correction, ddof=ddof, keepdims=keepdims)[0]
 
 

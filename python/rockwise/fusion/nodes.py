@@ -53,9 +53,17 @@ def dtype_of_number(number: Any) -> DType:
 
 def scalar(number: Any, dtype: DType) -> Node:
     """Constants are arguments of the kernel too. That costs nothing, and a size that is used as one then stays free."""
-    number = derive(bool, number) if dtype is dtypes.bool_ else number
+    if not dtype.is_float:
+        number = derive(bool if dtype is dtypes.bool_ else functools.partial(_fitted, dtype), number)
     spelling = f"argument {id(number)}" if isinstance(number, Scalar) else repr(number)
     return add("scalar", [], (), dtype, Literal(spelling, number))
+
+
+def _fitted(dtype: DType, number: Any) -> int:
+    limits = np.iinfo(dtype.numpy)
+    if not limits.min - 1 < number < limits.max + 1:
+        raise ArgumentError(f"{number} does not fit {dtype}; widen the array with astype")
+    return int(number)
 
 
 def full(shape: Sequence[int], number: Any, dtype: DType) -> Node:
@@ -75,14 +83,18 @@ def convert(node: Node, dtype: DType) -> Node:
 
 
 def common_dtype(operands: Sequence[Any]) -> DType:
-    """A Python number never widens an array, but may raise its kind: from bool to integer, or to float."""
+    """A number or a 0-d array never widens an array, but may raise its kind: from bool to integer, or to float."""
 
     def kind(dtype: DType) -> int:
         return 2 if dtype.is_float else int(dtype is not dtypes.bool_)
 
-    of_arrays = functools.reduce(dtypes.promote, (x.dtype for x in operands if isinstance(x, Node)), dtypes.bool_)
-    of_numbers = max((dtype_of_number(x) for x in operands if not isinstance(x, Node)), key=kind, default=dtypes.bool_)
-    return of_numbers if kind(of_numbers) > kind(of_arrays) else of_arrays
+    arrays = [operand for operand in operands if isinstance(operand, Node)]
+    by_priority = (
+        [array.dtype for array in arrays if array.shape],
+        [array.dtype for array in arrays if not array.shape],
+        [dtype_of_number(operand) for operand in operands if not isinstance(operand, Node)],
+    )
+    return max((functools.reduce(dtypes.promote, each, dtypes.bool_) for each in by_priority), key=kind)
 
 
 def common_shape(operands: Sequence[Any]) -> tuple[int, ...]:

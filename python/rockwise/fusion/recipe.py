@@ -63,7 +63,7 @@ class Recipe:
         arrays = [library.empty(leader, shape, dtype) for shape, dtype in self._allocations]
         addresses += tuple([read_array(array, stream)[0] for array in arrays])
         for launch in self.launches:
-            launch.run(addresses, numbers, stream)
+            launch.run(addresses, numbers, stream, library)
         return [library.finish(leader, array) for array in arrays[: len(self.graph.outputs)]]
 
     def _check_aliases(self, addresses: tuple[int, ...]) -> None:
@@ -88,14 +88,14 @@ class Launch:
         self._varying = [(x, *pair) for x, pair in enumerate(call.scalars) if isinstance(pair[1], Scalar)]
         self.words = tuple(_word(operand, getattr(number, "value", number)) for operand, number in call.scalars)
 
-    def run(self, addresses: tuple[int, ...], numbers: Sequence[Any], stream: int) -> None:
+    def run(self, addresses: tuple[int, ...], numbers: Sequence[Any], stream: int, library: Library) -> None:
         words = self.words
         if self._varying:
             changed = list(words)
             for position, operand, scalar in self._varying:
                 changed[position] = _word(operand, scalar.evaluate(numbers))
             words = tuple(changed)
-        self._plan.run(self._pick(addresses) + words, stream)
+        self._plan.run(self._pick(addresses) + words, stream, library)
 
 
 def _word(operand: Operand, number: Any) -> int:

@@ -84,6 +84,8 @@ def derive(function: Callable[..., Any], *operands: Any) -> Any:
         return function(*operands)
     parts = [x.evaluate if isinstance(x, Scalar) else (lambda _, fixed=x: fixed) for x in operands]
     value = function(*map(current_value, operands))
+    if function is operator.pow and isinstance(operands[1], Scalar) and isinstance(operands[1].value, int):
+        operands[1].pin()  # Its sign decides whether the result is an integer.
     sources = frozenset[int]().union(*(scalar.sources for scalar in traced))
     return Scalar(value, lambda arguments: function(*(part(arguments) for part in parts)), sources, traced[0]._pinned)
 

@@ -88,7 +88,9 @@ def _without_reductions(natural: Level, reaches: Sequence[Reach]) -> Schedule:
         vector = _common_vector(arrangement, transposed, 0), _common_vector(arrangement, plain, 1)
         rows, columns = _sizes(arrangement)
         return Schedule(arrangement, fusion_config.transpose_config((rows, columns), vector))
-    return Schedule(flat, fusion_config.pointwise_config(_common_vector(flat, reaches, 1)))
+    return Schedule(
+        flat, fusion_config.pointwise_config(_sizes(flat)[1], _common_vector(flat, reaches, 1), len(reaches))
+    )
 
 
 def _foreign_weight(indexing: Indexing) -> int | None:

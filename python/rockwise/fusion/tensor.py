@@ -8,11 +8,13 @@ from typing import Any, NoReturn
 import numpy as np
 
 import rockwise
-from rockwise.dtypes import DType
+from rockwise.dtypes import DType, bool_
 from rockwise.errors import ArgumentError, UnsupportedError
 from rockwise.fusion import nodes
 from rockwise.fusion.graph import Node
-from rockwise.fusion.scalars import is_number
+from rockwise.fusion.scalars import as_integer, is_number
+
+_UPDATE = "update"
 
 
 class _MissingMethodError(UnsupportedError, AttributeError):
@@ -93,15 +95,28 @@ class Tensor:
             raise UnsupportedError("only a whole argument of the fused function can be updated in place")
         source = rockwise.broadcast_to(rockwise.asarray(value, dtype=self.dtype), self.shape).node
         # A node of its own, so that it can be stored apart from what it copies.
-        self._node = self._graph.updates[self._input] = nodes.add("cast", [source], self.shape, self.dtype, "update")
+        self._node = self._graph.updates[self._input] = nodes.add("cast", [source], self.shape, self.dtype, _UPDATE)
         return self
 
     def _update(self, value: Tensor) -> Tensor:
-        """`x += y` changes an argument, as it would an array. Any other tensor has no memory, so its name just moves on."""
-        return value if self._input is None else self.copy_(value)
+        """`x += y` keeps the shape and the dtype, as it does for an array. An argument's memory changes too."""
+        loses_kind = value.dtype.is_float > self.dtype.is_float or (self.dtype is bool_ and value.dtype is not bool_)
+        if value.shape != self.shape or loses_kind:
+            raise ArgumentError(f"the result {value!r} does not fit {self!r} in place; write x = x + y")
+        if self._input is not None:
+            return self.copy_(value)
+        source = self.node
+        while source.operation == "view":
+            source = source.inputs[0]
+        if source is not self.node and (source.operation == "input" or source.detail == _UPDATE):
+            raise UnsupportedError("a view of an argument cannot be updated in place; write x = x + y, or use copy_")
+        self._node = nodes.convert(value.node, self.dtype)
+        return self
 
     def transpose(self, *axes: Any) -> Tensor:
         """As NumPy's: a permutation, or none to reverse the axes."""
+        if len(axes) == self.ndim == 2 and as_integer(axes[0], "an axis") in (0, -2):
+            raise ArgumentError(f"transpose{axes} swaps in PyTorch but not in NumPy; use .T, swapaxes or permute")
         return self.permute(*(axes or [range(self.ndim)[::-1]]))
 
     def swapaxes(self, first: int, second: int) -> Tensor:
@@ -115,7 +130,8 @@ class Tensor:
     def __getitem__(self, index: Any) -> Tensor:
         from rockwise.functions.shapes import subscript
 
-        return subscript(self, index)
+        view = subscript(self, index)
+        return self if view.node is self.node else view  # So that `x[:] += 1` updates x.
 
     def __setitem__(self, index: Any, value: Any) -> None:
         if index is not Ellipsis and not (isinstance(index, slice) and index == slice(None)):

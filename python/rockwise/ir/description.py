@@ -1,9 +1,9 @@
 """A module's signature and launch description, which its attributes hold.
 
-    rock.signature    the operands, as the caller passes them
-    rock.guards       formulas that must hold for this code to be right
-    rock.workspaces   global scratch memory
-    rock.grid, rock.cluster, rock.shared_bytes   on each function; the functions launch in order
+rock.signature    the operands, as the caller passes them
+rock.guards       formulas that must hold for this code to be right
+rock.workspaces   global scratch memory
+rock.grid, rock.cluster, rock.shared_bytes   on each function; the functions launch in order
 """
 
 from __future__ import annotations
@@ -71,6 +71,7 @@ def _launch(kernel: KernelFunction) -> Launch:
         arguments=tuple(_argument(kernel, parameter, meaning) for parameter, meaning in pairs),
         cluster=kernel.cluster,
         shared_bytes=get_attribute(kernel.op, "rock.shared_bytes", 0),
+        starts_early=kernel.starts_early,
     )
 
 

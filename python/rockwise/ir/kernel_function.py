@@ -82,6 +82,11 @@ class KernelFunction:
         """How many blocks must fit on one multiprocessor."""
         return get_attribute(self.op, "rock.occupancy", 1)
 
+    @property
+    def starts_early(self) -> bool:
+        """Whether it waits for the launch ahead of it by itself."""
+        return bool(walk(self.op, "rock.await_launch", "nvvm.griddepcontrol"))
+
     def meaning(self, position: int) -> dict[str, Any]:
         if "arg_attrs" not in self.op.attributes or position >= len(self.op.attributes["arg_attrs"]):
             return {}

@@ -15,8 +15,9 @@ from rockwise.targets.archs import Arch
 _THREADS = 256
 _HELD_ELEMENTS = 32  # Of a row, in each thread. More would leave too few threads to hide latency.
 _MOST_THREADS_ON_A_ROW = 512
-_REPEATS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
-_BLOCKS_PER_MULTIPROCESSOR = 16  # What a split aims for: enough rounds of blocks that the last costs little.
+_REPEATS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 28, 32, 36, 40)
+_LONG = 1 << 20
+_BLOCKS_PER_MULTIPROCESSOR = 8  # What a split aims for: enough rounds of blocks that the last costs little.
 
 RowScheduler = Literal["reduction", "normalization"]
 
@@ -30,15 +31,19 @@ def general_config(scheduler: Literal["pointwise"] | RowScheduler) -> FusionConf
     )
 
 
-def pointwise_config(vector: int) -> FusionConfig:
-    per_thread = max(2 * vector, 8) if vector < 8 else vector
-    tile, along = (1, _THREADS * per_thread), (1, _THREADS)
-    return FusionConfig(scheduler="pointwise", threads=_THREADS, tile=tile, threads_along=along, vector=(1, vector))
+def pointwise_config(length: int, vector: int, arrays: int) -> FusionConfig:
+    """Several vectors to a thread keep more loads in flight, once there are blocks enough for the whole GPU."""
+    threads, repeats = 128, 1 if length < _LONG else 8 if vector == 1 else 4 if arrays <= 3 else 2
+    tile = 1, threads * repeats * vector
+    return FusionConfig(
+        scheduler="pointwise", threads=threads, tile=tile, threads_along=(1, threads), vector=(1, vector)
+    )
 
 
 def transpose_config(sizes: tuple[int, int], vector: tuple[int, int]) -> FusionConfig:
     """The columns are contiguous in the first output, and the rows in the transposed arrays."""
-    if min(vector) >= 4 and all(size >= 8 * width for size, width in zip(sizes, vector, strict=True)):
+    if min(vector) >= 8 and all(size >= 8 * width for size, width in zip(sizes, vector, strict=True)):
+        # Narrow elements would make LDS reads slow, and a thread's block of them already fills whole sectors.
         tile = 16 * vector[0], 8 * vector[1]
         return FusionConfig(scheduler="transpose", threads=128, tile=tile, threads_along=(16, 8), vector=vector)
     # A short axis is taken whole, and the other grows in its place.
@@ -76,10 +81,8 @@ def _along_rows(
     scheduler: RowScheduler, rows: int, columns: int, vector: int, arch: Arch, multiprocessors: int
 ) -> FusionConfig:
     """A row is contiguous, so neighbouring threads share it."""
-    vectors, most_repeats = ceil_div(columns, vector), _HELD_ELEMENTS // vector
+    vectors, most_repeats = ceil_div(columns, vector), _HELD_ELEMENTS // vector if vector > 1 else _REPEATS[-1]
     keeps_row = scheduler == "normalization"
-    if not keeps_row:
-        most_repeats = min(most_repeats, 8)
     lanes = max(min(_power_of_two_from(vectors), arch.wave_size), _power_of_two_from(ceil_div(vectors, most_repeats)))
     if rows < multiprocessors:  # Then it is latency that counts.
         lanes = max(lanes, min(_power_of_two_from(vectors), _MOST_THREADS_ON_A_ROW))
@@ -87,7 +90,7 @@ def _along_rows(
     cluster = ceil_div(lanes, most_lanes)
     is_looped = cluster > (arch.max_cluster if keeps_row else 1)
     if is_looped:
-        lanes, cluster, repeats = _THREADS, 1, min(most_repeats, 8)
+        lanes, cluster, repeats = _THREADS, 1, min(most_repeats, 16)
     else:
         lanes //= cluster
         repeats = next(count for count in _REPEATS if count * lanes * cluster >= vectors)

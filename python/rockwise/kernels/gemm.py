@@ -1,69 +1,27 @@
-"""The GEMM, in one source for all targets."""
+"""`gemm_kernel`, and the variants that together take any operands."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rockwise import lang as rl
 from rockwise.dtypes import DType, as_dtype
 from rockwise.errors import ArgumentError
 from rockwise.kernel import Kernel, Variant
-from rockwise.kernels.gemm_config import GemmConfig, choose_config, result_dtype, tiling_of, with_fields
-from rockwise.lang.assumptions import Assumptions, usual_assumptions
-from rockwise.lang.gemm import operand_layout
-from rockwise.lang.program import Program, variant
-from rockwise.layout.maps import Stack
-from rockwise.layout.tiles import CHUNK_BYTES, rotated
+from rockwise.kernels.gemm_body import Gemm
+from rockwise.kernels.gemm_choice import choose_config
+from rockwise.kernels.gemm_config import GemmConfig, result_dtype, tiling_of, with_fields
+from rockwise.lang.assumptions import SMALL, Assumptions, usual_assumptions
+from rockwise.lang.program import variant
 from rockwise.runtime.description import Operand
+from rockwise.runtime.formulas import evaluate, names_in
 from rockwise.targets.archs import Arch, find_arch
-from rockwise.targets.tiling import AccelTiling
 
 _MOST_PREFETCHED = 48  # Elements that a thread can hold beside its sums, when each takes a register of its own.
 _MOST_THREADS = 256  # With more, each has fewer registers.
-
-
-def _gemm(program: Program, config: GemmConfig, tiling: AccelTiling | None, precision: str | None) -> None:
-    block_m, block_n, block_k = config.block_m, config.block_n, config.block_k
-    with program.launch("gemm", threads=config.threads, cluster=config.cluster, occupancy=config.occupancy):
-        a, b, c = map(program.operand, "abc")
-        for batch, row, column in rl.tiles(
-            c.shape, (block_m, block_n), persistent=config.persistent, group=config.group
-        ):
-            sums = _accumulator(config, tiling, a.dtype, precision)
-            for step in rl.pipelined(rl.ceil_div(a.shape[2], block_k)):
-                a_tile = a.tile((batch, row, step * block_k), (block_m, block_k))
-                b_tile = b.tile((batch, step * block_k, column), (block_k, block_n))
-                layouts = _layout(config, sums, a_tile, "a"), _layout(config, sums, b_tile, "b")
-                a_tile, b_tile = rl.prefetch(
-                    a_tile, b_tile, depth=config.stages, layouts=layouts, mechanism=config.loads
-                )
-                rl.gemm(a_tile, b_tile, sums)
-            rl.store(sums, c.tile((batch, row, column), (block_m, block_n)))
-
-
-def _accumulator(config: GemmConfig, tiling: AccelTiling | None, dtype: DType, precision: str | None) -> rl.Accumulator:
-    return rl.accumulator(
-        (config.block_m, config.block_n),
-        dtype,
-        precision=precision,
-        waves=tiling and (tiling.waves[::-1] if config.swap_operands else tiling.waves),
-        instruction=tiling.instruction.name if tiling else "fma",
-        swap_operands=config.swap_operands,
-        k_pack=config.k_pack or None,
-    )
-
-
-def _layout(config: GemmConfig, sums: rl.Accumulator, tile: rl.View, side: str) -> Stack:
-    k_axis = 1 if side == "a" else 0
-    if config.lds_layout == "swizzled":
-        return operand_layout(sums, tile, k_axis, config.transposing_reads in (side, "both"))
-    pack = config.k_pack or math.gcd(CHUNK_BYTES // tile.dtype.bytes, config.block_k)
-    return rotated(tile.shape, k_axis, pack, stride=int(config.lds_layout == "rotated"))
+REPACKING_WORK = 1 << 25  # From this many products on, two more launches cost less than slow loads.
 
 
 def gemm_kernel(
@@ -93,29 +51,22 @@ def gemm_kernel(
         if layout not in choices:
             raise ArgumentError(f"{name} is {layout!r}, but must be '{choices[0]}' or '{choices[1]}'")
     sizes = {name: _formula(name, size) for name, size in {"batch": batch, "m": m, "n": n, "k": k}.items()}
+    # Fields change the config for large sizes, so that a dict means the same whatever sizes are fixed.
+    known = (m, n, k) if config is None else (None, None, None)
     default = choose_config(
-        target, dtype, m, n, k, batch=batch, a_layout=a_layout, b_layout=b_layout, precision=precision
+        target, dtype, *known, batch=batch, a_layout=a_layout, b_layout=b_layout, precision=precision
     )
-    chosen = with_fields(default, config)
-    tiling_of(chosen, target, dtype, precision)
-
-    def operand(name: str, dtype: DType, axes: str, layout: str | None) -> Operand:
-        shape, role = (sizes["batch"], *(sizes[axis] for axis in axes)), "input" if layout else "output"
-        return Operand(name, dtype.name, shape, role, layout and 1 + axes.index(layout[1]), batch_axes=1)  # type: ignore[arg-type]
-
     result = result_dtype(dtype) if out_dtype is None else as_dtype(out_dtype)
-    signature = (
-        operand("a", dtype, "mk", a_layout),
-        operand("b", dtype, "kn", b_layout),
-        operand("c", result, "mn", None),
-    )
-    variants: list[Variant] = []
-    for assumptions in usual_assumptions(signature):
-        fitted = _fitted(chosen, assumptions, target, dtype, precision) if variants or config is None else chosen
-        tiling = tiling_of(fitted, target, dtype, precision)
-        body = functools.partial(_gemm, config=fitted, tiling=tiling, precision=precision)
-        variants.append(variant("gemm", target, assumptions, fitted, body))
-    return Kernel("gemm", target, signature, variants)
+    c = Operand("c", result.name, (sizes["batch"], sizes["m"], sizes["n"]), "output", batch_axes=1)
+    signature = (*operands(sizes, dtype, a_layout, b_layout), c)
+    gemm = Gemm(with_fields(default, config), dtype, precision)
+    return Kernel("gemm", target, signature, variants(gemm, target, signature, keeps_config=config is not None))
+
+
+def operands(sizes: Mapping[str, str], dtype: DType, a_layout: str, b_layout: str) -> Iterator[Operand]:
+    for name, axes, layout in (("a", "mk", a_layout), ("b", "kn", b_layout)):
+        shape = sizes["batch"], sizes[axes[0]], sizes[axes[1]]
+        yield Operand(name, dtype.name, shape, "input", 1 + axes.index(layout[1]), batch_axes=1)
 
 
 def _formula(name: str, size: Any) -> str:
@@ -126,19 +77,66 @@ def _formula(name: str, size: Any) -> str:
     return str(size)
 
 
-def _fitted(
-    config: GemmConfig, assumptions: Assumptions, arch: Arch, dtype: DType, precision: str | None
-) -> GemmConfig:
+def variants(
+    gemm: Gemm, arch: Arch, signature: tuple[Operand, ...], *, keeps_config: bool = False, least_bits: int = 32
+) -> list[Variant]:
+    """From the fastest to one that takes anything. With `keeps_config`, the first has the config as it was given."""
+    tiling_of(gemm.config, arch, gemm.dtype, gemm.precision)
+    found: list[Variant] = []
+    for assumptions, repacked in _cases(gemm, arch, signature):
+        if assumptions.index_bits >= least_bits:
+            is_direct = bool(repacked) or assumptions.aligned >= {"a", "b"}
+            config = gemm.config if is_direct or (keeps_config and not found) else _lighter(gemm, assumptions, arch)
+            body = dataclasses.replace(gemm, config=config, repacked=repacked)
+            label = f"repacked {' '.join(repacked)}, {assumptions.name}" if repacked else ""
+            found.append(variant("gemm", arch, _with_room_for_parts(assumptions, config), config, body, label))
+    return found
+
+
+def _cases(gemm: Gemm, arch: Arch, signature: tuple[Operand, ...]) -> list[tuple[Assumptions, tuple[str, ...]]]:
+    """Each with the operands that it repacks."""
+    a, b = signature[:2]
+    usual = usual_assumptions(signature, among=("a", "b", "c"))
+    aligned = [case for case in usual if case.aligned >= {"a", "b"}]
+    (batch, m, k), n = a.shape, b.shape[2]
+    # A broadcast operand would be copied once for each batch.
+    needs = [
+        f"{batch} * {m} * {n} * {k} >= {REPACKING_WORK}",
+        f"{batch} * (max({m}, {n}) + 128) * ({k} + 128) <= {SMALL}",
+    ]
+    needs += [f"{batch} == 1 or {name}.stride0 != 0" for name in "ab"]
+    is_possible = all(names_in(formula) or evaluate(formula, {}) for formula in needs)
+    small = [case for case in usual if case.index_bits == 32] if is_possible else []
+    classes = dict.fromkeys([case.aligned - {"a", "b"} for case in small])
+    repacking = [(Assumptions(signature, names, 32, tuple(needs), has_no_empty=True), ("a", "b")) for names in classes]
+    # wgmma reads only 16-bit operands along m or n. Others would go through registers, even when they are aligned.
+    across = tuple(x.name for x, k_axis in ((a, 2), (b, 1)) if x.contiguous_axis != k_axis)
+    if across and small and small[0] in aligned and arch.has_tma and gemm.dtype.bits in (8, 32):
+        first = [(dataclasses.replace(small[0], requirements=tuple(needs)), across)]
+    else:
+        first = []
+    return [*first, *((x, ()) for x in aligned), *repacking, *((x, ()) for x in usual if x not in aligned)]
+
+
+def _with_room_for_parts(assumptions: Assumptions, config: GemmConfig) -> Assumptions:
+    if config.split_k == 1 or assumptions.index_bits == 64:
+        return assumptions
+    (batch, m, _), n = assumptions.signature[0].shape, assumptions.signature[1].shape[2]
+    fits = f"{batch} * {config.split_k} * {m} * ({n} + 32) <= {SMALL}"
+    return dataclasses.replace(assumptions, requirements=(*assumptions.requirements, fits))
+
+
+def _lighter(gemm: Gemm, assumptions: Assumptions, arch: Arch) -> GemmConfig:
     """Misaligned operands are loaded one element to a register, so they need shallower steps, or else more threads."""
-    most = _MOST_PREFETCHED * 32 // assumptions.index_bits  # Their addresses take registers too.
-    if assumptions.aligned >= {"a", "b"} or (config.block_m + config.block_n) * config.block_k <= most * config.threads:
+    config, most = gemm.config, _MOST_PREFETCHED * 32 // assumptions.index_bits  # Their addresses take registers too.
+    if (config.block_m + config.block_n) * config.block_k <= most * config.threads:
         return config
     changes: list[dict[str, Any]] = [{"block_k": config.block_k // 2}]
     changes += [{"threads": 2 * config.threads}] if 2 * config.threads <= _MOST_THREADS else []
     for change in changes:
         try:
-            tiling_of(lighter := dataclasses.replace(config, **change), arch, dtype, precision)
+            tiling_of(lighter := dataclasses.replace(config, **change), arch, gemm.dtype, gemm.precision)
         except ArgumentError:
             continue
-        return _fitted(lighter, assumptions, arch, dtype, precision)
+        return _lighter(dataclasses.replace(gemm, config=lighter), assumptions, arch)
     return config

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from rockwise.targets.archs import MBARRIER_BYTES, Arch
 from rockwise.targets.selection import choose_tiling, needs_promotion, sum_type, usable_instructions
 from rockwise.targets.tiling import AccelTiling, FmaTiling
 
-_TINY = 8  # A problem with no size above this gets a thread for each sum.
+MAX_SPLIT = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,11 +27,13 @@ class GemmConfig:
     block_k: int
     threads: int  # Those that compute. With TMA, a producer warpgroup comes on top.
     stages: int  # How many k steps LDS holds.
-    cluster: int = 1  # Blocks that share their tiles of B.
+    split_k: int = 1  # Blocks that share the k of one tile. A second launch adds their sums, in a fixed order.
+    cluster: int = 1  # Blocks that share their tiles of B, or along n those of A.
+    cluster_along: Literal["m", "n"] = "m"
     occupancy: int = 1  # Blocks that must fit on one multiprocessor.
     persistent: bool = False
     group: int = 8  # The height of the bands in which tiles are taken, in clusters.
-    instruction: str = "auto"  # A name or a family from `rockwise archs`, or "fma".
+    instruction: str = "auto"  # A name or a family from `rockwise layout fragment`, or "fma".
     waves_m: int = 0  # How many waves, or warpgroups, lie along m. 0 leaves it to the compiler.
     swap_operands: bool = False
     k_pack: int = 0  # How much of k a lane reads from LDS at once. 0 leaves it to the compiler.
@@ -39,7 +42,7 @@ class GemmConfig:
     loads: Literal["best", "tma", "async", "registers"] = "best"
 
     def __post_init__(self) -> None:
-        for name, kind in typing.get_type_hints(GemmConfig).items():
+        for name, kind in _field_types().items():
             value, choices = getattr(self, name), typing.get_args(kind)
             least = 0 if name in ("waves_m", "k_pack") else 1
             if value not in choices if choices else type(value) is not kind or (kind is int and value < least):
@@ -47,46 +50,15 @@ class GemmConfig:
                 raise ArgumentError(f"the config's {name} is {value!r}, but must be {wanted}")
 
 
+@functools.cache
+def _field_types() -> dict[str, Any]:
+    return typing.get_type_hints(GemmConfig)
+
+
 def result_dtype(dtype: DType) -> DType:
     if dtype.bits > 8:
         return dtype
     return dtypes.bf16 if dtype.is_float else dtypes.i32
-
-
-def choose_config(
-    arch: Arch,
-    dtype: DType,
-    m: int | None = None,
-    n: int | None = None,
-    k: int | None = None,
-    *,
-    batch: int | None = 1,
-    multiprocessors: int | None = None,
-    a_layout: str = "mk",
-    b_layout: str = "kn",
-    precision: str | None = None,
-) -> GemmConfig:
-    """A size of None stands for a large one."""
-    instructions, line = usable_instructions(arch, dtype, dtype, precision), 128 // dtype.bytes
-    is_small = m is not None and n is not None and max(m, n) <= 64
-    if is_small and max(m or 0, n or 0) <= _TINY and k is not None and k <= _TINY:
-        return GemmConfig(block_m=_TINY, block_n=_TINY, block_k=_TINY, threads=64, stages=1, instruction="fma")
-    if not instructions:
-        side = 32 if is_small else 64 if dtype is dtypes.f64 else 128
-        return GemmConfig(block_m=side, block_n=side, block_k=16, threads=64 if is_small else 256, stages=2)
-    if any(instruction.reads_lds for instruction in instructions):
-        if is_small:
-            return GemmConfig(block_m=64, block_n=64, block_k=line, threads=128, stages=4, persistent=True)
-        width = 128 if needs_promotion(arch, dtype, precision) or (n is not None and n <= 128) else 256
-        cluster = 1 if m is not None and m <= 128 else 2
-        return GemmConfig(
-            block_m=128, block_n=width, block_k=line, threads=256, stages=4, cluster=cluster, persistent=True
-        )
-    side = 32 if is_small else 64 if dtype is dtypes.f64 else 128
-    if arch.vendor == "nvidia":
-        return GemmConfig(block_m=side, block_n=side, block_k=line, threads=32 if is_small else 128, stages=3)
-    threads = arch.wave_size if is_small else 256
-    return GemmConfig(block_m=side, block_n=side, block_k=line, threads=threads, stages=1, swap_operands=True)
 
 
 def with_fields(default: GemmConfig, config: GemmConfig | Mapping[str, Any] | None) -> GemmConfig:
@@ -119,6 +91,7 @@ def _checked_tiling(config: GemmConfig, arch: Arch, dtype: DType, precision: str
     registers = min(arch.registers_per_thread, arch.registers_per_block // config.occupancy // config.threads)
     limits = (
         ("threads", config.threads, arch.max_threads),
+        ("parts of k", config.split_k, MAX_SPLIT),
         ("blocks in a cluster", config.cluster, arch.max_cluster),
         ("bytes of LDS for its stages", config.stages * stage_bytes, arch.shared_bytes_at(config.occupancy)),
         ("registers of sums in each thread", sums, registers - 32),

@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from typing import Any
 
+from rockwise import dtypes
 from rockwise import lang as rl
 from rockwise.ir.number import build
+from rockwise.ir.types import dtype_of
 from rockwise.lang import Tile
 from rockwise.lang.register_tiles import elementwise
 
@@ -63,6 +66,12 @@ def _gelu_by_tanh(x: Tile) -> Tile:
     return x * rl.sigmoid(x * rl.fma(x * x, 0.044715 * scale, scale))
 
 
+def softmax_weight(x: Any) -> Any:
+    """`exp(x)` for x <= 0, in two instructions. Its error grows with -x, but only as the weight ceases to count."""
+    is_f64 = (x.dtype if isinstance(x, Tile) else dtype_of(x.type)) is dtypes.f64
+    return rl.exp(x) if is_f64 else rl.fast_exp2(x * math.log2(math.e))
+
+
 _FROM_PYTHON = "add sub mul truediv neg lt le gt ge eq ne and_ or_ xor invert"
 _FROM_LANG = (
     "where maximum minimum abs exp exp2 expm1 log log2 log1p sqrt rsqrt sin cos tanh erf pow sigmoid "
@@ -79,5 +88,6 @@ OPERATIONS: dict[str, Callable[..., Tile]] = {
     "relu": lambda x: rl.maximum(x, 0),
     "gelu": _gelu,
     "gelu_by_tanh": _gelu_by_tanh,
+    "softmax_weight": softmax_weight,
     "is_position": lambda position: position >= 0,
 }

@@ -144,7 +144,7 @@ class _Problem:
             add("member", pair, detail=1, dtype=dtypes.i64)
         elif self.op == "softmax":
             pair = add("reduce", 1, detail="softmax")
-            weights = add("exp", add("sub", 1, add("member", pair, detail=0)))
+            weights = add("softmax_weight", add("sub", 1, add("member", pair, detail=0)))
             add("mul", weights, add("truediv", add("amount", detail=1), add("member", pair, detail=1)))
         else:
             total = add("member", add("reduce", 1, detail="sum" if self.op == "mean" else self.op), detail=0)

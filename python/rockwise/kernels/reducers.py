@@ -13,6 +13,7 @@ import numpy as np
 
 from rockwise import lang as rl
 from rockwise.dtypes import DType
+from rockwise.kernels.operations import softmax_weight
 from rockwise.lang import Tile
 
 Partial = tuple[Any, ...]  # Of tiles, or of scalars inside a reduction's region.
@@ -124,11 +125,11 @@ class _SoftmaxStatistics(Reducer):
         (x,) = inputs
         lowest = self.identities([x.dtype])[0][0]
         peak = rl.maximum(rl.max(line.masked(x, lowest), across_cluster=line.across_cluster), lowest)
-        return peak, line.sum(rl.exp(x - peak))
+        return peak, line.sum(softmax_weight(x - peak))
 
     def combine(self, left: Partial, right: Partial) -> Partial:
         peak = rl.maximum(left[0], right[0])
-        return peak, left[1] * rl.exp(left[0] - peak) + right[1] * rl.exp(right[0] - peak)
+        return peak, left[1] * softmax_weight(left[0] - peak) + right[1] * softmax_weight(right[0] - peak)
 
 
 REDUCERS: dict[str, Reducer] = {

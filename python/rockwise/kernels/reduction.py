@@ -116,7 +116,9 @@ class _Rows:
         """Combines the threads' partial results."""
         for number, partials in sums.items():
             identities = [identity for identity, _ in self._identities(number)]
-            totals = rl.reduce(partials, 1, self._reducer(number).combine, identities)
+            totals = rl.reduce(
+                partials, 1, self._reducer(number).combine, identities, across_cluster=self.config.cluster > 1
+            )
             self.known[number] = tuple(total._in(self.layout.reduced(1)) for total in totals)
         return {number: self.known[number] for number in sums}
 

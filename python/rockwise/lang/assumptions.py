@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from rockwise.dtypes import as_dtype
@@ -29,6 +29,7 @@ class Assumptions:
     aligned: frozenset[str]
     index_bits: int
     requirements: tuple[Formula, ...] = ()  # What the kernel asks for in any variant.
+    has_no_empty: bool = False  # Whether the requirements imply that no size is 0.
 
     @property
     def name(self) -> str:
@@ -59,7 +60,7 @@ class Assumptions:
     def size_facts(self, size: Formula) -> dict[str, int]:
         holders = [operand for operand in self.signature if operand.name in self.aligned and size in operand.shape]
         divisor = math.lcm(*(_per_chunk(x) for x in holders if x.shape[fast_axis(x)] == size))
-        facts = {"min": int(bool(holders)), "divisor": divisor}
+        facts = {"min": int(bool(holders) or self.has_no_empty), "divisor": divisor}
         return facts | {"max": SMALL} if holders or self.index_bits == 32 else facts
 
     def stride_facts(self, operand: Operand) -> dict[str, int]:
@@ -67,15 +68,22 @@ class Assumptions:
         return {"min": 0, "divisor": _per_chunk(operand)} if operand.name in self.aligned else {}
 
 
-def usual_assumptions(signature: tuple[Operand, ...]) -> list[Assumptions]:
-    """From the fastest code to code that takes anything. Static sizes rule some out."""
+def usual_assumptions(signature: tuple[Operand, ...], among: Collection[str] | None = None) -> list[Assumptions]:
+    """From the fastest code to code that takes anything. Static sizes rule some out.
+
+    Only the operands `among` these are ever taken to be aligned.
+    """
 
     def alignable(operands: Iterable[Operand]) -> frozenset[str]:
         def can_be(operand: Operand) -> bool:
             length = operand.shape[fast_axis(operand)]
             return "0" not in operand.shape and not (length.isdigit() and int(length) % _per_chunk(operand))
 
-        return frozenset(operand.name for operand in operands if operand.shape and can_be(operand))
+        return frozenset(
+            operand.name
+            for operand in operands
+            if operand.shape and can_be(operand) and operand.name in (among or [operand.name])
+        )
 
     everything, inputs = alignable(signature), alignable(x for x in signature if x.role == "input")
     classes = [(everything, 32), (everything, 64), (inputs, 32), (frozenset[str](), 32), (frozenset[str](), 64)]

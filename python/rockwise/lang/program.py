@@ -55,7 +55,9 @@ class Program:
         set_attributes(self.module.operation, attributes)
 
     @contextlib.contextmanager
-    def launch(self, name: str, *, threads: int, cluster: int = 1, occupancy: int = 1) -> Iterator[None]:
+    def launch(
+        self, name: str, *, threads: int, cluster: int = 1, occupancy: int = 1, overlaps: bool = False
+    ) -> Iterator[None]:
         """Traces one kernel function. It has a single block until its code asks for a grid."""
         with ir.InsertionPoint(body_of(self._kernels)), here():
             function = ir.Operation.create("gpu.func", regions=1)
@@ -66,6 +68,7 @@ class Program:
             "known_block_size": ir.DenseI32ArrayAttr.get([threads, 1, 1]),
         }
         options = {"rock.cluster": cluster, "rock.occupancy": occupancy}
+        attributes |= {"rock.overlaps": True} if overlaps and self.arch.has_tma else {}
         set_attributes(function, attributes | {key: value for key, value in options.items() if value != 1})
         with ir.InsertionPoint(function.regions[0].blocks.append()), function.location:
             with closing_loops():
@@ -97,8 +100,9 @@ class Program:
         return host_scalar(name, dtype) if dtype.is_float else host_value(name)
 
     def workspace(self, name: str, size: Formula, *, zeroed: bool = False) -> None:
-        """Declares `size` bytes of scratch memory, which `strided_view` can then view."""
-        self._workspaces.append(Workspace(name, size, zeroed))
+        """Declares `size` bytes of scratch memory, which `strided_view` can then view. Each launch may declare it."""
+        if all(workspace.name != name for workspace in self._workspaces):
+            self._workspaces.append(Workspace(name, size, zeroed))
         set_attributes(self.module.operation, {"rock.workspaces": list(map(record_fields, self._workspaces))})
 
 

@@ -158,6 +158,11 @@ def _tma_store(op: Op) -> None:
     nvvm.CpAsyncBulkTensorSharedCTAToGlobalOp(op.tensor_map, _address(op.source, op.offset), coordinates)
 
 
+def _await_launch(op: Op) -> None:
+    nvvm.griddepcontrol(nvvm.GridDepActionKind.wait)
+    nvvm.griddepcontrol(nvvm.GridDepActionKind.launch_dependents)
+
+
 def _tma_prefetch(op: Op) -> None:
     nvvm.PrefetchOp(op.tensor_map, tensormap=True)
 
@@ -181,5 +186,6 @@ LOWERINGS: dict[str, Lowering] = {
     "async_copy": _async_copy,
     "tma_load": _tma_load,
     "tma_store": _tma_store,
+    "await_launch": _await_launch,
     "tma_prefetch": _tma_prefetch,
 }

@@ -23,6 +23,7 @@ from rockwise.passes.lower_tile_copies import LowerTileCopies
 from rockwise.passes.lower_to_llvm import LowerToLlvm
 from rockwise.passes.lower_to_loops import LowerToLoops
 from rockwise.passes.lower_to_target import LowerToTarget
+from rockwise.passes.overlap_launches import OverlapLaunches
 from rockwise.passes.pipeline_loops import PipelineLoops
 from rockwise.passes.prepare_divisions import PrepareDivisions
 from rockwise.passes.promote_registers import PromoteRegisters
@@ -48,6 +49,7 @@ _ROAD: dict[str, list[Step]] = {
         BlockwiseToThreadwise(),
         StageStores(),
         LowerTileCopies(),
+        OverlapLaunches(),
         AssignLds(),
         InsertBarriers(),
         _SIMPLIFY,

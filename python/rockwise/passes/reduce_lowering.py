@@ -13,7 +13,7 @@ from rockwise.ir.dialect import Op, rock
 from rockwise.ir.indices import as_index, emit, emit_all_hold
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, concatenate, constant, from_elements, select
-from rockwise.ir.structure import at_end, children, insertion_op
+from rockwise.ir.structure import children
 from rockwise.ir.tilings import reduction_members
 from rockwise.ir.types import LDS, REGISTERS, element_type, integer_type, vector_type
 from rockwise.ir.views import RegisterTile, allocate, buffer_of, read_registers, transform, write_registers
@@ -133,12 +133,7 @@ def _across_cluster(totals: _Tuple, plan: ReductionPlan, combine: _Combine) -> _
         return Number(rock.peer_load(buffer, _line_of(group, plan), rank, result=type_).result)
 
     gathered = [concatenate([fetch(x, group, rank) for group in groups for rank in ranks]) for x in published]
-    # A block may neither publish again nor leave while its peers are still reading.
-    if insertion_op() != kernel.op:
-        rock.lds_barrier(scope="cluster")
-    elif children(kernel.body)[-2].name != "rock.lds_barrier" or Op(children(kernel.body)[-2]).scope != "cluster":
-        with at_end(kernel.op):
-            rock.lds_barrier(scope="cluster")
+    rock.lds_barrier(scope="cluster")  # A block may neither publish again nor leave while its peers still read.
     return _fold(gathered, [[group * len(ranks) + rank for rank in ranks] for group in groups], combine)
 
 

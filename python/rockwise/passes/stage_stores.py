@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,24 +16,28 @@ from rockwise.ir.indices import as_index
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number
 from rockwise.ir.structure import ancestors, at_end, before, body_of, defining_op, is_inside, walk
-from rockwise.ir.types import GLOBAL, LDS, integer_type, space_of
-from rockwise.ir.views import RegisterTile, View, allocate, buffer_of, is_register_tile, transform
+from rockwise.ir.types import GLOBAL, LDS, REGISTERS, bytes_of, integer_type, space_of
+from rockwise.ir.views import RegisterTile, View, allocate, is_register_tile, transform
 from rockwise.layout import expr
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.maps import locate
-from rockwise.layout.tiles import CHUNK_BYTES, SWIZZLE_WIDTHS, broadcast, row_major, selected, swizzled
+from rockwise.layout.tiles import CHUNK_BYTES, SWIZZLE_WIDTHS, broadcast, row_major, selected, spread, swizzled
+from rockwise.layout.tiles import window as tile_window
 from rockwise.passes.assign_lds import free_lds_bytes
 from rockwise.passes.base import KernelPass
 from rockwise.passes.tma import ATOM_LINES, MAX_BOX, Window, find_window
 
+_MANY_LINES = 4
+
 
 @dataclass(frozen=True)
 class StageStores(KernelPass):
-    """Turns stores whose threads hold short runs, as matrix cores leave them, into TMA stores from spare LDS.
+    """Sends stores whose threads hold short runs, as matrix cores leave them, through spare LDS.
 
-    Each wave works on its own: it writes a rectangle of its registers to a buffer, starts the copy, and goes on.
-    So no wave waits for another, and the copies overlap the next tile.
+    Each wave works on its own: it writes a rectangle of its registers to a buffer, starts a TMA copy, and goes on.
+    So no wave waits for another, and the copies overlap the next tile. Where TMA cannot address the array, the wave
+    reads the rectangle back line by line, so that its lanes store neighbours.
     """
 
     flag = "rock-stage-stores"
@@ -40,17 +45,19 @@ class StageStores(KernelPass):
     def run(self, kernel: KernelFunction) -> None:
         if not kernel.arch.has_tma or kernel.threads % kernel.arch.wave_size:
             return
-        stores = [Op(op) for op in walk(kernel.op, "rock.blockwise_store_tile")]
-        candidates = [(store, window) for store in stores if (window := _window_if_wanted(store, kernel))]
-        for position, (store, window) in enumerate(candidates):
-            budget = free_lds_bytes(kernel) // (len(candidates) - position)
-            if pieces := _plan_pieces(RegisterTile.of(store.source).distribution, window, budget, kernel):
-                around = list(ancestors(store.operation))
+        stores = [Op(op) for op in walk(kernel.op, "rock.blockwise_store_tile") if _is_scattered(Op(op), kernel)]
+        for position, store in enumerate(stores):
+            budget, dest = free_lds_bytes(kernel) // (len(stores) - position), View.of(store.dest)
+            window = _window_for(store, kernel)
+            axis = window.inner_axis if window else dest.fastest_axis()
+            if pieces := _plan_pieces(RegisterTile.of(store.source).distribution, dest, axis, budget, kernel):
                 with before(store.operation):
                     _store_in_pieces(store, window, pieces, kernel)
-                role = next(op for op in around if "rock.roles" in op.attributes or op == kernel.op)
-                with at_end(role), when(_elected()):
-                    rock.async_wait(kind="store")  # LDS must outlive the copies.
+                if window:
+                    around = ancestors(store.operation)
+                    role = next(op for op in around if "rock.roles" in op.attributes or op == kernel.op)
+                    with at_end(role), when(_elected()):
+                        rock.async_wait(kind="store")  # LDS must outlive the copies.
                 store.operation.erase()
 
 
@@ -58,13 +65,21 @@ def _elected() -> Number:
     return Number(rock.elect(result=integer_type(1)).result)
 
 
-def _window_if_wanted(store: Op, kernel: KernelFunction) -> Window | None:
+def _is_scattered(store: Op, kernel: KernelFunction) -> bool:
+    """Whether a wave's store would write runs of less than a sector or two."""
     if not is_register_tile(store.source) or space_of(store.dest.type) != GLOBAL or store.method != "set":
-        return None
+        return False
     dest, distribution = View.of(store.dest), RegisterTile.of(store.source).distribution
-    if dest.under(distribution.stack).vector_width(1) * dest.dtype.bytes >= CHUNK_BYTES:
-        return None
-    if not distribution.owners.table.valid.all() or (window := find_window(dest, kernel)) is None:
+    width = dest.under(distribution.stack).vector_width(1)
+    if len(dest.shape) != 2 or width * dest.dtype.bytes >= CHUNK_BYTES or not distribution.owners.table.valid.all():
+        return False
+    lines = distribution.table.coordinates[1 - dest.fastest_axis()][: kernel.arch.wave_size, 0]
+    return len(set(lines.tolist())) >= _MANY_LINES
+
+
+def _window_for(store: Op, kernel: KernelFunction) -> Window | None:
+    dest = View.of(store.dest)
+    if (window := find_window(dest, kernel)) is None:
         return None
     if any(expr.bounds(start)[0] < 0 for start in window.origin):  # Only a load may start outside the array.
         return None
@@ -91,11 +106,14 @@ class _Pieces:
 
     count: int
     shape: tuple[int, int]
+    inner_axis: int
     buffers: int
 
 
-def _plan_pieces(distribution: Distribution, window: Window, budget: int, kernel: KernelFunction) -> _Pieces | None:
-    wave_size, element_bytes = kernel.arch.wave_size, window.view.dtype.bytes
+def _plan_pieces(
+    distribution: Distribution, dest: View, inner_axis: int, budget: int, kernel: KernelFunction
+) -> _Pieces | None:
+    wave_size, element_bytes = kernel.arch.wave_size, dest.dtype.bytes
     for count in (x for x in range(1, distribution.registers + 1) if distribution.registers % x == 0):
         length = distribution.registers // count
         pieces = [c.reshape(-1, wave_size, count, length) for c in distribution.table.coordinates]
@@ -104,39 +122,56 @@ def _plan_pieces(distribution: Distribution, window: Window, budget: int, kernel
         is_rectangle = rows * columns == wave_size * length and all(
             np.array_equal(inside, c % size) for inside, c, size in zip(relative, pieces, shape, strict=True)
         )
-        lines = shape[1 - window.inner_axis]
-        is_box = shape[window.inner_axis] * element_bytes in SWIZZLE_WIDTHS and lines % ATOM_LINES == 0
+        lines = shape[1 - inner_axis]
+        is_box = shape[inner_axis] * element_bytes in SWIZZLE_WIDTHS and lines % ATOM_LINES == 0
         room = budget // (kernel.threads * length * element_bytes)
         if is_rectangle and is_box and lines <= MAX_BOX and room:
-            return _Pieces(count, (rows, columns), max(x for x in range(1, min(room, count) + 1) if count % x == 0))
+            buffers = max(x for x in range(1, min(room, count) + 1) if count % x == 0)
+            return _Pieces(count, (rows, columns), inner_axis, buffers)
     return None
 
 
-def _store_in_pieces(store: Op, window: Window, pieces: _Pieces, kernel: KernelFunction) -> None:
-    tile, wave_size, element_bytes = RegisterTile.of(store.source), kernel.arch.wave_size, window.view.dtype.bytes
+def _store_in_pieces(store: Op, window: Window | None, pieces: _Pieces, kernel: KernelFunction) -> None:
+    tile, wave_size, element = RegisterTile.of(store.source), kernel.arch.wave_size, store.source.type.element_type
     distribution, length = tile.distribution, tile.distribution.registers // pieces.count
-    width, lines = pieces.shape[window.inner_axis], pieces.shape[1 - window.inner_axis]
-    tensor_map = window.tensor_map(kernel, width, lines, width * element_bytes)
-    slots = [kernel.threads // wave_size, pieces.buffers, width * lines]
-    buffer = allocate(int(np.prod(slots)), buffer_of(store.source).type.element_type, LDS, synchronized=True)
+    width, lines = pieces.shape[pieces.inner_axis], pieces.shape[1 - pieces.inner_axis]
+    line_bytes, buffers = width * bytes_of(element), pieces.buffers if window else 1
+    slots = [kernel.threads // wave_size, buffers, width * lines]
+    buffer = allocate(math.prod(slots), element, LDS, synchronized=True)
+    layout = swizzled(pieces.shape, pieces.inner_axis, bytes_of(element), line_bytes)
     by_piece = TopDownBuilder(thread=kernel.threads, piece=pieces.count, element=length)
-    into_rectangle = (
-        by_piece.unmerge("register", "piece", "element").build("thread", "register")
-        + distribution.stack
-        + broadcast(pieces.shape, distribution.shape)
-        + swizzled(pieces.shape, window.inner_axis, element_bytes, width * element_bytes)
-    )
+    into_rectangle = by_piece.unmerge("register", "piece", "element").build("thread", "register")
+    into_rectangle += distribution.stack + broadcast(pieces.shape, distribution.shape)
     with unrolled(pieces.count) as counter:
         wave, piece = as_index(wave_id()), as_index(counter)
-        slot = selected(slots, [wave, piece % pieces.buffers]) + row_major(slots)
-        with when(_elected()):
-            rock.async_wait(kind="store", pending=pieces.buffers - 1)
+        slot = selected(slots, [wave, piece % buffers]) + row_major(slots)
+        corner = locate(distribution.stack, [wave * wave_size, piece * length]).coordinates
+        if window:
+            with when(_elected()):
+                rock.async_wait(kind="store", pending=buffers - 1)
         rock.lds_barrier(scope="wave")
         mine = transform(tile.registers, selected([pieces.count, length], [piece]) + row_major([pieces.count, length]))
-        rock.threadwise_write_all(mine, transform(buffer, into_rectangle + slot), [thread_id(), piece])
-        rock.async_fence()
+        rock.threadwise_write_all(mine, transform(buffer, into_rectangle + layout + slot), [thread_id(), piece])
+        if window:
+            rock.async_fence()
         rock.lds_barrier(scope="wave")
-        with when(_elected()):
-            corner = locate(distribution.stack, [wave * wave_size, piece * length]).coordinates
-            rock.tma_store(tensor_map, buffer, locate(slot, [0]).coordinates[0], window.coordinates(kernel, corner))
-            rock.async_commit(kind="store")
+        if window:
+            with when(_elected()):
+                tensor_map, (offset,) = (
+                    window.tensor_map(kernel, width, lines, line_bytes),
+                    locate(slot, [0]).coordinates,
+                )
+                rock.tma_store(tensor_map, buffer, offset, window.coordinates(kernel, corner))
+                rock.async_commit(kind="store")
+        else:
+            dest = transform(store.dest, tile_window(distribution.shape, corner, pieces.shape))
+            _copy_by_lines(transform(buffer, layout + slot), dest, pieces, wave_size, store.cache)
+
+
+def _copy_by_lines(source: ir.Value, dest: ir.Value, pieces: _Pieces, wave_size: int, cache: str) -> None:
+    length = math.prod(pieces.shape) // wave_size
+    width = math.gcd(View.of(dest).vector_width(pieces.inner_axis), length)
+    by_lane, lane = spread(pieces.shape, wave_size, width, pieces.inner_axis), thread_id() % wave_size
+    registers = allocate(length, source.type.element_type, REGISTERS)
+    rock.threadwise_read_into(transform(source, by_lane), registers, [lane])
+    rock.threadwise_write_all(registers, transform(dest, by_lane), [lane], cache=cache)

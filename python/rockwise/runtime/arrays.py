@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from rockwise.dtypes import DType, as_dtype
-from rockwise.errors import ArgumentError
+from rockwise.errors import ArgumentError, DeviceError
 from rockwise.runtime import dlpack
 from rockwise.runtime.device_array import DeviceArray, address_and_layout
 from rockwise.runtime.memory import HOST, Layout, Place, layout_of
@@ -37,6 +37,11 @@ class Library:
         """A new row-major array in the same place as `like`."""
         place = dlpack.place_of(like)
         return np.empty(shape, dtype.numpy) if place == HOST else DeviceArray(shape, dtype, place)
+
+    def scratch(self, place: Place, size: int) -> tuple[int, Any] | None:
+        """The address of bytes for work on the current stream, and their owner, which may be dropped once that work
+        is enqueued. None if the library has no such allocator."""
+        return None
 
     def finish(self, like: Any, result: Any) -> Any:
         """What the caller gets for an array from `empty`, once the kernel that fills it is launched."""
@@ -114,6 +119,13 @@ class _PyTorch(_NativeLibrary):
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
         return self._torch.empty(shape, dtype=self._torch_dtype(dtype), device=like.device)
+
+    def scratch(self, place: Place, size: int) -> tuple[int, Any]:
+        try:
+            owner = self._torch.empty(size, dtype=self._torch.uint8, device=place.ordinal)
+        except self._torch.OutOfMemoryError:
+            raise DeviceError(f"{place} has no room for a workspace of {size} bytes") from None
+        return owner.data_ptr(), owner
 
     @functools.cache  # noqa: B019 - there is one instance, and it lives as long as the process
     def _torch_dtype(self, dtype: DType) -> Any:

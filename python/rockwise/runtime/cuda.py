@@ -19,6 +19,7 @@ from rockwise.runtime.device import PackedArguments, TensorMapShape
 from rockwise.targets.archs import ARCHS, Arch
 
 _TENSOR_MAP_BYTES = 128
+_MOST_STREAMS = 64
 _KEPT_WORKSPACE_BYTES = 256 << 20  # Without this, the pool returns its memory at every synchronisation.
 _FLOAT_MAP_TYPES = {dtypes.f16: "FLOAT16", dtypes.bf16: "BFLOAT16", dtypes.f32: "FLOAT32", dtypes.f64: "FLOAT64"}
 
@@ -208,7 +209,7 @@ _stream_object = functools.lru_cache(maxsize=256)(cu.CUstream)
 
 
 class _PreparedLaunch:
-    """Everything that `cuLaunchKernel` takes but the stream. A kernel declares its own cluster size."""
+    """Everything that a launch takes, with a config for each stream. A kernel declares its own cluster size."""
 
     def __init__(
         self, device: CudaDevice, function: Any, launch: Launch, grid: tuple[int, ...], arguments: PackedArguments
@@ -217,14 +218,31 @@ class _PreparedLaunch:
         self._arguments = arguments  # The driver reads this buffer, through the pointers, at every launch.
         self._pointers = (ctypes.c_void_p * len(arguments.offsets))(*(arguments.address + x for x in arguments.offsets))
         self._parameters = ctypes.addressof(self._pointers) if arguments.offsets else 0
-        self._shape = (function, *grid, *launch.block, launch.shared_bytes)
+        self._function, self._shape = function, (*grid, *launch.block, launch.shared_bytes)
+        self._starts_early, self._configs = launch.starts_early, dict[int, Any]()
 
     def enqueue(self, stream: int) -> None:
+        config = self._configs.get(stream) or self._config_for(stream)
         _, current = cu.cuCtxGetCurrent()
         if current is not None and int(current) == self._context:
-            (status,) = cu.cuLaunchKernel(*self._shape, _stream_object(stream), self._parameters, 0)
+            (status,) = cu.cuLaunchKernelEx(config, self._function, self._parameters, 0)
         else:
             with self._device._current():
-                (status,) = cu.cuLaunchKernel(*self._shape, _stream_object(stream), self._parameters, 0)
-        if int(status):
-            raise _fail(status, f"launching {self._entry} with grid {self._shape[1:4]} and block {self._shape[4:7]}")
+                (status,) = cu.cuLaunchKernelEx(config, self._function, self._parameters, 0)
+        if status:
+            raise _fail(status, f"launching {self._entry} with grid {self._shape[:3]} and block {self._shape[3:6]}")
+
+    def _config_for(self, stream: int) -> Any:
+        config = cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = self._shape[:3]
+        config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = self._shape[3:]
+        config.hStream = _stream_object(stream)
+        if self._starts_early:
+            attribute = cu.CUlaunchAttribute()
+            attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [attribute], 1
+        if len(self._configs) >= _MOST_STREAMS:
+            self._configs.clear()
+        self._configs[stream] = config
+        return config

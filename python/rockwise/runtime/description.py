@@ -69,6 +69,7 @@ class Launch:
     arguments: tuple[Argument, ...]
     cluster: int = 1  # Blocks per cluster, along x.
     shared_bytes: int = 0  # The size of `gpu.dynamic_shared_memory`.
+    starts_early: bool = False  # It may start before the launch ahead of it has ended, since it waits for that itself.
 
 
 @dataclass(frozen=True)

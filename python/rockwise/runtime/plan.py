@@ -7,34 +7,38 @@ address. The packed arguments are kept by address, so a repeated call is one loo
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 from rockwise.dtypes import as_dtype
 from rockwise.errors import ArgumentError, UnsupportedError
+from rockwise.runtime.arrays import Library
 from rockwise.runtime.binding import Binding
 from rockwise.runtime.description import Argument, Formula, Integer, Launch, Pointer, TensorMap
 from rockwise.runtime.device import Device, PackedArguments, TensorMapShape, open_device
 from rockwise.runtime.formulas import evaluate, names_in
+from rockwise.runtime.memory import Place
 from rockwise.runtime.variant import Variant, choose_variant
 from rockwise.targets.archs import Arch
 
 _Values: TypeAlias = Mapping[str, int]
 _Call: TypeAlias = Callable[[int], None]  # Enqueues work on the stream that it is given.
+_WORKSPACE_ALIGNMENT = 256
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 
 
 class Plan(Protocol):
     """A kernel that is bound to the layouts of its arrays."""
 
-    def run(self, addresses: tuple[int, ...], stream: int) -> None: ...
+    def run(self, addresses: tuple[int, ...], stream: int, library: Library | None = None) -> None: ...
 
 
 class EmptyPlan:
     """The plan of a call whose outputs have no elements."""
 
-    def run(self, addresses: tuple[int, ...], stream: int) -> None:
+    def run(self, addresses: tuple[int, ...], stream: int, library: Library | None = None) -> None:
         return
 
 
@@ -49,8 +53,12 @@ class DevicePlan:
                 f"compile it for {self._device.arch}, or pass host arrays to simulate it"
             )
 
-    def run(self, addresses: tuple[int, ...], stream: int) -> None:
-        _prepared_call(self, addresses)(stream)
+    def run(self, addresses: tuple[int, ...], stream: int, library: Library | None = None) -> None:
+        call = _prepared_call(self, addresses)
+        if type(call) is _CallWithWorkspaces:
+            call(stream, library)
+        else:
+            call(stream)
 
     def prepare(self, addresses: tuple[int, ...]) -> _Call:
         self._binding.check_addresses(addresses)
@@ -64,34 +72,42 @@ class DevicePlan:
         if not description.workspaces:
             return _prepare_steps(self._steps[variant], values)
         workspaces = [(x.name, max(evaluate(x.bytes, values), 1), x.zeroed) for x in description.workspaces]
-        return _CallWithWorkspaces(self._device, workspaces, self._steps[variant], values)
+        return _CallWithWorkspaces(self._binding.place, workspaces, self._steps[variant], values)
 
 
 _prepared_call = functools.lru_cache(maxsize=8192)(DevicePlan.prepare)
 
 
 class _CallWithWorkspaces:
-    """Takes fresh workspaces on each call, so that calls on different streams never share one."""
+    """Takes fresh workspaces on each call, so that calls on different streams never share one.
+
+    They come from the caller's library if it has an allocator that knows streams and graphs. The driver's own adds
+    nodes to a captured graph, which keep its kernels from overlapping.
+    """
 
     def __init__(
-        self, device: Device, workspaces: list[tuple[str, int, bool]], steps: list[_Step], values: _Values
+        self, place: Place, workspaces: list[tuple[str, int, bool]], steps: list[_Step], values: _Values
     ) -> None:
-        self._device, self._workspaces, self._steps, self._values = device, workspaces, steps, values
+        self._place, self._workspaces, self._steps, self._values = place, workspaces, steps, values
+        sizes = (-(-size // _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT for _, size, _ in workspaces)
+        *self._offsets, self._size = itertools.accumulate(sizes, initial=0)
+        self._is_zeroed = any(zeroed for _, _, zeroed in workspaces)
 
-    def __call__(self, stream: int) -> None:
-        addresses: list[int] = []
+    def __call__(self, stream: int, library: Library | None = None) -> None:
+        if library is not None and not self._is_zeroed and (scratch := library.scratch(self._place, self._size)):
+            _prepared_with_workspaces(self, scratch[0])(stream)
+            return
+        device = open_device(self._place)
+        address = device.allocate_on_stream(self._size, self._is_zeroed, stream)
         try:
-            for _, size, zeroed in self._workspaces:
-                addresses.append(self._device.allocate_on_stream(size, zeroed, stream))
-            _prepared_with_workspaces(self, tuple(addresses))(stream)
+            _prepared_with_workspaces(self, address)(stream)
         finally:
-            for address in addresses:
-                self._device.free_on_stream(address, stream)
+            device.free_on_stream(address, stream)
 
-    def prepare(self, addresses: tuple[int, ...]) -> _Call:
+    def prepare(self, start: int) -> _Call:
         values = dict(self._values)
-        for (name, size, _), address in zip(self._workspaces, addresses, strict=True):
-            values.update({f"{name}.address": address, f"{name}.stride0": int(size > 1), f"{name}.span": size})
+        for (name, size, _), offset in zip(self._workspaces, self._offsets, strict=True):
+            values.update({f"{name}.address": start + offset, f"{name}.stride0": int(size > 1), f"{name}.span": size})
         return _prepare_steps(self._steps, values)
 
 

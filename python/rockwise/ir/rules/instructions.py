@@ -36,7 +36,7 @@ def _asynchrony(op: Op) -> None:
         require(op, pending == 0, f"can only wait for all copies on {arch}")
 
 
-@rule("elect", "tma_prefetch")
+@rule("elect", "tma_prefetch", "await_launch")
 def _hopper_only(op: Op) -> None:
     require_feature(op, "has_tma", "TMA")
 

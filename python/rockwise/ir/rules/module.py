@@ -36,6 +36,7 @@ _KERNEL_ATTRIBUTES = {
     "rock.threads": int,
     "rock.cluster": int,
     "rock.occupancy": int,
+    "rock.overlaps": bool,
     "rock.shared_bytes": int,
 }
 _MEANINGS = {"array": str, "alignment": int, "value": str, "min": int, "max": int, "divisor": int, "tensor_map": dict}

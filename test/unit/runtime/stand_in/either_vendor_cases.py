@@ -211,7 +211,7 @@ def test_wrong_devices_are_refused(driver):
 def test_driver_errors_are_named(driver):
     x, y = rw.to_device(X), rw.to_device(X)
     driver.failures = dict.fromkeys(
-        ["cuMemAlloc", "hipMalloc", "cuLaunchKernel", "hipModuleLaunchKernel"], OUT_OF_MEMORY
+        ["cuMemAlloc", "hipMalloc", "cuLaunchKernelEx", "hipModuleLaunchKernel"], OUT_OF_MEMORY
     )
     with pytest.raises(rw.DeviceError, match=r"(?i)(cuMemAlloc|hipMalloc) failed with \w+out_?of_?memory"):
         rw.to_device(X)
