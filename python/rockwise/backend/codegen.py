@@ -10,6 +10,7 @@ import llvmlite.binding as llvm
 from mlir import ir
 from mlir.dialects.llvm import translate_module_to_llvmir
 
+from rockwise.errors import UnsupportedError
 from rockwise.ir.attributes import get_attribute
 from rockwise.ir.structure import body_of, children, fail, walk
 from rockwise.targets.archs import Arch
@@ -28,6 +29,8 @@ def to_llvm_ir(module: ir.Module, arch: Arch) -> str:
     for op in children(body_of(kernels)):
         is_declaration = op.name == "llvm.func" and not len(op.regions[0].blocks)
         if is_declaration and (name := get_attribute(op, "sym_name")) != "vprintf":
+            if name.startswith("__ockl_printf"):
+                raise UnsupportedError(f"on {arch}, a kernel that prints runs only in the simulator; remove its printf")
             fail(op, f"calls the library function {name}, but kernels link no library")
     return translate_module_to_llvmir(kernels)
 

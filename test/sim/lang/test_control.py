@@ -68,4 +68,8 @@ def test_printf(arch, capfd):
     expected = [f"block {block}: 0.50 ff 100%" for block in range(2)]
     expected += [f"{x[i].max()} of {value} at {j}, 0.5" for (i, j), value in np.ndenumerate(x)]
     assert sorted(capfd.readouterr().out.splitlines()) == sorted(expected)
-    assert arch == "gfx942" or kernel.binary  # On AMD it needs a device library, so it is for the simulator alone.
+    if arch == "sm_90a":
+        assert kernel.binary
+    else:
+        with pytest.raises(rw.UnsupportedError, match="only in the simulator"):
+            assert kernel.binary
