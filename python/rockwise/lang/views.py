@@ -56,7 +56,7 @@ def with_size_inferred(shape: Sequence[Any], elements: Any) -> list[Any]:
 
 
 def static_shape(shape: Sequence[Any], what: str) -> tuple[int, ...]:
-    if not (isinstance(shape, Sequence) and shape and all(isinstance(x, numbers.Integral) and x > 0 for x in shape)):
+    if not (isinstance(shape, Sequence) and shape and all(isinstance(x, int | np.integer) and x > 0 for x in shape)):
         raise ArgumentError(f"{what} needs a shape of positive Python integers, not {shape!r}")
     return tuple(map(int, shape))
 
