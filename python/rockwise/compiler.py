@@ -1,13 +1,18 @@
-"""From IR text to a kernel."""
+"""From IR text to a kernel, by way of the disk cache."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from typing import Any
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import TypeVar
 
 from mlir import ir
 
-from rockwise.backend import codegen, tools
+from rockwise.backend import tools, versions
 from rockwise.errors import ArgumentError
 from rockwise.ir.attributes import get_attribute
 from rockwise.ir.context import new_context
@@ -17,9 +22,12 @@ from rockwise.ir.source import parse_module, print_module, set_arch
 from rockwise.ir.verify import verify_module
 from rockwise.kernel import Kernel, Variant
 from rockwise.passes.pipeline import run_passes, stage_of, steps_to
+from rockwise.runtime import cache, records
 from rockwise.runtime.build import STAGES
-from rockwise.runtime.description import LaunchDescription, Resources
+from rockwise.runtime.description import Formula, LaunchDescription, Operand, Resources
 from rockwise.targets.archs import Arch, find_arch
+
+_Product = TypeVar("_Product")
 
 
 def compile_mlir(text: str, arch: str | None = None, *, filename: str = "<string>") -> Kernel:
@@ -31,16 +39,16 @@ def compile_mlir(text: str, arch: str | None = None, *, filename: str = "<string
         raise ArgumentError(f"compile_mlir takes IR as a string, not {type(text).__name__}")
     build = Compilation(text, arch, filename)
     build.ir("target")  # Faults in the IR show here, and not at the first call.
-    variant = Variant("default", build.module_attribute("rock.guards") or (), None, lambda: build)
-    name = build.module_attribute("rock.name") or build.description.launches[0].entry
-    return Kernel(name, build.arch, build.signature, [variant])
+    interface = build.interface
+    variant = Variant("default", interface.guards, None, lambda: build)
+    return Kernel(interface.name or build.description.launches[0].entry, build.arch, interface.signature, [variant])
 
 
 def assembly(module: ir.Module, arch: str | None = None) -> str:
     """Lowers a verified module of any stage, and gives its PTX or AMDGCN."""
     target = _settle_arch(module, arch)
     run_passes(module, steps_to("llvm"))
-    return codegen.emit_assembly(codegen.to_llvm_ir(module, target), target)
+    return _codegen().emit_assembly(_codegen().to_llvm_ir(module, target), target)
 
 
 def _settle_arch(module: ir.Module, arch: str | None) -> Arch:
@@ -51,24 +59,105 @@ def _settle_arch(module: ir.Module, arch: str | None) -> Arch:
     return find_arch(recorded)
 
 
+def _codegen() -> ModuleType:
+    """Loading LLVM takes longer than all the rest of a hit in the cache."""
+    from rockwise.backend import codegen
+
+    return codegen
+
+
+@dataclass(frozen=True)
+class _Interface:
+    name: str | None
+    arch: str
+    signature: tuple[Operand, ...]
+    guards: tuple[Formula, ...]
+
+
+@dataclass(frozen=True)
+class _Assembled:
+    cubin: bytes
+    report: str
+
+
 class Compilation:
-    """The `Build` of one variant. It lowers only as far as it is asked to, and keeps a copy of each stage."""
+    """The `Build` of one variant. Each product is made when first asked for, unless the disk cache has it."""
 
     def __init__(self, text: str, arch: str | None = None, filename: str = "<string>") -> None:
+        self._lowering = functools.cache(lambda: _Lowering(text, arch, filename))
+        self._key = cache.key_of(versions.COMPILER, text, repr(arch), filename)
+        self._texts: dict[tuple[str, bool], str] = {}
+        # Only IR that has passed the verifier ever gets this entry, so faults in the IR show here.
+        self.interface = self._kept(_Interface, lambda: self._lowering().interface, "interface")
+        self.arch = find_arch(self.interface.arch)
+        self._key = cache.key_of(self._key, repr(self.arch))
+
+    def _kept(self, kind: type[_Product], make: Callable[[], _Product], *label: str | bytes) -> _Product:
+        key = cache.key_of(self._key, *label)
+        if (data := cache.read(key)) is not None:
+            with contextlib.suppress(ValueError):
+                return records.decode(kind, json.loads(data), "entry")
+        product = make()
+        cache.write(key, json.dumps(records.encode(product)).encode())
+        return product
+
+    def ir(self, stage: str, *, locations: bool = False) -> str:
+        if (form := (stage, locations)) not in self._texts:
+            self._texts[form] = self._kept(str, lambda: self._lowering().ir(stage, locations=locations), repr(form))
+        return self._texts[form]
+
+    @functools.cached_property
+    def description(self) -> LaunchDescription:
+        return self._kept(LaunchDescription, lambda: self._lowering().description(), "description")
+
+    @functools.cached_property
+    def asm(self) -> str:
+        return self._kept(str, lambda: _codegen().emit_assembly(self._lowering().llvm_ir, self.arch), "asm")
+
+    @functools.cached_property
+    def assembled(self) -> tuple[bytes, str]:
+        """A cubin, and what ptxas said of it."""
+        ptxas = versions.version_of(*tools.binary_maker(self.arch))
+        made = self._kept(_Assembled, lambda: _Assembled(*tools.assemble_ptx(self.asm, self.arch)), "cubin", ptxas)
+        return made.cubin, made.report
+
+    @functools.cached_property
+    def binary(self) -> bytes:
+        if self.arch.vendor == "nvidia":
+            return self.assembled[0]
+
+        def link() -> bytes:
+            return tools.link_code_object(_codegen().emit_object(self._lowering().llvm_ir, self.arch))
+
+        return self._kept(bytes, link, "hsaco", versions.version_of(*tools.binary_maker(self.arch)))
+
+    @functools.cached_property
+    def resources(self) -> Resources:
+        is_nvidia = self.arch.vendor == "nvidia"
+        usage = tools.usage_in_report(self.assembled[1]) if is_nvidia else tools.usage_in_amdgcn(self.asm)
+        dynamic = max(launch.shared_bytes for launch in self.description.launches)
+        return Resources(usage.registers, usage.spill_bytes, usage.static_shared_bytes + dynamic)
+
+
+class _Lowering:
+    """A verified module. It is lowered only as far as it is asked to be, and a copy of each stage is kept."""
+
+    def __init__(self, text: str, arch: str | None, filename: str) -> None:
         module = parse_module(text, filename, new_context())
         self.arch = _settle_arch(module, arch)
         verify_module(module)
         if stage_of(module) == "llvm":
-            raise ArgumentError("the IR is at the llvm stage, which no longer says how to launch it; give an earlier one")
+            raise ArgumentError(
+                "the IR is at the llvm stage, which no longer says how to launch it; give an earlier one"
+            )
         with module.context, module.operation.location:
             describe_plain_kernel(module.operation)
             check_launchable(module.operation)
-        self.signature = signature_of(module.operation)
+        name, guards = (get_attribute(module.operation, key) for key in ("rock.name", "rock.guards"))
+        self.interface = _Interface(name, self.arch.name, signature_of(module.operation), guards or ())
         self._module = module
         self._stages = {stage_of(module): module.operation.clone(ip=False)}
-
-    def module_attribute(self, name: str) -> Any:
-        return get_attribute(self._module.operation, name)
+        self._failure: BaseException | None = None
 
     def _at(self, stage: str) -> ir.Operation:
         first = next(iter(self._stages))
@@ -86,38 +175,13 @@ class Compilation:
                 self._stages[name] = self._module.operation.clone(ip=False)
         return self._stages[stage].operation
 
-    _failure: BaseException | None = None
-
     def ir(self, stage: str, *, locations: bool = False) -> str:
         return print_module(self._at(stage), locations=locations)
 
-    @functools.cached_property
     def description(self) -> LaunchDescription:
         return describe(self._at("target"))
 
     @functools.cached_property
-    def _llvm_ir(self) -> str:
+    def llvm_ir(self) -> str:
         self._at("llvm")
-        return codegen.to_llvm_ir(self._module, self.arch)
-
-    @functools.cached_property
-    def asm(self) -> str:
-        return codegen.emit_assembly(self._llvm_ir, self.arch)
-
-    @functools.cached_property
-    def assembled(self) -> tuple[bytes, str]:
-        """A cubin, and what ptxas said of it."""
-        return tools.assemble_ptx(self.asm, self.arch)
-
-    @functools.cached_property
-    def binary(self) -> bytes:
-        if self.arch.vendor == "nvidia":
-            return self.assembled[0]
-        return tools.link_code_object(codegen.emit_object(self._llvm_ir, self.arch))
-
-    @functools.cached_property
-    def resources(self) -> Resources:
-        is_nvidia = self.arch.vendor == "nvidia"
-        usage = tools.usage_in_report(self.assembled[1]) if is_nvidia else tools.usage_in_amdgcn(self.asm)
-        dynamic = max(launch.shared_bytes for launch in self.description.launches)
-        return Resources(usage.registers, usage.spill_bytes, usage.static_shared_bytes + dynamic)
+        return _codegen().to_llvm_ir(self._module, self.arch)

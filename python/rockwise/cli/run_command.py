@@ -9,7 +9,8 @@ import numpy as np
 
 from rockwise.benchmark.accuracy import compare
 from rockwise.cli.failures import FAILURE, SUCCESS
-from rockwise.cli.problems import add_kind_parsers, size
+from rockwise.cli.problems import add_kind_parsers
+from rockwise.cli.problems.kind import size
 from rockwise.errors import UnsupportedError
 from rockwise.runtime.device import Device, find_gpu, open_device
 from rockwise.runtime.device_array import to_device
@@ -33,7 +34,8 @@ def run(options: argparse.Namespace) -> int:
     kernel = options.kind.kernel(options, arch)
     example = options.kind.example(options, np.random.default_rng(0))
     output = example.output
-    output.view(np.uint8).fill(0xFF if output.dtype.kind != "i" else 0x80)  # NaN, or an integer far from any result.
+    poison = 0x80 if output.dtype.kind == "i" or "fnuz" in output.dtype.name else 0xFF  # NaN, or an unlikely integer.
+    output.reshape(-1).view(np.uint8).fill(poison)
     if gpu and gpu.can_run(arch):
         output = kernel(*map(to_device, example.inputs), out=to_device(output)).numpy()
         where = f"on {gpu.name} ({place})"

@@ -22,6 +22,8 @@ from rockwise.runtime.description import Operand
 from rockwise.targets.archs import Arch, find_arch
 
 OPS = ("sum", "prod", "max", "min", "mean", "argmax", "argmin")
+_SPELLINGS = {"product": "prod", "amax": "max", "amin": "min"}
+_HAVE_IDENTITIES = ("sum", "prod", "mean", "softmax")  # These have a result over no elements.
 _LARGE = 1 << 20  # What an unknown size is scheduled as. No block holds such a row, so any length then works.
 _MULTIPROCESSORS = 128
 
@@ -39,16 +41,26 @@ def reduce_kernel(
 
     `op` is "sum", "prod", "max", "min", "mean", "argmax" or "argmin". The dtypes are those of the tensor functions.
     """
-    op = {"product": "prod", "amax": "max", "amin": "min"}.get(op, op)
-    if op not in OPS:
-        raise ArgumentError(f"unknown reduction {op!r}; the reductions are {' '.join(OPS)}")
-    problem = _Problem.of(shape, axes, as_dtype(dtype), op)
+    problem = _Problem.of(shape, axes, as_dtype(dtype), canonical_op(op))
     return problem.kernel(find_arch(arch), problem.result_dtype if out_dtype is None else as_dtype(out_dtype))
 
 
-def softmax_kernel(shape: Sequence[int | None], axis: int, dtype: Any, arch: str | Arch) -> Kernel:
-    problem = _Problem.of(shape, axis, as_dtype(dtype), "softmax")
+def softmax_kernel(shape: Sequence[int | None], axes: int | Sequence[int], dtype: Any, arch: str | Arch) -> Kernel:
+    problem = _Problem.of(shape, axes, as_dtype(dtype), "softmax")
     return problem.kernel(find_arch(arch), problem.result_dtype)
+
+
+def canonical_op(op: Any) -> str:
+    if not isinstance(op, str) or (name := _SPELLINGS.get(op, op)) not in OPS:
+        raise ArgumentError(f"unknown reduction {op!r}; the reductions are {' '.join(OPS)}")
+    return name
+
+
+def result_dtype(op: str, dtype: DType) -> DType:
+    if op in ("mean", "softmax"):
+        return dtype if dtype.is_float else dtypes.f32
+    is_count = op.startswith("arg") or (op in ("sum", "prod") and not dtype.is_float)
+    return dtypes.i64 if is_count else dtype
 
 
 @dataclass(frozen=True)
@@ -68,6 +80,8 @@ class _Problem:
         reduced = sorted({int(x) % rank for x in named if isinstance(x, numbers.Integral) and -rank <= int(x) < rank})
         if not reduced or len(reduced) != len(named):
             raise ArgumentError(f"the axes {axes!r} are not distinct axes of a shape with {rank}")
+        if op not in _HAVE_IDENTITIES and any(shape[axis] == 0 for axis in reduced):
+            raise ArgumentError(f"{op} has no result over the empty axes {reduced} of {tuple(shape)}")
         if dtype is dtypes.e2m1:
             raise UnsupportedError("e2m1 arrays are taken only by scaled_matmul")
         sizes = tuple(f"d{axis}" if size is None else str(size) for axis, size in enumerate(shape))
@@ -75,15 +89,12 @@ class _Problem:
 
     @property
     def result_dtype(self) -> DType:
-        if self.op in ("mean", "softmax"):
-            return self.dtype if self.dtype.is_float else dtypes.f32
-        is_count = self.op.startswith("arg") or (self.op in ("sum", "prod") and not self.dtype.is_float)
-        return dtypes.i64 if is_count else self.dtype
+        return result_dtype(self.op, self.dtype)
 
     def kernel(self, arch: Arch, out_dtype: DType) -> Kernel:
         kept = self.sizes if self.op == "softmax" else tuple(self.sizes[axis] for axis in self.groups[0])
         signature = Operand("x", self.dtype.name, self.sizes), Operand("y", out_dtype.name, kept, "output")
-        needs = () if self.op in ("sum", "prod", "mean", "softmax") else (f"{self._product(self.groups[1])} > 0",)
+        needs = () if self.op in _HAVE_IDENTITIES else (f"{self._product(self.groups[1])} > 0",)
         variants = []
         for case in usual_assumptions(signature):
             if "x" in case.aligned or not case.aligned:

@@ -54,6 +54,30 @@ def test_run_says_where_it_ran(rockwise):
     assert status == 0 and "PASS" in output
 
 
+def test_gen_reduce_and_softmax(rockwise):
+    kernel = rw.reduce_kernel((None, 8, 64), (0, 2), "max", "bf16", "gfx942")
+    for flags in "--shape ?x8x64 --axes 0,2", "--shape ?,8,64 --axes 0 -1":
+        assert rockwise(f"gen reduce {flags} --op max -t bf16 --arch gfx942") == (0, kernel.ir(), "")
+    status, output, _ = rockwise("gen softmax --shape ?x4096 --emit resources")
+    assert status == 0 and "scheduler=normalization" in output and "spill_bytes: 0" in output
+
+
+@pytest.mark.parametrize(
+    "flags, title",
+    [
+        ("reduce --shape 5x70", "sum of 5 x 70 over axes 1, f32 to f32"),
+        ("reduce --shape 300 --op prod -t f16", "prod of 300 over axes 0, f16 to f16"),
+        ("reduce --shape 3,5,8 --axes 0,2 --op argmax -t i8", "argmax of 3 x 5 x 8 over axes 0,2, i8 to i64"),
+        ("softmax --shape 70x5 --axes 0 -t bf16", "softmax of 70 x 5 over axes 0, bf16 to bf16"),
+    ],
+)
+def test_run_reduce_and_softmax(rockwise, monkeypatch, flags, title):
+    status, output, _ = rockwise(f"run {flags}")
+    assert status == 0 and output.startswith(title) and "PASS" in output
+    monkeypatch.setattr(SimulatedPlan, "run", lambda *arguments: None)
+    assert rockwise(f"run {flags}")[0] == 1
+
+
 def test_run_refuses_too_much_work_and_names_its_flag(rockwise):
     status, _, errors = rockwise("run gemm --arch gfx942 --work-limit 10")
     assert status == 1 and errors.endswith("pass more to --work-limit\n")
@@ -79,6 +103,13 @@ def test_run_fails_when_the_kernel_writes_nothing(rockwise, monkeypatch):
         ("gen gemm --config colour=red", "--config has no option 'colour'"),
         ("gen gemm --config stages=two", "takes an integer"),
         ("gen gemm --config stages=99", "config does not fit f16 on sm_90a"),
+        ("run reduce --shape ?x8", "a run needs them all"),
+        ("gen reduce --shape 4xx8", "'' is not a whole number"),
+        ("gen reduce --op median", "unknown reduction 'median'"),
+        ("run softmax --axes 2", "not distinct axes"),
+        ("gen reduce --axes last", "'last' is not axes"),
+        ("run reduce --shape 4x0 --op min", "min has no result over the empty axes"),
+        ("cache empty", "invalid choice: 'empty'"),
         ("gen gemm -o no/such/folder/gemm.mlir", "cannot write no/such/folder/gemm.mlir"),
     ],
 )
