@@ -6,16 +6,18 @@ shapes, which is quick. The recipe's kernels take all sizes as arguments, so the
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import itertools
 import threading
-from collections.abc import Callable, Iterable
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rockwise.errors import ArgumentError
+from rockwise.errors import ArgumentError, UnsupportedError
 from rockwise.fusion import nodes
 from rockwise.fusion.arguments import Arguments, map_nested
 from rockwise.fusion.explanation import Explanation
@@ -23,7 +25,7 @@ from rockwise.fusion.graph import Graph
 from rockwise.fusion.recipe import Recipe
 from rockwise.fusion.scalars import Scalar
 from rockwise.fusion.tensor import Tensor
-from rockwise.lang.locations import naming_the_line
+from rockwise.lang.locations import is_user_code, kernel_frame, naming_the_line, place_of
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.runtime.arrays import read_arrays
 from rockwise.runtime.binding import check_same_place
@@ -94,7 +96,7 @@ class Fused:
         return map_nested(returned, actual)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else functools.partial(self, instance)
+        return self if instance is None else _Method(self, instance)
 
     def explain(self, *positional: Any, **named: Any) -> Explanation:
         """Compiles what this call would need, and runs nothing."""
@@ -148,11 +150,35 @@ class Fused:
 
         token = nodes.current_graph.set(graph)
         try:
-            with naming_the_line():
+            with _naming_the_caller(), naming_the_line():
                 positional, named = arguments.rebuilt(array, number)
                 return graph, map_nested(self._function(*positional, **named), slot), pinned
         finally:
             nodes.current_graph.reset(token)
+
+
+class _Method(functools.partial[Any]):
+    """A fused function that is bound to an instance."""
+
+    func: Fused
+
+    def explain(self, *positional: Any, **named: Any) -> Explanation:
+        return self.func.explain(*self.args, *positional, **named)
+
+    def cache_info(self) -> CacheInfo:
+        return self.func.cache_info()
+
+
+@contextlib.contextmanager
+def _naming_the_caller() -> Iterator[None]:
+    """An eager call traces none of the user's code, so the line to name is the one that made the call."""
+    try:
+        yield
+    except (ArgumentError, UnsupportedError, TypeError) as error:
+        if any(is_user_code(frame) for frame, _ in traceback.walk_tb(error.__traceback__)):
+            raise
+        kind = UnsupportedError if isinstance(error, UnsupportedError) else ArgumentError
+        raise kind(f"{place_of(kernel_frame())}{error}").with_traceback(error.__traceback__) from None
 
 
 def _static_keys(function: Callable[..., Any], names: tuple[str, ...]) -> frozenset[int | str]:

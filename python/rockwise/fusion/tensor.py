@@ -15,6 +15,7 @@ from rockwise.fusion.graph import Node
 from rockwise.fusion.scalars import as_integer, is_number
 
 _UPDATE = "update"
+_NAMES_OF_UFUNCS = {"power": "pow", "left_shift": "bitwise_left_shift", "right_shift": "bitwise_right_shift"}
 
 
 class _MissingMethodError(UnsupportedError, AttributeError):
@@ -130,11 +131,10 @@ class Tensor:
     def __getitem__(self, index: Any) -> Tensor:
         from rockwise.functions.shapes import subscript
 
-        view = subscript(self, index)
-        return self if view.node is self.node else view  # So that `x[:] += 1` updates x.
+        return self if _takes_all(index) else subscript(self, index)  # So that `x[:] += 1` updates x.
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        if index is not Ellipsis and not (isinstance(index, slice) and index == slice(None)):
+        if not _takes_all(index):
             raise UnsupportedError(
                 "only a whole argument can be assigned to: use x.copy_(value), with rw.where or rw.concat"
             )
@@ -187,9 +187,11 @@ class Tensor:
         raise _foreign("NumPy")
 
     def __array_ufunc__(self, function: Any, method: str, *operands: Any, **options: Any) -> Any:
-        # This is how `np.float32(2) * x` arrives.
-        if method == "__call__" and not options and isinstance(operands[0], np.generic) and len(operands) == 2:
-            return getattr(rockwise, {"power": "pow"}.get(function.__name__, function.__name__))(*operands)
+        # This is how `np.float32(2) * x` arrives. For a comparison, NumPy first makes a 0-d array of the number.
+        number = operands[0][()] if isinstance(operands[0], np.ndarray) else operands[0]
+        name = _NAMES_OF_UFUNCS.get(function.__name__, function.__name__)
+        if method == "__call__" and not options and isinstance(number, np.generic) and name in rockwise.__all__:
+            return getattr(rockwise, name)(number, *operands[1:])
         raise _foreign(f"np.{function.__name__}")
 
     def __array_function__(self, function: Any, *_: Any) -> NoReturn:
@@ -204,6 +206,10 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"<traced {self.dtype}{list(self.shape)}>"
+
+
+def _takes_all(index: Any) -> bool:
+    return index is Ellipsis or (isinstance(index, slice) and index.start is index.stop is index.step is None)
 
 
 def _foreign(name: str) -> UnsupportedError:
