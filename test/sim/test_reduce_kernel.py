@@ -123,6 +123,15 @@ def test_one_kernel_takes_any_size_and_any_strides(arch):
 
 
 @both_vendors
+@pytest.mark.parametrize("op", ["argmax", "softmax"])
+def test_the_variants_for_huge_arrays(arch, op):
+    variants = [x for x in kernel_for((None, None), 1, op, "f32", arch).variants if "64-bit" in repr(x)]
+    assert len(variants) == 2
+    for variant in variants:
+        check(variant, data((4, 40), np.float32), (1,), op)
+
+
+@both_vendors
 def test_empty_axes(arch):
     empty = np.zeros((3, 0), np.float32)
     assert rw.reduce_kernel((3, 0), 1, "prod", arch=arch)(empty).tolist() == [1, 1, 1]
@@ -141,6 +150,8 @@ def test_nans_infinities_and_ties(arch, op):
 
 
 def test_out_dtype():
+    with pytest.raises(rw.UnsupportedError, match="cannot round its result to e8m0"):
+        rw.reduce_kernel((5, 48), 1, "sum", "e8m0")
     check(rw.reduce_kernel((5, 48), 1, "sum", "bf16", out_dtype="f32"), data((5, 48), BF16), (1,), "sum", np.float32)
 
 

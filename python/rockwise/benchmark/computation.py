@@ -37,7 +37,7 @@ class Array(NamedTuple):
         array.bernoulli_(0.9)[..., 0] = True  # A mask, which leaves something of every row.
         return array
 
-    def index(self, part: slice) -> Any:
+    def index_of(self, part: slice) -> Any:
         return ... if self.cut is None else (slice(None),) * self.cut + (part,)
 
 
@@ -62,7 +62,9 @@ class Computation:
         elements = max(math.prod(array.shape) for array in (*self.inputs, *self.outputs))
         step = max(length * PIECE_ELEMENTS // elements, 1)
         parts = [slice(start, start + step) for start in range(0, length, step)]
-        return [Piece([x.index(part) for x in self.inputs], [x.index(part) for x in self.outputs]) for part in parts]
+        return [
+            Piece([x.index_of(part) for x in self.inputs], [x.index_of(part) for x in self.outputs]) for part in parts
+        ]
 
     def for_torch(self, torch: Any) -> Callable[..., Any]:
         return lambda *inputs: self.theirs(torch, *inputs)

@@ -6,6 +6,7 @@ other workers were using would be a poor one.
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 import os
 import sys
@@ -47,7 +48,9 @@ def compile_row(problem: FunctionProblem, device: str) -> None:
 
     with torch.no_grad():
         compiled_afresh(torch, computation, compile_only)(*inputs)
-    rw.fuse(computation.ours).explain(*inputs)
+    with contextlib.suppress(rw.UnsupportedError):  # The table will say so; or there is only no ptxas.
+        for kernel in rw.fuse(computation.ours).explain(*inputs).kernels:
+            kernel.binary  # noqa: B018 - assembles it
 
 
 def _load_inductor() -> Callable[..., Any]:

@@ -92,6 +92,8 @@ class _Problem:
         return result_dtype(self.op, self.dtype)
 
     def kernel(self, arch: Arch, out_dtype: DType) -> Kernel:
+        if out_dtype in (dtypes.e8m0, dtypes.e2m1):
+            raise UnsupportedError(f"{self.op} cannot round its result to {out_dtype}; ask for another out_dtype")
         kept = self.sizes if self.op == "softmax" else tuple(self.sizes[axis] for axis in self.groups[0])
         signature = Operand("x", self.dtype.name, self.sizes), Operand("y", out_dtype.name, kept, "output")
         needs = () if self.op in _HAVE_IDENTITIES else (f"{self._product(self.groups[1])} > 0",)

@@ -34,6 +34,8 @@ masked_softmax,3x2x4x24,f16
 bias_gelu,9x40,bf16
 rotary,3x4x2x16,bf16
 add_transposed,9x40,f32
+"""
+EPILOGUES = """fusion,shape,dtype
 linear_gelu,16x24x32,bf16
 linear_residual,16x24x32,f16
 """
@@ -110,9 +112,10 @@ def test_each_op_is_right_on_all_sides_and_the_ratio_is_against_the_faster_peer(
     assert layer_norm["rate"] * layer_norm["seconds"] * 1e12 == pytest.approx(2 * (2 * 9 * 40 + 2 * 40))
 
 
-def test_each_fusion_is_right_on_both_sides(bench):
-    status, output, _ = bench(FUSIONS)
-    assert status == 0 and "8 of 8 rows" in output, output
+@pytest.mark.parametrize("suite, rows", [(FUSIONS, 6), (EPILOGUES, 2)], ids=["memory", "epilogue"])
+def test_each_fusion_is_right_on_both_sides(bench, suite, rows):
+    status, output, _ = bench(suite)
+    assert status == 0 and f"{rows} of {rows} rows" in output, output
 
 
 @pytest.mark.parametrize("spoiled", [(0, 0), (8, 39)])
