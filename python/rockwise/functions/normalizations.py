@@ -35,7 +35,7 @@ def log_softmax(x: Any, /, axis: Any = -1) -> Any:
 
 @tensor_function
 def layer_norm(x: Any, /, weight: Any = None, bias: Any = None, *, axis: Any = -1, eps: Any = 1e-5) -> Any:
-    """`(x - mean) / sqrt(var + eps) * weight + bias`, in x's dtype. The weight and the bias have the shape of the axes."""
+    """`(x - mean) / sqrt(var + eps) * weight + bias`, in x's dtype. Both parameters have the shape of the axes."""
     x = _as_floats(x)
     variance, mean = reductions.var_mean(x, axis, keepdims=True)
     return _scaled((x - mean) * pointwise.rsqrt(variance + eps), weight, bias, axis)

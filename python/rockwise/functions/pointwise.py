@@ -17,7 +17,6 @@ from rockwise.fusion.graph import Node
 from rockwise.fusion.scalars import Scalar, derive, is_number
 from rockwise.fusion.tensor import Tensor
 
-
 _MODULAR = ("add", "sub", "mul", "and", "or", "xor")  # Their results wrap, so a number may wrap too: `u8 + -1`.
 
 

@@ -14,6 +14,9 @@ from rockwise.fusion.scalars import as_integer, as_integers, is_number
 from rockwise.fusion.tensor import Tensor
 from rockwise.runtime.memory import row_major_strides
 
+# Each element of a join tests every part, so a long list is first joined in short runs.
+_MOST_PARTS, _RUN_OF_PARTS = 16, 8
+
 
 @tensor_function
 def reshape(x: Any, /, shape: Any) -> Any:
@@ -122,10 +125,18 @@ def concat(arrays: Sequence[Any], /, axis: Any = 0) -> Any:
             a != b for x, (a, b) in enumerate(zip(part.shape, first, strict=True)) if x != axis
         ):
             raise ArgumentError(f"cannot join the shapes {first} and {part.shape} along axis {axis}")
-    result = nodes.full((*first[:axis], sum(part.shape[axis] for part in parts), *first[axis + 1 :]), 0, dtype)
-    origin = [0] * len(first)
+    parts = [nodes.convert(part, dtype) for part in parts]
+    while len(parts) > _MOST_PARTS:
+        runs = [_joined(parts[start : start + _RUN_OF_PARTS], axis) for start in range(0, len(parts), _RUN_OF_PARTS)]
+        parts = [nodes.add("stored", [run], run.shape, dtype, "a kernel can join only a few arrays") for run in runs]
+    return _joined(parts, axis)
+
+
+def _joined(parts: Sequence[Node], axis: int) -> Node:
+    first, length = parts[0].shape, sum(part.shape[axis] for part in parts)
+    result, origin = nodes.full((*first[:axis], length, *first[axis + 1 :]), 0, parts[0].dtype), [0] * len(first)
     for part in parts:
-        result = nodes.place(nodes.convert(part, dtype), origin, result)
+        result = nodes.place(part, origin, result)
         origin[axis] += part.shape[axis]
     return result
 

@@ -100,7 +100,7 @@ class _Abstraction:
         levels = [self._level(indexing[0], fixed, axis, run, width, reach.may_be_padding and is_general, True)]
         for level in indexing[1:]:
             levels.append(self._level(level, [False], 0, run, width, reach.may_be_padding and is_general, False))
-        name = reach.buffer and self._name(reach.buffer)
+        name = self._name(reach.buffer) if reach.buffer else None
         return Access(name, tuple(levels), bool(name) and is_aligned and run == 1, transposed)
 
     def _is_fixed(self, level: Level, axis: int, is_along_row: bool, is_write: bool) -> bool:

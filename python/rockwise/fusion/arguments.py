@@ -22,7 +22,7 @@ class Arguments:
             [(name, self._flatten(value, name in static)) for name, value in (*enumerate(positional), *named.items())]
         )
 
-    def _flatten(self, value: Any, is_static: bool) -> Hashable:
+    def _flatten(self, value: Any, is_static: bool) -> Any:
         kind = type(value)
         if hasattr(kind, "__dlpack__"):
             self.arrays.append(value)

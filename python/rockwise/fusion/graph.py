@@ -7,6 +7,7 @@ There are few kinds of node, and the public functions are built from them:
     position   each element's row-major position
     view       its input under `detail`, a `Level`
     pad        the same, but where that is padding, its second input
+    stored     its input, which a kernel of its own computes; `detail` says why
     cast       rounds its input to its dtype; `convert` does not round
     reduce     a tuple for each row of its inputs, by the reducer `detail`; `member` picks from it
     and the pointwise operations of `kernels.operations`
@@ -82,7 +83,7 @@ class Graph:
         if key not in self._nodes:
             if len(self._nodes) >= MAX_NODES or len(shape) > MAX_RANK:
                 raise UnsupportedError(f"a fusion may have up to {MAX_NODES} nodes, of up to {MAX_RANK} axes each")
-            moves = operation in ("view", "pad") and all(each.is_rounded for each in inputs)
+            moves = operation in ("view", "pad", "stored") and all(each.is_rounded for each in inputs)
             is_rounded = moves or operation in ("input", "cast", "bitcast") or working_dtype(dtype) is dtype
             self._nodes[key] = Node(len(self._nodes), *key, is_rounded)
         return self._nodes[key]

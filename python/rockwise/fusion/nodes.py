@@ -1,4 +1,4 @@
-"""Adds nodes to the graph that is being traced, with broadcasting, promotion and the simplifications that sizes allow."""
+"""Adds nodes to the graph being traced, with broadcasting, promotion and the simplifications that sizes allow."""
 
 from __future__ import annotations
 

@@ -53,7 +53,8 @@ class Scalar:
     __xor__, __rxor__ = _both_ways(operator.xor)
     __lshift__, __rlshift__ = _both_ways(operator.lshift)
     __rshift__, __rrshift__ = _both_ways(operator.rshift)
-    __lt__, __le__, __gt__, __ge__ = map(_operator, (operator.lt, operator.le, operator.gt, operator.ge))
+    __lt__, __le__ = _operator(operator.lt), _operator(operator.le)
+    __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
     __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
     __neg__, __pos__, __abs__ = map(_operator, (operator.neg, operator.pos, operator.abs))
     __hash__ = object.__hash__

@@ -17,6 +17,8 @@ from rockwise.layout.strided import Digit, Level
 
 _MOST_VISITS = 16  # A node that one kernel would compute in more places than this is stored instead.
 _MOST_LEVELS = 4
+_MOST_ACCESSES = 32  # Groups merge only up to here. Each access has parameters, and a kernel has room for about 4 KB.
+_MOST_ROUNDS = 4  # Of reductions that depend on each other.
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,8 @@ def segment(graph: Graph) -> Segmentation:
 class _Planner:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.cuts: dict[Node, str] = {}
+        self.cuts = _cuts_in_chains_of_reductions(graph)
+        self.cuts |= {node: node.detail for node in graph.live_nodes() if node.operation == "stored"}
         self.deferred: set[Node] = set()  # Inputs that are written only once everything else is done.
 
     def is_leaf(self, visit: Visit) -> bool:
@@ -166,6 +169,8 @@ class _Planner:
             visits = single.visits
             if not _read_alike(group, single):
                 return False
+        if _count_accesses(group.visits | visits) + len(group.writes) >= _MOST_ACCESSES:
+            return False
         group.writes.append((root, destination))
         group.visits.update(visits)
         return True
@@ -188,6 +193,24 @@ class _Planner:
                     self.deferred.add(target)
                     found = True
         return found
+
+
+def _cuts_in_chains_of_reductions(graph: Graph) -> dict[Node, str]:
+    """A reduction's pass may compute its input again from the start, which in a long chain is quadratic work."""
+    cuts: dict[Node, str] = {}
+    rounds: dict[Node, int] = {}
+    for node in graph.live_nodes():
+        if node.operation == "reduce" and rounds[source := node.inputs[0]] >= _MOST_ROUNDS:
+            rounds[source] = 0
+            while source.operation == "view":
+                rounds[source := source.inputs[0]] = 0
+            cuts[source] = f"it follows {_MOST_ROUNDS} rounds of reductions, which each later round would repeat"
+        rounds[node] = max((rounds[each] for each in node.inputs), default=0) + (node.operation == "reduce")
+    return cuts
+
+
+def _count_accesses(visits: dict[Visit, list[Visit] | None]) -> int:
+    return sum(x.node.operation != "scalar" and (y is None or x.node.operation == "pad") for x, y in visits.items())
 
 
 def _sizes_of(member: Node) -> tuple[int, int]:

@@ -82,7 +82,7 @@ class Program:
         node, dtype = visit.node, working_dtype(visit.node.dtype)
         source = working_dtype(node.inputs[0].dtype)
         match node.operation:
-            case "view":
+            case "view" | "stored":
                 return inputs[0]
             case "pad":
                 position_type = dtypes.i32 if node.inputs[0].size < 2**31 else dtypes.i64

@@ -48,12 +48,13 @@ class Tensor:
     """A node of the graph that is being traced, with NumPy's operators and the usual methods."""
 
     def __init__(self, node: Node) -> None:
-        self._node, self._graph, self._input = node, nodes.current_graph.get(), None  # type: ignore[var-annotated]
+        self._node, self._graph = node, nodes.current_graph.get()
+        self._input: Node | None = None
 
     @staticmethod
     def of_input(node: Node) -> Tensor:
         tensor = Tensor(node)
-        tensor._input = node  # type: ignore[assignment]
+        tensor._input = node
         return tensor
 
     @property

@@ -40,7 +40,7 @@ def walk(roots: Iterable[Visit], is_leaf: Callable[[Visit], bool]) -> dict[Visit
     order: dict[Visit, list[Visit] | None] = {}
     pending = [(root, root.operands()) for root in reversed(list(roots))]
     while pending:
-        visit, operands = pending[-1]
+        _, operands = pending[-1]
         missing = next((operand for operand in operands if operand not in order), None)
         if missing is None:
             order[pending.pop()[0]] = operands

@@ -125,7 +125,8 @@ def test_one_array_passed_twice(random):
         with pytest.raises(rw.ArgumentError, match="overlaps"):
             update(x, alias)
     assert_array_equal(x, before)
-    assert update(half := x[:, :2], x[:, 2:]) is half
+    half = x[:, :2]
+    assert update(half, x[:, 2:]) is half
     assert_array_equal(half, before[:, :2] + before[:, 2:])
 
 

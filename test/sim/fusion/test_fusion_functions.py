@@ -247,8 +247,9 @@ def test_shape_functions(random):
 
 def test_creation():
     sources = """
-        xp.arange(6); xp.arange(stop=6); xp.arange(9, -9, -3); xp.arange(start=2, stop=8, dtype=np.int8); xp.arange(3, 1)
-        xp.arange(2**40, 2**40 + 6); xp.arange(0.5, 2, 0.25, np.float32); xp.arange(0, 3, step=0.5, dtype=np.float64)
+        xp.arange(6); xp.arange(stop=6); xp.arange(9, -9, -3); xp.arange(start=2, stop=8, dtype=np.int8)
+        xp.arange(2**40, 2**40 + 6); xp.arange(3, 1)
+        xp.arange(0.5, 2, 0.25, np.float32); xp.arange(0, 3, step=0.5, dtype=np.float64)
         xp.eye(2, 3, dtype=bool); xp.eye(3, M=2, k=-1, dtype=np.float16); xp.eye(0, dtype=int)
         xp.full((2, 3), 7); xp.full(6, fill_value=True); xp.full((), 0.1, np.float64); xp.full([3, 2], x[:2])
         xp.full(6, 2.9, dtype=np.int32); xp.full(6, -np.inf, BF16); xp.asarray([[1, 2, 3], [4, 5, 2**60 + 1]])

@@ -97,6 +97,25 @@ def test_chains_of_views(mode):
         assert_array_equal(actual, expected, strict=True)
 
 
+def test_a_long_concatenation_takes_a_few_small_kernels(random):
+    parts = [random(2, number % 4, dtype=np.float16) for number in range(150)]
+    with rw.simulate() as sim:
+        assert_array_equal(rw.concat(parts, 1), np.concat(parts, 1), strict=True)
+    assert len({launch.kernel for launch in sim.launches}) < 8
+    assert max(launch.kernel.asm.count(".param .") for launch in sim.launches) * 8 <= 4096
+
+
+def test_a_long_chain_of_reductions(random):
+    def function(x):
+        first = x
+        for step in range(9):
+            x = x.T - x.max(step % 3 // 2) / 2 + first
+        return x
+
+    x = random(7, 7)
+    assert_allclose(rw.fuse(function)(x), function(x.astype(float)), atol=1e-5)
+
+
 def test_group_norm(random):
     @rw.fuse
     def group_norm(x, groups):
