@@ -307,8 +307,10 @@ irdl.dialect @rock {
 
   // Waits for the other threads of `scope`, and orders LDS accesses among them; with `global`, those to global
   // memory too. "block" leaves out a producer warpgroup; "cluster" is every thread of every block in the cluster.
+  // A `relaxed` one orders only what an `async_fence` ahead of it has fenced, and costs a cluster far less.
   irdl.operation @lds_barrier attributes {rock.stage = "loops",
-                                          rock.optional = {scope = ["block", "wave", "cluster"], global = false}} {
+                                          rock.optional = {scope = ["block", "wave", "cluster"], global = false,
+                                                           relaxed = false}} {
   }
 
   // Closes this thread's group of asynchronous work of one kind: copies to LDS, TMA stores, or matrix instructions.
@@ -421,13 +423,12 @@ irdl.dialect @rock {
     irdl.operands(value: %value, dest: %dest, offset: %offset)
   }
 
-  // Reads a vector from the LDS of the cluster's block `rank`, which must not have left.
-  irdl.operation @peer_load attributes {rock.stage = "loops", rock.reads = ["source"]} {
-    %source = irdl.base "!builtin.memref"
-    %index = irdl.is index
+  // Writes a vector to the LDS of the cluster's block `rank`, which must have started and not left.
+  irdl.operation @peer_store attributes {rock.stage = "loops", rock.writes = ["dest"]} {
     %value = irdl.base "!builtin.vector"
-    irdl.operands(source: %source, offset: %index, rank: %index)
-    irdl.results(value: %value)
+    %dest = irdl.base "!builtin.memref"
+    %index = irdl.is index
+    irdl.operands(value: %value, dest: %dest, offset: %index, rank: %index)
   }
 
   // Starts one copy of `width` elements from global memory to LDS, or of zeros if `valid` does not hold.

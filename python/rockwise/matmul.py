@@ -12,6 +12,7 @@ import numpy as np
 
 from rockwise.dtypes import DType, as_dtype
 from rockwise.errors import ArgumentError
+from rockwise.fusion.graph import current_graph
 from rockwise.kernel import Kernel, plan_call
 from rockwise.runtime.arrays import Library, read_array, read_arrays
 from rockwise.runtime.binding import check_addresses, check_same_place, check_writable
@@ -31,6 +32,10 @@ def matmul(a: Any, b: Any, *, out: Any = None, out_dtype: Any = None, precision:
     It runs on the arrays' GPU and current stream, or in the simulator for host arrays. Sums accumulate in 32 bits
     or more. `out` must have the result's shape and dtype. `precision` may be "tf32" for f32, or "fast" for fp8.
     """
+    if current_graph.get() is not None:
+        from rockwise.functions.products import traced_matmul
+
+        return traced_matmul(a, b, out, out_dtype, precision)
     return matmul_with_config(a, b, out, out_dtype, precision, None)
 
 

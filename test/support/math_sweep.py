@@ -298,6 +298,16 @@ def assert_same_floats(actual, expected, what=""):
     np.testing.assert_array_equal(codes_of(actual)[~both_nan], codes_of(expected)[~both_nan], what)
 
 
+def rounded_to_odd(values):
+    """An f32 that rounds to a narrower float as the value does. Some builds of ml_dtypes round an f64 twice."""
+    if values.dtype != np.float64:
+        return values
+    nearest = values.astype(np.float32)
+    other = np.nextafter(nearest, np.where(values > nearest, np.inf, -np.inf).astype(np.float32))
+    is_inexact_and_even = (nearest != values) & (nearest.view(np.uint32) % 2 == 0) & ~np.isnan(values)
+    return np.where(is_inexact_and_even, other, nearest)
+
+
 @np.errstate(all="ignore")
 def check_conversions(run, arch, dtype):
     """Every 16-bit float; of the wider ones, those around each fp8 number and each tie, and random ones."""
@@ -311,7 +321,7 @@ def check_conversions(run, arch, dtype):
     for name, actual in zip(FP8, results, strict=False):
         # Hardware may drop a NaN's sign when it widens a 16-bit float.
         ignored = np.isnan(values) * (0x80 if values.itemsize == 2 else 0)
-        expected = codes_of(values.astype(NUMPY[name]))
+        expected = codes_of(rounded_to_odd(values).astype(NUMPY[name]))
         np.testing.assert_array_equal(actual.astype(np.int64) | ignored, expected | ignored, f"to {name}")
     for name, actual in zip([*FP8, "e8m0"], results[len(FP8) :], strict=True):
         assert_same_floats(actual, from_codes(codes, name).astype(np.float32).astype(values.dtype), f"from {name}")

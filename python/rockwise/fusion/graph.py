@@ -17,6 +17,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,6 +105,9 @@ class Graph:
             lines.append(f'  n{node.number} [label="{label}"{", peripheries=2" * is_result}];')
             lines += [f"  n{source.number} -> n{node.number};" for source in node.inputs]
         return "\n".join([*lines, "}"])
+
+
+current_graph: ContextVar[Graph | None] = ContextVar("rockwise.graph", default=None)  # The one being traced.
 
 
 def reachable(roots: Iterable[Node]) -> list[Node]:

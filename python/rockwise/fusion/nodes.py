@@ -6,7 +6,6 @@ import functools
 import math
 import numbers
 from collections.abc import Sequence
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,12 +13,10 @@ import numpy as np
 from rockwise import dtypes
 from rockwise.dtypes import DType
 from rockwise.errors import ArgumentError
-from rockwise.fusion.graph import Graph, Node, working_dtype
+from rockwise.fusion.graph import Node, current_graph, working_dtype
 from rockwise.fusion.scalars import Scalar, current_value, derive
 from rockwise.layout.strided import Digit, Level
 from rockwise.runtime.memory import row_major_strides
-
-current_graph: ContextVar[Graph | None] = ContextVar("rockwise.graph", default=None)
 
 
 class Literal(NamedTuple):

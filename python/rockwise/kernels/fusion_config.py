@@ -6,7 +6,7 @@ A config may depend on a size only through a few classes, since each new config 
 from __future__ import annotations
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 from rockwise.kernels.segment import FusionConfig
 from rockwise.layout.expr import ceil_div
@@ -16,6 +16,7 @@ _THREADS = 256
 _HELD_ELEMENTS = 32  # Of a row, in each thread. More would leave too few threads to hide latency.
 _MOST_THREADS_ON_A_ROW = 512
 _REPEATS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 28, 32, 36, 40)
+_HELD_REPEATS = 2
 _LONG = 1 << 20
 _BLOCKS_PER_MULTIPROCESSOR = 8  # What a split aims for: enough rounds of blocks that the last costs little.
 
@@ -72,7 +73,12 @@ def row_config(
         config = _across_rows(scheduler, rows, columns, vector)
     blocks, trips = ceil_div(rows, config.tile[0]), ceil_div(columns, config.tile[1])
     splits = min(ceil_div(_BLOCKS_PER_MULTIPROCESSOR * multiprocessors, blocks), trips // 2)
-    if config.is_looped and splits > 1 and 2 * blocks < _BLOCKS_PER_MULTIPROCESSOR * multiprocessors:
+    if (
+        config.is_looped
+        and config.cluster == 1
+        and splits > 1
+        and 2 * blocks < _BLOCKS_PER_MULTIPROCESSOR * multiprocessors
+    ):
         return dataclasses.replace(config, is_split=True), splits
     return config, 1
 
@@ -90,10 +96,15 @@ def _along_rows(
     cluster = ceil_div(lanes, most_lanes)
     is_looped = cluster > (arch.max_cluster if keeps_row else 1)
     if is_looped:
-        lanes, cluster, repeats = _THREADS, 1, min(most_repeats, 16)
+        lanes, repeats = _THREADS, min(most_repeats, 16)
+    elif cluster > 1:
+        # Each thread reduces its share on its own, so that the cluster meets only once for each round.
+        trips = ceil_div(vectors, _THREADS * cluster * _HELD_REPEATS)
+        tile, along = (1, _THREADS * _HELD_REPEATS * vector), (1, _THREADS)
+        shape: dict[str, Any] = {"threads": _THREADS, "tile": tile, "threads_along": along, "vector": (1, vector)}
+        return FusionConfig(scheduler=scheduler, **shape, is_looped=True, held_trips=trips, cluster=cluster)
     else:
-        lanes //= cluster
-        repeats = next(count for count in _REPEATS if count * lanes * cluster >= vectors)
+        repeats = next(count for count in _REPEATS if count * lanes >= vectors)
     threads = max(lanes, 128)
     row_repeats = max(min(16 // (repeats * vector), 4), 1) if rows >= multiprocessors else 1
     return FusionConfig(
@@ -103,7 +114,6 @@ def _along_rows(
         threads_along=(threads // lanes, lanes),
         vector=(1, vector),
         is_looped=is_looped,
-        cluster=cluster,
     )
 
 

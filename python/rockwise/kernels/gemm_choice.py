@@ -2,13 +2,28 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
 from rockwise import dtypes
 from rockwise.dtypes import DType
 from rockwise.kernels.gemm_config import GemmConfig
+from rockwise.kernels.gemm_model import GemmSizes, Machine, Shapes, estimate
 from rockwise.targets.archs import Arch
 from rockwise.targets.selection import needs_promotion, usable_instructions
 
 _TINY = 8  # A problem with no size above this gets a thread for each sum.
+_LARGE = 8192  # What a size that is not known counts as.
+_MULTIPROCESSORS = 132
+_LINE_BYTES = 128
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
+_STAGING_BYTES = 64  # For each thread, so that its wave can store through LDS.
+# A model meets every m up to a few thousand with the same n and k. They share the configs that are best for these.
+_TYPICAL_ROWS = (8, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 2048, 4096)
 
 
 def choose_config(
@@ -25,23 +40,77 @@ def choose_config(
     precision: str | None = None,
 ) -> GemmConfig:
     """A size of None stands for a large one."""
-    instructions, line = usable_instructions(arch, dtype, dtype, precision), 128 // dtype.bytes
+    instructions, line = usable_instructions(arch, dtype, dtype, precision), _LINE_BYTES // dtype.bytes
     is_small = m is not None and n is not None and max(m, n) <= 64
     if is_small and max(m or 0, n or 0) <= _TINY and k is not None and k <= _TINY:
         return GemmConfig(block_m=_TINY, block_n=_TINY, block_k=_TINY, threads=64, stages=1, instruction="fma")
+    side = 32 if is_small else 64 if dtype is dtypes.f64 else 128
     if not instructions:
-        side = 32 if is_small else 64 if dtype is dtypes.f64 else 128
         return GemmConfig(block_m=side, block_n=side, block_k=16, threads=64 if is_small else 256, stages=2)
     if any(instruction.reads_lds for instruction in instructions):
-        if is_small:
-            return GemmConfig(block_m=64, block_n=64, block_k=line, threads=128, stages=4, persistent=True)
-        width = 128 if needs_promotion(arch, dtype, precision) or (n is not None and n <= 128) else 256
-        cluster = 1 if m is not None and m <= 128 else 2
-        return GemmConfig(
-            block_m=128, block_n=width, block_k=line, threads=256, stages=4, cluster=cluster, persistent=True
-        )
-    side = 32 if is_small else 64 if dtype is dtypes.f64 else 128
+        pool = _candidates(arch, dtype, a_layout, b_layout, precision)
+        sizes = GemmSizes(batch or 1, *(_LARGE if size is None else max(size, 1) for size in (m, n, k)))
+        return pool.best(sizes, multiprocessors or _MULTIPROCESSORS)
     if arch.vendor == "nvidia":
         return GemmConfig(block_m=side, block_n=side, block_k=line, threads=32 if is_small else 128, stages=3)
     threads = arch.wave_size if is_small else 256
     return GemmConfig(block_m=side, block_n=side, block_k=line, threads=threads, stages=1, swap_operands=True)
+
+
+def promising_configs(
+    arch: Arch,
+    dtype: DType,
+    sizes: GemmSizes,
+    multiprocessors: int,
+    a_layout: str = "mk",
+    b_layout: str = "kn",
+    precision: str | None = None,
+) -> list[GemmConfig]:
+    """All that the model knows for an arch with wgmma, those that it expects most of first."""
+    pool = _candidates(arch, dtype, a_layout, b_layout, precision)
+    return [pool.configs[number] for number in np.argsort(pool.times(sizes, multiprocessors), kind="stable")]
+
+
+class _Pool:
+    def __init__(self, configs: list[GemmConfig], element_bytes: int) -> None:
+        self.configs, self._shapes, self._element_bytes = configs, Shapes(configs), element_bytes
+        self._shortlist = functools.lru_cache(maxsize=1024)(self._find_shortlist)
+
+    def times(self, sizes: GemmSizes, multiprocessors: int) -> np.ndarray:
+        return estimate(self._shapes, sizes, self._element_bytes, multiprocessors, Machine())
+
+    def best(self, sizes: GemmSizes, multiprocessors: int) -> GemmConfig:
+        if sizes.m > _TYPICAL_ROWS[-1]:
+            return self.configs[self.times(sizes, multiprocessors).argmin()]
+        shortlist = self._shortlist(sizes._replace(m=None), multiprocessors)
+        return shortlist.configs[shortlist.times(sizes, multiprocessors).argmin()]
+
+    def _find_shortlist(self, sizes: GemmSizes, multiprocessors: int) -> _Pool:
+        numbers = [self.times(sizes._replace(m=m), multiprocessors).argmin() for m in _TYPICAL_ROWS]
+        return _Pool([self.configs[number] for number in dict.fromkeys(numbers)], self._element_bytes)
+
+
+@functools.cache
+def _candidates(arch: Arch, dtype: DType, a_layout: str, b_layout: str, precision: str | None) -> _Pool:
+    configs, most_sums = [], 96 if needs_promotion(arch, dtype, precision) else 128
+    for tile, lines in itertools.product(_tiles(), (1, 2)):
+        m, n = tile["block_m"], tile["block_n"]
+        # A tile that is contiguous along m or n is loaded in whole swizzled lines.
+        is_whole = not (dtype.bits == 16 and ((a_layout == "km" and m % 64) or (b_layout == "kn" and n % 64)))
+        room = arch.shared_bytes - tile["threads"] * _STAGING_BYTES * (1 if m * n > 128 * 208 else 2) - 256
+        stages = min(room // ((m + n) * lines * _LINE_BYTES), 8)
+        if is_whole and stages >= 4 and m * n // tile["threads"] <= most_sums:
+            plain = GemmConfig(**tile, block_k=lines * _LINE_BYTES // dtype.bytes, stages=stages, persistent=True)
+            configs += [dataclasses.replace(plain, split_k=parts) for parts in _SPLITS if parts == 1 or n % 64 == 0]
+            configs += [dataclasses.replace(plain, cluster=2, cluster_along=axis) for axis in ("m", "n") if m >= 64]
+    return _Pool(configs, dtype.bytes)
+
+
+def _tiles() -> Iterator[dict]:
+    for m, threads, widths in ((64, 128, range(32, 257, 32)), (128, 256, range(32, 257, 16))):
+        yield from ({"block_m": m, "block_n": n, "threads": threads} for n in widths)
+    yield {"block_m": 192, "block_n": 128, "threads": 384}
+    yield {"block_m": 256, "block_n": 128, "threads": 256}
+    # With few rows, the operands swap: wgmma's n can be small, and TMA is slow to fill a tile with zeros.
+    for m, (n, threads) in itertools.product((8, 16, 32), ((64, 128), (128, 128), (256, 256))):
+        yield {"block_m": m, "block_n": n, "threads": threads, "swap_operands": True}

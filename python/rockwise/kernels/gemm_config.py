@@ -120,6 +120,9 @@ def _checked_tiling(config: GemmConfig, arch: Arch, dtype: DType, precision: str
         waves = config.waves_m, config.threads // tiling.instruction.threads // config.waves_m
         tiling = choose_tiling(deep_enough, m, n, config.threads, waves[::-1] if config.swap_operands else waves)
     instruction, run = tiling.instruction, tiling.instruction.a.run
+    at_launch = arch.registers_per_block // config.occupancy // (config.threads + instruction.threads)
+    if instruction.reads_lds and instruction.c.elements + 26 > at_launch:  # ptxas ignores what a producer gives up.
+        raise LayoutError(f"{instruction.name} needs more than the {at_launch} registers that a thread starts with")
     if config.lds_layout != "swizzled" and instruction.reads_lds:
         raise LayoutError(f"{instruction.name} reads only swizzled tiles")
     packed, rest = divmod(config.k_pack or run, run)

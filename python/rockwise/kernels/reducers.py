@@ -25,13 +25,12 @@ class Line:
 
     valid: Tile
     count: Any = None  # None if it has to be counted.
-    across_cluster: bool = False
 
     def masked(self, tile: Tile, identity: float) -> Tile:
         return rl.where(self.valid, tile, identity)
 
     def sum(self, tile: Tile) -> Tile:
-        return rl.sum(self.masked(tile, -0.0 if tile.dtype.is_float else 0), across_cluster=self.across_cluster)
+        return rl.sum(self.masked(tile, -0.0 if tile.dtype.is_float else 0))
 
 
 class Reducer(ABC):
@@ -63,7 +62,7 @@ class _Plain(Reducer):
 
     def reduce(self, inputs: Sequence[Tile], line: Line) -> Partial:
         masked = line.masked(inputs[0], self.identity(inputs[0].dtype))
-        return (self.over_tile(masked, across_cluster=line.across_cluster),)
+        return (self.over_tile(masked),)
 
     def combine(self, left: Partial, right: Partial) -> Partial:
         return (self.over_pair(left[0], right[0]),)
@@ -81,7 +80,7 @@ class _ArgExtreme(Reducer):
     def reduce(self, inputs: Sequence[Tile], line: Line) -> Partial:
         identities = [identity for identity, _ in self.identities([tile.dtype for tile in inputs])]
         masked = list(map(line.masked, inputs, identities))
-        return rl.reduce(masked, -1, self.combine, identities, across_cluster=line.across_cluster)
+        return rl.reduce(masked, -1, self.combine, identities)
 
     def combine(self, left: Partial, right: Partial) -> Partial:
         (a, a_at), (b, b_at) = left, right
@@ -124,7 +123,7 @@ class _SoftmaxStatistics(Reducer):
     def reduce(self, inputs: Sequence[Tile], line: Line) -> Partial:
         (x,) = inputs
         lowest = self.identities([x.dtype])[0][0]
-        peak = rl.maximum(rl.max(line.masked(x, lowest), across_cluster=line.across_cluster), lowest)
+        peak = rl.maximum(rl.max(line.masked(x, lowest)), lowest)
         return peak, line.sum(softmax_weight(x - peak))
 
     def combine(self, left: Partial, right: Partial) -> Partial:

@@ -9,12 +9,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from rockwise import dtypes
 from rockwise import lang as rl
 from rockwise.dtypes import DType
+from rockwise.ir.dialect import rock
 from rockwise.ir.indices import as_index
+from rockwise.ir.number import Number
+from rockwise.ir.types import bytes_of
 from rockwise.kernels.evaluation import Evaluation, amount
 from rockwise.kernels.pointwise import layout_of
 from rockwise.kernels.reducers import REDUCERS, Line, Partial, Reducer
@@ -84,11 +88,11 @@ class _Rows:
             (band, self.part), self.parts = rl.grid(bands, self.splits), self.splits
         self.row = band * self.height
         self.known: dict[int, Any] = {}  # Values that do not change along a row.
+        self.held: list[dict[int, Tile]] = [{} for _ in range(self.config.held_trips)]
 
     def in_registers(self, rounds: list[list[int]], per_row: list[Write], per_element: list[Write]) -> None:
-        column = self.part * self.width
-        tile = self._tile_at(column)
-        line = Line(self._validity(column), self.columns, self.config.cluster > 1)
+        tile = self._tile_at(0)
+        line = Line(self._validity(0), self.columns)
         for reductions in rounds:
             tile.compute(each for number in reductions for each in self.segment.steps[number].inputs)
             for number in reductions:
@@ -100,12 +104,10 @@ class _Rows:
     def accumulate(self, reductions: list[int]) -> dict[int, Partial]:
         """One pass over the columns. Each thread keeps its own partial results, so the loop needs no barrier."""
         inputs = [each for number in reductions for each in self.segment.steps[number].inputs]
-        self._hoist(inputs)
         sums = {number: self._empty_partials(number) for number in reductions}
-        for column in self._each_column():
-            tile = self._tile_at(column)
+        for tile in self._each_tile(inputs):
             tile.compute(inputs)
-            line = Line(self._by_thread(self._validity(column)))
+            line = Line(self._by_thread(self._validity(tile.origin[1])))
             for number, partials in sums.items():
                 values = [self._by_thread(tile.everywhere(tile.values[x])) for x in self.segment.steps[number].inputs]
                 news = tuple(x.reshape(*partials[0].shape) for x in self._reducer(number).reduce(values, line))
@@ -143,9 +145,8 @@ class _Rows:
 
     def store(self, per_row: list[Write], per_element: list[Write]) -> None:
         if per_element:
-            self._hoist([write.step for write in per_element])
-            for column in self._each_column():
-                self._tile_at(column).store(per_element)
+            for tile in self._each_tile([write.step for write in per_element]):
+                tile.store(per_element)
         self._store_once(self._tile_at(0), per_row)
 
     def _store_once(self, tile: Evaluation, writes: list[Write]) -> None:
@@ -155,8 +156,21 @@ class _Rows:
             ):
                 tile.store(writes)
 
-    def _each_column(self) -> Iterable[Any]:
-        return rl.loop(self.part * self.width, self.columns, self.parts * self.width)
+    def _each_tile(self, wanted: Sequence[int]) -> Iterator[Evaluation]:
+        """One pass over the block's columns."""
+        self._hoist(wanted)
+        first, stride = self.part * self.width, self.parts * self.width
+        if not self.config.held_trips:
+            for column in rl.loop(first, self.columns, stride):
+                yield self._tile_at(column)
+            return
+        tiles = [self._tile_at(first + trip * stride) for trip in range(self.config.held_trips)]
+        for tile, held in zip(tiles, self.held, strict=True):
+            # Held as they were loaded, narrow elements take half the registers of what is computed from them.
+            tile.values |= {number: _as_if_new(value) for number, value in held.items()}
+            loads = [number for number in tile.needed_for(wanted) if self.segment.steps[number].operation == "load"]
+            held |= zip(loads, tile.compute(loads), strict=True)
+        yield from tiles
 
     def _tile_at(self, column: Any) -> Evaluation:
         return Evaluation(self.segment, (self.row, column), self.layout, self.known)
@@ -219,6 +233,14 @@ class _Rows:
     def _identities(self, number: int) -> list[tuple[float, DType]]:
         steps = self.segment.steps
         return self._reducer(number).identities([steps[each].dtype for each in steps[number].inputs])
+
+
+def _as_if_new(tile: Tile) -> Tile:
+    """The same values, but no compiler will keep what was computed from them earlier, to use it again."""
+    registers = tile._registers()
+    if tile.dtype.bits >= 32 or tile.dtype is dtypes.bool_ or bytes_of(registers.type) % 4:
+        return tile
+    return Tile._holding(Number(rock.pin(registers, result=registers.type).result), tile._distribution, tile.dtype)
 
 
 def _workspace_name(step: int, member: int) -> str:

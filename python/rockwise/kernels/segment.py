@@ -68,6 +68,7 @@ class FusionConfig:
     fast_axis: int = 1  # Threads and registers run along it first.
     through_lds: bool = False  # Whether transposed arrays change threads, and not only registers.
     is_looped: bool = False  # Whether a row can be longer than the tile. Each pass then reads it again.
+    held_trips: int = 0  # If not 0, the loop has this many trips, and what they read stays in registers.
     is_split: bool = False  # Whether several blocks share a row. They meet in a workspace, between launches.
     cluster: int = 1  # How many blocks hold one row in their registers together.
     occupancy: int = 1

@@ -23,7 +23,7 @@ from rockwise.backend.math import (
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, build
 from rockwise.ir.structure import before, fail, walk
-from rockwise.ir.types import element_type, vector_type
+from rockwise.ir.types import element_type, integer_type, vector_type
 from rockwise.passes.base import KernelPass, replace
 
 _ACCURATE: dict[str, Callable[..., Number]] = {
@@ -104,9 +104,19 @@ class ExpandMath(KernelPass):
         for op in walk(kernel.op):
             if (expansion := _expansion_of(op)) is not None:
                 with before(op):
-                    result = expansion(*(_flat_and_wide(Number(operand)) for operand in op.operands))
+                    operands = [Number(operand) for operand in op.operands]
+                    if op.name == "math.copysign" and floats.width(operands[0]) == 16:
+                        result = _copy_sign_bit(*operands)
+                    else:
+                        result = expansion(*map(_flat_and_wide, operands))
                     type_ = op.results[0].type
                     replace(op, _reshaped(result.cast(element_type(type_)), type_))
+
+
+def _copy_sign_bit(magnitude: Number, sign: Number) -> Number:
+    """Hardware may drop a NaN's sign when it widens a 16-bit float."""
+    word = integer_type(16)
+    return (magnitude.bitcast(word) & 0x7FFF | sign.bitcast(word) & 0x8000).bitcast(element_type(magnitude.type))
 
 
 def _expansion_of(op: ir.Operation) -> Callable[..., Number] | None:

@@ -75,7 +75,9 @@ class _Placer:
         return summary
 
     def _summarize(self, op: ir.Operation) -> _Summary:
-        if op.name == "gpu.barrier" or (op.name == "rock.lds_barrier" and Op(op).scope != "wave"):
+        if op.name == "gpu.barrier" or (
+            op.name == "rock.lds_barrier" and Op(op).scope != "wave" and not Op(op).relaxed
+        ):
             return _Summary(has_barrier=True)
         blocks = blocks_of(op) if op.name in (*_LOOPS, "scf.if") else []
         if blocks and convergence_at(children(blocks[0])[0]) >= Agreement.BLOCK:

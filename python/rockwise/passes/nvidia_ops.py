@@ -50,7 +50,7 @@ def _barrier(op: Op) -> None:
     if op.scope == "wave":
         nvvm.bar_warp_sync(_word(_ALL_LANES))
     elif op.scope == "cluster" and kernel.cluster > 1:
-        nvvm.cluster_arrive()
+        (nvvm.cluster_arrive_relaxed if op.relaxed else nvvm.cluster_arrive)()
         nvvm.cluster_wait()
     elif op.scope == "block" and kernel.threads < math.prod(kernel.block):
         nvvm.BarrierOp(None, barrierId=_word(_CONSUMER_BARRIER), numberOfThreads=_word(kernel.threads))
@@ -128,9 +128,9 @@ def _matrix_store(op: Op) -> None:
     nvvm.stmatrix(_address(op.dest, op.offset), [word.value for word in words], *_matrix_form(op))
 
 
-def _peer_load(op: Op) -> Number:
-    address = nvvm.mapa(_in_cluster_space(), _address(op.source, op.offset), _word(op.rank))
-    return Number(llvm.load(op.result.type, address, alignment=math.gcd(bytes_of(op.result.type), CHUNK_BYTES)))
+def _peer_store(op: Op) -> None:
+    address = nvvm.mapa(_in_cluster_space(), _address(op.dest, op.offset), _word(op.rank))
+    llvm.store(op.value, address, alignment=math.gcd(bytes_of(op.value.type), CHUNK_BYTES))
 
 
 def _async_copy(op: Op) -> None:
@@ -182,7 +182,7 @@ LOWERINGS: dict[str, Lowering] = {
     "matrix_descriptor": _descriptor,
     "matrix_load": _matrix_load,
     "matrix_store": _matrix_store,
-    "peer_load": _peer_load,
+    "peer_store": _peer_store,
     "async_copy": _async_copy,
     "tma_load": _tma_load,
     "tma_store": _tma_store,

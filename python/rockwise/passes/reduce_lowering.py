@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import TypeAlias
 
 from mlir import ir
 
-from rockwise.ir.control import thread_id, unrolled, when
+from rockwise.ir.control import block_id, thread_id, unrolled, when
 from rockwise.ir.dialect import Op, rock
 from rockwise.ir.indices import as_index, emit, emit_all_hold
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, concatenate, constant, from_elements, select
-from rockwise.ir.structure import children
+from rockwise.ir.structure import children, insertion_op
 from rockwise.ir.tilings import reduction_members
 from rockwise.ir.types import LDS, REGISTERS, element_type, integer_type, vector_type
 from rockwise.ir.views import RegisterTile, allocate, buffer_of, read_registers, transform, write_registers
@@ -24,7 +25,6 @@ from rockwise.layout.maps import locate
 from rockwise.layout.tiles import row_major, selected
 from rockwise.layout.transforms import row_major_strides
 from rockwise.passes.layout_conversion import convert, shuffle
-from rockwise.passes.tile_copies import write_tile
 
 _Tuple: TypeAlias = list[Number]  # A vector for each member, all of one length.
 _Combine: TypeAlias = Callable[[_Tuple, _Tuple], _Tuple]
@@ -118,23 +118,27 @@ def _line_of(group: Number | int, plan: ReductionPlan) -> Number:
 
 
 def _across_cluster(totals: _Tuple, plan: ReductionPlan, combine: _Combine) -> _Tuple:
-    """Each block publishes its totals in its own LDS, and then combines all blocks' in the order of their ranks."""
+    """Each block writes its totals to the LDS of all, and then combines those in its own, in the order of ranks."""
     kernel, lines = KernelFunction.current(), plan.leaders.collapsed(plan.axis)
-    ranks, groups, published = range(kernel.cluster), range(len(plan.groups)), []
-    for total in totals:
-        element = element_type(total.type)
-        published.append(allocate(math.prod(lines.shape), element, LDS, synchronized=True))
-        write_registers(total, mine := allocate(total.length, element, REGISTERS))
-        write_tile(RegisterTile(mine, lines), transform(published[-1], row_major(lines.shape)))
+    blocks, groups = kernel.cluster, range(len(plan.groups))
+    buffers = [allocate(math.prod(lines.shape) * blocks, element_type(x.type), LDS, synchronized=True) for x in totals]
+    # The peers must have started. In a loop, they must also have read what the last trip wrote.
+    rock.lds_barrier(scope="cluster", relaxed=insertion_op() == kernel.op)
+    for group in groups:
+        with when(emit_all_hold(locate(lines.owners.stack, [as_index(thread_id()), group]).conditions)):
+            slot = _line_of(group, plan) * blocks + block_id() % blocks
+            for (buffer, total), rank in itertools.product(zip(buffers, totals, strict=True), range(blocks)):
+                rock.peer_store(total.slice(group, 1), buffer, slot, rank)
     rock.lds_barrier(scope="cluster")
 
-    def fetch(buffer: ir.Value, group: int, rank: int) -> Number:
-        type_ = vector_type(1, buffer.type.element_type)
-        return Number(rock.peer_load(buffer, _line_of(group, plan), rank, result=type_).result)
+    def fetch(buffer: ir.Value, group: int) -> Number:
+        parts = allocate(blocks, buffer.type.element_type, REGISTERS)
+        by_line = transform(buffer, row_major([math.prod(lines.shape), blocks]))
+        rock.threadwise_read_into(by_line, parts, [_line_of(group, plan)])
+        return read_registers(parts)
 
-    gathered = [concatenate([fetch(x, group, rank) for group in groups for rank in ranks]) for x in published]
-    rock.lds_barrier(scope="cluster")  # A block may neither publish again nor leave while its peers still read.
-    return _fold(gathered, [[group * len(ranks) + rank for rank in ranks] for group in groups], combine)
+    gathered = [concatenate([fetch(buffer, group) for group in groups]) for buffer in buffers]
+    return _fold(gathered, [[group * blocks + rank for rank in range(blocks)] for group in groups], combine)
 
 
 def _validity(distribution: Distribution) -> Number:

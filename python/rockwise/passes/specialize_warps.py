@@ -77,9 +77,9 @@ class SpecializeWarps(KernelPass):
         with before(consumer):
             inline_block(body_of(consumer))
         consumer.erase()
-        if any(ring.blocks > 1 for ring in rings):
-            with at_end(kernel.op):
-                rock.lds_barrier(scope="cluster")  # No block may leave while its peers can still signal it.
+        with at_end(producer):
+            for ring in dict.fromkeys(rings):
+                ring.drain()
         block = ir.DenseI32ArrayAttr.get([kernel.threads + WARPGROUP, 1, 1])
         set_attributes(kernel.op, {"rock.threads": kernel.threads, "known_block_size": block})
         remove_dead_ops(kernel.body)
@@ -125,6 +125,12 @@ class _Ring:
             buffer.replace_all_uses_with(view)
         return slot, parity
 
+    def drain(self) -> None:
+        """A block may not leave while its peers can still signal it, so its producer waits for one more lap."""
+        for _ in range(self.depth if self.blocks > 1 else 0):
+            slot, parity = self.acquired.advance()
+            rock.mbarrier_wait(self.empty, slot, parity ^ 1)
+
     def release(self) -> None:
         """In a multicast, the slot is written in all blocks at once, so lane r tells block r."""
         slot, _ = self.released.advance()
@@ -164,7 +170,7 @@ def _set_up_barriers(rings: list[_Ring], kernel: KernelFunction) -> None:
                 rock.mbarrier_init(ring.full, slot, count=1)
                 rock.mbarrier_init(ring.empty, slot, count=_waves(kernel) * ring.blocks)
         rock.async_fence(kind="mbarrier")
-    rock.lds_barrier(scope="cluster")
+    rock.lds_barrier(scope="cluster", relaxed=kernel.cluster > 1)
 
 
 def _fill_roles(roles: ir.Operation, work: list[ir.Operation]) -> tuple[ir.Operation, ir.Operation]:
@@ -212,7 +218,10 @@ def _produce(channel: Op, ring: _Ring, plans: list[TileLoad], kernel: KernelFunc
             with load.operation.location:
                 for box in range(share):
                     position = plan.box_position(first + box)
-                    (offset,), coordinates = dest.locate(position).coordinates, plan.window.coordinates(kernel, position)
+                    (offset,), coordinates = (
+                        dest.locate(position).coordinates,
+                        plan.window.coordinates(kernel, position),
+                    )
                     multicast = plan.senders > 1
                     rock.tma_load(tensor_map, dest.buffer, offset, ring.full, slot, coordinates, multicast=multicast)
             load.operation.erase()

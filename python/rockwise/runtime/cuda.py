@@ -19,6 +19,8 @@ from rockwise.runtime.device import PackedArguments, TensorMapShape
 from rockwise.targets.archs import ARCHS, Arch
 
 _TENSOR_MAP_BYTES = 128
+# A wider one fetches lines that nobody needs when rows do not start on cache lines.
+_L2_PROMOTION = cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B
 _MOST_STREAMS = 64
 _KEPT_WORKSPACE_BYTES = 256 << 20  # Without this, the pool returns its memory at every synchronisation.
 _FLOAT_MAP_TYPES = {dtypes.f16: "FLOAT16", dtypes.bf16: "BFLOAT16", dtypes.f32: "FLOAT32", dtypes.f64: "FLOAT64"}
@@ -141,7 +143,7 @@ class CudaDevice:
                 [cu.cuuint32_t(1) for _ in shape.box],
                 cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
                 getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-                cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                _L2_PROMOTION,
                 cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         if int(status):

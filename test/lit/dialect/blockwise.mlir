@@ -132,8 +132,9 @@ module attributes {rock.arch = "sm_90a"} {
           {across_cluster, axis = 0, operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0, 0>}
           : (memref<64x4xi32, #reg>, memref<64x4xi32, #reg>) -> ()
       %shared = "rock.alloc"() : () -> memref<64xi32, #lds>
-      // CHECK: "rock.peer_load"
-      %theirs = "rock.peer_load"(%shared, %i, %i) : (memref<64xi32, #lds>, index, index) -> vector<4xi32>
+      %ones = arith.constant dense<1> : vector<4xi32>
+      // CHECK: "rock.peer_store"
+      "rock.peer_store"(%ones, %shared, %i, %i) : (vector<4xi32>, memref<64xi32, #lds>, index, index) -> ()
       gpu.return
     }
   }

@@ -71,8 +71,7 @@ def encode(x: Number, narrow: NarrowFormat) -> Number:
     shifter = a.like(2.0 ** (1 - narrow.bias + dropped))  # Its last place is worth the smallest subnormal.
     subnormal = to_bits(a + shifter) - to_bits(shifter)
     code = select(a < 2.0 ** (1 - narrow.bias), subnormal, normal).cast(i32).minimum(narrow.largest + 1)
-    if narrow.infinity is not None:
-        code = select(x != x, narrow.nan, code)
+    code = select(x != x, narrow.nan, code)  # NVIDIA's abs of an f64 may keep a NaN's sign, so its bits are no guide.
     sign = (to_bits(x) >> wide.bits - narrow.bits).cast(i32) & narrow.sign
     code = code | sign if narrow.has_negative_zero else select(code == 0, code, code | sign)
     return code.cast(integer_type(narrow.bits))

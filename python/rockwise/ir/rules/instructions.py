@@ -101,12 +101,12 @@ def _matrix_copy(op: Op) -> None:
         require(op, bytes_of(value.type) in (4, 8, 16), "moves 4, 8 or 16 bytes for each lane")
 
 
-@rule("peer_load")
-def _peer_load(op: Op) -> None:
+@rule("peer_store")
+def _peer_store(op: Op) -> None:
     require_feature(op, "has_tma", "clusters")
-    require_flat_buffer(op, "source", LDS)
-    type_ = op.result.type
-    require(op, type_.rank == 1 and dtype_of(type_) is dtype_of(op.source.type), "moves its buffer's elements")
+    require_flat_buffer(op, "dest", LDS)
+    type_ = op.value.type
+    require(op, type_.rank == 1 and dtype_of(type_) is dtype_of(op.dest.type), "moves its buffer's elements")
 
 
 @rule("async_copy")

@@ -1,0 +1,69 @@
+"""Fits the constants of the GEMM's cost model to timings, and prints them.
+
+    python tools/fit_gemm_model.py timings.json...
+
+A file lists problems of 16-bit operands: {"shape": [batch, m, n, k], "runs": [[config fields, microseconds]...]}.
+"""
+
+import dataclasses
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from rockwise.kernels.gemm_config import GemmConfig
+from rockwise.kernels.gemm_model import GemmSizes, Machine, Shapes, estimate
+
+MULTIPROCESSORS = 132
+
+
+def main() -> None:
+    problems = [problem for path in sys.argv[1:] for problem in json.loads(Path(path).read_text())]
+    runs = [(x, GemmConfig(**fields), time) for x, each in enumerate(problems) for fields, time in each["runs"]]
+    tiles, times = Shapes([config for _, config, _ in runs]), np.array([time for _, _, time in runs])
+    sizes = GemmSizes(*np.array([problems[number]["shape"] for number, _, _ in runs]).T)
+    groups = [np.flatnonzero([number == x for number, _, _ in runs]) for x in range(len(problems))]
+    weights = np.concatenate([(times[x].min() / times[x]) ** 2 / len(x) ** 0.5 for x in groups])
+    start = np.log(dataclasses.astuple(Machine()))
+
+    def predicted(logs: np.ndarray) -> np.ndarray:
+        return estimate(tiles, sizes, 2, MULTIPROCESSORS, Machine(*np.exp(logs)))
+
+    def residuals(logs: np.ndarray) -> np.ndarray:
+        """Errors that all configs of a problem share count less, since they change no choice."""
+        errors = np.log(predicted(logs) / times)
+        for group in groups:
+            errors[group] -= 0.7 * np.average(errors[group], weights=weights[group])
+        return np.concatenate([errors * weights, 0.02 * (logs - start)])
+
+    def loss(logs: np.ndarray) -> float:
+        """What choosing by the estimates costs, smoothed."""
+        estimates = predicted(logs)
+        chances = [(estimates[group].min() / estimates[group]) ** 150 for group in groups]
+        regrets = [np.average(times[x], weights=y) / times[x].min() for x, y in zip(groups, chances, strict=True)]
+        return float(np.log(regrets).mean() + 2 * (residuals(logs) ** 2).sum() / len(groups))
+
+    logs, random = start.copy(), np.random.default_rng(0)
+    for _ in range(40):  # Gauss-Newton, and then a random walk on the loss itself.
+        now = residuals(logs)
+        slopes = np.stack([(residuals(logs + nudge) - now) / 1e-4 for nudge in 1e-4 * np.eye(len(logs))], axis=1)
+        logs -= 0.6 * np.clip(np.linalg.lstsq(slopes, now, rcond=None)[0], -0.2, 0.2)
+    best = loss(logs)
+    for _ in range(1500):
+        moved = logs + random.normal(size=len(logs)) * random.choice([0.03, 0.1, 0.3]) * (
+            random.random(len(logs)) < 0.2
+        )
+        if (tried := loss(moved)) < best:
+            logs, best = moved, tried
+    estimates = predicted(logs)
+    reached = [times[group].min() / times[group][estimates[group].argmin()] for group in groups]
+    for field, value in zip(dataclasses.fields(Machine), np.exp(logs), strict=True):
+        print(f"{field.name} = {value:.3g}")
+    print(
+        f"Its choices reach {np.exp(np.log(reached).mean()):.3f} of the best timed config, and {min(reached):.3f} at worst."
+    )
+
+
+if __name__ == "__main__":
+    main()
