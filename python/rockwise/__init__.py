@@ -26,6 +26,7 @@ _NAMES_BY_MODULE = {
         "isinf isnan less less_equal log log1p log2 logical_and logical_not logical_or logical_xor maximum minimum "
         "multiply negative not_equal pow relu remainder round rsqrt sigmoid silu sin sqrt subtract tanh trunc where"
     ),
+    "functions.products": "linear",
     "functions.reductions": "all any argmax argmin logsumexp max mean min prod sum var var_mean",
     "functions.shapes": (
         "ascontiguousarray broadcast_to concat expand_dims flip pad permute_dims repeat reshape squeeze stack tile"

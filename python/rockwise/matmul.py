@@ -8,8 +8,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
 from rockwise.dtypes import DType, as_dtype
 from rockwise.errors import ArgumentError
 from rockwise.fusion.graph import current_graph
@@ -64,22 +62,10 @@ def matmul_with_config(
 
 @functools.lru_cache(maxsize=4096)
 def _result_type(a: Layout, b: Layout, out_dtype: DType | None) -> tuple[tuple[int, ...], DType]:
-    from rockwise.kernels.gemm_config import result_dtype
+    from rockwise.kernels.gemm_config import product_shape, result_dtype
 
     check_same_place(_LABELS, (a, b))
-    shapes = f"cannot multiply a of shape {a.shape} by b of shape {b.shape}"
-    if not a.shape or not b.shape:
-        raise ArgumentError(f"{shapes}: each needs at least one axis")
-    if a.dtype is not b.dtype:
-        raise ArgumentError(f"a has dtype {a.dtype} and b has dtype {b.dtype}; cast one of them to the other's")
-    b_rows, *columns = b.shape[-2:]
-    if a.shape[-1] != b_rows:
-        raise ArgumentError(f"{shapes}: a has k = {a.shape[-1]}, but b has k = {b_rows}")
-    try:
-        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    except ValueError:
-        raise ArgumentError(f"{shapes}: the batch axes {a.shape[:-2]} and {b.shape[:-2]} do not broadcast") from None
-    return (*batch, *a.shape[-2:-1], *columns), out_dtype or result_dtype(a.dtype)
+    return product_shape(a.shape, b.shape, a.dtype, b.dtype), out_dtype or result_dtype(a.dtype)
 
 
 class _Axis(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,8 @@ from rockwise import dtypes
 from rockwise.fusion.scheduling import Schedule, is_transposed, run_along
 from rockwise.fusion.segmentation import Group
 from rockwise.fusion.steps import Buffer, Program, Reach
+from rockwise.kernels.gemm import operands
+from rockwise.kernels.gemm_config import layouts_of
 from rockwise.kernels.segment import Access, Amount, Quantity, Segment, Step, Write
 from rockwise.lang.assumptions import SMALL
 from rockwise.layout.strided import Digit, Level
@@ -67,9 +69,15 @@ class _Abstraction:
         splits = self._size(self.schedule.splits) if self.schedule.splits > 1 else 1
         written = {reach.buffer for _, reach in program.writes}
         arrays = [self._operand(buffer, buffer in written) for buffer in self.buffers]
-        signature = (*arrays, *(operand for operand, _ in self.scalars))
+        signature = (*self._factors(), *arrays, *(operand for operand, _ in self.scalars))
         segment = Segment(signature, tuple(steps), writes, tuple(self.sizes), self.config, self.index_bits, splits)
-        return Call(segment, self.buffers, self.scalars)
+        return Call(segment, program.factors + self.buffers, self.scalars)
+
+    def _factors(self) -> Iterable[Operand]:
+        if not self.program.factors:
+            return ()
+        a, b = (factor.layout for factor in self.program.factors)
+        return operands({name: name for name in ("batch", "m", "n", "k")}, a.dtype, *layouts_of(a.strides, b.strides))
 
     def _name(self, buffer: Buffer) -> str:
         return f"array{self.buffers.index(buffer)}"

@@ -6,7 +6,9 @@ import dataclasses
 from typing import Any
 
 from rockwise.fusion.recipe import Launch, Recipe
+from rockwise.runtime.binding import bind
 from rockwise.runtime.formulas import evaluate
+from rockwise.runtime.variant import choose_variant
 
 
 class Explanation:
@@ -15,9 +17,9 @@ class Explanation:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self.kernels = [launch.kernel for launch in recipe.launches]
-        self.workspace_bytes = recipe.temporary_bytes + sum(map(_workspace_bytes, recipe.launches))
-        for kernel in self.kernels:
-            kernel.asm  # noqa: B018 - compiles it
+        self.workspace_bytes = recipe.temporary_bytes + sum(
+            _compile(x, recipe.target.multiprocessors) for x in recipe.launches
+        )
 
     @property
     def graph(self) -> str:
@@ -49,6 +51,12 @@ def _fields(config: Any) -> str:
     return " ".join(f"{field.name}={value}".replace(" ", "") for field, value in values if value != field.default)
 
 
-def _workspace_bytes(launch: Launch) -> int:
-    values = {operand.name: word for (operand, _), word in zip(launch.call.scalars, launch.words, strict=True)}
-    return sum(evaluate(workspace.bytes, values) for workspace in launch.kernel._variants[0].description.workspaces)
+def _compile(launch: Launch, multiprocessors: int) -> int:
+    """Compiles the variant that the call would take, and gives the bytes of its workspaces."""
+    kernel, buffers = launch.kernel, launch.call.buffers
+    addresses = [buffer.shift + (0 if buffer.is_aligned else buffer.layout.dtype.bytes) for buffer in buffers]
+    binding = bind(kernel._signature, [buffer.layout for buffer in buffers])
+    values = binding.values_at([*addresses, *launch.words], multiprocessors)
+    variant = choose_variant(kernel._variants, values)
+    variant.asm  # noqa: B018 - compiles it
+    return sum(evaluate(workspace.bytes, values) for workspace in variant.description.workspaces)

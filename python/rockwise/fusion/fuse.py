@@ -132,6 +132,7 @@ class Fused:
         def array() -> Tensor:
             layout = layouts[index := next(array_count)]
             inputs.append(Tensor.of_input(graph.add("input", [], layout.shape, layout.dtype, index)))
+            graph.input_strides[inputs[-1].node] = layout.strides
             return inputs[-1]
 
         def number() -> Scalar:

@@ -10,6 +10,7 @@ There are few kinds of node, and the public functions are built from them:
     stored     its input, which a kernel of its own computes; `detail` says why
     cast       rounds its input to its dtype; `convert` does not round
     reduce     a tuple for each row of its inputs, by the reducer `detail`; `member` picks from it
+    product    the batched matrix product of two `factors`, with the precision `detail`
     and the pointwise operations of `kernels.operations`
 """
 
@@ -74,6 +75,7 @@ class Graph:
 
     def __init__(self) -> None:
         self._nodes: dict[Hashable, Node] = {}
+        self.input_strides: dict[Node, tuple[int, ...]] = {}
         self.outputs: list[Node] = []
         self.updates: dict[Node, Node] = {}  # The new value of each input that is written in place.
 

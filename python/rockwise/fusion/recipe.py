@@ -83,7 +83,8 @@ class Launch:
     def __init__(self, call: Call, buffers: list[Buffer], target: Target) -> None:
         self.call, self.kernel = call, fused_kernel(call.segment, target.arch)
         self._plan = plan_call(self.kernel, [buffer.layout for buffer in call.buffers])
-        places = [buffers.index(buffer) for buffer in call.buffers]
+        places = [[each.place for each in buffers].index(buffer.place) for buffer in call.buffers]
+        self._shifts = [buffer.shift for buffer in call.buffers] if any(x.shift for x in call.buffers) else None
         self._pick = operator.itemgetter(*places) if len(places) > 1 else lambda addresses: (addresses[places[0]],)
         self._varying = [(x, *pair) for x, pair in enumerate(call.scalars) if isinstance(pair[1], Scalar)]
         self.words = tuple(_word(operand, getattr(number, "value", number)) for operand, number in call.scalars)
@@ -95,7 +96,8 @@ class Launch:
             for position, operand, scalar in self._varying:
                 changed[position] = _word(operand, scalar.evaluate(numbers))
             words = tuple(changed)
-        self._plan.run(self._pick(addresses) + words, stream, library)
+        own = self._pick(addresses)
+        self._plan.run((tuple(map(operator.add, own, self._shifts)) if self._shifts else own) + words, stream, library)
 
 
 def _word(operand: Operand, number: Any) -> int:

@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from rockwise.fusion.graph import Node
 from rockwise.fusion.segmentation import Group
 from rockwise.fusion.steps import Program, Reach
 from rockwise.kernels import fusion_config
 from rockwise.kernels.fusion_config import RowScheduler
-from rockwise.kernels.segment import FusionConfig
+from rockwise.kernels.gemm_choice import choose_config
+from rockwise.kernels.gemm_config import layouts_of
 from rockwise.layout.strided import Digit, Indexing, Level, compose
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.simulation import Target
@@ -23,20 +26,21 @@ _NEAR = 64  # Elements that lie this close in the output are read by one wave, s
 @dataclass(frozen=True)
 class Schedule:
     arrangement: Level  # From (row, column) to the group's flat iteration index.
-    config: FusionConfig
+    config: Any  # A `FusionConfig`, or a product's `GemmConfig`.
     splits: int = 1
     is_general: bool = False
+    epilogue_vector: int = 0  # Of a product, whose axes are (batch, row, column).
 
     def indexing(self, reach: Reach) -> Indexing:
         return compose((self.arrangement,), *reach.indexing)
 
     @property
     def vector(self) -> tuple[int, ...]:
-        return self.config.vector
+        return (1, 1, self.epilogue_vector) if self.epilogue_vector else self.config.vector
 
     @property
     def fast_axis(self) -> int:
-        return self.config.fast_axis
+        return 2 if self.epilogue_vector else self.config.fast_axis
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -44,6 +48,8 @@ class Schedule:
 
 
 def schedule(group: Group, program: Program, target: Target) -> Schedule:
+    if group.product:
+        return _product_schedule(group.product, program, target)
     rows, columns = group.sizes or (1, group.length)
     natural = Level.of([[Digit(rows, columns)], [Digit(columns, 1)]])
     is_small = group.length <= GENERAL_ELEMENTS
@@ -60,8 +66,21 @@ def schedule(group: Group, program: Program, target: Target) -> Schedule:
     strides = [_least_stride(axis) for axis in compose((arrangement,), *main.indexing)[0].axes]
     fast_axis = int(strides[1] <= strides[0])
     vector = _common_vector(arrangement, [main], fast_axis)
-    config, splits = fusion_config.row_config(scheduler, (rows, columns), fast_axis, vector, *target)
+    loads = [
+        reach for reach in program.reaches[len(program.writes) :] if 2 * _bytes_touched(reach) >= _bytes_touched(main)
+    ]
+    held_bytes = sum(reach.element_bytes for reach in loads)
+    config, splits = fusion_config.row_config(scheduler, (rows, columns), fast_axis, vector, held_bytes, *target)
     return Schedule(arrangement, config, splits)
+
+
+def _product_schedule(product: Node, program: Program, target: Target) -> Schedule:
+    (batch, m, n), (a, b) = product.shape, (factor.layout for factor in program.factors)
+    a_layout, b_layout = layouts_of(a.strides, b.strides)
+    options = {"a_layout": a_layout, "b_layout": b_layout, "precision": product.detail, "batch": batch}
+    config = choose_config(target.arch, a.dtype, m, n, a.shape[2], multiprocessors=target.multiprocessors, **options)
+    arrangement = Level.of([[Digit(batch, m * n)], [Digit(m, n)], [Digit(n, 1)]])
+    return Schedule(arrangement, config, epilogue_vector=_common_vector(arrangement, program.reaches, 2))
 
 
 def _has_use_on_elements(group: Group, program: Program) -> bool:

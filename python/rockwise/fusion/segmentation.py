@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from rockwise.fusion.factors import under_views
 from rockwise.fusion.graph import Graph, Node
 from rockwise.fusion.visits import Visit, walk
 from rockwise.layout.strided import Digit, Level
@@ -36,10 +37,13 @@ class Group:
     writes: list[tuple[Visit, Destination]]
     visits: dict[Visit, list[Visit] | None]
     stage: int = 0  # A group reads only what groups of earlier stages wrote.
+    product: Node | None = None  # The matrix product whose epilogue the rest is.
 
     @property
     def leaves(self) -> list[Visit]:
-        return [visit for visit, operands in self.visits.items() if operands is None]
+        """What it reads. A product reads its factors in an order of its own, so they have no indexing here."""
+        factors = [Visit(under_views(factor)[0], ()) for factor in self.product.inputs] if self.product else []
+        return [x for x, operands in self.visits.items() if operands is None and x.node is not self.product] + factors
 
 
 @dataclass
@@ -52,7 +56,11 @@ def segment(graph: Graph) -> Segmentation:
     planner = _Planner(graph)
     while True:
         groups = planner.plan()
-        if groups is not None and not planner.defer_unsafe_updates(groups):
+        if (
+            groups is not None
+            and not planner.cut_repeated_products(groups)
+            and not planner.defer_unsafe_updates(groups)
+        ):
             return Segmentation(groups, planner.cuts)
 
 
@@ -64,7 +72,7 @@ class _Planner:
         self.deferred: set[Node] = set()  # Inputs that are written only once everything else is done.
 
     def is_leaf(self, visit: Visit) -> bool:
-        return visit.node in self.cuts or not visit.node.inputs
+        return visit.node in self.cuts or not visit.node.inputs or visit.node.operation == "product"
 
     def plan(self) -> list[Group] | None:
         """None if a new cut has outdated what was placed before it."""
@@ -79,6 +87,8 @@ class _Planner:
                 singles.append(stored[node])
         for single in singles:
             inner = [visit for visit, operands in single.visits.items() if operands and visit != single.writes[0][0]]
+            if single.product and single.writes[0][1] != Destination("temporary", single.product.number):
+                inner.append(Visit.whole(single.product))
             if any(visit.node in self.cuts for visit in inner):
                 return None
         for single in sorted(singles, key=lambda x: (x.writes[0][1].kind != "temporary", x.writes[0][0].node.number)):
@@ -98,7 +108,8 @@ class _Planner:
             return Group(None, node.size, [(whole, destination)], {whole: None})
         while True:
             cuts = len(self.cuts)
-            group = self._try_to_place(node, destination)
+            if (group := self._try_to_place(node, destination)) is not None:
+                self._choose_product(group)
             if len(self.cuts) == cuts:
                 assert group is not None
                 return group
@@ -129,6 +140,23 @@ class _Planner:
 
         return Group(sizes, math.prod(sizes), [(root, destination)], self._walk(root, does_not_fit))
 
+    def _choose_product(self, group: Group) -> None:
+        """A kernel can compute one product, if all else in it is pointwise on that product's own elements."""
+        root = group.writes[0][0]
+        products = [x for x in group.leaves if x.node.operation == "product" and (x == root or x.node not in self.cuts)]
+        for visit in sorted(products, key=lambda each: -each.node.number):
+            is_own = group.sizes is None and visit == Visit.whole(visit.node) and visit.node.size == group.length
+            if is_own and group.product is None:
+                group.product = visit.node
+            else:
+                self.cuts[visit.node] = f"the kernel for {root.node!r} is no pointwise epilogue of this product alone"
+
+    def cut_repeated_products(self, groups: list[Group]) -> bool:
+        counts = collections.Counter(group.product for group in groups if group.product)
+        repeated = [product for product, count in counts.items() if count > 1]
+        self.cuts |= dict.fromkeys(repeated, "several kernels need this product")
+        return bool(repeated)
+
     def _walk(self, root: Visit, stops: Callable[[Visit], bool]) -> dict[Visit, list[Visit] | None]:
         counts: collections.Counter[Node] = collections.Counter()
 
@@ -141,7 +169,7 @@ class _Planner:
                 self.cuts[visit.node] = "computing it wherever it is used would cost more than storing it"
             return visit.node in self.cuts
 
-        return walk([root], is_leaf) if root.node.inputs else {root: None}
+        return walk([root], is_leaf) if root.node.inputs and root.node.operation != "product" else {root: None}
 
     def _merged(self, singles: list[Group]) -> list[Group]:
         groups: list[Group] = []
@@ -152,9 +180,15 @@ class _Planner:
 
     def _absorb(self, group: Group, single: Group) -> bool:
         ((root, destination),) = single.writes
-        if single.length != group.length or single.sizes not in (None, group.sizes):
+        if (
+            single.length != group.length
+            or single.sizes not in (None, group.sizes)
+            or single.product is not group.product
+        ):
             return False
-        if single.sizes is None:
+        if single.product:
+            visits = single.visits
+        elif single.sizes is None:
             # If both use some node, follow the group's order through it, so that it is computed once.
             whole = {visit.node for visit in single.visits if visit == Visit.whole(visit.node)}
             shared = (

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from rockwise import dtypes
 from rockwise.dtypes import DType
+from rockwise.fusion.factors import as_factor, under_views
 from rockwise.fusion.graph import Node, working_dtype
 from rockwise.fusion.segmentation import Destination, Group
 from rockwise.fusion.visits import Visit
@@ -22,6 +23,7 @@ class Buffer:
     place: Destination
     layout: Layout
     is_aligned: bool = True
+    shift: int = 0  # For a view of that array, the bytes from its address to the view's.
 
     @property
     def level(self) -> Level:
@@ -44,7 +46,8 @@ class Program:
     """The `detail` of a load is a `Reach`, and that of a scalar is its `Literal`."""
 
     def __init__(self, group: Group, buffers: dict[Destination, Buffer], cuts: dict[Node, str]) -> None:
-        self._buffers, self._cuts = buffers, cuts
+        self._buffers, self._cuts, self._product = buffers, cuts, group.product
+        self.factors = [self._factor(node) for node in group.product.inputs] if group.product else []
         self._numbers: dict[Step, int] = {}
         self._padded = _below_pads(group)
         values: dict[Visit, int] = {}
@@ -67,10 +70,26 @@ class Program:
     def _reach(self, visit: Visit, buffer: Buffer, may_be_padding: bool = False) -> Reach:
         return Reach(buffer, compose(visit.indexing, buffer.level), may_be_padding)
 
+    def _place_of(self, node: Node) -> Destination:
+        return Destination("temporary", node.number) if node in self._cuts else Destination("input", node.detail)
+
+    def _factor(self, node: Node) -> Buffer:
+        whole = self._buffers[self._place_of(under_views(node)[0])]
+        factor = as_factor(node, whole.layout.strides)
+        assert factor is not None
+        return Buffer(
+            whole.place,
+            whole.layout.view(node.shape, factor.strides),
+            whole.is_aligned,
+            shift=factor.offset * node.dtype.bytes,
+        )
+
     def _leaf(self, visit: Visit) -> int:
         node, is_padded = visit.node, visit in self._padded
+        if node is self._product:
+            return self._add("product", node.dtype, detail=node.detail)
         if node in self._cuts or node.operation == "input":
-            place = Destination("temporary", node.number) if node in self._cuts else Destination("input", node.detail)
+            place = self._place_of(node)
             dtype = self._buffers[place].layout.dtype
             loaded = self._add("load", dtype, detail=self._reach(visit, self._buffers[place], is_padded))
             return self._as(loaded, dtype, working_dtype(node.dtype))

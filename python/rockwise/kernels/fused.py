@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
+from rockwise.dtypes import as_dtype
 from rockwise.kernel import Kernel
+from rockwise.kernels import gemm
+from rockwise.kernels.evaluation import Evaluation
+from rockwise.kernels.gemm_body import Gemm
+from rockwise.kernels.gemm_config import GemmConfig
 from rockwise.kernels.pointwise import pointwise
 from rockwise.kernels.reduction import reduction
 from rockwise.kernels.segment import Segment
+from rockwise.lang import Tile
 from rockwise.lang.assumptions import Assumptions
-from rockwise.lang.program import variant
+from rockwise.lang.program import Program, variant
 from rockwise.targets.archs import Arch
 
 _BODIES = {"pointwise": pointwise, "transpose": pointwise, "reduction": reduction, "normalization": reduction}
@@ -35,4 +42,17 @@ def kernel_of_variants(name: str, arch: Arch, segments: Sequence[tuple[str, Segm
 @functools.lru_cache(maxsize=4096)
 def fused_kernel(segment: Segment, arch: Arch) -> Kernel:
     """Functions that need the same kernel share it."""
+    if isinstance(segment.config, GemmConfig):
+        return _gemm_with_epilogue(segment, arch)
     return kernel_of_variants(segment.config.scheduler, arch, [(f"{segment.index_bits}-bit", segment)])
+
+
+def _gemm_with_epilogue(segment: Segment, arch: Arch) -> Kernel:
+    product = next(number for number, step in enumerate(segment.steps) if step.operation == "product")
+
+    def epilogue(program: Program, sums: Tile, origin: Sequence[Any]) -> None:
+        Evaluation(segment, origin, sums._distribution, {product: sums}).store(segment.writes)
+
+    body = Gemm(segment.config, as_dtype(segment.signature[0].dtype), segment.steps[product].detail, epilogue)
+    variants = gemm.variants(body, arch, segment.signature, least_bits=segment.index_bits)
+    return Kernel("gemm", arch, segment.signature, variants)

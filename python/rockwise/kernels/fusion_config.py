@@ -6,7 +6,7 @@ A config may depend on a size only through a few classes, since each new config 
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Literal
+from typing import Literal
 
 from rockwise.kernels.segment import FusionConfig
 from rockwise.layout.expr import ceil_div
@@ -15,8 +15,7 @@ from rockwise.targets.archs import Arch
 _THREADS = 256
 _HELD_ELEMENTS = 32  # Of a row, in each thread. More would leave too few threads to hide latency.
 _MOST_THREADS_ON_A_ROW = 512
-_REPEATS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 28, 32, 36, 40)
-_HELD_REPEATS = 2
+_REPEATS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 28, 32)
 _LONG = 1 << 20
 _BLOCKS_PER_MULTIPROCESSOR = 8  # What a split aims for: enough rounds of blocks that the last costs little.
 
@@ -63,58 +62,64 @@ def transpose_config(sizes: tuple[int, int], vector: tuple[int, int]) -> FusionC
 
 
 def row_config(
-    scheduler: RowScheduler, sizes: tuple[int, int], fast_axis: int, vector: int, arch: Arch, multiprocessors: int
+    scheduler: RowScheduler,
+    sizes: tuple[int, int],
+    fast_axis: int,
+    vector: int,
+    loaded_bytes: int,
+    arch: Arch,
+    multiprocessors: int,
 ) -> tuple[FusionConfig, int]:
-    """Also gives the number of blocks that share a row."""
+    """Also gives the number of blocks that share a row. `loaded_bytes` is what the kernel reads for each element."""
     rows, columns = sizes
-    if fast_axis == 1:
-        config = _along_rows(scheduler, rows, columns, vector, arch, multiprocessors)
-    else:
+    vectors, wanted = ceil_div(columns, vector), _BLOCKS_PER_MULTIPROCESSOR * multiprocessors
+    blocks_for_row = _power_of_two_from(ceil_div(columns, _MOST_THREADS_ON_A_ROW * _HELD_ELEMENTS))
+    if fast_axis == 0:
         config = _across_rows(scheduler, rows, columns, vector)
+    elif scheduler == "normalization" and 1 < blocks_for_row <= arch.max_cluster:
+        return _in_cluster(vectors, vector, blocks_for_row, loaded_bytes), 1
+    elif scheduler == "reduction" and vector == 1 and rows >= 4 * wanted and vectors > 32 * arch.wave_size:
+        # Single elements arrive too slowly for a block to afford a barrier, so each wave takes a row of its own.
+        config = dataclasses.replace(_on_lanes(scheduler, arch.wave_size, 16, 1), is_looped=True, occupancy=10)
+    else:
+        config = _along_rows(scheduler, vectors, vector, arch, has_few_rows=rows < multiprocessors)
     blocks, trips = ceil_div(rows, config.tile[0]), ceil_div(columns, config.tile[1])
-    splits = min(ceil_div(_BLOCKS_PER_MULTIPROCESSOR * multiprocessors, blocks), trips // 2)
-    if (
-        config.is_looped
-        and config.cluster == 1
-        and splits > 1
-        and 2 * blocks < _BLOCKS_PER_MULTIPROCESSOR * multiprocessors
-    ):
+    splits = min(ceil_div(wanted, blocks), trips // 2)
+    if config.is_looped and splits > 1 and 2 * blocks < wanted:
         return dataclasses.replace(config, is_split=True), splits
     return config, 1
 
 
-def _along_rows(
-    scheduler: RowScheduler, rows: int, columns: int, vector: int, arch: Arch, multiprocessors: int
-) -> FusionConfig:
+def _along_rows(scheduler: RowScheduler, vectors: int, vector: int, arch: Arch, has_few_rows: bool) -> FusionConfig:
     """A row is contiguous, so neighbouring threads share it."""
-    vectors, most_repeats = ceil_div(columns, vector), _HELD_ELEMENTS // vector if vector > 1 else _REPEATS[-1]
-    keeps_row = scheduler == "normalization"
+    most_repeats = _HELD_ELEMENTS // vector
     lanes = max(min(_power_of_two_from(vectors), arch.wave_size), _power_of_two_from(ceil_div(vectors, most_repeats)))
-    if rows < multiprocessors:  # Then it is latency that counts.
+    if has_few_rows:  # Then it is latency that counts.
         lanes = max(lanes, min(_power_of_two_from(vectors), _MOST_THREADS_ON_A_ROW))
-    most_lanes = _MOST_THREADS_ON_A_ROW if keeps_row or rows < multiprocessors else _THREADS
-    cluster = ceil_div(lanes, most_lanes)
-    is_looped = cluster > (arch.max_cluster if keeps_row else 1)
-    if is_looped:
-        lanes, repeats = _THREADS, min(most_repeats, 16)
-    elif cluster > 1:
-        # Each thread reduces its share on its own, so that the cluster meets only once for each round.
-        trips = ceil_div(vectors, _THREADS * cluster * _HELD_REPEATS)
-        tile, along = (1, _THREADS * _HELD_REPEATS * vector), (1, _THREADS)
-        shape: dict[str, Any] = {"threads": _THREADS, "tile": tile, "threads_along": along, "vector": (1, vector)}
-        return FusionConfig(scheduler=scheduler, **shape, is_looped=True, held_trips=trips, cluster=cluster)
-    else:
-        repeats = next(count for count in _REPEATS if count * lanes >= vectors)
+    if lanes > (_MOST_THREADS_ON_A_ROW if scheduler == "normalization" or has_few_rows else _THREADS):
+        return dataclasses.replace(_on_lanes(scheduler, _THREADS, min(most_repeats, 16), vector), is_looped=True)
+    repeats = next(count for count in _REPEATS if count * lanes >= vectors)
+    row_repeats = 1 if has_few_rows else max(min(16 // (repeats * vector), 4), 1)
+    return _on_lanes(scheduler, lanes, repeats, vector, row_repeats)
+
+
+def _in_cluster(vectors: int, vector: int, blocks: int, loaded_bytes: int) -> FusionConfig:
+    """Each thread reduces its share on its own, so that the cluster meets only once for each round.
+
+    Four blocks must fit on a multiprocessor to keep memory busy while one waits. So only 16-bit rows stay in
+    registers. Wider ones are read again, from the cache, since few rows are under way at once.
+    """
+    is_held = loaded_bytes <= 2 and vector >= 4
+    repeats = max((_HELD_ELEMENTS // 2 if is_held else _HELD_ELEMENTS) // vector, 1)
+    config = dataclasses.replace(_on_lanes("normalization", _THREADS, repeats, vector), is_looped=True, cluster=blocks)
+    trips = ceil_div(vectors, _THREADS * blocks * repeats)
+    return dataclasses.replace(config, held_trips=trips, occupancy=4) if is_held else config
+
+
+def _on_lanes(scheduler: RowScheduler, lanes: int, repeats: int, vector: int, row_repeats: int = 1) -> FusionConfig:
     threads = max(lanes, 128)
-    row_repeats = max(min(16 // (repeats * vector), 4), 1) if rows >= multiprocessors else 1
-    return FusionConfig(
-        scheduler=scheduler,
-        threads=threads,
-        tile=(threads // lanes * row_repeats, lanes * repeats * vector),
-        threads_along=(threads // lanes, lanes),
-        vector=(1, vector),
-        is_looped=is_looped,
-    )
+    tile, along = (threads // lanes * row_repeats, lanes * repeats * vector), (threads // lanes, lanes)
+    return FusionConfig(scheduler=scheduler, threads=threads, tile=tile, threads_along=along, vector=(1, vector))
 
 
 def _across_rows(scheduler: RowScheduler, rows: int, columns: int, vector: int) -> FusionConfig:

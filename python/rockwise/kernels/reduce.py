@@ -114,7 +114,7 @@ class _Problem:
             for group in self.groups
         )
         scheduler: Any = "normalization" if self.op == "softmax" else "reduction"
-        config, _ = row_config(scheduler, (rows, columns), fast_axis, vector, arch, _MULTIPROCESSORS)
+        config, _ = row_config(scheduler, (rows, columns), fast_axis, vector, self.dtype.bytes, arch, _MULTIPROCESSORS)
         lengths = [self._amount(self._product(group), vector if last in group else 1) for group in self.groups]
         bands, trips = (
             f"ceil_div({self._product(group)}, {size})" for group, size in zip(self.groups, config.tile, strict=True)

@@ -13,6 +13,11 @@ from rockwise.targets.tiling import AccelTiling
 PRECISIONS = (None, "tf32", "fast")
 
 
+def check_precision(precision: object) -> None:
+    if precision not in PRECISIONS:
+        raise ArgumentError(f"unknown precision {precision!r}; it may be None, 'tf32' or 'fast'")
+
+
 def sum_type(dtype: DType) -> DType:
     return dtypes.f64 if dtype is dtypes.f64 else dtypes.f32 if dtype.is_float else dtypes.i32
 
@@ -26,8 +31,7 @@ def usable_instructions(
     arch: Arch, a: DType, b: DType, precision: str | None = None, *, scaled: bool = False
 ) -> list[MatrixInstruction]:
     """Empty if plain multiply-adds must serve. Raises if they cannot either."""
-    if precision not in PRECISIONS:
-        raise ArgumentError(f"unknown precision {precision!r}; it may be None, 'tf32' or 'fast'")
+    check_precision(precision)
     is_tf32 = precision == "tf32" and a is dtypes.f32
     wanted = a, b, is_tf32, scaled
     found = [x for x in instructions(arch).values() if (x.a_type, x.b_type, x.is_tf32, x.scale is not None) == wanted]
