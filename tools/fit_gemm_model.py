@@ -42,7 +42,7 @@ def main() -> None:
         estimates = predicted(logs)
         chances = [(estimates[group].min() / estimates[group]) ** 150 for group in groups]
         regrets = [np.average(times[x], weights=y) / times[x].min() for x, y in zip(groups, chances, strict=True)]
-        return float(np.log(regrets).mean() + 2 * (residuals(logs) ** 2).sum() / len(groups))
+        return float(np.log(regrets).mean() + (residuals(logs) ** 2).sum() / len(groups))
 
     logs, random = start.copy(), np.random.default_rng(0)
     for _ in range(40):  # Gauss-Newton, and then a random walk on the loss itself.
@@ -50,7 +50,7 @@ def main() -> None:
         slopes = np.stack([(residuals(logs + nudge) - now) / 1e-4 for nudge in 1e-4 * np.eye(len(logs))], axis=1)
         logs -= 0.6 * np.clip(np.linalg.lstsq(slopes, now, rcond=None)[0], -0.2, 0.2)
     best = loss(logs)
-    for _ in range(1500):
+    for _ in range(2500):
         moved = logs + random.normal(size=len(logs)) * random.choice([0.03, 0.1, 0.3]) * (
             random.random(len(logs)) < 0.2
         )
@@ -59,7 +59,8 @@ def main() -> None:
     estimates = predicted(logs)
     reached = [times[group].min() / times[group][estimates[group].argmin()] for group in groups]
     for field, value in zip(dataclasses.fields(Machine), np.exp(logs), strict=True):
-        print(f"{field.name} = {value:.3g}")
+        if field.name != "promotion":  # 16-bit timings say nothing of it.
+            print(f"{field.name} = {value:.3g}")
     print(
         f"Its choices reach {np.exp(np.log(reached).mean()):.3f} of the best timed config, and {min(reached):.3f} at worst."
     )

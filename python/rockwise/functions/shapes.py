@@ -9,9 +9,10 @@ from typing import Any
 from rockwise.errors import ArgumentError, UnsupportedError
 from rockwise.functions.base import checked_axes, checked_axis, node_of, operand, tensor_function
 from rockwise.fusion import nodes
-from rockwise.fusion.graph import Node
+from rockwise.fusion.graph import Node, current_graph
 from rockwise.fusion.scalars import as_integer, as_integers, is_number
 from rockwise.fusion.tensor import Tensor
+from rockwise.layout.strided import Digit, Level
 from rockwise.runtime.memory import row_major_strides
 
 # Each element of a join tests every part, so a long list is first joined in short runs.
@@ -135,9 +136,13 @@ def concat(arrays: Sequence[Any], /, axis: Any = 0) -> Any:
 def _joined(parts: Sequence[Node], axis: int) -> Node:
     first, length = parts[0].shape, sum(part.shape[axis] for part in parts)
     result, origin = nodes.full((*first[:axis], length, *first[axis + 1 :]), 0, parts[0].dtype), [0] * len(first)
+    strides, windows = row_major_strides(result.shape), []
     for part in parts:
+        windows.append((part, Level.flat(map(Digit, part.shape, strides), origin[axis] * strides[axis])))
         result = nodes.place(part, origin, result)
         origin[axis] += part.shape[axis]
+    if (graph := current_graph.get()) is not None and all(part.size for part in parts):
+        graph.joins[result] = windows
     return result
 
 

@@ -76,6 +76,7 @@ class Graph:
     def __init__(self) -> None:
         self._nodes: dict[Hashable, Node] = {}
         self.input_strides: dict[Node, tuple[int, ...]] = {}
+        self.joins: dict[Node, list[tuple[Node, Level]]] = {}  # The parts of each concatenation, and where they lie.
         self.outputs: list[Node] = []
         self.updates: dict[Node, Node] = {}  # The new value of each input that is written in place.
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from rockwise.fusion.factors import under_views
@@ -19,6 +19,8 @@ from rockwise.layout.strided import Digit, Level
 _MOST_VISITS = 16  # A node that one kernel would compute in more places than this is stored instead.
 _MOST_LEVELS = 4
 _MOST_ACCESSES = 32  # Groups merge only up to here. Each access has parameters, and a kernel has room for about 4 KB.
+_MOST_PARTS = 4
+_SHORT_PART = 16384  # Small problems keep to the one general kernel.
 _MOST_ROUNDS = 4  # Of reductions that depend on each other.
 
 
@@ -28,6 +30,7 @@ class Destination:
 
     kind: str
     index: int
+    window: Level | None = field(default=None, compare=False)  # For a part of that array, where it lies.
 
 
 @dataclass
@@ -77,7 +80,11 @@ class _Planner:
     def plan(self) -> list[Group] | None:
         """None if a new cut has outdated what was placed before it."""
         graph = self.graph
-        wanted = [(node, Destination("output", index)) for index, node in enumerate(graph.outputs)]
+        wanted = [
+            (part, Destination("output", index, window))
+            for index, node in enumerate(graph.outputs)
+            for part, window in self._parts_of(node)
+        ]
         wanted += [(node, Destination("input", target.detail)) for target, node in graph.updates.items()]
         singles = [self._place(node, destination) for node, destination in wanted if node.size]
         stored: dict[Node, Group] = {}
@@ -100,6 +107,16 @@ class _Planner:
             if single.writes[0][1] in [Destination("input", target.detail) for target in self.deferred]:
                 single.stage = last
         return self._merged(singles)
+
+    def _parts_of(self, output: Node) -> Sequence[tuple[Node, Level | None]]:
+        """A thread can compute one element of each of some equal parts, and so share their loads and need no masks."""
+        node = output
+        while node.operation == "view" and node.detail == Level.identity(node.inputs[0].size):
+            node = node.inputs[0]
+        parts = self.graph.joins.get(node, [])
+        are_equal = len({part.size for part, _ in parts}) == 1 and len(parts) <= _MOST_PARTS
+        are_long = all(part.size > _SHORT_PART and window.digits[-1].stride == 1 for part, window in parts)
+        return parts if are_equal and are_long and node not in self.cuts else [(output, None)]
 
     def _place(self, node: Node, destination: Destination) -> Group:
         """A group that computes this node alone."""

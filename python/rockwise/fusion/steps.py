@@ -54,7 +54,11 @@ class Program:
         for visit, operands in group.visits.items():
             values[visit] = self._leaf(visit) if operands is None else self._inner(visit, [values[x] for x in operands])
         self.steps = list(self._numbers)
-        self.writes = [(values[visit], self._reach(visit, buffers[destination])) for visit, destination in group.writes]
+        self.writes = []
+        for visit, destination in group.writes:
+            windows = [destination.window] if destination.window else []
+            whole = visit._replace(indexing=compose(visit.indexing, *windows))
+            self.writes.append((values[visit], self._reach(whole, buffers[destination])))
 
     @property
     def reaches(self) -> list[Reach]:

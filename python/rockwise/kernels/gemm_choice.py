@@ -22,8 +22,10 @@ _MULTIPROCESSORS = 132
 _LINE_BYTES = 128
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
 _STAGING_BYTES = 64  # For each thread, so that its wave can store through LDS.
-# A model meets every m up to a few thousand with the same n and k. They share the configs that are best for these.
-_TYPICAL_ROWS = (8, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 2048, 4096)
+# A model meets every m up to a few thousand with the same n and k. So those share a few configs, which are chosen
+# to serve all of them well, and powers of two and square results best.
+_MOST_CONFIGS = 12
+_ROWS = (1, 16, 24, 32, 48, 64, 96, 128, 160, 192, *range(256, 1024, 64), *range(1024, 4097, 128))
 
 
 def choose_config(
@@ -72,27 +74,35 @@ def promising_configs(
 
 
 class _Pool:
-    def __init__(self, configs: list[GemmConfig], element_bytes: int) -> None:
-        self.configs, self._shapes, self._element_bytes = configs, Shapes(configs), element_bytes
+    def __init__(self, configs: list[GemmConfig], element_bytes: int, promotes: bool) -> None:
+        self.configs, self._shapes, self._kind = configs, Shapes(configs), (element_bytes, promotes)
         self._shortlist = functools.lru_cache(maxsize=1024)(self._find_shortlist)
 
     def times(self, sizes: GemmSizes, multiprocessors: int) -> np.ndarray:
-        return estimate(self._shapes, sizes, self._element_bytes, multiprocessors, Machine())
+        element_bytes, promotes = self._kind
+        return estimate(self._shapes, sizes, element_bytes, multiprocessors, Machine(), promotes)
 
     def best(self, sizes: GemmSizes, multiprocessors: int) -> GemmConfig:
-        if sizes.m > _TYPICAL_ROWS[-1]:
-            return self.configs[self.times(sizes, multiprocessors).argmin()]
-        shortlist = self._shortlist(sizes._replace(m=None), multiprocessors)
-        return shortlist.configs[shortlist.times(sizes, multiprocessors).argmin()]
+        pool = self if sizes.m > _ROWS[-1] else self._shortlist(sizes._replace(m=None), multiprocessors)
+        return pool.configs[pool.times(sizes, multiprocessors).argmin()]
 
     def _find_shortlist(self, sizes: GemmSizes, multiprocessors: int) -> _Pool:
-        numbers = [self.times(sizes._replace(m=m), multiprocessors).argmin() for m in _TYPICAL_ROWS]
-        return _Pool([self.configs[number] for number in dict.fromkeys(numbers)], self._element_bytes)
+        """Again and again, it takes the config that gains most over all row counts."""
+        rows = np.array([*_ROWS, min(sizes.n, _ROWS[-1])])[:, None]
+        is_usual = (rows & (rows - 1) == 0) | (rows == sizes.n)
+        times = self.times(sizes._replace(m=rows), multiprocessors)
+        losses = (times / times.min(axis=1, keepdims=True)) ** 2 * np.where(is_usual, 10, 1 + (rows % 256 == 0))
+        chosen, least = [], np.full(rows.shape, np.inf)
+        for _ in range(_MOST_CONFIGS):
+            chosen.append(int(np.minimum(losses, least).sum(axis=0).argmin()))
+            least = np.minimum(losses[:, chosen[-1:]], least)
+        return _Pool([self.configs[number] for number in dict.fromkeys(chosen)], *self._kind)
 
 
 @functools.cache
 def _candidates(arch: Arch, dtype: DType, a_layout: str, b_layout: str, precision: str | None) -> _Pool:
-    configs, most_sums = [], 96 if needs_promotion(arch, dtype, precision) else 128
+    promotes = needs_promotion(arch, dtype, precision)
+    configs, most_sums = [], 104 if promotes else 128
     for tile, lines in itertools.product(_tiles(), (1, 2)):
         m, n = tile["block_m"], tile["block_n"]
         # A tile that is contiguous along m or n is loaded in whole swizzled lines.
@@ -103,7 +113,7 @@ def _candidates(arch: Arch, dtype: DType, a_layout: str, b_layout: str, precisio
             plain = GemmConfig(**tile, block_k=lines * _LINE_BYTES // dtype.bytes, stages=stages, persistent=True)
             configs += [dataclasses.replace(plain, split_k=parts) for parts in _SPLITS if parts == 1 or n % 64 == 0]
             configs += [dataclasses.replace(plain, cluster=2, cluster_along=axis) for axis in ("m", "n") if m >= 64]
-    return _Pool(configs, dtype.bytes)
+    return _Pool(configs, dtype.bytes, promotes)
 
 
 def _tiles() -> Iterator[dict]:

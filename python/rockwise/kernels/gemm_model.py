@@ -30,23 +30,29 @@ class GemmSizes(NamedTuple):
 class Machine:
     """Rates are in bytes for each microsecond, and times in microseconds."""
 
-    tensor_cores: float = 7.85e6  # Of one multiprocessor: tile area times bytes of k.
-    lds: float = 2.5e5
-    tma: float = 1.91e5
-    padding: float = 2.16  # What a line beyond the edge costs TMA on top of a real one.
-    multicast_padding: float = 1.29
-    step: float = 0.129  # The least that any step takes.
-    latency: float = 0.276  # Of a load, which the stages in flight must cover.
-    l2: float = 5.92e7  # Traffic slows every step a little, long before L2 is full.
-    epilogue: float = 4.95e4
-    narrow_stores: float = 0.323  # For a tile whose lines are no whole cache lines.
-    tile: float = 0.122
-    memory: float = 3.73e6
-    launch: float = 1.78
-    cluster: float = 1.1
-    split: float = 1.98
-    parts: float = 1.24e6
-    sharpness: float = 5.43  # Units that are nearly as busy as the busiest slow it too.
+    tensor_cores: float = 8.34e6  # Of one multiprocessor: tile area times bytes of k.
+    one_warpgroup: float = 1.05  # No second one fills the gaps between its instructions.
+    lds: float = 2.49e5
+    tma: float = 2.46e5
+    padding: float = 3.07  # What a line beyond the edge costs TMA on top of a real one.
+    multicast_padding: float = 0.403
+    step: float = 0.111  # The least that any step takes.
+    latency: float = 0.246  # Of a load, which the stages in flight must cover.
+    l2: float = 4.43e7  # Traffic slows every step a little, long before L2 is full.
+    cold_lines: float = 1.51
+    coupling: float = 0.44  # A cluster waits for the slower of its blocks, which shows when their own lines are cold.
+    promotion: float = 0.12  # Adding fp8 sums to f32 ones, for each line of k.
+    epilogue: float = 6.24e4
+    narrow_stores: float = 0.402  # For a tile whose lines are no whole cache lines.
+    tile: float = 0.282
+    memory: float = 3.39e6
+    fewer_readers: float = 0.0591
+    short_lines: float = 0.0196
+    launch: float = 1.25
+    cluster: float = 0.722
+    split: float = 1.2
+    parts: float = 9.34e5
+    sharpness: float = 5.79  # Units that are nearly as busy as the busiest slow it too.
     memory_sharpness: float = 2.48
 
 
@@ -59,11 +65,14 @@ class Shapes:
             for x in configs
         ]
         self.m, self.n, self.k, self.stages, self.split_k, cluster, is_along_m, is_swapped = np.array(fields).T
+        self.threads = np.array([config.threads for config in configs])
         self.along_m, self.along_n = np.where(is_along_m, cluster, 1), np.where(is_along_m, 1, cluster)
         self.streamed = np.where(is_swapped, self.m, self.n)  # The side that wgmma takes whole.
 
 
-def estimate(tiles: Shapes, sizes: GemmSizes, element_bytes: Any, multiprocessors: int, machine: Machine) -> np.ndarray:
+def estimate(
+    tiles: Shapes, sizes: GemmSizes, element_bytes: Any, multiprocessors: int, machine: Machine, promotes: bool = False
+) -> np.ndarray:
     batch, m, n, k = (np.asarray(size, float) for size in sizes)
     rows = ceil_div(m, tiles.m * tiles.along_m) * tiles.along_m
     columns = ceil_div(n, tiles.n * tiles.along_n) * tiles.along_n
@@ -74,7 +83,7 @@ def estimate(tiles: Shapes, sizes: GemmSizes, element_bytes: Any, multiprocessor
     def step_with(missing_lines: Any) -> Any:
         return _slowest(
             machine.sharpness,
-            area * depth / machine.tensor_cores,
+            area * depth / machine.tensor_cores * np.where(tiles.threads > 128, 1, machine.one_warpgroup),
             area / (_WGMMA_ROWS * tiles.streamed) * (_WGMMA_ROWS + tiles.streamed) * depth / machine.lds,
             (tiles.m + tiles.n + machine.padding * missing_lines) * depth / machine.tma,
             machine.step,
@@ -87,13 +96,21 @@ def estimate(tiles: Shapes, sizes: GemmSizes, element_bytes: Any, multiprocessor
     at_m, at_n = np.maximum(tiles.along_m / rows, 1 / waves), np.maximum(tiles.along_n / columns, 1 / waves)
     step = step_with(0)
     step = step + np.maximum(at_m * (step_with(missing_m) - step), at_n * (step_with(missing_n) - step))
-    step = step + (m / rows / tiles.along_n + n / columns / tiles.along_m) * depth * busy / machine.l2
+    step = step + promotes * machine.promotion * depth / _LINE_BYTES
+    # Blocks that wait for one line from memory slow each other, unless they are one cluster.
+    a_lines = m / rows / tiles.along_n * (1 + machine.cold_lines * (columns > tiles.along_n) / columns)
+    b_lines = n / columns / tiles.along_m * (1 + machine.cold_lines * (rows > tiles.along_m) / rows)
+    step = step + (a_lines + b_lines) * depth * busy / machine.l2
+    step = step * (1 + machine.coupling * np.where(tiles.along_m > 1, 1 / columns, (tiles.along_n > 1) / rows))
 
     out_bytes = np.where(is_split, 4, 2)
     narrowness = sum((tiles.n * out_bytes % width > 0) * 1.0 for width in (_LINE_BYTES, _LINE_BYTES // 2))
     epilogue = m / rows * n / columns * out_bytes / machine.epilogue * (1 + machine.narrow_stores * narrowness)
     working = waves * (ceil_div(ceil_div(k, tiles.k), tiles.split_k) * step + epilogue + machine.tile)
-    moving = batch * ((m + n) * k * element_bytes + m * n * 2) / machine.memory
+    # Operands from memory arrive at its full speed only if enough blocks ask for them, in long enough lines.
+    readers = np.minimum(blocks / waves / multiprocessors, 1) ** machine.fewer_readers
+    moving = batch * ((m + n) * k * element_bytes + m * n * 2) / machine.memory / readers
+    moving = moving * (1 + machine.short_lines * (depth <= _LINE_BYTES))
     adding = is_split * (machine.split + batch * tiles.split_k * m * n * 4 / machine.parts)
     starting = machine.launch + machine.cluster * (tiles.along_m * tiles.along_n > 1)
     return starting + _slowest(machine.memory_sharpness, working, moving) + adding

@@ -27,7 +27,9 @@ _LIBRARIES = (_PACKAGE, contextlib.__file__, *(os.path.dirname(x.__file__ or "")
 _OPS = {
     "alloc": "this tile",
     "blockwise_broadcast_reduce": "this reduction",
+    "blockwise_gather": "this gather",
     "blockwise_load_tile": "this load",
+    "blockwise_scatter": "a scatter",
     "blockwise_store_tile": "a store",
     "channel": "this prefetch",
     "distribute": "this layout",
@@ -86,7 +88,7 @@ def naming_the_line() -> Iterator[None]:
     try:
         yield
     except (ArgumentError, UnsupportedError, LayoutError, TypeError, AttributeError) as error:
-        frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if _is_kernel_code(frame)]
+        frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_user_code(frame)]
         place = place_of(*frames[-1]) if frames else ""
         if not place and not isinstance(error, ArgumentError | UnsupportedError | LayoutError):
             raise
