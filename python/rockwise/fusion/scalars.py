@@ -56,7 +56,7 @@ class Scalar:
     __lt__, __le__ = _operator(operator.lt), _operator(operator.le)
     __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
     __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
-    __neg__, __pos__, __abs__ = map(_operator, (operator.neg, operator.pos, operator.abs))
+    __neg__, __pos__, __abs__ = _operator(operator.neg), _operator(operator.pos), _operator(operator.abs)
     __hash__ = object.__hash__
 
     def __index__(self) -> int:

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 from rockwise import dtypes
 from rockwise.dtypes import DType
+from rockwise.errors import UnsupportedError
 from rockwise.fusion.factors import as_factor, under_views
 from rockwise.fusion.graph import Node, working_dtype
+from rockwise.fusion.lookups import Lookup
 from rockwise.fusion.segmentation import Destination, Group
 from rockwise.fusion.visits import Visit
 from rockwise.kernels.segment import Step
@@ -36,6 +38,7 @@ class Reach(NamedTuple):
     buffer: Buffer | None
     indexing: Indexing
     may_be_padding: bool = False  # Whether a pad lies on the way, even one of no width.
+    lookup: Lookup | None = None  # For a gather or a scatter, whose `indexing` is that of the index 0.
 
     @property
     def element_bytes(self) -> int:
@@ -43,36 +46,67 @@ class Reach(NamedTuple):
 
 
 class Program:
-    """The `detail` of a load is a `Reach`, and that of a scalar is its `Literal`."""
+    """The `detail` of a load or a gather is a `Reach`, and that of a scalar is its `Literal`."""
 
     def __init__(self, group: Group, buffers: dict[Destination, Buffer], cuts: dict[Node, str]) -> None:
         self._buffers, self._cuts, self._product = buffers, cuts, group.product
         self.factors = [self._factor(node) for node in group.product.inputs] if group.product else []
+        self.steps: list[Step] = []
         self._numbers: dict[Step, int] = {}
         self._padded = _below_pads(group)
         values: dict[Visit, int] = {}
         for visit, operands in group.visits.items():
-            values[visit] = self._leaf(visit) if operands is None else self._inner(visit, [values[x] for x in operands])
-        self.steps = list(self._numbers)
+            if operands is not None:
+                values[visit] = self._inner(visit, [values[x] for x in operands if x.indexing])
+            elif visit.indexing:
+                values[visit] = self._leaf(visit)
         self.writes = []
         for visit, destination in group.writes:
+            if visit.node.operation == "scatter":
+                self.writes.append((values[visit], self._indexed_reach(visit)))
+                continue
             windows = [destination.window] if destination.window else []
             whole = visit._replace(indexing=compose(visit.indexing, *windows))
-            self.writes.append((values[visit], self._reach(whole, buffers[destination])))
+            value = self._unwidened(values[visit], buffers[destination].layout.dtype)
+            self.writes.append((value, self._reach(whole, buffers[destination])))
 
     @property
     def reaches(self) -> list[Reach]:
         """The writes first."""
-        return [reach for _, reach in self.writes] + [step.detail for step in self.steps if step.operation == "load"]
+        reads = [step.detail for step in self.steps if step.operation in ("load", "gather")]
+        return [reach for _, reach in self.writes] + reads
 
     def _add(self, operation: str, dtype: DType, *inputs: int, detail: Any = None) -> int:
-        return self._numbers.setdefault(Step(operation, dtype, inputs, detail), len(self._numbers))
+        if (step := Step(operation, dtype, inputs, detail)) not in self._numbers:
+            self._numbers[step] = len(self.steps)
+            self.steps.append(step)
+        return self._numbers[step]
 
     def _as(self, step: int, source: DType, dtype: DType) -> int:
-        return step if source is dtype else self._add("cast", dtype, step)
+        if source is dtype or self.steps[step := self._unwidened(step, dtype)].dtype is dtype:
+            return step
+        return self._add("cast", dtype, step)
+
+    def _unwidened(self, number: int, dtype: DType) -> int:
+        """For a value that is about to become `dtype`. A trip through f32 and back would change the bits of a NaN."""
+        step = self.steps[number]
+        if (
+            step.operation == "cast"
+            and step.dtype is working_dtype(dtype)
+            and self.steps[step.inputs[0]].dtype is dtype
+        ):
+            return step.inputs[0]
+        if dtype is dtypes.e8m0 and step.dtype is not dtype:
+            raise UnsupportedError("nothing can be rounded to e8m0; use astype to widen it, or bitcast it to u8")
+        return number
 
     def _reach(self, visit: Visit, buffer: Buffer, may_be_padding: bool = False) -> Reach:
         return Reach(buffer, compose(visit.indexing, buffer.level), may_be_padding)
+
+    def _indexed_reach(self, visit: Visit) -> Reach:
+        buffer = self._buffers[self._place_of(under_views(visit.node.inputs[0])[0])]
+        lookup = Lookup.of(visit.node, visit.indexing, buffer.level)
+        return Reach(buffer, compose(lookup.starts, *lookup.below), visit in self._padded, lookup)
 
     def _place_of(self, node: Node) -> Destination:
         return Destination("temporary", node.number) if node in self._cuts else Destination("input", node.detail)
@@ -105,8 +139,13 @@ class Program:
         node, dtype = visit.node, working_dtype(visit.node.dtype)
         source = working_dtype(node.inputs[0].dtype)
         match node.operation:
-            case "view" | "stored":
+            case "view" | "stored" | "after":
                 return inputs[0]
+            case "gather":
+                stored = under_views(node.inputs[0])[0].storage_dtype
+                return self._as(self._add("gather", stored, *inputs, detail=self._indexed_reach(visit)), stored, dtype)
+            case "scatter":
+                return self._add("scatter", dtype, *inputs, detail=node.detail.method)
             case "pad":
                 position_type = dtypes.i32 if node.inputs[0].size < 2**31 else dtypes.i64
                 positions = self._add("load", position_type, detail=Reach(None, visit.operands()[0].indexing, True))

@@ -20,7 +20,8 @@ def _floor_divide(a: Tile, b: Tile) -> Tile:
         return rl.where(b == 0, 0, rl.where(_is_minus_one(b), -a, a // _safe_divisor(b)))
     # `floor(a / b)` would round up whenever the quotient itself does.
     rest = _truncated_remainder(a, b)
-    quotient = rl.round((a - rest) / b) - _has_wrong_sign(rest, b)
+    nearly_whole = (a - rest) / b - _has_wrong_sign(rest, b)
+    quotient = rl.floor(nearly_whole) + (nearly_whole - rl.floor(nearly_whole) > 0.5)
     return rl.where(b == 0, a / b, rl.where(quotient == 0, rl.copysign(quotient, a / b), quotient))
 
 

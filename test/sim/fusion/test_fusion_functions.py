@@ -83,10 +83,9 @@ COMPARISONS += [f"xp.logical_{name}(a, b)" for name in ("and", "or", "xor")]
 @pytest.mark.parametrize(("dtype", "arch"), [(np.float32, "gfx942"), (np.float32, "sm_90a"), (np.float64, "sm_90a")])
 def test_float_comparisons_and_flooring(dtype, arch):
     a, b = pairs_of([*SPECIAL, 1e6 + 1, 1e-3], dtype)
-    sources = [*COMPARISONS, "xp.isnan(a)", "xp.isinf(a)", "a == 0.1", "a % b", "a % 2", "a // 2", "-7 // b"]
+    sources = [*COMPARISONS, "xp.isnan(a)", "xp.isinf(a)", "a == 0.1", "a // b", "a % b", "a % 2", "a // 2", "-7 // b"]
     with rw.simulate(arch):
         check_like_numpy(sources, a=a, b=b)
-        assert_near(rw.floor_divide(a, b), a // b, dtype)
 
 
 @pytest.mark.parametrize(("dtype", "arch"), list(zip(INTEGERS, itertools.cycle(["gfx942", "sm_90a"]))))
@@ -168,6 +167,26 @@ def test_bitcast(random):
     for back in rw.fuse(lambda arrays: [rw.bitcast(array, "f32") for array in arrays])(results):
         assert_same(back, x)
     assert_same(rw.bitcast(x.astype(BF16), "f16"), x.astype(BF16).view(np.float16))
+
+
+def test_moving_narrow_floats_keeps_their_bits():
+    """Even those of a NaN, since the array may hold packed data."""
+    codes = np.arange(2**16).astype(np.int16).reshape(-1, 2)
+
+    @rw.fuse
+    def function(x, codes):
+        return rw.flip(x, 0), rw.bitcast(x, f"i{x.dtype.bits}"), rw.bitcast(codes, x.dtype)
+
+    for dtype in (np.float16, BF16, E5M2, ml_dtypes.float8_e8m0fnu):
+        flipped, *same = (result.view(np.int16) for result in function(codes.view(dtype), codes))
+        np.testing.assert_array_equal([flipped[::-1], *same], [codes] * 3)
+
+
+def test_nothing_rounds_to_e8m0():
+    with pytest.raises(rw.UnsupportedError, match="e8m0"):
+        rw.astype(np.ones(2, np.float32), "e8m0")
+    with pytest.raises(rw.UnsupportedError, match="e8m0"):
+        rw.sum(np.ones(2, ml_dtypes.float8_e8m0fnu))
 
 
 @pytest.mark.parametrize("dtype", [np.bool_, *INTEGERS])

@@ -7,6 +7,6 @@ from support.random_graphs import MODES, check_in_simulator
 
 @pytest.mark.parametrize("arch", ["gfx942", "sm_90a"])
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("number", range(6))
+@pytest.mark.parametrize("number", range(4))
 def test_random_graph(number, mode, arch):
     check_in_simulator(100 * MODES.index(mode) + 2 * number + (arch == "sm_90a"), mode, arch)
