@@ -17,8 +17,11 @@ from rockwise.simulation import simulate
 from rockwise.targets.archs import archs
 
 _NAMES_BY_MODULE = {
+    "attention_calls": "attention attention_backward",
     "compiler": "compile_mlir",
     "functions.creation": "arange asarray eye full",
+    "functions.indexing": "embedding gather scatter scatter_add take take_along_axis",
+    "functions.losses": "cross_entropy",
     "functions.normalizations": "layer_norm log_softmax rms_norm softmax",
     "functions.pointwise": (
         "abs add astype bitcast bitwise_and bitwise_invert bitwise_left_shift bitwise_or bitwise_right_shift "
@@ -27,6 +30,7 @@ _NAMES_BY_MODULE = {
         "multiply negative not_equal pow relu remainder round rsqrt sigmoid silu sin sqrt subtract tanh trunc where"
     ),
     "functions.products": "linear",
+    "functions.random": "dropout normal uniform",
     "functions.reductions": "all any argmax argmin logsumexp max mean min prod sum var var_mean",
     "functions.shapes": (
         "ascontiguousarray broadcast_to concat expand_dims flip pad permute_dims repeat reshape squeeze stack tile"
@@ -35,6 +39,8 @@ _NAMES_BY_MODULE = {
     "kernels.gemm": "gemm_kernel",
     "kernels.gemm_config": "GemmConfig",
     "kernels.reduce": "reduce_kernel",
+    "tuning.store": "use_tuning_store",
+    "tuning.tuner": "tune",
 }
 _LAZY = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from rockwise.dtypes import DType, as_dtype
 from rockwise.errors import ArgumentError
@@ -15,10 +15,14 @@ from rockwise.kernel import Kernel, plan_call
 from rockwise.runtime.arrays import Library, read_array, read_arrays
 from rockwise.runtime.binding import check_addresses, check_same_place, check_writable
 from rockwise.runtime.device import open_device
-from rockwise.runtime.memory import HOST, Layout
+from rockwise.runtime.memory import HOST, Layout, layout_of, row_major_strides
 from rockwise.runtime.plan import EmptyPlan, Plan
 from rockwise.simulation import current_settings
 from rockwise.targets.archs import Arch
+from rockwise.tuning.key import GemmKey
+
+if TYPE_CHECKING:
+    from rockwise.kernels.gemm_config import GemmConfig
 
 _LABELS = ("a", "b", "out")
 _ConfigFields: TypeAlias = tuple[tuple[str, Any], ...]
@@ -43,8 +47,8 @@ def matmul_with_config(
     """`matmul`, but with these config fields in place of the choice that it would make for the sizes."""
     library, leader, stream, addresses, layouts = read_arrays((a, b) if out is None else (a, b, out), _LABELS)
     dtype = None if out_dtype is None else as_dtype(out_dtype)
-    if precision is not None and precision not in ("tf32", "fast"):
-        raise ArgumentError(f"unknown precision {precision!r}; it may be None, 'tf32' or 'fast'")
+    if precision is not None:
+        _check_precision(precision)
     result = out
     if out is None:
         result = library.empty(leader, *_result_type(layouts[0], layouts[1], dtype))
@@ -118,6 +122,18 @@ class _Product:
                 batch.append(axis)
         return cls(tuple(sorted(batch)) or (_Axis(1, 0, 0, 0),), m, n, k)
 
+    @property
+    def writes_columns(self) -> bool:
+        """The fast epilogue writes rows, and the rows of the transposed product are the columns of this one."""
+        return self.m.c == 1 and self.n.c != 1
+
+    def key(self, dtype: DType, out_dtype: DType, precision: str | None) -> GemmKey:
+        m, n, k = self.m, self.n, self.k
+        a_layout = "km" if m.a == 1 and k.a != 1 else "mk"
+        b_layout = "nk" if k.b == 1 and n.b != 1 else "kn"
+        sizes = self.batch[-1].size, m.size, n.size, k.size
+        return GemmKey.of(sizes, dtype, out_dtype, a_layout, b_layout, precision)
+
     def transposed(self) -> _Product:
         """The same sums, read as the product of b's transpose by a's."""
         return _Product(tuple(x.swapped() for x in self.batch), self.n.swapped(), self.m.swapped(), self.k.swapped())
@@ -132,21 +148,12 @@ def _plan(
     simulated: tuple[Arch, int] | None,
 ) -> Plan:
     a, b, c = layouts
-    check_same_place(_LABELS, layouts)
-    shape, dtype = _result_type(a, b, out_dtype)
-    if c.shape != shape:
-        raise ArgumentError(f"out has shape {c.shape}, but the product of {a.shape} and {b.shape} has shape {shape}")
-    if c.dtype is not dtype:
-        advice = "" if out_dtype else f"; pass out_dtype='{c.dtype}' if that is meant"
-        raise ArgumentError(f"out has dtype {c.dtype}, but the product has dtype {dtype}{advice}")
-    check_writable("out", c)
+    _check_out(layouts, out_dtype)
     if c.is_empty:
         return EmptyPlan()
 
     product = _Product.of(a, b, c)
-    # The fast epilogue writes rows, and the rows of the transposed product are the columns of this one.
-    is_transposed = product.m.c == 1 and product.n.c != 1
-    if is_transposed:
+    if is_transposed := product.writes_columns:
         product, a, b = product.transposed(), b, a
     *outer, batch = product.batch
     m, n, k = product.m, product.n, product.k
@@ -155,50 +162,89 @@ def _plan(
         b.view((batch.size, k.size, n.size), (batch.b, k.b, n.b)),
         c.view((batch.size, m.size, n.size), (batch.c, m.c, n.c)),
     )
+    problem = product.key(a.dtype, c.dtype, precision)
     if simulated is None:
         device = open_device(c.place)
-        arch, multiprocessors = device.arch, device.multiprocessors
+        kernel = _choose_kernel(problem, config, device.arch, device.multiprocessors, device.name)
     else:
-        arch, multiprocessors = simulated
-    kernel = _choose_kernel(product, a.dtype, dtype, precision, config, arch, multiprocessors)
+        kernel = _choose_kernel(problem, config, *simulated, None)
     plan = plan_call(kernel, matrices, ("b", "a", "out") if is_transposed else _LABELS)
     if outer:
         return _LoopPlan(plan, layouts, tuple(outer), is_transposed)
     return _TransposedPlan(plan) if is_transposed else plan
 
 
+def _check_out(layouts: Sequence[Layout], out_dtype: DType | None) -> None:
+    a, b, c = layouts
+    check_same_place(_LABELS, layouts)
+    shape, dtype = _result_type(a, b, out_dtype)
+    if c.shape != shape:
+        raise ArgumentError(f"out has shape {c.shape}, but the product of {a.shape} and {b.shape} has shape {shape}")
+    if c.dtype is not dtype:
+        advice = "" if out_dtype else f"; pass out_dtype='{c.dtype}' if that is meant"
+        raise ArgumentError(f"out has dtype {c.dtype}, but the product has dtype {dtype}{advice}")
+    check_writable("out", c)
+
+
+def _check_precision(precision: object) -> None:
+    if precision is not None and precision not in ("tf32", "fast"):
+        raise ArgumentError(f"unknown precision {precision!r}; it may be None, 'tf32' or 'fast'")
+
+
+def key_of_call(layouts: Sequence[Layout], out_dtype: DType | None, precision: str | None) -> GemmKey:
+    """What `matmul` looks up in the tuning store, for a and b, and perhaps out."""
+    _check_precision(precision)
+    a, b, *given = layouts
+    shape, dtype = _result_type(a, b, out_dtype)
+    c = given[0] if given else layout_of(shape, row_major_strides(shape), dtype, a.place)
+    _check_out((a, b, c), out_dtype)
+    if a.is_empty or b.is_empty:
+        raise ArgumentError(f"the product of {a.shape} and {b.shape} has no terms, so there is nothing to tune")
+    product = _Product.of(a, b, c)
+    return (product.transposed() if product.writes_columns else product).key(a.dtype, dtype, precision)
+
+
 def _choose_kernel(
-    product: _Product,
-    dtype: DType,
-    out_dtype: DType,
-    precision: str | None,
-    fields: _ConfigFields | None,
-    arch: Arch,
-    multiprocessors: int,
+    problem: GemmKey, fields: _ConfigFields | None, arch: Arch, multiprocessors: int, device: str | None
 ) -> Kernel:
+    from rockwise.tuning import store
+
+    store.on_change(_forget_plans)
+    tuned = None if fields or device is None else store.tuned_config(problem, arch, device)
+    return kernel_for(problem, arch, fields or tuned or default_config(problem, arch, multiprocessors))
+
+
+def _forget_plans() -> None:
+    _plan.cache_clear()
+
+
+def default_config(problem: GemmKey, arch: Arch, multiprocessors: int) -> GemmConfig:
     from rockwise.kernels.gemm_choice import choose_config
 
-    m, n, k = product.m, product.n, product.k
-    a_layout = "km" if m.a == 1 and k.a != 1 else "mk"
-    b_layout = "nk" if k.b == 1 and n.b != 1 else "kn"
-    config = fields or choose_config(
+    return choose_config(
         arch,
-        dtype,
-        m.size,
-        n.size,
-        k.size,
-        batch=product.batch[-1].size,
+        as_dtype(problem.dtype),
+        problem.m,
+        problem.n,
+        problem.k,
+        batch=problem.batch,
         multiprocessors=multiprocessors,
-        a_layout=a_layout,
-        b_layout=b_layout,
-        precision=precision,
+        a_layout=problem.a_layout,
+        b_layout=problem.b_layout,
+        precision=problem.precision,
     )
-    return _gemm_kernel(arch, dtype, out_dtype, a_layout, b_layout, precision, config)
+
+
+def kernel_for(problem: GemmKey, arch: Arch, config: GemmConfig | _ConfigFields) -> Kernel:
+    """It takes any sizes, so problems with the same config share it."""
+    return _gemm_kernel(
+        arch, problem.dtype, problem.out_dtype, problem.a_layout, problem.b_layout, problem.precision, config
+    )
 
 
 @functools.cache
 def _gemm_kernel(
-    arch: Arch, dtype: DType, out_dtype: DType, a_layout: str, b_layout: str, precision: str | None, config: Any
+    arch: Arch, dtype: str, out_dtype: str, a_layout: str, b_layout: str, precision: str | None, config: Any
 ) -> Kernel:
     from rockwise.kernels.gemm import gemm_kernel
 

@@ -47,16 +47,16 @@ class GemmProblem:
     def _element(self) -> DType:
         return as_dtype("f32" if self._precision else self.dtype)
 
-    def workload(self, gpu: Gpu) -> Workload:
+    def workload(self, gpu: Gpu, result: str | None = None, precision: str | None = None) -> Workload:
         from rockwise.kernels.gemm_config import result_dtype
 
-        out_dtype = result_dtype(self._element)
+        out_dtype = as_dtype(result or result_dtype(self._element))
 
         def make_buffers() -> Buffers:
             c = gpu.torch.empty(self._shape("mn"), dtype=getattr(gpu.torch, out_dtype.numpy.name), device=gpu.device)
             return Buffers((self._operand(gpu, "mk", self.a_layout), self._operand(gpu, "kn", self.b_layout)), (c,))
 
-        return Workload(make_buffers, lambda a, b: [expected_product(a, b, self._element, out_dtype)])
+        return Workload(make_buffers, lambda a, b: [expected_product(a, b, self._element, out_dtype, precision)])
 
     def contenders(self, gpu: Gpu, peers: Sequence[str], configs: Mapping[str, Mapping[str, Any]]) -> list[Contender]:
         def ours(fields: Mapping[str, Any], a: Any, b: Any, c: Any) -> None:

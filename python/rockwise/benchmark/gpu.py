@@ -53,14 +53,15 @@ class Gpu:
 
 
 @contextlib.contextmanager
-def open_gpu() -> Iterator[Gpu]:
+def open_gpu(ordinal: int | None = None) -> Iterator[Gpu]:
     try:
         import torch
     except ImportError as error:
         raise DeviceError(f"timing needs PyTorch, for its graphs and for the vendor's library ({error})") from None
     if not torch.cuda.is_available():
         raise DeviceError(f"timing needs a GPU, and PyTorch {torch.__version__} finds none")
-    stream = torch.cuda.Stream()  # The default stream cannot be captured.
+    # The default stream cannot be captured.
+    stream = torch.cuda.Stream() if ordinal is None else torch.cuda.Stream(ordinal)
     try:
         with torch.cuda.stream(stream), torch.no_grad():
             yield Gpu(torch, stream)

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from rockwise.benchmark.gpu import Gpu
 from rockwise.benchmark.timing import Contender, Workload
@@ -23,7 +23,7 @@ _LABELS = ("name", "class")  # Columns that every kind of suite may have.
 _DELIMITERS = ",;\t|"
 
 
-class Problem(Protocol):
+class Labelled(Protocol):
     @property
     def name(self) -> str: ...
 
@@ -31,6 +31,11 @@ class Problem(Protocol):
     def group(self) -> str:
         """The column `class`. Each has its own mean."""
 
+
+_Selected = TypeVar("_Selected", bound=Labelled)
+
+
+class Problem(Labelled, Protocol):
     @property
     def description(self) -> str: ...
 
@@ -107,7 +112,7 @@ def read_suite(path: str | Path, kinds: Sequence[SuiteKind]) -> tuple[SuiteKind,
     """The kind that the header shows, and the problems. The name of a kind stands for its built-in suite."""
     if path in [kind.name for kind in kinds]:
         path = _BUILT_IN / f"{path}.csv"
-    text = _read_text(Path(path))
+    text = read_text(Path(path))
     tables = [list(_rows(text, delimiter, path)) for delimiter in _DELIMITERS]
     headers = [_Header(kind, rows, index) for kind in kinds for rows in tables for index in range(len(rows))]
     if not headers:
@@ -121,10 +126,10 @@ def read_suite(path: str | Path, kinds: Sequence[SuiteKind]) -> tuple[SuiteKind,
         raise ArgumentError(f"{path}:{error}") from None
 
 
-def select(problems: Sequence[Problem], patterns: Sequence[str]) -> list[Problem]:
+def select(problems: Sequence[_Selected], patterns: Sequence[str]) -> list[_Selected]:
     """The problems whose name or class fits one of the patterns, in the suite's order."""
 
-    def fits(problem: Problem, pattern: str) -> bool:
+    def fits(problem: Labelled, pattern: str) -> bool:
         labels, pattern = (problem.name.lower(), problem.group), pattern.strip().lower()
         return pattern in labels or bool(fnmatch.filter(labels, pattern))
 
@@ -157,7 +162,7 @@ class _Header(NamedTuple):
         return [name for name in self.kind.required if name not in names]
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
     except OSError as error:

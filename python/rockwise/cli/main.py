@@ -6,11 +6,19 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from rockwise.cli import archs_command, bench_command, cache_command, gen_command, layout_command, run_command
+from rockwise.cli import (
+    archs_command,
+    bench_command,
+    cache_command,
+    gen_command,
+    layout_command,
+    run_command,
+    tune_command,
+)
 from rockwise.cli.failures import reported
 
 # Each has `add_parser(subparsers)`, which sets `run` to a function from the options to the exit status.
-_COMMANDS = (gen_command, run_command, bench_command, layout_command, archs_command, cache_command)
+_COMMANDS = (gen_command, run_command, bench_command, tune_command, layout_command, archs_command, cache_command)
 
 
 def _dispatch(arguments: Sequence[str]) -> int:

@@ -18,6 +18,8 @@ from rockwise.lang.program import variant
 from rockwise.runtime.description import Operand
 from rockwise.runtime.formulas import evaluate, names_in
 from rockwise.targets.archs import Arch, find_arch
+from rockwise.tuning.key import GemmKey
+from rockwise.tuning.store import tuned_config
 
 _MOST_PREFETCHED = 48  # Elements that a thread can hold beside its sums, when each takes a register of its own.
 _MOST_THREADS = 256  # With more, each has fewer registers.
@@ -57,6 +59,9 @@ def gemm_kernel(
         target, dtype, *known, batch=batch, a_layout=a_layout, b_layout=b_layout, precision=precision
     )
     result = result_dtype(dtype) if out_dtype is None else as_dtype(out_dtype)
+    if config is None and batch and m and n and k:
+        problem = GemmKey.of((batch, m, n, k), dtype, result, a_layout, b_layout, precision)
+        default = tuned_config(problem, target, None) or default
     c = Operand("c", result.name, (sizes["batch"], sizes["m"], sizes["n"]), "output", batch_axes=1)
     signature = (*operands(sizes, dtype, a_layout, b_layout), c)
     gemm = Gemm(with_fields(default, config), dtype, precision)

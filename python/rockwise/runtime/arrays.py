@@ -185,9 +185,9 @@ def read_arrays(
         else:
             library = _library_of(type(array := arrays[0]))
         leader, stream = array, library.current_stream(array)
-        addresses, layouts = [], []
+        kind, addresses, layouts = type(leader), [], []
         for array in arrays:
-            address, layout = _library_of(type(array)).read(array, stream)
+            address, layout = (library if type(array) is kind else _library_of(type(array))).read(array, stream)
             addresses.append(address)
             layouts.append(layout)
     except ArgumentError as error:

@@ -14,6 +14,8 @@ module attributes {rock.arch = "sm_90a"} {
       %barriers = "rock.alloc"() {synchronized} : () -> memref<2xi64, #lds>
       // CHECK: "rock.set_registers"{{.*}} {action = "increase", count = 232 : i64}
       "rock.set_registers"() {action = "increase", count = 232} : () -> ()
+      // CHECK: "rock.await_launch"
+      "rock.await_launch"() : () -> ()
       // CHECK: "rock.tma_prefetch"
       "rock.tma_prefetch"(%map) : (!llvm.ptr) -> ()
       // CHECK: "rock.elect"

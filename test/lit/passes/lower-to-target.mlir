@@ -85,6 +85,9 @@ module attributes {rock.arch = "sm_90a"} {
       %barriers = "rock.alloc"() {offset = 2048} : () -> memref<2xi64, #lds>
       // CHECK: nvvm.prefetch
       "rock.tma_prefetch"(%map) : (!llvm.ptr) -> ()
+      // CHECK: nvvm.griddepcontrol wait
+      // CHECK-NEXT: nvvm.griddepcontrol launch_dependents
+      "rock.await_launch"() : () -> ()
       // CHECK: nvvm.elect.sync
       %one = "rock.elect"() : () -> i1
       // CHECK: nvvm.mbarrier.init
@@ -94,6 +97,12 @@ module attributes {rock.arch = "sm_90a"} {
       // CHECK: nvvm.cluster.arrive
       // CHECK: nvvm.cluster.wait
       "rock.lds_barrier"() {scope = "cluster"} : () -> ()
+      // CHECK: nvvm.cluster.arrive.relaxed
+      "rock.lds_barrier"() {relaxed, scope = "cluster"} : () -> ()
+      // CHECK: nvvm.mapa
+      // CHECK: llvm.store {{.*}} {alignment = 16 : i64} : vector<8xf16>
+      %ones = arith.constant dense<1.0> : vector<8xf16>
+      "rock.peer_store"(%ones, %shared, %i, %i) : (vector<8xf16>, memref<1024xf16, #lds>, index, index) -> ()
       // CHECK: nvvm.mbarrier.arrive.expect_tx
       "rock.mbarrier_arrive"(%barriers, %i) {bytes = 2048} : (memref<2xi64, #lds>, index) -> ()
       // CHECK: nvvm.cp.async.bulk.tensor.shared.cluster.global {{.*}} multicast_mask

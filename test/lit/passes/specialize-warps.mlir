@@ -53,12 +53,15 @@ module attributes {rock.arch = "sm_90a"} {
         kernel attributes {known_block_size = array<i32: 256, 1, 1>, rock.cluster = 2} {
       // CHECK-SAME: box = array<i64: 64, 32>
       // CHECK: {count = 16 : i64}
+      // CHECK: "rock.lds_barrier"() {relaxed, scope = "cluster"}
       // CHECK: "rock.set_registers"() {action = "increase", count = 232 : i64}
       // CHECK: "rock.mbarrier_arrive"(%{{\w+}}, %{{\w+}}, %{{\w+}})
       // CHECK: "rock.set_registers"() {count = 40 : i64}
       // CHECK: "rock.tma_load"({{.*}}) {multicast}
-      // CHECK: {scope = "cluster"}
-      // CHECK-NEXT: gpu.return
+      // The producer stays until every block has released both slots, so no barrier ends the kernel.
+      // CHECK-COUNT-2: "rock.mbarrier_wait"
+      // CHECK-NOT: rock.lds_barrier
+      // CHECK: gpu.return
       %c0 = arith.constant 0 : index
       %row = "rock.alloc"() : () -> memref<64xf16, #reg>
       "rock.pipelined_loop"(%steps) ({

@@ -29,13 +29,18 @@ module attributes {rock.arch = "sm_90a"} {
       gpu.return
     }
 
-    // TMA needs 16-byte alignment, and an atomic add is no plain store.
+    // TMA needs 16-byte alignment, so the wave reads its lines back and stores them. An atomic add is left alone.
     // CHECK-LABEL: @not_for_tma(
     gpu.func @not_for_tma(%unaligned: memref<4096xf32>,
                           %sums: memref<4096xf32> {rock.argument = {array = "sums", alignment = 16}})
         kernel attributes {known_block_size = array<i32: 128, 1, 1>} {
+      // CHECK: "rock.alloc"() {synchronized}
+      // CHECK: rock.threadwise_write_all
+      // CHECK-NEXT: {scope = "wave"}
+      // CHECK: rock.threadwise_read_into
+      // CHECK: rock.threadwise_write_all
       // CHECK-NOT: rock.tma_store
-      // CHECK-COUNT-2: rock.blockwise_store_tile
+      // CHECK: "rock.blockwise_store_tile"({{.*}}) {method = "add"}
       %first = "rock.transform"(%unaligned) {maps = #rows64x64} : (memref<4096xf32>) -> memref<64x64xf32>
       %second = "rock.transform"(%sums) {maps = #rows64x64} : (memref<4096xf32>) -> memref<64x64xf32>
       %c_registers = "rock.alloc"() : () -> memref<32xf32, #reg>

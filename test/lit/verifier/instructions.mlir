@@ -47,9 +47,9 @@ module attributes {rock.arch = "sm_90a"} {
       %4 = "rock.matrix_load"(%floats, %i) {transposed} : (memref<64xf32, #lds>, index) -> vector<4xf32>
       // expected-error @below {{moves 4, 8 or 16 bytes for each lane}}
       %5 = "rock.matrix_load"(%shared, %i) : (memref<64xf16, #lds>, index) -> vector<6xf16>
-      %floats = arith.constant dense<1.0> : vector<4xf32>
+      %ones = arith.constant dense<1.0> : vector<4xf32>
       // expected-error @below {{moves its buffer's elements}}
-      "rock.peer_store"(%floats, %shared, %i, %i) : (vector<4xf32>, memref<64xf16, #lds>, index, index) -> ()
+      "rock.peer_store"(%ones, %shared, %i, %i) : (vector<4xf32>, memref<64xf16, #lds>, index, index) -> ()
       // expected-error @below {{needs 1 to 5 coordinates}}
       "rock.tma_store"(%map, %shared, %i) : (!llvm.ptr, memref<64xf16, #lds>, index) -> ()
       gpu.return

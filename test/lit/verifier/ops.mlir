@@ -11,7 +11,7 @@ module attributes {rock.arch = "gfx942"} {
       "rock.lds_barrier"() {scope = "grid"} : () -> ()
       // expected-error @below {{but it must be of the kind int}}
       "rock.async_wait"() {pending = "all"} : () -> ()
-      // expected-error @below {{has the unknown attribute 'colour'; its attributes are global, scope}}
+      // expected-error @below {{has the unknown attribute 'colour'; its attributes are global, relaxed, scope}}
       "rock.lds_barrier"() {colour = 1} : () -> ()
       // expected-error @below {{needs an array of i64 for 'bounds'}}
       "rock.transforming_for"() ({

@@ -32,6 +32,8 @@ def sum_type(dtype):
 def kernel_for(arch, dtype="f16", layout="mk,kn", out_dtype=None, precision=None, **config):
     """Its result keeps all the bits of the sums, unless `out_dtype` says otherwise."""
     a_layout, b_layout = layout.split(",")
+    if arch == "sm_90a" and config:  # What the cost model would choose must not matter.
+        config = {"cluster": 2, "cluster_along": "m", "persistent": True, "split_k": 1, "swap_operands": False} | config
     options = {"a_layout": a_layout, "b_layout": b_layout, "precision": precision, "config": config or None}
     return rw.gemm_kernel(dtype=dtype, arch=arch, batch=None, out_dtype=out_dtype or sum_type(dtype), **options)
 
@@ -41,6 +43,10 @@ def small_kernel(arch, dtype="f16", layout="mk,kn", **options):
     tile = {"block_m": 32, "block_n": 32, "block_k": 64 // np.dtype(TYPES[dtype]).itemsize, "threads": 64}
     hopper = {"block_m": 64, "threads": 128, "stages": 3} if arch == "sm_90a" else {}
     return kernel_for(arch, dtype, layout, **tile | hopper | options)
+
+
+def variant_named(kernel, name):
+    return next(variant for variant in kernel.variants if repr(variant).endswith(f": {name}>"))
 
 
 def poisoned(shape, dtype, *, transposed=False, offset=0, padding=0):

@@ -115,7 +115,14 @@ def test_warpgroups_that_split_a_line_unevenly():
         ({"config": {"k_pack": 6}}, "k_pack = 6 does not suit mfma_32x32x8_f16"),
         ({"config": {"transposing_reads": "a"}}, "transposing_reads is for 16-bit operands on gfx950"),
         ({"config": {"instruction": "fma", "threads": 192}}, "needs 64, 128 or 256 threads, not 192"),
-        ({"arch": "sm_90a", "dtype": "e4m3", "config": {"block_n": 256}}, "needs 256 registers of sums"),
+        (
+            {
+                "arch": "sm_90a",
+                "dtype": "e4m3",
+                "config": {"block_m": 128, "block_n": 256, "threads": 256, "stages": 1},
+            },
+            "needs 256 registers of sums",
+        ),
     ],
 )
 def test_what_does_not_fit_is_refused(options, message):
@@ -153,7 +160,8 @@ def problems(draw):
     config |= {"stages": pick(2, 1, 3), "cluster": min(pick(1, 2, 3), arch.max_cluster), "group": pick(8, 1, 3)}
     config |= {"persistent": pick(False, True), "loads": pick("best", "async", "registers")}
     rarer = {"k_pack": 2 * run, "lds_layout": pick("rotated", "plain"), "waves_m": pick(1, 2), "occupancy": 2}
-    rarer |= {"instruction": "fma", "transposing_reads": pick("a", "b", "both")}
+    config["cluster_along"] = pick("m", "n")
+    rarer |= {"split_k": pick(2, 3), "instruction": "fma", "transposing_reads": pick("a", "b", "both")}
     config |= {name: rarer[name] for name in draw(st.sets(st.sampled_from(list(rarer)), max_size=2))}
     unit = pick(16, 1)
     sizes = [unit * draw(st.integers(1, 3 * config[f"block_{axis}"] // unit + 1)) for axis in "mnk"]

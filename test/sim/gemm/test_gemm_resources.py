@@ -6,7 +6,7 @@ import rockwise as rw
 from rockwise.cli.main import main
 from rockwise.cli.resource_report import amdgcn_figures
 from rockwise.compiler import Compilation
-from sim.gemm.checks import LAYOUTS
+from sim.gemm.checks import LAYOUTS, variant_named
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -53,15 +53,15 @@ def test_a_wait_between_the_loads_and_an_mfma_shows(wait, ahead):
 @pytest.mark.parametrize(
     ("arch", "dtype", "layout", "variant"),
     [
-        *(("sm_90a", "bf16", layout, 0) for layout in LAYOUTS),
-        ("sm_90a", "e4m3", "mk,nk", 0),
-        ("sm_80", "f16", "mk,kn", 0),
-        ("sm_90a", "f16", "mk,kn", 3),
-        ("sm_80", "f16", "mk,kn", 3),
+        *(("sm_90a", "bf16", layout, "aligned") for layout in LAYOUTS),
+        ("sm_90a", "e4m3", "mk,nk", "aligned"),
+        ("sm_80", "f16", "mk,kn", "aligned"),
+        ("sm_90a", "f16", "mk,kn", "any strides"),
+        ("sm_80", "f16", "mk,kn", "any strides"),
     ],
 )
 def test_ptxas_has_no_complaint(arch, dtype, layout, variant):
-    kernel = rw.gemm_kernel(dtype=dtype, arch=arch, a_layout=layout[:2], b_layout=layout[3:]).variants[variant]
-    _, report = Compilation(kernel.ir()).assembled
+    kernel = rw.gemm_kernel(dtype=dtype, arch=arch, a_layout=layout[:2], b_layout=layout[3:])
+    _, report = Compilation(variant_named(kernel, f"{variant}, 32-bit").ir()).assembled
     assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report
     assert "Potential Performance Loss" not in report and "ignored" not in report

@@ -43,7 +43,12 @@ BARRIER = r'rock\.lds_barrier"?(\(\))? (?!.*scope)'
         ("gfx942", {"stages": 2}, "target", [r"amdgpu\.lds_barrier"]),
         ("gfx950", {"stages": 2, "loads": "async"}, "target", [r"amdgpu\.lds_barrier", "memory_counter_wait"]),
         ("sm_80", {}, "target", ["barrier", r"cp\.async\.wait", r"cp\.async\.commit"]),
-        ("sm_90a", {}, "target", [r"mbarrier\.try_wait", r"wgmma\.wait", r"fence\.proxy", "bulk.wait_group"]),
+        (
+            "sm_90a",
+            {"cluster": 1},
+            "target",
+            [r"mbarrier\.try_wait", r"wgmma\.wait", r"fence\.proxy", "bulk.wait_group"],
+        ),
         ("sm_90a", {"loads": "async"}, "threadwise", [r"rock\.async_fence(?!.*kind)", r"rock\.async_wait(?!.*store)"]),
     ],
 )
@@ -57,6 +62,26 @@ def test_removing_synchronisation_raises(arch, config, stage, patterns):
         for number in found:
             with pytest.raises(rw.SimulationError):
                 run(rw.compile_mlir("\n".join(lines[:number] + lines[number + 1 :])), b)
+
+
+def test_a_cluster_must_start_together_and_drain_its_ring():
+    lines = small_kernel("sm_90a").ir("target").splitlines()
+    start = [number for number, line in enumerate(lines) if "nvvm.cluster." in line]
+    assert len(start) == 2 and "relaxed" in lines[start[0]]
+    # Slots are released in order, so the producer's last wait covers the others of its last lap.
+    last_wait = max(number for number, line in enumerate(lines) if "mbarrier.try_wait" in line)
+    for removed in (start, [last_wait]):
+        with pytest.raises(rw.SimulationError):
+            run(rw.compile_mlir("\n".join(line for number, line in enumerate(lines) if number not in removed)))
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+def test_each_launch_on_hopper_awaits_the_one_before(arch):
+    kernel = small_kernel(arch, "f16", "mk,nk", split_k=4, persistent=True)
+    for function in kernel.ir("loops").split("gpu.func")[1:]:
+        setup, awaits, _ = function.partition("rock.await_launch")
+        assert bool(awaits) == (arch == "sm_90a")
+        assert not (awaits and re.search(r"tma_(load|store)|(vector|memref)\.(masked)?(load|store) %arg", setup))
 
 
 PLAIN = """

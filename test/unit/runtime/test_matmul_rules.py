@@ -29,7 +29,7 @@ def launches():
         def __init__(self, kernel, layouts, labels):
             self.layouts = layouts
 
-        def run(self, addresses, stream):
+        def run(self, addresses, stream, library=None):
             a, b, c = map(as_numpy, self.layouts, addresses)
             seen.append((*c.shape, a.shape[2]))
             c[...] = np.einsum("bmk,bkn->bmn", a.astype(np.float64), b.astype(np.float64))

@@ -166,7 +166,7 @@ def test_a_workspace_is_made_zeroed_and_freed_in_stream_order(driver, cupy):
     for cupy.stream.ptr in (64, 128):
         driver.log.clear()
         kernel(x, out=y)
-        steps = [("allocate", 400), ("zero", 400), ("launch",), ("launch",), ("free",)]
+        steps = [("allocate", 512), ("zero", 512), ("launch",), ("launch",), ("free",)]  # 400 bytes, aligned.
         assert driver.log == [(*step, cupy.stream.ptr) for step in steps]
         np.testing.assert_array_equal(y.memory.numpy(), 2 * X)
 

@@ -1,6 +1,8 @@
 import ctypes
+import math
 import struct
 from dataclasses import replace
+from fractions import Fraction
 from types import SimpleNamespace
 
 import numpy as np
@@ -46,8 +48,15 @@ def test_the_argument_buffer_fits_the_code_objects_metadata(hip):
         if hasattr(argument, "array"):
             assert (slot[".value_kind"], found) == ("global_buffer", values[argument.array].address)
         else:
-            wanted = eval(argument.value, {"ceil_div": lambda x, y: (x + y - 1) // y, **values})
+            wanted = eval(argument.value, {**FUNCTIONS, **values})
             assert (slot[".value_kind"], slot[".size"] * 8, found) == ("by_value", argument.bits, wanted)
+
+
+FUNCTIONS = {
+    "ceil_div": lambda x, y: (x + y - 1) // y,
+    "reciprocal": lambda x: math.ceil(Fraction(2 ** (31 + math.ceil(math.log2(x))), x)),
+    "reciprocal_shift": lambda x: math.ceil(math.log2(x)),
+}
 
 
 def array_names(array):

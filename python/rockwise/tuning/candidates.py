@@ -1,0 +1,86 @@
+"""The configs that are worth timing for a problem."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from rockwise.dtypes import as_dtype
+from rockwise.errors import ArgumentError
+from rockwise.kernels.gemm_choice import promising_configs
+from rockwise.kernels.gemm_config import GemmConfig, tiling_of
+from rockwise.kernels.gemm_model import GemmSizes
+from rockwise.layout.expr import ceil_div
+from rockwise.matmul import default_config
+from rockwise.targets.archs import Arch
+from rockwise.targets.selection import usable_instructions
+from rockwise.tuning.key import GemmKey
+
+_GROUPS = (1, 4, 16, 32)
+_REGROUPED = 2  # How many of the most promising configs are also tried with each of those groups.
+_SIDES = (16, 32, 64, 128, 256)
+_SPLITS = (1, 2, 4, 8, 16, 32)
+_LEAST_STEPS = 4  # Of each part of a split.
+_SUMS_PER_THREAD = range(16, 129)
+_PER_TILE = 4  # So that a short list is not all one tile.
+
+
+def candidates_for(problem: GemmKey, arch: Arch, multiprocessors: int, count: int) -> list[GemmConfig]:
+    """At most `count` configs that fit the arch. The default one comes first."""
+    dtype, default = as_dtype(problem.dtype), default_config(problem, arch, multiprocessors)
+    has_model = any(x.reads_lds for x in usable_instructions(arch, dtype, dtype, problem.precision))
+    found = {default: None}
+    for config in (_from_model if has_model else _from_grid)(problem, arch, multiprocessors, default):
+        if len(found) >= count:
+            break
+        with contextlib.suppress(ArgumentError):
+            tiling_of(config, arch, dtype, problem.precision)
+            found[config] = None
+    return list(found)
+
+
+def _from_model(problem: GemmKey, arch: Arch, multiprocessors: int, default: GemmConfig) -> Iterator[GemmConfig]:
+    sizes = GemmSizes(problem.batch, problem.m, problem.n, problem.k)
+    ranked = promising_configs(
+        arch, as_dtype(problem.dtype), sizes, multiprocessors, problem.a_layout, problem.b_layout, problem.precision
+    )
+    # The model knows nothing of the order of the tiles, which matters once they take more than one wave.
+    regrouped = [
+        replace(config, group=group)
+        for config in ranked[:_REGROUPED]
+        for group in _GROUPS
+        if _tiles(problem, config) > multiprocessors and problem.m > config.block_m and problem.n > config.block_n
+    ]
+    for pair in itertools.zip_longest(ranked, regrouped):
+        yield from filter(None, pair)
+
+
+def _from_grid(problem: GemmKey, arch: Arch, multiprocessors: int, default: GemmConfig) -> Iterator[GemmConfig]:
+    """Tiles in the order of a rough cost, each with a few changes to the default's way of running it."""
+    tiles = []
+    for m, n, waves, split_k in itertools.product(_SIDES, _SIDES, (1, 2, 4, 8), _SPLITS):
+        threads = waves * arch.wave_size
+        is_deep = split_k == 1 or problem.k >= split_k * _LEAST_STEPS * default.block_k
+        if is_deep and m * n // threads in _SUMS_PER_THREAD:
+            tiles.append(replace(default, block_m=m, block_n=n, threads=threads, split_k=split_k))
+
+    def cost(config: GemmConfig) -> tuple[float, float]:
+        m, n, parts = config.block_m, config.block_n, config.split_k
+        waves = ceil_div(_tiles(problem, config) * parts, multiprocessors)
+        # A step multiplies the tile's area and loads its sides. A split writes its sums once more, and reads them.
+        work = (m * n + 64 * (m + n)) * problem.k / parts + (parts > 1) * 512 * m * n
+        return waves * work, abs(math.log2(m * n / config.threads / 64))
+
+    depths, other_stages = (default.block_k, default.block_k // 2), (2, 4) if arch.vendor == "nvidia" else (2,)
+    changes = [{"block_k": k, "stages": x} for x in (default.stages, *other_stages) for k in depths]
+    ranked = sorted(tiles, key=cost)
+    for some in (changes[:_PER_TILE], changes[_PER_TILE:]):
+        for tile, change in itertools.product(ranked, some):
+            yield replace(tile, block_k=change["block_k"], stages=change["stages"])
+
+
+def _tiles(problem: GemmKey, config: GemmConfig) -> int:
+    return problem.batch * ceil_div(problem.m, config.block_m) * ceil_div(problem.n, config.block_n)

@@ -1,0 +1,139 @@
+"""Reads the problems to tune from a suite's CSV, or from lines of rocmlir-gen flags."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+from rockwise.benchmark.gemm import GEMM_SUITE, GemmProblem
+from rockwise.benchmark.suite import dtype_among, one_of, positive_integer, read_suite, read_text, select
+from rockwise.dtypes import DType, as_dtype
+from rockwise.errors import ArgumentError
+from rockwise.kernels.gemm_config import result_dtype
+from rockwise.matmul import key_of_call
+from rockwise.runtime.memory import HOST, Layout, layout_of
+from rockwise.tuning.key import GemmKey
+
+_FLAG = re.compile(r"--?[A-Za-z]")
+_SIZE_FLAG = re.compile(r"^[^#\n]*(?<![^\s\"])--?[mnk][\s=]+\S", re.MULTILINE | re.IGNORECASE)
+_ALIASES = {"groupsize": "g", "dtype": "t", "out_dtype": "out_datatype", "c_dtype": "out_datatype", "op": "operation"}
+# These say how rocmlir-gen builds or checks a kernel, and nothing about the problem.
+_IGNORED = ("arch", "num_cu", "num_chiplets", "perf_config", "kernel_repeats", "ph", "pv", "pr", "rand", "rand_type")
+
+
+class NamedProblem(NamedTuple):
+    name: str
+    group: str
+    key: GemmKey
+
+
+def read_problems(path: str | os.PathLike[str], only: Sequence[str] = ()) -> list[NamedProblem]:
+    """Each distinct problem once. `only` holds patterns of names or classes."""
+    path = os.fspath(path)
+    text = "" if path == GEMM_SUITE.name else read_text(Path(path))
+    text = re.sub("[\u2010-\u2015\u2212]", "-", text)  # A word processor lengthens the dash of a flag.
+    if _SIZE_FLAG.search(text):
+        problems = _from_flags(text, path)
+    else:
+        problems = [_from_row(cast(GemmProblem, row)) for row in read_suite(path, [GEMM_SUITE])[1]]
+    distinct: dict[GemmKey, NamedProblem] = {}
+    for problem in select(problems, only) if only else problems:
+        distinct.setdefault(problem.key, problem)
+    return list(distinct.values())
+
+
+def dense_layouts(
+    sizes: tuple[int, int, int, int], dtype: DType, out_dtype: DType, orders: Sequence[str]
+) -> list[Layout]:
+    """Of a, b and c. `sizes` are batch, m, n and k, and each order names two axes as they lie in memory."""
+    batch, size = sizes[0], dict(zip("mnk", sizes[1:], strict=True))
+    layouts = []
+    for axes, order, element in zip(("mk", "kn", "mn"), orders, (dtype, dtype, out_dtype), strict=True):
+        rows, columns = size[axes[0]], size[axes[1]]
+        strides = (columns, 1) if order == axes else (1, rows)
+        layouts.append(layout_of((batch, rows, columns), (rows * columns, *strides), element, HOST))
+    return layouts
+
+
+def _key(sizes: tuple[int, int, int, int], dtype_name: str, out_name: str | None, orders: Sequence[str]) -> GemmKey:
+    """By way of `matmul`'s own rules, so that a later call finds it."""
+    dtype, precision = (as_dtype("f32"), "tf32") if dtype_name == "tf32" else (as_dtype(dtype_name), None)
+    out_dtype = as_dtype(out_name or result_dtype(dtype))
+    return key_of_call(dense_layouts(sizes, dtype, out_dtype, orders), out_dtype, precision)
+
+
+def _from_row(row: GemmProblem) -> NamedProblem:
+    key = _key((row.batch, row.m, row.n, row.k), row.dtype, None, (row.a_layout, row.b_layout, "mn"))
+    return NamedProblem(row.name, row.group, key)
+
+
+def _from_flags(text: str, path: str) -> list[NamedProblem]:
+    problems, pending = [], ""
+    for number, line in enumerate([*text.splitlines(), ""], 1):
+        pending += line.partition("#")[0].strip()
+        if pending.endswith("\\"):
+            pending = pending[:-1] + " "
+        elif pending:
+            try:
+                problems.append(NamedProblem(f"line-{number}", "", _key_of_flags(_flags_in(pending))))
+            except ArgumentError as error:
+                raise ArgumentError(f"{path}:{number}: {error}") from None
+            pending = ""
+    return problems
+
+
+def _flags_in(line: str) -> dict[str, str]:
+    """A value follows `=` or a space, and a flag with none is true."""
+    words = re.sub("[=\"'\u2018\u2019\u201c\u201d]", " ", line).split()
+    if words and words[0].endswith("rocmlir-gen"):
+        words.pop(0)
+    flags: dict[str, str] = {}
+    while words:
+        if not _FLAG.match(word := words.pop(0)):
+            raise ArgumentError(f"'{word}' is no flag, nor the value of one; a comment starts with #")
+        name = word.lstrip("-").lower().replace("-", "_")
+        name, value = _ALIASES.get(name, name), words.pop(0) if words and not _FLAG.match(words[0]) else "true"
+        if name not in (*_READERS, *_IGNORED):
+            raise ArgumentError(f"unknown flag '{word}'; the flags are -t -out_datatype -g -m -n -k -transA/B/C")
+        if flags.setdefault(name, value) != value:
+            raise ArgumentError(f"{word} is given as both {flags[name]} and {value}")
+    return flags
+
+
+def _boolean(text: str) -> bool:
+    return one_of("true", "false", "1", "0")(text) in ("true", "1")
+
+
+def _input_dtype(text: str) -> str:
+    if re.fullmatch(r"(fp8|bf8)(_(fp8|bf8))?", text.lower()):
+        raise ValueError("means another type on each arch; write e4m3, e5m2, e4m3fnuz or e5m2fnuz")
+    return GEMM_SUITE.columns["dtype"].read(text)
+
+
+_READERS: dict[str, Callable[[str], Any]] = {
+    "operation": one_of("gemm"),
+    "t": _input_dtype,
+    "out_datatype": dtype_among("f64", "f32", "f16", "bf16", "i32", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz"),
+    **dict.fromkeys(("g", "m", "n", "k"), positive_integer),
+    **dict.fromkeys(("transa", "transb", "transc"), _boolean),
+}
+
+
+def _key_of_flags(flags: dict[str, str]) -> GemmKey:
+    values: dict[str, Any] = {}
+    for name, read in _READERS.items():
+        if name in flags:
+            try:
+                values[name] = read(flags[name])
+            except ValueError as error:
+                raise ArgumentError(f"-{name} is '{flags[name]}', which {error}") from None
+    if missing := [name for name in "tmnk" if name not in values]:
+        raise ArgumentError(f"the line lacks -{missing[0]}")
+    orders = [
+        axes[::-1] if values.get(f"trans{x}") else axes for x, axes in zip("abc", ("mk", "kn", "mn"), strict=True)
+    ]
+    sizes = values.get("g", 1), values["m"], values["n"], values["k"]
+    return _key(sizes, values["t"], values.get("out_datatype"), orders)

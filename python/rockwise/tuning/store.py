@@ -1,0 +1,169 @@
+"""The tuning store: a JSON file of the configs that won, which a process reads once.
+
+Readers take no lock, since the file is replaced in one step. Writers take turns, and each adds to what it finds.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import fcntl
+import functools
+import json
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rockwise.dtypes import as_dtype
+from rockwise.errors import ArgumentError
+from rockwise.kernels.gemm_config import GemmConfig, tiling_of
+from rockwise.runtime import cache, records
+from rockwise.runtime.device import find_gpu, open_device
+from rockwise.targets.archs import Arch
+from rockwise.tuning.key import GemmKey
+
+FORMAT, VERSION = "rockwise-tuning", 1
+
+_named: Path | None = None
+_listeners: set[Callable[[], object]] = set()
+
+
+@dataclass(frozen=True)
+class Entry:
+    device: str
+    arch: str
+    problem: GemmKey
+    config: GemmConfig
+    microseconds: float
+
+
+def use_tuning_store(path: str | os.PathLike[str] | None) -> None:
+    """Makes this process read and write its tuning results in this file, or with None in the usual one."""
+    global _named
+    if path is not None and not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"the tuning store must be a path or None, not {path!r}")
+    chosen = None if path is None else Path(os.path.abspath(os.path.expanduser(path)))
+    if chosen is not None:
+        read(chosen)
+    _named = chosen
+    _announce_change()
+
+
+def location() -> Path:
+    return _named or cache.folder() / "tuning.json"
+
+
+def on_change(listener: Callable[[], object]) -> None:
+    """For whoever keeps plans that came from `tuned_config`, so that a warm call need not ask again."""
+    _listeners.add(listener)
+
+
+def tuned_config(problem: GemmKey, arch: Arch, device: str | None) -> GemmConfig | None:
+    """The config that won on the GPU of this name.
+
+    A kernel that is built for no GPU in particular passes None. It gets the config of this machine's first GPU, or
+    where that has another arch, the newest of any.
+    """
+    entries = _usable(location()).get((problem, arch.name), [])
+    if entries and device is None and (place := find_gpu()) is not None and open_device(place).can_run(arch):
+        device = open_device(place).name
+    entry = next((entry for entry in reversed(entries) if device in (None, entry.device)), None)
+    if entry is None:
+        return None
+    try:
+        tiling_of(entry.config, arch, as_dtype(problem.dtype), problem.precision)
+    except ArgumentError as error:
+        warnings.warn(f"{location()} has a config for {problem} that is ignored: {error}", stacklevel=2)
+        return None
+    return entry.config
+
+
+def read(path: Path) -> list[Entry]:
+    """A file that is not there has no entries."""
+    try:
+        data = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise ArgumentError(f"cannot read the tuning store {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, f"it is not JSON ({error})") from None
+    if not isinstance(data, dict) or data.get("format") != FORMAT:
+        raise _damaged(path, f"its format is not '{FORMAT}'")
+    if type(version := data.get("version")) is int and version > VERSION:
+        raise ArgumentError(
+            f"the tuning store {path} has version {version}, and this Rockwise reads only up to {VERSION}; "
+            "upgrade Rockwise, or name another store"
+        )
+    if version != VERSION or data.keys() != {"format", "version", "gemm"} or not isinstance(data["gemm"], list):
+        raise _damaged(path, "it must hold a format, a version and the list 'gemm'")
+    try:
+        return [_decoded(item, f"gemm[{number}]") for number, item in enumerate(data["gemm"])]
+    except ArgumentError as error:
+        raise _damaged(path, str(error)) from None
+
+
+def check_writable() -> None:
+    """Raises now what `add` would raise after minutes of timing."""
+    with _locked() as path:
+        read(path)
+
+
+def add(entry: Entry) -> None:
+    """Replaces the entry for the same problem and device, if there is one."""
+    with _locked() as path:
+        kept = [x for x in read(path) if (x.device, x.arch, x.problem) != (entry.device, entry.arch, entry.problem)]
+        data = {"format": FORMAT, "version": VERSION, "gemm": [dataclasses.asdict(x) for x in (*kept, entry)]}
+        partial = path.with_name(f"{path.name}.partial")
+        with partial.open("w") as file:
+            file.write(json.dumps(data, indent=1) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    _announce_change()
+
+
+@contextlib.contextmanager
+def _locked() -> Iterator[Path]:
+    path = Path(os.path.realpath(location()))  # Replacing a link would leave its target behind.
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.with_name(f"{path.name}.lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield path
+    except OSError as error:
+        raise ArgumentError(f"cannot write the tuning store {path}: {error.strerror}") from None
+
+
+@functools.cache
+def _usable(path: Path) -> dict[tuple[GemmKey, str], list[Entry]]:
+    """A bad store costs a product only its tuning."""
+    found: dict[tuple[GemmKey, str], list[Entry]] = {}
+    try:
+        for entry in read(path):
+            found.setdefault((entry.problem, entry.arch), []).append(entry)
+    except ArgumentError as error:
+        warnings.warn(f"{error}. Until then, products use their default configs", stacklevel=2)
+    return found
+
+
+def _announce_change() -> None:
+    _usable.cache_clear()
+    for listener in list(_listeners):
+        listener()
+
+
+def _decoded(item: Any, name: str) -> Entry:
+    """The file is for people too, so it leaves out the names of the records, and a time may be a whole number."""
+    if not isinstance(item, dict) or not all(isinstance(item.get(part), dict) for part in ("problem", "config")):
+        raise ArgumentError(f"{name} lacks its problem or its config")
+    parts = {"problem": {**item["problem"], "record": "GemmKey"}, "config": {**item["config"], "record": "GemmConfig"}}
+    time = {"microseconds": float(item["microseconds"])} if type(item.get("microseconds")) is int else {}
+    return records.decode(Entry, {**item, **parts, **time, "record": "Entry"}, name)
+
+
+def _damaged(path: Path, reason: str) -> ArgumentError:
+    return ArgumentError(f"the tuning store {path} is damaged: {reason}; mend it or remove it")

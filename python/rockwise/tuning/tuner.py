@@ -1,0 +1,113 @@
+"""`tune`: from problems to entries in the store."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import numbers
+import os
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rockwise.benchmark.gpu import Gpu, open_gpu
+from rockwise.dtypes import as_dtype
+from rockwise.errors import ArgumentError, DeviceError, UnsupportedError
+from rockwise.kernels.gemm_config import GemmConfig
+from rockwise.matmul import key_of_call
+from rockwise.runtime.arrays import read_arrays
+from rockwise.runtime.device import Device, open_device
+from rockwise.runtime.memory import HOST, Place
+from rockwise.tuning import store
+from rockwise.tuning.candidates import candidates_for
+from rockwise.tuning.compilers import Compilers
+from rockwise.tuning.problems import NamedProblem, read_problems
+from rockwise.tuning.search import TuningResult, search
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+DEFAULT_CANDIDATES, DEFAULT_SECONDS = 32, 3.0
+
+
+def tune(
+    a: Any,
+    b: Any = None,
+    *,
+    out: Any = None,
+    out_dtype: Any = None,
+    precision: str | None = None,
+    candidates: int = DEFAULT_CANDIDATES,
+    seconds: float = DEFAULT_SECONDS,
+    progress: bool = True,
+) -> list[TuningResult]:
+    """Finds and stores the fastest config for `matmul` with these arguments, or for each problem in the file `a`.
+
+    Only the arrays' shapes, strides, dtypes and device are used. `seconds` is the time spent timing each problem.
+    """
+    if isinstance(a, str | os.PathLike):
+        if any(x is not None for x in (b, out, out_dtype, precision)):
+            raise ArgumentError("a file describes its own problems, so b, out, out_dtype and precision do not apply")
+        return list(tune_each(read_problems(a), None, candidates, seconds, progress))
+    *_, layouts = read_arrays((a, b) if out is None else (a, b, out), ("a", "b", "out"))
+    key = key_of_call(layouts, None if out_dtype is None else as_dtype(out_dtype), precision)
+    if layouts[0].place == HOST:
+        raise DeviceError("tuning needs a GPU, and these arrays are on the host")
+    return list(tune_each([NamedProblem("matmul", "", key)], layouts[0].place.ordinal, candidates, seconds, progress))
+
+
+def tune_each(
+    problems: Sequence[NamedProblem], ordinal: int | None, count: int, seconds: float, shows_progress: bool
+) -> Iterator[TuningResult]:
+    """Each result is stored before it is given, so an interrupted run keeps what it has found."""
+    if not isinstance(count, numbers.Integral) or isinstance(count, bool) or count < 1:
+        raise ArgumentError(f"candidates must be a positive integer, not {count!r}")
+    if not isinstance(seconds, numbers.Real) or not 0 < seconds < math.inf:
+        raise ArgumentError(f"seconds must be above 0, not {seconds!r}")
+    store.check_writable()
+    with open_gpu(ordinal) as gpu, _own_random_numbers(gpu), contextlib.closing(Compilers()) as compilers:
+        device = _device_of(gpu)
+        # A dtype that this GPU lacks shows before any time is spent.
+        plans = [(problem, _configs_for(problem, device, count)) for problem in problems]
+        for number, ((name, _, key), configs) in enumerate(plans, 1):
+            with _progress_bar(shows_progress) as bar:
+                title, errors = f"{name} ({number} of {len(plans)})", {}
+                task = bar.add_task(f"{title}: compiling", total=len(configs))
+                for config, reason in compilers.compile(key, device.arch, configs):
+                    bar.advance(task)
+                    if reason is not None:
+                        errors[config] = reason
+                bar.update(task, description=f"{title}: checking and timing", refresh=True)
+                result = TuningResult(name, key, search(gpu, device.arch, key, configs, errors, seconds))
+            if (winner := result.winner) is not None and winner.microseconds is not None:
+                store.add(store.Entry(device.name, device.arch.name, key, winner.config, round(winner.microseconds, 3)))
+            yield result
+
+
+def _configs_for(problem: NamedProblem, device: Device, count: int) -> list[GemmConfig]:
+    """An earlier winner defends its place."""
+    try:
+        configs = candidates_for(problem.key, device.arch, device.multiprocessors, count)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{problem.name}: {error}") from None
+    earlier = store.tuned_config(problem.key, device.arch, device.name)
+    return configs if earlier is None or earlier in configs else [*configs, earlier]
+
+
+def _device_of(gpu: Gpu) -> Device:
+    return open_device(Place("hip" if gpu.torch.version.hip else "cuda", gpu.device.index))
+
+
+def _own_random_numbers(gpu: Gpu) -> contextlib.AbstractContextManager[None]:
+    """Filling the scratch arrays must not change what the caller's seeded program draws next."""
+    return gpu.torch.random.fork_rng(devices=[gpu.device.index])
+
+
+def _progress_bar(is_wanted: bool) -> Progress:
+    # Every command imports this module, and rich is slow to load.
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    is_shown = is_wanted and (console.is_terminal or console.is_jupyter)
+    return Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=not is_shown)

@@ -1,0 +1,77 @@
+"""The tuner, with real workers, graphs and events."""
+
+import importlib
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import rockwise as rw
+from rockwise.cli.main import main
+from rockwise.tuning import store
+from support.products import assert_is_product, operand, poisoned
+
+pytestmark = pytest.mark.gpu
+matmul = importlib.import_module("rockwise.matmul")
+QUICKLY = {"candidates": 6, "seconds": 0.2}
+
+
+@pytest.fixture(autouse=True)
+def store_file(tmp_path):
+    rw.use_tuning_store(path := tmp_path / "tuning.json")
+    yield path
+    rw.use_tuning_store(None)
+
+
+def test_arrays_are_left_alone_and_later_calls_use_the_winner(torch, arch, store_file, monkeypatch):
+    a, b = operand(torch, (384, 3072), torch.float16), operand(torch, (3072, 768), torch.float16, transposed=True)
+    c, _ = poisoned(torch, (384, 768), torch.float16)
+    rw.matmul(a, b)  # Its plan has to be forgotten.
+    before, state = (a.clone(), b.clone()), torch.cuda.get_rng_state()
+    (result,) = rw.tune(a, b, out=c, **QUICKLY)
+    assert torch.equal(a, before[0]) and torch.equal(b, before[1]) and c.isnan().all()
+    assert torch.equal(state, torch.cuda.get_rng_state())
+    assert len(result.candidates) == 6 and all(x.microseconds for x in result.candidates), result
+    assert result.winner.microseconds <= result.default.microseconds
+
+    (entry,), configs, plan_call = store.read(store_file), [], matmul.plan_call
+    monkeypatch.setattr(
+        matmul, "plan_call", lambda kernel, *rest: configs.append(kernel.config) or plan_call(kernel, *rest)
+    )
+    assert_is_product(rw.matmul(a, b, out=c), a, b)
+    assert configs == [entry.config] == [result.winner.config]
+    assert rw.gemm_kernel(384, 768, 3072, "f16", arch, b_layout="nk").config == entry.config
+
+
+def test_the_command_on_each_kind_of_problem(torch, tmp_path, store_file, capsys):
+    lines = [
+        "-t bf16 -m 16 -n 4096 -k 4096 -transB=true",
+        "-t f16 -m 1 -n 1024 -k 1024",
+        "-t f16 -out_datatype f32 -g 3 -m 333 -n 335 -k 337 -transA=true",
+        "-t i8 -m 512 -n 512 -k 512",
+        "-t f32 -m 256 -n 256 -k 256",
+    ]
+    (tmp_path / "flags.txt").write_text("\n".join(lines))
+    status = main(["tune", str(tmp_path / "flags.txt"), "--candidates", "6", "--seconds", "0.2"])
+    output = capsys.readouterr().out
+    assert status == 0 and "did not compile" not in output and "failed" not in output, output
+    assert len(store.read(store_file)) == len(lines)
+
+
+def test_cupy_arrays(torch, cupy):
+    a = cupy.ones((256, 256), np.float16)
+    assert rw.tune(a, a, candidates=2, seconds=0.1)[0].winner is not None
+    assert (rw.matmul(a, a).get() == 256).all()
+
+
+def test_a_script_needs_no_main_guard(torch, tmp_path, store_file):
+    (tmp_path / "shapes.csv").write_text("m,n,k,dtype\n256,256,256,f16\n")
+    (tmp_path / "script.py").write_text(
+        f"import sys; sys.path[:] = {sys.path!r}\n"
+        "import rockwise as rw\n"
+        f"rw.use_tuning_store({str(store_file)!r})\n"
+        f"print(len(rw.tune({str(tmp_path / 'shapes.csv')!r}, candidates=2, seconds=0.1)))\n"
+    )
+    assert subprocess.check_output([sys.executable, tmp_path / "script.py"], text=True) == "1\n"
+    assert len(store.read(store_file)) == 1
