@@ -1,11 +1,13 @@
 """Fits the constants of the GEMM's cost model to timings, and prints them.
 
-    python tools/fit_gemm_model.py timings.json...
+    python tools/fit_gemm_model.py tools/h100_gemm_timings.json.gz
 
-A file lists problems of 16-bit operands: {"shape": [batch, m, n, k], "runs": [[config fields, microseconds]...]}.
+A file is gzipped JSON, and lists problems of 16-bit operands:
+{"shape": [batch, m, n, k], "runs": [[config fields, microseconds]...]}.
 """
 
 import dataclasses
+import gzip
 import json
 import sys
 from pathlib import Path
@@ -19,7 +21,7 @@ MULTIPROCESSORS = 132
 
 
 def main() -> None:
-    problems = [problem for path in sys.argv[1:] for problem in json.loads(Path(path).read_text())]
+    problems = [problem for path in sys.argv[1:] for problem in json.loads(gzip.decompress(Path(path).read_bytes()))]
     runs = [(x, GemmConfig(**fields), time) for x, each in enumerate(problems) for fields, time in each["runs"]]
     tiles, times = Shapes([config for _, config, _ in runs]), np.array([time for _, _, time in runs])
     sizes = GemmSizes(*np.array([problems[number]["shape"] for number, _, _ in runs]).T)

@@ -43,7 +43,7 @@ class Gemm:
         config = self.config
         for name in self.repacked:
             self._repack(program, name)
-        options = {"cluster": config.cluster, "occupancy": config.occupancy, "overlaps": True}
+        options: dict[str, Any] = {"cluster": config.cluster, "occupancy": config.occupancy, "overlaps": True}
         with program.launch("gemm", threads=config.threads, **options):
             self._multiply(program)
         if config.split_k > 1:
@@ -71,10 +71,10 @@ class Gemm:
 
     def _tiles(self, batches: Any, m: Any, n: Any) -> Iterator[tuple[Any, ...]]:
         """The blocks of a cluster lie along the first axis of the tiles, so to lie along n they swap the two."""
-        config, order = self.config, slice(None, None, -1 if self.config.cluster_along == "n" else 1)
-        shape, tile = (batches, config.split_k, *(m, n)[order]), (config.block_m, config.block_n)[order]
+        config, way = self.config, -1 if self.config.cluster_along == "n" else 1
+        shape, tile = (batches, config.split_k, *(m, n)[::way]), [config.block_m, config.block_n][::way]
         for batch, part, *origin in rl.tiles(shape, tile, persistent=config.persistent, group=config.group):
-            yield batch, part if config.split_k > 1 else 0, *origin[order]
+            yield batch, part if config.split_k > 1 else 0, *origin[::way]
 
     def _accumulator(self, program: Program) -> rl.Accumulator:
         config = self.config
@@ -83,7 +83,7 @@ class Gemm:
             (config.block_m, config.block_n),
             self.dtype,
             precision=self.precision,
-            waves=tiling and (tiling.waves[::-1] if config.swap_operands else tiling.waves),
+            waves=None if tiling is None else tiling.waves[::-1] if config.swap_operands else tiling.waves,
             instruction=tiling.instruction.name if tiling else "fma",
             swap_operands=config.swap_operands,
             k_pack=config.k_pack or None,

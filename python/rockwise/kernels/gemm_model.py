@@ -67,7 +67,7 @@ class Shapes:
         self.m, self.n, self.k, self.stages, self.split_k, cluster, is_along_m, is_swapped = np.array(fields).T
         self.threads = np.array([config.threads for config in configs])
         self.along_m, self.along_n = np.where(is_along_m, cluster, 1), np.where(is_along_m, 1, cluster)
-        self.streamed = np.where(is_swapped, self.m, self.n)  # The side that wgmma takes whole.
+        self.streamed: Any = np.where(is_swapped, self.m, self.n)  # The side that wgmma takes whole.
 
 
 def estimate(
@@ -94,7 +94,7 @@ def estimate(
     missing_m = np.minimum(tiles.m, rows * tiles.m - m) * np.where(tiles.along_n > 1, machine.multicast_padding, 1)
     missing_n = np.minimum(tiles.n, columns * tiles.n - n) * np.where(tiles.along_m > 1, machine.multicast_padding, 1)
     at_m, at_n = np.maximum(tiles.along_m / rows, 1 / waves), np.maximum(tiles.along_n / columns, 1 / waves)
-    step = step_with(0)
+    step: Any = step_with(0)
     step = step + np.maximum(at_m * (step_with(missing_m) - step), at_n * (step_with(missing_n) - step))
     step = step + promotes * machine.promotion * depth / _LINE_BYTES
     # Blocks that wait for one line from memory slow each other, unless they are one cluster.

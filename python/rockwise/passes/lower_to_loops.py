@@ -61,7 +61,8 @@ def _lower_transforming_for(op: Op) -> None:
         def prepared(index: Index) -> Index:
             return _with_hoisted_part(index, loops[0]) if op.index_differences and loops else index
 
-        coordinates, validities = [], []
+        coordinates: list[Index] = []
+        validities = []
         for position, stack in enumerate(op.stacks):
             starts = op.starts[position * len(steps) :]
             upper = [as_index(start) + step for start, step in zip(starts, steps, strict=False)]

@@ -43,7 +43,7 @@ class Arch:
 
 _GFX908 = Arch("gfx908", "amd", 64, 64 * KIB, registers_per_thread=512, registers_per_block=128 * KIB)
 _GFX1100 = Arch("gfx1100", "amd", 32, 64 * KIB, registers_per_thread=256, registers_per_block=128 * KIB)
-_SM_80 = Arch("sm_80", "nvidia", 32, 163 * KIB, async_copy_bytes=(4, 8, 16), has_matrix_load=True, ptx_version=80)
+_SM_80 = Arch("sm_80", "nvidia", 32, 163 * KIB, async_copy_bytes=(4, 8, 16), has_matrix_load=True, ptx_version=81)
 
 ARCHS = {
     arch.name: arch
