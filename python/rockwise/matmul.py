@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from rockwise.dtypes import DType, as_dtype
 from rockwise.errors import ArgumentError
@@ -20,9 +20,6 @@ from rockwise.runtime.plan import EmptyPlan, Plan
 from rockwise.simulation import current_settings
 from rockwise.targets.archs import Arch
 from rockwise.tuning.key import GemmKey
-
-if TYPE_CHECKING:
-    from rockwise.kernels.gemm_config import GemmConfig
 
 _LABELS = ("a", "b", "out")
 _ConfigFields: TypeAlias = tuple[tuple[str, Any], ...]
@@ -207,6 +204,7 @@ def key_of_call(layouts: Sequence[Layout], out_dtype: DType | None, precision: s
 def _choose_kernel(
     problem: GemmKey, fields: _ConfigFields | None, arch: Arch, multiprocessors: int, device: str | None
 ) -> Kernel:
+    from rockwise.kernels.gemm_calls import default_config, kernel_for
     from rockwise.tuning import store
 
     store.on_change(_forget_plans)
@@ -216,48 +214,6 @@ def _choose_kernel(
 
 def _forget_plans() -> None:
     _plan.cache_clear()
-
-
-def default_config(problem: GemmKey, arch: Arch, multiprocessors: int) -> GemmConfig:
-    from rockwise.kernels.gemm_choice import choose_config
-
-    return choose_config(
-        arch,
-        as_dtype(problem.dtype),
-        problem.m,
-        problem.n,
-        problem.k,
-        batch=problem.batch,
-        multiprocessors=multiprocessors,
-        a_layout=problem.a_layout,
-        b_layout=problem.b_layout,
-        precision=problem.precision,
-    )
-
-
-def kernel_for(problem: GemmKey, arch: Arch, config: GemmConfig | _ConfigFields) -> Kernel:
-    """It takes any sizes, so problems with the same config share it."""
-    return _gemm_kernel(
-        arch, problem.dtype, problem.out_dtype, problem.a_layout, problem.b_layout, problem.precision, config
-    )
-
-
-@functools.cache
-def _gemm_kernel(
-    arch: Arch, dtype: str, out_dtype: str, a_layout: str, b_layout: str, precision: str | None, config: Any
-) -> Kernel:
-    from rockwise.kernels.gemm import gemm_kernel
-
-    return gemm_kernel(
-        dtype=dtype,
-        arch=arch,
-        batch=None,
-        a_layout=a_layout,
-        b_layout=b_layout,
-        out_dtype=out_dtype,
-        precision=precision,
-        config=dict(config) if isinstance(config, tuple) else config,
-    )
 
 
 @dataclass(frozen=True)

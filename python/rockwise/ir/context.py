@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import sys
+import types
 from importlib import resources
 
 from mlir import ir
 from mlir.dialects import irdl
+
+# For each op that they wrap, the bindings search the disk for a Python module of its dialect, until they find one.
+sys.modules.setdefault("mlir.dialects.rock", types.ModuleType("mlir.dialects.rock"))
 
 
 def dialect_source() -> str:

@@ -10,11 +10,11 @@ from dataclasses import replace
 
 from rockwise.dtypes import as_dtype
 from rockwise.errors import ArgumentError
+from rockwise.kernels.gemm_calls import default_config
 from rockwise.kernels.gemm_choice import promising_configs
 from rockwise.kernels.gemm_config import GemmConfig, tiling_of
 from rockwise.kernels.gemm_model import GemmSizes
 from rockwise.layout.expr import ceil_div
-from rockwise.matmul import default_config
 from rockwise.targets.archs import Arch
 from rockwise.targets.selection import usable_instructions
 from rockwise.tuning.key import GemmKey

@@ -17,8 +17,8 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from rockwise.dtypes import as_dtype
 from rockwise.errors import UnsupportedError
+from rockwise.kernels.gemm_calls import kernel_for
 from rockwise.kernels.gemm_config import GemmConfig
-from rockwise.matmul import kernel_for
 from rockwise.runtime.binding import bind
 from rockwise.runtime.variant import choose_variant
 from rockwise.targets.archs import Arch

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from rockwise.benchmark.gemm import GemmProblem
 from rockwise.benchmark.gpu import Gpu
 from rockwise.benchmark.timing import Contender, Measurement, measure
+from rockwise.kernels.gemm_calls import kernel_for
 from rockwise.kernels.gemm_config import GemmConfig
-from rockwise.matmul import kernel_for
 from rockwise.targets.archs import Arch
 from rockwise.tuning.key import GemmKey
 

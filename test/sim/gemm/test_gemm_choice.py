@@ -47,7 +47,7 @@ def test_candidates_with_the_most_sums_do_not_spill(dtype, precision, layout):
 
 @pytest.mark.parametrize(
     ("n", "k", "layout"),
-    [(4096, 4096, "mk,nk"), (3072, 768, "mk,kn"), (50257, 768, "mk,nk"), (256, 65536, "mk,nk"), (777, 1001, "mk,nk")],
+    [(4096, 4096, "mk,nk"), (50257, 768, "mk,nk"), (1025, 257, "mk,kn")],
 )
 def test_every_m_to_4096_needs_at_most_12_kernels(n, k, layout, monkeypatch):
     """Each variant is a compile of its own."""

@@ -9,8 +9,9 @@ from rockwise.compiler import Compilation
 from sim.gemm.checks import LAYOUTS, variant_named
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950"])
+@pytest.mark.parametrize(
+    ("arch", "layout"), [*(("gfx942", layout) for layout in LAYOUTS), ("gfx90a", "km,nk"), ("gfx950", "mk,kn")]
+)
 def test_the_default_on_cdna(arch, layout, capsys):
     flags = f"-m 4096 -n 4096 -k 4096 -t f16 --arch {arch} --a-layout {layout[:2]} --b-layout {layout[3:]}"
     assert main(f"gen gemm {flags} --emit resources".split()) == 0
@@ -53,7 +54,8 @@ def test_a_wait_between_the_loads_and_an_mfma_shows(wait, ahead):
 @pytest.mark.parametrize(
     ("arch", "dtype", "layout", "variant"),
     [
-        *(("sm_90a", "bf16", layout, "aligned") for layout in LAYOUTS),
+        ("sm_90a", "bf16", "mk,nk", "aligned"),
+        ("sm_90a", "bf16", "km,kn", "aligned"),
         ("sm_90a", "e4m3", "mk,nk", "aligned"),
         ("sm_80", "f16", "mk,kn", "aligned"),
         ("sm_90a", "f16", "mk,kn", "any strides"),

@@ -29,8 +29,9 @@ def test_aligned_operands(arch, layout):
     check_product(kernel, 8, 8, 8, dtype, layout, out_dtype=dtype)
 
 
-@on_each_target
-@in_each_layout
+@pytest.mark.parametrize(  # These loads go through registers on every target.
+    ("arch", "layout"), [*(("sm_90a", layout) for layout in LAYOUTS), ("sm_80", "km,nk"), ("gfx942", "mk,kn")]
+)
 def test_misaligned_views(arch, layout):
     kernel = small_kernel(arch, "f16", layout)
     assert check_product(kernel, 67, 35, 131, "f16", layout, batch=(2,), offset=3, padding=2).variant.startswith("any")

@@ -13,7 +13,7 @@ import pytest
 import rockwise as rw
 from rockwise.benchmark.gpu import Gpu
 from rockwise.cli.main import main
-from rockwise.matmul import kernel_for
+from rockwise.kernels.gemm_calls import kernel_for
 from rockwise.runtime import cache
 from rockwise.runtime.memory import Place, layout_of
 from rockwise.targets.archs import find_arch

@@ -4,7 +4,7 @@ import pytest
 
 import rockwise as rw
 from rockwise.cli.main import main
-from rockwise.matmul import default_config
+from rockwise.kernels.gemm_calls import default_config
 from rockwise.targets.archs import find_arch
 from rockwise.tuning.candidates import candidates_for
 from rockwise.tuning.key import GemmKey
