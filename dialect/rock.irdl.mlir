@@ -77,6 +77,30 @@ irdl.dialect @rock {
     irdl.operands(source: %source, dest: %dest)
   }
 
+  // `dest[c...] = source[indices[c...], c...]`, from a global view to a register tile. `indices` is a register tile
+  // in the same distribution, and a negative one counts from the end. An index out of range, or invalid coordinates,
+  // read as `padding`; if the op is `strict`, the former gets a `check_index`. `run` promises that each aligned
+  // group of so many registers holds one index, which allows vector accesses.
+  irdl.operation @blockwise_gather attributes {
+      rock.stage = "blockwise", rock.reads = ["source", "indices"], rock.writes = ["dest"],
+      rock.optional = {padding = 0.0, run = 1, strict = false}} {
+    %source = irdl.base "!builtin.memref"
+    %indices = irdl.base "!builtin.memref"
+    %dest = irdl.base "!builtin.memref"
+    irdl.operands(source: %source, indices: %indices, dest: %dest)
+  }
+
+  // `dest[indices[c...], c...] = source[c...]`, or an atomic add or max: the reverse of `blockwise_gather`.
+  // An element with an index out of range, or with invalid coordinates, is dropped.
+  irdl.operation @blockwise_scatter attributes {
+      rock.stage = "blockwise", rock.reads = ["source", "indices"], rock.writes = ["dest"],
+      rock.optional = {method = ["set", "add", "max"], run = 1, strict = false}} {
+    %source = irdl.base "!builtin.memref"
+    %indices = irdl.base "!builtin.memref"
+    %dest = irdl.base "!builtin.memref"
+    irdl.operands(source: %source, indices: %indices, dest: %dest)
+  }
+
   // The block fills a flat LDS buffer with a scalar, or with repeats of a vector whose length divides the buffer's.
   irdl.operation @blockwise_fill attributes {rock.stage = "blockwise", rock.writes = ["dest"]} {
     %dest = irdl.base "!builtin.memref"
@@ -301,6 +325,13 @@ irdl.dialect @rock {
     %offset = irdl.is index
     %valid = irdl.is i1
     irdl.operands(value: %value, dest: %dest, offset: %offset, valid: %valid)
+  }
+
+  // The simulator reports an out-of-bounds fault unless `-length <= index < length`. On a GPU it is no code at all.
+  irdl.operation @check_index attributes {rock.stage = "target"} {
+    %index = irdl.is i64
+    %length = irdl.is index
+    irdl.operands(index: %index, length: %length)
   }
 
   // # Synchronisation

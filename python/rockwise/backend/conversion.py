@@ -48,6 +48,8 @@ def convert_to_llvm(module: ir.Operation) -> None:
     attributes = {kernel.name: _launch_attributes(kernel, roles) for kernel in kernels}
     for kernel in kernels:
         _check_features(kernel)
+        for check in walk(kernel.op, "rock.check_index"):  # These speak to the simulator alone.
+            check.erase()
         _make_arguments_static(kernel)
         scalarize(kernel.op)
         if arch.vendor == "amd":

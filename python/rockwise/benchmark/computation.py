@@ -26,6 +26,7 @@ class Array(NamedTuple):
     dtype: DType
     cut: int | None = 0  # The axis along which it is checked in pieces; None if each piece needs all of it.
     deviation: float = 1.0  # Of a random input.
+    classes: int = 0  # If not 0, a random input holds labels below this.
 
     def empty(self, torch: Any, device: Any) -> Any:
         return torch.empty(self.shape, dtype=getattr(torch, self.dtype.numpy.name), device=device)
@@ -34,6 +35,8 @@ class Array(NamedTuple):
         array = self.empty(gpu.torch, gpu.device)
         if self.dtype.is_float:
             return array.normal_(0, self.deviation)
+        if self.classes:
+            return array.random_(self.classes)
         array.bernoulli_(0.9)[..., 0] = True  # A mask, which leaves something of every row.
         return array
 

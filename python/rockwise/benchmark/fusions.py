@@ -13,7 +13,7 @@ from rockwise.benchmark.computation import COMPILED, Array, Computation, Functio
 from rockwise.benchmark.memory import EPS, MEMORY_SUITE
 from rockwise.benchmark.precompile import precompile
 from rockwise.benchmark.suite import Column, SuiteKind, dtype_among, one_of, sizes
-from rockwise.dtypes import DType, as_dtype, bool_, f32
+from rockwise.dtypes import DType, as_dtype, bool_, f32, i64
 from rockwise.errors import ArgumentError
 
 _Shape: TypeAlias = tuple[int, ...]
@@ -88,6 +88,22 @@ def _add_transposed(shape: _Shape, dtype: DType) -> Computation:
     return Computation([a, b], [a], lambda a, b: a + b.T, lambda torch, a, b: a + b.T)
 
 
+def _cross_entropy(shape: _Shape, dtype: DType) -> Computation:
+    """Written out, so that the cast comes ahead of the gather. It gives each token's loss."""
+
+    def ours(logits: Any, labels: Any) -> Any:
+        scores = logits.astype("f32").squeeze(0)
+        return rw.logsumexp(scores, -1) - rw.take_along_axis(scores, labels[:, None], -1).squeeze(-1)
+
+    def theirs(torch: Any, logits: Any, labels: Any) -> Any:
+        scores = (logits if logits.dtype == torch.float64 else logits.float()).squeeze(0)
+        return scores.logsumexp(-1) - scores.gather(-1, labels.long()[:, None]).squeeze(-1)
+
+    tokens, classes = shape
+    inputs = [Array((1, tokens, classes), dtype, 1), Array((tokens,), i64, classes=classes)]
+    return Computation(inputs, [Array((tokens,), f32)], ours, theirs)
+
+
 def _linear_arrays(shape: _Shape, dtype: DType) -> tuple[Array, Array, Array]:
     """x, a weight that keeps the sums near 1, and the result."""
     m, n, k = shape
@@ -133,6 +149,7 @@ _FUSIONS: dict[str, tuple[str, Callable[[_Shape, DType], Computation]]] = {
     "bias_gelu": ("rows columns", _bias_gelu),
     "rotary": ("batch positions heads head_size", _rotary),
     "add_transposed": ("rows columns", _add_transposed),
+    "cross_entropy": ("tokens classes", _cross_entropy),
     "linear_gelu": ("m n k", _linear_gelu),
     "linear_residual": ("m n k", _linear_residual),
 }

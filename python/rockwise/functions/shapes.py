@@ -184,7 +184,7 @@ def subscript(x: Tensor, index: Any) -> Tensor:
     """NumPy's basic indexing."""
     node, items = x.node, list(index) if isinstance(index, tuple) else [index]
     if any(isinstance(item, Tensor | list | bool) or hasattr(type(item), "__dlpack__") for item in items):
-        raise UnsupportedError("only integers, slices, None and ... can index a tensor; use rw.take or rw.where")
+        raise UnsupportedError("only integers, slices, None, ... and a traced tensor can index a tensor; use rw.take")
     ellipses = [place for place, item in enumerate(items) if item is Ellipsis]
     missing = len(node.shape) - sum(item is not None and item is not Ellipsis for item in items)
     if missing < 0 or len(ellipses) > 1:

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from rockwise import dtypes
+from rockwise.fusion.runs import shares_blocks, steady_steps
 from rockwise.fusion.scheduling import Schedule, is_transposed, run_along
 from rockwise.fusion.segmentation import Group
 from rockwise.fusion.steps import Buffer, Program, Reach
 from rockwise.kernels.gemm import operands
 from rockwise.kernels.gemm_config import layouts_of
-from rockwise.kernels.segment import Access, Amount, Quantity, Segment, Step, Write
+from rockwise.kernels.segment import Access, Amount, Draw, Quantity, Segment, Step, Write
 from rockwise.lang.assumptions import SMALL
 from rockwise.layout.strided import Digit, Level
 from rockwise.runtime.description import Operand
@@ -42,6 +43,7 @@ class _Abstraction:
         spans = [buffer.layout.byte_range for buffer in self.buffers]
         reach = [(high - low) // x.layout.dtype.bytes for x, (low, high) in zip(self.buffers, spans, strict=True)]
         levels = [level for each in program.reaches for level in each.indexing]
+        levels += [level for each in program.reaches if each.lookup for level in schedule.indexing(each)]
         reach += [abs(x.offset) + sum(digit.size * abs(digit.stride) for digit in x.digits) for x in levels]
         self.index_bits = 32 if max([group.length, *reach]) <= SMALL else 64
         self.shared: dict[tuple[Any, ...], Amount] = {}
@@ -56,21 +58,34 @@ class _Abstraction:
         along_row = _needed_without_reducing(
             program.steps, [x for (x, _), flag in zip(program.writes, per_row, strict=True) if flag]
         )
-        steps = []
+        steps, steady = [], steady_steps(program.steps, self.schedule)
         for number, step in enumerate(program.steps):
             if step.operation == "load":
                 step = step._replace(detail=self._access(step.detail, number in along_row))
+            elif step.operation == "gather":
+                access = self._access(step.detail, number in along_row)
+                step = step._replace(detail=self._indexed(access, step.inputs[0] in steady))
+            elif step.operation == "random":
+                step = step._replace(
+                    detail=Draw(step.detail, shares_blocks(program.steps[step.inputs[0]], self.schedule))
+                )
             elif step.operation == "scalar":
                 carrier = step.dtype if step.dtype.is_float else dtypes.i64
                 step = step._replace(detail=self._pass(step.detail.number, carrier.name))
             steps.append(step)
-        pairs = zip(program.writes, per_row, strict=True)
-        writes = tuple(Write(step, self._access(reach, flag, is_write=True)) for (step, reach), flag in pairs)
+        writes = []
+        for (number, reach), flag in zip(program.writes, per_row, strict=True):
+            access = self._access(reach, flag, is_write=True)
+            writes.append(
+                Write(number, self._indexed(access, steps[number].inputs[0] in steady) if reach.lookup else access)
+            )
         splits = self._size(self.schedule.splits) if self.schedule.splits > 1 else 1
         written = {reach.buffer for _, reach in program.writes}
         arrays = [self._operand(buffer, buffer in written) for buffer in self.buffers]
         signature = (*self._factors(), *arrays, *(operand for operand, _ in self.scalars))
-        segment = Segment(signature, tuple(steps), writes, tuple(self.sizes), self.config, self.index_bits, splits)
+        segment = Segment(
+            signature, tuple(steps), tuple(writes), tuple(self.sizes), self.config, self.index_bits, splits
+        )
         return Call(segment, program.factors + self.buffers, self.scalars)
 
     def _factors(self) -> Iterable[Operand]:
@@ -84,7 +99,10 @@ class _Abstraction:
 
     def _operand(self, buffer: Buffer, is_written: bool) -> Operand:
         name = self._name(buffer)
-        role: Any = "input" if not is_written else "inout" if buffer.place.kind == "input" else "output"
+        is_scattered_to = any(reach.lookup and reach.buffer is buffer for _, reach in self.program.writes)
+        role: Any = (
+            "input" if not is_written else "inout" if buffer.place.kind == "input" or is_scattered_to else "output"
+        )
         return Operand(
             name, buffer.layout.dtype.name, tuple(f"{name}_{x}" for x in range(len(buffer.layout.shape))), role
         )
@@ -99,24 +117,31 @@ class _Abstraction:
 
     def _access(self, reach: Reach, is_along_row: bool, is_write: bool = False) -> Access:
         indexing, is_general = self.schedule.indexing(reach), self.schedule.is_general
-        transposed = self.config.scheduler == "transpose" and is_transposed(indexing)
+        transposed = self.config.scheduler == "transpose" and not reach.lookup and is_transposed(indexing)
         axis = 0 if transposed else self.schedule.fast_axis
         width = self.schedule.vector[axis]
         is_aligned = reach.buffer is None or reach.buffer.is_aligned
         run = run_along(indexing, axis, width) if width > 1 else None
-        fixed = [self._is_fixed(indexing[0], each, is_along_row, is_write) for each in range(len(self.sizes))]
+        is_whole = is_write or reach.lookup is not None  # An index is checked wherever its own element is valid.
+        fixed = [self._is_fixed(indexing[0], each, is_along_row, is_whole) for each in range(len(self.sizes))]
+        if self.group.product and self.schedule.sizes[1] == 1 and reach.is_vector and not is_whole:
+            fixed[1] = not reach.may_be_padding  # So that one row takes the same kernel as a few.
+        fixed += [False] if reach.lookup else []
         levels = [self._level(indexing[0], fixed, axis, run, width, reach.may_be_padding and is_general, True)]
         for level in indexing[1:]:
             levels.append(self._level(level, [False], 0, run, width, reach.may_be_padding and is_general, False))
         name = self._name(reach.buffer) if reach.buffer else None
         return Access(name, tuple(levels), bool(name) and is_aligned and run == 1, transposed)
 
-    def _is_fixed(self, level: Level, axis: int, is_along_row: bool, is_write: bool) -> bool:
+    def _indexed(self, access: Access, is_index_steady: bool) -> Access:
+        return access._replace(index_run=self.schedule.vector[self.schedule.fast_axis] if is_index_steady else 1)
+
+    def _is_fixed(self, level: Level, axis: int, is_along_row: bool, is_whole: bool) -> bool:
         """Whether the kernel may take it that nothing changes along an axis."""
         if self.sizes[axis] == 1 or (is_along_row and axis == 1):
             return not any(digit.valid for digit in level.axes[axis]) or axis == 1
         digits = level.axes[axis]
-        return bool(digits) and not (is_write or self.schedule.is_general or any(x.stride or x.valid for x in digits))
+        return bool(digits) and not (is_whole or self.schedule.is_general or any(x.stride or x.valid for x in digits))
 
     def _level(
         self, level: Level, fixed: list[bool], fast: int, run: int | None, width: int, masks_all: bool, is_top: bool
@@ -130,7 +155,7 @@ class _Abstraction:
             for place, digit in enumerate(padded):
                 is_run = axis == fast and place == len(padded) - 1
                 divisor = width if is_run and run is not None and digit.size % width == 0 else 1
-                if is_top and len(padded) == 1:
+                if is_top and len(padded) == 1 and axis < len(self.sizes):
                     size = self.sizes[axis]
                 else:
                     size = self._shared_size((axis, is_top, place, *(x.size for x in padded)), digit.size, divisor)

@@ -11,13 +11,16 @@ There are few kinds of node, and the public functions are built from them:
     cast       rounds its input to its dtype; `convert` does not round
     reduce     a tuple for each row of its inputs, by the reducer `detail`; `member` picks from it
     product    the batched matrix product of two `factors`, with the precision `detail`
+    gather     elements of its first input, whose coordinate along the axis `detail` is its second
+    scatter    updates its first input's memory, at its second with its third; `after` reads that memory afterwards
+    random     the distribution `detail`, from positions, a seed and an offset
     and the pointwise operations of `kernels.operations`
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -87,10 +90,29 @@ class Graph:
         if key not in self._nodes:
             if len(self._nodes) >= MAX_NODES or len(shape) > MAX_RANK:
                 raise UnsupportedError(f"a fusion may have up to {MAX_NODES} nodes, of up to {MAX_RANK} axes each")
-            moves = operation in ("view", "pad", "stored") and all(each.is_rounded for each in inputs)
+            moves = operation in ("view", "pad", "stored", "gather") and all(each.is_rounded for each in inputs)
             is_rounded = moves or operation in ("input", "cast", "bitcast") or working_dtype(dtype) is dtype
             self._nodes[key] = Node(len(self._nodes), *key, is_rounded)
         return self._nodes[key]
+
+    def replace_each(self, operation: str, replacement: Callable[[Node], Node]) -> None:
+        """Inputs come first, so `replacement` sees a node on what has replaced its own. It may add nodes."""
+        new: dict[Node, Node] = {}
+        token = current_graph.set(self)
+        try:
+            for node in self.live_nodes():
+                inputs = tuple(new[each] for each in node.inputs)
+                same = (
+                    node
+                    if inputs == node.inputs
+                    else self.add(node.operation, inputs, node.shape, node.dtype, node.detail)
+                )
+                new[node] = replacement(same) if node.operation == operation else same
+        finally:
+            current_graph.reset(token)
+        self.outputs = [new[node] for node in self.outputs]
+        self.joins = {new[x]: [(new[part], at) for part, at in parts] for x, parts in self.joins.items() if x in new}
+        self.updates = {target: new[value] for target, value in self.updates.items()}
 
     def live_nodes(self) -> list[Node]:
         return reachable([*self.outputs, *self.updates, *self.updates.values()])

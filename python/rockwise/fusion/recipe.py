@@ -10,7 +10,9 @@ from typing import Any
 from rockwise.dtypes import as_dtype
 from rockwise.errors import ArgumentError
 from rockwise.fusion.abstraction import Call, abstract
+from rockwise.fusion.early_gathers import move_gathers_earlier
 from rockwise.fusion.graph import Graph, Node
+from rockwise.fusion.lookups import reading_memory
 from rockwise.fusion.scalars import Scalar
 from rockwise.fusion.scheduling import schedule
 from rockwise.fusion.segmentation import Destination, segment
@@ -31,11 +33,14 @@ class Recipe:
         self, graph: Graph, inputs: Sequence[Layout], aligned: Sequence[bool], place: Place, target: Target
     ) -> None:
         self.graph, self.target, self._inputs = graph, target, inputs
+        move_gathers_earlier(graph)
+        graph.replace_each("gather", reading_memory)
         segmentation = segment(graph)
         self.groups, self.cuts = segmentation.groups, segmentation.cuts
         buffers = [Buffer(Destination("input", x), layout, aligned[x]) for x, layout in enumerate(inputs)]
         buffers += [_new_buffer("output", x, node, node.dtype, place) for x, node in enumerate(graph.outputs)]
         stored = [visit.node for group in self.groups for visit, to in group.writes if to.kind == "temporary"]
+        stored = [node for node in stored if node.operation != "scatter"]  # It writes to its input's buffer.
         buffers += [_new_buffer("temporary", node.number, node, node.storage_dtype, place) for node in stored]
         self._allocations = [(buffer.layout.shape, buffer.layout.dtype) for buffer in buffers[len(inputs) :]]
         self.temporary_bytes = sum(node.size * node.storage_dtype.bytes for node in stored)

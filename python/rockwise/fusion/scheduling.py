@@ -12,11 +12,13 @@ from rockwise.fusion.segmentation import Group
 from rockwise.fusion.steps import Program, Reach
 from rockwise.kernels import fusion_config
 from rockwise.kernels.fusion_config import RowScheduler
-from rockwise.kernels.gemm_choice import choose_config
+from rockwise.kernels.gemm_calls import default_config
 from rockwise.kernels.gemm_config import layouts_of
 from rockwise.layout.strided import Digit, Indexing, Level, compose
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.simulation import Target
+from rockwise.tuning import store
+from rockwise.tuning.key import GemmKey
 
 GENERAL_ELEMENTS = 16384  # Up to here a launch costs more than the work, so one kernel serves all shapes.
 GENERAL_COLUMNS = 128
@@ -32,6 +34,8 @@ class Schedule:
     epilogue_vector: int = 0  # Of a product, whose axes are (batch, row, column).
 
     def indexing(self, reach: Reach) -> Indexing:
+        if reach.lookup:
+            return reach.lookup.indexing(self.arrangement)
         return compose((self.arrangement,), *reach.indexing)
 
     @property
@@ -70,17 +74,22 @@ def schedule(group: Group, program: Program, target: Target) -> Schedule:
         reach for reach in program.reaches[len(program.writes) :] if 2 * _bytes_touched(reach) >= _bytes_touched(main)
     ]
     held_bytes = sum(reach.element_bytes for reach in loads)
-    config, splits = fusion_config.row_config(scheduler, (rows, columns), fast_axis, vector, held_bytes, *target)
+    config, splits = fusion_config.row_config(
+        scheduler, (rows, columns), fast_axis, vector, held_bytes, target.arch, target.multiprocessors
+    )
     return Schedule(arrangement, config, splits)
 
 
 def _product_schedule(product: Node, program: Program, target: Target) -> Schedule:
     (batch, m, n), (a, b) = product.shape, (factor.layout for factor in program.factors)
-    a_layout, b_layout = layouts_of(a.strides, b.strides)
-    options = {"a_layout": a_layout, "b_layout": b_layout, "precision": product.detail, "batch": batch}
-    config = choose_config(target.arch, a.dtype, m, n, a.shape[2], multiprocessors=target.multiprocessors, **options)
+    written = next(reach.buffer.layout.dtype for reach in program.reaches if reach.buffer)
+    problem = GemmKey.of((batch, m, n, a.shape[2]), a.dtype, written, *layouts_of(a.strides, b.strides), product.detail)
+    tuned = None if target.device is None else store.tuned_config(problem, target.arch, target.device)
+    config = tuned or default_config(problem, target.arch, target.multiprocessors)
     arrangement = Level.of([[Digit(batch, m * n)], [Digit(m, n)], [Digit(n, 1)]])
-    return Schedule(arrangement, config, epilogue_vector=_common_vector(arrangement, program.reaches, 2))
+    # A bias is large only beside a few rows, and must not give those a kernel of their own.
+    whole = [reach for reach in program.reaches if not reach.is_vector] or program.reaches
+    return Schedule(arrangement, config, epilogue_vector=_common_vector(arrangement, whole, 2))
 
 
 def _has_use_on_elements(group: Group, program: Program) -> bool:
@@ -99,7 +108,7 @@ def _without_reductions(natural: Level, reaches: Sequence[Reach]) -> Schedule:
     flat = _sorted_by_strides(natural, reaches[0])
     others: dict[int, list[Reach]] = {}  # The arrays whose fastest digit is not the first output's, by its weight.
     for reach in reaches:
-        if (weight := _foreign_weight(compose((flat,), *reach.indexing))) and reach.buffer:
+        if (weight := _foreign_weight(compose((flat,), *reach.indexing))) and reach.buffer and not reach.lookup:
             others.setdefault(weight, []).append(reach)
     transposed = max(others.values(), key=lambda group: sum(map(_bytes_touched, group)), default=[])
     if transposed and (arrangement := _transposing_arrangement(flat, transposed[0])):
@@ -178,6 +187,8 @@ def run_along(indexing: Indexing, axis: int, width: int) -> int | None:
 
 
 def _bytes_touched(reach: Reach) -> int:
+    if reach.lookup:
+        return reach.element_bytes * reach.lookup.elements
     level = reach.indexing[0]
     return reach.element_bytes * math.prod(digit.span[1] - digit.span[0] for digit in level.digits if digit.stride)
 

@@ -18,7 +18,7 @@ from rockwise.layout.strided import Digit, Level
 
 _MOST_VISITS = 16  # A node that one kernel would compute in more places than this is stored instead.
 _MOST_LEVELS = 4
-_MOST_ACCESSES = 32  # Groups merge only up to here. Each access has parameters, and a kernel has room for about 4 KB.
+_MOST_ACCESSES = 32  # Each access has parameters, and a kernel has room for about 4 KB.
 _MOST_PARTS = 4
 _SHORT_PART = 16384  # Small problems keep to the one general kernel.
 _MOST_ROUNDS = 4  # Of reductions that depend on each other.
@@ -71,7 +71,7 @@ class _Planner:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.cuts = _cuts_in_chains_of_reductions(graph)
-        self.cuts |= {node: node.detail for node in graph.live_nodes() if node.operation == "stored"}
+        self.cuts |= {node: node.detail for node in graph.live_nodes() if node.operation in ("stored", "scatter")}
         self.deferred: set[Node] = set()  # Inputs that are written only once everything else is done.
 
     def is_leaf(self, visit: Visit) -> bool:
@@ -126,6 +126,7 @@ class _Planner:
         while True:
             cuts = len(self.cuts)
             if (group := self._try_to_place(node, destination)) is not None:
+                self._cut_wide_expressions(group)
                 self._choose_product(group)
             if len(self.cuts) == cuts:
                 assert group is not None
@@ -156,6 +157,16 @@ class _Planner:
             return True
 
         return Group(sizes, math.prod(sizes), [(root, destination)], self._walk(root, does_not_fit))
+
+    def _cut_wide_expressions(self, group: Group) -> None:
+        below: dict[Visit, set[Visit]] = {}  # The accesses that each visit needs.
+        for visit, operands in group.visits.items():
+            own = {visit} if _count_accesses({visit: operands}) else set()
+            while len(found := own.union(*(below[each] for each in operands or ()))) > _MOST_ACCESSES:
+                widest = max(operands or (), key=lambda each: len(below[each]))
+                self.cuts[under_views(widest.node)[0]] = f"a kernel reads at most {_MOST_ACCESSES} arrays or views"
+                below[widest] = {widest}
+            below[visit] = found
 
     def _choose_product(self, group: Group) -> None:
         """A kernel can compute one product, if all else in it is pointwise on that product's own elements."""

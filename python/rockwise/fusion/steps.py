@@ -44,6 +44,11 @@ class Reach(NamedTuple):
     def element_bytes(self) -> int:
         return self.buffer.layout.dtype.bytes if self.buffer else 0
 
+    @property
+    def is_vector(self) -> bool:
+        """Whether the array has at most one axis, as a bias does."""
+        return self.buffer is not None and len(self.buffer.layout.shape) <= 1
+
 
 class Program:
     """The `detail` of a load or a gather is a `Reach`, and that of a scalar is its `Literal`."""

@@ -130,8 +130,12 @@ class Tensor:
         return self.reshape(-1)
 
     def __getitem__(self, index: Any) -> Tensor:
+        from rockwise.functions.indexing import subscript_by_tensor
         from rockwise.functions.shapes import subscript
 
+        items = index if isinstance(index, tuple) else (index,)
+        if any(isinstance(item, Tensor) for item in items):
+            return subscript_by_tensor(self, items)
         return self if _takes_all(index) else subscript(self, index)  # So that `x[:] += 1` updates x.
 
     def __setitem__(self, index: Any, value: Any) -> None:

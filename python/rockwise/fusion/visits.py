@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from rockwise.fusion.factors import under_views
 from rockwise.fusion.graph import Node
 from rockwise.layout.strided import Indexing, Level, compose
 
@@ -22,6 +23,10 @@ class Visit(NamedTuple):
                 return [Visit(node.inputs[0], compose(indexing, node.detail))]
             case "pad":
                 return [Visit(node.inputs[0], compose(indexing, node.detail)), Visit(node.inputs[1], indexing)]
+            case "gather" | "scatter":  # Any element of that array may be meant, so it has no indexing.
+                return [Visit(under_views(node.inputs[0])[0], ()), *(Visit(each, indexing) for each in node.inputs[1:])]
+            case "after":
+                return [Visit(node.inputs[0], indexing), Visit(node.inputs[1], ())]
             case "reduce":  # Its rows and columns are the kernel's.
                 return [Visit.whole(each) for each in node.inputs]
         return [Visit(each, indexing) for each in node.inputs]

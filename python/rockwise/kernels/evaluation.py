@@ -11,12 +11,16 @@ from rockwise import dtypes
 from rockwise import lang as rl
 from rockwise.dtypes import DType, as_dtype
 from rockwise.ir.indices import as_index
+from rockwise.kernels import philox
 from rockwise.kernels.operations import OPERATIONS
 from rockwise.kernels.segment import Access, Amount, Segment, Step, Write
 from rockwise.lang import Tile, View
 from rockwise.lang.assumptions import SMALL
+from rockwise.lang.indexing import gather_from, scatter_to
 from rockwise.lang.memory import positions
 from rockwise.lang.program import flat_array, host_scalar, host_value
+from rockwise.lang.views import as_size
+from rockwise.layout import tiles
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.expr import Index
@@ -38,7 +42,7 @@ def _length(level: Level, axis: int) -> Index:
 
 def _as_stack(level: Level, lower_size: Index | None) -> Stack:
     builder = TopDownBuilder(**{f"axis{axis}": _length(level, axis) for axis in range(len(level.axes))})
-    digits = {}
+    digits: dict[str, Digit] = {}
     for axis, parts in enumerate(level.axes):
         if len(parts) > 1:
             names = [f"axis{axis}_{place}" for place in range(len(parts))]
@@ -62,6 +66,14 @@ def _as_stack(level: Level, lower_size: Index | None) -> Stack:
     return builder.embed("position", lower_size, **weights).build()
 
 
+def _tile_for_each_index(view: View, origin: Sequence[Any], shape: Sequence[int]) -> View:
+    """The view's last axis takes the index. It becomes the first, and stays whole."""
+    *leading, rows, columns, indices = range(len(origin) + 1)
+    view, starts = view.permute(*leading, indices, rows, columns), [*origin[:-2], 0, *origin[-2:]]
+    sizes: Any = [view._sizes[-3], *shape]
+    return view.under(tiles.window(view._sizes, [as_index(as_size(start)) for start in starts], sizes))
+
+
 class Evaluation:
     """The values of steps on the tile at `origin`, which the threads hold as `layout` says.
 
@@ -80,7 +92,7 @@ class Evaluation:
         self.values, self._transposed_layout = dict(known or {}), transposed_layout
         self._dtypes = {operand.name: as_dtype(operand.dtype) for operand in segment.signature}
 
-    def compute(self, wanted: Iterable[int]) -> list[Tile]:
+    def compute(self, wanted: Iterable[int]) -> list[Any]:
         """Loads come first, so that they are all in flight together."""
         wanted, steps = list(wanted), self.segment.steps
         for number in sorted(self.needed_for(wanted), key=lambda x: (steps[x].operation != "load", x)):
@@ -96,9 +108,13 @@ class Evaluation:
         return needed
 
     def store(self, writes: Sequence[Write]) -> None:
-        for (_, access), value in zip(writes, self.compute(write.step for write in writes), strict=True):
+        for (step, access), value in zip(writes, self.compute(write.step for write in writes), strict=True):
             view, layout = self._window(access, None)
-            rl.store((value if value.dtype is view.dtype else value.astype(view.dtype))._in(layout), view)
+            if access.index_run:
+                (indices, values), method = value, self.segment.steps[step].detail
+                scatter_to(values._in(layout), view, indices, self._runs(access.index_run), method=method, strict=True)
+            else:
+                rl.store((value if value.dtype is view.dtype else value.astype(view.dtype))._in(layout), view)
 
     def everywhere(self, value: Tile) -> Tile:
         return value._in(self.layout)
@@ -116,6 +132,13 @@ class Evaluation:
                 view, layout = self._window(step.detail, step.dtype)
                 tile = rl.load(view, layout=layout.stack, padding=0 if step.detail.array else -1)
                 return tile._in(self.layout_of(tile.shape))
+            case "gather":
+                view, layout = self._window(step.detail, step.dtype)
+                return gather_from(view, inputs[0], layout, self._runs(step.detail.index_run), strict=True)
+            case "scatter":
+                return tuple(inputs)
+            case "random":
+                return self._draw(step, *inputs)
             case "scalar" | "amount":
                 is_named = step.operation == "scalar"
                 value = host_scalar(step.detail, self._dtypes[step.detail]) if is_named else amount(step.detail)
@@ -129,6 +152,21 @@ class Evaluation:
         layout = self.layout_of([max(tile.shape[axis] for tile in inputs) for axis in range(2)])
         return OPERATIONS[step.operation](*(tile._in(layout) for tile in inputs))
 
+    def _runs(self, length: int) -> list[int]:
+        """For each axis, how much of an aligned run along the fast one is sure to be aligned in the tile too."""
+        fast = getattr(self.segment.config, "fast_axis", 1)  # A product's is its columns.
+        return [math.gcd(length, size) if axis == fast else 1 for axis, size in enumerate(self.layout.shape)]
+
+    def _draw(self, step: Step, *operands: Tile) -> Tile:
+        layout = self.layout_of([max(tile.shape[axis] for tile in operands) for axis in range(2)])
+        places, seed, offset = (tile._in(layout) for tile in operands)
+        runs = self._runs(philox.WORDS if step.detail.shares_blocks else 1)
+        axis = runs.index(philox.WORDS) if philox.WORDS in runs else None
+        if step.detail.distribution == "normal":
+            return philox.normal(places, seed, offset, step.dtype, runs_along=axis)
+        draw = philox.uniform if step.detail.distribution == "uniform" else philox.random_bits
+        return draw(places, seed, offset, runs_along=axis)
+
     def _window(self, access: Access, dtype: DType | None) -> tuple[View, Distribution]:
         levels = access.indexing
         if access.array is None:
@@ -137,9 +175,8 @@ class Evaluation:
             base = flat_array(access.array, self._dtypes[access.array], access.is_aligned)
         sizes = [_length(level, 0) for level in levels[1:]]
         view = base.under(functools.reduce(tuple.__add__, map(_as_stack, levels, [*sizes, None])))
-        varies = [bool(digits) for digits in levels[0].axes]
+        varies = [bool(digits) for digits in levels[0].axes[: len(self.origin)]]
         origin = [start if changes else 0 for start, changes in zip(self.origin, varies, strict=True)]
         shape = [size if changes else 1 for size, changes in zip(self.layout.shape, varies[-2:], strict=True)]
-        return view.tile(origin, shape), self.layout_of(
-            shape, self._transposed_layout if access.is_transposed else None
-        )
+        window = _tile_for_each_index(view, origin, shape) if access.index_run else view.tile(origin, shape)
+        return window, self.layout_of(shape, self._transposed_layout if access.is_transposed else None)

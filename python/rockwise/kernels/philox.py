@@ -6,15 +6,18 @@ the low word first. So a value depends on no schedule or arch, and the streams o
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from rockwise import dtypes
+from rockwise import lang as rl
+from rockwise.dtypes import DType
 from rockwise.ir.number import Number, concatenate, select
 from rockwise.ir.types import integer_type
 from rockwise.lang import Tile
-from rockwise.lang.register_tiles import full
 from rockwise.layout.distribution import Distribution
 
 WORDS = 4
@@ -42,27 +45,48 @@ def random_bits(positions: Tile, seed: Number | Tile, offset: Number | Tile, *, 
     `runs_along` promises that along that axis, the tile's elements 4i to 4i + 3 have one seed, one offset and the
     positions 4j to 4j + 3. Those of them that a thread holds then share a block.
     """
-    layout = positions._distribution
-    leaders, blocks, words = _sharing(layout, runs_along)
-
-    def of_leaders(value: Number | Tile) -> Number:
-        return full(positions, value, dtypes.i64)._registers().pick(leaders)
-
-    counter = *_halves(of_leaders(positions).shift_right_unsigned(2)), *_halves(of_leaders(offset))
-    results = block(counter, _halves(of_leaders(seed)))
-    if words is not None:
-        picks = [word * len(leaders) + number for number, word in zip(blocks, words, strict=True)]
-        return Tile._holding(concatenate(results).pick(picks), layout, dtypes.i32)
-    a, b, c, d = (result.pick(blocks) for result in results)
-    word = positions._registers().cast(integer_type(32))
-    is_even = (word & 1) == 0
-    return Tile._holding(select((word & 2) == 0, select(is_even, a, b), select(is_even, c, d)), layout, dtypes.i32)
+    return _Blocks(positions, seed, offset, runs_along).word(lambda own: own)
 
 
 def uniform(positions: Tile, seed: Number | Tile, offset: Number | Tile, *, runs_along: int | None = None) -> Tile:
     """f32 in [0, 1): the top 24 of `random_bits`, as a fraction."""
     bits = random_bits(positions, seed, offset, runs_along=runs_along)
     return ((bits >> 8) & 2**24 - 1).astype(dtypes.f32) * 2.0**-24
+
+
+def normal(
+    positions: Tile, seed: Number | Tile, offset: Number | Tile, dtype: DType, *, runs_along: int | None = None
+) -> Tile:
+    """By Box and Muller. Each pair of words gives a radius and an angle; its first element takes the cosine."""
+    blocks = _Blocks(positions, seed, offset, runs_along)
+    radial, angular = blocks.word(lambda own: own & 2), blocks.word(lambda own: own | 1)
+    fraction = (((radial >> 1) & 2**31 - 1).astype(dtype) + 0.5) * 2.0**-31  # Never 0.
+    quarter_turns = (positions & 1).astype(dtypes.i32) << 30
+    return rl.sqrt(-2 * rl.log(fraction)) * rl.cos((angular - quarter_turns).astype(dtype) * (math.pi * 2.0**-31))
+
+
+class _Blocks:
+    """The block of each element of a tile."""
+
+    def __init__(self, positions: Tile, seed: Number | Tile, offset: Number | Tile, runs_along: int | None) -> None:
+        self._positions, self._layout = positions, positions._distribution
+        leaders, self._block_of, self._word_of = _sharing(self._layout, runs_along)
+        first, key, stream = (
+            rl.full(positions, x, dtypes.i64)._registers().pick(leaders) for x in (positions, seed, offset)
+        )
+        self._words = block([*_halves(first.shift_right_unsigned(2)), *_halves(stream)], _halves(key))
+
+    def word(self, choose: Callable[[Any], Any]) -> Tile:
+        """`choose` goes from the number of an element's own word to that of the one to take."""
+        if self._word_of is not None:
+            pairs = zip(self._block_of, self._word_of, strict=True)
+            picked = concatenate(self._words).pick([choose(own) * self._words[0].length + x for x, own in pairs])
+        else:
+            a, b, c, d = (words.pick(self._block_of) for words in self._words)
+            chosen = choose(self._positions._registers().cast(integer_type(32)))
+            is_even = (chosen & 1) == 0
+            picked = select((chosen & 2) == 0, select(is_even, a, b), select(is_even, c, d))
+        return Tile._holding(picked, self._layout, dtypes.i32)
 
 
 def _halves(value: Number) -> tuple[Number, Number]:

@@ -186,7 +186,8 @@ class _Rows:
         tile, steps, fixed = self._tile_at(0), self.segment.steps, set(self.known)
         for number in sorted(tile.needed_for(wanted)):
             step = steps[number]
-            if not step.detail.indexing[0].axes[1] if step.operation == "load" else fixed.issuperset(step.inputs):
+            moves = step.operation in ("load", "gather") and step.detail.indexing[0].axes[1]
+            if not moves and fixed.issuperset(step.inputs):
                 fixed.add(number)
         tile.compute(fixed)
         self.known = tile.values

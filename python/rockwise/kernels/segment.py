@@ -32,12 +32,21 @@ class Access(NamedTuple):
     indexing: Indexing
     is_aligned: bool = False  # Whether the array starts on 16 bytes.
     is_transposed: bool = False  # Whether its fast axis is not the config's.
+    index_run: int = 0  # If not 0, one more axis takes an index, which so many neighbours along the fast axis share.
+
+
+class Draw(NamedTuple):
+    distribution: str  # "bits", "uniform" or "normal".
+    shares_blocks: bool  # Whether the positions come in aligned runs of a Philox block along the fast axis.
 
 
 class Step(NamedTuple):
     """One of these operations, or a name from `operations`:
 
     load      reads `detail`, an `Access`
+    gather    the same, at the indices that are its input
+    scatter   its inputs, indices and values, for a write that updates atomically by the method `detail`
+    random    numbers for its inputs: positions, a seed and an offset; `detail` is a `Draw`
     scalar    the scalar operand that `detail` names
     amount    `detail`, an `Amount`
     reduce    the tuple that the reducer `detail` makes of its inputs

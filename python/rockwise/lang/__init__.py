@@ -5,6 +5,7 @@ A kernel's Python function runs once, at compile time, and each call in it adds 
 
 from rockwise.lang.decorator import InOut, Input, Output
 from rockwise.lang.gemm import Accumulator, accumulator, gemm, prefetch_operands
+from rockwise.lang.indexing import gather, scatter
 from rockwise.lang.loops import cluster_rank, grid, loop, pipelined, tiles, when
 from rockwise.lang.math import (
     abs,
@@ -74,6 +75,7 @@ __all__ = [
     "floor",
     "fma",
     "full",
+    "gather",
     "gemm",
     "grid",
     "isinf",
@@ -97,6 +99,7 @@ __all__ = [
     "reduce",
     "round",
     "rsqrt",
+    "scatter",
     "shared",
     "sigmoid",
     "sin",

@@ -189,8 +189,11 @@ def _shared_like(view: View, layout: Stack | None) -> View:
     return shared(shape, view.dtype, contiguous_axis=view._resolved.fastest_axis(), layout=layout)
 
 
-def _options(padding: float, stream: bool = False) -> dict[str, Any]:
+def padding_of(padding: float) -> float:
     if not isinstance(padding, numbers.Real):
         raise ArgumentError(f"padding is a Python number, not {padding!r}; use where for a run-time one")
-    exact = int(padding) if isinstance(padding, numbers.Integral) and padding else float(padding)
-    return {"padding": exact, "cache": "stream" if stream else "default"}
+    return int(padding) if isinstance(padding, numbers.Integral) and padding else float(padding)
+
+
+def _options(padding: float, stream: bool = False) -> dict[str, Any]:
+    return {"padding": padding_of(padding), "cache": "stream" if stream else "default"}

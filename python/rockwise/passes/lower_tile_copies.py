@@ -22,6 +22,7 @@ from rockwise.ir.views import (
 )
 from rockwise.layout.distribution import Distribution
 from rockwise.passes.base import KernelPass, lower_ops
+from rockwise.passes.indexed_copies import lower_gather, lower_scatter
 from rockwise.passes.layout_conversion import convert
 from rockwise.passes.remove_dead_ops import remove_dead_ops
 from rockwise.passes.tile_copies import plan_async_copy, plan_staging, read_tile, write_tile
@@ -31,13 +32,15 @@ from rockwise.passes.tile_copies import plan_async_copy, plan_staging, read_tile
 class LowerTileCopies(KernelPass):
     """Lowers `blockwise_load_tile` and `blockwise_store_tile` to threadwise reads, writes and copies.
 
-    A copy between global memory and LDS goes through registers, unless it is `async`.
+    A copy between global memory and LDS goes through registers, unless it is `async`. Gathers and scatters
+    become loops of single accesses, with an index for each.
     """
 
     flag = "rock-lower-tile-copies"
 
     def run(self, kernel: KernelFunction) -> None:
         lower_ops(kernel, {"blockwise_load_tile": _lower_load, "blockwise_store_tile": _lower_store})
+        lower_ops(kernel, {"blockwise_gather": lower_gather, "blockwise_scatter": lower_scatter})
         remove_dead_ops(kernel.body)
 
 

@@ -22,9 +22,9 @@ _VENDORS = {"amd": amd_ops, "nvidia": nvidia_ops}
 
 @dataclass(frozen=True)
 class LowerToTarget(KernelPass):
-    """Lowers barriers, copies and matrix instructions to amdgpu, rocdl or nvvm ops. Afterwards no rock op is left.
+    """Lowers barriers, copies and matrix instructions to amdgpu, rocdl or nvvm ops.
 
-    LDS buffers become views of the block's dynamic shared memory.
+    LDS buffers become views of the block's dynamic shared memory. No rock op is left but `check_index`.
     """
 
     flag = "rock-lower-to-target"
@@ -42,7 +42,7 @@ class LowerToTarget(KernelPass):
             for op in wave_ids:
                 replace(op, wave)
         for op in walk(kernel.op):
-            if op.name.startswith("rock."):
+            if op.name.startswith("rock.") and op.name != "rock.check_index":
                 fail(op, f"has no lowering to {kernel.arch} at this stage; the passes ahead of this one must run first")
 
 

@@ -17,6 +17,7 @@ from rockwise.ir.rules.checks import (
     require_same_element,
     require_store_method,
     require_tile,
+    require_view,
     rule,
 )
 from rockwise.ir.structure import ancestors, blocks_of, children, defining_op, parent_of, users, walk
@@ -67,6 +68,30 @@ def _load_tile(op: Op) -> None:
 @rule("blockwise_store_tile")
 def _store_tile(op: Op) -> None:
     _require_copy(op, require_tile(op, "source", REGISTERS, LDS), require_tile(op, "dest", LDS, GLOBAL))
+    require_store_method(op)
+
+
+def _require_indexed_copy(op: Op, view: str, tile: str) -> None:
+    slabs, shape = require_view(op, view, GLOBAL), require_tile(op, tile, REGISTERS)
+    require(op, slabs[1:] == shape, f"needs '{view}' to have one axis to index, and then the shape {list(shape)}")
+    require_same_element(op, "source", "dest")
+    require_tile(op, "indices", REGISTERS)
+    require(op, str(op.indices.type.element_type) in ("i32", "i64"), "needs 'indices' of i32 or i64")
+    distribution = RegisterTile.of(getattr(op, tile)).distribution
+    is_alike = RegisterTile.of(op.indices).distribution.matches(distribution)
+    require(op, is_alike, f"needs 'indices' in the distribution of '{tile}'; use rock.convert_layout")
+    fits = op.run > 0 and op.run.bit_count() == 1 and distribution.registers % op.run == 0
+    require(op, fits, f"has run = {op.run}, but it must be a power of two that divides {distribution.registers}")
+
+
+@rule("blockwise_gather")
+def _gather(op: Op) -> None:
+    _require_indexed_copy(op, "source", "dest")
+
+
+@rule("blockwise_scatter")
+def _scatter(op: Op) -> None:
+    _require_indexed_copy(op, "dest", "source")
     require_store_method(op)
 
 

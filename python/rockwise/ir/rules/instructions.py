@@ -41,6 +41,11 @@ def _hopper_only(op: Op) -> None:
     require_feature(op, "has_tma", "TMA")
 
 
+@rule("check_index")
+def _check_index(op: Op) -> None:
+    """The definition says all that there is to check."""
+
+
 @rule("pin")
 def _pin(op: Op) -> None:
     require_feature(op, "has_tma", "asynchronous matrix instructions")

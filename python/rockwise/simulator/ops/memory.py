@@ -189,6 +189,15 @@ def _from_address(op: Op) -> Any:
     return convert
 
 
+@effect("rock.check_index", work=4, lane_work=1)
+def _check_index(op: Op) -> Any:
+    def check(strand: Strand, index: Array, length: Array) -> None:
+        problem = "uses the index {}, which is out of range for an axis of length {}"
+        strand.check("out-of-bounds", (index < -length) | (index >= length), problem, index, length)
+
+    return check
+
+
 @pure("nvvm.mapa")
 def _map_to_peer(op: Op) -> Any:
     return lambda pointer, rank: pointer._replace(block=rank.astype(np.int64))

@@ -1,0 +1,98 @@
+"""Gathers and scatters: their nodes, and how a kernel reaches an array when one coordinate is data.
+
+That coordinate becomes one more axis of the access. Views then compose with it as they do with the others.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rockwise.fusion import nodes
+from rockwise.fusion.factors import under_views
+from rockwise.fusion.graph import Node
+from rockwise.layout.strided import Digit, Indexing, Level, compose
+from rockwise.runtime.memory import row_major_strides
+
+
+class Scattering(NamedTuple):
+    """The `detail` of a scatter."""
+
+    axis: int
+    method: str
+
+    def __str__(self) -> str:
+        return f"an atomic {self.method} along axis {self.axis}"
+
+
+class _OwnReason:
+    """It equals no other, so no two scatters share the array that they update."""
+
+    def __str__(self) -> str:
+        return "a scatter updates it"
+
+
+class Lookup(NamedTuple):
+    starts: Indexing  # From the flat iteration index to the indexed node's positions, for an index of 0.
+    along: Digit  # What the index adds to those.
+    below: tuple[Level, ...]  # From there to offsets in the buffer.
+    elements: int  # How many are moved.
+
+    @staticmethod
+    def of(node: Node, indexing: Indexing, buffer: Level) -> Lookup:
+        """For a gather or a scatter that is visited by `indexing`."""
+        indexed, axis = node.inputs[0], node.detail if node.operation == "gather" else node.detail.axis
+        starts = Level.flat(map(Digit, node.shape, strides_across(indexed.shape, axis)))
+        along = Digit(indexed.shape[axis], row_major_strides(indexed.shape)[axis])
+        return Lookup(
+            compose(indexing, starts), along, (*(x.detail for x in under_views(indexed)[1]), buffer), node.size
+        )
+
+    def indexing(self, arrangement: Level) -> Indexing:
+        """From the arrangement's axes and then the index. Each level hands the index on as its slowest digit."""
+        top, *rest = compose((arrangement,), *self.starts)
+        weights = [math.prod(digit.size for digit in level.digits) for level in rest]
+        first, *others = (self.along._replace(stride=weight) for weight in (*weights, self.along.stride))
+        lower = (Level.flat([digit, *level.digits], level.offset) for digit, level in zip(others, rest, strict=True))
+        return compose((Level.of([*top.axes, [first]], top.offset), *lower), *self.below)
+
+
+def strides_across(shape: tuple[int, ...], axis: int) -> list[int]:
+    """Row-major ones, but with none along the axis."""
+    return [0 if each == axis else stride for each, stride in enumerate(row_major_strides(shape))]
+
+
+def with_length(shape: Sequence[int], axis: int, length: int) -> tuple[int, ...]:
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def with_views(node: Node, views: Sequence[Node]) -> Node:
+    """The node, seen as those views see their own source. They come top first."""
+    for view in reversed(views):
+        node = nodes.add("view", [node], view.shape, node.dtype, view.detail)
+    return node
+
+
+def gather(source: Node, index: Node, axis: int) -> Node:
+    """The two have one shape, but for the axis."""
+    if not index.size:
+        return nodes.full(index.shape, 0, source.dtype)
+    return nodes.add("gather", [source, index], index.shape, source.dtype, axis)
+
+
+def reading_memory(node: Node) -> Node:
+    """A gather can only read views of an array, so any other source is stored first."""
+    source, views = under_views(node.inputs[0])
+    if source.operation in ("input", "stored"):
+        return node
+    stored = nodes.add("stored", [source], source.shape, source.dtype, "a gather reads it")
+    return gather(with_views(stored, views), node.inputs[1], node.detail)
+
+
+def scatter(length: int, identity: float, index: Node, values: Node, scattering: Scattering) -> Node:
+    """An array that starts as `identity`, and is then updated atomically. It has `length` along the axis."""
+    start = nodes.full(with_length(index.shape, scattering.axis, length), identity, values.dtype)
+    array = nodes.add("stored", [start], start.shape, start.dtype, _OwnReason())
+    updates = nodes.add("scatter", [array, index, values], index.shape, array.dtype, scattering)
+    return nodes.add("after", [array, updates], array.shape, array.dtype)

@@ -1,0 +1,115 @@
+"""Loads and stores whose first coordinate comes from a tile of indices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rockwise import dtypes
+from rockwise.errors import ArgumentError
+from rockwise.ir.dialect import rock
+from rockwise.ir.indices import as_index
+from rockwise.lang.locations import located
+from rockwise.lang.memory import padding_of
+from rockwise.lang.register_tiles import Tile, checked_tile, convert_scalar, default_distribution
+from rockwise.lang.views import View, as_size, static_shape
+from rockwise.layout import tiles
+from rockwise.layout.builders import TopDownBuilder
+from rockwise.layout.distribution import Distribution
+
+_LONGEST_RUN = 16  # No vector has more elements.
+
+
+@located
+def gather(
+    view: View,
+    indices: Tile,
+    origin: Sequence[Any] = (),
+    shape: Sequence[int] = (),
+    *,
+    padding: float = 0,
+    strict: bool = False,
+) -> Tile:
+    """Each element comes from `view[index].tile(origin, shape)`, where `indices` and that tile broadcast together.
+
+    A negative index counts from the end. One out of range reads as `padding`; if `strict`, the simulator raises.
+    """
+    slabs = _slabs(view, checked_tile(indices, "gather"), origin, shape)
+    layout, first = indices._distribution, slabs[0]._resolved
+    if layout.shape != first.shape:
+        layout = default_distribution(first.shape, first.fastest_axis(), first.vector_width(first.fastest_axis()))
+    return gather_from(slabs, indices, layout, padding=padding, strict=strict)
+
+
+@located
+def scatter(
+    tile: Tile, view: View, indices: Tile, origin: Sequence[Any] = (), *, method: str = "set", strict: bool = False
+) -> None:
+    """The reverse of `gather`, with the methods of `store`. An element whose index is out of range is dropped.
+
+    The window at `origin` is as long as the tile's last axes.
+    """
+    tile, indices = checked_tile(tile, "scatter"), checked_tile(indices, "scatter")
+    count = len(origin) if isinstance(origin, Sequence) else 0
+    slabs = _slabs(view, indices, origin, tile.shape[len(tile.shape) - count :], tile.shape)
+    if slabs.shape[1:] != tile.shape:
+        raise ArgumentError(f"the indices {indices!r} do not broadcast to {tile!r}")
+    if not view._is_writable:
+        raise ArgumentError(f"cannot scatter to {view!r}: it is an input")
+    if method not in ("set", "add", "max"):
+        raise ArgumentError(f"a scatter's method is 'set', 'add' or 'max', not {method!r}")
+    scatter_to(tile, slabs, indices, method=method, strict=strict)
+
+
+def gather_from(
+    slabs: View, indices: Tile, layout: Distribution, runs: Sequence[int] = (), *, padding: float = 0, strict: bool
+) -> Tile:
+    """`slabs` has a tile for each index. `runs` promises, for each axis, aligned runs of equal indices."""
+    tile = Tile._empty(layout, dtypes.i8 if slabs.dtype is dtypes.bool_ else slabs.dtype)
+    convert_scalar(padding, slabs.dtype)  # Raises if the dtype has no such value.
+    held, run = _held(indices, layout, runs)
+    rock.blockwise_gather(slabs._value, held._value, tile._value, run=run, padding=padding_of(padding), strict=strict)
+    return tile if tile.dtype is slabs.dtype else tile.astype(slabs.dtype)
+
+
+def scatter_to(tile: Tile, slabs: View, indices: Tile, runs: Sequence[int] = (), *, method: str, strict: bool) -> None:
+    for dtype in (slabs.dtype, slabs.dtype.storage) if slabs.dtype is dtypes.bool_ else (slabs.dtype,):
+        tile = tile if tile.dtype is dtype else tile.astype(dtype)
+    held, run = _held(indices, tile._distribution, runs)
+    rock.blockwise_scatter(tile._value, held._value, slabs._value, run=run, method=method, strict=strict)
+
+
+def _held(indices: Tile, layout: Distribution, runs: Sequence[int]) -> tuple[Tile, int]:
+    """An index for each register of the layout, and how many neighbouring registers are sure to share one."""
+    if indices.dtype.is_float or indices.dtype is dtypes.bool_:
+        raise ArgumentError(f"indices must be integers, not {indices.dtype}")
+    sizes = (1,) * (len(layout.shape) - len(indices.shape)) + indices.shape
+    axes = zip(layout.table.coordinates, sizes, runs or [1] * len(sizes), strict=True)
+    groups = np.stack([coordinates // run * (size > 1) for coordinates, size, run in axes])
+    run = np.gcd(_LONGEST_RUN, layout.registers).item()
+    while not (groups == groups[..., ::run].repeat(run, -1)).all():
+        run //= 2
+    return (indices if indices.dtype.bits >= 32 else indices.astype(dtypes.i32))._in(layout), run
+
+
+def _slabs(view: View, indices: Tile, origin: Sequence[Any], shape: Sequence[int], least: Sequence[int] = ()) -> View:
+    """With the view's first axis, and then the shape that the indices and the window broadcast to."""
+    if not isinstance(view, View) or view._is_shared or not view._sizes:
+        raise ArgumentError(f"indices select along the first axis of a view of global memory, unlike {view!r}")
+    length, *rest = view._sizes
+    if not all(isinstance(each, Sequence) and len(each) == len(rest) for each in (origin, shape)):
+        raise ArgumentError(f"each index into {view!r} leaves {len(rest)} axes, so no tile {shape!r} at {origin!r}")
+    shape = static_shape(shape, "a tile") if shape else ()
+    try:
+        result = np.broadcast_shapes(indices.shape, shape, tuple(least))
+    except ValueError:
+        raise ArgumentError(f"the indices {indices!r} do not broadcast with a tile of shape {shape}") from None
+    window: Any = [length, *shape]
+    view = view.under(tiles.window(view._sizes, [0, *(as_index(as_size(start)) for start in origin)], window))
+    sizes = tiles.named([length, *result])
+    first, *others = sizes
+    added, kept = others[: len(result) - len(shape)], others[len(result) - len(shape) :]
+    leading = TopDownBuilder(**sizes).ignore(*added).build(first, *kept)
+    return view.under(leading + tiles.broadcast(window, [length, *result[len(added) :]]))
