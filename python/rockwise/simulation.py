@@ -54,12 +54,16 @@ def current_settings() -> Settings:
 class Target(NamedTuple):
     arch: Arch
     multiprocessors: int
+    device: str | None  # The GPU's name, under which the tuning store keeps its results.
 
 
 def target_at(place: Place) -> Target:
     """What to compile for, to run on arrays in this place."""
-    source = _settings.get() if place == HOST else open_device(place)
-    return Target(source.arch, source.multiprocessors)
+    if place == HOST:
+        settings = _settings.get()
+        return Target(settings.arch, settings.multiprocessors, None)
+    device = open_device(place)
+    return Target(device.arch, device.multiprocessors, device.name)
 
 
 @contextlib.contextmanager

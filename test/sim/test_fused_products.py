@@ -7,7 +7,12 @@ import numpy as np
 import pytest
 
 import rockwise as rw
-from rockwise.fusion import scheduling
+from rockwise.fusion import fuse, scheduling
+from rockwise.fusion.recipe import Recipe
+from rockwise.simulation import Target
+from rockwise.targets.archs import find_arch
+from rockwise.tuning import store
+from rockwise.tuning.key import GemmKey
 
 RANDOM = np.random.default_rng(0)
 
@@ -33,8 +38,8 @@ def check(function, *arrays, arch="sm_90a", kernels=None):
 
 
 def with_config(monkeypatch, **fields):
-    choose = scheduling.choose_config
-    monkeypatch.setattr(scheduling, "choose_config", lambda *x, **y: dataclasses.replace(choose(*x, **y), **fields))
+    choose = scheduling.default_config
+    monkeypatch.setattr(scheduling, "default_config", lambda *x: dataclasses.replace(choose(*x), **fields))
 
 
 @pytest.mark.parametrize(("arch", "n"), [("sm_90a", 136), ("sm_90a", 77), ("gfx942", 136), ("sm_80", 77)])
@@ -110,3 +115,36 @@ def test_errors_name_the_line():
         rw.fuse(lambda a, b: a @ b)(integers(3, 4), integers(5, 6))
     with pytest.raises(rw.ArgumentError, match="cannot broadcast"):
         rw.linear(integers(3, 4), integers(5, 4), integers(4))
+
+
+def test_a_float_bias_on_integers_keeps_its_fraction():
+    x = np.full((1, 3), 9, np.int8)
+    np.testing.assert_array_equal(rw.linear(x, x, np.array([0.5], np.float32)), np.float32([[243.5]]), strict=True)
+
+
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (3072, 768)])
+def test_every_row_count_shares_twelve_kernels(monkeypatch, n, k):
+    monkeypatch.setattr(Recipe, "run", lambda *_: [None])
+    layer = rw.fuse(lambda x, w, bias, residual: rw.gelu(rw.linear(x, w, bias)) + residual)
+    x, w, residual = (np.empty(shape, np.float16) for shape in ((4096, k), (n, k), (4096, n)))
+    with rw.simulate(multiprocessors=132):
+        for m in (*range(1, 10), *range(16, 256, 16), *range(256, 4097, 64)):
+            layer(x[:m], w, residual[0], residual[:m])
+    assert layer.cache_info().misses <= 12
+
+
+def test_one_row_takes_the_kernel_of_a_few():
+    def layer(_, x, w, bias):
+        return x @ w.T + bias
+
+    kernels = [check(layer, integers(m, 16), integers(24, 16), integers(24), arch="gfx942") for m in (1, 3)]
+    assert kernels[0] == kernels[1]
+
+
+def test_a_tuned_config_serves_the_next_call(monkeypatch, tmp_path):
+    monkeypatch.setattr(store, "_named", tmp_path / "tuning.json")
+    monkeypatch.setattr(fuse, "target_at", lambda _: Target(find_arch("sm_90a"), 4, "Paper GPU"))
+    layer, arrays = rw.fuse(lambda x, w: rw.relu(rw.linear(x, w))), (integers(24, 128), integers(40, 128))
+    config = dataclasses.replace(layer.explain(*arrays).kernels[0].config, group=7)
+    store.add(store.Entry("Paper GPU", "sm_90a", GemmKey(1, 24, 40, 128, "f16", "f16", "mk", "nk", None), config, 1.0))
+    assert layer.explain(*arrays).kernels[0].config == config

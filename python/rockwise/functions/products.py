@@ -75,11 +75,12 @@ def _strided(node: Node) -> Node:
 
 @tensor_function
 def linear(x: Any, w: Any, bias: Any = None, *, precision: str | None = None) -> Any:
-    """`x @ w.T + bias`, in one kernel. `w` is stored n x k."""
+    """`x @ w.T + bias`, in one kernel. `w` is stored n x k. Only a float bias on integers changes the dtype."""
     weights = node_of(w)
     if len(weights.shape) != 2:
         raise ArgumentError(f"linear takes w of shape (n, k), not {weights.shape}")
     result = traced_matmul(x, nodes.permute(weights, (1, 0)), None, None, precision)
     if bias is None:
         return result
-    return nodes.convert((result + Tensor(nodes.broadcast(node_of(bias), result.shape))).node, result.dtype)
+    total = (result + Tensor(nodes.broadcast(node_of(bias), result.shape))).node
+    return total if total.dtype.is_float and not result.node.dtype.is_float else nodes.convert(total, result.dtype)

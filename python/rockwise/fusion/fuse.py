@@ -12,6 +12,7 @@ import inspect
 import itertools
 import threading
 import traceback
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ import numpy as np
 from rockwise.errors import ArgumentError, UnsupportedError
 from rockwise.fusion import nodes
 from rockwise.fusion.arguments import Arguments, map_nested
+from rockwise.fusion.captured import captured_constants
 from rockwise.fusion.explanation import Explanation
 from rockwise.fusion.graph import Graph
 from rockwise.fusion.recipe import Recipe
@@ -31,10 +33,12 @@ from rockwise.runtime.arrays import read_arrays
 from rockwise.runtime.binding import check_same_place
 from rockwise.runtime.memory import Layout
 from rockwise.simulation import target_at
+from rockwise.tuning import store
 
 _MOST_RECIPES = 4096
 _ARRAY_NAMES = [f"array argument {index}" for index in range(4096)]
 _ON_THE_HOST = np.empty(0)  # Leads a call that has no array of its own.
+_WITH_PRODUCTS: weakref.WeakSet[Fused] = weakref.WeakSet()  # Their recipes depend on the tuning store.
 
 
 class CacheInfo(NamedTuple):
@@ -59,8 +63,8 @@ class _Slot:
 def fuse(function: Callable[..., Any] | None = None, /, *, static: Iterable[str] = ()) -> Any:
     """Compiles a function of arrays into as few kernels as it can.
 
-    Python ints and floats that are passed to it are run-time values, unless their names are in `static`. What it
-    reads from elsewhere, such as a global, is taken as fixed.
+    Python ints and floats that are passed to it are run-time values, unless their names are in `static`. It is
+    traced again when a number or a string that it names in its closure or globals changes. All else is taken as fixed.
     """
     if function is None:
         return functools.partial(fuse, static=static)
@@ -76,6 +80,7 @@ class Fused:
         self._entries: dict[Any, _Entry] = {}
         self._plans: set[Any] = set()
         self._pinned: list[int] = []  # The numbers on which some trace has depended.
+        self._captured: list[tuple[Callable[[], Any], Any]] = []
         self._calls = self._misses = 0
         self._lock = threading.Lock()
 
@@ -105,10 +110,17 @@ class Fused:
     def cache_info(self) -> CacheInfo:
         return CacheInfo(self._calls - self._misses, self._misses)
 
+    def _forget_traces(self) -> None:
+        with self._lock:
+            self._entries.clear()
+
     def _look_up(self, arguments: Arguments) -> tuple[tuple[Any, ...], _Entry]:
         arrays, numbers = arguments.arrays, arguments.numbers
         *call, addresses, layouts = read_arrays(arrays or [_ON_THE_HOST], _ARRAY_NAMES)
         target, aligned = target_at(layouts[0].place), tuple([x % CHUNK_BYTES == 0 for x in addresses])
+        for read, value in self._captured:
+            if read() is not value:
+                self._forget_traces()
         kind = arguments.structure, layouts, aligned, target
         entry = self._entries.get((kind, *[(x, numbers[x]) for x in self._pinned if x < len(numbers)]))
         if entry is None:
@@ -116,12 +128,16 @@ class Fused:
             graph, returned, pinned = self._trace(arguments, layouts)
             entry = _Entry(Recipe(graph, layouts, aligned, layouts[0].place, target), returned)
             with self._lock:
+                self._captured = captured_constants(self._function)
                 self._pinned = sorted(pinned.union(self._pinned))
                 if len(self._entries) >= _MOST_RECIPES:
                     del self._entries[next(iter(self._entries))]
                 self._entries[kind, *[(x, numbers[x]) for x in self._pinned if x < len(numbers)]] = entry
                 self._misses += entry.recipe.structure not in self._plans
                 self._plans.add(entry.recipe.structure)
+            if any(group.product for group in entry.recipe.groups):
+                _WITH_PRODUCTS.add(self)
+                store.on_change(_forget_recipes)
         self._calls += 1
         return (*call, addresses), entry
 
@@ -156,6 +172,11 @@ class Fused:
                 return graph, map_nested(self._function(*positional, **named), slot), pinned
         finally:
             nodes.current_graph.reset(token)
+
+
+def _forget_recipes() -> None:
+    for function in list(_WITH_PRODUCTS):
+        function._forget_traces()
 
 
 class _Method(functools.partial[Any]):
