@@ -97,10 +97,10 @@ def _of_arithmetic(name: str, operands: list[Facts]) -> Facts:
             corners = [x and y and x * y for x in a[:2] for y in b[:2]]  # 0 times infinity is 0 here.
             return Facts(min(corners), max(corners), a.divisor * b.divisor)
         case "divui" if a.low >= 0 and b.low >= 0:
-            is_exact = b.low == b.high > 0 and a.divisor % b.divisor == 0
+            is_exact = b.low == b.high > 0 and a.divisor % b.low == 0
             high = a.high if math.isinf(a.high) else a.high // max(b.low, 1)
             low = 0 if math.isinf(b.high) else a.low // max(b.high, 1)
-            return Facts(low, high, a.divisor // b.divisor if is_exact else 1)
+            return Facts(low, high, a.divisor // int(b.low) if is_exact else 1)
         case "remui" if b.low >= 0:
             high = max(b.high - 1, 0)
             return Facts(0, min(high, a.high), shared) if a.low >= 0 else Facts(0, high)

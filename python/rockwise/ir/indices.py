@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from mlir import ir
 
 from rockwise.ir.facts import lift
+from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, build, constant
 from rockwise.ir.structure import ancestors, owner_of
 from rockwise.ir.types import index_type, integer_type
@@ -39,13 +40,39 @@ def emit(index: Index) -> Number:
     an address can hold it as an immediate."""
     if isinstance(index, int):
         return constant(index)
+    combine = _wrapping if may_cancel(index) else _exact
     terms = [
-        _emit_atom(atom) if weight == 1 else _exact("muli", _emit_atom(atom), constant(weight))
+        _emit_atom(atom, combine) if weight == 1 else combine("muli", _emit_atom(atom, combine), constant(weight))
         for atom, weight in sorted(index.terms.items(), key=lambda term: _depth(term[0]))
     ]
     if index.constant:
         terms.append(constant(index.constant))
-    return functools.reduce(functools.partial(_exact, "addi"), terms)
+    return functools.reduce(functools.partial(combine, "addi"), terms)
+
+
+def may_cancel(index: Expr) -> bool:
+    """Whether a stride is multiplied by what may be negative, as in a tile that starts ahead of its array.
+
+    Terms may then overflow although their sum is a valid offset, so LLVM must not widen them one by one.
+    """
+    for atom, weight in index.terms.items():
+        if isinstance(atom, expr.Product):
+            if weight < 0 or any(expr.bounds(x)[0] < 0 and not _is_stride(x) for x in atom.operands):
+                return True
+        elif isinstance(atom, expr.Variable) and weight < -1 and _host_value(atom.name):
+            return True
+    return False
+
+
+def _is_stride(factor: Index) -> bool:
+    return all(".stride" in _host_value(unknown.name) for unknown in expr.variables(factor))
+
+
+def _host_value(value: ir.Value) -> str:
+    """The formula of a kernel's argument, and nothing for any other value."""
+    if (op := owner_of(value)).name != "gpu.func":
+        return ""
+    return KernelFunction(op).meaning(ir.BlockArgument(value).arg_number).get("value", "")
 
 
 def emit_all_hold(conditions: Iterable[Less]) -> Number:
@@ -53,15 +80,19 @@ def emit_all_hold(conditions: Iterable[Less]) -> Number:
     return functools.reduce(operator.and_, checks) if checks else constant(1, integer_type(1))
 
 
-def _emit_atom(atom: Atom) -> Number:
+def _emit_atom(atom: Atom, combine: Callable[[str, Number, Number], Number]) -> Number:
     if isinstance(atom, expr.Variable):
         return Number(atom.name)
     operands = [emit(operand) for operand in atom.operands]
     if isinstance(atom, expr.Product):
-        return functools.reduce(functools.partial(_exact, "muli"), operands)
+        return functools.reduce(functools.partial(combine, "muli"), operands)
     if isinstance(atom, expr.Quotient | expr.Remainder) and expr.bounds(atom.left)[0] >= 0:
         return build("arith.divui" if isinstance(atom, expr.Quotient) else "arith.remui", index_type(), *operands)
     return atom.compute(*operands)
+
+
+def _wrapping(name: str, left: Number, right: Number) -> Number:
+    return build(f"arith.{name}", left.type, left, right)
 
 
 def _exact(name: str, left: Number, right: Number) -> Number:

@@ -12,7 +12,7 @@ from mlir.dialects import arith, memref, vector
 
 from rockwise.ir.control import choose, loop, unrolled, when
 from rockwise.ir.dialect import Op
-from rockwise.ir.indices import as_index, emit, emit_all_hold
+from rockwise.ir.indices import as_index, emit, emit_all_hold, may_cancel
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, constant, constant_vector, select
 from rockwise.ir.structure import before, inline_block, is_inside, is_used
@@ -89,7 +89,8 @@ def _with_hoisted_part(index: Index, outer_loop: ir.Operation) -> Index:
         for atom, weight in index.terms.items()
         if not any(is_inside(unknown.name, outer_loop) for unknown in expr.variables(Expr({atom: 1})))
     }
-    if not fixed:
+    strides_vary = any(isinstance(atom, expr.Product) for atom in index.terms if atom not in fixed)
+    if not fixed or (strides_vary and may_cancel(index)):
         return index
     with before(outer_loop):
         start = emit(Expr(fixed))
