@@ -16,7 +16,7 @@ from rockwise.cli.expectations import mismatches
 from rockwise.cli.pass_flags import name_of, steps_of_flag, steps_of_pipeline
 from rockwise.errors import ArgumentError, CompileError, Diagnostic, Error
 from rockwise.ir.context import new_context
-from rockwise.ir.source import parse_module, set_arch
+from rockwise.ir.source import parse_module, print_module, set_arch
 from rockwise.ir.verify import verify_module
 from rockwise.passes.pipeline import run_passes, steps_to
 from rockwise.targets.archs import find_arch
@@ -90,10 +90,8 @@ class Optimizer:
             self._stopwatch.restart()
 
     def _printed(self, module: ir.Module) -> str:
-        text = module.operation.get_asm(
-            enable_debug_info=self._options.mlir_print_debuginfo,
-            print_generic_op_form=self._options.mlir_print_op_generic,
-        )
+        options = self._options
+        text = print_module(module, locations=options.mlir_print_debuginfo, generic=options.mlir_print_op_generic)
         return text.rstrip("\n") + "\n"
 
     def _assembly(self, module: ir.Module) -> str:

@@ -39,8 +39,8 @@ def parse_module(text: str, filename: str, context: ir.Context, *, first_line: i
     return ir.Module.parse(located.replace(f'loc("{_UNNAMED}":', f"loc({name}:"), context)
 
 
-def print_module(module: ir.Module | ir.Operation, *, locations: bool = False) -> str:
-    text = module.operation.get_asm(enable_debug_info=locations)
+def print_module(module: ir.Module | ir.Operation, *, locations: bool = False, generic: bool = False) -> str:
+    text = module.operation.get_asm(enable_debug_info=locations, print_generic_op_form=generic)
     return _NAMED_BARRIER.sub(_GENERIC_BARRIER, text) if locations else text
 
 

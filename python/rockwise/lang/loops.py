@@ -48,8 +48,10 @@ class _Loop(Generic[_T]):
             check_driven_by_for(sys._getframe(1))
             frame = kernel_frame()
             self._state, self._variables, self.place = "open", variables_around(frame), place_of(frame)
-            self._stack.enter_context(here())
-            value = self._stack.enter_context(self._scope)
+            with contextlib.ExitStack() as entered:  # A location that an error left open would abort Python at exit.
+                entered.enter_context(here())
+                value = entered.enter_context(self._scope)
+                self._stack = entered.pop_all()
             _open_loops.get().append(self)
             return value
         if self._state != "open" or _open_loops.get()[-1] is not self:
@@ -80,9 +82,11 @@ class _Branch:
         if self in _unused_branches.get():
             _unused_branches.get().remove(self)
         check_no_jump_out(frame := kernel_frame())
-        self._variables, self._stack = variables_around(frame), contextlib.ExitStack()
-        for scope in (here(), control.when(self._condition), closing_loops()):
-            self._stack.enter_context(scope)
+        self._variables = variables_around(frame)
+        with contextlib.ExitStack() as entered:
+            for scope in (here(), control.when(self._condition), closing_loops()):
+                entered.enter_context(scope)
+            self._stack = entered.pop_all()
 
     def __exit__(self, *failure: Any) -> None:
         self._stack.__exit__(*failure)

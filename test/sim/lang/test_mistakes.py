@@ -7,6 +7,7 @@ import textwrap
 
 import numpy as np
 import pytest
+from mlir import ir
 
 import rockwise as rw
 from rockwise import lang as rl
@@ -188,3 +189,17 @@ def test_a_read_of_lds_that_nothing_wrote():
 
     with pytest.raises(rw.SimulationError, match=f"test_mistakes.py:{inspect.currentframe().f_lineno - 2}"):
         kernel(np.zeros(8, np.float32))
+
+
+def test_an_error_at_the_start_of_a_loop_leaves_no_location_open():
+    """One that stayed open would abort Python as it exits."""
+
+    @rw.kernel(threads=32)
+    def kernel(x: rl.InOut("f32", 8, 8)):
+        rl.grid(1)
+        for origin in rl.tiles(x.shape, (8, 8)):
+            rl.store(rl.full((8, 8), 1.0), x.tile(origin, (8, 8)))
+
+    with pytest.raises(rw.ArgumentError, match="sets its grid once"):
+        kernel.ir()
+    assert ir.Context.current is None

@@ -92,3 +92,9 @@ def test_an_abort_in_native_code_becomes_an_error():
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env=environment)
     assert result.returncode == 1 and "stopped with SIGABRT" in result.stderr
+
+
+def test_a_named_barrier_parses_back_with_its_location(rock_opt):
+    source = "func.func @f(%x: i32) {\n  nvvm.barrier id = %x number_of_threads = %x\n  return\n}\n"
+    located = rock_opt(source, "--mlir-print-debuginfo")[1]
+    assert "loc(" in located and rock_opt(located) == rock_opt(source)
