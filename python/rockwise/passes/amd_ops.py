@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mlir import ir
-from mlir.dialects import amdgpu, gpu, rocdl, scf, vector
+from mlir.dialects import amdgpu, gpu, llvm, rocdl, scf, vector
 
 from rockwise.ir.control import filling, thread_id
 from rockwise.ir.dialect import Op
@@ -19,11 +19,13 @@ def from_first_lane(word: Number) -> Number:
 
 
 def _barrier(op: Op) -> None:
-    """A wave runs in lockstep, so it needs none of its own."""
+    """A wave runs in lockstep, so it needs no instruction: only a fence, to keep LLVM from reordering accesses."""
     if op.global_ or (op.scope != "wave" and KernelFunction.current().arch.barrier_waits_for_loads):
         gpu.barrier()
     elif op.scope != "wave":
         amdgpu.lds_barrier()
+    else:
+        llvm.fence(llvm.AtomicOrdering.acq_rel, syncscope="wavefront")
 
 
 def _mma(op: Op) -> Number:

@@ -47,7 +47,6 @@ class Ordering:
         self._row_of = geometry.wave_of * 2 * self._half
         self._lanes: dict[Lanes, Array] = {}  # What some lanes know and the rest of their wave does not.
         self._fenced_at = np.zeros(geometry.threads, np.int32)
-        self._peers = geometry.wave_size if lockstep else 1
 
     def blank(self) -> Array:
         return np.zeros(2 * self._half, np.int32)
@@ -122,7 +121,8 @@ class Ordering:
         if np.count_nonzero(known) == known.size:
             return known
         own_limit = self._fenced_at[thread] if fenced and not self.lockstep else UNFINISHED
-        known |= ((agent ^ thread) < self._peers) & (time <= own_limit)
+        # Even in lockstep a lane is ordered only with itself, since LLVM moves accesses to different addresses.
+        known |= (agent == thread) & (time <= own_limit)
         for some, extra in self._lanes.items():
             if known.all():
                 break

@@ -116,6 +116,7 @@ WARP_SYNC = "%ALL = arith.constant -1 : i32 nvvm.bar.warp.sync %ALL : i32"
         ("sm_80", SHARED, 1, f"scf.for %once = %c0 to %c1 step %c1 {{ {WARP_SYNC} }}"),
         ("sm_80", SHARED, 32, "nvvm.barrier id = %i3 number_of_threads = %i128"),
         ("gfx942", SHARED, 64, "amdgpu.lds_barrier"),
+        ("gfx942", SHARED, 33, 'llvm.fence syncscope("wavefront") acq_rel'),
         ("gfx1100", GLOBAL, 32, "gpu.barrier"),
     ],
 )
@@ -135,17 +136,12 @@ def test_each_barrier_of_an_exchange_is_needed(arch, buffer, distance, barrier):
     [
         ("sm_80", SHARED, f"scf.for %once = %c0 to %c1 step %c1 {{ {WARP_SYNC} }}"),
         ("gfx942", GLOBAL, "amdgpu.lds_barrier"),
+        ("gfx942", SHARED, 'llvm.fence syncscope("wavefront") acq_rel'),
     ],
 )
 def test_a_barrier_that_is_too_weak(arch, buffer, barrier):
     with faults("race"):
         run(exchange(buffer, 64, barrier), arch, 128, attributions=TILE, x=random(128))
-
-
-def test_a_wave_is_in_lockstep_on_amd():
-    x = np.arange(128, dtype=np.float32)
-    run(exchange(SHARED, 33, ""), "gfx942", 128, attributions=TILE, x=x)
-    np.testing.assert_array_equal(x, np.arange(128) ^ 33)
 
 
 @pytest.mark.parametrize("buffer", [SHARED, GLOBAL])

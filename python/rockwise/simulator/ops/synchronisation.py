@@ -110,6 +110,8 @@ def _memory_fence(op: Op) -> Any:
     ordering = op.attribute("ordering", 7)
     if is_device_wide(op) and op.keyword("scope", "gpu") in ("gpu", "sys"):
         return lambda strand: strand.cohort.handovers.fence(strand, ordering in RELEASING, ordering in ACQUIRING)
+    if op.attribute("syncscope", "") == "wavefront" and ordering in RELEASING and ordering in ACQUIRING:
+        return lambda strand: strand.cohort.ordering.sync_waves(strand.lanes, strand.tick())
 
     def within_block(strand: Strand) -> None:
         if strand.cohort.ordering.lockstep and ordering in RELEASING:
