@@ -12,6 +12,7 @@ from mlir.passmanager import PassManager
 from rockwise.errors import ArgumentError
 from rockwise.ir.attributes import get_attribute, set_attributes
 from rockwise.ir.source import compile_error
+from rockwise.passes.alternate_warpgroups import AlternateWarpgroups
 from rockwise.passes.assign_lds import AssignLds
 from rockwise.passes.base import Pass
 from rockwise.passes.blockwise_to_threadwise import BlockwiseToThreadwise
@@ -47,6 +48,7 @@ _ROAD: dict[str, list[Step]] = {
         SinkGemmWaits(),
         SpecializeWarps(),
         BlockwiseToThreadwise(),
+        AlternateWarpgroups(),
         StageStores(),
         LowerTileCopies(),
         OverlapLaunches(),

@@ -37,6 +37,7 @@ _KERNEL_ATTRIBUTES = {
     "rock.cluster": int,
     "rock.occupancy": int,
     "rock.overlaps": bool,
+    "rock.alternates": bool,
     "rock.shared_bytes": int,
 }
 _MEANINGS = {"array": str, "alignment": int, "value": str, "min": int, "max": int, "divisor": int, "tensor_map": dict}

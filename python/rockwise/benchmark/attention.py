@@ -1,0 +1,140 @@
+"""Attention suites, forward and backward, against the back ends of PyTorch's `scaled_dot_product_attention`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+
+import rockwise as rw
+from rockwise.benchmark.accuracy import Expected
+from rockwise.benchmark.computation import Array
+from rockwise.benchmark.gpu import Gpu
+from rockwise.benchmark.suite import Column, SuiteKind, dtype_among, one_of, positive_integer
+from rockwise.benchmark.timing import Buffers, Contender, Piece, Workload
+from rockwise.dtypes import as_dtype
+from rockwise.errors import ArgumentError, UnsupportedError
+
+_BACK_ENDS = {"flash": "FLASH_ATTENTION", "cuDNN": "CUDNN_ATTENTION"}
+
+
+@dataclass(frozen=True)
+class AttentionProblem:
+    name: str
+    group: str
+    batch: int
+    heads: int
+    kv_heads: int
+    queries: int
+    keys: int
+    head_size: int
+    dtype: str
+    causal: bool
+    direction: str
+
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads:
+            raise ArgumentError(f"heads = {self.heads} is no multiple of kv_heads = {self.kv_heads}")
+
+    @property
+    def description(self) -> str:
+        sizes = f"{self.batch}x{self.heads}/{self.kv_heads}x{self.queries}x{self.keys}x{self.head_size}"
+        return f"{sizes} {self.dtype}" + " causal" * self.causal
+
+    @property
+    def work(self) -> float:
+        """As is usual: two products forward and five backward, over the scores that are not hidden."""
+        side = min(self.queries, self.keys)
+        scores = side * side / 2 + (self.queries - side) * side if self.causal else self.queries * self.keys
+        return (5 if self._is_backward else 2) * 2 * self.batch * self.heads * scores * self.head_size / 1e12
+
+    @property
+    def _is_backward(self) -> bool:
+        return self.direction == "backward"
+
+    def workload(self, gpu: Gpu) -> Workload:
+        shapes = {"q": (self.heads, self.queries), "k": (self.kv_heads, self.keys)}
+        inputs, outputs = ("qkkq", "qkk") if self._is_backward else ("qkk", "q")  # Each is shaped like q or like k.
+        arrays = [Array((self.batch, *shapes[like], self.head_size), as_dtype(self.dtype)) for like in inputs]
+        group, pieces = self.heads // self.kv_heads, []
+        for batch, head in (divmod(number, self.kv_heads) for number in range(self.batch * self.kv_heads)):
+            parts = {"q": (batch, slice(head * group, (head + 1) * group)), "k": (batch, slice(head, head + 1))}
+            pieces.append(Piece([parts[like] for like in inputs], [parts[like] for like in outputs]))
+        expect = functools.partial(self.expect, gpu.torch)
+        return Workload(lambda: Buffers(tuple(array.random(gpu) for array in arrays), ()), expect, pieces)
+
+    def expect(self, torch: Any, q: Any, k: Any, v: Any, grad: Any = None) -> list[Expected]:
+        """For one group of heads. Each side rounds the terms of its sums, so an error follows the norm of those."""
+        limits, scale = ml_dtypes.finfo(as_dtype(self.dtype).numpy), self.head_size**-0.5
+
+        def near(values: Any, squared_terms: Any) -> Expected:
+            rounding = float(limits.eps) * (abs(values) + 4 * squared_terms**0.5)
+            return Expected(values, rounding + 64 * float(limits.smallest_subnormal))
+
+        scores = q @ k.mT * scale
+        if self.causal:
+            scores.masked_fill_(torch.ones_like(scores[0], dtype=torch.bool).triu(1), -math.inf)
+        weights = scores.softmax(-1)
+        out, out_terms = weights @ v, weights**2 @ v**2
+        if grad is None:
+            return [near(out, out_terms)]
+        slopes = weights * (grad @ v.mT - (grad * out).sum(-1, keepdim=True)) * scale
+        mean_terms = (grad**2 * (out**2 + out_terms)).sum(-1, keepdim=True) * scale**2  # From the rounded `out`.
+        dk, dk_terms = slopes.mT @ q, (slopes**2 + weights**2 * mean_terms).mT @ q**2
+        dv, dv_terms = weights.mT @ grad, weights.mT**2 @ grad**2
+        return [
+            near(slopes @ k, slopes**2 @ k**2 + mean_terms * (weights**2 @ k**2 + (weights @ k) ** 2)),
+            *(near(*(x.sum(0, keepdim=True) for x in pair)) for pair in ((dk, dk_terms), (dv, dv_terms))),
+        ]
+
+    def contenders(self, gpu: Gpu, peers: Sequence[str], configs: Mapping[str, Mapping[str, Any]]) -> list[Contender]:
+        theirs = [Contender(name, self._with_pytorch(gpu.torch, _BACK_ENDS[name])) for name in peers]
+        return theirs + [Contender(name, self._with_rockwise()) for name in configs]
+
+    def _with_rockwise(self) -> Callable[..., Any]:
+        forward = functools.partial(rw.attention, causal=self.causal, return_lse=self._is_backward)
+        saved = functools.cache(forward)  # Tensors hash by identity. The warm-up fills it, so it is not timed.
+
+        def backward(q: Any, k: Any, v: Any, grad: Any) -> Any:
+            return rw.attention_backward(grad, q, k, v, *saved(q, k, v), causal=self.causal)
+
+        return backward if self._is_backward else forward
+
+    def _with_pytorch(self, torch: Any, back_end: str) -> Callable[..., Any]:
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+
+        def forward(*inputs: Any) -> Any:
+            options = {"is_causal": self.causal, "enable_gqa": self.heads > self.kv_heads}
+            try:
+                with sdpa_kernel(getattr(SDPBackend, back_end)):
+                    return torch.nn.functional.scaled_dot_product_attention(*inputs, **options)
+            except RuntimeError as error:  # Each back end takes only some shapes and GPUs.
+                raise UnsupportedError(str(error).strip().partition("\n")[0]) from None
+
+        @functools.cache
+        def saved(*inputs: Any) -> tuple[Any, list[Any]]:
+            with torch.enable_grad():
+                return forward(*(leaves := [x.detach().requires_grad_() for x in inputs])), leaves
+
+        def backward(q: Any, k: Any, v: Any, grad: Any) -> Any:
+            return torch.autograd.grad(*saved(q, k, v), grad, retain_graph=True)
+
+        return backward if self._is_backward else forward
+
+
+ATTENTION_SUITE = SuiteKind(
+    name="attention",
+    unit="TFLOP/s",
+    columns={
+        **dict.fromkeys(("batch", "heads", "kv_heads", "queries", "keys", "head_size"), Column(positive_integer)),
+        "dtype": Column(dtype_among("f16", "bf16")),
+        "causal": Column(lambda text: one_of("0", "1", "false", "true")(text) in ("1", "true")),
+        "direction": Column(one_of("forward", "backward"), default="forward"),
+    },
+    problem=AttentionProblem,
+    peers=lambda gpu: list(_BACK_ENDS),
+)

@@ -1,0 +1,1 @@
+"""Attention and its gradients, in one source for all targets."""

@@ -1,0 +1,125 @@
+"""What an attention kernel is specialised on, and the tiles that suit it. Nothing here needs MLIR."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
+
+from rockwise.dtypes import DType
+from rockwise.layout.expr import ceil_div
+from rockwise.targets.archs import Arch
+
+MAX_HEAD_SIZE = 256
+MAX_SPLITS = 64
+
+# What a launch sums up. For "dk dv" a block holds keys and streams queries; for the others it is the reverse.
+Goal: TypeAlias = Literal["out", "dq", "dk dv"]
+Rows: TypeAlias = Literal["few", "some", "many"]  # Of queries in each head.
+
+_HEAD_STEP = 32  # The widest of AMD's instructions. TMA and masked loads pad the rest with zeros.
+_MOST_SUMS = 128  # In each thread.
+_KEYS_WORTH_A_SPLIT = 256
+# (block_m, block_n, stages), from the fastest to the smallest.
+_PORTABLE_TILES = ((128, 64, 2), (128, 32, 2), (64, 64, 2), (64, 32, 2), (64, 32, 1), (32, 16, 1), (16, 8, 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Form:
+    """Lengths, head counts, the causal diagonal and the scale are not here: they are run-time values."""
+
+    dtype: DType
+    head_size: int
+    value_size: int
+    mask: DType | None = None
+    has_positive_scale: bool = True
+    dropout: tuple[DType | None, DType | None] | None = None  # Of the seed's and the offset's array; None for an int.
+    has_lse: bool = True
+    rows: Rows = "some"
+    is_split: bool = False
+
+    @property
+    def head_width(self) -> int:
+        return ceil_div(self.head_size, _HEAD_STEP) * _HEAD_STEP
+
+    @property
+    def value_width(self) -> int:
+        return ceil_div(self.value_size, _HEAD_STEP) * _HEAD_STEP
+
+    @property
+    def folds_scale(self) -> bool:
+        """Whether the scale can wait for the exponential's multiply-add, which needs the largest score to stay so."""
+        return self.has_positive_scale and self.dtype.bits == 16 and not (self.mask and self.mask.is_float)
+
+    @property
+    def sums_dk_and_dv_apart(self) -> bool:
+        return self.head_width + self.value_width > 2 * _MOST_SUMS
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionConfig:
+    block_m: int  # The rows that a block holds.
+    block_n: int  # The rows of the other sequence that it takes in each step.
+    threads: int
+    stages: int = 2
+    held_stages: int = 1  # With 2, the next tile's rows arrive while this one still needs its own.
+    occupancy: int = 1
+    persistent: bool = False
+    peeled: bool = False  # Steps that cross the diagonal or the end of the keys get a loop of their own.
+    skewed: bool = False  # A step's softmax runs while the matrix cores sum the values of the step before.
+    alternates: bool = False  # Warpgroups take turns at the matrix cores.
+    instruction: str | None = None
+
+
+def choose_config(arch: Arch, form: Form, goal: Goal, *, is_aligned: bool = True) -> AttentionConfig:
+    if arch.has_tma and is_aligned and form.dtype.bits == 16:
+        return _for_warpgroups(form, goal)
+    return _portable(arch, form, goal, is_light=form.rows == "few" or bool(form.dropout) or not is_aligned)
+
+
+def classify_rows(queries: int) -> Rows:
+    return "few" if queries <= 64 else "some" if queries < 2048 else "many"
+
+
+def choose_splits(config: AttentionConfig, tiles: int, keys: int, multiprocessors: int) -> int:
+    """Among how many blocks to share the keys of each tile, so that all multiprocessors have work."""
+    return max(min(multiprocessors * config.occupancy // max(tiles, 1), keys // _KEYS_WORTH_A_SPLIT, MAX_SPLITS), 1)
+
+
+def _for_warpgroups(form: Form, goal: Goal) -> AttentionConfig:
+    width, has_extras = max(form.head_width, form.value_width), bool(form.mask or form.dropout)
+    usual = AttentionConfig(block_m=128, block_n=64, threads=256, persistent=True, peeled=not form.dropout)
+    if goal == "out" and form.rows == "few":
+        return replace(usual, block_m=64, threads=128, occupancy=2 if width <= 128 else 1, peeled=False)
+    if goal != "out" and width > 128:
+        return replace(usual, block_n=32)
+    if has_extras:  # Their addresses and random numbers take registers.
+        return replace(usual, block_n=32 if form.dropout or goal == "dk dv" or width > 128 else 64)
+    if goal != "out":
+        return replace(
+            usual, block_n=128 if width <= 64 and goal == "dq" else 64, stages=3, held_stages=1 + (width <= 64)
+        )
+    skewed = replace(usual, skewed=True, alternates=True)
+    if width > 128:
+        return skewed
+    skewed = replace(skewed, block_n=128, held_stages=2)
+    if width > 64:
+        return skewed
+    # The softmax now takes longer than the products. Long sequences get a third warpgroup, and others finer tiles.
+    if form.rows == "many":
+        return replace(skewed, block_m=192, threads=384)
+    return replace(skewed, block_m=64, threads=128, occupancy=2, alternates=False)
+
+
+def _portable(arch: Arch, form: Form, goal: Goal, *, is_light: bool) -> AttentionConfig:
+    both = form.head_width + form.value_width
+    held = form.head_width if goal == "out" else both
+    summed = {"out": form.value_width, "dq": form.head_width, "dk dv": min(both, 2 * _MOST_SUMS)}[goal]
+    for block_m, block_n, stages in _PORTABLE_TILES:
+        threads = max(min(block_m // 16, 4) * arch.wave_size, 64)
+        elements = block_m * held + stages * block_n * both + 2 * block_m * block_n  # Weights may pass through LDS.
+        registers = block_m * (summed + block_n * (1 if goal == "out" else 2)) // threads
+        fits = elements * form.dtype.bytes + 2048 <= arch.shared_bytes and registers <= _MOST_SUMS + 32
+        if fits and not (is_light and block_m * block_n > 64 * 32):
+            break
+    instruction = "fma" if block_n < 16 else None
+    return AttentionConfig(block_m=block_m, block_n=block_n, threads=threads, stages=stages, instruction=instruction)

@@ -1,0 +1,105 @@
+"""What the launches of attention share: the order of their tiles, their accumulators and their workspaces."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rockwise import lang as rl
+from rockwise.dtypes import f32
+from rockwise.ir.attributes import set_attributes
+from rockwise.ir.description import host_formula
+from rockwise.ir.indices import as_value
+from rockwise.ir.kernel_function import KernelFunction
+from rockwise.kernels.attention.config import AttentionConfig, Form
+from rockwise.kernels.attention.scores import Scores
+from rockwise.lang.program import Program, host_value, strided_view
+
+
+@contextlib.contextmanager
+def launching(program: Program, name: str, form: Form, config: AttentionConfig) -> Iterator[Launch]:
+    with program.launch(name, threads=config.threads, occupancy=config.occupancy, overlaps=True):
+        if config.alternates:
+            set_attributes(KernelFunction.current().op, {"rock.alternates": True})
+        yield Launch(program, form, config)
+
+
+class Launch:
+    """A block holds `block_m` rows of one sequence, and streams the other past them. Each wave has whole rows."""
+
+    def __init__(self, program: Program, form: Form, config: AttentionConfig) -> None:
+        self.program, self.form, self.config, self.scores = program, form, config, Scores(program, form)
+        self.q, self.k, self.v = map(program.operand, "qkv")
+        self.batches, self.heads, self.queries, _ = self.q.shape
+        _, self.kv_heads, self.keys, _ = self.k.shape
+        self.group = host_value("max(heads // max(kv_heads, 1), 1)", min=1)
+
+    def tiles(self, leading: Sequence[Any], length: Any, *, longest_last: bool) -> Iterator[tuple[Any, ...]]:
+        """Launches blocks, and loops over this one's tiles: their `leading` coordinates, and then their first row.
+
+        Blocks that run together share a head, for the L2 cache. Under a causal mask the longest tiles go first,
+        and a persistent block takes each with its mirror image, so that all get the same work.
+        """
+        count, is_persistent = rl.ceil_div(length, self.config.block_m), self.config.persistent
+        slots = host_value("multiprocessors", min=1) * self.config.occupancy
+        together: Any = 1
+        if is_persistent:
+            tiles = host_formula(as_value(math.prod(leading) * count))
+            together = host_value(f"1 + (diagonal < keys and {tiles} > {host_formula(slots.value)})", min=1, max=2)
+        sizes = [*leading, rl.ceil_div(count, together) if is_persistent else count]
+        blocks = slots.minimum(math.prod(sizes)) if is_persistent else math.prod(sizes)
+        for number in rl.loop(rl.grid(blocks), math.prod(sizes), rl.maximum(blocks, 1)):
+            *place, rank = _digits(number, sizes)
+            mirror = (count - 1 - rank).maximum(0)
+            longer, shorter = (mirror, rank) if longest_last else (rank, mirror)
+            for half in rl.loop(rl.where(rank == mirror, 1, together) if is_persistent else 1):
+                yield *place, rl.where(half == 0, longer, shorter) * self.config.block_m
+
+    def steps(self, start: Any, edges: Any, stop: Any) -> Iterator[tuple[Any, Any]]:
+        """Loops over the steps, and tells whether each is among the first `edges`, which need their scores cut."""
+        if self.config.peeled:
+            middle = rl.minimum(rl.maximum(edges, start), stop)
+            for step in rl.pipelined(middle - start):
+                yield start + step, True
+            for step in rl.pipelined(stop - middle):
+                yield middle + step, False
+        else:
+            for step in rl.pipelined(stop - start):
+                yield start + step, start + step < edges
+
+    def key_blocks(self, row: Any) -> tuple[Any, Any]:
+        """How many blocks of keys all the queries of a tile see whole, and how many any of them sees."""
+        first, last = (self.scores.keys_seen_by(row + x) for x in (0, self.config.block_m - 1))
+        return first // self.config.block_n, rl.ceil_div(last, self.config.block_n)
+
+    def accumulator(self, width: int) -> rl.Accumulator:
+        config, arch = self.config, self.program.arch
+        wave = 128 if arch.has_tma else arch.wave_size  # For wgmma, it is a warpgroup.
+        waves = config.threads // wave, 1
+        return rl.accumulator((config.block_m, width), self.form.dtype, waves=waves, instruction=config.instruction)
+
+    def product(self, held: rl.View, streamed: rl.View) -> rl.Accumulator:
+        rl.gemm(held, streamed.T, sums := self.accumulator(self.config.block_n))
+        return sums
+
+
+def for_each_row(tile: rl.Tile, value: float) -> rl.Tile:
+    """A column of f32, in which each thread has the rows that it has of `tile`."""
+    return rl.Tile._empty(tile._distribution.reduced(1), f32).assign(value)
+
+
+def workspace(program: Program, name: str, shape: Sequence[Any]) -> rl.View:
+    """A row-major array of f32."""
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    program.workspace(name, f"{host_formula(as_value(math.prod(shape)))} * {f32.bytes}")
+    return strided_view(name, f32, shape, strides, len(shape) - 1, is_aligned=True)
+
+
+def _digits(number: Any, sizes: Sequence[Any]) -> list[Any]:
+    digits = []
+    for size in reversed(sizes[1:]):
+        digits.append(number % size)
+        number = number // size
+    return [number, *reversed(digits)]

@@ -1,0 +1,81 @@
+"""The signatures of the attention kernels, and the variants that together take any operands."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+from rockwise.kernel import Kernel
+from rockwise.kernels.attention.backward import backward
+from rockwise.kernels.attention.config import AttentionConfig, Form, choose_config
+from rockwise.kernels.attention.forward import forward
+from rockwise.lang.assumptions import SMALL, Assumptions, usual_assumptions
+from rockwise.lang.program import variant
+from rockwise.runtime.description import Operand
+from rockwise.targets.archs import Arch
+
+_QUERIES, _KEYS = ("batch", "heads", "queries"), ("batch", "kv_heads", "keys")
+_STREAMED = frozenset({"q", "k", "v", "grad"})
+_STATISTICS_FIT = f"2 * batch * heads * (queries + 3) <= {SMALL}"
+
+
+@functools.cache
+def forward_kernel(arch: Arch, form: Form, config: AttentionConfig | None = None) -> Kernel:
+    """It takes q, k, v, the optional arrays, out and perhaps lse; and then the scalars."""
+    outputs = [Operand("out", form.dtype.name, (*_QUERIES, str(form.value_size)), "output")]
+    outputs += [Operand("lse", "f32", _QUERIES, "output")] * form.has_lse
+    splits = [Operand("splits", "i64", (), "scalar")] * form.is_split
+    signature = (*_inputs(form), *_optional_arrays(form), *outputs, *splits, *_scalars(form))
+    variants = []
+    for case, is_aligned in _cases(signature):
+        chosen = config or choose_config(arch, form, "out", is_aligned=is_aligned)
+        variants.append(variant("attention", arch, case, chosen, functools.partial(forward, form=form, config=chosen)))
+    return Kernel("attention", arch, signature, variants)
+
+
+@functools.cache
+def backward_kernel(arch: Arch, form: Form, configs: tuple[AttentionConfig, AttentionConfig] | None = None) -> Kernel:
+    """It takes q, k, v, grad, out, lse, the optional arrays, dq, dk and dv; and then the scalars."""
+    saved = [Operand(name, form.dtype.name, (*_QUERIES, str(form.value_size))) for name in ("grad", "out")]
+    saved.append(Operand("lse", "f32", _QUERIES))
+    gradients = [Operand(f"d{x.name}", x.dtype, x.shape, "output") for x in _inputs(form)]
+    signature = (*_inputs(form), *saved, *_optional_arrays(form), *gradients, *_scalars(form))
+    variants = []
+    for case, is_aligned in _cases(signature):
+        choose = functools.partial(choose_config, arch, form, is_aligned=is_aligned)
+        for_queries, for_keys = chosen = configs or (choose("dq"), choose("dk dv"))
+        body = functools.partial(backward, form=form, for_queries=for_queries, for_keys=for_keys)
+        fitting = dataclasses.replace(case, requirements=(_STATISTICS_FIT,) if case.index_bits == 32 else ())
+        variants.append(variant("attention_backward", arch, fitting, chosen, body))
+    return Kernel("attention_backward", arch, signature, variants)
+
+
+def _inputs(form: Form) -> list[Operand]:
+    shapes = {"q": (*_QUERIES, form.head_size), "k": (*_KEYS, form.head_size), "v": (*_KEYS, form.value_size)}
+    return [Operand(name, form.dtype.name, tuple(map(str, shape))) for name, shape in shapes.items()]
+
+
+def _optional_arrays(form: Form) -> Iterator[Operand]:
+    if form.mask:
+        yield Operand("mask", form.mask.name, (*_QUERIES, "keys"))
+    for name, dtype in zip(("seed", "offset"), form.dropout or (), strict=False):
+        if dtype:
+            yield Operand(name, dtype.name, ("1", "1"))
+
+
+def _scalars(form: Form) -> Iterator[Operand]:
+    """Query i sees the keys up to i + `diagonal`. `boost` makes up for the weights that are dropped."""
+    dtypes = {"diagonal": "i64", "scale": "f32"}
+    if form.dropout:
+        # These are 64 plain bits. As an i64 they would be indices, and a large seed would slow the kernel down.
+        words = {name: "f64" for name, array in zip(("seed", "offset"), form.dropout, strict=True) if not array}
+        dtypes |= {"dropout": "f32", "boost": "f32", **words}
+    return (Operand(name, dtype, (), "scalar") for name, dtype in dtypes.items())
+
+
+def _cases(signature: tuple[Operand, ...]) -> Iterator[tuple[Assumptions, bool]]:
+    """Each with whether all that it streams is aligned. A mask never counts as such, since its rows have any length."""
+    names = {operand.name for operand in signature}
+    for case in usual_assumptions(signature, among=(*_STREAMED, "out", "dq", "dk", "dv")):
+        yield case, case.aligned >= _STREAMED & names

@@ -1,0 +1,27 @@
+"""What the vendors' assemblers make of attention."""
+
+import pytest
+
+from rockwise.dtypes import bf16
+from rockwise.kernels.attention.config import Form
+from rockwise.kernels.attention.variants import forward_kernel
+from rockwise.targets.archs import find_arch
+
+
+def kernel_for(arch, size, rows):
+    return forward_kernel(find_arch(arch), Form(dtype=bf16, head_size=size, value_size=size, rows=rows))
+
+
+@pytest.mark.parametrize(("size", "rows"), [(128, "some"), (64, "many"), (256, "few")])
+def test_hopper_neither_spills_nor_serialises(size, rows):
+    kernel = kernel_for("sm_90a", size, rows)
+    assert "wgmma" in kernel.asm
+    assert "cp.async.bulk.tensor" in kernel.asm
+    assert kernel.resources.spill_bytes == 0
+    assert "Potential Performance Loss" not in kernel._variants[0].make_build().assembled[1]
+
+
+def test_amd_uses_its_matrix_cores_without_spills():
+    kernel = kernel_for("gfx942", 128, "some")
+    assert "v_mfma" in kernel.asm
+    assert kernel.resources.spill_bytes == 0

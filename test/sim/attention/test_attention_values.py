@@ -1,0 +1,134 @@
+"""Attention and its gradients against float64. Shapes are (batch, heads, kv heads, queries, keys, head, value)."""
+
+import numpy as np
+import pytest
+
+import rockwise as rw
+from rockwise.kernels.attention import variants
+from support.attention_cases import check, operands
+
+ARCHS = ["gfx942", "gfx950", "gfx1100", "sm_80", "sm_90a"]
+RANDOM = np.random.default_rng(0)
+
+
+def column(*values):
+    return np.float32(values).reshape(1, 1, -1, 1)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_grouped_heads_with_unequal_lengths(arch):
+    with rw.simulate(arch, multiprocessors=2):
+        check((1, 2, 1, 150, 270, 40, 32), "bf16", causal="bottom-right")
+
+
+def test_persistent_blocks_pair_long_and_short_tiles():
+    with rw.simulate("sm_90a", multiprocessors=2):
+        check((1, 2, 2, 300, 270, 40, 32), "bf16", causal=True)
+        check((2, 1, 1, 140, 9, 40, 32), "bf16", causal="bottom-right")  # Most rows see no key.
+        check((1, 1, 1, 70, 300, 40, 32), "bf16")
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 1, 200, 300, 128, 128), (1, 1, 1, 2050, 140, 16, 16)])
+def test_two_or_three_warpgroups_take_turns(shape):
+    with rw.simulate("sm_90a", multiprocessors=2) as sim:
+        check(shape, "bf16", causal=True, backward=False)
+    assert sim.launches[0].kernel.config.alternates
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "sizes"),
+    [("sm_90a", "f16", (256, 96)), ("gfx942", "f32", (256, 256)), ("gfx1100", "f16", (128, 16))],
+)
+def test_head_sizes(arch, dtype, sizes):
+    with rw.simulate(arch):
+        check((1, 1, 1, 66, 35, *sizes), dtype, backward=arch != "gfx1100")
+
+
+@pytest.mark.parametrize(("arch", "layout"), [("sm_90a", "misaligned"), ("gfx950", "transposed")])
+def test_any_strides_with_a_boolean_mask(arch, layout):
+    mask = RANDOM.random((2, 1, 20, 45)) < 0.7
+    mask[0, 0, 3] = mask[1, 0, :, 8:] = False
+    with rw.simulate(arch):
+        check((2, 2, 1, 20, 45, 17, 5), "f16", layout=layout, mask=mask, scale=-0.3)
+
+
+def test_additive_mask_in_f32():
+    mask = RANDOM.normal(size=(2, 1, 50)).astype(np.float32)
+    mask[0, 0, 20:] = mask[1] = -np.inf
+    with rw.simulate("sm_80"):
+        check((1, 2, 2, 9, 50, 16, 16), "f32", mask=mask, causal="bottom-right")
+
+
+@pytest.mark.parametrize(("arch", "seed"), [("sm_90a", 2**63 + 5), ("gfx942", np.int64([2**40 + 1]))])
+def test_backward_replays_the_dropout(arch, seed):
+    with rw.simulate(arch):
+        check((2, 2, 1, 10, 37, 16, 16), "f16", dropout=0.3, seed=seed, offset=2**33 + 2)
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "sm_90a"])
+def test_decoding_splits_the_keys_and_compiles_few_kernels(arch):
+    mask = RANDOM.random((4, 1, 8192)) < 0.5
+    mask[1], mask[2, 0, :600] = False, False  # A head with no keys, and one with parts that have none.
+    variants.forward_kernel.cache_clear()
+    with rw.simulate(arch, multiprocessors=12) as sim:
+        for keys in (1, 2, 63, 513, 1100, 8192):
+            check((1, 4, 2, 1, keys, 16, 16), "f16", backward=False, causal="bottom-right", mask=mask[..., :keys])
+    assert len(sim.launches) == 3 + 2 * 3
+    assert variants.forward_kernel.cache_info().misses == 2
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "sm_90a"])
+def test_known_answers(arch):
+    with rw.simulate(arch):
+        keep = np.array([[True, True], [False, False]])
+        assert rw.attention(column(0, 0), column(0, 0), column(1, 3), mask=keep).ravel().tolist() == [2, 0]
+        for causal, expected in ((True, [1, 1.5]), ("bottom-right", [1.5, 7 / 3])):
+            out = rw.attention(column(0, 0), column(0, 0, 0), column(1, 2, 4), causal=causal)
+            np.testing.assert_allclose(out.ravel(), expected, rtol=1e-6)
+        far_below = rw.attention(column(1), column(-1000, -1001, -1002), column(1, 0, 0))
+        np.testing.assert_allclose(far_below.ravel(), [0.665241], rtol=1e-5)
+        out = rw.attention(column(0, 0), column(0, np.nan), column(1, 3), causal=True).ravel()
+        assert out[0] == 1
+        assert np.isnan(out[1])
+
+
+@pytest.mark.parametrize("shape", [(0, 2, 1, 3, 4), (1, 2, 1, 0, 4), (1, 2, 1, 3, 0)])
+def test_empty_inputs(shape):
+    with rw.simulate("sm_80"):
+        check((*shape, 16, 16), "f16")
+
+
+Q, K, V, GRAD = operands((1, 4, 2, 3, 5, 8, 8), "f16")
+LSE = np.zeros((1, 4, 3), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"q": Q[0]}, "each must be .batch, heads"),
+        ({"q": Q[:, :3]}, "multiple of those of k"),
+        ({"q": Q[..., :4]}, "same head size"),
+        ({"v": V[:, :, :4]}, "same heads and length"),
+        ({"v": V.astype(np.float32)}, "dtypes f16, f16 and f32"),
+        ({"mask": np.ones((3, 4), bool)}, "does not broadcast"),
+        ({"mask": np.ones((3, 5), np.int32)}, "mask has dtype i32"),
+        ({"causal": "yes"}, "causal is 'yes'"),
+        ({"scale": float("nan")}, "scale is nan"),
+        ({"dropout": 1.5, "seed": 1}, "probability"),
+        ({"dropout": 0.5}, "needs a seed"),
+        ({"dropout": 0.5, "seed": 0.5}, "seed is 0.5"),
+        ({"dropout": 0.5, "seed": 1, "offset": np.arange(2)}, "offset has shape"),
+        ({"lse": LSE.astype(np.float16)}, "lse has shape .* f16, but"),
+        ({"grad": GRAD[:, :2]}, "grad has shape"),
+    ],
+)
+def test_bad_arguments(change, message):
+    with pytest.raises(rw.ArgumentError, match=message):
+        rw.attention_backward(**{"grad": GRAD, "q": Q, "k": K, "v": V, "out": GRAD, "lse": LSE} | change)
+
+
+def test_unsupported_requests():
+    with pytest.raises(rw.UnsupportedError, match="head sizes from 1 to 256"):
+        rw.attention(*operands((1, 1, 1, 2, 2, 264, 8), "f16")[:3])
+    with pytest.raises(rw.UnsupportedError, match="fused function"):
+        rw.fuse(lambda q, k, v: rw.attention(q, k, v))(Q, K, V)
