@@ -74,7 +74,7 @@ def _draw(distribution: str, shape: tuple[int, ...], dtype: DType, seed: Any, of
 
 
 def _word(value: Any, name: str) -> Node:
-    if not isinstance(found := operand(value), Node):
+    if not isinstance(found := value if value is None else operand(value), Node):
         return nodes.scalar(derive(functools.partial(_as_signed, name), found), dtypes.i64)
     if found.size != 1 or found.dtype.is_float or found.dtype is dtypes.bool_:
         raise ArgumentError(f"the {name} must be one integer, not {found.dtype}{list(found.shape)}")

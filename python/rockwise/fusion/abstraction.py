@@ -58,7 +58,8 @@ class _Abstraction:
         along_row = _needed_without_reducing(
             program.steps, [x for (x, _), flag in zip(program.writes, per_row, strict=True) if flag]
         )
-        steps, steady = [], steady_steps(program.steps, self.schedule)
+        steady = steady_steps(program.steps, self.schedule) if any(x.lookup for x in program.reaches) else set()
+        steps = []
         for number, step in enumerate(program.steps):
             if step.operation == "load":
                 step = step._replace(detail=self._access(step.detail, number in along_row))
