@@ -29,6 +29,10 @@ class Library:
         """The address of the first element, and the layout."""
         return dlpack.read(array, stream)
 
+    def read_plain(self, arrays: Sequence[Any]) -> tuple[int, tuple[int, ...], tuple[Layout, ...]] | None:
+        """The stream, the addresses and the layouts at once, if the library has a quicker way for these arrays."""
+        return None
+
     def current_stream(self, array: Any) -> int:
         """The raw handle of the stream that the caller works on, on this array's device."""
         return 0
@@ -94,6 +98,7 @@ class _PyTorch(_NativeLibrary):
     def __init__(self, torch: Any) -> None:
         self._torch = torch
         self._layout = functools.lru_cache(maxsize=8192)(self._make_layout)
+        self._layouts = functools.lru_cache(maxsize=8192)(self._make_layouts)
 
     def read(self, array: Any, stream: int) -> tuple[int, Layout]:
         if array.requires_grad and self._torch.is_grad_enabled():
@@ -106,6 +111,27 @@ class _PyTorch(_NativeLibrary):
             return array.data_ptr(), self._layout(array.shape, array.stride(), array.dtype, array.device)
         except RuntimeError as error:
             raise ArgumentError(f"it is not a plain strided tensor: {error}") from None
+
+    def read_plain(self, arrays: Sequence[Any]) -> tuple[int, tuple[int, ...], tuple[Layout, ...]] | None:
+        kinds, addresses, fields = (self._torch.Tensor, self._torch.nn.Parameter), [], []
+        try:
+            for x in arrays:
+                if (
+                    type(x) not in kinds
+                    or not x.is_cuda
+                    or x.is_neg()
+                    or (x.requires_grad and self._torch.is_grad_enabled())
+                ):
+                    return None
+                addresses.append(x.data_ptr())
+                fields += x.shape, x.stride(), x.dtype, x.get_device()
+            return self._torch._C._cuda_getCurrentRawStream(fields[3]), tuple(addresses), self._layouts(*fields)
+        except (RuntimeError, ArgumentError):  # `read` will say what is wrong.
+            return None
+
+    def _make_layouts(self, *fields: Any) -> tuple[Layout, ...]:
+        each = (fields[start : start + 4] for start in range(0, len(fields), 4))
+        return tuple(self._layout(*rest, self._torch.device("cuda", ordinal)) for *rest, ordinal in each)
 
     def _make_layout(self, shape: Sequence[int], strides: tuple[int, ...], dtype: Any, device: Any) -> Layout:
         if device.type not in ("cpu", "cuda"):
@@ -179,6 +205,8 @@ def read_arrays(
     and the kind of its results.
     """
     try:
+        if plain := (library := _library_of(type(array := arrays[0]))).read_plain(arrays):
+            return library, array, *plain
         for array in arrays:
             if (library := _library_of(type(array))).has_streams:
                 break

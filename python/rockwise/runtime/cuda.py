@@ -21,6 +21,7 @@ from rockwise.targets.archs import ARCHS, Arch
 _TENSOR_MAP_BYTES = 128
 # A wider one fetches lines that nobody needs when rows do not start on cache lines.
 _L2_PROMOTION = cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B
+_OnePointer = ctypes.c_void_p * 1
 _MOST_STREAMS = 64
 _KEPT_WORKSPACE_BYTES = 256 << 20  # Without this, the pool returns its memory at every synchronisation.
 _FLOAT_MAP_TYPES = {dtypes.f16: "FLOAT16", dtypes.bf16: "BFLOAT16", dtypes.f32: "FLOAT32", dtypes.f64: "FLOAT64"}
@@ -37,6 +38,12 @@ def _call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
     if int(status):
         raise _fail(status, function.__name__)
     return results[0] if results else None
+
+
+@functools.cache
+def _entry_point(name: str) -> Any:
+    """For the two calls of every launch. Converting their arguments in the bindings would cost a fifth of a call."""
+    return getattr(ctypes.CDLL("libcuda.so.1"), name)
 
 
 def _capability_of(arch: Arch) -> tuple[int, int]:
@@ -220,21 +227,24 @@ class _PreparedLaunch:
         self._arguments = arguments  # The driver reads this buffer, through the pointers, at every launch.
         self._pointers = (ctypes.c_void_p * len(arguments.offsets))(*(arguments.address + x for x in arguments.offsets))
         self._parameters = ctypes.addressof(self._pointers) if arguments.offsets else 0
+        self._get_context, self._launch = _entry_point("cuCtxGetCurrent"), _entry_point("cuLaunchKernelEx")
         self._function, self._shape = function, (*grid, *launch.block, launch.shared_bytes)
         self._starts_early, self._configs = launch.starts_early, dict[int, Any]()
 
     def enqueue(self, stream: int) -> None:
-        config = self._configs.get(stream) or self._config_for(stream)
-        _, current = cu.cuCtxGetCurrent()
-        if current is not None and int(current) == self._context:
-            (status,) = cu.cuLaunchKernelEx(config, self._function, self._parameters, 0)
+        arguments, _ = self._configs.get(stream) or self._config_for(stream)
+        self._get_context(current := _OnePointer())
+        if current[0] == self._context:
+            status = self._launch(*arguments)
         else:
             with self._device._current():
-                (status,) = cu.cuLaunchKernelEx(config, self._function, self._parameters, 0)
+                status = self._launch(*arguments)
         if status:
-            raise _fail(status, f"launching {self._entry} with grid {self._shape[:3]} and block {self._shape[3:6]}")
+            shape = f"grid {self._shape[:3]} and block {self._shape[3:6]}"
+            raise _fail(cu.CUresult(status), f"launching {self._entry} with {shape}")
 
     def _config_for(self, stream: int) -> Any:
+        """The arguments of the launch, and the config that they point into."""
         config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = self._shape[:3]
         config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = self._shape[3:]
@@ -246,5 +256,6 @@ class _PreparedLaunch:
             config.attrs, config.numAttrs = [attribute], 1
         if len(self._configs) >= _MOST_STREAMS:
             self._configs.clear()
-        self._configs[stream] = config
-        return config
+        pointers = config.getPtr(), int(self._function), self._parameters, 0
+        entry = self._configs[stream] = tuple(map(ctypes.c_void_p, pointers)), config
+        return entry
