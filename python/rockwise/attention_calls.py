@@ -10,19 +10,23 @@ import struct
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from rockwise import dtypes
 from rockwise.errors import ArgumentError, UnsupportedError
+from rockwise.functions.base import node_of
+from rockwise.functions.products import by_strides
+from rockwise.fusion.calls import Bound, Callee
 from rockwise.fusion.graph import current_graph
-from rockwise.kernel import plan_call
+from rockwise.fusion.scalars import Scalar, derive
+from rockwise.fusion.tensor import Tensor
+from rockwise.kernel import Kernel, plan_call
 from rockwise.kernels.attention.config import MAX_HEAD_SIZE, Form, choose_config, choose_splits, classify_rows
 from rockwise.kernels.attention.variants import backward_kernel, forward_kernel
 from rockwise.runtime.arrays import read_array, read_arrays
 from rockwise.runtime.binding import check_same_place
-from rockwise.runtime.device import open_device
-from rockwise.runtime.memory import HOST, Layout
-from rockwise.runtime.plan import Plan
-from rockwise.simulation import current_settings
-from rockwise.targets.archs import Arch
+from rockwise.runtime.memory import HOST, Layout, layout_of
+from rockwise.simulation import Target, target_at
 
 _FLOATS = (dtypes.f16, dtypes.bf16, dtypes.f32)
 _ALIGNMENTS = ("top-left", "bottom-right")
@@ -84,30 +88,36 @@ class _Options(NamedTuple):
 def _call(
     arrays: dict[str, Any], mask: Any, causal: Any, scale: Any, dropout: Any, seed: Any, offset: Any, has_lse: bool
 ) -> tuple[Any, ...]:
-    if current_graph.get() is not None:
-        raise UnsupportedError("attention cannot be part of a fused function; call it outside, between two of them")
+    # These may choose the kernel, so a fused function is traced again when they change.
+    causal, scale, dropout = (x.pin() if isinstance(x, Scalar) else x for x in (causal, scale, dropout))
     if not (scale is None or (isinstance(scale, numbers.Real) and abs(float(scale)) <= _LARGEST_SCALE)):
         raise ArgumentError(f"scale is {scale!r}, but must be a finite Python number or None")
     if mask is not None:
         arrays["mask"] = mask
     random_words = _dropout_words(dropout, {"seed": seed, "offset": offset}, arrays)
-    names = tuple(arrays)
-    library, leader, stream, addresses, layouts = read_arrays(tuple(arrays.values()), names)
-    wanted = _result_types(names, layouts, has_lse)
-    results = [library.empty(leader, shape, dtype) for shape, dtype in wanted.values()]
+    options = _Options(_alignment(causal), scale is None or float(scale) >= 1 / _LARGEST_SCALE, bool(random_words))
+
+    def callee_for(layouts: tuple[Layout, ...]) -> Callee:
+        wanted = _result_types(names := tuple(arrays), layouts, has_lse)
+        words = _f32_word(layouts[0].shape[3] ** -0.5 if scale is None else scale), *random_words
+        name = "attention_backward" if "grad" in arrays else "attention"
+        return Callee(name, list(wanted.values()), functools.partial(_bind, (*names, *wanted), options), words)
+
+    if (graph := current_graph.get()) is not None:
+        inputs = [node_of(array) for array in arrays.values()]
+        callee = callee_for(tuple(layout_of(x.shape, (0,) * len(x.shape), x.dtype, HOST) for x in inputs))
+        return tuple(map(Tensor, callee.called_on(graph, list(map(by_strides, inputs)))))
+    library, leader, stream, addresses, layouts = read_arrays(tuple(arrays.values()), tuple(arrays))
+    callee = callee_for(layouts)
+    results = [library.empty(leader, shape, dtype) for shape, dtype in callee.results]
     result_addresses, result_layouts = zip(*(read_array(result, stream) for result in results), strict=True)
-    scale_word = _f32_word(layouts[0].shape[3] ** -0.5 if scale is None else scale)
-    options = _Options(_alignment(causal), scale_word >= _f32_word(1 / _LARGEST_SCALE), bool(random_words))
-    simulated = None
-    if layouts[0].place == HOST:
-        simulated = current_settings().arch, current_settings().multiprocessors
-    plan, sizes = _plan((*names, *wanted), layouts + result_layouts, options, simulated)
-    plan.run((*addresses, *result_addresses, *sizes, scale_word, *random_words), stream, library)
+    bound = callee.bind(layouts + result_layouts, target_at(layouts[0].place))
+    bound.plan.run((*addresses, *result_addresses, *bound.words, *callee.words), stream, library)
     return tuple(library.finish(leader, result) for result in results)
 
 
 def _alignment(causal: Any) -> str | None:
-    if isinstance(causal, numbers.Integral) and causal in (0, 1):
+    if isinstance(causal, numbers.Integral | np.bool_) and causal in (0, 1):
         return _ALIGNMENTS[0] if causal else None
     if not (isinstance(causal, str) and causal in _ALIGNMENTS):
         raise ArgumentError(f"causal is {causal!r}, but must be False, True, 'top-left' or 'bottom-right'")
@@ -118,7 +128,7 @@ def _f32_word(value: Any) -> int:
     return struct.unpack("i", struct.pack("f", value))[0]
 
 
-def _dropout_words(dropout: Any, counters: Mapping[str, Any], arrays: dict[str, Any]) -> list[int]:
+def _dropout_words(dropout: Any, counters: Mapping[str, Any], arrays: dict[str, Any]) -> list[Any]:
     """The scalars of the dropout. A seed or an offset that is no integer joins the `arrays`."""
     if not (isinstance(dropout, numbers.Real) and 0 <= float(dropout) <= 1):
         raise ArgumentError(f"dropout is {dropout!r}, but must be a probability from 0 to 1")
@@ -128,13 +138,17 @@ def _dropout_words(dropout: Any, counters: Mapping[str, Any], arrays: dict[str, 
         raise ArgumentError("dropout needs a seed, from which attention_backward can draw the same numbers again")
     words = [_f32_word(dropout), _f32_word(0 if dropout == 1 else 1 / (1 - float(dropout)))]
     for name, value in counters.items():
-        if not isinstance(value, numbers.Number):
-            arrays[name] = value
-        elif isinstance(value, numbers.Integral) and -(2**63) <= int(value) < 2**64:
-            words.append((int(value) + 2**63) % 2**64 - 2**63)
+        if isinstance(value, numbers.Number | Scalar):
+            words.append(derive(functools.partial(_i64_word, name), value))
         else:
-            raise ArgumentError(f"{name} is {value!r}, but must be an integer of 64 bits or an array that holds one")
+            arrays[name] = value
     return words
+
+
+def _i64_word(name: str, value: Any) -> int:
+    if not (isinstance(value, numbers.Integral) and -(2**63) <= int(value) < 2**64):
+        raise ArgumentError(f"{name} is {value!r}, but must be an integer of 64 bits or an array that holds one")
+    return (int(value) + 2**63) % 2**64 - 2**63
 
 
 @functools.lru_cache(maxsize=4096)
@@ -188,13 +202,10 @@ def _check_mask(mask: Layout, shape: tuple[int, ...]) -> None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(
-    names: tuple[str, ...], layouts: tuple[Layout, ...], options: _Options, simulated: tuple[Arch, int] | None
-) -> tuple[Plan, tuple[int, ...]]:
-    """The plan, and the kernel's leading scalars."""
+def _bind(names: tuple[str, ...], options: _Options, layouts: tuple[Layout, ...], target: Target) -> Bound:
     arrays, (q, _, v) = dict(zip(names, layouts, strict=True)), layouts[:3]
     (batch, heads, queries, head_size), (_, kv_heads, keys, value_size) = q.shape, v.shape
-    arch, multiprocessors = simulated or (open_device(q.place).arch, open_device(q.place).multiprocessors)
+    arch, multiprocessors = target.arch, target.multiprocessors
     types = {name: layout.dtype for name, layout in arrays.items()}
     form = Form(
         dtype=q.dtype,
@@ -209,9 +220,12 @@ def _plan(
     if mask := arrays.get("mask"):
         arrays["mask"] = mask.view((batch, heads, queries, keys), (0, 0, 0, 0, *mask.strides)[-4:])
     diagonal = {None: keys, "top-left": 0, "bottom-right": keys - queries}[options.causal]
-    if "grad" in arrays:
-        return plan_call(backward_kernel(arch, form), list(arrays.values()), names), (diagonal,)
 
+    def bound(kernel: Kernel, *words: int) -> Bound:
+        return Bound(kernel, seen := list(arrays.values()), plan_call(kernel, seen, names), words)
+
+    if "grad" in arrays:
+        return bound(backward_kernel(arch, form), diagonal)
     if queries == 1 and diagonal >= keys - 1 and heads > kv_heads:
         # The heads of a group become the rows of one tile, so that their keys are read once.
         heads, queries, diagonal = kv_heads, heads // kv_heads, keys
@@ -219,8 +233,9 @@ def _plan(
     form, splits = dataclasses.replace(form, rows=classify_rows(queries)), 1
     if form.rows == "few":
         splits = choose_splits(choose_config(arch, form, "out"), batch * heads, keys, multiprocessors)
-    kernel = forward_kernel(arch, dataclasses.replace(form, is_split=splits > 1))
-    return plan_call(kernel, list(arrays.values()), names), (splits, diagonal) if splits > 1 else (diagonal,)
+    if splits > 1:
+        return bound(forward_kernel(arch, dataclasses.replace(form, is_split=True)), splits, diagonal)
+    return bound(forward_kernel(arch, form), diagonal)
 
 
 def _grouped(layout: Layout, kv_heads: int) -> Layout:

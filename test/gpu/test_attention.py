@@ -77,6 +77,14 @@ def test_empty_inputs(check):
         check((*shape, 16, 16), "f16")
 
 
+def test_inside_a_fused_function(torch):
+    q, k, v = torch.randn(3, 2, 4, 200, 64, device="cuda", dtype=torch.float16)
+    fused = rw.fuse(lambda q, k, v: q + rw.attention(2 * q, k[:, :2, 5:], v[:, :2, 5:]))
+    wide = [x.double() for x in (2 * q, k[:, :2, 5:], v[:, :2, 5:])]
+    expected = q + torch.nn.functional.scaled_dot_product_attention(*wide, enable_gqa=True)
+    torch.testing.assert_close(fused(q, k, v).double(), expected, rtol=0, atol=5e-3)
+
+
 def test_a_replayed_graph_reads_the_offset_again(torch):
     q, k, v = torch.randn(3, 1, 2, 100, 64, device="cuda", dtype=torch.float16)
     offset, graph = torch.zeros((), dtype=torch.int64, device="cuda"), torch.cuda.CUDAGraph()

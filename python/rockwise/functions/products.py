@@ -15,7 +15,7 @@ from rockwise.fusion.tensor import Tensor
 from rockwise.kernels.gemm_config import product_shape, result_dtype
 from rockwise.targets.selection import check_precision, sum_type
 
-_WHY_STORED = "a matrix product reads its operands from memory, by strides"
+_WHY_STORED = "a matrix product, or attention, reads its operands from memory, by strides"
 
 
 def traced_matmul(a: Any, b: Any, out: Any, out_dtype: Any, precision: str | None) -> Tensor:
@@ -49,10 +49,15 @@ def _factors(left: Node, right: Node) -> list[Node]:
     return [_strided(nodes.reshape(node, (math.prod(batch), *node.shape[-2:]))) for node in spread]
 
 
+def by_strides(node: Node) -> Node:
+    """The same values, where a whole kernel can read them."""
+    return _strided(_in_memory(node))
+
+
 def _in_memory(node: Node) -> Node:
     """The same views, on an input or on a stored node."""
     result, views = under_views(node)
-    if result.operation != "input":
+    if result.operation not in ("input", "call"):
         result = _stored(result)
     for view in reversed(views):
         result = nodes.add("view", [result], view.shape, view.dtype, view.detail)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from rockwise.fusion.recipe import Launch, Recipe
+from rockwise.fusion.recipe import CalleeLaunch, Launch, Recipe
 from rockwise.runtime.binding import bind
 from rockwise.runtime.formulas import evaluate
 from rockwise.runtime.variant import choose_variant
@@ -35,7 +35,10 @@ class Explanation:
         for number, (group, kernel) in enumerate(zip(recipe.groups, self.kernels, strict=True)):
             sizes = " x ".join(map(str, group.sizes or (group.length,)))
             writes = ", ".join(f"{visit.node!r} ({destination.kind})" for visit, destination in group.writes)
-            rows.append((str(number), kernel.config.scheduler, sizes, writes, _fields(kernel.config)))
+            name, fields = (
+                (group.callee.name, "") if group.callee else (kernel.config.scheduler, _fields(kernel.config))
+            )
+            rows.append((str(number), name, sizes, writes, fields))
         widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
         lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
         stored = {visit.node for group in recipe.groups for visit, _ in group.writes}
@@ -51,9 +54,9 @@ def _fields(config: Any) -> str:
     return " ".join(f"{field.name}={value}".replace(" ", "") for field, value in values if value != field.default)
 
 
-def _compile(launch: Launch, multiprocessors: int) -> int:
+def _compile(launch: Launch | CalleeLaunch, multiprocessors: int) -> int:
     """Compiles the variant that the call would take, and gives the bytes of its workspaces."""
-    kernel, buffers = launch.kernel, launch.call.buffers
+    kernel, buffers = launch.kernel, launch.buffers
     addresses = [buffer.shift + (0 if buffer.is_aligned else buffer.layout.dtype.bytes) for buffer in buffers]
     binding = bind(kernel._signature, [buffer.layout for buffer in buffers])
     values = binding.values_at([*addresses, *launch.words], multiprocessors)

@@ -11,6 +11,7 @@ There are few kinds of node, and the public functions are built from them:
     cast       rounds its input to its dtype; `convert` does not round
     reduce     a tuple for each row of its inputs, by the reducer `detail`; `member` picks from it
     product    the batched matrix product of two `factors`, with the precision `detail`
+    call       a result of a whole kernel, whose inputs are like `factors`
     gather     elements of its first input, whose coordinate along the axis `detail` is its second
     scatter    updates its first input's memory, at its second with its third; `after` reads that memory afterwards
     random     the distribution `detail`, from positions, a seed and an offset
@@ -91,7 +92,7 @@ class Graph:
             if len(self._nodes) >= MAX_NODES or len(shape) > MAX_RANK:
                 raise UnsupportedError(f"a fusion may have up to {MAX_NODES} nodes, of up to {MAX_RANK} axes each")
             moves = operation in ("view", "pad", "stored", "gather") and all(each.is_rounded for each in inputs)
-            is_rounded = moves or operation in ("input", "cast", "bitcast") or working_dtype(dtype) is dtype
+            is_rounded = moves or operation in ("input", "cast", "bitcast", "call") or working_dtype(dtype) is dtype
             self._nodes[key] = Node(len(self._nodes), *key, is_rounded)
         return self._nodes[key]
 

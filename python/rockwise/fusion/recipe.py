@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Sequence
@@ -11,11 +12,12 @@ from rockwise.dtypes import as_dtype
 from rockwise.errors import ArgumentError
 from rockwise.fusion.abstraction import Call, abstract
 from rockwise.fusion.early_gathers import move_gathers_earlier
+from rockwise.fusion.factors import under_views
 from rockwise.fusion.graph import Graph, Node
 from rockwise.fusion.lookups import reading_memory
-from rockwise.fusion.scalars import Scalar
+from rockwise.fusion.scalars import Scalar, current_value
 from rockwise.fusion.scheduling import schedule
-from rockwise.fusion.segmentation import Destination, segment
+from rockwise.fusion.segmentation import Destination, Group, segment
 from rockwise.fusion.steps import Buffer, Program
 from rockwise.kernel import Kernel, plan_call
 from rockwise.kernels.fused import fused_kernel
@@ -48,8 +50,11 @@ class Recipe:
         for index in self._updated:
             check_writable(f"array argument {index}", inputs[index])
         by_place = {buffer.place: buffer for buffer in buffers}
-        self.launches = []
+        self.launches: list[Launch | CalleeLaunch] = []
         for group in self.groups:
+            if group.callee:
+                self.launches.append(CalleeLaunch(group, by_place, target))
+                continue
             program = Program(group, by_place, self.cuts)
             self.launches.append(Launch(abstract(group, program, schedule(group, program, target)), buffers, target))
         self._check_aliases = functools.lru_cache(maxsize=256)(self._check_aliases)  # type: ignore[method-assign]
@@ -87,6 +92,7 @@ class Launch:
 
     def __init__(self, call: Call, buffers: list[Buffer], target: Target) -> None:
         self.call, self.kernel = call, fused_kernel(call.segment, target.arch)
+        self.buffers = call.buffers
         self._plan = plan_call(self.kernel, [buffer.layout for buffer in call.buffers])
         places = [[each.place for each in buffers].index(buffer.place) for buffer in call.buffers]
         self._shifts = [buffer.shift for buffer in call.buffers] if any(x.shift for x in call.buffers) else None
@@ -103,6 +109,28 @@ class Launch:
             words = tuple(changed)
         own = self._pick(addresses)
         self._plan.run((tuple(map(operator.add, own, self._shifts)) if self._shifts else own) + words, stream, library)
+
+
+class CalleeLaunch:
+    """A whole kernel that a recipe calls."""
+
+    def __init__(self, group: Group, buffers: dict[Destination, Buffer], target: Target) -> None:
+        def holding(node: Node) -> Buffer:
+            is_input = node.operation == "input"
+            return buffers[Destination("input", node.detail) if is_input else Destination("temporary", node.number)]
+
+        results = sorted((visit.node for visit, _ in group.writes), key=lambda node: node.detail.position)
+        callee = results[0].detail.callee
+        given = [holding(under_views(node)[0]).seen_as(node) for node in (*results[0].inputs, *results)]
+        self.kernel, layouts, self._plan, words = callee.bind(tuple(buffer.layout for buffer in given), target)
+        self.buffers = [dataclasses.replace(x, layout=layout) for x, layout in zip(given, layouts, strict=True)]
+        self._places = [(list(buffers).index(buffer.place), buffer.shift) for buffer in given]
+        self._scalars = (*words, *callee.words)
+        self.words = tuple(map(current_value, self._scalars))
+
+    def run(self, addresses: tuple[int, ...], numbers: Sequence[Any], stream: int, library: Library) -> None:
+        words = [x.evaluate(numbers) if isinstance(x, Scalar) else x for x in self._scalars]
+        self._plan.run((*(addresses[place] + shift for place, shift in self._places), *words), stream, library)
 
 
 def _word(operand: Operand, number: Any) -> int:

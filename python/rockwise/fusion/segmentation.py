@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from rockwise.fusion.calls import Callee
 from rockwise.fusion.factors import under_views
 from rockwise.fusion.graph import Graph, Node
 from rockwise.fusion.visits import Visit, walk
@@ -41,6 +42,7 @@ class Group:
     visits: dict[Visit, list[Visit] | None]
     stage: int = 0  # A group reads only what groups of earlier stages wrote.
     product: Node | None = None  # The matrix product whose epilogue the rest is.
+    callee: Callee | None = None  # A whole kernel, which writes all its results and does nothing else.
 
     @property
     def leaves(self) -> list[Visit]:
@@ -72,6 +74,7 @@ class _Planner:
         self.graph = graph
         self.cuts = _cuts_in_chains_of_reductions(graph)
         self.cuts |= {node: node.detail for node in graph.live_nodes() if node.operation in ("stored", "scatter")}
+        self.cuts |= {node: "no work fuses into a call" for node in graph.live_nodes() if node.operation == "call"}
         self.deferred: set[Node] = set()  # Inputs that are written only once everything else is done.
 
     def is_leaf(self, visit: Visit) -> bool:
@@ -123,6 +126,8 @@ class _Planner:
         if destination.kind != "temporary" and node in self.cuts:
             whole = Visit.whole(node)
             return Group(None, node.size, [(whole, destination)], {whole: None})
+        if node.operation == "call":
+            return self._place_call(node)
         while True:
             cuts = len(self.cuts)
             if (group := self._try_to_place(node, destination)) is not None:
@@ -133,6 +138,12 @@ class _Planner:
                 return group
             if destination.kind != "temporary" and node in self.cuts:
                 return self._place(node, destination)
+
+    def _place_call(self, node: Node) -> Group:
+        results = dict.fromkeys([node, *node.detail.callee.called_on(self.graph, node.inputs)])
+        writes = [(Visit.whole(result), Destination("temporary", result.number)) for result in results]
+        reads = dict.fromkeys(Visit(under_views(each)[0], ()) for each in node.inputs)
+        return Group(None, node.size, writes, reads, callee=node.detail.callee)
 
     def _try_to_place(self, node: Node, destination: Destination) -> Group | None:
         root, sizes = Visit.whole(node), None
@@ -207,6 +218,8 @@ class _Planner:
         return sorted(groups, key=lambda x: (x.stage, any(destination.kind == "input" for _, destination in x.writes)))
 
     def _absorb(self, group: Group, single: Group) -> bool:
+        if group.callee or single.callee:
+            return group.callee is single.callee
         ((root, destination),) = single.writes
         if (
             single.length != group.length

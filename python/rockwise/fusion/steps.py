@@ -31,6 +31,13 @@ class Buffer:
     def level(self) -> Level:
         return Level.flat(map(Digit, self.layout.shape, self.layout.strides))
 
+    def seen_as(self, node: Node) -> Buffer:
+        """For a strided view of the node that this buffer holds."""
+        factor = as_factor(node, self.layout.strides)
+        assert factor is not None
+        layout = self.layout.view(node.shape, factor.strides)
+        return Buffer(self.place, layout, self.is_aligned, shift=factor.offset * node.dtype.bytes)
+
 
 class Reach(NamedTuple):
     """From the flat iteration index to offsets in a buffer, or with no buffer to plain positions."""
@@ -117,15 +124,7 @@ class Program:
         return Destination("temporary", node.number) if node in self._cuts else Destination("input", node.detail)
 
     def _factor(self, node: Node) -> Buffer:
-        whole = self._buffers[self._place_of(under_views(node)[0])]
-        factor = as_factor(node, whole.layout.strides)
-        assert factor is not None
-        return Buffer(
-            whole.place,
-            whole.layout.view(node.shape, factor.strides),
-            whole.is_aligned,
-            shift=factor.offset * node.dtype.bytes,
-        )
+        return self._buffers[self._place_of(under_views(node)[0])].seen_as(node)
 
     def _leaf(self, visit: Visit) -> int:
         node, is_padded = visit.node, visit in self._padded

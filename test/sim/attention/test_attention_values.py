@@ -127,8 +127,6 @@ def test_bad_arguments(change, message):
         rw.attention_backward(**{"grad": GRAD, "q": Q, "k": K, "v": V, "out": GRAD, "lse": LSE} | change)
 
 
-def test_unsupported_requests():
+def test_heads_that_are_too_wide():
     with pytest.raises(rw.UnsupportedError, match="head sizes from 1 to 256"):
         rw.attention(*operands((1, 1, 1, 2, 2, 264, 8), "f16")[:3])
-    with pytest.raises(rw.UnsupportedError, match="fused function"):
-        rw.fuse(lambda q, k, v: rw.attention(q, k, v))(Q, K, V)

@@ -121,5 +121,7 @@ def _portable(arch: Arch, form: Form, goal: Goal, *, is_light: bool) -> Attentio
         fits = elements * form.dtype.bytes + 2048 <= arch.shared_bytes and registers <= _MOST_SUMS + 32
         if fits and not (is_light and block_m * block_n > 64 * 32):
             break
+    if arch.vendor == "amd" and arch.wave_size == 32 and both > 128:  # WMMA's operands take more registers.
+        block_n = min(block_n, 16)
     instruction = "fma" if block_n < 16 else None
     return AttentionConfig(block_m=block_m, block_n=block_n, threads=threads, stages=stages, instruction=instruction)
