@@ -148,3 +148,9 @@ def test_a_tuned_config_serves_the_next_call(monkeypatch, tmp_path):
     config = dataclasses.replace(layer.explain(*arrays).kernels[0].config, group=7)
     store.add(store.Entry("Paper GPU", "sm_90a", GemmKey(1, 24, 40, 128, "f16", "f16", "mk", "nk", None), config, 1.0))
     assert layer.explain(*arrays).kernels[0].config == config
+
+
+@pytest.mark.parametrize("dtype", ["e8m0", "e2m1"])
+def test_results_that_nothing_rounds_to_are_refused(dtype):
+    with pytest.raises(rw.UnsupportedError, match=dtype):
+        rw.matmul(integers(3, 4), integers(4, 6), out_dtype=dtype)

@@ -13,7 +13,7 @@ import itertools
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,7 +79,7 @@ class Fused:
         self._function, self._static = function, _static_keys(function, static)
         self._entries: dict[Any, _Entry] = {}
         self._plans: set[Any] = set()
-        self._pinned: list[int] = []  # The numbers on which some trace has depended.
+        self._pinned: dict[Any, list[int]] = {}  # For each structure of arguments, the numbers that a trace has used.
         self._captured: list[tuple[Callable[[], Any], Any]] = []
         self._calls = self._misses = 0
         self._lock = threading.Lock()
@@ -122,17 +122,19 @@ class Fused:
             if read() is not value:
                 self._forget_traces()
         kind = arguments.structure, layouts, aligned, target
-        entry = self._entries.get((kind, *[(x, numbers[x]) for x in self._pinned if x < len(numbers)]))
+        known: Sequence[int] = self._pinned.get(arguments.structure, ()) if self._pinned else ()
+        entry = self._entries.get((kind, *[(x, numbers[x]) for x in known]))
         if entry is None:
             check_same_place(_ARRAY_NAMES, layouts)
             graph, returned, pinned = self._trace(arguments, layouts)
             entry = _Entry(Recipe(graph, layouts, aligned, layouts[0].place, target), returned)
             with self._lock:
                 self._captured = captured_constants(self._function)
-                self._pinned = sorted(pinned.union(self._pinned))
+                if known := sorted(pinned.union(self._pinned.get(arguments.structure, ()))):
+                    self._pinned[arguments.structure] = known
                 if len(self._entries) >= _MOST_RECIPES:
                     del self._entries[next(iter(self._entries))]
-                self._entries[kind, *[(x, numbers[x]) for x in self._pinned if x < len(numbers)]] = entry
+                self._entries[kind, *[(x, numbers[x]) for x in known]] = entry
                 self._misses += entry.recipe.structure not in self._plans
                 self._plans.add(entry.recipe.structure)
             if any(group.product for group in entry.recipe.groups):

@@ -7,8 +7,9 @@ import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from rockwise import dtypes
 from rockwise.dtypes import DType, as_dtype
-from rockwise.errors import ArgumentError
+from rockwise.errors import ArgumentError, UnsupportedError
 from rockwise.kernel import Kernel, Variant
 from rockwise.kernels.gemm_body import Gemm
 from rockwise.kernels.gemm_choice import choose_config
@@ -62,6 +63,8 @@ def gemm_kernel(
     if config is None and batch and m and n and k:
         problem = GemmKey.of((batch, m, n, k), dtype, result, a_layout, b_layout, precision)
         default = tuned_config(problem, target, None) or default
+    if result in (dtypes.e2m1, dtypes.e8m0):
+        raise UnsupportedError(f"a product cannot be rounded to {result}")
     c = Operand("c", result.name, (sizes["batch"], sizes["m"], sizes["n"]), "output", batch_axes=1)
     signature = (*operands(sizes, dtype, a_layout, b_layout), c)
     gemm = Gemm(with_fields(default, config), dtype, precision)

@@ -113,7 +113,8 @@ class _PyTorch(_NativeLibrary):
             raise ArgumentError(f"it is not a plain strided tensor: {error}") from None
 
     def read_plain(self, arrays: Sequence[Any]) -> tuple[int, tuple[int, ...], tuple[Layout, ...]] | None:
-        kinds, addresses, fields = (self._torch.Tensor, self._torch.nn.Parameter), [], []
+        kinds, addresses = (self._torch.Tensor, self._torch.nn.Parameter), []
+        fields: list[Any] = []
         try:
             for x in arrays:
                 if (
