@@ -1,5 +1,7 @@
 """Attention and its gradients against float64. Shapes are (batch, heads, kv heads, queries, keys, head, value)."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -50,6 +52,18 @@ def test_any_strides_with_a_boolean_mask(arch, layout):
     mask[0, 0, 3] = mask[1, 0, :, 8:] = False
     with rw.simulate(arch):
         check((2, 2, 1, 20, 45, 17, 5), "f16", layout=layout, mask=mask, scale=-0.3)
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "sm_90a"])
+def test_offsets_beyond_32_bits(arch):
+    def spread_out(x):
+        memory = np.zeros(2**31 + x.size, x.dtype)  # Only the pages that are touched take room.
+        view = np.lib.stride_tricks.as_strided(memory, x.shape, (2**31 * x.itemsize, *x[0].copy().strides))
+        view[...] = x
+        return view
+
+    with rw.simulate(arch):
+        check((2, 1, 1, 70, 40, 16, 16), "f16", causal=True, place=spread_out)
 
 
 def test_additive_mask_in_f32():
@@ -125,6 +139,12 @@ LSE = np.zeros((1, 4, 3), np.float32)
 def test_bad_arguments(change, message):
     with pytest.raises(rw.ArgumentError, match=message):
         rw.attention_backward(**{"grad": GRAD, "q": Q, "k": K, "v": V, "out": GRAD, "lse": LSE} | change)
+
+
+def test_the_manual_example_runs():
+    page = (Path(__file__).parents[3] / "docs" / "attention.md").read_text(encoding="utf-8")
+    with rw.simulate("sm_80"):
+        exec(page.split("```python\n")[1].split("```")[0], {})
 
 
 def test_heads_that_are_too_wide():
