@@ -18,6 +18,7 @@ from rockwise.passes.base import Pass
 from rockwise.passes.blockwise_to_threadwise import BlockwiseToThreadwise
 from rockwise.passes.expand_math import ExpandMath
 from rockwise.passes.expand_narrow_floats import ExpandNarrowFloats
+from rockwise.passes.expand_upstream_ops import ExpandUpstreamOps
 from rockwise.passes.insert_barriers import InsertBarriers
 from rockwise.passes.lower_threadwise import LowerThreadwise
 from rockwise.passes.lower_tile_copies import LowerTileCopies
@@ -59,6 +60,7 @@ _ROAD: dict[str, list[Step]] = {
     ],
     "loops": [UseMatrixCopies(), LowerThreadwise(), LowerToLoops(), _SIMPLIFY, PrepareDivisions(), _SIMPLIFY],
     "target": [
+        ExpandUpstreamOps(),
         _UNROLL,
         _SIMPLIFY,
         PromoteRegisters(),
