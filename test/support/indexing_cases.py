@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import rockwise as rw
 
@@ -16,8 +17,7 @@ def torch_function(name, **options):
     """On NumPy arrays."""
 
     def call(*arguments):
-        import torch
-
+        torch = pytest.importorskip("torch")
         operands = [torch.from_numpy(x.copy()) if isinstance(x, np.ndarray) else x for x in arguments]
         return getattr(torch if hasattr(torch, name) and "scatter" in name else torch.nn.functional, name)(
             *operands, **options

@@ -60,6 +60,8 @@ def test_gfx950_fragments(arch, name):
     for fragment, dtype in ((ours.a, ours.a_type), (ours.b, ours.b_type)):
         if name.startswith("scaled") and dtype.bits == 8:
             assert_layout(fragment, x, {16: 64, 32: 32}[size] * (e // 16) + 16 * g + e % 16)
+        elif dtype.bits == 4:  # The fragment counts bytes, which hold two values each.
+            assert_layout(fragment, x[:, :1], (per_lane * g + e)[:, ::2] // 2)
         else:
             assert_layout(fragment, x, per_lane * g + e)
     if name.startswith("scaled"):
