@@ -149,3 +149,14 @@ def test_the_bench_command(torch, tmp_path, capsys):
     (tmp_path / "suite.csv").write_text("m,n,k,dtype\n1024,1024,512,bf16\n")
     assert main(["bench", str(tmp_path / "suite.csv"), "--seconds", "0.05"]) == 0
     assert "1 of 1 rows" in capsys.readouterr().out
+
+
+def test_other_views_at_the_addresses_of_a_warm_call(torch):
+    a, b = (operand(torch, (K, K), torch.float16) for _ in range(2))
+    c, _ = poisoned(torch, (K, K), torch.float16)
+    for x, y, out in [(a, b, c), (a.T, b, c), (a[:8], b, c[:8]), (a, b.T, c.T)] * 2:
+        for _ in range(2):
+            c.fill_(float("nan"))
+            assert torch.equal(rw.matmul(x, y, out=out), (x.double() @ y.double()).half())
+    with pytest.raises(rw.ArgumentError, match="requires grad"):
+        rw.matmul(a.requires_grad_(), b.T, out=c.T)

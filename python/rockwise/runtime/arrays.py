@@ -18,6 +18,7 @@ from rockwise.errors import ArgumentError, DeviceError
 from rockwise.runtime import dlpack
 from rockwise.runtime.device_array import DeviceArray, address_and_layout
 from rockwise.runtime.memory import HOST, Layout, Place, layout_of
+from rockwise.runtime.torch_guards import SeenTensors
 
 
 class Library:
@@ -98,7 +99,7 @@ class _PyTorch(_NativeLibrary):
     def __init__(self, torch: Any) -> None:
         self._torch = torch
         self._layout = functools.lru_cache(maxsize=8192)(self._make_layout)
-        self._layouts = functools.lru_cache(maxsize=8192)(self._make_layouts)
+        self._address_of, self._seen = torch.Tensor.data_ptr, SeenTensors(torch)
 
     def read(self, array: Any, stream: int) -> tuple[int, Layout]:
         if array.requires_grad and self._torch.is_grad_enabled():
@@ -113,26 +114,24 @@ class _PyTorch(_NativeLibrary):
             raise ArgumentError(f"it is not a plain strided tensor: {error}") from None
 
     def read_plain(self, arrays: Sequence[Any]) -> tuple[int, tuple[int, ...], tuple[Layout, ...]] | None:
-        kinds, addresses = (self._torch.Tensor, self._torch.nn.Parameter), []
-        fields: list[Any] = []
         try:
-            for x in arrays:
-                if (
-                    type(x) not in kinds
-                    or not x.is_cuda
-                    or x.is_neg()
-                    or (x.requires_grad and self._torch.is_grad_enabled())
-                ):
+            addresses = tuple(map(self._address_of, arrays))
+            if (layouts := self._seen.layouts_of(arrays, addresses)) is None:
+                if not all(map(self._is_plain, arrays)):
                     return None
-                addresses.append(x.data_ptr())
-                fields += x.shape, x.stride(), x.dtype, x.get_device()
-            return self._torch._C._cuda_getCurrentRawStream(fields[3]), tuple(addresses), self._layouts(*fields)
-        except (RuntimeError, ArgumentError):  # `read` will say what is wrong.
+                layouts = tuple([self._layout(x.shape, x.stride(), x.dtype, x.device) for x in arrays])
+                self._seen.remember(arrays, addresses, layouts)
+        except (RuntimeError, TypeError, ArgumentError):  # `read` will say what is wrong, if anything is.
             return None
+        return self._torch._C._cuda_getCurrentRawStream(layouts[0].place.ordinal), addresses, layouts
 
-    def _make_layouts(self, *fields: Any) -> tuple[Layout, ...]:
-        each = (fields[start : start + 4] for start in range(0, len(fields), 4))
-        return tuple(self._layout(*rest, self._torch.device("cuda", ordinal)) for *rest, ordinal in each)
+    def _is_plain(self, x: Any) -> bool:
+        return (
+            type(x) in (self._torch.Tensor, self._torch.nn.Parameter)
+            and x.is_cuda
+            and not x.is_neg()
+            and not (x.requires_grad and self._torch.is_grad_enabled())
+        )
 
     def _make_layout(self, shape: Sequence[int], strides: tuple[int, ...], dtype: Any, device: Any) -> Layout:
         if device.type not in ("cpu", "cuda"):
