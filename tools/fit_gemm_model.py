@@ -63,9 +63,8 @@ def main() -> None:
     for field, value in zip(dataclasses.fields(Machine), np.exp(logs), strict=True):
         if field.name != "promotion":  # 16-bit timings say nothing of it.
             print(f"{field.name} = {value:.3g}")
-    print(
-        f"Its choices reach {np.exp(np.log(reached).mean()):.3f} of the best timed config, and {min(reached):.3f} at worst."
-    )
+    mean = np.exp(np.log(reached).mean())
+    print(f"Its choices reach {mean:.3f} of the best timed config, and {min(reached):.3f} at worst.")
 
 
 if __name__ == "__main__":

@@ -179,7 +179,9 @@ def along_lines(shape: Sequence[int], threads: int, axis: int, vector: int) -> S
         # An exact share beats a wide one, as long as it keeps accesses coalesced.
         exact = math.gcd(needed, left)
         wide = next((count for count in fitting if count >= needed), left)
-        along[each] = exact if each != order[0] and exact >= 8 and left // exact <= product(shape) // shape[each] else wide
+        along[each] = (
+            exact if each != order[0] and exact >= 8 and left // exact <= product(shape) // shape[each] else wide
+        )
         left //= along[each]
     return blocked(shape, threads, along, vectors, order, order)
 

@@ -63,4 +63,6 @@ def uses_tma(channel: Op, kernel: KernelFunction) -> bool:
     needed = [x for op in around for x in op.operands] + [x for load in loads for x in (load.source, load.dest)]
     if not all(can_recompute(value, kernel.op) for value in needed):
         return False
-    return all(agreement_on(view) >= Agreement.BLOCK for view in needed) and all(plan_tile_load(x, kernel) for x in loads)
+    return all(agreement_on(view) >= Agreement.BLOCK for view in needed) and all(
+        plan_tile_load(x, kernel) for x in loads
+    )

@@ -144,7 +144,9 @@ def plan_tile_load(load: Op, kernel: KernelFunction) -> TileLoad | None:
         if (starts % alignment).any() or alignment_of(dest.buffer) % alignment:
             continue
         if np.array_equal(swizzle_address(plain, swizzle_bytes or CHUNK_BYTES), addresses):
-            heights = [x for x in range(MAX_BOX, 0, -1) if lines % x == 0 and x * width * element_bytes % alignment == 0]
+            heights = [
+                x for x in range(MAX_BOX, 0, -1) if lines % x == 0 and x * width * element_bytes % alignment == 0
+            ]
             for senders in (kernel.cluster if is_common else 1, 1):
                 for height in heights:
                     if (lines // height) * (length // width) % senders == 0:

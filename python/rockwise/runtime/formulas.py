@@ -1,7 +1,8 @@
 """The integer expressions of launch descriptions, such as `min(ceil_div(m, 128), multiprocessors)`.
 
 They have integers, names, `+ - * // %`, comparisons, `and`, `or`, `min`, `max`, `ceil_div`, and `reciprocal` and
-`reciprocal_shift`, with which a kernel divides by multiplying. The syntax is Python's, but the text is never executed, because it may come from a file.
+`reciprocal_shift`, with which a kernel divides by multiplying. The syntax is Python's, but the text is never
+executed, because it may come from a file.
 """
 
 from __future__ import annotations
