@@ -61,6 +61,11 @@ def test_masks(check, is_additive):
     check((2, 4, 2, 200, 301, 128, 128), "f16", mask=mask)
 
 
+def test_whole_rows_under_a_finite_mask(check):
+    mask = np.where(np.tri(200, 301, -70), 0, np.finfo(np.float32).min).astype(np.float32)
+    check((2, 4, 2, 200, 301, 128, 128), "bf16", mask=mask)
+
+
 @pytest.mark.parametrize("seed", [2**63 + 5, np.array([7], np.int64)])
 def test_dropout(check, seed):
     check((2, 4, 2, 150, 203, 64, 64), "f16", causal=True, dropout=0.25, seed=seed, offset=2**35)

@@ -66,6 +66,15 @@ def test_offsets_beyond_32_bits(arch):
         check((2, 1, 1, 70, 40, 16, 16), "f16", causal=True, place=spread_out)
 
 
+@pytest.mark.parametrize(("arch", "dtype"), [("sm_90a", "bf16"), ("gfx942", "f16"), ("sm_80", "f32")])
+def test_whole_rows_under_a_finite_mask(arch, dtype):
+    """As left padding gives. The mask swamps those rows' scores even in float64, so their weights are equal."""
+    mask = np.where(np.tri(70, 37, -5), 0, np.finfo(np.float32).min).astype(np.float32)
+    mask[1], mask[2] = -1e30, -np.inf
+    with rw.simulate(arch):
+        check((1, 2, 1, 70, 37, 16, 16), dtype, mask=mask)
+
+
 def test_additive_mask_in_f32():
     mask = RANDOM.normal(size=(2, 1, 50)).astype(np.float32)
     mask[0, 0, 20:] = mask[1] = -np.inf

@@ -1,6 +1,9 @@
 """The gradients of attention, from weights that are computed again.
 
 One block sums each gradient in a fixed order. So dq has a launch of its own, at the price of two more products.
+
+An additive mask of, say, -1e9 over a whole row swamps the row's log-sum-exp, and the weights that come from it then
+sum to more than 1. So with such a mask the launch for dq also sums them, and all gradients are divided by that.
 """
 
 from __future__ import annotations
@@ -11,7 +14,7 @@ from typing import Any
 
 from rockwise import lang as rl
 from rockwise.kernels.attention.config import AttentionConfig, Form
-from rockwise.kernels.attention.launch import Launch, launching, workspace
+from rockwise.kernels.attention.launch import Launch, for_each_row, launching, workspace
 from rockwise.kernels.attention.scores import Corner, Scores
 from rockwise.lang.program import Program
 from rockwise.layout.tiles import row_major
@@ -34,8 +37,17 @@ def backward(program: Program, form: Form, for_queries: AttentionConfig, for_key
 
 def _statistics(program: Program) -> rl.View:
     """Two lines for each head: the level at which a query's weights sum to 1, and the mean of their gradients."""
+    return _lines(program, "statistics", 2)
+
+
+def _corrections(program: Program) -> rl.View:
+    """For each query, 1 over the sum of its weights."""
+    return _lines(program, "corrections", 1)
+
+
+def _lines(program: Program, name: str, count: int) -> rl.View:
     queries = rl.ceil_div(program.size("queries"), _VECTOR) * _VECTOR
-    return workspace(program, "statistics", (program.size("batch"), program.size("heads"), 2, queries))
+    return workspace(program, name, (program.size("batch"), program.size("heads"), count, queries))
 
 
 def _write_statistics(program: Program, form: Form) -> None:
@@ -57,6 +69,7 @@ def _query_gradient(launch: Launch, batch: Any, head: Any, row: Any) -> None:
     sums, (whole, stop) = launch.accumulator(form.head_width), launch.key_blocks(row)
     lines = (_statistics(program).tile((batch, head, line, row), (1, config.block_m)) for line in range(2))
     level, mean = (rl.load(line.T, like=sums) for line in lines)
+    total = for_each_row(sums, 0) if form.adds_mask else None
     for step, is_edge in launch.steps(0, stop - whole, stop):
         corner = Corner(batch, head, row, (stop - 1 - step) * config.block_n)
         streamed = _rows(form, launch.k, launch.v, (batch, head // launch.group, corner.key), config.block_n)
@@ -65,6 +78,12 @@ def _query_gradient(launch: Launch, batch: Any, head: Any, row: Any) -> None:
         weights = scores.weights(scores.masked(products, corner, is_edge), level)
         kept = scores.kept(weights, corner) if form.dropout else None
         rl.gemm((weights * (_dropped(scores, slopes, kept) - mean)).astype(form.dtype), keys, sums)
+        if total is not None:
+            total.assign(total + rl.sum(weights))
+    if total is not None:
+        correction = rl.where(total == 0, 0.0, rl.fast_reciprocal(total))
+        rl.store(correction.T, _corrections(program).tile((batch, head, 0, row), (1, config.block_m)))
+        sums = sums * correction
     rl.store(sums * scores.scale, program.operand("dq").tile((batch, head, row, 0), sums.shape))
 
 
@@ -92,6 +111,9 @@ def _key_gradients(launch: Launch, batch: Any, kv_head: Any, row: Any, wanted: S
             level, mean = (lines.tile((line, 0), (1, config.block_n)).T for line in range(2))
             level_tile = rl.load(level, like=products)
             weights = scores.weights(scores.masked(products, corner, is_edge), level_tile)
+            if form.adds_mask:
+                corrections = _corrections(program).tile((batch, corner.head, 0, corner.query), (1, config.block_n))
+                weights = weights * rl.load(corrections.T, like=weights)
             kept = scores.kept(weights, corner) if form.dropout else None
             factors = {"dv": (_dropped(scores, weights, kept), grads)}
             if slopes is not None:

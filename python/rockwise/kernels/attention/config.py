@@ -46,9 +46,13 @@ class Form:
         return ceil_div(self.value_size, _HEAD_STEP) * _HEAD_STEP
 
     @property
+    def adds_mask(self) -> bool:
+        return self.mask is not None and self.mask.is_float
+
+    @property
     def folds_scale(self) -> bool:
         """Whether the scale can wait for the exponential's multiply-add, which needs the largest score to stay so."""
-        return self.has_positive_scale and self.dtype.bits == 16 and not (self.mask and self.mask.is_float)
+        return self.has_positive_scale and self.dtype.bits == 16 and not self.adds_mask
 
     @property
     def sums_dk_and_dv_apart(self) -> bool:
