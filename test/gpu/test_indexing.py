@@ -49,6 +49,12 @@ def test_the_last_of_many_equal_indices_wins(torch):
     assert (to_host(rw.scatter(torch.zeros(100, device="cuda"), 0, index, source)) == to_host(source)[last]).all()
 
 
+def test_labels_that_are_ignored_or_no_class(torch):
+    logits = torch.tensor([1.0, 2.0, 3.0], device="cuda").expand(4, 3)
+    losses = rw.cross_entropy(logits, torch.tensor([2, -100, -1, 3], device="cuda"), reduction="none")
+    np.testing.assert_allclose(to_host(losses), [0.407606, 0, np.nan, np.nan], 1e-5)
+
+
 def test_cross_entropy_over_a_large_vocabulary(torch):
     logits = (4 * torch.randn(300, 128256, device="cuda")).bfloat16()
     labels = torch.randint(0, 128256, (300,), device="cuda")

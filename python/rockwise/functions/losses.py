@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from rockwise import dtypes
@@ -19,11 +20,13 @@ from rockwise.fusion.tensor import Tensor
 def cross_entropy(logits: Any, labels: Any, *, ignore_index: Any = -100, reduction: str = "mean") -> Any:
     """`-log_softmax(logits)` at each label, from one pass over the logits. As in PyTorch, axis 1 has the classes.
 
-    An ignored label costs 0, and does not count towards the mean.
+    An ignored label costs 0, and does not count towards the mean. Any other label that is no class costs NaN.
     """
     scores, classes = node_of(logits), indexing.index_node(labels, "labels")
     if not (isinstance(reduction, str) and reduction in ("mean", "sum", "none")):
         raise ArgumentError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    if ignore_index is None:
+        raise ArgumentError("ignore_index must be an integer, not None")
     if not (scores.dtype.is_float and scores.shape):
         raise ArgumentError(f"logits must be floats with an axis of classes, not {scores.dtype}{list(scores.shape)}")
     axis = min(len(scores.shape) - 1, 1)
@@ -36,6 +39,8 @@ def cross_entropy(logits: Any, labels: Any, *, ignore_index: Any = -100, reducti
     label = Tensor(nodes.convert(nodes.reshape(classes, with_length(scores.shape, axis, 1)), dtypes.i64))
     counts = label != ignore_index
     picked = indexing.take_along_axis(wide, pointwise.where(counts, label, 0), axis)
+    # A gather would wrap a padding label of -1, and read 0 past the end. Both would pass for a real loss.
+    picked = pointwise.where(counts & ((label < 0) | (label >= scores.shape[axis])), math.nan, picked)
     peak, total = Lines(wide, axis).reduce("softmax", wide.dtype, [0, 0])
     losses = pointwise.where(counts, peak - picked + pointwise.log(total), 0).reshape(classes.shape)
     if reduction != "none":

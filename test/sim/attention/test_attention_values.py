@@ -82,13 +82,15 @@ def test_additive_mask_in_f32():
         check((1, 2, 2, 9, 50, 16, 16), "f32", mask=mask, causal="bottom-right")
 
 
-@pytest.mark.parametrize(("arch", "seed"), [("sm_90a", 2**63 + 5), ("gfx942", np.int64([2**40 + 1]))])
+@pytest.mark.parametrize(
+    ("arch", "seed"), list(zip(ARCHS, [np.int64([2**40 + 1]), 7, 2**63 + 5, np.int32([3]), 2**63 + 5], strict=True))
+)
 def test_backward_replays_the_dropout(arch, seed):
     with rw.simulate(arch):
         check((2, 2, 1, 10, 37, 16, 16), "f16", dropout=0.3, seed=seed, offset=2**33 + 2)
 
 
-@pytest.mark.parametrize("arch", ["gfx942", "sm_90a"])
+@pytest.mark.parametrize("arch", ARCHS)
 def test_decoding_splits_the_keys_and_compiles_few_kernels(arch):
     mask = RANDOM.random((4, 1, 8192)) < 0.5
     mask[1], mask[2, 0, :600] = False, False  # A head with no keys, and one with parts that have none.

@@ -14,10 +14,10 @@ from support.random_graphs import MODES, planning_for
 ARCHS = ["gfx942", "gfx950", "gfx1100", "sm_80", "sm_90a"]
 
 
-@pytest.mark.parametrize("turn", range(3))
+@pytest.mark.parametrize("turn", range(len(ARCHS)))
 @pytest.mark.parametrize("name", CASES)
 def test_case(name, turn):
-    """The cases take turns on the archs."""
+    """Each case runs on every arch, with small operands on one of them."""
     arguments = cases.arguments_of(name, LARGE if turn else SMALL)
     with rw.simulate(ARCHS[(list(CASES).index(name) + 2 * turn) % len(ARCHS)]) as sim:
         result = rw.fuse(CASES[name][1])(*arguments)
@@ -37,6 +37,20 @@ def test_random_chain(seed):
 def test_an_ignored_label():
     assert rw.cross_entropy(np.float32([[1, 2, 3], [1, 2, 3]]), np.array([2, -100])) == pytest.approx(0.407606, 1e-6)
     assert np.isnan(rw.cross_entropy(np.float32([[1, 2, 3], [1, 2, 3]]), np.array([-100, -100])))
+
+
+def test_a_negative_label_does_not_wrap():
+    logits, labels = np.float32([[1, 2, 3], [1, 2, 3]]), np.array([2, -1])
+    np.testing.assert_allclose(rw.cross_entropy(logits, labels, reduction="none"), [0.407606, np.nan], 1e-5)
+    assert rw.cross_entropy(logits, labels, ignore_index=-1) == pytest.approx(0.407606, 1e-6)
+    with pytest.raises(rw.ArgumentError, match="ignore_index must be an integer"):
+        rw.cross_entropy(logits, labels, ignore_index=None)
+
+
+def test_the_last_class_follows_the_shape():
+    loss = rw.fuse(rw.cross_entropy)
+    for classes in (5, 7, 3, 6):
+        assert loss(np.zeros((2, classes), np.float32), np.array([0, classes - 1])) == pytest.approx(np.log(classes))
 
 
 @pytest.mark.parametrize(("shape", "reduction"), [((5, 7, 3), "none"), ((7,), "sum"), ((2, 20000), "none")])
