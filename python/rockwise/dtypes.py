@@ -111,3 +111,8 @@ def promote(first: DType, second: DType) -> DType:
 def from_mlir(spelling: str) -> DType | None:
     """The dtype of an MLIR element type, given as text."""
     return _BY_MLIR.get(spelling)
+
+
+def kind_of(dtype: DType) -> int:
+    """Orders the kinds for promotion: bool, then integers, then floats."""
+    return 2 if dtype.is_float else int(dtype is not bool_)

@@ -81,17 +81,13 @@ def convert(node: Node, dtype: DType) -> Node:
 
 def common_dtype(operands: Sequence[Any]) -> DType:
     """A number or a 0-d array never widens an array, but may raise its kind: from bool to integer, or to float."""
-
-    def kind(dtype: DType) -> int:
-        return 2 if dtype.is_float else int(dtype is not dtypes.bool_)
-
     arrays = [operand for operand in operands if isinstance(operand, Node)]
     by_priority = (
         [array.dtype for array in arrays if array.shape],
         [array.dtype for array in arrays if not array.shape],
         [dtype_of_number(operand) for operand in operands if not isinstance(operand, Node)],
     )
-    return max((functools.reduce(dtypes.promote, each, dtypes.bool_) for each in by_priority), key=kind)
+    return max((functools.reduce(dtypes.promote, each, dtypes.bool_) for each in by_priority), key=dtypes.kind_of)
 
 
 def common_shape(operands: Sequence[Any]) -> tuple[int, ...]:

@@ -9,13 +9,19 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import affine, gpu, scf
 
+from rockwise.ir.dialect import rock
 from rockwise.ir.indices import as_value
 from rockwise.ir.number import Number
-from rockwise.ir.types import index_type
+from rockwise.ir.types import index_type, integer_type
 
 
 def thread_id() -> Number:
     return Number(gpu.thread_id(gpu.Dimension.x))
+
+
+def elected() -> Number:
+    """True in one thread of the wave."""
+    return Number(rock.elect(result=integer_type(1)).result)
 
 
 def wave_id() -> Number:

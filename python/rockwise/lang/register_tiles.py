@@ -38,7 +38,7 @@ def _arithmetic(function: Callable[[Any, Any], Number], **options: Any) -> tuple
 
     def in_place(self: Tile, other: Any) -> Tile:
         result = elementwise(function, self, other, **options)
-        if _kind(result.dtype) > _kind(self.dtype):
+        if dtypes.kind_of(result.dtype) > dtypes.kind_of(self.dtype):
             raise ArgumentError(f"cannot update {self!r} in place with values of {result.dtype}; give it that dtype")
         return self.assign(result)
 
@@ -243,17 +243,13 @@ def _holding_scalars(dtype: DType, operands: Sequence[Any]) -> DType:
     return dtype
 
 
-def _kind(dtype: DType) -> int:
-    return 2 if dtype.is_float else int(dtype is not dtypes.bool_)
-
-
 def common_dtype(operands: Sequence[Any]) -> DType:
     """A scalar never widens a tile, but may raise its kind: from bool to integer, or to float."""
     scalars = functools.reduce(
         dtypes.promote, (_scalar_dtype(x) for x in operands if not isinstance(x, Tile)), dtypes.bool_
     )
     tiles = functools.reduce(dtypes.promote, (x.dtype for x in operands if isinstance(x, Tile)), dtypes.bool_)
-    return scalars if _kind(scalars) > _kind(tiles) else tiles
+    return scalars if dtypes.kind_of(scalars) > dtypes.kind_of(tiles) else tiles
 
 
 def _broadcast_shape(tiles: Sequence[Tile]) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from mlir import ir
 from mlir.dialects import scf
 
 from rockwise.ir.attributes import set_attributes
-from rockwise.ir.control import block_id, thread_id, wave_id, when
+from rockwise.ir.control import block_id, elected, thread_id, wave_id, when
 from rockwise.ir.dialect import Op, rock
 from rockwise.ir.effects import accesses
 from rockwise.ir.facts import Agreement, convergence_at
@@ -89,10 +89,6 @@ def _waves(kernel: KernelFunction) -> int:
     return kernel.threads // kernel.arch.wave_size
 
 
-def _elected() -> Number:
-    return Number(rock.elect(result=integer_type(1)).result)
-
-
 class _Cursor:
     """A thread's place in a ring. It counts two laps, so that it gives the parity of the phase too."""
 
@@ -164,7 +160,7 @@ def _plan(load: Op, kernel: KernelFunction) -> TileLoad:
 
 
 def _set_up_barriers(rings: list[_Ring], kernel: KernelFunction) -> None:
-    with when(wave_id() == 0), when(_elected()):
+    with when(wave_id() == 0), when(elected()):
         for ring in rings:
             for slot in range(ring.depth):
                 rock.mbarrier_init(ring.full, slot, count=1)
@@ -186,7 +182,7 @@ def _fill_roles(roles: ir.Operation, work: list[ir.Operation]) -> tuple[ir.Opera
     with ir.InsertionPoint(producer_block):
         kernel = KernelFunction.around(roles)
         with when(wave_id() == _waves(kernel)):
-            is_elected = _elected()
+            is_elected = elected()
             producer = consumer.clone().operation
             producer.operands[0] = is_elected.value
         scf.yield_([])

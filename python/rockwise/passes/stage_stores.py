@@ -8,15 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 from mlir import ir
 
-from rockwise.ir.control import thread_id, unrolled, wave_id, when
+from rockwise.ir.control import elected, thread_id, unrolled, wave_id, when
 from rockwise.ir.dialect import Op, rock
 from rockwise.ir.effects import accesses
 from rockwise.ir.facts import Agreement, agreement_on
 from rockwise.ir.indices import as_index
 from rockwise.ir.kernel_function import KernelFunction
-from rockwise.ir.number import Number
 from rockwise.ir.structure import ancestors, at_end, before, body_of, defining_op, is_inside, walk
-from rockwise.ir.types import GLOBAL, LDS, REGISTERS, bytes_of, integer_type, space_of
+from rockwise.ir.types import GLOBAL, LDS, REGISTERS, bytes_of, space_of
 from rockwise.ir.views import RegisterTile, View, allocate, is_register_tile, transform
 from rockwise.layout import expr
 from rockwise.layout.builders import TopDownBuilder
@@ -56,13 +55,9 @@ class StageStores(KernelPass):
                 if window:
                     around = ancestors(store.operation)
                     role = next(op for op in around if "rock.roles" in op.attributes or op == kernel.op)
-                    with at_end(role), when(_elected()):
+                    with at_end(role), when(elected()):
                         rock.async_wait(kind="store")  # LDS must outlive the copies.
                 store.operation.erase()
-
-
-def _elected() -> Number:
-    return Number(rock.elect(result=integer_type(1)).result)
 
 
 def _is_scattered(store: Op, kernel: KernelFunction) -> bool:
@@ -147,7 +142,7 @@ def _store_in_pieces(store: Op, window: Window | None, pieces: _Pieces, kernel: 
         slot = selected(slots, [wave, piece % buffers]) + row_major(slots)
         corner = locate(distribution.stack, [wave * wave_size, piece * length]).coordinates
         if window:
-            with when(_elected()):
+            with when(elected()):
                 rock.async_wait(kind="store", pending=buffers - 1)
         rock.lds_barrier(scope="wave")
         mine = transform(tile.registers, selected([pieces.count, length], [piece]) + row_major([pieces.count, length]))
@@ -156,7 +151,7 @@ def _store_in_pieces(store: Op, window: Window | None, pieces: _Pieces, kernel: 
             rock.async_fence()
         rock.lds_barrier(scope="wave")
         if window:
-            with when(_elected()):
+            with when(elected()):
                 tensor_map, (offset,) = (
                     window.tensor_map(kernel, width, lines, line_bytes),
                     locate(slot, [0]).coordinates,

@@ -14,7 +14,7 @@ from typing import Any
 
 from rockwise import lang as rl
 from rockwise.kernels.attention.config import AttentionConfig, Form
-from rockwise.kernels.attention.launch import Launch, for_each_row, launching, workspace
+from rockwise.kernels.attention.launch import Launch, for_each_row, launching, share_of, workspace
 from rockwise.kernels.attention.scores import Corner, Scores
 from rockwise.lang.program import Program
 from rockwise.layout.tiles import row_major
@@ -81,7 +81,7 @@ def _query_gradient(launch: Launch, batch: Any, head: Any, row: Any) -> None:
         if total is not None:
             total.assign(total + rl.sum(weights))
     if total is not None:
-        correction = rl.where(total == 0, 0.0, rl.fast_reciprocal(total))
+        correction = share_of(total)
         rl.store(correction.T, _corrections(program).tile((batch, head, 0, row), (1, config.block_m)))
         sums = sums * correction
     rl.store(sums * scores.scale, program.operand("dq").tile((batch, head, row, 0), sums.shape))

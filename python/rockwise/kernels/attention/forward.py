@@ -7,7 +7,7 @@ from typing import Any
 
 from rockwise import lang as rl
 from rockwise.kernels.attention.config import MAX_SPLITS, AttentionConfig, Form
-from rockwise.kernels.attention.launch import Launch, for_each_row, launching, workspace
+from rockwise.kernels.attention.launch import Launch, for_each_row, launching, share_of, workspace
 from rockwise.kernels.attention.scores import LOWEST, Corner, Scores
 from rockwise.lang.gemm import operand_layout
 from rockwise.lang.program import Program, host_value
@@ -93,7 +93,7 @@ def _finish(
     program: Program, form: Form, origin: tuple[Any, ...], sums: rl.Tile, peak: rl.Tile, total: rl.Tile
 ) -> None:
     scores = Scores(program, form)
-    factor = rl.where(total == 0, 0.0, rl.fast_reciprocal(total))
+    factor = share_of(total)
     out = program.operand("out").tile((*origin, 0), sums.shape)
     rl.store(sums * (factor * scores.boost if form.dropout else factor), out)
     if form.has_lse:

@@ -90,6 +90,11 @@ def for_each_row(tile: rl.Tile, value: float) -> rl.Tile:
     return rl.Tile._empty(tile._distribution.reduced(1), f32).assign(value)
 
 
+def share_of(total: rl.Tile) -> rl.Tile:
+    """1 over each row's sum of weights, or 0 for a row that sees no key."""
+    return rl.where(total == 0, 0.0, rl.fast_reciprocal(total))
+
+
 def workspace(program: Program, name: str, shape: Sequence[Any]) -> rl.View:
     """A row-major array of f32."""
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
