@@ -235,6 +235,9 @@ class Hip(Driver):
         write(properties + 388, "i", 7)  # multiProcessorCount
         write(properties + 1160, "256s", self.target)  # gcnArchName
 
+    def hipGetLastError(self):
+        self.log.append(("clear error",))
+
     def hipGetDevice(self, result: c_void_p):
         write(result, "i", self.device)
 

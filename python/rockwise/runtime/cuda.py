@@ -16,6 +16,7 @@ from rockwise.errors import DeviceError, UnsupportedError
 from rockwise.runtime.build import Build
 from rockwise.runtime.description import Launch
 from rockwise.runtime.device import PackedArguments, TensorMapShape
+from rockwise.runtime.driver import FORK_ADVICE, Driver
 from rockwise.targets.archs import ARCHS, Arch
 
 _TENSOR_MAP_BYTES = 128
@@ -27,17 +28,16 @@ _KEPT_WORKSPACE_BYTES = 256 << 20  # Without this, the pool returns its memory a
 _FLOAT_MAP_TYPES = {dtypes.f16: "FLOAT16", dtypes.bf16: "BFLOAT16", dtypes.f32: "FLOAT32", dtypes.f64: "FLOAT64"}
 
 
-def _fail(status: Any, action: str) -> DeviceError:
+def _explain(status: Any) -> str:
     _, meaning = cu.cuGetErrorString(status)
-    return DeviceError(f"{action} failed with {status.name}" + (f": {meaning.decode()}" if meaning else ""))
+    words = status.name + (f": {meaning.decode()}" if meaning else "")
+    if status == cu.CUresult.CUDA_ERROR_NOT_INITIALIZED:  # As when only another library used it before a fork.
+        return f"{words}. If this process was forked from one that used CUDA: {FORK_ADVICE}"
+    return words
 
 
-def _call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
-    """Calls the driver, and gives the result that follows the status, if there is one."""
-    status, *results = function(*arguments)
-    if int(status):
-        raise _fail(status, function.__name__)
-    return results[0] if results else None
+_driver = Driver("CUDA", _explain)
+_call = _driver.call
 
 
 @functools.cache
@@ -154,12 +154,13 @@ class CudaDevice:
                 cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         if int(status):
-            raise _fail(status, f"encoding {shape} at {address:#x}")
+            raise _driver.failure(status, f"encoding {shape} at {address:#x}")
         return ctypes.string_at(tensor_map.getPtr(), _TENSOR_MAP_BYTES)
 
     def prepare(
         self, function: Any, launch: Launch, grid: tuple[int, ...], arguments: PackedArguments
     ) -> Callable[[int], None]:
+        _driver.check_process()
         return _PreparedLaunch(self, function, launch, grid, arguments).enqueue
 
     @functools.cached_property
@@ -174,12 +175,13 @@ class CudaDevice:
             _call(cu.cuMemPoolSetAttribute, pool, threshold, cu.cuuint64_t(_KEPT_WORKSPACE_BYTES))
         return pool
 
-    def allocate_on_stream(self, size: int, zeroed: bool, stream: int) -> int:
+    def allocate_on_stream(self, size: int, stream: int) -> int:
         with self._outside_capture():
-            address = int(_call(cu.cuMemAllocFromPoolAsync, size, self._pool, stream))
-            if zeroed:
-                _call(cu.cuMemsetD8Async, address, 0, size, stream)
-        return address
+            return _driver.allocate(cu.cuMemAllocFromPoolAsync, size, self._pool, stream)
+
+    def zero_on_stream(self, address: int, size: int, stream: int) -> None:
+        with self._outside_capture():
+            _call(cu.cuMemsetD8Async, address, 0, size, stream)
 
     def free_on_stream(self, address: int, stream: int) -> None:
         with self._outside_capture():
@@ -187,7 +189,7 @@ class CudaDevice:
 
     def allocate(self, size: int) -> int:
         with self._outside_capture():
-            return int(_call(cu.cuMemAlloc, size))
+            return _driver.allocate(cu.cuMemAlloc, size)
 
     def free(self, address: int) -> None:
         # This runs in finalizers, where an error has no one to go to. A context that failed keeps saying so.
@@ -241,7 +243,7 @@ class _PreparedLaunch:
                 status = self._launch(*arguments)
         if status:
             shape = f"grid {self._shape[:3]} and block {self._shape[3:6]}"
-            raise _fail(cu.CUresult(status), f"launching {self._entry} with {shape}")
+            raise _driver.failure(cu.CUresult(status), f"launching {self._entry} with {shape}")
 
     def _config_for(self, stream: int) -> Any:
         """The arguments of the launch, and the config that they point into."""

@@ -11,6 +11,7 @@ from rockwise.dtypes import DType
 from rockwise.errors import DeviceError
 from rockwise.runtime.build import Build
 from rockwise.runtime.description import Launch
+from rockwise.runtime.forks import delaying_forks
 from rockwise.runtime.memory import Place
 from rockwise.targets.archs import Arch
 
@@ -47,8 +48,10 @@ class Device(Hashable, Protocol):
     ) -> Callable[[int], None]:
         """A function that launches with these arguments on the stream that it is given, as often as wanted."""
 
-    def allocate_on_stream(self, size: int, zeroed: bool, stream: int) -> int:
+    def allocate_on_stream(self, size: int, stream: int) -> int:
         """Memory that lives in the stream's order, so neither this nor its release waits or upsets a capture."""
+
+    def zero_on_stream(self, address: int, size: int, stream: int) -> None: ...
 
     def free_on_stream(self, address: int, stream: int) -> None: ...
 
@@ -86,13 +89,14 @@ class PackedArguments:
 def open_device(place: Place) -> Device:
     # Each vendor's bindings are slow to import, and may be absent.
     try:
-        if place.kind == "cuda":
-            from rockwise.runtime.cuda import CudaDevice
+        with delaying_forks:
+            if place.kind == "cuda":
+                from rockwise.runtime.cuda import CudaDevice
 
-            return CudaDevice(place.ordinal)
-        from rockwise.runtime.hip import HipDevice
+                return CudaDevice(place.ordinal)
+            from rockwise.runtime.hip import HipDevice
 
-        return HipDevice(place.ordinal)
+            return HipDevice(place.ordinal)
     except ImportError as error:
         package = "cuda-bindings" if place.kind == "cuda" else "hip-python, which is in Rockwise's 'amd' extra"
         raise DeviceError(f"{place} needs the package {package} ({error})") from None

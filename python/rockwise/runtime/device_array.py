@@ -87,9 +87,9 @@ def to_device(x: Any, *, device: int = 0) -> DeviceArray:
     host = _on_host(x)
     dtype = as_dtype(host.dtype.newbyteorder("=") if not host.dtype.isnative else host.dtype)
     transposed = host.ndim >= 2 and min(host.shape[-2:]) > 1 and host.strides[-2] == dtype.bytes != host.strides[-1]
-    stored = np.ascontiguousarray(host.swapaxes(-1, -2) if transposed else host, dtype.numpy)
     array = DeviceArray(host.shape, dtype, first_gpu(device), transposed=transposed)
-    if stored.size:
+    if host.size:
+        stored = np.ascontiguousarray(host.swapaxes(-1, -2) if transposed else host, dtype.numpy)
         array._device.copy_to_device(array._address, stored.ctypes.data, stored.nbytes)
     return array
 

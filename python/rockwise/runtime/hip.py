@@ -14,6 +14,7 @@ from rockwise.errors import ArgumentError, DeviceError, UnsupportedError
 from rockwise.runtime.build import Build
 from rockwise.runtime.description import Launch
 from rockwise.runtime.device import PackedArguments, TensorMapShape
+from rockwise.runtime.driver import Driver
 from rockwise.targets.archs import ARCHS, Arch, find_arch
 
 # The markers of hipModuleLaunchKernel's `extra` list, and a flag: macros in the C header.
@@ -21,16 +22,13 @@ _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 3
 _EVENT_DISABLE_TIMING = 2
 
 
-def _fail(status: Any, action: str) -> DeviceError:
-    return DeviceError(f"{action} failed with {status.name}")
+def _explain(status: Any) -> str:
+    hip.hipGetLastError()  # Clears it, or PyTorch would report it again after its own next launch.
+    return status.name
 
 
-def _call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
-    """Calls the runtime, and gives the result that follows the status, if there is one."""
-    status, *results = function(*arguments)
-    if int(status):
-        raise _fail(status, function.__name__)
-    return results[0] if results else None
+_driver = Driver("HIP", _explain)
+_call = _driver.call
 
 
 def _text(characters: bytes | str) -> str:
@@ -90,14 +88,16 @@ class HipDevice:
             raise UnsupportedError(
                 f"{launch.entry} needs {grid} blocks of {launch.block} threads, and HIP counts threads in 32 bits"
             )
+        _driver.check_process()
         return _PreparedLaunch(self, function, launch, grid, arguments).enqueue
 
-    def allocate_on_stream(self, size: int, zeroed: bool, stream: int) -> int:
+    def allocate_on_stream(self, size: int, stream: int) -> int:
         with self._current():
-            address = int(_call(hip.hipMallocAsync, size, stream))
-            if zeroed:
-                _call(hip.hipMemsetAsync, address, 0, size, stream)
-        return address
+            return _driver.allocate(hip.hipMallocAsync, size, stream)
+
+    def zero_on_stream(self, address: int, size: int, stream: int) -> None:
+        with self._current():
+            _call(hip.hipMemsetAsync, address, 0, size, stream)
 
     def free_on_stream(self, address: int, stream: int) -> None:
         with self._current():
@@ -105,7 +105,7 @@ class HipDevice:
 
     def allocate(self, size: int) -> int:
         with self._current():
-            return int(_call(hip.hipMalloc, size))
+            return _driver.allocate(hip.hipMalloc, size)
 
     def free(self, address: int) -> None:
         # This runs in finalizers, where an error has no one to go to.
@@ -151,4 +151,5 @@ class _PreparedLaunch:
             with self._device._current():
                 (status,) = hip.hipModuleLaunchKernel(*self._shape, stream, None, ctypes.addressof(self._extra))
         if int(status):
-            raise _fail(status, f"launching {self._entry} with grid {self._shape[1:4]} and block {self._shape[4:7]}")
+            shape = f"grid {self._shape[1:4]} and block {self._shape[4:7]}"
+            raise _driver.failure(status, f"launching {self._entry} with {shape}")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
@@ -98,8 +99,10 @@ class _CallWithWorkspaces:
             _prepared_with_workspaces(self, scratch[0])(stream)
             return
         device = open_device(self._place)
-        address = device.allocate_on_stream(self._size, self._is_zeroed, stream)
+        address = device.allocate_on_stream(self._size, stream)
         try:
+            if self._is_zeroed:
+                device.zero_on_stream(address, self._size, stream)
             _prepared_with_workspaces(self, address)(stream)
         finally:
             device.free_on_stream(address, stream)
@@ -112,6 +115,9 @@ class _CallWithWorkspaces:
 
 
 _prepared_with_workspaces = functools.lru_cache(maxsize=8192)(_CallWithWorkspaces.prepare)
+# A prepared launch goes straight to the driver. The child of a fork has to prepare again, and is refused there.
+os.register_at_fork(after_in_child=_prepared_call.cache_clear)
+os.register_at_fork(after_in_child=_prepared_with_workspaces.cache_clear)
 
 
 def _prepare_steps(steps: Sequence[_Step], values: _Values) -> _Call:

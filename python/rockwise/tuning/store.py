@@ -22,6 +22,7 @@ from rockwise.errors import ArgumentError
 from rockwise.kernels.gemm_config import GemmConfig, tiling_of
 from rockwise.runtime import cache, records
 from rockwise.runtime.device import find_gpu, open_device
+from rockwise.runtime.forks import delaying_forks
 from rockwise.targets.archs import Arch
 from rockwise.tuning.key import GemmKey
 
@@ -131,7 +132,7 @@ def _locked() -> Iterator[Path]:
     path = Path(os.path.realpath(location()))  # Replacing a link would leave its target behind.
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.with_name(f"{path.name}.lock").open("a") as lock:
+        with delaying_forks, path.with_name(f"{path.name}.lock").open("a") as lock:  # A child would keep it locked.
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield path
     except OSError as error:
