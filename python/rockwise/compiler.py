@@ -7,12 +7,11 @@ import functools
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import ModuleType
 from typing import TypeVar
 
 from mlir import ir
 
-from rockwise.backend import tools, versions
+from rockwise.backend import codegen, tools, versions
 from rockwise.errors import ArgumentError
 from rockwise.ir.attributes import get_attribute
 from rockwise.ir.context import new_context
@@ -37,7 +36,7 @@ def compile_mlir(text: str, arch: str | None = None, *, filename: str = "<string
     """
     if not isinstance(text, str):
         raise ArgumentError(f"compile_mlir takes IR as a string, not {type(text).__name__}")
-    build = Compilation(text, arch, filename)
+    build = Compilation(text, arch, filename, isolated=True)
     build.ir("target")  # Faults in the IR show here, and not at the first call.
     interface = build.interface
     variant = Variant("default", interface.guards, None, lambda: build)
@@ -48,7 +47,7 @@ def assembly(module: ir.Module, arch: str | None = None) -> str:
     """Lowers a verified module of any stage, and gives its PTX or AMDGCN."""
     target = _settle_arch(module, arch)
     run_passes(module, steps_to("llvm"))
-    return _codegen().emit_assembly(_codegen().to_llvm_ir(module, target), target)
+    return codegen.emit_assembly(codegen.to_llvm_ir(module, target), target, isolated=True)
 
 
 def _settle_arch(module: ir.Module, arch: str | None) -> Arch:
@@ -57,13 +56,6 @@ def _settle_arch(module: ir.Module, arch: str | None) -> Arch:
     if (recorded := get_attribute(module.operation, "rock.arch")) is None:
         raise ArgumentError("the IR records no arch, so name one")
     return find_arch(recorded)
-
-
-def _codegen() -> ModuleType:
-    """Loading LLVM takes longer than all the rest of a hit in the cache."""
-    from rockwise.backend import codegen
-
-    return codegen
 
 
 @dataclass(frozen=True)
@@ -81,9 +73,15 @@ class _Assembled:
 
 
 class Compilation:
-    """The `Build` of one variant. Each product is made when first asked for, unless the disk cache has it."""
+    """The `Build` of one variant. Each product is made when first asked for, unless the disk cache has it.
 
-    def __init__(self, text: str, arch: str | None = None, filename: str = "<string>") -> None:
+    With `isolated`, LLVM runs in a process of its own.
+    """
+
+    def __init__(
+        self, text: str, arch: str | None = None, filename: str = "<string>", *, isolated: bool = False
+    ) -> None:
+        self._isolated = isolated
         self._lowering = functools.cache(lambda: _Lowering(text, arch, filename))
         self._key = cache.key_of(versions.COMPILER, text, repr(arch), filename)
         self._texts: dict[tuple[str, bool], str] = {}
@@ -112,7 +110,10 @@ class Compilation:
 
     @functools.cached_property
     def asm(self) -> str:
-        return self._kept(str, lambda: _codegen().emit_assembly(self._lowering().llvm_ir, self.arch), "asm")
+        def emit() -> str:
+            return codegen.emit_assembly(self._lowering().llvm_ir, self.arch, isolated=self._isolated)
+
+        return self._kept(str, emit, "asm")
 
     @functools.cached_property
     def assembled(self) -> tuple[bytes, str]:
@@ -127,7 +128,8 @@ class Compilation:
             return self.assembled[0]
 
         def link() -> bytes:
-            return tools.link_code_object(_codegen().emit_object(self._lowering().llvm_ir, self.arch))
+            relocatable = codegen.emit_object(self._lowering().llvm_ir, self.arch, isolated=self._isolated)
+            return tools.link_code_object(relocatable)
 
         return self._kept(bytes, link, "hsaco", versions.version_of(*tools.binary_maker(self.arch)))
 
@@ -184,4 +186,4 @@ class _Lowering:
     @functools.cached_property
     def llvm_ir(self) -> str:
         self._at("llvm")
-        return _codegen().to_llvm_ir(self._module, self.arch)
+        return codegen.to_llvm_ir(self._module, self.arch)

@@ -1,23 +1,26 @@
-"""LLVM's optimiser and code generators."""
+"""From the LLVM dialect to assembly or an object file."""
 
 from __future__ import annotations
 
-import functools
-import threading
-from typing import Any
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
 
-import llvmlite.binding as llvm
 from mlir import ir
 from mlir.dialects.llvm import translate_module_to_llvmir
 
-from rockwise.errors import UnsupportedError
+from rockwise.errors import CompileError, Diagnostic, UnsupportedError
 from rockwise.ir.attributes import get_attribute
 from rockwise.ir.structure import body_of, children, fail, walk
+from rockwise.runtime.forks import ForkSafeLock, delaying_forks
 from rockwise.targets.archs import Arch
 
+MAX_LLVM_SECONDS = 120  # Of processor time. LLVM's time grows with the square of a block's length.
 _TRIPLES = {"nvidia": "nvptx64-nvidia-cuda", "amd": "amdgcn-amd-amdhsa"}
 _DIALECTS = {"nvidia": ("llvm.", "nvvm."), "amd": ("llvm.", "rocdl.")}
-_lock = threading.Lock()  # llvmlite's modules share one LLVM context.
+_lock = ForkSafeLock()
 
 
 def to_llvm_ir(module: ir.Module, arch: Arch) -> str:
@@ -35,32 +38,33 @@ def to_llvm_ir(module: ir.Module, arch: Arch) -> str:
     return translate_module_to_llvmir(kernels)
 
 
-def emit_assembly(llvm_ir: str, arch: Arch) -> str:
+def emit_assembly(llvm_ir: str, arch: Arch, *, isolated: bool) -> str:
+    return _emit(llvm_ir, "assembly", arch, isolated).decode()
+
+
+def emit_object(llvm_ir: str, arch: Arch, *, isolated: bool) -> bytes:
+    return _emit(llvm_ir, "object", arch, isolated)
+
+
+def _emit(llvm_ir: str, form: str, arch: Arch, isolated: bool) -> bytes:
+    """LLVM ends its process on much that IR written by hand can hold, so such IR gets a process of its own."""
+    job = form, _TRIPLES[arch.vendor], arch.name, f"+ptx{arch.ptx_version}" if arch.vendor == "nvidia" else ""
+    if isolated:
+        return _emit_in_new_process(llvm_ir, job, arch)
     with _lock:
-        return _machine(arch).emit_assembly(_optimized(llvm_ir, arch))
+        from rockwise.backend import emission  # Loading LLVM takes longer than all the rest of a hit in the cache.
+
+        return emission.emit(llvm_ir, *job)
 
 
-def emit_object(llvm_ir: str, arch: Arch) -> bytes:
-    with _lock:
-        return _machine(arch).emit_object(_optimized(llvm_ir, arch))
-
-
-@functools.cache
-def _machine(arch: Arch) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    target = llvm.Target.from_triple(_TRIPLES[arch.vendor])
-    if arch.vendor == "nvidia":
-        return target.create_target_machine(cpu=arch.name, features=f"+ptx{arch.ptx_version}", opt=3)
-    return target.create_target_machine(cpu=arch.name, opt=3, reloc="pic", codemodel="small")
-
-
-def _optimized(llvm_ir: str, arch: Arch) -> Any:
-    machine = _machine(arch)
-    code = llvm.parse_assembly(llvm_ir)
-    code.triple, code.data_layout = _TRIPLES[arch.vendor], str(machine.target_data)
-    options = llvm.create_pipeline_tuning_options(speed_level=3)
-    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False  # Our passes decide these.
-    builder = llvm.create_pass_builder(machine, options)
-    builder.getModulePassManager().run(code, builder)
-    return code
+def _emit_in_new_process(llvm_ir: str, job: tuple[str, ...], arch: Arch) -> bytes:
+    command = [sys.executable, "-P", str(Path(__file__).with_name("emission.py")), str(MAX_LLVM_SECONDS), *job]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    with delaying_forks:  # A child that inherited the pipes would keep them open.
+        done = subprocess.run(command, input=llvm_ir.encode(), env=environment, capture_output=True)
+    if done.returncode == -signal.SIGXCPU:
+        raise CompileError(Diagnostic(f"LLVM takes over the limit of {MAX_LLVM_SECONDS} seconds; unroll less"))
+    if done.returncode:
+        said = done.stderr.decode(errors="replace").strip()[:1000] or f"it ended with status {done.returncode}"
+        raise CompileError(Diagnostic(f"LLVM cannot compile this kernel for {arch}: {said}"))
+    return done.stdout

@@ -14,6 +14,7 @@ from rockwise.ir.attributes import get_attribute, set_attributes
 from rockwise.ir.description import describe_plain_kernel, signature_of
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, constant
+from rockwise.ir.rules.module import check_symbol_names
 from rockwise.ir.source import raising_diagnostics
 from rockwise.ir.structure import before, defining_op, fail, walk
 from rockwise.ir.types import integer_type, vector_type
@@ -42,6 +43,7 @@ def convert_to_llvm(module: ir.Operation) -> None:
     kernels = KernelFunction.all_in(module)
     if len(walk(module, "gpu.module")) != 1 or not kernels:
         fail(module, "must hold one gpu.module, with a kernel in it")
+    check_symbol_names(module)
     describe_plain_kernel(module)
     arch, bits = kernels[0].arch, kernels[0].index_bits
     roles = {operand.name: operand.role for operand in signature_of(module)}

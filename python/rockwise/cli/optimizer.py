@@ -95,7 +95,7 @@ class Optimizer:
         return text.rstrip("\n") + "\n"
 
     def _assembly(self, module: ir.Module) -> str:
-        from rockwise.compiler import assembly  # It loads LLVM, which most runs can do without.
+        from rockwise.compiler import assembly  # It reads all our sources, which most runs can do without.
 
         return assembly(module)
 

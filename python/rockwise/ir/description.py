@@ -33,6 +33,7 @@ from rockwise.runtime.description import (
 )
 
 FORMAT_VERSION = 1
+MAX_FORMULA_LENGTH = 4096  # The host reads no longer one.
 _FORMULAS = {
     "arith.addi": "({} + {})",
     "arith.subi": "({} - {})",
@@ -138,8 +139,11 @@ def host_formula(index: Index | ir.Value) -> Formula | None:
         return formula if formula is None or formula.replace(".", "").isidentifier() else f"({formula})"
     if op.name not in _FORMULAS:
         return None
-    operands = [host_formula(operand) for operand in op.operands]
-    return None if None in operands else _FORMULAS[op.name].format(*operands)
+    # A value may be used twice at each step, so the first that is too long has to end the search.
+    if (left := host_formula(op.operands[0])) is None or (right := host_formula(op.operands[1])) is None:
+        return None
+    text = _FORMULAS[op.name].format(left, right)
+    return text if len(text) <= MAX_FORMULA_LENGTH else None
 
 
 _ANY = (-float("inf"), float("inf"))

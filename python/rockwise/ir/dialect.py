@@ -16,6 +16,7 @@ from mlir import ir
 from rockwise.ir.attributes import from_attribute, get_attribute, to_attribute
 from rockwise.ir.context import dialect_source
 from rockwise.ir.indices import as_value
+from rockwise.ir.op_count import count_op
 
 SEGMENTS = "operandSegmentSizes"
 
@@ -129,6 +130,7 @@ rock = _Builders()
 
 
 def _build(definition: Definition, *operands: Any, result: ir.Type | None = None, **named: Any) -> Op:
+    count_op()
     given = dict(zip(definition.operands, operands, strict=False))
     given |= {name.removesuffix("_"): value for name, value in named.items()}
     groups = [_as_values(given.pop(name, None)) for name in definition.operands]

@@ -13,6 +13,8 @@ from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.structure import ancestors, defining_op, owner_of
 from rockwise.layout.expr import Index, variable
 
+_HUGE = 1 << 256
+
 
 class Facts(NamedTuple):
     low: float = -math.inf
@@ -95,7 +97,7 @@ def _of_arithmetic(name: str, operands: list[Facts]) -> Facts:
             return Facts(a.low - b.high, a.high - b.low, shared)
         case "muli":
             corners = [x and y and x * y for x in a[:2] for y in b[:2]]  # 0 times infinity is 0 here.
-            return Facts(min(corners), max(corners), a.divisor * b.divisor)
+            return _bounded(min(corners), max(corners), a.divisor * b.divisor)
         case "divui" if a.low >= 0 and b.low >= 0:
             is_exact = b.low == b.high > 0 and a.divisor % b.low == 0
             high = a.high if math.isinf(a.high) else a.high // max(b.low, 1)
@@ -111,6 +113,15 @@ def _of_arithmetic(name: str, operands: list[Facts]) -> Facts:
         case "select":
             return Facts(min(a.low, b.low), max(a.high, b.high), shared)
     return Facts()
+
+
+def _bounded(low: float, high: float, divisor: int) -> Facts:
+    """Weaker facts where the numbers are huge, since each squaring doubles their length."""
+    return Facts(
+        -math.inf if low < -_HUGE else min(low, _HUGE),
+        math.inf if high > _HUGE else max(high, -_HUGE),
+        math.gcd(divisor, _HUGE) if divisor > _HUGE else divisor,
+    )
 
 
 class Agreement(IntEnum):

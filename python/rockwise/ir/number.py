@@ -12,11 +12,13 @@ from mlir.dialects import arith, vector
 from rockwise.errors import ArgumentError
 from rockwise.ir.facts import constant_of, facts_of
 from rockwise.ir.kernel_function import KernelFunction
+from rockwise.ir.op_count import count_op
 from rockwise.ir.types import element_type, index_type, integer_type, length_of, vector_type, with_element
 
 
 def build(name: str, result: ir.Type, *operands: Number, **attributes: ir.Attribute) -> Number:
     """Any op with one result."""
+    count_op()
     op = ir.Operation.create(name, [result], [operand.value for operand in operands], attributes)
     return Number(op.results[0])
 

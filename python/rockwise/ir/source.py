@@ -11,12 +11,9 @@ from mlir import ir
 from rockwise.errors import ArgumentError, CompileError, Diagnostic
 from rockwise.ir.attributes import get_attribute, set_attributes
 from rockwise.ir.structure import diagnostic
+from rockwise.ir.text_limits import check_text
 from rockwise.targets.archs import Arch, find_arch
 
-MAX_TEXT_LENGTH = 64 << 20
-MAX_NESTING = 200  # MLIR's parser recurses, and overflows the stack some way beyond this.
-_BRACKETS = re.compile(r'"(?:[^"\\\n]|\\.)*"|//[^\n]*|->|[<>]=|[][(){}<>]')
-_ESCAPE = re.compile(rb"\\(?:([0-9A-Fa-f]{2})|.)")
 # MLIR's parser takes the location after this op for an attribute of it, unless the op is in its generic form.
 _NAMED_BARRIER = re.compile(r"nvvm\.barrier id = (%\S+) number_of_threads = (%\S+)(?= loc)")
 _GENERIC_BARRIER = r'"nvvm.barrier"(\1, \2) <{operandSegmentSizes = array<i32: 1, 1, 0>}> : (i32, i32) -> ()'
@@ -25,8 +22,8 @@ _UNNAMED = "-"  # What MLIR calls the file of text that it parses from a string.
 
 def parse_module(text: str, filename: str, context: ir.Context, *, first_line: int = 1) -> ir.Module:
     """Only MLIR's own checks run. `first_line` is the line of the file at which `text` starts."""
-    text = "\n" * (first_line - 1) + text.removeprefix("\ufeff").replace("\r\n", "\n")
-    _check_limits(text, filename)
+    text = "\n" * (first_line - 1) + text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    check_text(text, filename)
     try:
         module = ir.Module.parse(text.encode(errors="replace"), context)
     except ir.MLIRError as error:
@@ -79,23 +76,3 @@ def set_arch(module: ir.Module, arch: str | Arch) -> None:
         raise ArgumentError(f"the IR is for {recorded}, so it cannot be compiled for {wanted}")
     with module.context:
         set_attributes(module.operation, {"rock.arch": wanted.name})
-
-
-def _check_limits(text: str, filename: str) -> None:
-    if len(text) > MAX_TEXT_LENGTH:
-        raise CompileError(Diagnostic(f"the IR has {len(text)} characters; the limit is {MAX_TEXT_LENGTH}", filename))
-    depth = 0
-    for token in _BRACKETS.finditer(text):
-        depth = max(0, depth + (token[0] in "([{<") - (token[0] in ")]}>"))
-        if depth > MAX_NESTING:
-            fault = f"brackets nest deeper than the limit of {MAX_NESTING}"
-        elif token[0].startswith('"') and not _is_utf8(token[0]):
-            fault = "the escapes in a string must spell UTF-8"  # The bindings can read no other string.
-        else:
-            continue
-        raise CompileError(Diagnostic(fault, filename, text.count("\n", 0, token.start()) + 1, 1))
-
-
-def _is_utf8(literal: str) -> bool:
-    raw = _ESCAPE.sub(lambda match: bytes.fromhex((match[1] or b"20").decode()), literal.encode(errors="replace"))
-    return raw.decode(errors="ignore").encode() == raw

@@ -13,8 +13,9 @@ from rockwise.ir.dialect import SEGMENTS, Op, definitions
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.rules import blockwise, instructions, threadwise, views  # noqa: F401  (They register the rules.)
 from rockwise.ir.rules.checks import RULES, require
+from rockwise.ir.rules.growth import check_growth, check_op_count
 from rockwise.ir.rules.module import check_kernel, check_module
-from rockwise.ir.rules.upstream import check_unrolling, check_upstream_ops
+from rockwise.ir.rules.upstream import check_upstream_ops
 from rockwise.ir.structure import ancestors, blocks_of, children, diagnostic, fail, owner_of, walk
 from rockwise.ir.types import dtype_of
 from rockwise.layout.transforms import LayoutError
@@ -26,6 +27,7 @@ def verify_module(module: ir.Module) -> None:
     root = module.operation
     with module.context, root.location:
         with blaming(root):
+            check_op_count(root)
             check_module(root)
         for kernel in KernelFunction.all_in(root):
             with blaming(kernel.op):
@@ -33,21 +35,22 @@ def verify_module(module: ir.Module) -> None:
             check_upstream_ops(kernel)
         stage = STAGES.index(get_attribute(root, "rock.stage", STAGES[0]))
         found: list[Diagnostic] = []
-        faulty: list[ir.Operation] = []
+        faulty: set[ir.Operation] = set()
         for op in _inner_first(root):
             # A rule may take its operands' producers, and the ops in its regions, to be sound.
             if faulty and any(x in faulty for x in [*map(owner_of, op.operands), *walk(op)]):
-                faulty.append(op)
+                faulty.add(op)
                 continue
             try:
                 with blaming(op):
                     _verify_op(Op(op), stage)
             except CompileError as error:
                 found += error.diagnostics
-                faulty.append(op)
+                faulty.add(op)
         if found:
             raise CompileError(*found)
-        check_unrolling(root)
+        with blaming(root):
+            check_growth(root)
 
 
 @contextlib.contextmanager

@@ -37,7 +37,7 @@ from rockwise.layout import analysis, expr
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.expr import Index
-from rockwise.layout.maps import Place, Stack, locate, upper_shape
+from rockwise.layout.maps import Place, Stack, check_depth, locate, upper_shape
 from rockwise.layout.notation import symbol
 from rockwise.layout.tiles import CHUNK_BYTES, SWIZZLE_ALIGNMENT
 from rockwise.layout.transforms import Embed
@@ -57,6 +57,7 @@ class View:
         stack: Stack = ()
         while (op := defining_op(value)) is not None and op.name == "rock.transform":
             stack, value = stack + bind_symbols(Op(op).maps, Op(op).symbols), op.operands[0]
+            check_depth(stack)
         if not stack:
             stack = TopDownBuilder(offset=shape_of(value.type)[0] or _LONGEST).build()
         return cls(value, stack)

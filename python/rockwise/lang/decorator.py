@@ -112,7 +112,8 @@ def kernel(
 
 def _identifier(name: str) -> str:
     """A name that is safe in PTX, in C and in a path."""
-    return re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII) or "kernel"
+    safe = re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
+    return safe if safe.strip("_") else "kernel"  # PTX has no name "_".
 
 
 def _place_of(function: Callable[..., None]) -> str:

@@ -13,22 +13,23 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, Generic, NoReturn, TypeVar
 
-from rockwise.errors import ArgumentError
+from rockwise.errors import ArgumentError, UnsupportedError
 from rockwise.ir import control
 from rockwise.ir.attributes import set_attributes
-from rockwise.ir.description import host_formula
+from rockwise.ir.description import MAX_FORMULA_LENGTH, host_formula
 from rockwise.ir.dialect import rock
 from rockwise.ir.facts import facts_of
 from rockwise.ir.indices import as_number
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, select
-from rockwise.ir.structure import insertion_op
+from rockwise.ir.structure import ancestors, insertion_op
 from rockwise.ir.types import index_type, integer_type
 from rockwise.lang.locations import here, kernel_frame, located, place_of
 from rockwise.lang.python_flow import check_driven_by_for, check_no_jump_out, variables_around
 from rockwise.lang.views import as_size
 from rockwise.layout.expr import ceil_div
 
+MAX_SCOPES = 64
 _T = TypeVar("_T")
 _open_loops: ContextVar[list[_Loop[Any]]] = ContextVar("rockwise.open_loops")
 _unused_branches: ContextVar[list[_Branch]] = ContextVar("rockwise.unused_branches")
@@ -46,6 +47,7 @@ class _Loop(Generic[_T]):
     def __next__(self) -> _T:
         if self._state == "new":
             check_driven_by_for(sys._getframe(1))
+            _check_depth()
             frame = kernel_frame()
             self._state, self._variables, self.place = "open", variables_around(frame), place_of(frame)
             with contextlib.ExitStack() as entered:  # A location that an error left open would abort Python at exit.
@@ -82,6 +84,7 @@ class _Branch:
         if self in _unused_branches.get():
             _unused_branches.get().remove(self)
         check_no_jump_out(frame := kernel_frame())
+        _check_depth()
         self._variables = variables_around(frame)
         with contextlib.ExitStack() as entered:
             for scope in (here(), control.when(self._condition), closing_loops()):
@@ -98,6 +101,11 @@ class _Branch:
 
 
 _NEEDS_WITH = "a branch is written `with when(condition):`"
+
+
+def _check_depth() -> None:
+    if sum(op.name.startswith(("scf.", "rock.")) for op in ancestors(insertion_op())) >= MAX_SCOPES:
+        raise UnsupportedError(f"loops and branches nest deeper than the limit of {MAX_SCOPES}")
 
 
 @contextlib.contextmanager
@@ -221,7 +229,10 @@ def _set_grid(blocks: Any) -> None:
     if "rock.grid" in kernel.op.attributes or insertion_op() != kernel.op:
         raise ArgumentError("a kernel sets its grid once, outside any loop or branch")
     if (formula := host_formula(as_number(blocks).value)) is None:
-        raise ArgumentError("a grid may depend only on sizes and int parameters, by +, *, // and min or max")
+        raise ArgumentError(
+            "a grid may depend only on sizes and int parameters, by +, *, // and min or max, "
+            f"in a formula of up to {MAX_FORMULA_LENGTH} characters"
+        )
     set_attributes(kernel.op, {"rock.grid": (formula, "1", "1")})
 
 

@@ -10,13 +10,14 @@ from mlir import ir
 
 from rockwise.compiler import Compilation
 from rockwise.dtypes import DType, as_dtype
-from rockwise.errors import CompileError, Diagnostic
+from rockwise.errors import CompileError, Diagnostic, UnsupportedError
 from rockwise.ir.attributes import get_attribute, set_attributes
 from rockwise.ir.context import new_context
 from rockwise.ir.description import FORMAT_VERSION, record_fields
 from rockwise.ir.indices import as_index
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number
+from rockwise.ir.op_count import counting_ops
 from rockwise.ir.source import compile_error
 from rockwise.ir.structure import body_of
 from rockwise.ir.types import GLOBAL, index_type, integer_type, memref_type, scalar_type
@@ -138,7 +139,12 @@ def trace(name: str, arch: Arch, assumptions: Assumptions, body: Callable[[Progr
     """The blockwise IR, with locations. Every kernel is compiled from such text, so its printed IR is all there is."""
     with new_context(), ir.Location.name(name), naming_the_line():
         program = Program(name, arch, assumptions)
-        body(program)
+        try:
+            with counting_ops():
+                body(program)
+        except RecursionError as error:
+            message = "the kernel recurses too deeply, or an index depends on too long a chain of ops"
+            raise UnsupportedError(message).with_traceback(error.__traceback__) from None
         try:
             program.module.operation.verify()
         except ir.MLIRError as error:

@@ -166,6 +166,11 @@ class Expr:
             low, high = low + min(first, second), high + max(first, second)
         return low, high
 
+    @cached_property
+    def size(self) -> int:
+        """How many atoms it has when it is written out."""
+        return sum(1 + sum(x.size for x in atom.operands if isinstance(x, Expr)) for atom in self.terms)
+
     def __add__(self, other: Index) -> Index:
         terms = dict(self.terms)
         for atom, weight in _terms(other).items():

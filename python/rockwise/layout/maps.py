@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -9,6 +10,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 from rockwise.layout.expr import Expr, Index, bounds
 from rockwise.layout.transforms import LayoutError, Merge, Transform, Unmerge
+
+MAX_MAPS = 128
+MAX_INDEX_SIZE = 4096  # Each map of a stack can double the expression of a coordinate.
+_NAME = re.compile(r"\w+", re.ASCII)  # Names go into the text of the IR as they are.
 
 
 class Dim(NamedTuple):
@@ -34,6 +39,8 @@ class TransformMap:
             if len(set(declared)) != len(declared) or sorted(declared) != sorted(used):
                 raise LayoutError(f"the transforms must name each {side} dimension once: {declared}, not {used}")
             for dim in dims:
+                if not _NAME.fullmatch(dim.name):
+                    raise LayoutError(f"a dimension's name has only ASCII letters, digits and _, unlike {dim.name!r}")
                 if (isinstance(dim.size, int) and dim.size < 1) or (dim.size is None and side == "upper"):
                     raise LayoutError(f"the {side} dimension '{dim}' needs a positive size")
         for transform in self.transforms:
@@ -79,9 +86,15 @@ def lower_shape(stack: Stack) -> tuple[Any, ...]:
 def check_stack(stack: Stack) -> None:
     if not stack:
         raise LayoutError("a stack needs at least one map")
+    check_depth(stack)
     for above, below in pairwise(stack):
         if lower_shape((above,)) != upper_shape((below,)):
             raise LayoutError(f"the map {above.signature()} does not stack on {below.signature()}")
+
+
+def check_depth(stack: Stack) -> None:
+    if len(stack) > MAX_MAPS:
+        raise LayoutError(f"a stack has more maps than the limit of {MAX_MAPS}")
 
 
 class Less(NamedTuple):
@@ -111,6 +124,8 @@ def locate(stack: Stack, coordinates: Sequence[Any]) -> Place:
             if transform.can_leave_bounds and (size := layer.sizes_of(transform)[1][0]) is not None:
                 conditions += [Less(-1, results[0]), Less(results[0], size)]
         coordinates = [lower[dim.name] for dim in layer.lower]
+        if any(isinstance(each, Expr) and each.size > MAX_INDEX_SIZE for each in coordinates):
+            raise LayoutError(f"the maps compose to an index with more terms than the limit of {MAX_INDEX_SIZE}")
     return Place(tuple(coordinates), tuple(condition for condition in conditions if not _is_certain(condition)))
 
 

@@ -11,7 +11,9 @@ from mlir.passmanager import PassManager
 
 from rockwise.errors import ArgumentError
 from rockwise.ir.attributes import get_attribute, set_attributes
+from rockwise.ir.rules.growth import check_growth
 from rockwise.ir.source import compile_error
+from rockwise.ir.verify import blaming
 from rockwise.passes.alternate_warpgroups import AlternateWarpgroups
 from rockwise.passes.assign_lds import AssignLds
 from rockwise.passes.base import Pass
@@ -109,7 +111,9 @@ def run_passes(
                 after_each(step, module)
         elif STAGES.index(stage_of(module)) < STAGES.index(step.name):
             run_passes(module, _ROAD[step.name], after_each)
-            with module.context:
+            with module.context, blaming(module.operation):
+                if step.name == "loops":  # Each op now shows its real size, and none is unrolled yet.
+                    check_growth(module.operation)
                 set_attributes(module.operation, {"rock.stage": step.name})
 
 

@@ -67,6 +67,12 @@ class Strand:
             runs = math.prod(self._loops[outer][1] - self._loops[outer][2] for outer in enclosing)
             self.cohort.foresee((self.work - began) / (made + 1) * (trips * runs - made - 1))
 
+    def enter_while(self, op: Op) -> None:
+        self._loops[op] = self.work, math.inf, 0
+
+    def repeat_while(self, op: Op) -> None:
+        self.cohort.launch.budget.check_while(self.work - self._loops[op][0], op)
+
     def tick(self) -> int:
         return self.cohort.timeline.tick(self.op)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rockwise.errors import ArgumentError
+from rockwise.errors import ArgumentError, UnsupportedError
 from rockwise.runtime import description as described
 from rockwise.runtime.formulas import evaluate
 from rockwise.simulator.cohort import Cohort
@@ -48,14 +48,27 @@ def run(
     work_limit: int | None = None,
 ) -> list[LaunchReport]:
     """Runs the launches in order, writing into the arrays. Those with an empty grid are left out."""
-    programs, budget, values = load_programs(target_ir), Budget(work_limit), dict(values)
+    try:
+        return _run(load_programs(target_ir), description, arch, arrays, dict(values), Budget(work_limit))
+    except MemoryError as error:
+        raise UnsupportedError(f"the host has too little memory to simulate this call. {error}".strip()) from None
+
+
+def _run(
+    programs: Mapping[str, Program],
+    description: described.LaunchDescription,
+    arch: Arch,
+    arrays: Mapping[str, Array],
+    values: dict[str, int],
+    budget: Budget,
+) -> list[LaunchReport]:
     memories: dict[str, GlobalMemory] = {}
     by_place: dict[Any, GlobalMemory] = {}  # An array that is passed twice has one shadow.
     for name, array in arrays.items():
         memory = GlobalMemory(name, array)
         memories[name] = by_place.setdefault((memory.address, array.shape, array.strides, array.itemsize), memory)
     for workspace in description.workspaces:
-        name, size = workspace.name, evaluate(workspace.bytes, values)
+        name, size = workspace.name, min(max(evaluate(workspace.bytes, values), 0), 1 << 62)
         budget.foresee(size / 1024, name)
         memories[name] = GlobalMemory(name, _aligned_bytes(size), is_initialised=workspace.zeroed)
         values |= {f"{name}.address": memories[name].address, f"{name}.stride0": 1, f"{name}.span": max(size, 1)}

@@ -6,15 +6,22 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rockwise.errors import UnsupportedError
 from rockwise.simulator.lanes import Lanes
 from rockwise.simulator.values import Array, Pointer, spread
 
 if TYPE_CHECKING:
     from rockwise.simulator.cohort import Cohort, Strand
 
+MAX_PRIVATE_BYTES = 512 << 10  # No GPU gives a thread more.
+
 
 class PrivateMemory:
     def __init__(self, cohort: Cohort, size: int) -> None:
+        if size > MAX_PRIVATE_BYTES:
+            raise UnsupportedError(
+                f"{cohort.launch.entry} has a private buffer of {size} bytes; the limit is {MAX_PRIVATE_BYTES}"
+            )
         self._data = np.zeros((cohort.size, cohort.geometry.threads, size), np.uint8)
         self._written = np.zeros(self._data.shape, bool)
 

@@ -175,6 +175,11 @@ class _Compiler:
         def enter(strand: Strand, registers: Registers) -> None:
             first, limit = as_compared(registers[lower]), as_compared(registers[upper])
             registers[goes_on] = first < limit
+            if (stuck := as_compared(registers[step]) <= 0).any():
+                strand.op = op
+                strand.check(
+                    "deadlock", stuck & registers[goes_on], "is in an endless loop: its step is {}", registers[step]
+                )
             strand.enter_loop(op, np.ceil((limit - first.astype(float)) / registers[step]), synchronises)
 
         def repeat(strand: Strand, registers: Registers) -> None:
@@ -194,6 +199,7 @@ class _Compiler:
         before, after = op.blocks
         goes_on = Value(parse_type("i1"))
         self._emit(_move(before.arguments, op.operands))
+        self._emit(lambda strand, registers: strand.enter_while(op))
         header = self._begin()
         self._block(before, [goes_on, *after.arguments])
         branch = self.segments[-1]
@@ -205,6 +211,7 @@ class _Compiler:
         changes_memory = any(x.name in DEFINITIONS and DEFINITIONS[x.name].writes is not None for x in op.walk())
         if not changes_memory and not any(segment.wait for segment in self.segments[header.number :]):
             self._emit(_check_progress(op, previous, before.arguments))
+        self._emit(lambda strand, registers: strand.repeat_while(op))
         self._emit(_free(previous))
         self.segments[-1].fixed_work += 4
         self.segments[-1].following = header

@@ -13,7 +13,7 @@ from rockwise.errors import ArgumentError
 from rockwise.ir.attributes import get_attribute
 from rockwise.ir.description import FORMAT_VERSION, describe, signature_of
 from rockwise.ir.kernel_function import KernelFunction
-from rockwise.ir.structure import fail, users
+from rockwise.ir.structure import fail, users, walk
 from rockwise.ir.types import GLOBAL, scalar_type, space_of
 from rockwise.runtime import records
 from rockwise.runtime.build import STAGES
@@ -21,6 +21,7 @@ from rockwise.runtime.description import Integer, LaunchDescription, Operand, Te
 from rockwise.runtime.formulas import names_in
 from rockwise.targets.archs import find_arch
 
+_IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _MODULE_ATTRIBUTES = {
     "rock.version": int,
     "rock.arch": str,
@@ -95,8 +96,9 @@ def check_launchable(module: ir.Operation) -> None:
             for user in users(attribution):
                 if user.name.startswith("rock."):  # It would get no barriers.
                     fail(user, "takes buffers from rock.alloc, and not the function's attributions")
-        if "gpu.kernel" not in kernel.op.attributes or not re.fullmatch(r"[A-Za-z_]\w*", kernel.name, re.ASCII):
-            fail(kernel.op, "must be a kernel, with a name that is an ASCII identifier")
+        if "gpu.kernel" not in kernel.op.attributes:
+            fail(kernel.op, "must be a kernel")
+    check_symbol_names(module)
     try:
         signature = tuple(records.decode(Operand, records.encode(x), "operand") for x in signature_of(module))
         description = records.decode(LaunchDescription, records.encode(describe(module)), "launch")
@@ -110,6 +112,9 @@ def check_launchable(module: ir.Operation) -> None:
     except (TypeError, KeyError, AttributeError, ArgumentError) as error:
         fail(module, f"has a malformed signature, grid or argument meaning: {error}")
     workspaces = [workspace.name for workspace in description.workspaces]
+    for name in (get_attribute(module, "rock.name", kernels[0].name), *arrays, *workspaces):
+        if not _IDENTIFIER.fullmatch(name):
+            fail(module, f"names a kernel, operand or workspace {name!r}, which is no ASCII identifier")
     for kernel in kernels:
         for parameter, meaning in zip(kernel.parameters, kernel.meanings(), strict=True):
             name = meaning.get("tensor_map", meaning).get("array")
@@ -118,6 +123,13 @@ def check_launchable(module: ir.Operation) -> None:
             element = getattr(parameter.type, "element_type", None)
             if "array" in meaning and (element is None or element != arrays.get(name, element)):
                 fail(kernel.op, f"takes the array '{name}' as {parameter.type}, which does not match the signature")
+
+
+def check_symbol_names(module: ir.Operation) -> None:
+    """They go into the assembly, where LLVM would abort on an odd one, or print it as it is."""
+    for op in walk(module, "gpu.func", "func.func", "llvm.func", "memref.global", "llvm.mlir.global"):
+        if not _IDENTIFIER.fullmatch(name := get_attribute(op, "sym_name")):
+            fail(op, f"needs a name that is an ASCII identifier, not {name!r}")
 
 
 def _check_attributes(op: ir.Operation, known: dict[str, Any]) -> None:

@@ -18,7 +18,7 @@ from rockwise.ir.rules.checks import (
     require_view,
     rule,
 )
-from rockwise.ir.rules.upstream import MAX_UNROLLED, trips_of
+from rockwise.ir.rules.growth import MAX_UNROLLED, trips_of
 from rockwise.ir.types import GLOBAL, LDS, REGISTERS, dtype_of, index_type, integer_type, space_of
 from rockwise.ir.views import View
 

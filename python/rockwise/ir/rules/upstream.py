@@ -8,15 +8,12 @@ import re
 from mlir import ir
 
 from rockwise.ir.attributes import get_attribute
-from rockwise.ir.dialect import Op
-from rockwise.ir.facts import facts_of
 from rockwise.ir.kernel_function import KernelFunction
-from rockwise.ir.structure import ancestors, body_of, fail, walk
+from rockwise.ir.structure import fail, walk
 from rockwise.ir.types import element_type
 
-MAX_UNROLLED = 1 << 14  # Of one loop. A longer `affine.for` stays a loop.
-MAX_NEST_UNROLLED = 1 << 16
 MAX_VECTOR = 1 << 16
+MAX_INTEGER_BITS = 1024
 _INTRINSICS = {"amd": "llvm.amdgcn.", "nvidia": "llvm.nvvm."}
 _PTX_CONSTRAINT = re.compile(r"(=&?)?[bhrlfdn]|\d+|~\{\w+\}")
 
@@ -29,6 +26,8 @@ def check_upstream_ops(kernel: KernelFunction) -> None:
                 fail(op, f"gives {type_}, but a vector has a fixed length of at most {MAX_VECTOR}")
             if op.name == "arith.constant" and getattr(element_type(type_), "width", 64) > 64:
                 fail(op, "is wider than 64 bits")
+            if getattr(element_type(type_), "width", 64) > MAX_INTEGER_BITS:
+                fail(op, f"gives {type_}, but an integer has at most {MAX_INTEGER_BITS} bits")
         if op.name == "llvm.inline_asm":
             _check_inline_asm(op)
         elif op.name == "llvm.call_intrinsic" and "rock.arch" in kernel.module.attributes:
@@ -46,24 +45,3 @@ def _check_inline_asm(op: ir.Operation) -> None:
         fail(op, "needs a PTX constraint for its result and for each operand")
     if any(int(number) >= len(bound) for number in re.findall(r"\$(\d{1,9})", get_attribute(op, "asm_string"))):
         fail(op, f"refers to more than its {len(bound)} operands and results")
-
-
-def check_unrolling(module: ir.Operation) -> None:
-    """The rock loops in it must be sound."""
-    for op in walk(module, "affine.for", "rock.transforming_for"):
-        if (copies := math.prod(map(_copies_of_body, ancestors(op)))) > MAX_NEST_UNROLLED:
-            fail(op, f"and the loops around it would unroll {copies} trips; the limit is {MAX_NEST_UNROLLED}")
-
-
-def trips_of(loop: Op) -> int:
-    return math.prod(-(-bound // stride) for bound, stride in zip(loop.bounds, loop.strides, strict=True))
-
-
-def _copies_of_body(op: ir.Operation) -> int:
-    if op.name == "rock.transforming_for" and not Op(op).rolled:
-        return trips_of(Op(op))
-    if op.name == "affine.for":
-        low, high, _ = facts_of(body_of(op).arguments[0])
-        if high - low < MAX_UNROLLED * (step := get_attribute(op, "step")):
-            return int(high - low) // step + 1
-    return 1
