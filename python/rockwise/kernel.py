@@ -2,31 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import importlib
 import os
 from collections.abc import Sequence
 from typing import Any
 
 from rockwise.dtypes import DType
-from rockwise.errors import ArgumentError, UnsupportedError
-from rockwise.runtime import kernel_file, records
+from rockwise.errors import ArgumentError
+from rockwise.runtime import kernel_file
 from rockwise.runtime.arrays import Library, read_array, read_arrays
 from rockwise.runtime.binding import bind, missing_outputs, scalar_word
 from rockwise.runtime.build import STAGES
 from rockwise.runtime.description import Operand, Resources
-from rockwise.runtime.kernel_file import SavedIR, SavedKernel, SavedVariant
 from rockwise.runtime.memory import HOST, Layout
 from rockwise.runtime.plan import DevicePlan, EmptyPlan, Plan
+from rockwise.runtime.saved_kernel import SavedKernel
 from rockwise.runtime.variant import Variant
+from rockwise.saved_variants import from_saved, to_saved
 from rockwise.simulation import SimulatedPlan
 from rockwise.targets.archs import Arch, find_arch
 
-__all__ = ["Kernel", "Variant", "load", "plan_call"]
-
-# The config classes that a file may name, and their modules. None of these imports MLIR.
-_CONFIG_MODULES = {"GemmConfig": "rockwise.kernels.gemm_config", "FusionConfig": "rockwise.kernels.segment"}
+__all__ = ["Kernel", "Variant", "load", "plan_call", "saved_form"]
 
 
 class Kernel:
@@ -142,8 +138,7 @@ class Kernel:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Compiles every variant, and writes a file that `load` reads."""
-        variants = tuple(_to_saved(variant, self._arch) for variant in self._variants)
-        kernel_file.write(path, SavedKernel(self._name, self._arch.name, self._signature, variants))
+        kernel_file.write(path, saved_form(self))
 
     def __repr__(self) -> str:
         operands = ", ".join(f"{x.name}: {x.dtype}[{', '.join(x.shape)}]" for x in self._signature)
@@ -164,75 +159,13 @@ def load(path: str | os.PathLike[str]) -> Kernel:
     """Reads a file that `Kernel.save` wrote. Running it on a GPU needs neither MLIR nor LLVM."""
     saved = kernel_file.read(path)
     try:
-        variants = [
-            Variant(x.name, x.guards, _decode_config(x.config), functools.partial(_SavedBuild, x, str(path)))
-            for x in saved.variants
-        ]
+        variants = [from_saved(variant, str(path)) for variant in saved.variants]
     except ArgumentError as error:
         raise ArgumentError(f"the kernel file {path} is invalid: {error}") from None
     return Kernel(saved.name, find_arch(saved.arch), saved.signature, variants)
 
 
-def _to_saved(variant: Variant, arch: Arch) -> SavedVariant:
-    if variant.config is not None and type(variant.config).__name__ not in _CONFIG_MODULES:
-        raise UnsupportedError(f"a kernel file cannot hold a config of type {type(variant.config).__name__}")
-
-    def saved_ir(stage: str) -> SavedIR:
-        return SavedIR(stage, variant.ir(stage), variant.ir(stage, locations=True))
-
-    stages = [saved_ir("target")]
-    for stage in STAGES[: STAGES.index("target")]:
-        with contextlib.suppress(ArgumentError, UnsupportedError):  # The kernel was compiled from a later stage.
-            stages.insert(0, saved_ir(stage))
-            break
-    try:
-        binary, resources = variant.binary, variant.resources
-    except UnsupportedError:
-        if arch.vendor != "nvidia":  # Only PTX can be left for the driver to assemble.
-            raise
-        binary, resources = None, None
-    config = records.encode(variant.config)
-    return SavedVariant(
-        variant.name, variant.guards, config, variant.description, tuple(stages), variant.asm, binary, resources
-    )
-
-
-def _decode_config(data: Any) -> object | None:
-    if data is None:
-        return None
-    name = records.record_name(data)
-    if name is None or name not in _CONFIG_MODULES:
-        raise ArgumentError(f"a config has the unknown type {name!r}")
-    return records.decode(getattr(importlib.import_module(_CONFIG_MODULES[name]), name), data, "config")
-
-
-class _SavedBuild:
-    """The `Build` of a loaded variant. Only the IR of a stage that was not saved needs the compiler."""
-
-    def __init__(self, saved: SavedVariant, path: str) -> None:
-        self._saved, self._path = saved, path
-        self.description, self.asm = saved.description, saved.asm
-
-    def ir(self, stage: str, *, locations: bool = False) -> str:
-        for saved in self._saved.stages:
-            if saved.stage == stage:
-                return saved.text_with_locations if locations else saved.text
-        return self._recompiled.ir(stage, locations=locations)
-
-    @functools.cached_property
-    def _recompiled(self) -> Variant:
-        from rockwise.compiler import compile_mlir
-
-        return compile_mlir(self._saved.stages[0].text_with_locations, filename=self._path)._variants[0]
-
-    @property
-    def binary(self) -> bytes:
-        if self._saved.binary is None:
-            raise UnsupportedError(f"{self._path} was saved where there was no ptxas, so it holds PTX but no cubin")
-        return self._saved.binary
-
-    @property
-    def resources(self) -> Resources:
-        if self._saved.resources is None:
-            raise UnsupportedError(f"{self._path} was saved where there was no ptxas, which counts the registers")
-        return self._saved.resources
+def saved_form(kernel: Kernel) -> SavedKernel:
+    """The kernel as plain data, with every variant compiled."""
+    variants = tuple(to_saved(variant, kernel._arch) for variant in kernel._variants)
+    return SavedKernel(kernel._name, kernel._arch.name, kernel._signature, variants)

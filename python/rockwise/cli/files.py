@@ -3,10 +3,24 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
+import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from rockwise.errors import ArgumentError
+from rockwise.runtime.kernel_file import MAGIC
+from rockwise.runtime.whole_files import write_whole
+
+
+def is_kernel_file(path: str) -> bool:
+    """By its name too, so that a damaged one is reported as that, and not as bad IR."""
+    if path != "-" and os.path.isfile(path):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            if file.read(len(MAGIC)) == MAGIC:
+                return True
+    return path.lower().endswith(".rock")
 
 
 def read_source(path: str) -> str:
@@ -28,13 +42,17 @@ def read_source(path: str) -> str:
 
 def write_output(path: str, content: str | bytes) -> None:
     if path != "-":
-        try:
-            Path(path).write_bytes(content.encode() if isinstance(content, str) else content)
-        except OSError as error:
-            raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
+        write_files({Path(path): content})
     elif isinstance(content, str):
         sys.stdout.write(content)
     elif sys.stdout.isatty():
         raise ArgumentError("the output is binary; name a file with -o, or redirect it")
     else:
         sys.stdout.buffer.write(content)
+
+
+def write_files(contents: Mapping[Path, str | bytes]) -> None:
+    try:
+        write_whole({path: x.encode() if isinstance(x, str) else x for path, x in contents.items()})
+    except OSError as error:
+        raise ArgumentError(f"cannot write {error.filename}: {error.strerror}") from None

@@ -15,22 +15,11 @@ from typing import Any, TypeAlias
 
 from rockwise.errors import ArgumentError
 
-_MAX_LENGTH = 4096
+# A number, a name, or an operation's name and then its operands.
+Term: TypeAlias = "int | str | tuple[str, *tuple[Term, ...]]"
 _Evaluator: TypeAlias = Callable[[Mapping[str, int]], int]
-_OPERATORS: dict[type, Callable[[int, int], int]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-}
-_FUNCTIONS: dict[str, Callable[[int, int], int]] = {"min": min, "max": max, "ceil_div": lambda a, b: -(-a // b)}
+
+_MAX_LENGTH, _MAX_DEPTH, _NUMBER_BITS = 4096, 200, 64
 
 
 def _reciprocal_shift(divisor: int) -> int:
@@ -42,13 +31,37 @@ def _reciprocal(divisor: int) -> int:
     return -(-(1 << 31 + _reciprocal_shift(divisor)) // max(divisor, 1))
 
 
-_UNARY_FUNCTIONS = {"reciprocal": _reciprocal, "reciprocal_shift": _reciprocal_shift}
+_OPERATIONS: dict[str, Callable[..., int]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod")},
+    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    "min": min,
+    "max": max,
+    "ceil_div": lambda a, b: -(-a // b),
+    "reciprocal": _reciprocal,
+    "reciprocal_shift": _reciprocal_shift,
+}
+_OPERATORS: dict[type, str] = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.FloorDiv: "floordiv",
+    ast.Mod: "mod",
+    ast.Eq: "eq",
+    ast.NotEq: "ne",
+    ast.Lt: "lt",
+    ast.LtE: "le",
+    ast.Gt: "gt",
+    ast.GtE: "ge",
+    ast.And: "and",
+    ast.Or: "or",
+}
+_ARGUMENT_COUNTS = {"min": 2, "max": 2, "ceil_div": 2, "reciprocal": 1, "reciprocal_shift": 1}
 
 
 def evaluate(formula: str, values: Mapping[str, Any]) -> Any:
     """The value of a formula. The values are integers, or anything with their operators."""
     try:
-        return _parse(formula)[0](values)
+        return _compiled(formula)[0](values)
     except KeyError as missing:
         raise ArgumentError(f"the formula '{formula}' uses the unknown name {missing}") from None
     except ZeroDivisionError:
@@ -57,43 +70,60 @@ def evaluate(formula: str, values: Mapping[str, Any]) -> Any:
 
 def names_in(formula: str) -> frozenset[str]:
     """The names that a formula reads. Raises if the text is no formula."""
-    return _parse(formula)[1]
+    return _compiled(formula)[1]
+
+
+def parse(formula: str) -> Term:
+    if len(formula) > _MAX_LENGTH:
+        raise ArgumentError(f"a formula of {len(formula)} characters is over the limit of {_MAX_LENGTH}")
+    try:
+        return _term(ast.parse(formula.strip(), mode="eval").body, 0)
+    except ArgumentError:
+        raise
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        raise ArgumentError(f"{formula!r} is not an integer formula") from None
+
+
+def _term(node: ast.expr, depth: int) -> Term:
+    match node:
+        case ast.Constant(value=int(number)):
+            if number >> _NUMBER_BITS:
+                raise ArgumentError(f"a formula has a number that is over the limit of {_NUMBER_BITS} bits")
+            return int(number)
+        case ast.Name() | ast.Attribute(value=ast.Name()):
+            return ast.unparse(node)
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            operation, operands = "sub", [ast.Constant(0), operand]
+        case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if type(op) in _OPERATORS:
+            operation, operands = _OPERATORS[type(op)], [left, right]
+        case ast.BoolOp(op=logic, values=operands):
+            operation = _OPERATORS[type(logic)]
+        case ast.Call(ast.Name(id=operation), operands, []) if _ARGUMENT_COUNTS.get(operation) == len(operands):
+            pass
+        case _:
+            raise SyntaxError
+    if depth == _MAX_DEPTH:
+        raise ArgumentError(f"a formula is nested deeper than the limit of {_MAX_DEPTH}")
+    return (operation, *[_term(operand, depth + 1) for operand in operands])
 
 
 @functools.lru_cache(maxsize=4096)
-def _parse(formula: str) -> tuple[_Evaluator, frozenset[str]]:
-    if len(formula) > _MAX_LENGTH:
-        raise ArgumentError(f"a formula of {len(formula)} characters is over the limit of {_MAX_LENGTH}")
+def _compiled(formula: str) -> tuple[_Evaluator, frozenset[str]]:
     names: set[str] = set()
-    try:
-        return _build(ast.parse(formula.strip(), mode="eval").body, names), frozenset(names)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        raise ArgumentError(f"'{formula}' is not an integer formula") from None
+    return _evaluator(parse(formula), names), frozenset(names)
 
 
-def _build(node: ast.expr, names: set[str]) -> _Evaluator:
-    def apply(function: Callable[[int, int], int], left: ast.expr, right: ast.expr) -> _Evaluator:
-        first, second = _build(left, names), _build(right, names)
-        return lambda values: function(first(values), second(values))
-
-    match node:
-        case ast.Constant(value=int(number)):
-            return lambda values: number
-        case ast.Name() | ast.Attribute(value=ast.Name()):
-            names.add(name := ast.unparse(node))
-            return operator.itemgetter(name)
-        case ast.UnaryOp(op=ast.USub(), operand=operand):
-            return apply(operator.sub, ast.Constant(0), operand)
-        case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-            return apply(_OPERATORS[type(op)], left, right)
-        case ast.Compare(left, [test], [right]) if type(test) in _OPERATORS:
-            return apply(_OPERATORS[type(test)], left, right)
-        case ast.Call(func=ast.Name(id=function), args=[left, right], keywords=[]) if function in _FUNCTIONS:
-            return apply(_FUNCTIONS[function], left, right)
-        case ast.Call(func=ast.Name(id=function), args=[argument], keywords=[]) if function in _UNARY_FUNCTIONS:
-            unary, inner = _UNARY_FUNCTIONS[function], _build(argument, names)
-            return lambda values: unary(inner(values))
-        case ast.BoolOp(op=logic, values=operands):
-            combine, parts = all if isinstance(logic, ast.And) else any, [_build(x, names) for x in operands]
-            return lambda values: combine(part(values) for part in parts)
-    raise SyntaxError
+def _evaluator(term: Term, names: set[str]) -> _Evaluator:
+    if isinstance(term, int):
+        return lambda values: term
+    if isinstance(term, str):
+        names.add(term)
+        return operator.itemgetter(term)
+    parts = [_evaluator(operand, names) for operand in term[1:]]
+    if term[0] in ("and", "or"):
+        combine = all if term[0] == "and" else any
+        return lambda values: combine(part(values) for part in parts)
+    function, first, last = _OPERATIONS[term[0]], parts[0], parts[-1]
+    if len(parts) == 1:
+        return lambda values: function(first(values))
+    return lambda values: function(first(values), last(values))

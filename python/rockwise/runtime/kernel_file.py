@@ -6,179 +6,103 @@ docs/kernel-files.md describes the format.
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import os
-import secrets
+import stat
 import struct
 import zlib
-from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from rockwise.dtypes import as_dtype
 from rockwise.errors import ArgumentError
 from rockwise.runtime import records
-from rockwise.runtime.build import STAGES
-from rockwise.runtime.description import Formula, Integer, Launch, LaunchDescription, Operand, Resources, TensorMap
-from rockwise.runtime.formulas import names_in
-from rockwise.targets.archs import Arch, find_arch
+from rockwise.runtime.saved_kernel import SavedKernel, check_kernel
+from rockwise.runtime.whole_files import write_whole
 
-VERSION = 1
-_MAGIC = b"ROCKWISE"
+MAGIC = b"ROCKWISE"
+_VERSION = 1
 _HEADER = struct.Struct("<8sIQ32s")  # The magic, the version, and the body's length and SHA-256.
-_MAX_JSON_BYTES = 1 << 30
-
-
-@dataclass(frozen=True)
-class SavedIR:
-    stage: str
-    text: str
-    text_with_locations: str
-
-
-@dataclass(frozen=True)
-class SavedVariant:
-    name: str
-    guards: tuple[Formula, ...]
-    config: Any  # An encoded record or None. Config classes belong to the kernels, so the caller decodes it.
-    description: LaunchDescription
-    stages: tuple[SavedIR, ...]  # The earliest that there is, and `target`.
-    asm: str
-    binary: bytes | None  # This and `resources` are None where there was no assembler.
-    resources: Resources | None
-
-
-@dataclass(frozen=True)
-class SavedKernel:
-    name: str
-    arch: str
-    signature: tuple[Operand, ...]
-    variants: tuple[SavedVariant, ...]
+_MAX_BYTES = 128 << 20  # Of the body, both before and after it is decompressed.
+_MAX_VALUES, _MAX_DEPTH = 200_000, 32
+_DEPTH_CHANGES = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 
 
 def write(path: str | os.PathLike[str], kernel: SavedKernel) -> None:
-    """Replaces the file in one step, so that no reader ever sees a part of it."""
-    body = zlib.compress(json.dumps(records.encode(kernel)).encode())
-    header = _HEADER.pack(_MAGIC, VERSION, len(body), hashlib.sha256(body).digest())
-    target = Path(os.path.realpath(_checked_path(path)))
-    if target.exists() and not target.is_file():
-        raise ArgumentError(f"cannot write the kernel file {path}: it exists, and is not a regular file")
-    temporary = target.with_name(f".{secrets.token_hex(8)}.rock.tmp")
+    """Replaces the file in one step, and never with one that `read` would refuse."""
+    target, text = _checked_path(path), json.dumps(records.encode(kernel)).encode()
     try:
-        with temporary.open("xb") as file:
-            try:
-                file.write(header + body)
-                file.flush()
-                os.fsync(file.fileno())
-                temporary.replace(target)
-            finally:
-                temporary.unlink(missing_ok=True)
-    except OSError as error:
-        raise ArgumentError(f"cannot write the kernel file {path}: {error.strerror}") from None
+        _decode(text)
+        if target.exists() and not target.is_file():
+            raise ArgumentError("it exists, and is not a regular file")
+        body = zlib.compress(text)
+        write_whole({target: _HEADER.pack(MAGIC, _VERSION, len(body), hashlib.sha256(body).digest()) + body})
+    except (ArgumentError, OSError) as error:
+        raise ArgumentError(f"cannot write the kernel file {path}: {getattr(error, 'strerror', error)}") from None
 
 
 def read(path: str | os.PathLike[str]) -> SavedKernel:
-    body = _read_body(_checked_path(path))
+    body, stream = _read_body(_checked_path(path)), zlib.decompressobj()
     try:
-        kernel = records.decode(
-            SavedKernel, json.loads(zlib.decompressobj().decompress(body, _MAX_JSON_BYTES)), "kernel"
-        )
-        _check_kernel(kernel)
-    except (zlib.error, ValueError, RecursionError) as error:
+        text = stream.decompress(body, _MAX_BYTES + 1)
+        if len(text) <= _MAX_BYTES and (not stream.eof or stream.unused_data):
+            raise ArgumentError("its body is not one whole zlib stream")
+        return _decode(text)
+    except (zlib.error, ValueError) as error:
         raise ArgumentError(f"the kernel file {path} is invalid: {error}") from None
+
+
+def _decode(text: bytes) -> SavedKernel:
+    _check_limits(text)
+    kernel = records.decode(SavedKernel, json.loads(text.decode()), "kernel")
+    check_kernel(kernel)
     return kernel
 
 
+def _check_limits(text: bytes) -> None:
+    """Before parsing, which takes 20 bytes of memory for a byte of `[],` and a stack frame for each level."""
+    if len(text) > _MAX_BYTES:
+        raise ArgumentError(f"its JSON is over the limit of {_MAX_BYTES >> 20} MiB")
+    most_quotes = 4 * _MAX_VALUES  # A key and a string for each.
+    pieces = text.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', most_quotes)
+    outside_strings = b"".join(pieces[::2])
+    if len(pieces) > most_quotes or sum(map(outside_strings.count, b",[]{}")) > _MAX_VALUES:
+        raise ArgumentError(f"its JSON is over the limit of {_MAX_VALUES} commas and brackets")
+    brackets = outside_strings.translate(None, bytes(set(range(256)) - _DEPTH_CHANGES.keys()))
+    if max(itertools.accumulate(_DEPTH_CHANGES[x] for x in brackets), default=0) > _MAX_DEPTH:
+        raise ArgumentError(f"its JSON is nested deeper than the limit of {_MAX_DEPTH}")
+
+
 def _checked_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
+    if not isinstance(path, str | os.PathLike) or not isinstance(name := os.fspath(path), str):
         raise ArgumentError(f"the path of a kernel file must be a str or a Path, not a {type(path).__name__}")
-    return Path(path)
+    if "\0" in name:
+        raise ArgumentError(f"the path {name!r} has a null character")
+    return Path(name)
 
 
 def _read_body(path: Path) -> bytes:
     try:
+        if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait for ever.
+            raise ArgumentError(f"cannot read the kernel file {path}: it is not a regular file")
         with path.open("rb") as file:
             header = file.read(_HEADER.size)
-            if not header or not _MAGIC.startswith(header[: len(_MAGIC)]):
+            if not header or not MAGIC.startswith(header[: len(MAGIC)]):
                 raise ArgumentError(f"{path} is not a Rockwise kernel file" + ("" if header else ": it is empty"))
-            body = file.read()
+            body = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise ArgumentError(f"cannot read the kernel file {path}: {error.strerror}") from None
     if len(header) < _HEADER.size:
         raise ArgumentError(f"the kernel file {path} is truncated: it ends within its header")
     _, version, length, checksum = _HEADER.unpack(header)
-    if version != VERSION:
-        advice = "upgrade Rockwise" if version > VERSION else "save the kernel again"
+    if version != _VERSION:
+        advice = "upgrade Rockwise" if version > _VERSION else "save the kernel again"
         raise ArgumentError(
-            f"the kernel file {path} has format version {version}, and this Rockwise reads version {VERSION}; {advice}"
+            f"the kernel file {path} has format version {version}, and this Rockwise reads version {_VERSION}; {advice}"
         )
+    if len(body) > _MAX_BYTES:
+        raise ArgumentError(f"the kernel file {path} is over the limit of {_MAX_BYTES >> 20} MiB")
     if len(body) < length:
         raise ArgumentError(f"the kernel file {path} is truncated: its body has {len(body)} of {length} bytes")
     if len(body) > length or hashlib.sha256(body).digest() != checksum:
         raise ArgumentError(f"the kernel file {path} is damaged: its checksum does not match")
     return body
-
-
-def _require(condition: object, complaint: str) -> None:
-    if not condition:
-        raise ArgumentError(complaint)
-
-
-def _check_formulas(formulas: Iterable[Formula], known: set[str]) -> None:
-    for formula in formulas:
-        unknown = sorted(names_in(formula) - known)
-        _require(not unknown, f"the formula '{formula}' uses the unknown name {' '.join(unknown)}")
-
-
-def _array_names(name: str, rank: int) -> set[str]:
-    return {f"{name}.address", f"{name}.span", *(f"{name}.stride{axis}" for axis in range(rank))}
-
-
-def _check_kernel(kernel: SavedKernel) -> None:
-    """Checks what the types cannot say, so that a bad file fails here and not in the middle of a call."""
-    arch = find_arch(kernel.arch)
-    _require(kernel.variants, "it has no variants")
-    sizes = {size for operand in kernel.signature for size in operand.shape if size.isidentifier()}
-    known = sizes | {"multiprocessors"}
-    for operand in kernel.signature:
-        as_dtype(operand.dtype)
-        rank, axis = len(operand.shape), operand.contiguous_axis
-        _require(operand.name.isidentifier(), f"{operand.name!r} is no name for an operand")
-        _require(f"{operand.name}.address" not in known, f"two operands are named {operand.name}")
-        _require(0 <= operand.batch_axes <= rank, f"{operand.name} has {rank} axes but {operand.batch_axes} batch axes")
-        _require(axis is None or 0 <= axis < rank, f"{operand.name} has no axis {axis} to be contiguous")
-        _check_formulas(operand.shape, sizes)
-        known |= {operand.name} if operand.role == "scalar" else _array_names(operand.name, rank)
-    for variant in kernel.variants:
-        stages = {saved.stage for saved in variant.stages}
-        _require("target" in stages and stages <= set(STAGES), f"variant '{variant.name}' has the stages {stages}")
-        workspaces = variant.description.workspaces
-        _check_formulas([*variant.guards, *(workspace.bytes for workspace in workspaces)], known)
-        for launch in variant.description.launches:
-            _check_launch(launch, arch, known.union(*(_array_names(workspace.name, 1) for workspace in workspaces)))
-
-
-def _check_launch(launch: Launch, arch: Arch, known: set[str]) -> None:
-    x, y, z = launch.block
-    _require(launch.entry.isascii() and launch.entry.isprintable(), f"{launch.entry!r} is no name for an entry point")
-    _require(min(x, y, z) > 0 and x * y * z <= arch.max_threads, f"{arch} has no block of {launch.block} threads")
-    _require(1 <= launch.cluster <= arch.max_cluster, f"{arch} has no cluster of {launch.cluster} blocks")
-    _require(0 <= launch.shared_bytes <= arch.shared_bytes, f"{arch} has no {launch.shared_bytes} shared bytes")
-    _check_formulas(launch.grid, known)
-    for argument in launch.arguments:
-        if isinstance(argument, Integer):
-            _check_formulas([argument.value], known)
-            continue
-        _require(f"{argument.array}.address" in known, f"an argument points to the unknown array {argument.array!r}")
-        if isinstance(argument, TensorMap):
-            as_dtype(argument.dtype)
-            _check_formulas(argument.sizes + argument.strides, known)
-            rank = len(argument.sizes)
-            _require(
-                arch.has_tma
-                and rank <= 5
-                and len(argument.box) == len(argument.strides) + 1 == rank
-                and all(1 <= length <= 256 for length in argument.box),
-                f"{arch} has no tensor map with sizes {argument.sizes}, strides {argument.strides}, box {argument.box}",
-            )

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import base64
-import binascii
 import dataclasses
 import functools
+import re
 import types
 import typing
 from typing import Any, Literal
@@ -51,13 +51,20 @@ def decode(kind: Any, data: Any, path: str) -> Any:
     elif kind is bytes:
         try:
             return base64.b64decode(data, validate=True)
-        except (binascii.Error, ValueError):
+        except ValueError:
             raise ArgumentError(f"{path} is not base64") from None
+    elif kind is str and not _is_unicode(data):
+        raise ArgumentError(f"{path} is not Unicode text")
     else:
         return data
     raise ArgumentError(
         f"{path} is {data!r:.60}, where {getattr(kind, '__name__', kind) if not origin else kind} belongs"
     )
+
+
+def _is_unicode(text: str) -> bool:
+    """JSON can spell half of a surrogate pair, which MLIR and the drivers cannot be given."""
+    return text.isascii() or not re.search("[\ud800-\udfff]", text)
 
 
 def _resembles(kind: Any, data: Any) -> bool:

@@ -33,7 +33,14 @@ def test_other_python_is_no_formula(text):
 
 
 @pytest.mark.parametrize(
-    "text, message", [("q + 1", "unknown name 'q'"), ("m % zero", "divides by zero"), ("1+" * 3000, "over the limit")]
+    "text, message",
+    [
+        ("q + 1", "unknown name 'q'"),
+        ("m % zero", "divides by zero"),
+        ("1+" * 3000, "over the limit"),
+        ("m" + "+1" * 201, "nested deeper than the limit of 200"),
+        (str(2**64), "over the limit of 64 bits"),
+    ],
 )
 def test_errors_name_their_cause(text, message):
     with pytest.raises(ArgumentError, match=message):
