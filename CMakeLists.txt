@@ -1,10 +1,16 @@
-# Rockwise is Python, so there is nothing to build. This file gives MLIR developers their usual test commands:
+# Rockwise is Python, so there is nothing to build. After add_subdirectory, this file gives a project
+# rockwise_add_kernel(): see docs/c.md. On its own, it gives MLIR developers their usual test commands:
 #
 #   cmake -S . -B build && cmake --build build --target check-rock && ctest --test-dir build
 #
 # They use the active virtual environment, which needs `pip install -e '.[test]'`.
 cmake_minimum_required(VERSION 3.20)
 project(rockwise LANGUAGES NONE)
+
+include(python/rockwise/cmake/RockwiseConfig.cmake)
+if(NOT CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
+  return()
+endif()
 
 find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
 

@@ -11,12 +11,17 @@ from rockwise.cli.problems.softmax import SOFTMAX
 KINDS = (GEMM, REDUCE, SOFTMAX)
 
 
-def add_kind_parsers(parser: argparse.ArgumentParser, *, needs_sizes: bool) -> list[argparse.ArgumentParser]:
-    """Gives a command one subcommand for each kind, which sets `kind` in the options."""
+def add_kind_parsers(
+    parser: argparse.ArgumentParser, *, needs_sizes: bool, **others: str
+) -> list[argparse.ArgumentParser]:
+    """Gives a command one subcommand for each kind, which sets `kind` in the options.
+
+    After those come the `others`, each given by its summary, with no arguments yet.
+    """
     subparsers = parser.add_subparsers(title="kernels", metavar="KERNEL", required=True)
-    parsers = []
-    for kind in KINDS:
-        parsers.append(subparsers.add_parser(kind.name, help=kind.summary, description=kind.summary))
-        parsers[-1].set_defaults(kind=kind)
-        kind.add_arguments(parsers[-1], needs_sizes)
+    summaries = {kind.name: kind.summary for kind in KINDS} | others
+    parsers = [subparsers.add_parser(name, help=text, description=text) for name, text in summaries.items()]
+    for kind, subparser in zip(KINDS, parsers, strict=False):
+        subparser.set_defaults(kind=kind)
+        kind.add_arguments(subparser, needs_sizes)
     return parsers
