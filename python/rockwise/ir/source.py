@@ -17,6 +17,7 @@ from rockwise.targets.archs import Arch, find_arch
 # MLIR's parser takes the location after this op for an attribute of it, unless the op is in its generic form.
 _NAMED_BARRIER = re.compile(r"nvvm\.barrier id = (%\S+) number_of_threads = (%\S+)(?= loc)")
 _GENERIC_BARRIER = r'"nvvm.barrier"(\1, \2) <{operandSegmentSizes = array<i32: 1, 1, 0>}> : (i32, i32) -> ()'
+_UNQUOTED_OP = re.compile(r"(?:^|=)[ \t]*+(rock\.\w++)(?![ \t]*+[=,}])", re.MULTILINE)
 _UNNAMED = "-"  # What MLIR calls the file of text that it parses from a string.
 
 
@@ -27,6 +28,9 @@ def parse_module(text: str, filename: str, context: ir.Context, *, first_line: i
     try:
         module = ir.Module.parse(text.encode(errors="replace"), context)
     except ir.MLIRError as error:
+        if not error.error_diagnostics and (op := _UNQUOTED_OP.search(text)):  # MLIR fails on it without a word.
+            advice = f'rock ops have only the generic form: write "{op[1]}"(operands) : (types) -> (types)'
+            raise CompileError(Diagnostic(advice, filename, text.count("\n", 0, op.start(1)) + 1, 1)) from None
         raise compile_error(error, filename) from None
     if diagnostic(module.operation.location, "").file != _UNNAMED:
         return module

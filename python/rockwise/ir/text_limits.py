@@ -1,4 +1,4 @@
-"""Refuses text on which MLIR's parser or printer would overflow the stack, or never end."""
+"""Refuses text on which MLIR's parser or printer would abort, overflow the stack, or never end."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ MAX_DIGITS = 1000
 
 _TOKEN = re.compile(
     rf"""
-      (?P<string>"(?:[^"\\\n]++|\\.)*+"?)
+      (?P<half_name>(?<!@)"[^".\\\n]++\.?"(?=\s*+\(\s*+[%)]))
+    | (?P<string>"(?:[^"\\\n]++|\\.)*+"?)
     | (?P<alias>[#!][\w$.-]++)(?P<defines>\s*+=)?
     | (?P<shape><(?=(?:\s*+\[?[\d?]++\]?\s*+x){{{MAX_TYPE_RANK + 1}}}))
     | //[^\n]* | -> | [<>]= | [%^@][\w$.-]++
@@ -67,6 +68,8 @@ class _Scan:
         for token in _TOKEN.finditer(self._text):
             if self._defining and not self._unclosed and token.start() >= self._defining.end:
                 self._defining = None
+            if self._defining:
+                self._defining.end = max(self._defining.end, token.end())
             match token.lastgroup:
                 case "opens":
                     self._unclosed.append(token[0])
@@ -83,6 +86,8 @@ class _Scan:
                     self._refuse(token, f"an expression has more operators than the limit of {MAX_OPERATORS}")
                 case "string" if not _is_utf8(token[0]):  # The bindings can read no other string.
                     self._refuse(token, "the escapes in a string must spell UTF-8")
+                case "half_name":  # The parser aborts on a dialect's name.
+                    self._refuse(token, f'an op is named as "dialect.op", unlike {token[0]}')
                 case "shape":
                     self._refuse(token, f"a type has more axes than the limit of {MAX_TYPE_RANK}")
                 case "number":

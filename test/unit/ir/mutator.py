@@ -2,27 +2,36 @@
 
     python test/unit/ir/mutator.py --seed 1 --count 2000 --keep findings/
 
-Each mutant is compiled in a child process, so that an abort or a hang is a finding too.
+A mutation changes characters, tokens or the structure of ops. Each mutant goes to `compile_mlir` or to `rock-opt`, in a
+child process, so that an abort or a hang is a finding too.
 """
 
 import argparse
 import collections
 import contextlib
+import io
 import os
 import random
 import re
 import signal
 import sys
+import tempfile
 import traceback
 from pathlib import Path
 
+import numpy as np
+from mlir import ir
+
 import rockwise as rw
+from rockwise.cli import optimizer, rock_opt  # noqa: F401  (Loaded here, and not in each child.)
 from rockwise.compiler import assembly
 from rockwise.ir.attributes import set_attributes
 from rockwise.ir.context import new_context
 from rockwise.ir.dialect import definitions
 from rockwise.ir.source import parse_module
+from rockwise.ir.structure import blocks_of, children, walk
 from rockwise.ir.verify import verify_module
+from rockwise.passes.pipeline import PASSES
 
 LIT = Path(__file__).parents[2] / "lit"
 PATIENCE = 20  # Seconds of processor time; a healthy compile takes about one.
@@ -33,6 +42,16 @@ ATTRIBUTES = [
     *["1.0e300", "0x7FF8000000000000 : f64", "18446744073709551616 : i128", "1 : i1", "9223372036854775807"],
 ]
 ELEMENTS = ["f16", "bf16", "f32", "f64", "i1", "i8", "i32", "i64", "index", "f8E4M3FN", "f8E8M0FNU", "i4", "ui32"]
+JUNK = [
+    *'(){}[]<>"\\%#!@^:,=-?*x\0\r\n\t\ufeff\u00e9\udc80',
+    "//",
+    "->",
+    "{-#",
+    "loc(",
+    "\n// -----\n",
+    "9" * 30,
+    "[" * 500,
+]
 OPTIONS = sorted({name for op in definitions().values() for name in op.defaults})
 _NUMBER = r"(?<![\w%#.])\d+(?![\d.])"
 _ELEMENT = r"(?:(?<=x)|(?<=: ))(?:f16|f32|i32)\b"
@@ -92,7 +111,81 @@ def _empty_region(text, rng):
     return text[: head.end()] + rest
 
 
+def _edit_characters(text, rng):
+    """Cuts the text short, or drops, repeats or overwrites a piece of it."""
+    start = rng.randrange(len(text) + 1)
+    end = start + rng.choice([0, 1, 1, 3, 20, 400])
+    piece = rng.choice(["", rng.choice(JUNK), rng.choice(JUNK), text[start:end] * rng.choice([2, 300]), None])
+    return text[:start] if piece is None else text[:start] + piece + text[end:]
+
+
+def _other_word(text, rng):
+    """One that stands after the same character somewhere else."""
+    words = list(re.finditer(r"(\W)[A-Za-z][\w.]*", text))
+    old = rng.choice(words)
+    return text[: old.start()] + rng.choice([x[0] for x in words if x[1] == old[1]]) + text[old.end() :]
+
+
+def _on_ops(change):
+    """Most of these keep the IR valid for MLIR, so they reach our own checks and passes."""
+
+    def mutate(text, rng):
+        with new_context(), ir.Location.unknown():
+            module = parse_module(text, "-", ir.Context.current)
+            ops = [op for function in walk(module.operation, "gpu.func") for op in walk(function)[1:]]
+            name = rng.choice(sorted({op.name for op in ops}))  # Rare ops get as many turns as common ones.
+            change(rng.choice([op for op in ops if op.name == name]), ops, rng)
+            return module.operation.get_asm(print_generic_op_form=True)
+
+    return mutate
+
+
+def _rewire(op, ops, rng):
+    position = rng.choice(range(len(op.operands)))
+    earlier = [value for other in ops[: ops.index(op) + 1] for value in other.operands]
+    op.operands[position] = rng.choice([value for value in earlier if value.type == op.operands[position].type])
+
+
+def _move(op, ops, rng):
+    position = ops.index(op)
+    op.move_before(rng.choice([x for x in ops[max(position - 8, 0) : position + 30] if x not in walk(op)]))
+
+
+def _repeat(op, ops, rng):
+    """The copy may land inside the op itself, which nests a loop in a loop."""
+    ir.InsertionPoint(rng.choice(ops[ops.index(op) :][:30])).insert(op.clone(ip=False))
+
+
+def _remove(op, ops, rng):
+    for result in op.results:
+        result.replace_all_uses_with(rng.choice([value for value in op.operands if value.type == result.type]))
+    op.erase()
+
+
+def _unwrap(op, ops, rng):
+    """Puts the ops of a region in front of its owner."""
+    block = rng.choice(blocks_of(op))
+    earlier = [value for other in ops[: ops.index(op) + 1] for value in other.operands]
+    for argument in block.arguments:
+        argument.replace_all_uses_with(rng.choice([value for value in earlier if value.type == argument.type]))
+    for inner in children(block)[:-1]:
+        inner.move_before(op)
+
+
+def _swap_attribute(op, ops, rng):
+    name = rng.choice([op.attributes[position].name for position in range(len(op.attributes))])
+    if name == "operandSegmentSizes" or not name.islower() or rng.random() < 0.7:
+        op.attributes[name] = rng.choice([other.attributes[name] for other in ops if name in other.attributes])
+    else:
+        del op.attributes[name]
+
+
 MUTATIONS = [
+    _edit_characters,
+    _edit_characters,
+    _other_word,
+    _other_word,
+    *map(_on_ops, [_rewire, _rewire, _move, _move, _repeat, _repeat, _remove, _unwrap, _swap_attribute]),
     _replace_one(_NUMBER, NUMBERS),
     _replace_one(r"(?<=[ {])\d+(?=[,})])", ["s0", "s7", "?", "-s0", "s0 * s0", "1 // s0"]),
     _replace_one(_VALUE, ATTRIBUTES),
@@ -115,7 +208,7 @@ MUTATIONS = [
 
 def mutant(text, rng):
     while True:
-        with contextlib.suppress(IndexError):  # The text has nothing for that mutation to change.
+        with contextlib.suppress(IndexError, rw.CompileError):  # That mutation finds nothing to change in this text.
             return rng.choice(MUTATIONS)(text, rng)
 
 
@@ -136,8 +229,13 @@ def _filled(text):
     return re.sub(r'(%[a-z]\w*) = "rock.alloc"\(\) : \(\) -> (memref<\d+x(\w+), #reg>)', fill, text)
 
 
-def gemm_inputs(archs):
+def library_inputs(archs):
     kernels = [rw.gemm_kernel(dtype="f16", arch=arch) for arch in archs]
+    x, labels = np.empty((1, 1, 64, 32), np.float16), np.empty(64, np.int32)
+    for arch in archs:
+        with rw.simulate(arch):
+            kernels += rw.fuse(lambda x, i: rw.softmax(x[0, 0][i])).explain(x, labels).kernels
+            kernels += rw.fuse(lambda x: rw.attention(x, x, x, causal=True)).explain(x).kernels
     return [kernel.ir(stage) for kernel in kernels for stage in ("blockwise", "threadwise", "loops", "target")]
 
 
@@ -152,15 +250,39 @@ def _compile(text):
     return assembly(module)
 
 
-def outcome(text):
-    """Gives "compiled", "refused", or what went wrong."""
+def _through_compile_mlir(text):
+    try:
+        return "compiled" if _compile(text) else "no assembly"
+    except rw.Error:
+        return "refused"
+
+
+def _through_rock_opt(text, flags):
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(errors := io.StringIO()):
+        (path := Path(folder, "mutant.mlir")).write_bytes(_encoded(text))
+        status = rock_opt.run([str(path), *flags, "-o", str(Path(folder, "out.mlir"))])
+    if "internal error" in errors.getvalue() or (status and "error: " not in errors.getvalue()):
+        return repr(errors.getvalue()[:300])
+    return "refused" if status else "compiled"
+
+
+def _encoded(text):
+    return text.encode(errors="surrogateescape")
+
+
+def rock_opt_flags(rng):
+    """The whole road, or any one pass, whether or not the IR is ready for it."""
+    work = rng.choice([f"--lower-to={rng.choice(['target', 'llvm'])}", f"--{rng.choice(list(PASSES))}"])
+    return [work, *rng.choice([[], [], ["--split-input-file"], ["--verify-diagnostics"], ["--mlir-print-debuginfo"]])]
+
+
+def outcome(text, flags):
+    """Gives "compiled", "refused", or what went wrong. With flags, the text goes to `rock-opt`."""
     reader, writer = os.pipe()
     if (child := os.fork()) == 0:
         signal.setitimer(signal.ITIMER_PROF, PATIENCE)
         try:
-            report = "compiled" if _compile(text) else "no assembly"
-        except rw.Error:
-            report = "refused"
+            report = _through_rock_opt(text, flags) if flags else _through_compile_mlir(text)
         except BaseException as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             report = f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}: {str(error)[:150]!r}"
@@ -177,19 +299,22 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=200)
-    parser.add_argument("--gemm", nargs="*", default=["sm_90a", "sm_80", "gfx942"], help="the archs of GEMM inputs")
+    parser.add_argument("--archs", nargs="*", default=["sm_90a", "sm_80", "gfx942"], help="of library kernels")
     parser.add_argument("--keep", type=Path, help="a folder for the mutants that are findings")
     options = parser.parse_args()
-    inputs, tally = lit_inputs() + gemm_inputs(options.gemm), collections.Counter()
+    inputs, tally = lit_inputs() + library_inputs(options.archs), collections.Counter()
     for number in range(options.count):
         rng = random.Random(f"{options.seed}-{number}")
-        text = mutant(rng.choice(inputs), rng)
-        tally[result := outcome(text)] += 1
+        text = rng.choice(inputs)
+        for _ in range(rng.choice([1, 1, 2])):
+            text = mutant(text, rng)
+        flags = rock_opt_flags(rng) if number % 2 else []
+        tally[result := outcome(text, flags)] += 1
         if result not in ("compiled", "refused"):
-            print(f"{options.seed}-{number}: {result}", flush=True)
+            print(f"{options.seed}-{number} {' '.join(flags)}: {result}", flush=True)
             if options.keep:
                 options.keep.mkdir(exist_ok=True)
-                (options.keep / f"{options.seed}-{number}.mlir").write_text(text)
+                (options.keep / f"{options.seed}-{number}.mlir").write_bytes(_encoded(text))
     print(f"{tally['compiled']} compiled, {tally['refused']} refused")
     return int(tally["compiled"] + tally["refused"] < options.count)
 

@@ -35,6 +35,10 @@ def test_the_sound_module_compiles():
         ('array = "x"', 'array = "y"', 3, "the array 'y', which is no operand or workspace"),
         ("?xf32>", "?xf16>", 3, "does not match the signature"),
         ("?xf32>", "?xf32, #gpu.address_space<workgroup>>", 3, "only in global memory"),
+        ('dtype = "f32"', 'value = "f32"', 1, "has a malformed signature: "),
+        ("gpu.return", '"func"() : () -> ()', 5, 'an op is named as "dialect.op"'),
+        ("gpu.return", '"gpu." (%n) : (index) -> ()', 5, 'an op is named as "dialect.op"'),
+        ("gpu.return", "rock.lds_barrier", 5, "only the generic form"),
         ("gpu.return", "scf.execute_region {" * 300, 5, "brackets nest deeper"),
         ("gpu.return", 'gpu.return loc("\\FF":1:1)', 5, "must spell UTF-8"),
     ],
@@ -72,7 +76,7 @@ def test_a_very_long_chain_of_index_arithmetic_is_refused():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the mutator forks")
 def test_mutants_give_a_kernel_or_an_error():
-    mutator = [sys.executable, str(Path(__file__).with_name("mutator.py")), "--count=80", "--gemm=gfx942"]
+    mutator = [sys.executable, str(Path(__file__).with_name("mutator.py")), "--count=100", "--archs=gfx942"]
     result = subprocess.run(mutator, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     compiled, refused = (int(word) for word in result.stdout.split() if word.isdigit())

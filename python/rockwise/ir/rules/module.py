@@ -54,6 +54,11 @@ def check_module(module: ir.Operation) -> None:
         fail(module, f"needs a 'rock.stage' among {' '.join(STAGES)}")
     if "rock.arch" in module.attributes:
         find_arch(get_attribute(module, "rock.arch"))
+    try:
+        for operand in signature_of(module):
+            records.decode(Operand, records.encode(operand), "operand")
+    except (TypeError, ArgumentError) as error:
+        fail(module, f"has a malformed signature: {error}")
 
 
 def check_kernel(kernel: KernelFunction) -> None:
@@ -100,7 +105,7 @@ def check_launchable(module: ir.Operation) -> None:
             fail(kernel.op, "must be a kernel")
     check_symbol_names(module)
     try:
-        signature = tuple(records.decode(Operand, records.encode(x), "operand") for x in signature_of(module))
+        signature = signature_of(module)
         description = records.decode(LaunchDescription, records.encode(describe(module)), "launch")
         arrays = {x.name: scalar_type(as_dtype(x.dtype).storage) for x in signature}
         formulas = [*get_attribute(module, "rock.guards", ()), *(size for x in signature for size in x.shape)]
