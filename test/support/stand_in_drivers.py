@@ -10,6 +10,7 @@ import importlib.util
 import struct
 import subprocess
 import sys
+import threading
 from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
 from dataclasses import dataclass
 
@@ -42,6 +43,14 @@ class SeenLaunch:
     arguments: tuple
 
 
+def _per_thread(name, default):
+    """For state that the real driver keeps for each thread."""
+    return property(
+        lambda driver: vars(driver.this_thread).setdefault(name, default()),
+        lambda driver, value: setattr(driver.this_thread, name, value),
+    )
+
+
 class Driver:
     """What both vendors share. Methods named cu... or hip... are the library, and None means success."""
 
@@ -49,7 +58,7 @@ class Driver:
         self.reset(gpus=0)
 
     def reset(self, gpus):
-        self.gpus = gpus
+        self.gpus, self.this_thread = gpus, threading.local()
         self.kernels = {}  # By entry point: the `struct` layouts of its arguments, and what it does with them.
         self.failures = {}  # The status that a function is to return, by its name.
         self.launches, self.images, self.log, self.errors = [], [], [], []
@@ -80,6 +89,7 @@ class Driver:
 
 class Cuda(Driver):
     library = "libcuda.so.1"
+    contexts, capture_mode = _per_thread("contexts", list), _per_thread("capture_mode", int)
 
     def reset(self, gpus):
         super().reset(gpus)
@@ -221,6 +231,7 @@ class Cuda(Driver):
 
 class Hip(Driver):
     library = "libamdhip64.so"
+    device = _per_thread("device", int)
 
     def reset(self, gpus):
         super().reset(gpus)
