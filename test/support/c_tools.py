@@ -1,5 +1,7 @@
 """Compilers, CMake and headers for the tests of generated C. Each helper skips the test if its tool is missing."""
 
+import contextlib
+import io
 import os
 import re
 import shutil
@@ -9,6 +11,8 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+
+from rockwise.cli.main import main
 
 ROOT = Path(__file__).parents[2]
 GEMM_V1 = ROOT / "test" / "data" / "gemm_v1.rock"
@@ -49,8 +53,9 @@ def compile_c(*arguments, language="c"):
 
 def configure(source, build, *options, fails=False):
     tool("cc"), tool("make")
-    folder = run(sys.executable, "-m", "rockwise", "cmake-dir").strip()
-    settings = [f"-DRockwise_DIR={folder}", f"-DPython3_EXECUTABLE={sys.executable}"]
+    with contextlib.redirect_stdout(printed := io.StringIO()):
+        main(["cmake-dir"])
+    settings = [f"-DRockwise_DIR={printed.getvalue().strip()}", f"-DPython3_EXECUTABLE={sys.executable}"]
     settings += [f"-DCMAKE_PREFIX_PATH={cuda_include().parent}", f"-DCMAKE_C_FLAGS={' '.join(STRICT)}"]
     return run(tool("cmake"), "-G", "Unix Makefiles", "-S", source, "-B", build, *settings, *options, fails=fails)
 

@@ -126,11 +126,5 @@ class RecordingHip(_Recorder, Hip):
     def hipModuleLoadData(self, result: c_void_p, image: c_size_t):
         return self._load(result, image)
 
-    def hipModuleLaunchKernel(
-        self, function: c_size_t, gx: c_uint, gy: c_uint, gz: c_uint, x: c_uint, y: c_uint, z: c_uint,
-        shared_bytes: c_uint, stream: c_size_t, parameters: c_size_t, extra: c_size_t,
-    ):  # fmt: skip
-        pointer_marker, buffer, size_marker, size, end_marker = read(extra, "5Q")
-        assert not parameters and (pointer_marker, size_marker, end_marker) == (1, 2, 3)
-        arguments = ctypes.string_at(buffer, read(size, "Q")[0])
-        self.log.append(("launch", self._code_of(function)[0], [gx, gy, gz, x, y, z, shared_bytes], stream, arguments))
+    def launch(self, function, shape, stream, read_arguments):
+        self.log.append(("launch", self._code_of(function)[0], shape, stream, self.argument_buffers[-1]))

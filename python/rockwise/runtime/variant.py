@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +10,7 @@ from rockwise.errors import ArgumentError
 from rockwise.runtime.build import Build
 from rockwise.runtime.description import Formula, LaunchDescription, Resources
 from rockwise.runtime.device import Device
+from rockwise.runtime.forks import ForkSafeLock
 from rockwise.runtime.formulas import evaluate, names_in
 from rockwise.targets.archs import Arch
 
@@ -26,7 +26,7 @@ class Variant:
     guards: tuple[Formula, ...]
     config: object | None
     make_build: Callable[[], Build]
-    _lock: threading.RLock = field(default_factory=threading.RLock, init=False, repr=False)
+    _lock: ForkSafeLock = field(default_factory=ForkSafeLock, init=False, repr=False)
     _made: list[Build] = field(default_factory=list, init=False, repr=False)
     _functions: dict[Device, dict[str, Any]] = field(default_factory=dict, init=False, repr=False)
 

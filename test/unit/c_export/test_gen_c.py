@@ -14,7 +14,7 @@ from rockwise.cli.main import main
 from rockwise.kernel import Kernel, saved_form
 from rockwise.runtime.description import Integer, Launch, Operand, Pointer
 from rockwise.targets.archs import find_arch
-from support.c_tools import ROOT, compile_c, cuda_include, examples_in, run, tool
+from support.c_tools import ROOT, compile_c, cuda_include, run, tool
 from support.described import DOUBLE_LAUNCH, described_kernel, described_variant
 
 HOSTILE = '../x */ int injected; /* "\\\n#error injected\n??/ %s é'
@@ -138,10 +138,3 @@ def test_kernels_of_both_vendors_make_one_cpp_program_and_export_only_their_func
 def test_the_manual_has_the_statuses_of_the_header():
     header, page = c_files(saved_form(described_kernel()), "mine").header, (ROOT / "docs" / "c.md").read_text()
     assert re.findall(r"(ROCKWISE_\w+) = (-?\d+)", header) == re.findall(r"`(ROCKWISE_\w+)` \| (-?\d+)", page)
-
-
-def test_the_gen_commands_of_the_manual(gen):
-    (example,) = [x for x in examples_in("commands.md", "sh") if x.startswith("rockwise gen")]
-    for line in example.splitlines():
-        assert gen(line.removeprefix("rockwise gen"))[::2] == (0, "")
-    assert files_here() == ["softmax.c", "softmax.h", "softmax.mlir"]

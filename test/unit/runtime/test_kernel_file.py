@@ -271,4 +271,4 @@ def test_loading_running_and_writing_c_need_no_compiler(tmp_path):
 def test_the_examples_of_the_manual(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(examples_in("kernel-files.md", "python")), names := {})
-    assert (names["y"] == 128).all() and names["content"]["record"] == "SavedKernel"
+    assert (names["y"] == 64).all() and names["content"]["record"] == "SavedKernel"

@@ -37,7 +37,7 @@ def test_a_workspace_of_the_callers(pair, driver):
 
 def test_code_loads_once_in_each_place_until_it_is_unloaded(pair, driver):
     driver.while_loading = lambda: time.sleep(0.05)  # Lets the other threads arrive.
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(8, initializer=driver.select, initargs=[0]) as pool:
         assert set(pool.map(lambda _: pair.launch(**CALL)[0], range(16))) == {"OK"}
     driver.select(1)
     assert (pair.c.twin_load(), pair.c.twin_load(), pair.launch(**CALL)[0]) == (0, 0, "OK")

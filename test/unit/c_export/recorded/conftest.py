@@ -1,6 +1,7 @@
 """Fixtures for the cases that test_against_python.py runs. It builds the libraries, and names them in ROCM_PATH."""
 
 import ctypes
+import functools
 import itertools
 import os
 import re
@@ -38,6 +39,7 @@ class Twins:
 
     def __init__(self, kernel, driver, folder):
         self.kernel, self.driver, driver.variants = kernel, driver, kernel._variants
+        self._plan = functools.cache(functools.partial(plan_call, kernel))
         header, source = c_files(saved_form(kernel), "twin")
         (path := folder / f"twin{next(_numbers)}.c").write_text(source)
         # Any undefined behaviour, such as a signed overflow or an index out of bounds, stops the process.
@@ -79,7 +81,7 @@ class Twins:
         words += [scalar_word(x, numbers[x.name]) for x in signature if x.role == "scalar"]
         start, expected = len(self.driver.log), "OK"
         try:
-            plan_call(self.kernel, layouts).run(tuple(words), STREAM)
+            self._plan(tuple(layouts)).run(tuple(words), STREAM)
         except rw.Error as error:
             (expected,) = [status for status, words in COMPLAINTS.items() if re.search(words, str(error))]
         expected_log = self.driver.log[start:]
