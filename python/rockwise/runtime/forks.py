@@ -82,11 +82,11 @@ class ForkSafeLock:
 
 
 def _is_importing_elsewhere() -> bool:
-    """Most of the package loads on first use, under Python's lock on each module. Python has no public way to ask."""
+    """Most of us and of MLIR loads on first use, under a lock on each module. Python has no public way to ask."""
     locks = getattr(getattr(importlib, "_bootstrap", None), "_module_locks", {}).copy()
-    owners = (getattr(lock(), "owner", None) for name, lock in locks.items() if name.partition(".")[0] == _PACKAGE)
+    ours = (lock() for name, lock in locks.items() if name.partition(".")[0] in (_PACKAGE, "mlir"))
     others = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
-    return not others.isdisjoint(owners)
+    return not others.isdisjoint(getattr(lock, "owner", None) for lock in ours)
 
 
 def _renew_property_locks() -> None:

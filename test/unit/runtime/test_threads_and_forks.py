@@ -83,6 +83,21 @@ def fork_during(work, job):
     thread.join()
 
 
+def test_a_child_calls_the_kernel_that_another_thread_was_compiling():
+    from rockwise import lang as rl
+
+    pauses, x = [], random(0, 64)
+
+    @rw.kernel(threads=64, arch="gfx942")
+    def double(x: rl.Input("f32", 64), y: rl.Output("f32", 64)):
+        pauses[0]()
+        rl.store(rl.load(x) * 2, y)
+
+    fork_during(
+        lambda pause: (pauses.append(pause), double(x)), lambda: np.testing.assert_array_equal(double(x), 2 * x)
+    )
+
+
 def test_a_fork_waits_for_a_lock_and_what_it_guards():
     lock, steps = ForkSafeLock(), []
 
