@@ -70,6 +70,8 @@ def kernel(function: _typing.Any = None, /, **options: _typing.Any) -> _typing.A
 
 
 def __getattr__(name: str) -> _typing.Any:
+    if name == "torch":
+        return _importlib.import_module("rockwise.torch")
     if name not in _LAZY:
         raise AttributeError(f"module 'rockwise' has no attribute '{name}'")
     value = globals()[name] = getattr(_importlib.import_module(f"rockwise.{_LAZY[name]}"), name)

@@ -7,7 +7,7 @@ import functools
 import math
 import numbers
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,10 +16,12 @@ from rockwise import dtypes
 from rockwise.errors import ArgumentError, UnsupportedError
 from rockwise.functions.base import node_of
 from rockwise.functions.products import by_strides
+from rockwise.fusion import nodes
 from rockwise.fusion.calls import Bound, Callee
 from rockwise.fusion.graph import current_graph
 from rockwise.fusion.scalars import Scalar, derive
 from rockwise.fusion.tensor import Tensor
+from rockwise.interception import known_to_pytorch
 from rockwise.kernel import Kernel, plan_call
 from rockwise.kernels.attention.config import MAX_HEAD_SIZE, Form, choose_config, choose_splits, classify_rows
 from rockwise.kernels.attention.variants import backward_kernel, forward_kernel
@@ -34,6 +36,7 @@ _LARGEST_SCALE = 2.0**126
 _Results: TypeAlias = dict[str, tuple[tuple[int, ...], dtypes.DType]]
 
 
+@known_to_pytorch
 def attention(
     q: Any,
     k: Any,
@@ -54,10 +57,11 @@ def attention(
     "bottom-right". A row that sees no key gives 0. `scale` defaults to 1 / sqrt(head size). `dropout` needs a `seed`.
     With `return_lse`, the f32 log-sum-exp of each row's scores is a second result.
     """
-    results = _call({"q": q, "k": k, "v": v}, mask, causal, scale, dropout, seed, offset, bool(return_lse))
+    results = attend({"q": q, "k": k, "v": v}, mask, causal, scale, dropout, seed, offset, bool(return_lse))
     return results if return_lse else results[0]
 
 
+@known_to_pytorch
 def attention_backward(
     grad: Any,
     q: Any,
@@ -76,7 +80,7 @@ def attention_backward(
     """The gradients (dq, dk, dv), from that of the result. `out` and `lse` are what `attention` gave for the same
     operands and options. The same call always gives the same bits."""
     arrays = {"q": q, "k": k, "v": v, "grad": grad, "out": out, "lse": lse}
-    return _call(arrays, mask, causal, scale, dropout, seed, offset, True)
+    return attend(arrays, mask, causal, scale, dropout, seed, offset, True)
 
 
 class _Options(NamedTuple):
@@ -85,9 +89,18 @@ class _Options(NamedTuple):
     has_dropout: bool
 
 
-def _call(
-    arrays: dict[str, Any], mask: Any, causal: Any, scale: Any, dropout: Any, seed: Any, offset: Any, has_lse: bool
+def attend(
+    arrays: dict[str, Any],
+    mask: Any,
+    causal: Any,
+    scale: Any,
+    dropout: Any,
+    seed: Any,
+    offset: Any,
+    has_lse: bool,
+    results: Sequence[Any] = (),
 ) -> tuple[Any, ...]:
+    """Backward, if the arrays include `grad`. Outside a fusion, the `results` may be given, with any strides."""
     # These may choose the kernel, so a fused function is traced again when they change.
     causal, scale, dropout = (x.pin() if isinstance(x, Scalar) else x for x in (causal, scale, dropout))
     if not (scale is None or (isinstance(scale, numbers.Real) and abs(float(scale)) <= _LARGEST_SCALE)):
@@ -101,15 +114,20 @@ def _call(
         wanted = _result_types(names := tuple(arrays), layouts, has_lse)
         words = _f32_word(layouts[0].shape[3] ** -0.5 if scale is None else scale), *random_words
         name = "attention_backward" if "grad" in arrays else "attention"
-        return Callee(name, list(wanted.values()), functools.partial(_bind, (*names, *wanted), options), words)
+        bind = functools.partial(_bind, (*names, *wanted), options)
+        # Dropout draws by each weight's position, which a part of the problem would not know.
+        return Callee(name, list(wanted.values()), bind, words, independent_axes=0 if random_words else 2)
 
     if (graph := current_graph.get()) is not None:
         inputs = [node_of(array) for array in arrays.values()]
         callee = callee_for(tuple(layout_of(x.shape, (0,) * len(x.shape), x.dtype, HOST) for x in inputs))
+        if mask is not None:
+            shape = inputs[place := list(arrays).index("mask")].shape
+            inputs[place] = nodes.reshape(inputs[place], (1, 1, 1, 1, *shape)[-4:])
         return tuple(map(Tensor, callee.called_on(graph, list(map(by_strides, inputs)))))
     library, leader, stream, addresses, layouts = read_arrays(tuple(arrays.values()), tuple(arrays))
     callee = callee_for(layouts)
-    results = [library.empty(leader, shape, dtype) for shape, dtype in callee.results]
+    results = results or [library.empty(leader, shape, dtype) for shape, dtype in callee.results]
     result_addresses, result_layouts = zip(*(read_array(result, stream) for result in results), strict=True)
     bound = callee.bind(layouts + result_layouts, target_at(layouts[0].place))
     bound.plan.run((*addresses, *result_addresses, *bound.words, *callee.words), stream, library)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from rockwise.dtypes import DType, as_dtype
 from rockwise.errors import ArgumentError
 from rockwise.fusion.graph import current_graph
+from rockwise.interception import known_to_pytorch
 from rockwise.kernel import Kernel, plan_call
 from rockwise.runtime.arrays import Library, read_array, read_arrays
 from rockwise.runtime.binding import check_addresses, check_same_place, check_writable
@@ -25,6 +26,7 @@ _LABELS = ("a", "b", "out")
 _ConfigFields: TypeAlias = tuple[tuple[str, Any], ...]
 
 
+@known_to_pytorch
 def matmul(a: Any, b: Any, *, out: Any = None, out_dtype: Any = None, precision: str | None = None) -> Any:
     """The matrix product, with NumPy's rules for 1-D operands and for broadcasting leading axes.
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from rockwise import dtypes
 from rockwise.errors import ArgumentError
+from rockwise.interception import known_to_pytorch
 from rockwise.kernel import Kernel, plan_call
 from rockwise.runtime.arrays import read_array, read_arrays
 from rockwise.runtime.binding import check_same_place
@@ -26,6 +27,7 @@ _DATA_TYPES = (dtypes.e2m1, dtypes.e4m3, dtypes.e5m2, dtypes.e4m3fnuz, dtypes.e5
 _SMALL = 64  # Up to this many rows and columns, a wave takes a tile on its own.
 
 
+@known_to_pytorch
 def scaled_matmul(a: Any, a_scale: Any, b: Any, b_scale: Any) -> Any:
     """The f32 product of an m x k and a k x n matrix of e2m1 or fp8, with an e8m0 scale for each 32 elements of k.
 

@@ -12,10 +12,12 @@ from rockwise import dtypes
 from rockwise.dtypes import DType
 from rockwise.errors import ArgumentError, UnsupportedError
 from rockwise.fusion import nodes
-from rockwise.fusion.fuse import Fused
+from rockwise.fusion.fuse import call_fused
 from rockwise.fusion.graph import Node
 from rockwise.fusion.scalars import as_integers, is_number
 from rockwise.fusion.tensor import Tensor
+from rockwise.fusion.traces import Traces
+from rockwise.interception import known_to_pytorch
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -30,11 +32,12 @@ def tensor_function(function: _Function) -> _Function:
             return tuple(Tensor(x) if isinstance(x, Node) else x for x in result)
         return Tensor(result) if isinstance(result, Node) else result
 
-    fused = Fused(traced, ())
+    traces = Traces(traced)
 
+    @known_to_pytorch
     @functools.wraps(function)
     def call(*positional: Any, **named: Any) -> Any:
-        return fused(*positional, **named)
+        return call_fused(traces, positional, named)
 
     return cast(_Function, call)
 

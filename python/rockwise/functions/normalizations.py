@@ -49,15 +49,19 @@ def rms_norm(x: Any, /, weight: Any = None, *, axis: Any = -1, eps: Any = 1e-5) 
 
 
 def _scaled(x: Tensor, weight: Any, bias: Any, axis: Any) -> Any:
-    axes = sorted(checked_axes(axis, x.ndim))
+    def spread(parameter: Any, name: str) -> Tensor:
+        return Tensor(nodes.broadcast(along_axes(parameter, name, x.shape, axis).node, x.shape))
 
-    def along_axes(parameter: Any, name: str) -> Tensor:
-        node, wanted = node_of(parameter), tuple(x.shape[each] for each in axes)
-        if node.shape == wanted:
-            node = nodes.reshape(node, [size if each in axes else 1 for each, size in enumerate(x.shape)])
-        elif len(node.shape) not in (0, x.ndim):
-            raise ArgumentError(f"the {name} has shape {node.shape}, but the axes {axes} of {x.shape} are {wanted}")
-        return Tensor(nodes.broadcast(node, x.shape))
+    result = x if weight is None else x * spread(weight, "weight")
+    return nodes.convert((result if bias is None else result + spread(bias, "bias")).node, x.dtype)
 
-    result = x if weight is None else x * along_axes(weight, "weight")
-    return nodes.convert((result if bias is None else result + along_axes(bias, "bias")).node, x.dtype)
+
+def along_axes(parameter: Any, name: str, shape: tuple[int, ...], axis: Any) -> Tensor:
+    """A norm's weight or bias, shaped so that it broadcasts to the input's `shape`."""
+    axes = sorted(checked_axes(axis, len(shape)))
+    node, wanted = node_of(parameter), tuple(shape[each] for each in axes)
+    if node.shape == wanted:
+        node = nodes.reshape(node, [size if each in axes else 1 for each, size in enumerate(shape)])
+    elif len(node.shape) not in (0, len(shape)):
+        raise ArgumentError(f"the {name} has shape {node.shape}, but the axes {axes} of {shape} are {wanted}")
+    return Tensor(node)

@@ -57,7 +57,7 @@ def by_strides(node: Node) -> Node:
 def _in_memory(node: Node) -> Node:
     """The same views, on an input or on a stored node."""
     result, views = under_views(node)
-    if result.operation not in ("input", "call"):
+    if result.operation not in ("input", "call") and result.detail is not _WHY_STORED:
         result = _stored(result)
     for view in reversed(views):
         result = nodes.add("view", [result], view.shape, view.dtype, view.detail)

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from rockwise.errors import ArgumentError
+from rockwise.errors import ArgumentError, UnsupportedError
 
 ARRAY, INTEGER, FLOAT = "array", "int", "float"
+MAX_ARRAYS = 4096
 
 
 class Arguments:
@@ -21,6 +22,8 @@ class Arguments:
         self.structure = tuple(
             [(name, self._flatten(value, name in static)) for name, value in (*enumerate(positional), *named.items())]
         )
+        if len(self.arrays) > MAX_ARRAYS:
+            raise UnsupportedError(f"a fused function takes up to {MAX_ARRAYS} arrays, not {len(self.arrays)}")
 
     def _flatten(self, value: Any, is_static: bool) -> Any:
         kind = type(value)

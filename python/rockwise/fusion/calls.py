@@ -29,6 +29,7 @@ class Callee:
     results: Sequence[tuple[tuple[int, ...], DType]]
     bind: Callable[[tuple[Layout, ...], Target], Bound]  # Takes the inputs, and then the results.
     words: Sequence[Any]  # Its other scalars. Each is an integer, or a run-time one.
+    independent_axes: int  # So many leading axes of its arrays can be shared out among devices.
 
     def called_on(self, graph: Graph, inputs: Sequence[Node]) -> list[Node]:
         """A node for each result. The inputs are strided views of arguments or of stored nodes."""

@@ -20,8 +20,9 @@ There are few kinds of node, and the public functions are built from them:
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -96,11 +97,23 @@ class Graph:
             self._nodes[key] = Node(len(self._nodes), *key, is_rounded)
         return self._nodes[key]
 
+    def add_input(self, index: int, shape: Sequence[int], dtype: DType, strides: tuple[int, ...]) -> Node:
+        self.input_strides[node := self.add("input", [], shape, dtype, index)] = strides
+        return node
+
+    @contextlib.contextmanager
+    def being_traced(self) -> Iterator[None]:
+        """Tensor functions add their nodes to this graph meanwhile."""
+        token = current_graph.set(self)
+        try:
+            yield
+        finally:
+            current_graph.reset(token)
+
     def replace_each(self, operation: str, replacement: Callable[[Node], Node]) -> None:
         """Inputs come first, so `replacement` sees a node on what has replaced its own. It may add nodes."""
         new: dict[Node, Node] = {}
-        token = current_graph.set(self)
-        try:
+        with self.being_traced():
             for node in self.live_nodes():
                 inputs = tuple(new[each] for each in node.inputs)
                 same = (
@@ -109,8 +122,6 @@ class Graph:
                     else self.add(node.operation, inputs, node.shape, node.dtype, node.detail)
                 )
                 new[node] = replacement(same) if node.operation == operation else same
-        finally:
-            current_graph.reset(token)
         self.outputs = [new[node] for node in self.outputs]
         self.joins = {new[x]: [(new[part], at) for part, at in parts] for x, parts in self.joins.items() if x in new}
         self.updates = {target: new[value] for target, value in self.updates.items()}
@@ -136,11 +147,11 @@ class Graph:
 current_graph: ContextVar[Graph | None] = ContextVar("rockwise.graph", default=None)  # The one being traced.
 
 
-def reachable(roots: Iterable[Node]) -> list[Node]:
-    """Inputs before their users."""
+def reachable(roots: Iterable[Node], leaves: Container[Node] = ()) -> list[Node]:
+    """Inputs before their users, and nothing below the `leaves`."""
     found, pending = set(), list(roots)
     while pending:
         if (node := pending.pop()) not in found:
             found.add(node)
-            pending += node.inputs
+            pending += () if node in leaves else node.inputs
     return sorted(found, key=lambda node: node.number)

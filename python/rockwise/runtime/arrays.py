@@ -21,6 +21,10 @@ from rockwise.runtime.memory import HOST, Layout, Place, layout_of
 from rockwise.runtime.torch_guards import SeenTensors
 
 
+class NoPlainTensorError(ArgumentError):
+    """A PyTorch tensor is more than its memory. `rockwise.interception` then looks for another way to make the call."""
+
+
 class Library:
     """One kind of array. This base class serves any DLPack producer."""
 
@@ -103,8 +107,8 @@ class _PyTorch(_NativeLibrary):
 
     def read(self, array: Any, stream: int) -> tuple[int, Layout]:
         if array.requires_grad and self._torch.is_grad_enabled():
-            raise ArgumentError(
-                "it requires grad, and a kernel records no gradient; call under torch.no_grad(), or pass .detach()"
+            raise NoPlainTensorError(
+                "it requires grad, and this call records no gradient; call under torch.no_grad(), or pass .detach()"
             )
         if array.is_neg():  # Only complex tensors have the conjugate bit, and their dtypes are refused.
             raise ArgumentError("it is a lazily negated view, whose memory holds the other sign; pass .resolve_neg()")
@@ -144,7 +148,7 @@ class _PyTorch(_NativeLibrary):
         return self._torch._C._cuda_getCurrentRawStream(array.get_device()) if array.is_cuda else 0
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
-        return self._torch.empty(shape, dtype=self._torch_dtype(dtype), device=like.device)
+        return self._torch.empty(shape, dtype=torch_dtype(dtype), device=like.device)
 
     def scratch(self, place: Place, size: int) -> tuple[int, Any]:
         try:
@@ -153,11 +157,12 @@ class _PyTorch(_NativeLibrary):
             raise DeviceError(f"{place} has no room for a workspace of {size} bytes") from None
         return owner.data_ptr(), owner
 
-    @functools.cache  # noqa: B019 - there is one instance, and it lives as long as the process
-    def _torch_dtype(self, dtype: DType) -> Any:
-        if not hasattr(self._torch, dtype.numpy.name):
-            raise ArgumentError(f"PyTorch has no dtype for a result of {dtype}")
-        return getattr(self._torch, dtype.numpy.name)
+
+@functools.cache
+def torch_dtype(dtype: DType) -> Any:
+    if not hasattr(sys.modules["torch"], dtype.numpy.name):
+        raise ArgumentError(f"PyTorch has no dtype for a result of {dtype}")
+    return getattr(sys.modules["torch"], dtype.numpy.name)
 
 
 @functools.lru_cache(maxsize=8192)
@@ -185,7 +190,10 @@ def _find_library(kind: type) -> Library:
     if issubclass(kind, DeviceArray):
         return _Rockwise()
     if is_a("torch", "Tensor"):
-        return _PyTorch(sys.modules["torch"])
+        torch = sys.modules["torch"]
+        if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # type: ignore[attr-defined]
+            raise NoPlainTensorError(f"it is a {kind.__name__}, which has no memory of its own; pass a plain tensor")
+        return _PyTorch(torch)
     if is_a("cupy", "ndarray"):
         return _CuPy(sys.modules["cupy"])
     if hasattr(kind, "__dlpack__") and hasattr(kind, "__dlpack_device__"):
@@ -220,7 +228,7 @@ def read_arrays(
             layouts.append(layout)
     except ArgumentError as error:
         name = next(name for name, other in zip(names, arrays, strict=False) if other is array)
-        raise ArgumentError(f"cannot use {name}: {error}") from None
+        raise type(error)(f"cannot use {name}: {error}") from None
     return library, leader, stream, tuple(addresses), tuple(layouts)
 
 

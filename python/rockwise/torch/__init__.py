@@ -1,0 +1,33 @@
+"""Rockwise for PyTorch: `torch.compile(model, backend="rockwise")`, and the report of what it left with PyTorch.
+
+This is the only package that imports PyTorch. It loads by itself when a call needs a gradient or has a DTensor.
+"""
+
+from __future__ import annotations
+
+import typing as _typing
+
+try:
+    import torch as _torch
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError("rockwise.torch needs PyTorch; install Rockwise with its extra [torch]") from error
+
+from rockwise.torch import calls as calls  # It registers the custom ops.
+from rockwise.torch.reports import report
+
+__all__ = ["backend", "report"]
+
+
+def backend(module: _typing.Any, inputs: _typing.Any, **settings: _typing.Any) -> _typing.Any:
+    """What the name "rockwise" stands for in `torch.compile`."""
+    from rockwise.torch.compilation import compile_module
+
+    return compile_module(module, inputs, **settings)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if "rockwise" not in _torch.compiler.list_backends():  # Where Rockwise is installed, its entry point does this.
+    _torch._dynamo.register_backend(backend, name="rockwise")

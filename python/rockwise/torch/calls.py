@@ -1,0 +1,121 @@
+"""Where `rockwise.interception` sends a call. `torch.compile` traces much of this file, so that part is plain."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import rockwise as rw
+from rockwise.dtypes import as_dtype
+from rockwise.errors import ArgumentError
+from rockwise.interception import known_to_pytorch
+from rockwise.runtime.arrays import torch_dtype
+from rockwise.torch import dtensors
+from rockwise.torch.attention import ATTENTION, ROW_MAJOR
+from rockwise.torch.functions import OPS
+
+_OPS = {**OPS, "attention": ATTENTION}
+# The other tensor functions are fusions already, which take DTensors.
+_AS_FUSIONS = {name: rw.fuse(getattr(rw, name)) for name in ("matmul", "attention", "attention_backward")}
+
+
+def call_while_compiling(name: str, function: Callable[..., Any], positional: Any, named: dict[str, Any]) -> Any:
+    """A function with no op, or one on DTensors, breaks the graph and runs as it would without `torch.compile`."""
+    if _has_op(name, positional, named) and not any(map(dtensors.is_dtensor, (*positional, *named.values()))):
+        return _call_op(name, getattr(torch.ops.rockwise, name).default, positional, named)
+    return _outside_the_graph(function, positional, named)
+
+
+@torch.compiler.disable(reason="in Rockwise only matmul, linear, softmax, the norms and attention are ops")
+def _outside_the_graph(function: Callable[..., Any], positional: Any, named: dict[str, Any]) -> Any:
+    return known_to_pytorch(function)(*positional, **named)
+
+
+def call_through_pytorch(name: str, positional: Any, named: dict[str, Any], refusal: ArgumentError) -> Any:
+    """For a call that has refused a tensor, because it wants a gradient or has no memory of its own."""
+    if dtensors.can_run_on_shards([*positional, *named.values()]) and name in _AS_FUSIONS:
+        return _AS_FUSIONS[name](*positional, **named)
+    if _has_op(name, positional, named):
+        return _call_op(name, _OPS[name], positional, named)
+    raise refusal
+
+
+def _has_op(name: str, positional: Any, named: dict[str, Any]) -> bool:
+    if name not in _ARGUMENTS or named.get("out") is not None:
+        return False
+    return any(isinstance(value, torch.Tensor) for value in (*positional, *named.values()))
+
+
+def _call_op(name: str, op: Callable[..., Any], positional: Any, named: dict[str, Any]) -> Any:
+    result = op(*_ARGUMENTS[name](*positional, **named))
+    return result[0] if name == "attention" and not named.get("return_lse") else result
+
+
+@torch.compiler.assume_constant_result
+def _dtype(spelling: Any) -> Any:
+    return None if spelling is None else torch_dtype(as_dtype(spelling))
+
+
+def _axes(x: Any, axis: Any) -> list[int]:
+    return list(range(x.ndim)) if axis is None else list(axis) if isinstance(axis, tuple | list) else [axis]
+
+
+def _parameter(x: Any, value: Any) -> Any:
+    if isinstance(value, int | float):
+        return x.new_full((), value, dtype=torch.promote_types(x.dtype, torch.float32))
+    return value
+
+
+def _matmul(a: Any, b: Any, *, out: Any = None, out_dtype: Any = None, precision: Any = None) -> tuple[Any, ...]:
+    return a, b, _dtype(out_dtype), precision
+
+
+def _linear(x: Any, w: Any, bias: Any = None, *, precision: Any = None) -> tuple[Any, ...]:
+    return x, w, _parameter(x, bias), precision
+
+
+def _softmax(x: Any, /, axis: Any = -1) -> tuple[Any, ...]:
+    return x, _axes(x, axis)
+
+
+def _layer_norm(x: Any, /, weight: Any = None, bias: Any = None, *, axis: Any = -1, eps: Any = 1e-5) -> tuple[Any, ...]:
+    return x, _parameter(x, weight), _parameter(x, bias), _axes(x, axis), eps
+
+
+def _rms_norm(x: Any, /, weight: Any = None, *, axis: Any = -1, eps: Any = 1e-5) -> tuple[Any, ...]:
+    return x, _parameter(x, weight), _axes(x, axis), eps
+
+
+def _attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    mask: Any = None,
+    causal: Any = False,
+    scale: Any = None,
+    dropout: Any = 0.0,
+    seed: Any = None,
+    offset: Any = 0,
+    return_lse: bool = False,
+) -> tuple[Any, ...]:
+    alignment = causal if isinstance(causal, str) else "top-left" if causal else None
+    numbers = [
+        None if x is None or isinstance(x, torch.Tensor) else x - 2**64 if x >= 2**63 else x for x in (seed, offset)
+    ]
+    arrays = [x if isinstance(x, torch.Tensor) else None for x in (seed, offset)]
+    return q, k, v, mask, alignment, scale, dropout, *numbers, *arrays, ROW_MAJOR
+
+
+# From each function's signature to its op's arguments.
+_ARGUMENTS: dict[str, Callable[..., tuple[Any, ...]]] = {
+    "matmul": _matmul,
+    "linear": _linear,
+    "softmax": _softmax,
+    "log_softmax": _softmax,
+    "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
+    "attention": _attention,
+}

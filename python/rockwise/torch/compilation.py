@@ -1,0 +1,55 @@
+"""The back end of `torch.compile`. PyTorch derives the forward and the backward graph, in ATen ops."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+from rockwise.errors import ArgumentError, UnsupportedError
+from rockwise.torch import reports
+from rockwise.torch.causal_masks import recognise_causal_masks
+from rockwise.torch.decompositions import decompositions
+from rockwise.torch.regions import REPEATED, find_regions
+from rockwise.torch.rewriting import with_regions_fused
+from rockwise.torch.sdpa import replace_attention
+from rockwise.torch.support import WHOLE_KERNELS, Support
+
+
+def compile_module(
+    module: Any, inputs: Sequence[Any], *, mode: str | None = None, options: dict[str, Any] | None = None
+) -> Callable[..., Any]:
+    """With the option `strict`, an op that would stay with PyTorch is an error."""
+    if mode not in (None, "default"):
+        raise ArgumentError(f"the rockwise back end has no mode {mode!r}; to cut host time, capture a CUDA graph")
+    if unknown := [name for name in options or () if name != "strict"]:
+        raise ArgumentError(f"the rockwise back end has no option {unknown[0]!r}, only 'strict'")
+    replace_attention(module)
+    return aot_autograd(
+        fw_compiler=functools.partial(_compile, is_strict=bool((options or {}).get("strict"))),
+        decompositions=decompositions(),
+        partition_fn=_partition,
+    )(module, inputs)
+
+
+def _partition(joint: Any, inputs: Any, **options: Any) -> Any:
+    """It saves for the backward graph the fewest bytes from which pointwise work can restore the rest."""
+    recognise_causal_masks(joint)
+    return min_cut_rematerialization_partition(joint, inputs, **options)
+
+
+def _compile(module: Any, inputs: Sequence[Any], is_strict: bool) -> Callable[..., Any]:
+    recognise_causal_masks(module)
+    support = Support(module.graph)
+    refusals = [(str(node.target), support.refusals[node]) for node in module.graph.nodes if node in support.refusals]
+    if refusals and is_strict:
+        lines = [f"{op}: {reason}" for op, reason in dict.fromkeys(refusals)]
+        raise UnsupportedError("\n  ".join(["the option 'strict' is set, and these would stay with PyTorch:", *lines]))
+    fused = [x for x, kind in support.kinds.items() if kind not in REPEATED and x.target is not operator.getitem]
+    reports.record(len(fused) + sum(node.target in WHOLE_KERNELS for node in module.graph.nodes), refusals)
+    return make_boxed_func(with_regions_fused(module, support.kinds, find_regions(module.graph, support.kinds)).forward)

@@ -1,0 +1,62 @@
+"""Ops that put elements in places which the shapes alone decide."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import rockwise as rw
+from rockwise.fusion.tensor import Tensor
+from rockwise.torch.lowerings.table import Kind, register
+from rockwise.torch.lowerings.views import along
+
+
+def _cat(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """An empty vector joins anything."""
+    return rw.concat([part for part in parts if part.shape != (0,)] or list(parts[:1]), dim)
+
+
+def _pad(x: Tensor, widths: Sequence[int], value: Any = 0) -> Tensor:
+    pairs = list(zip(widths[::2], widths[1::2], strict=True))[::-1]
+    return rw.pad(x, [(0, 0)] * (x.ndim - len(pairs)) + pairs, value=value)
+
+
+def positions(x: Tensor, axis: int) -> Tensor:
+    return rw.arange(x.shape[axis], dtype="i32" if x.size < 2**31 else "i64").reshape(
+        [size if each == axis % x.ndim else 1 for each, size in enumerate(x.shape)]
+    )
+
+
+def _slice_scatter(x: Tensor, part: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor:
+    taken, at = range(x.shape[dim])[start:end:step], positions(x, dim)
+    if not taken:
+        return x
+    spread = along(rw.repeat(part, step, dim), dim, slice(taken[-1] + 1 - taken[0]))
+    ends = taken[0], x.shape[dim] - taken[-1] - 1
+    spread = rw.pad(spread, [ends if axis == dim % x.ndim else (0, 0) for axis in range(x.ndim)])
+    is_taken = (at >= taken[0]) & (at <= taken[-1])
+    return rw.where(is_taken if step == 1 else is_taken & (at % step == taken[0] % step), spread.astype(x.dtype), x)
+
+
+def _select_scatter(x: Tensor, part: Tensor, dim: int, index: int) -> Tensor:
+    return rw.where(positions(x, dim) == index % x.shape[dim], rw.expand_dims(part, dim).astype(x.dtype), x)
+
+
+def _triangle(keeps: Callable[[Tensor, int], Tensor]) -> Callable[..., Any]:
+    return lambda x, diagonal=0: rw.where(keeps(positions(x, -1) - positions(x, -2), diagonal), x, False)
+
+
+register(
+    Kind.MEMORY,
+    {
+        "cat.default": _cat,
+        "constant_pad_nd.default": _pad,
+        "flip.default": rw.flip,
+        "repeat.default": rw.tile,
+        "slice_scatter.default": _slice_scatter,
+        "select_scatter.default": _select_scatter,
+        "tril.default": _triangle(operator.le),
+        "triu.default": _triangle(operator.ge),
+    },
+)

@@ -1,0 +1,103 @@
+"""A part of an FX graph as plain data, and as a fused function. The parts of equal layers are then one function."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import rockwise as rw
+from rockwise.fusion import nodes
+from rockwise.fusion.arguments import map_nested
+from rockwise.fusion.tensor import Tensor
+from rockwise.torch.examples import memory_order, tensors_in, value_of
+from rockwise.torch.lowerings import LOWERINGS, Kind
+
+
+@dataclass(frozen=True)
+class _Reference:
+    position: int
+
+
+@dataclass(frozen=True)
+class Step:
+    target: Any
+    arguments: list[Any]
+    keywords: dict[str, Any]
+    dtypes: Any  # Nested as the result is.
+
+    @staticmethod
+    def of(node: Any, positions: dict[Any, int]) -> Step:
+        def plain(value: Any) -> Any:
+            if isinstance(value, tuple | list):
+                return list(map(plain, value))
+            return _Reference(positions[value]) if isinstance(value, torch.fx.Node) else value
+
+        keywords = {name: plain(value) for name, value in node.kwargs.items()}
+        if _may_use_tf32(node):
+            keywords["precision"] = "tf32"
+        dtypes = map_nested(value_of(node), lambda x: getattr(x, "dtype", None))
+        return Step(node.target, plain(node.args), keywords, dtypes)
+
+    def run(self, values: Sequence[Any]) -> Any:
+        arguments, keywords = map_nested(
+            (self.arguments, self.keywords), lambda x: values[x.position] if isinstance(x, _Reference) else x
+        )
+        if self.target is operator.getitem:
+            return arguments[0][arguments[1]]
+        result = LOWERINGS[self.target].function(*arguments, **keywords)
+        if isinstance(result, Tensor):
+            return result.astype(self.dtypes)
+        return [each.astype(dtype) for each, dtype in zip(result, self.dtypes, strict=True)]
+
+
+def _may_use_tf32(node: Any) -> bool:
+    if getattr(node.target, "namespace", None) != "aten" or LOWERINGS[node.target].kind is not Kind.PRODUCT:
+        return False
+    (result,) = tensors_in(value_of(node))
+    return result.dtype == torch.float32 and result.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+_FUSED: dict[str, Callable[..., list[Any]]] = {}
+
+
+class FusedPart:
+    """Computes `outputs` from `inputs`, which are tensors, tensors of one number on the host, or sizes."""
+
+    def __init__(self, inputs: Sequence[Any], body: Sequence[Any], outputs: Sequence[Any]) -> None:
+        self.__name__ = self.__qualname__ = "rockwise_fusion"
+        self.device = value_of(outputs[0]).device
+        tensors = [x for x in inputs if tensors_in(value_of(x)) and value_of(x).device == self.device]
+        numbers = [x for x in inputs if tensors_in(value_of(x)) and x not in tensors]
+        self.inputs = [*tensors, *numbers, *(x for x in inputs if not tensors_in(value_of(x)))]
+        self._ends = len(tensors), len(tensors) + len(numbers)
+        positions = {node: position for position, node in enumerate([*self.inputs, *body])}
+        orders = [memory_order(value_of(node)) for node in outputs]
+        self._restorations = [order and sorted(range(len(order)), key=order.__getitem__) for order in orders]
+        description = (
+            self._ends[0],
+            [value_of(node).dtype for node in numbers],
+            [Step.of(node, positions) for node in body],
+            [(positions[node], order) for node, order in zip(outputs, orders, strict=True)],
+        )
+        self._fused = _FUSED.setdefault(repr(description), _fuse(*description))
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        first, second = self._ends
+        tensors = inputs[:first] or (torch.empty(0, device=self.device),)  # It says where the call runs.
+        results = self._fused(inputs[second:], [x.item() for x in inputs[first:second]], *tensors)
+        return [x.permute(order) if order else x for x, order in zip(results, self._restorations, strict=True)]
+
+
+def _fuse(count: int, dtypes: Sequence[Any], steps: Sequence[Step], outputs: Sequence[tuple[int, Any]]) -> Any:
+    @rw.fuse(static="sizes")
+    def part(sizes: Sequence[int], numbers: Sequence[Any], *tensors: Tensor) -> list[Tensor]:
+        values: list[Any] = [*tensors[:count], *map(rw.asarray, numbers, dtypes), *sizes]
+        for step in steps:
+            values.append(step.run(values))
+        return [Tensor(nodes.permute(values[x].node, order)) if order else values[x] for x, order in outputs]
+
+    return part

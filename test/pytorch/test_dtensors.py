@@ -1,0 +1,16 @@
+"""Fused functions on DTensors, in two gloo processes on the loopback address."""
+
+import pytest
+
+from support.sharded_cases import CASES, run_in_processes
+
+
+def check(failures):
+    if failed := {name: tracebacks[0] for name, tracebacks in failures.items() if tracebacks}:
+        pytest.fail("\n".join(f"{name}: {text}" for name, text in failed.items()), pytrace=False)
+
+
+def test_cases_and_random_graphs():
+    failures = run_in_processes((2,), [*CASES, *range(8)])
+    assert len(failures) == len(CASES) + 8
+    check(failures)

@@ -1,0 +1,167 @@
+"""Rockwise's own functions on tensors that require gradients, in eager mode and as custom ops."""
+
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.nn import functional
+
+import rockwise as rw
+from support.pytorch import assert_near_float64
+
+
+def attention_reference(q, k, v, mask=None, diagonal=None):
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    scores = q @ k.mT / math.sqrt(q.shape[-1]) + (0 if mask is None else mask)
+    if diagonal is not None:
+        scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(diagonal + 1), -math.inf)
+    return scores.softmax(-1) @ v, scores.logsumexp(-1)
+
+
+def norm_along_axis_0(x, weight, bias):
+    return functional.layer_norm(x.T, weight.shape, weight, bias, 0.1).T
+
+
+QKV = [(2, 4, 5, 16), (2, 2, 9, 16), (2, 2, 9, 16)]
+CASES = {
+    "matrices": (rw.matmul, torch.matmul, [(5, 7), (7, 3)]),
+    "shared matrix": (rw.matmul, torch.matmul, [(2, 5, 7), (7, 3)]),
+    "broadcast batches": (rw.matmul, torch.matmul, [(2, 1, 5, 7), (3, 7, 4)]),
+    "vector first": (rw.matmul, torch.matmul, [(7,), (2, 7, 3)]),
+    "two vectors": (rw.matmul, torch.matmul, [(7,), (7,)]),
+    "no terms": (rw.matmul, torch.matmul, [(3, 0), (0, 2)]),
+    "linear": (rw.linear, functional.linear, [(2, 5, 7), (3, 7), (3,)]),
+    "softmax": (lambda x: rw.softmax(x, 1), lambda x: x.softmax(1), [(3, 7, 5)]),
+    "log_softmax": (rw.log_softmax, lambda x: x.log_softmax(-1), [(3, 70)]),
+    "layer_norm": (lambda *x: rw.layer_norm(*x, axis=0, eps=0.1), norm_along_axis_0, [(6, 5), (6,), (6,)]),
+    "rms_norm": (
+        lambda x, w: rw.rms_norm(x, w, axis=(1, 2)),
+        lambda x, w: functional.rms_norm(x, w.shape, w, 1e-5),
+        [(3, 4, 5), (4, 5)],
+    ),
+    "attention": (
+        lambda *x: rw.attention(*x, causal="bottom-right", return_lse=True),
+        lambda *x: attention_reference(*x, diagonal=4),
+        QKV,
+    ),
+}
+
+
+def leaves(shapes, device, dtype=torch.float32):
+    return [torch.randn(shape, device=device, dtype=dtype, requires_grad=True) for shape in shapes]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_gradients(name, device):
+    ours, reference, shapes = CASES[name]
+    assert_near_float64(ours, reference, *leaves(shapes, device))
+
+
+@pytest.mark.parametrize("name", ["shared matrix", "linear", "layer_norm"])
+def test_gradients_in_bf16(name, device):
+    ours, reference, shapes = CASES[name]
+    assert_near_float64(ours, reference, *leaves(shapes, device, torch.bfloat16))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "rockwise", pytest.param("inductor", marks=pytest.mark.gpu)])
+def test_custom_ops_make_one_graph_for_all_sizes(backend, device):
+    def ours(x, w, bias, scale):
+        h = rw.linear(rw.rms_norm(rw.layer_norm(x, scale, bias), scale), w, bias)[None, None]
+        h = rw.attention(h, h * 0.5, h + 1, causal=True)[0, 0]
+        return rw.softmax(rw.matmul(h, w, out_dtype="f32")), rw.log_softmax(h, axis=None)
+
+    def reference(x, w, bias, scale):
+        h = functional.rms_norm(functional.layer_norm(x, [16], scale, bias), [16], scale, 1e-5)
+        h = functional.linear(h, w, bias)[None, None]
+        h = attention_reference(h, h * 0.5, h + 1, diagonal=0)[0][0, 0]
+        return (h @ w).softmax(-1), h - h.logsumexp((0, 1))
+
+    compiled = torch.compile(ours, backend=backend, fullgraph=True, dynamic=True)
+    w, bias, scale = (x.detach().div(4).requires_grad_() for x in leaves([(16, 16), (16,), (16,)], device))
+    assert_near_float64(compiled, reference, *leaves([(5, 16)], device), w, bias, scale)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_near_float64(compiled, reference, *leaves([(9, 16)], device), w, bias, scale)
+
+
+def test_the_ops_keep_the_rules_of_custom_ops(device):
+    ops, (x, w, bias) = torch.ops.rockwise, leaves([(5, 7), (3, 7), (3,)], device)
+    checks = ("test_schema", "test_autograd_registration", "test_faketensor")
+    for op, arguments in [
+        (ops.linear, (x, w, bias, None)),
+        (ops.layer_norm, (x.T, None, None, [0], 0.1)),
+        (ops.attention, (*leaves(QKV, device), None, "top-left", None, 0.0, None, 0, None, None, [0, 2, 1, 3])),
+    ]:
+        assert set(torch.library.opcheck(op.default, arguments, test_utils=checks).values()) == {"SUCCESS"}
+
+
+def test_only_the_gradients_that_are_wanted_are_computed():
+    x, (w,) = torch.randn(5, 7), leaves([(3, 7)], "cpu")
+    y = rw.linear(x, w, torch.randn(3))
+    with rw.simulate() as simulation:
+        y.backward(grad := torch.randn(5, 3))
+    torch.testing.assert_close(w.grad, grad.T @ x)
+    assert len(simulation.launches) == 1
+
+
+def test_dropout_is_replayed(device):
+    q, k, v = leaves(QKV, device)
+    seed = torch.tensor([7], device=device)
+    keeps = rw.uniform((2, 4, 5, 9), seed=seed, like=seed) >= 0.5
+
+    def reference(q, k, v):
+        k, v = (x.repeat_interleave(2, 1) for x in (k, v))
+        return ((q @ k.mT / 4).softmax(-1) * keeps * 2) @ v
+
+    assert_near_float64(lambda *x: rw.attention(*x, dropout=0.5, seed=seed), reference, q, k, v)
+
+
+def test_a_gradient_that_cannot_be_given_is_an_error(device):
+    (a, b), (q, k, v) = leaves([(4, 4), (4, 4)], device), leaves(QKV, device)
+    for call in (lambda: rw.exp(a), lambda: rw.matmul(a, b, out=b.detach().clone()), lambda: rw.fuse(rw.softmax)(a)):
+        with pytest.raises(rw.ArgumentError, match="requires grad"):
+            call()
+    with pytest.raises(rw.UnsupportedError, match="no gradient for its mask"):
+        rw.attention(q, k, v, mask=leaves([(5, 9)], device)[0]).sum().backward()
+    with pytest.raises(rw.UnsupportedError, match="create_graph"):
+        torch.autograd.grad(rw.matmul(a, b).sum(), a, create_graph=True)
+
+
+def test_other_functions_break_the_graph_and_still_work(device):
+    scaled = rw.fuse(lambda x, factor: rw.exp(x) * factor)
+    x = torch.randn(5, device=device)
+
+    def function(x):
+        return rw.tanh(scaled(x + 1, 0.25)) - 1
+
+    torch.testing.assert_close(torch.compile(function, backend="aot_eager")(x), ((x + 1).exp() / 4).tanh() - 1)
+    torch.compiler.reset()
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="only matmul, linear"):
+        torch.compile(function, backend="aot_eager", fullgraph=True)(x)
+
+
+def test_export_records_the_ops():
+    class Layer(torch.nn.Module):
+        def forward(self, x, w):
+            return rw.softmax(rw.matmul(x, w))
+
+    x, w = torch.randn(5, 7), torch.randn(7, 3)
+    program = torch.export.export(Layer(), (x, w))
+    assert "rockwise.matmul" in program.graph_module.code
+    torch.testing.assert_close(program.module()(x, w), (x @ w).softmax(-1))
+
+
+def test_the_core_imports_no_pytorch_and_the_ops_need_no_import():
+    script = """
+import sys, numpy, rockwise as rw
+rw.softmax(numpy.ones(3, "float32"))
+assert "torch" not in sys.modules
+import torch
+x = torch.randn(3, 4, requires_grad=True)
+y = torch.compile(lambda x: rw.rms_norm(x), backend="eager", fullgraph=True)(x)
+torch.testing.assert_close(y, torch.nn.functional.rms_norm(x, [4], eps=1e-5))
+"""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", script], check=True, env=environment)
