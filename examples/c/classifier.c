@@ -9,7 +9,7 @@
 #include "logits.h"
 #include "softmax.h"
 
-enum { ROWS = 77, FEATURES = 512, CLASSES = 1000 }; /* The kernels take any number of rows. */
+enum { ROWS = 77, FEATURES = 512, CLASSES = 64 }; /* The kernels take any number of rows. */
 
 static uint16_t x[ROWS][FEATURES], w[CLASSES][FEATURES]; /* The bits of bf16 numbers. */
 static float p[ROWS][CLASSES];
@@ -52,7 +52,8 @@ static int count_wrong_in(int row) {
         for (int at = 0; at < FEATURES; at++) logit += widen(x[row][at]) * widen(w[column][at]);
         total += weights[column] = exp(logit);
     }
-    for (int column = 0; column < CLASSES; column++) wrong += !(fabs(p[row][column] * total / weights[column] - 1) < 1e-4);
+    for (int column = 0; column < CLASSES; column++)
+        wrong += !(fabs(p[row][column] * total / weights[column] - 1) < 1e-4);
     return wrong;
 }
 

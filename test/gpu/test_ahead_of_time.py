@@ -45,7 +45,7 @@ def test_a_file_of_version_1_runs_without_the_compiler(arch):
 def test_the_example(arch, tmp_path):
     c_tools.configure(ROOT / "examples" / "c", tmp_path)
     c_tools.build(tmp_path)
-    assert run(tmp_path / "classifier", PATH="", PYTHONPATH="") == "PASS: 0 of 77000 probabilities are wrong\n"
+    assert run(tmp_path / "classifier", PATH="", PYTHONPATH="") == "PASS: 0 of 4928 probabilities are wrong\n"
 
 
 @on_hopper

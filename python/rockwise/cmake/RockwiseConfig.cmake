@@ -57,7 +57,8 @@ endfunction()
 function(rockwise_add_kernel name)
   cmake_parse_arguments(PARSE_ARGV 1 given "" "ARCH;FILE" "KERNEL")
   if(NOT name MATCHES "^[A-Za-z][A-Za-z0-9_]*$")
-    message(FATAL_ERROR "rockwise_add_kernel: '${name}' is no name for C: it takes a letter, then letters, digits and _")
+    message(FATAL_ERROR
+            "rockwise_add_kernel: '${name}' is no name for C: it takes a letter, then letters, digits and _")
   endif()
   if(DEFINED given_UNPARSED_ARGUMENTS OR NOT DEFINED given_ARCH
      OR (DEFINED given_FILE AND DEFINED given_KERNEL) OR NOT (DEFINED given_FILE OR DEFINED given_KERNEL))

@@ -111,7 +111,8 @@ int main(void) {
         {"repacked in a graph", 331, 333, 335, 1, GRAPH},
         {"no k", 5, 8, 0, 1, PLAIN},
     };
-    product in_thread = {"in a thread", 136, 200, 1032, 0, PLAIN}, after_reset = {"after a reset", 64, 64, 512, 0, PLAIN};
+    product in_thread = {"in a thread", 136, 200, 1032, 0, PLAIN};
+    product after_reset = {"after a reset", 64, 64, 512, 0, PLAIN};
     pthread_t threads[4];
     CUdevice device;
     CHECK(cuInit(0));

@@ -1,7 +1,7 @@
 /* Where the elements of an array lie, and the checks that a call makes of its arrays. */
 
 enum { RW_INPUT, RW_OUTPUT, RW_INOUT };
-enum { RW_OVERLAP_WORK = 100000 }; /* Slices are decided in a few steps. Beyond this many, arrays count as overlapping. */
+enum { RW_OVERLAP_WORK = 100000 }; /* Slices take a few steps. Beyond this many, arrays count as overlapping. */
 
 typedef struct {
     int role, bytes, rank;
@@ -117,7 +117,8 @@ static int rw_has_wrong_layout(const rw_array *array) {
 }
 
 /* Completes an array whose sizes are set. Strides that reach no element become 0, as the guards expect. */
-RW_HELPER int rw_bind_array(int *status, rw_array *array, rw_operand operand, const void *first, const int64_t *strides) {
+RW_HELPER int rw_bind_array(int *status, rw_array *array, rw_operand operand, const void *first,
+                            const int64_t *strides) {
     array->operand = operand;
     array->address = (uintptr_t)first;
     array->is_empty = 0;

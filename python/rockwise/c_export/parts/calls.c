@@ -35,7 +35,8 @@ static int rw_measure(const rw_given *given, size_t *bytes) {
 }
 
 static int rw_run_in(void *workspace, rw_call *call, const rw_variant *variant, rw_function *functions, rw_stream on) {
-    for (int at = 0; at < variant->workspace_count; at++) call->arrays[RW_OPERANDS + at].address += (uintptr_t)workspace;
+    for (int at = 0; at < variant->workspace_count; at++)
+        call->arrays[RW_OPERANDS + at].address += (uintptr_t)workspace;
     variant->add_steps(call);
     RW_TRY(call->status);
     for (rw_step *step = call->steps; step < call->steps + call->step_count; step++)

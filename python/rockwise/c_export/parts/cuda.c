@@ -68,7 +68,10 @@ static int rw_find_function(rw_function *function, rw_module module, const rw_la
 static int rw_close_module(rw_module module) { return cuModuleUnload(module); }
 static int rw_synchronize(void) { return cuCtxSynchronize(); }
 static int rw_free(void *memory, rw_stream stream) { return cuMemFreeAsync((uintptr_t)memory, stream); }
-static int rw_zero(void *memory, size_t bytes, rw_stream on) { return cuMemsetD8Async((uintptr_t)memory, 0, bytes, on); }
+
+static int rw_zero(void *memory, size_t bytes, rw_stream stream) {
+    return cuMemsetD8Async((uintptr_t)memory, 0, bytes, stream);
+}
 
 static int rw_allocate(void **memory, size_t bytes, rw_stream stream) {
     CUdeviceptr address;
@@ -114,7 +117,8 @@ RW_HELPER void rw_pass_tensor_map(rw_call *call, CUtensorMapDataType type, CUten
     CUtensorMap map __attribute__((aligned(128)));
     for (unsigned axis = 0; axis < rank; axis++) {
         size_words[axis] = (cuuint64_t)rw_within(&call->status, sizes[axis], 0, UINT64_MAX);
-        if (axis) stride_words[axis - 1] = (cuuint64_t)rw_within(&call->status, strides[axis - 1], INT64_MIN, INT64_MAX);
+        if (axis)
+            stride_words[axis - 1] = (cuuint64_t)rw_within(&call->status, strides[axis - 1], INT64_MIN, INT64_MAX);
     }
     if (call->status) return;
     call->status = cuTensorMapEncodeTiled(
