@@ -131,7 +131,7 @@ def test_kernels_of_both_vendors_make_one_cpp_program_and_export_only_their_func
     includes = '#include "my_cuda.h"\n#include "my_hip.h"\n#include <cuda.h>\n'
     calls = "int both(CUstream on) { my_cuda_arguments a = {}; return my_cuda_launch(&a, on) + my_hip_load(); }"
     Path("user.cpp").write_text(includes + calls)
-    compile_c("-isystem", cuda_include(), "-c", "user.cpp", language="c++")
+    compile_c("-isystem", cuda_include(), "-fno-stack-protector", "-c", "user.cpp", language="c++")
     assert run("nm", "--undefined-only", "user.o").split()[1::2] == ["my_cuda_launch", "my_hip_load"]
 
 
