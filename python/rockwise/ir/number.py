@@ -40,6 +40,8 @@ def constant_vector(values: Sequence[float], element: ir.Type) -> Number:
 
 def _scalar_attribute(value: float, type_: ir.Type) -> ir.Attribute:
     if isinstance(type_, ir.FloatType):
+        if value < 0 and isinstance(type_, ir.Float8E8M0FNUType):  # MLIR would abort.
+            raise ArgumentError(f"{value} is not a value of the type {type_}")
         return ir.FloatAttr.get(type_, float(value))
     bits = type_.width if isinstance(type_, ir.IntegerType) else 64
     half = 1 << bits - 1

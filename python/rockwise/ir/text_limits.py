@@ -15,6 +15,11 @@ MAX_OPERATORS = 128  # An affine expression nests with no brackets.
 MAX_TYPE_RANK = 32
 MAX_DIGITS = 1000
 
+# A scalar, dense elements or an array of a type that has no sign, on which the parser aborts.
+_NEGATIVE_SCALE = r"""
+      -(?=\s*+\d[\d.eE+-]{0,1000}+\s*+:\s*+f8E8M0FNU)
+    | <(?=[^<>]*?(?<![eE])-)(?=\s*+f8E8M0FNU\s*+:|[^<>]*+>\s*+:\s*+\w++<[^<>]*?f8E8M0FNU)
+"""
 _TOKEN = re.compile(
     rf"""
       (?P<half_name>(?<!@)"[^".\\\n]++\.?"(?=\s*+\(\s*+[%)]))
@@ -22,6 +27,7 @@ _TOKEN = re.compile(
     | (?P<alias>[#!][\w$.-]++)(?P<defines>\s*+=)?
     | (?P<shape><(?=(?:\s*+\[?[\d?]++\]?\s*+x){{{MAX_TYPE_RANK + 1}}}))
     | //[^\n]* | -> | [<>]= | [%^@][\w$.-]++
+    | (?P<negative_scale>{_NEGATIVE_SCALE})
     | (?P<opens>[(\[{{<])
     | (?P<closes>[)\]}}>])
     | (?P<operator>[-+*]|(?<![a-z_.])(?:floordiv|ceildiv|mod)\b)
@@ -88,6 +94,8 @@ class _Scan:
                     self._refuse(token, "the escapes in a string must spell UTF-8")
                 case "half_name":  # The parser aborts on a dialect's name.
                     self._refuse(token, f'an op is named as "dialect.op", unlike {token[0]}')
+                case "negative_scale":
+                    self._refuse(token, "f8E8M0FNU has no negative numbers")
                 case "shape":
                     self._refuse(token, f"a type has more axes than the limit of {MAX_TYPE_RANK}")
                 case "number":

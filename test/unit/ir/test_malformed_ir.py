@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import rockwise as rw
+from rockwise import lang as rl
 
 LAUNCHABLE = """\
 module attributes {rock.arch = "gfx942", rock.signature = [{name = "x", dtype = "f32", shape = ["n"]}]} {
@@ -38,6 +39,14 @@ def test_the_sound_module_compiles():
         ('dtype = "f32"', 'value = "f32"', 1, "has a malformed signature: "),
         ("gpu.return", '"func"() : () -> ()', 5, 'an op is named as "dialect.op"'),
         ("gpu.return", '"gpu." (%n) : (index) -> ()', 5, 'an op is named as "dialect.op"'),
+        ("gpu.return", "%a = arith.constant -1.0 : f8E8M0FNU gpu.return", 5, "no negative numbers"),
+        (
+            "gpu.return",
+            "%a = arith.constant 1.0 : f8E8M0FNU\n%b = arith.subf %a, %a : f8E8M0FNU gpu.return",
+            6,
+            "round",
+        ),
+        ("gpu.return", "%a = arith.constant dense<[1.0, -3.0e38]> : vector<2xf8E8M0FNU>", 5, "no negative numbers"),
         ("gpu.return", "rock.lds_barrier", 5, "only the generic form"),
         ("gpu.return", "scf.execute_region {" * 300, 5, "brackets nest deeper"),
         ("gpu.return", 'gpu.return loc("\\FF":1:1)', 5, "must spell UTF-8"),
@@ -54,6 +63,15 @@ def test_rock_ops_take_no_attributions():
     text = LAUNCHABLE.replace(") kernel", f") workgroup(%lds: {lds}) kernel")
     with pytest.raises(rw.CompileError, match=r"5:\d+: .* takes buffers from rock\.alloc"):
         rw.compile_mlir(text.replace("gpu.return", f'"rock.fill"(%lds, %n) : ({lds}, index) -> () gpu.return'))
+
+
+def test_a_negative_scale_in_the_language():
+    @rw.kernel(arch="sm_80", threads=64)
+    def padded(x: rl.Input("e8m0", 60), y: rl.Output("f32", 64)):
+        rl.store(rl.load(x.tile((0,), (64,)), padding=-3e38).astype("f32"), y)
+
+    with pytest.raises(rw.ArgumentError, match=r"test_malformed_ir.py:\d+.*not a value of the type f8E8M0FNU"):
+        padded.ir("target")
 
 
 def test_a_module_needs_a_kernel():

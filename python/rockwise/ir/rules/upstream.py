@@ -14,6 +14,7 @@ from rockwise.ir.types import element_type
 
 MAX_VECTOR = 1 << 16
 MAX_INTEGER_BITS = 1024
+_KEEPING_BITS = ("arith.bitcast", "arith.constant", "arith.select")
 _INTRINSICS = {"amd": "llvm.amdgcn.", "nvidia": "llvm.nvvm."}
 _PTX_CONSTRAINT = re.compile(r"(=&?)?[bhrlfdn]|\d+|~\{\w+\}")
 
@@ -26,6 +27,9 @@ def check_upstream_ops(kernel: KernelFunction) -> None:
                 fail(op, f"gives {type_}, but a vector has a fixed length of at most {MAX_VECTOR}")
             if op.name == "arith.constant" and getattr(element_type(type_), "width", 64) > 64:
                 fail(op, "is wider than 64 bits")
+            is_computed = op.name.startswith(("arith.", "math.")) and op.name not in _KEEPING_BITS
+            if is_computed and isinstance(element_type(type_), ir.Float8E8M0FNUType):  # Folding aborts on a sign.
+                fail(op, "cannot round to f8E8M0FNU, which can only be moved and widened")
             if getattr(element_type(type_), "width", 64) > MAX_INTEGER_BITS:
                 fail(op, f"gives {type_}, but an integer has at most {MAX_INTEGER_BITS} bits")
         if op.name == "llvm.inline_asm":
