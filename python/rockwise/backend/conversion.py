@@ -9,6 +9,7 @@ from mlir import ir
 from mlir.dialects import llvm
 from mlir.passmanager import PassManager
 
+from rockwise.backend.paired_rounding import round_in_pairs
 from rockwise.backend.scalarization import scalarize
 from rockwise.ir.attributes import get_attribute, set_attributes
 from rockwise.ir.description import describe_plain_kernel, signature_of
@@ -56,6 +57,8 @@ def convert_to_llvm(module: ir.Operation) -> None:
         scalarize(kernel.op)
         if arch.vendor == "amd":
             _read_launch_shape(kernel)
+        else:
+            round_in_pairs(kernel.op)
     options = f"use-bare-ptr-memref-call-conv=1 index-bitwidth={bits}"
     if arch.vendor == "nvidia":
         conversion = f"convert-gpu-to-nvvm{{{options}}},convert-nvvm-to-llvm,convert-arith-to-llvm"

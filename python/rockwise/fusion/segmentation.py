@@ -15,7 +15,7 @@ from rockwise.fusion.calls import Callee
 from rockwise.fusion.factors import under_views
 from rockwise.fusion.graph import Graph, Node
 from rockwise.fusion.visits import Visit, walk
-from rockwise.layout.strided import Digit, Level
+from rockwise.layout.strided import Digit, Indexing, Level
 
 _MOST_VISITS = 16  # A node that one kernel would compute in more places than this is stored instead.
 _MOST_LEVELS = 4
@@ -309,6 +309,14 @@ def _arrangement(result: Visit, rows: int, columns: int) -> Level | None:
 
 
 def _read_alike(first: Group, second: Group) -> bool:
-    """Whether two groups of reductions walk some array of theirs in the same order."""
-    orders = [{leaf.indexing for leaf in group.leaves if leaf.node.shape} for group in (first, second)]
-    return bool(orders[0] & orders[1])
+    """Whether two groups of reductions walk their largest arrays in the same order.
+
+    The small ones prove nothing: the rows and the columns of a square matrix each have a vector along them.
+    """
+
+    def orders(group: Group) -> set[Indexing]:
+        leaves = [leaf for leaf in group.leaves if leaf.node.shape and leaf.indexing]
+        largest = min(max((leaf.node.size for leaf in leaves), default=0), group.length)
+        return {leaf.indexing for leaf in leaves if leaf.node.size >= largest}
+
+    return bool(orders(first) & orders(second))

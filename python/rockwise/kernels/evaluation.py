@@ -10,7 +10,9 @@ from typing import Any
 from rockwise import dtypes
 from rockwise import lang as rl
 from rockwise.dtypes import DType, as_dtype
+from rockwise.ir.dialect import rock
 from rockwise.ir.indices import as_index
+from rockwise.ir.number import Number
 from rockwise.kernels import philox
 from rockwise.kernels.operations import OPERATIONS
 from rockwise.kernels.segment import Access, Amount, Segment, Step, Write
@@ -107,14 +109,24 @@ class Evaluation:
                 pending += self.segment.steps[number].inputs
         return needed
 
-    def store(self, writes: Sequence[Write]) -> None:
-        for (step, access), value in zip(writes, self.compute(write.step for write in writes), strict=True):
+    def store(self, writes: Sequence[Write], *, finishes_first: bool = False) -> None:
+        """With `finishes_first`, LLVM may not sink any of the arithmetic in among the stores."""
+        values = self.compute(write.step for write in writes)
+        if finishes_first:
+            values = [self._finished(value, write.access) for value, write in zip(values, writes, strict=True)]
+        for (step, access), value in zip(writes, values, strict=True):
             view, layout = self._window(access, None)
             if access.index_run:
                 (indices, values), method = value, self.segment.steps[step].detail
                 scatter_to(values._in(layout), view, indices, self._runs(access.index_run), method=method, strict=True)
             else:
                 rl.store((value if value.dtype is view.dtype else value.astype(view.dtype))._in(layout), view)
+
+    def _finished(self, value: Any, access: Access) -> Any:
+        if access.index_run or (dtype := self._dtypes[access.array or ""]).bits not in (16, 32):
+            return value
+        registers = self.everywhere(value.astype(dtype))._registers()
+        return Tile._holding(Number(rock.pin(registers.value, result=registers.type).result), self.layout, dtype)
 
     def everywhere(self, value: Tile) -> Tile:
         return value._in(self.layout)

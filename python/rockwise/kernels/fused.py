@@ -12,6 +12,7 @@ from rockwise.kernels import gemm
 from rockwise.kernels.evaluation import Evaluation
 from rockwise.kernels.gemm_body import Gemm
 from rockwise.kernels.gemm_config import GemmConfig
+from rockwise.kernels.operations import OPERATIONS
 from rockwise.kernels.pointwise import pointwise
 from rockwise.kernels.reduction import reduction
 from rockwise.kernels.segment import Segment
@@ -21,6 +22,8 @@ from rockwise.lang.program import Program, variant
 from rockwise.targets.archs import Arch
 
 _BODIES = {"pointwise": pointwise, "transpose": pointwise, "reduction": reduction, "normalization": reduction}
+_WITH_TEMPORARIES = OPERATIONS.keys() - {"add", "sub", "mul", "neg", "relu", "maximum", "minimum"}
+_FEW_REGISTERS = 64
 
 
 class _Given(Assumptions):
@@ -51,7 +54,12 @@ def _gemm_with_epilogue(segment: Segment, arch: Arch) -> Kernel:
     product = next(number for number, step in enumerate(segment.steps) if step.operation == "product")
 
     def epilogue(program: Program, sums: Tile, origin: Sequence[Any]) -> None:
-        Evaluation(segment, origin, sums._distribution, {product: sums}).store(segment.writes)
+        # Half-finished results that wait for their turn to be stored would spill, beside so many sums.
+        is_crowded = arch.has_tma and sums._distribution.registers > _FEW_REGISTERS
+        finishes_first = is_crowded and any(step.operation in _WITH_TEMPORARIES for step in segment.steps)
+        Evaluation(segment, origin, sums._distribution, {product: sums}).store(
+            segment.writes, finishes_first=finishes_first
+        )
 
     body = Gemm(segment.config, as_dtype(segment.signature[0].dtype), segment.steps[product].detail, epilogue)
     variants = gemm.variants(body, arch, segment.signature, least_bits=segment.index_bits)

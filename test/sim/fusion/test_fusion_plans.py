@@ -153,3 +153,21 @@ def test_planning_a_chain_takes_linear_work(name, monkeypatch):
         return len(steps)
 
     assert work(120) < 6 * work(30)
+
+
+def test_the_rows_and_the_columns_of_a_square_are_reduced_apart():
+    @rw.fuse
+    def gradients(grad, x, weight, scale):
+        return grad - rw.sum(grad * x * weight, 1, keepdims=True), rw.sum(grad * x * scale[:, None], 0)
+
+    matrix, vector = untouchable(4096, 4096), untouchable(4096)
+    kernels = gradients.explain(matrix, matrix, vector, vector).kernels
+    assert sorted(kernel.config.fast_axis for kernel in kernels) == [0, 1]
+
+
+def test_an_activation_in_an_epilogue_spills_nothing_and_rounds_in_pairs():
+    gate = rw.fuse(lambda x, w: rw.silu(rw.linear(x, w).astype(x.dtype)))
+    with rw.simulate(multiprocessors=132):
+        (kernel,) = gate.explain(untouchable(4096, 4096), untouchable(14336, 4096)).kernels
+    assert kernel.config.block_m * kernel.config.block_n == 128 * 256
+    assert kernel.resources.spill_bytes == 0 and "cvt.rn.f16.f32" not in kernel.asm
