@@ -9,7 +9,7 @@ import pytest
 import rockwise as rw
 from rockwise import lang as rl
 from rockwise.backend import codegen
-from rockwise.fusion import graph
+from rockwise.fusion import arguments, graph
 from rockwise.ir import description, op_count, text_limits
 from rockwise.ir.rules import blockwise, checks, growth, upstream, views
 from rockwise.lang import loops
@@ -41,6 +41,7 @@ STATED = {
     "Characters of a formula": description.MAX_FORMULA_LENGTH,
     "Seconds": codegen.MAX_LLVM_SECONDS,
     "Nodes": graph.MAX_NODES,
+    "Arrays": arguments.MAX_ARRAYS,
     "Axes of a tensor": graph.MAX_RANK,
     "Units of work in a call": work.DEFAULT_LIMIT,
     "Units of work in one run": work.DEFAULT_LIMIT // work.WHILE_SHARE,

@@ -9,6 +9,7 @@ from typing import Any
 
 from rockwise.dtypes import DType
 from rockwise.errors import ArgumentError
+from rockwise.interception import known_to_pytorch
 from rockwise.runtime import kernel_file
 from rockwise.runtime.arrays import Library, read_array, read_arrays
 from rockwise.runtime.binding import bind, missing_outputs, scalar_word
@@ -44,6 +45,7 @@ class Kernel:
         self._plan = functools.lru_cache(maxsize=1024)(functools.partial(plan_call, self))
         self._output_types = functools.lru_cache(maxsize=1024)(self._find_output_types)
 
+    @known_to_pytorch
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
         """Runs where the arrays are, and returns the outputs: None, one array or a tuple.
 

@@ -186,5 +186,16 @@ def test_a_compiled_function_can_be_captured_in_a_cuda_graph():
 def test_the_examples_of_the_manual_run(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     page = (Path(__file__).parents[2] / "docs" / "pytorch.md").read_text()
-    assert (blocks := re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE))
+    blocks = re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    assert blocks
     exec("\n".join(blocks), {"__name__": "page"})
+
+
+def test_a_long_epilogue_is_a_kernel_of_its_own():
+    def function(x, w):
+        h = x @ w
+        return 0.5 * h * (1 + (0.8 * (h + 0.04 * h**3)).tanh())
+
+    with rw.simulate() as simulation:
+        assert_compiles_as_eager(function, torch.randn(5, 16), torch.randn(16, 8))
+    assert [launch.kernel.config.scheduler for launch in simulation.launches] == ["matmul", "pointwise"]

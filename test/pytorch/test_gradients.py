@@ -131,12 +131,13 @@ def test_a_gradient_that_cannot_be_given_is_an_error(device):
 
 def test_other_functions_break_the_graph_and_still_work(device):
     scaled = rw.fuse(lambda x, factor: rw.exp(x) * factor)
-    x = torch.randn(5, device=device)
+    x, total = torch.randn(2, 5, device=device), rw.reduce_kernel((None, 5), (1,), arch="sm_80")
 
     def function(x):
-        return rw.tanh(scaled(x + 1, 0.25)) - 1
+        return total(rw.tanh(scaled(x + 1, 0.25)) - 1)
 
-    torch.testing.assert_close(torch.compile(function, backend="aot_eager")(x), ((x + 1).exp() / 4).tanh() - 1)
+    expected = (((x + 1).exp() / 4).tanh() - 1).sum(1)
+    torch.testing.assert_close(torch.compile(function, backend="aot_eager")(x), expected)
     torch.compiler.reset()
     with pytest.raises(torch._dynamo.exc.Unsupported, match="only matmul, linear"):
         torch.compile(function, backend="aot_eager", fullgraph=True)(x)

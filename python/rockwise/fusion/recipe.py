@@ -21,7 +21,7 @@ from rockwise.fusion.segmentation import Destination, Group, segment
 from rockwise.fusion.steps import Buffer, Program
 from rockwise.kernel import Kernel, plan_call
 from rockwise.kernels.fused import fused_kernel
-from rockwise.runtime.arrays import Library, read_array
+from rockwise.runtime.arrays import Library
 from rockwise.runtime.binding import check_addresses, check_writable, scalar_word
 from rockwise.runtime.description import Operand
 from rockwise.runtime.memory import Layout, Place, layout_of, row_major_strides
@@ -71,7 +71,7 @@ class Recipe:
         if self._updated:
             self._check_aliases(addresses)
         arrays = [library.empty(leader, shape, dtype) for shape, dtype in self._allocations]
-        addresses += tuple([read_array(array, stream)[0] for array in arrays])
+        addresses += tuple([library.address_of_new(array, stream) for array in arrays])
         for launch in self.launches:
             launch.run(addresses, numbers, stream, library)
         return [library.finish(leader, array) for array in arrays[: len(self.graph.outputs)]]

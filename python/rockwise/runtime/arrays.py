@@ -47,6 +47,10 @@ class Library:
         place = dlpack.place_of(like)
         return np.empty(shape, dtype.numpy) if place == HOST else DeviceArray(shape, dtype, place)
 
+    def address_of_new(self, array: Any, stream: int) -> int:
+        """Of an array from `empty`."""
+        return read_array(array, stream)[0]
+
     def scratch(self, place: Place, size: int) -> tuple[int, Any] | None:
         """The address of bytes for work on the current stream, and their owner, which may be dropped once that work
         is enqueued. None if the library has no such allocator."""
@@ -149,6 +153,9 @@ class _PyTorch(_NativeLibrary):
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
         return self._torch.empty(shape, dtype=torch_dtype(dtype), device=like.device)
+
+    def address_of_new(self, array: Any, stream: int) -> int:
+        return array.data_ptr()
 
     def scratch(self, place: Place, size: int) -> tuple[int, Any]:
         try:

@@ -21,7 +21,9 @@ from rockwise.torch.lowerings import Kind
 
 REPEATED = (Kind.VIEW, Kind.CREATION)
 _MOST_NODES = 200
+_LONGEST_EPILOGUE = 6  # The matrix cores idle meanwhile, so more arithmetic runs faster as a kernel of its own.
 _aten = torch.ops.aten
+_COPIES = (_aten._to_copy.default, _aten.clone.default)
 _REORDERING_VIEWS = (_aten.t.default, _aten.transpose.int, _aten.permute.default, _aten.view.dtype)
 
 
@@ -49,6 +51,7 @@ class _Grouping:
             if node not in self._homes:
                 kind = Kind.CLOSED if kinds[node] is Kind.CLOSED else Kind.MEMORY
                 self._place([node], self._region_to_join(node) or Region(kind, node))
+        self._part_from_long_epilogues()
         self._merge_neighbours()
         self.regions = self._in_order()
 
@@ -116,6 +119,15 @@ class _Grouping:
             in_epilogue = (y and self._homes.get(x) is region and x is not region.members[0] for x, y in readers)
             return region if all(in_epilogue) else None
         return region if region.kind is Kind.MEMORY else None
+
+    def _part_from_long_epilogues(self) -> None:
+        for region in self._in_order():
+            if (
+                region.kind is Kind.PRODUCT
+                and sum(x.target not in _COPIES for x in region.members[1:]) > _LONGEST_EPILOGUE
+            ):
+                region.kind, product = Kind.MEMORY, region.members.pop(0)
+                self._place([product], Region(Kind.PRODUCT, product))
 
     def _merge_neighbours(self) -> None:
         """The fusion's own segmenting then decides what is stored, and what shares a pass."""

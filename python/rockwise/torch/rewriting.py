@@ -11,6 +11,7 @@ import torch
 from rockwise.torch.lowerings import Kind
 from rockwise.torch.regions import REPEATED, Region
 from rockwise.torch.steps import FusedPart
+from rockwise.torch.support import WHOLE_KERNELS
 
 
 def with_regions_fused(module: Any, kinds: dict[Any, Kind], regions: Sequence[Region]) -> Any:
@@ -28,7 +29,8 @@ class _Rewriter:
         )
         for node in old.nodes:
             if node not in kinds:
-                self._values[node] = self.graph.node_copy(node, self._value)
+                self._values[node] = copy = self.graph.node_copy(node, self._value)
+                copy.target = WHOLE_KERNELS.get(node.target, node.target)  # Past the dispatcher, which is slow.
             elif node in parts:
                 body, inputs = parts[node]
                 self._call(body, inputs, [x for x in body if x in self._wanted])

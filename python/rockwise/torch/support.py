@@ -17,7 +17,7 @@ from rockwise.torch.examples import hint, is_dense, shape_of, tensors_in, value_
 from rockwise.torch.lowerings import LOWERINGS, Kind
 from rockwise.torch.steps import Step
 
-WHOLE_KERNELS = (ATTENTION.overload, ATTENTION_BACKWARD.overload)  # Ours, but called as they stand.
+WHOLE_KERNELS = {op.overload: op.run for op in (ATTENTION, ATTENTION_BACKWARD)}  # Ours, but called as they stand.
 
 
 class Support:
