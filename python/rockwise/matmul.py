@@ -13,6 +13,7 @@ from rockwise.errors import ArgumentError
 from rockwise.fusion.graph import current_graph
 from rockwise.interception import known_to_pytorch
 from rockwise.kernel import Kernel, plan_call
+from rockwise.product_rules import check_precision, layouts_of, product_shape, result_dtype
 from rockwise.runtime.arrays import Library, read_array, read_arrays
 from rockwise.runtime.binding import check_addresses, check_same_place, check_writable
 from rockwise.runtime.device import open_device
@@ -47,7 +48,7 @@ def matmul_with_config(
     library, leader, stream, addresses, layouts = read_arrays((a, b) if out is None else (a, b, out), _LABELS)
     dtype = None if out_dtype is None else as_dtype(out_dtype)
     if precision is not None:
-        _check_precision(precision)
+        check_precision(precision)
     result = out
     if out is None:
         result = library.empty(leader, *_result_type(layouts[0], layouts[1], dtype))
@@ -65,8 +66,6 @@ def matmul_with_config(
 
 @functools.lru_cache(maxsize=4096)
 def _result_type(a: Layout, b: Layout, out_dtype: DType | None) -> tuple[tuple[int, ...], DType]:
-    from rockwise.kernels.gemm_config import product_shape, result_dtype
-
     check_same_place(_LABELS, (a, b))
     return product_shape(a.shape, b.shape, a.dtype, b.dtype), out_dtype or result_dtype(a.dtype)
 
@@ -128,8 +127,7 @@ class _Product:
 
     def key(self, dtype: DType, out_dtype: DType, precision: str | None) -> GemmKey:
         m, n, k = self.m, self.n, self.k
-        a_layout = "km" if m.a == 1 and k.a != 1 else "mk"
-        b_layout = "nk" if k.b == 1 and n.b != 1 else "kn"
+        a_layout, b_layout = layouts_of((m.a, k.a), (k.b, n.b))
         sizes = self.batch[-1].size, m.size, n.size, k.size
         return GemmKey.of(sizes, dtype, out_dtype, a_layout, b_layout, precision)
 
@@ -185,14 +183,9 @@ def _check_out(layouts: Sequence[Layout], out_dtype: DType | None) -> None:
     check_writable("out", c)
 
 
-def _check_precision(precision: object) -> None:
-    if precision is not None and precision not in ("tf32", "fast"):
-        raise ArgumentError(f"unknown precision {precision!r}; it may be None, 'tf32' or 'fast'")
-
-
 def key_of_call(layouts: Sequence[Layout], out_dtype: DType | None, precision: str | None) -> GemmKey:
     """What `matmul` looks up in the tuning store, for a and b, and perhaps out."""
-    _check_precision(precision)
+    check_precision(precision)
     a, b, *given = layouts
     shape, dtype = _result_type(a, b, out_dtype)
     c = given[0] if given else layout_of(shape, row_major_strides(shape), dtype, a.place)

@@ -14,6 +14,7 @@ from rockwise.benchmark.timing import Buffers, Contender, Workload
 from rockwise.dtypes import DType, as_dtype
 from rockwise.errors import UnsupportedError
 from rockwise.matmul import matmul_with_config
+from rockwise.product_rules import dtype_and_precision, result_dtype
 
 _DTYPES = ("f64", "f32", "tf32", "f16", "bf16", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "i8")
 
@@ -41,15 +42,13 @@ class GemmProblem:
 
     @property
     def _precision(self) -> str | None:
-        return "tf32" if self.dtype == "tf32" else None
+        return dtype_and_precision(self.dtype)[1]
 
     @property
     def _element(self) -> DType:
-        return as_dtype("f32" if self._precision else self.dtype)
+        return dtype_and_precision(self.dtype)[0]
 
     def workload(self, gpu: Gpu, result: str | None = None, precision: str | None = None) -> Workload:
-        from rockwise.kernels.gemm_config import result_dtype
-
         out_dtype = as_dtype(result or result_dtype(self._element))
 
         def make_buffers() -> Buffers:

@@ -12,8 +12,7 @@ from rockwise.fusion import nodes
 from rockwise.fusion.factors import as_factor, under_views
 from rockwise.fusion.graph import Node, current_graph
 from rockwise.fusion.tensor import Tensor
-from rockwise.kernels.gemm_config import product_shape, result_dtype
-from rockwise.targets.selection import check_precision, sum_type
+from rockwise.product_rules import check_precision, product_shape, result_dtype, sum_type
 
 _WHY_STORED = "a matrix product, or attention, reads its operands from memory, by strides"
 

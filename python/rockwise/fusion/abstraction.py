@@ -13,10 +13,10 @@ from rockwise.fusion.scheduling import Schedule, is_transposed, run_along
 from rockwise.fusion.segmentation import Group
 from rockwise.fusion.steps import Buffer, Program, Reach
 from rockwise.kernels.gemm import operands
-from rockwise.kernels.gemm_config import layouts_of
 from rockwise.kernels.segment import Access, Amount, Draw, Quantity, Segment, Step, Write
 from rockwise.lang.assumptions import SMALL
 from rockwise.layout.strided import Digit, Level
+from rockwise.product_rules import layouts_of
 from rockwise.runtime.description import Operand
 
 _GENERAL_DIGITS = 3  # A general kernel has room for this many on each axis, so that most views need no new one.

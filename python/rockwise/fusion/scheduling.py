@@ -13,9 +13,9 @@ from rockwise.fusion.steps import Program, Reach
 from rockwise.kernels import fusion_config
 from rockwise.kernels.fusion_config import RowScheduler
 from rockwise.kernels.gemm_calls import default_config
-from rockwise.kernels.gemm_config import layouts_of
 from rockwise.layout.strided import Digit, Indexing, Level, compose
 from rockwise.layout.tiles import CHUNK_BYTES
+from rockwise.product_rules import layouts_of
 from rockwise.simulation import Target
 from rockwise.tuning import store
 from rockwise.tuning.key import GemmKey

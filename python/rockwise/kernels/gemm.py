@@ -13,9 +13,10 @@ from rockwise.errors import ArgumentError, UnsupportedError
 from rockwise.kernel import Kernel, Variant
 from rockwise.kernels.gemm_body import Gemm
 from rockwise.kernels.gemm_choice import choose_config
-from rockwise.kernels.gemm_config import GemmConfig, result_dtype, tiling_of, with_fields
+from rockwise.kernels.gemm_config import GemmConfig, tiling_of, with_fields
 from rockwise.lang.assumptions import SMALL, Assumptions, usual_assumptions
 from rockwise.lang.program import variant
+from rockwise.product_rules import dtype_and_precision, result_dtype
 from rockwise.runtime.description import Operand
 from rockwise.runtime.formulas import evaluate, names_in
 from rockwise.targets.archs import Arch, find_arch
@@ -47,9 +48,7 @@ def gemm_kernel(
     so `b_layout="nk"` takes `w.T`. `config` is a `GemmConfig`, or a dict of the fields to change in the default one.
     """
     target = find_arch(arch)
-    if isinstance(dtype, str) and dtype.lower() == "tf32":
-        dtype, precision = "f32", precision or "tf32"
-    dtype = as_dtype(dtype)
+    dtype, precision = dtype_and_precision(dtype, precision)
     for name, layout, choices in (("a_layout", a_layout, ("mk", "km")), ("b_layout", b_layout, ("kn", "nk"))):
         if layout not in choices:
             raise ArgumentError(f"{name} is {layout!r}, but must be '{choices[0]}' or '{choices[1]}'")

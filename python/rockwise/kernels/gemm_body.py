@@ -17,7 +17,7 @@ from rockwise.lang.gemm import operand_layout
 from rockwise.lang.program import Program, strided_view
 from rockwise.layout.maps import Stack
 from rockwise.layout.tiles import CHUNK_BYTES, along_lines, rotated
-from rockwise.targets.selection import sum_type
+from rockwise.product_rules import sum_type
 
 Epilogue: TypeAlias = Callable[[Program, rl.Tile, Sequence[Any]], None]  # Takes sums, and their (batch, row, column).
 

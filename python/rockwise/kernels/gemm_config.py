@@ -5,18 +5,17 @@ from __future__ import annotations
 import dataclasses
 import functools
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-import numpy as np
-
-from rockwise import dtypes
 from rockwise.dtypes import DType
 from rockwise.errors import ArgumentError
 from rockwise.layout.transforms import LayoutError
+from rockwise.product_rules import result_dtype as result_dtype
+from rockwise.product_rules import sum_type
 from rockwise.targets.archs import MBARRIER_BYTES, Arch
-from rockwise.targets.selection import choose_tiling, needs_promotion, sum_type, usable_instructions
+from rockwise.targets.selection import choose_tiling, needs_promotion, usable_instructions
 from rockwise.targets.tiling import AccelTiling, FmaTiling
 
 MAX_SPLIT = 256
@@ -58,34 +57,6 @@ class GemmConfig:
 def _field_types() -> dict[str, Any]:
     hints = typing.get_type_hints(GemmConfig)
     return {field.name: hints[field.name] for field in dataclasses.fields(GemmConfig)}
-
-
-def result_dtype(dtype: DType) -> DType:
-    if dtype.bits > 8:
-        return dtype
-    return dtypes.bf16 if dtype.is_float else dtypes.i32
-
-
-def layouts_of(a_strides: Sequence[int], b_strides: Sequence[int]) -> tuple[str, str]:
-    """The `a_layout` and `b_layout` of operands with these strides."""
-    (a_m, a_k), (b_k, b_n) = a_strides[-2:], b_strides[-2:]
-    return "km" if a_m == 1 and a_k != 1 else "mk", "nk" if b_k == 1 and b_n != 1 else "kn"
-
-
-def product_shape(a: tuple[int, ...], b: tuple[int, ...], a_dtype: DType, b_dtype: DType) -> tuple[int, ...]:
-    """By NumPy's rules for 1-D operands and for batch axes. Raises if the operands do not fit each other."""
-    shapes = f"cannot multiply a of shape {a} by b of shape {b}"
-    if not a or not b:
-        raise ArgumentError(f"{shapes}: each needs at least one axis")
-    if a_dtype is not b_dtype:
-        raise ArgumentError(f"a has dtype {a_dtype} and b has dtype {b_dtype}; cast one of them to the other's")
-    b_rows, *columns = b[-2:]
-    if a[-1] != b_rows:
-        raise ArgumentError(f"{shapes}: a has k = {a[-1]}, but b has k = {b_rows}")
-    try:
-        return (*np.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *columns)
-    except ValueError:
-        raise ArgumentError(f"{shapes}: the batch axes {a[:-2]} and {b[:-2]} do not broadcast") from None
 
 
 def with_fields(default: GemmConfig, config: GemmConfig | Mapping[str, Any] | None) -> GemmConfig:

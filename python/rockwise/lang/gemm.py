@@ -20,7 +20,8 @@ from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.maps import Stack
 from rockwise.layout.tiles import CHUNK_BYTES, swizzled, widest_swizzle
-from rockwise.targets.selection import choose_tiling, needs_promotion, sum_type, usable_instructions, with_k_dividing
+from rockwise.product_rules import sum_type
+from rockwise.targets.selection import choose_tiling, needs_promotion, usable_instructions, with_k_dividing
 from rockwise.targets.tiling import FMA_GROUP_SIDE, FMA_GROUPS, AccelTiling, FmaTiling
 
 _PROMOTION_INTERVAL = 128  # Of k. Hopper's fp8 sums keep about 14 bits, which is enough for this many products.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -12,6 +13,7 @@ from rockwise import dtypes
 from rockwise.dtypes import DType
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.maps import Stack
+from rockwise.product_rules import sum_type
 from rockwise.targets.archs import Arch
 
 Family = Literal["mfma", "wmma", "mma", "wgmma"]
@@ -33,14 +35,14 @@ class Fragment:
     @functools.cached_property
     def stack(self) -> Stack:
         lane, element = dict(self.lane), dict(self.element)
-        builder = TopDownBuilder(lane=_product(lane), element=_product(element))
+        builder = TopDownBuilder(lane=self.lanes, element=self.elements)
         builder.merge("lane", **lane).merge("element", **element).below()
         builder.ignore(*(name for name in lane if name not in self.row + self.column))
         return builder.unmerge("row", *self.row).unmerge("column", *self.column).build()
 
     @property
     def elements(self) -> int:
-        return _product(dict(self.element))
+        return math.prod(size for _, size in self.element)
 
     @property
     def run(self) -> int:
@@ -49,7 +51,7 @@ class Fragment:
 
     @property
     def lanes(self) -> int:
-        return _product(dict(self.lane))
+        return math.prod(size for _, size in self.lane)
 
 
 @dataclass(frozen=True)
@@ -103,14 +105,6 @@ def _fragment(lane: dict[str, int], element: dict[str, int], row: str, column: s
     return Fragment(tuple(lane.items()), tuple(element.items()), tuple(row.split()), tuple(column.split()))
 
 
-def _product(digits: dict[str, int]) -> int:
-    return functools.reduce(int.__mul__, digits.values(), 1)
-
-
-def _sum_type(dtype: DType) -> DType:
-    return {dtypes.i8: dtypes.i32, dtypes.f64: dtypes.f64}.get(dtype, dtypes.f32)
-
-
 def _pairs(types: Sequence[DType]) -> list[tuple[DType, DType]]:
     """The two fp8 formats of an arch mix freely; other types do not."""
     return [(a, b) for a in types for b in types if a is b or (a.bits == b.bits == 8 and a.is_float and b.is_float)]
@@ -123,7 +117,7 @@ def _mfma(k_at_32: int, *types: DType, is_tf32: bool = False) -> Iterator[Matrix
         operand = _fragment(lane, {"e": k * size // 64}, "x", "group e")
         result = _fragment(lane, {"block": size * size // 256, "e": 4}, "block group e", "x")
         for a, b in _pairs(types):
-            yield MatrixInstruction("mfma", size, size, k, a, b, _sum_type(a), operand, operand, result, is_tf32)
+            yield MatrixInstruction("mfma", size, size, k, a, b, sum_type(a), operand, operand, result, is_tf32)
 
 
 def _scaled_mfma() -> Iterator[MatrixInstruction]:
@@ -149,7 +143,7 @@ def _wmma_rdna3() -> Iterator[MatrixInstruction]:
     lane = {"half": 2, "x": 16}
     operand, result = _fragment(lane, {"e": 16}, "x", "e"), _fragment(lane, {"e": 8}, "e half", "x")
     for dtype in (dtypes.f16, dtypes.bf16, dtypes.i8):
-        yield MatrixInstruction("wmma", 16, 16, 16, dtype, dtype, _sum_type(dtype), operand, operand, result)
+        yield MatrixInstruction("wmma", 16, 16, 16, dtype, dtype, sum_type(dtype), operand, operand, result)
 
 
 def _wmma_rdna4() -> Iterator[MatrixInstruction]:
@@ -157,7 +151,7 @@ def _wmma_rdna4() -> Iterator[MatrixInstruction]:
     result = _fragment(lane, {"e": 8}, "half e", "x")
     for a, b in _pairs([dtypes.f16, dtypes.bf16, dtypes.i8, *_OCP_FP8]):
         operand = _fragment(lane, {"run": a.bytes, "e": 8 // a.bytes}, "x", "run half e")
-        yield MatrixInstruction("wmma", 16, 16, 16, a, b, _sum_type(a), operand, operand, result)
+        yield MatrixInstruction("wmma", 16, 16, 16, a, b, sum_type(a), operand, operand, result)
 
 
 def _nvidia_a(dtype: DType, warps: int) -> Fragment:
@@ -173,7 +167,7 @@ def _mma(*types: DType) -> Iterator[MatrixInstruction]:
     for a, b in _pairs(types):
         b_fragment = _fragment({"g": 8, "q": 4}, {"run": 2, "e": 4 // a.bytes}, "g", "run q e")
         fragments = _nvidia_a(a, 1), b_fragment, _nvidia_c(8, 1)
-        yield MatrixInstruction("mma", 16, 8, 32 // a.bytes, a, b, _sum_type(a), *fragments, is_tf32=a is dtypes.f32)
+        yield MatrixInstruction("mma", 16, 8, 32 // a.bytes, a, b, sum_type(a), *fragments, is_tf32=a is dtypes.f32)
 
 
 def _mma_f64() -> Iterator[MatrixInstruction]:
@@ -187,7 +181,7 @@ def _wgmma() -> Iterator[MatrixInstruction]:
         for n in range(8, 257, 8):
             if a.is_float or n <= 32 or n % 16 == 0:
                 fragments = _nvidia_a(a, 4), None, _nvidia_c(n, 4)
-                yield MatrixInstruction("wgmma", 64, n, 32 // a.bytes, a, b, _sum_type(a), *fragments, a is dtypes.f32)
+                yield MatrixInstruction("wgmma", 64, n, 32 // a.bytes, a, b, sum_type(a), *fragments, a is dtypes.f32)
 
 
 _OCP_FP8 = (dtypes.e4m3, dtypes.e5m2)

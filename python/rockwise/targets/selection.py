@@ -4,22 +4,13 @@ from __future__ import annotations
 
 from rockwise import dtypes
 from rockwise.dtypes import DType
-from rockwise.errors import ArgumentError, UnsupportedError
+from rockwise.errors import UnsupportedError
 from rockwise.layout.transforms import LayoutError
+from rockwise.product_rules import check_precision
+from rockwise.product_rules import sum_type as sum_type
 from rockwise.targets.archs import Arch
 from rockwise.targets.matrix import MatrixInstruction, instructions
 from rockwise.targets.tiling import AccelTiling
-
-PRECISIONS = (None, "tf32", "fast")
-
-
-def check_precision(precision: object) -> None:
-    if precision not in PRECISIONS:
-        raise ArgumentError(f"unknown precision {precision!r}; it may be None, 'tf32' or 'fast'")
-
-
-def sum_type(dtype: DType) -> DType:
-    return dtypes.f64 if dtype is dtypes.f64 else dtypes.f32 if dtype.is_float else dtypes.i32
 
 
 def needs_promotion(arch: Arch, dtype: DType, precision: str | None) -> bool:

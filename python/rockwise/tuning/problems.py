@@ -12,8 +12,8 @@ from rockwise.benchmark.gemm import GEMM_SUITE, GemmProblem
 from rockwise.benchmark.suite import dtype_among, one_of, positive_integer, read_suite, read_text, select
 from rockwise.dtypes import DType, as_dtype
 from rockwise.errors import ArgumentError
-from rockwise.kernels.gemm_config import result_dtype
 from rockwise.matmul import key_of_call
+from rockwise.product_rules import dtype_and_precision, result_dtype
 from rockwise.runtime.memory import HOST, Layout, layout_of
 from rockwise.tuning.key import GemmKey
 
@@ -60,7 +60,7 @@ def dense_layouts(
 
 def _key(sizes: tuple[int, int, int, int], dtype_name: str, out_name: str | None, orders: Sequence[str]) -> GemmKey:
     """By way of `matmul`'s own rules, so that a later call finds it."""
-    dtype, precision = (as_dtype("f32"), "tf32") if dtype_name == "tf32" else (as_dtype(dtype_name), None)
+    dtype, precision = dtype_and_precision(dtype_name)
     out_dtype = as_dtype(out_name or result_dtype(dtype))
     return key_of_call(dense_layouts(sizes, dtype, out_dtype, orders), out_dtype, precision)
 

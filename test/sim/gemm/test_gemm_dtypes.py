@@ -90,3 +90,8 @@ def test_special_values_stay_in_their_lines():
     with np.errstate(invalid="ignore"):
         exact = a.astype(np.float64) @ b.astype(np.float64)
     np.testing.assert_allclose(small_kernel("gfx942")(a, b), exact, atol=1e-4)
+
+
+def test_the_dtype_tf32_takes_no_other_precision():
+    with pytest.raises(rw.ArgumentError, match="cannot have 'fast' too"):
+        rw.gemm_kernel(64, 64, 64, "tf32", "sm_80", precision="fast")

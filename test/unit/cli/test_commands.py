@@ -99,7 +99,7 @@ def test_run_fails_when_the_kernel_writes_nothing(rockwise, monkeypatch):
         ("gen gemm --emit sass", "invalid choice: 'sass'"),
         ("gen gemm --arch gfx9000", "unknown arch 'gfx9000'; the archs are gfx908"),
         ("run gemm -t f17", "unknown dtype 'f17'"),
-        ("run gemm -t tf32 --precision fast", "cannot have --precision fast"),
+        ("run gemm -t tf32 --precision fast", "cannot have 'fast' too"),
         ("gen gemm --config colour=red", "--config has no option 'colour'"),
         ("gen gemm --config stages=two", "takes an integer"),
         ("gen gemm --config stages=99", "config does not fit f16 on sm_90a"),

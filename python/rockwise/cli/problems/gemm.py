@@ -9,9 +9,9 @@ import numpy as np
 from rockwise.benchmark.accuracy import expected_product, representable_in_tf32
 from rockwise.cli.fields import parse_fields
 from rockwise.cli.problems.kind import Array, Example, ProblemKind, random_array, size
-from rockwise.dtypes import DType, as_dtype
-from rockwise.errors import ArgumentError
+from rockwise.dtypes import as_dtype
 from rockwise.kernel import Kernel
+from rockwise.product_rules import dtype_and_precision, result_dtype
 from rockwise.targets.archs import Arch
 
 
@@ -31,16 +31,8 @@ def _add_arguments(parser: argparse.ArgumentParser, needs_sizes: bool) -> None:
     )
 
 
-def _dtype_and_precision(options: argparse.Namespace) -> tuple[DType, str | None]:
-    if options.dtype.lower() != "tf32":
-        return as_dtype(options.dtype), options.precision
-    if options.precision not in (None, "tf32"):
-        raise ArgumentError(f"-t tf32 means -t f32 --precision tf32, so it cannot have --precision {options.precision}")
-    return as_dtype("f32"), "tf32"
-
-
 def _kernel(options: argparse.Namespace, arch: Arch) -> Kernel:
-    dtype, precision = _dtype_and_precision(options)
+    dtype, precision = dtype_and_precision(options.dtype, options.precision)
     from rockwise.kernels.gemm import gemm_kernel
     from rockwise.kernels.gemm_config import GemmConfig
 
@@ -61,9 +53,7 @@ def _kernel(options: argparse.Namespace, arch: Arch) -> Kernel:
 
 
 def _example(options: argparse.Namespace, generator: np.random.Generator) -> Example:
-    from rockwise.kernels.gemm_config import result_dtype
-
-    dtype, precision = _dtype_and_precision(options)
+    dtype, precision = dtype_and_precision(options.dtype, options.precision)
     out_dtype = as_dtype(options.out_dtype or result_dtype(dtype))
     batch = () if options.batch == 1 else (options.batch,)
 
