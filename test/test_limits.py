@@ -10,10 +10,11 @@ import rockwise as rw
 from rockwise import lang as rl
 from rockwise.backend import codegen
 from rockwise.fusion import arguments, graph
-from rockwise.ir import description, op_count, text_limits
+from rockwise.ir import op_count, text_limits
 from rockwise.ir.rules import blockwise, checks, growth, upstream, views
 from rockwise.lang import loops
 from rockwise.layout import maps, pictures
+from rockwise.runtime import formulas
 from rockwise.simulator import private_memory, work
 
 STORE = "memref.store %one, %x[%thread] : memref<64xf32>\n"
@@ -38,7 +39,7 @@ STATED = {
     "Axes of a view": views.MAX_RANK,
     "Maps of a view": maps.MAX_MAPS,
     "Terms of an index": maps.MAX_INDEX_SIZE,
-    "Characters of a formula": description.MAX_FORMULA_LENGTH,
+    "Characters of a formula": formulas.MAX_FORMULA_LENGTH,
     "Seconds": codegen.MAX_LLVM_SECONDS,
     "Nodes": graph.MAX_NODES,
     "Arrays": arguments.MAX_ARRAYS,

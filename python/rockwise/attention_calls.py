@@ -19,7 +19,7 @@ from rockwise.functions.products import by_strides
 from rockwise.fusion import nodes
 from rockwise.fusion.calls import Bound, Callee
 from rockwise.fusion.graph import current_graph
-from rockwise.fusion.scalars import Scalar, derive
+from rockwise.fusion.scalars import Scalar, as_word, derive
 from rockwise.fusion.tensor import Tensor
 from rockwise.interception import known_to_pytorch
 from rockwise.kernel import Kernel, plan_call
@@ -157,16 +157,10 @@ def _dropout_words(dropout: Any, counters: Mapping[str, Any], arrays: dict[str, 
     words = [_f32_word(dropout), _f32_word(0 if dropout == 1 else 1 / (1 - float(dropout)))]
     for name, value in counters.items():
         if isinstance(value, numbers.Number | Scalar):
-            words.append(derive(functools.partial(_i64_word, name), value))
+            words.append(derive(functools.partial(as_word, name), value))
         else:
             arrays[name] = value
     return words
-
-
-def _i64_word(name: str, value: Any) -> int:
-    if not (isinstance(value, numbers.Integral) and -(2**63) <= int(value) < 2**64):
-        raise ArgumentError(f"{name} is {value!r}, but must be an integer of 64 bits or an array that holds one")
-    return (int(value) + 2**63) % 2**64 - 2**63
 
 
 @functools.lru_cache(maxsize=4096)

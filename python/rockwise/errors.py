@@ -56,3 +56,8 @@ class SimulationError(Error):
 
     def __str__(self) -> str:
         return ": ".join(self.args)
+
+
+def first_line(message: object) -> str:
+    """Of another library's error, which may go on for pages."""
+    return str(message).strip().partition("\n")[0]

@@ -17,7 +17,7 @@ from rockwise.benchmark.gpu import Gpu
 from rockwise.benchmark.suite import Column, SuiteKind, dtype_among, one_of, positive_integer
 from rockwise.benchmark.timing import Buffers, Contender, Piece, Workload
 from rockwise.dtypes import as_dtype
-from rockwise.errors import ArgumentError, UnsupportedError
+from rockwise.errors import ArgumentError, UnsupportedError, first_line
 
 _BACK_ENDS = {"flash": "FLASH_ATTENTION", "cuDNN": "CUDNN_ATTENTION"}
 
@@ -113,7 +113,7 @@ class AttentionProblem:
                 with sdpa_kernel(getattr(SDPBackend, back_end)):
                     return torch.nn.functional.scaled_dot_product_attention(*inputs, **options)
             except RuntimeError as error:  # Each back end takes only some shapes and GPUs.
-                raise UnsupportedError(str(error).strip().partition("\n")[0]) from None
+                raise UnsupportedError(first_line(error)) from None
 
         @functools.cache
         def saved(*inputs: Any) -> tuple[Any, list[Any]]:

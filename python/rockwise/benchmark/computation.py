@@ -14,6 +14,7 @@ from rockwise.benchmark.accuracy import Expected, expected_near
 from rockwise.benchmark.gpu import Gpu, full_precision_sums
 from rockwise.benchmark.timing import Buffers, Contender, Piece, Workload, as_tuple
 from rockwise.dtypes import DType
+from rockwise.runtime.arrays import torch_dtype
 
 EAGER, COMPILED = "eager", "torch.compile"
 PIECE_ELEMENTS = 1 << 26  # Half a gigabyte in float64, of which a check holds about ten.
@@ -29,7 +30,7 @@ class Array(NamedTuple):
     classes: int = 0  # If not 0, a random input holds labels below this.
 
     def empty(self, torch: Any, device: Any) -> Any:
-        return torch.empty(self.shape, dtype=getattr(torch, self.dtype.numpy.name), device=device)
+        return torch.empty(self.shape, dtype=torch_dtype(self.dtype), device=device)
 
     def random(self, gpu: Gpu) -> Any:
         array = self.empty(gpu.torch, gpu.device)

@@ -12,9 +12,11 @@ from rockwise.benchmark.gpu import Gpu, full_precision_sums
 from rockwise.benchmark.suite import Column, SuiteKind, dtype_among, one_of, positive_integer
 from rockwise.benchmark.timing import Buffers, Contender, Workload
 from rockwise.dtypes import DType, as_dtype
-from rockwise.errors import UnsupportedError
+from rockwise.errors import UnsupportedError, first_line
+from rockwise.kernels.gemm_config import GemmConfig
 from rockwise.matmul import matmul_with_config
 from rockwise.product_rules import dtype_and_precision, result_dtype
+from rockwise.runtime.arrays import torch_dtype
 
 _DTYPES = ("f64", "f32", "tf32", "f16", "bf16", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "i8")
 
@@ -52,7 +54,7 @@ class GemmProblem:
         out_dtype = as_dtype(result or result_dtype(self._element))
 
         def make_buffers() -> Buffers:
-            c = gpu.torch.empty(self._shape("mn"), dtype=getattr(gpu.torch, out_dtype.numpy.name), device=gpu.device)
+            c = gpu.torch.empty(self._shape("mn"), dtype=torch_dtype(out_dtype), device=gpu.device)
             return Buffers((self._operand(gpu, "mk", self.a_layout), self._operand(gpu, "kn", self.b_layout)), (c,))
 
         return Workload(make_buffers, lambda a, b: [expected_product(a, b, self._element, out_dtype, precision)])
@@ -69,7 +71,7 @@ class GemmProblem:
 
     def _operand(self, gpu: Gpu, axes: str, layout: str) -> Any:
         torch, shape = gpu.torch, self._shape(layout)
-        dtype = getattr(torch, self._element.numpy.name)
+        dtype = torch_dtype(self._element)
         if self._element.is_float:
             stored = torch.randn(shape, dtype=torch.float32, device=gpu.device).to(dtype)
         else:
@@ -89,17 +91,11 @@ class GemmProblem:
             else:
                 torch._int_mm(a, b, out=c)
         except (RuntimeError, ValueError) as error:  # The 8-bit products take only some shapes and layouts.
-            raise UnsupportedError(str(error).strip().partition("\n")[0]) from None
+            raise UnsupportedError(first_line(error)) from None
 
 
 def _unit_scale(gpu: Gpu) -> Any:
     return gpu.torch.ones((), dtype=gpu.torch.float32, device=gpu.device)
-
-
-def _config_type() -> type:
-    from rockwise.kernels.gemm_config import GemmConfig
-
-    return GemmConfig
 
 
 GEMM_SUITE = SuiteKind(
@@ -116,5 +112,5 @@ GEMM_SUITE = SuiteKind(
     },
     problem=GemmProblem,
     peers=lambda gpu: [gpu.library],
-    config_type=_config_type,
+    config_type=GemmConfig,
 )

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rockwise.errors import DeviceError
+from rockwise.errors import DeviceError, first_line
 
 
 class Gpu:
@@ -66,7 +66,7 @@ def open_gpu(ordinal: int | None = None) -> Iterator[Gpu]:
         with torch.cuda.stream(stream), torch.no_grad():
             yield Gpu(torch, stream)
     except RuntimeError as error:  # How PyTorch reports a fault on the GPU, or too little memory.
-        raise DeviceError(str(error).strip().partition("\n")[0]) from error
+        raise DeviceError(first_line(error)) from error
 
 
 @contextlib.contextmanager

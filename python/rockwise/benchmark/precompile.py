@@ -17,6 +17,7 @@ from typing import Any
 import rockwise as rw
 from rockwise.benchmark.computation import FunctionProblem, compiled_afresh
 from rockwise.benchmark.gpu import Gpu
+from rockwise.errors import first_line
 
 _MOST_WORKERS = 16  # Each has a context and one row's inputs on the GPU.
 
@@ -32,7 +33,7 @@ def precompile(gpu: Gpu, problems: Sequence[FunctionProblem]) -> None:
         _load_inductor()
         for problem, job in zip(problems, jobs, strict=True):
             if (error := job.exception()) is not None:  # The row compiles again when its turn comes.
-                reason = str(error).strip().partition("\n")[0]
+                reason = first_line(error)
                 print(f"{problem.name} was not compiled ahead: {type(error).__name__}: {reason}", file=sys.stderr)
 
 

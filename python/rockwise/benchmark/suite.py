@@ -62,7 +62,7 @@ class SuiteKind:
     columns: Mapping[str, Column]
     problem: Callable[..., Problem]  # Takes `name`, `group` and the columns.
     peers: Callable[[Gpu], Sequence[str]]  # The names of what Rockwise is timed against.
-    config_type: Callable[[], type] | None = None
+    config_type: type | None = None
     prepare: Callable[[Gpu, Sequence[Any]], None] = lambda gpu, problems: None  # Runs once, before any timing.
 
     @property
@@ -124,6 +124,11 @@ def read_suite(path: str | Path, kinds: Sequence[SuiteKind]) -> tuple[SuiteKind,
         return header.kind, _problems(header)
     except ArgumentError as error:
         raise ArgumentError(f"{path}:{error}") from None
+
+
+def listed_patterns(arguments: Sequence[str]) -> list[str]:
+    """Those of `--only`, which commas may also separate."""
+    return [pattern for argument in arguments for pattern in argument.split(",") if pattern]
 
 
 def select(problems: Sequence[_Selected], patterns: Sequence[str]) -> list[_Selected]:

@@ -83,8 +83,8 @@ def _constants(kernel: SavedKernel, header: Header) -> dict[str, object]:
     constants |= {"OPERANDS": len(header.arrays), "VARIANTS": len(descriptions)}
     if arch.vendor == "amd":
         return constants | {"ARCH": string(arch.name)}
-    capability = arch.name.removeprefix("sm_")  # The suffix "a" marks instructions that later GPUs lack.
-    return constants | {"CAPABILITY": capability.removesuffix("a"), "RUNS_ON_LATER_GPUS": int(capability.isdigit())}
+    major, minor = arch.capability
+    return constants | {"CAPABILITY": 10 * major + minor, "RUNS_ON_LATER_GPUS": int(arch.runs_on_later_gpus)}
 
 
 def _bind_function(header: Header, names: dict[str, str]) -> str:

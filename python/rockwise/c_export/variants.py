@@ -8,9 +8,8 @@ from rockwise import dtypes
 from rockwise.c_export.expressions import STATUS, truth_of, value_of
 from rockwise.c_export.spelling import braced, byte_array, comment, string
 from rockwise.runtime.description import Argument, Integer, Launch, Pointer, TensorMap
+from rockwise.runtime.device import tensor_map_enumerators
 from rockwise.runtime.saved_kernel import SavedVariant
-
-_FLOAT_MAP_TYPES = {dtypes.f16: "FLOAT16", dtypes.bf16: "BFLOAT16", dtypes.f32: "FLOAT32", dtypes.f64: "FLOAT64"}
 
 
 def array_names(name: str, rank: int, position: int) -> dict[str, str]:
@@ -81,8 +80,7 @@ class VariantCode:
 
     def _tensor_map(self, recipe: TensorMap) -> list[str]:
         dtype = dtypes.as_dtype(recipe.dtype)
-        kind = "CU_TENSOR_MAP_DATA_TYPE_" + _FLOAT_MAP_TYPES.get(dtype, f"UINT{8 * dtype.bytes}")
-        swizzle = "CU_TENSOR_MAP_SWIZZLE_" + (f"{recipe.swizzle_bytes}B" if recipe.swizzle_bytes else "NONE")
+        kind, swizzle = tensor_map_enumerators(dtype, recipe.swizzle_bytes)
         strides = [f"rw_mul({STATUS}, {dtype.bytes}, {value_of(x, self._names)})" for x in recipe.strides]
         address = self._names[f"{recipe.array}.address"]
         return [

@@ -13,7 +13,7 @@ from rockwise.benchmark.gemm import GEMM_SUITE
 from rockwise.benchmark.gpu import open_gpu
 from rockwise.benchmark.memory import MEMORY_SUITE, copy_speed
 from rockwise.benchmark.report import Report
-from rockwise.benchmark.suite import SuiteKind, read_suite, select
+from rockwise.benchmark.suite import SuiteKind, listed_patterns, read_suite, select
 from rockwise.benchmark.timing import DEFAULT_SECONDS, measure
 from rockwise.cli.failures import FAILURE, SUCCESS
 from rockwise.cli.fields import parse_fields
@@ -50,7 +50,7 @@ def run(options: argparse.Namespace) -> int:
         raise ArgumentError(f"--seconds must be above 0, not {options.seconds}")
     kind, problems = read_suite(options.suite, _SUITE_KINDS)
     if options.only:
-        problems = select(problems, [name for names in options.only for name in names.split(",") if name])
+        problems = select(problems, listed_patterns(options.only))
     configs = {text: _config_fields(kind, text) for text in options.config or [_DEFAULT_CONFIG]}
     with open_gpu() as gpu:
         peers, ceiling = kind.peers(gpu), copy_speed(gpu) if kind.unit == MEMORY_SUITE.unit else None
@@ -76,4 +76,4 @@ def _config_fields(kind: SuiteKind, text: str) -> dict[str, Any]:
         return {}
     if kind.config_type is None:
         raise ArgumentError(f"--config does not apply to a {kind.name} suite, whose kernels choose their own")
-    return parse_fields(kind.config_type(), text, "--config")
+    return parse_fields(kind.config_type, text, "--config")

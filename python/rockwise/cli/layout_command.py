@@ -7,6 +7,7 @@ import math
 import re
 from typing import Any
 
+from rockwise.cli.failures import SUCCESS
 from rockwise.cli.files import write_output
 from rockwise.dtypes import as_dtype
 from rockwise.errors import ArgumentError
@@ -56,7 +57,7 @@ def _add_tile_arguments(parser: argparse.ArgumentParser) -> None:
 def _run(args: argparse.Namespace) -> int:
     if args.picture == "fragment" and args.instruction is None and args.svg is None:
         print(*instructions(find_arch(args.arch)), sep="\n")
-        return 0
+        return SUCCESS
     try:
         picture = args.draw(args)
     except LayoutError as error:
@@ -65,7 +66,7 @@ def _run(args: argparse.Namespace) -> int:
         write_output("-", picture.as_text())
     else:
         write_output(args.svg, picture.as_svg())
-    return 0
+    return SUCCESS
 
 
 def _draw_fragment(args: argparse.Namespace) -> Picture:

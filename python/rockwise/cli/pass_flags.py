@@ -15,7 +15,7 @@ from mlir import ir
 from mlir.passmanager import PassManager
 
 from rockwise.cli.fields import parse_fields
-from rockwise.errors import ArgumentError
+from rockwise.errors import ArgumentError, first_line
 from rockwise.passes.pipeline import PASSES
 
 _OURS: Mapping[str, Any] = PASSES  # Each is a dataclass, which their base class cannot declare.
@@ -134,5 +134,5 @@ def _refusal(name: str, error: Exception) -> ArgumentError:
         similar = difflib.get_close_matches(name, [*_OURS, "canonicalize", "cse"], n=1)
         advice = f"did you mean --{similar[0]}?" if similar else "see --help"
         return ArgumentError(f"there is no pass or option --{name}; {advice}")
-    reason = str(error).strip().partition("\n")[0].removeprefix("<Pass-Options-Parser>: ")
+    reason = first_line(error).removeprefix("<Pass-Options-Parser>: ")
     return ArgumentError(f"cannot use the pass {name}: {reason}")

@@ -6,6 +6,7 @@ import argparse
 import dataclasses
 from typing import Any
 
+from rockwise.benchmark.suite import listed_patterns
 from rockwise.cli.failures import FAILURE, SUCCESS
 from rockwise.cli.fields import format_fields
 from rockwise.tuning import store
@@ -33,7 +34,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    problems = read_problems(options.problems, [name for names in options.only for name in names.split(",") if name])
+    problems = read_problems(options.problems, listed_patterns(options.only))
     if options.list:
         print("\n".join(f"{problem.name}: {problem.key}" for problem in problems))
         return SUCCESS

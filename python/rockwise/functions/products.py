@@ -9,7 +9,7 @@ from rockwise.dtypes import as_dtype
 from rockwise.errors import ArgumentError
 from rockwise.functions.base import node_of, tensor_function
 from rockwise.fusion import nodes
-from rockwise.fusion.factors import as_factor, under_views
+from rockwise.fusion.factors import as_factor
 from rockwise.fusion.graph import Node, current_graph
 from rockwise.fusion.tensor import Tensor
 from rockwise.product_rules import check_precision, product_shape, result_dtype, sum_type
@@ -55,12 +55,10 @@ def by_strides(node: Node) -> Node:
 
 def _in_memory(node: Node) -> Node:
     """The same views, on an input or on a stored node."""
-    result, views = under_views(node)
+    result, views = nodes.under_views(node)
     if result.operation not in ("input", "call") and result.detail is not _WHY_STORED:
         result = _stored(result)
-    for view in reversed(views):
-        result = nodes.add("view", [result], view.shape, view.dtype, view.detail)
-    return result
+    return nodes.with_views(result, views)
 
 
 def _stored(node: Node) -> Node:
@@ -68,7 +66,7 @@ def _stored(node: Node) -> Node:
 
 
 def _is_strided(node: Node) -> bool:
-    source, graph = under_views(node)[0], current_graph.get()
+    source, graph = nodes.under_views(node)[0], current_graph.get()
     assert graph is not None
     return as_factor(node, graph.input_strides.get(source)) is not None
 

@@ -6,7 +6,6 @@ Seeds and offsets are run-time integers of 64 bits, or arrays of one integer.
 from __future__ import annotations
 
 import functools
-import numbers
 from typing import Any
 
 import ml_dtypes
@@ -19,7 +18,7 @@ from rockwise.functions.base import node_of, operand, tensor_function
 from rockwise.functions.creation import checked_shape
 from rockwise.fusion import nodes
 from rockwise.fusion.graph import Node, working_dtype
-from rockwise.fusion.scalars import derive, is_number
+from rockwise.fusion.scalars import as_word, derive, is_number
 from rockwise.fusion.tensor import Tensor
 
 
@@ -75,13 +74,7 @@ def _draw(distribution: str, shape: tuple[int, ...], dtype: DType, seed: Any, of
 
 def _word(value: Any, name: str) -> Node:
     if not isinstance(found := value if value is None else operand(value), Node):
-        return nodes.scalar(derive(functools.partial(_as_signed, name), found), dtypes.i64)
+        return nodes.scalar(derive(functools.partial(as_word, name), found), dtypes.i64)
     if found.size != 1 or found.dtype.is_float or found.dtype is dtypes.bool_:
         raise ArgumentError(f"the {name} must be one integer, not {found.dtype}{list(found.shape)}")
     return nodes.reshape(nodes.convert(found, dtypes.i64), ())
-
-
-def _as_signed(name: str, number: Any) -> int:
-    if not (isinstance(number, numbers.Integral) and -(2**63) <= int(number) < 2**64):
-        raise ArgumentError(f"the {name} must be an integer of 64 bits, not {number!r}")
-    return (int(number) + 2**63) % 2**64 - 2**63

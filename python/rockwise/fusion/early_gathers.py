@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 
 from rockwise import dtypes
 from rockwise.fusion import lookups, nodes
-from rockwise.fusion.factors import under_views
 from rockwise.fusion.graph import Graph, Node
 from rockwise.kernels.operations import OPERATIONS
 from rockwise.layout.strided import Digit, Level, compose
@@ -34,10 +33,10 @@ def _moved(gather: Node) -> Node:
             source, axis = source.inputs[0], kept[axis]
             index = nodes.reshape(index, lookups.with_length(source.shape, axis, index.shape[kept.index(axis)]))
             continue
-        operation, views = under_views(source)
+        operation, views = nodes.under_views(source)
         if not _is_pointwise(operation) or index.size > operation.size:
             break
-        operands = [lookups.with_views(each, views) for each in operation.inputs]
+        operands = [nodes.with_views(each, views) for each in operation.inputs]
         if len(varying := {each for each in operands if _varies(each, axis)}) != 1:
             break
         (source,) = varying
@@ -69,7 +68,7 @@ def _is_pointwise(node: Node) -> bool:
 
 def _varies(node: Node, axis: int) -> bool:
     axes = Level.of([digit] for digit in map(Digit, node.shape, row_major_strides(node.shape)))
-    level = compose((axes,), *(view.detail for view in under_views(node)[1]))[0]
+    level = compose((axes,), *(view.detail for view in nodes.under_views(node)[1]))[0]
     return any(digit.stride for digit in level.axes[axis])
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from rockwise.fusion import nodes
 from rockwise.fusion.graph import Node
 from rockwise.layout.strided import Digit, Level, compose
 from rockwise.runtime.memory import row_major_strides
@@ -16,18 +17,9 @@ class Factor(NamedTuple):
     offset: int
 
 
-def under_views(node: Node) -> tuple[Node, list[Node]]:
-    """The first node that is no view, and the views on it, top first."""
-    views = []
-    while node.operation == "view":
-        views.append(node)
-        node = node.inputs[0]
-    return node, views
-
-
 def as_factor(node: Node, source_strides: Sequence[int] | None = None) -> Factor | None:
     """None if no strides describe the node. Its source is row-major, unless its strides are given."""
-    source, views = under_views(node)
+    source, views = nodes.under_views(node)
     memory = Level.flat(map(Digit, source.shape, source_strides or row_major_strides(source.shape)))
     axes = Level.of([digit] for digit in map(Digit, node.shape, row_major_strides(node.shape)))
     level, *rest = compose((axes,), *(view.detail for view in views), memory)

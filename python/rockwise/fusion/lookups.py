@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rockwise.fusion import nodes
-from rockwise.fusion.factors import under_views
 from rockwise.fusion.graph import Node
 from rockwise.layout.strided import Digit, Indexing, Level, compose
 from rockwise.runtime.memory import row_major_strides
@@ -46,7 +45,7 @@ class Lookup(NamedTuple):
         starts = Level.flat(map(Digit, node.shape, strides_across(indexed.shape, axis)))
         along = Digit(indexed.shape[axis], row_major_strides(indexed.shape)[axis])
         return Lookup(
-            compose(indexing, starts), along, (*(x.detail for x in under_views(indexed)[1]), buffer), node.size
+            compose(indexing, starts), along, (*(x.detail for x in nodes.under_views(indexed)[1]), buffer), node.size
         )
 
     def indexing(self, arrangement: Level) -> Indexing:
@@ -67,13 +66,6 @@ def with_length(shape: Sequence[int], axis: int, length: int) -> tuple[int, ...]
     return (*shape[:axis], length, *shape[axis + 1 :])
 
 
-def with_views(node: Node, views: Sequence[Node]) -> Node:
-    """The node, seen as those views see their own source. They come top first."""
-    for view in reversed(views):
-        node = nodes.add("view", [node], view.shape, node.dtype, view.detail)
-    return node
-
-
 def gather(source: Node, index: Node, axis: int) -> Node:
     """The two have one shape, but for the axis."""
     if not index.size:
@@ -83,11 +75,11 @@ def gather(source: Node, index: Node, axis: int) -> Node:
 
 def reading_memory(node: Node) -> Node:
     """A gather can only read views of an array, so any other source is stored first."""
-    source, views = under_views(node.inputs[0])
+    source, views = nodes.under_views(node.inputs[0])
     if source.operation in ("input", "stored"):
         return node
     stored = nodes.add("stored", [source], source.shape, source.dtype, "a gather reads it")
-    return gather(with_views(stored, views), node.inputs[1], node.detail)
+    return gather(nodes.with_views(stored, views), node.inputs[1], node.detail)
 
 
 def scatter(length: int, identity: float, index: Node, values: Node, scattering: Scattering) -> Node:

@@ -139,6 +139,22 @@ def broadcast(node: Node, shape: Sequence[int]) -> Node:
     return strided(node, shape, [0] * added + strides)
 
 
+def under_views(node: Node) -> tuple[Node, list[Node]]:
+    """The first node that is no view, and the views on it, top first."""
+    views = []
+    while node.operation == "view":
+        views.append(node)
+        node = node.inputs[0]
+    return node, views
+
+
+def with_views(node: Node, views: Sequence[Node]) -> Node:
+    """The node, seen as those views see their own source. They come top first."""
+    for view in reversed(views):
+        node = add("view", [node], view.shape, node.dtype, view.detail)
+    return node
+
+
 def place(node: Node, origin: Sequence[int], background: Node) -> Node:
     """`background`, with `node` laid over it from `origin`. What falls outside is cropped."""
     if not node.size or not background.size:

@@ -12,9 +12,9 @@ from rockwise.dtypes import as_dtype
 from rockwise.errors import ArgumentError
 from rockwise.fusion.abstraction import Call, abstract
 from rockwise.fusion.early_gathers import move_gathers_earlier
-from rockwise.fusion.factors import under_views
 from rockwise.fusion.graph import Graph, Node
 from rockwise.fusion.lookups import reading_memory
+from rockwise.fusion.nodes import under_views
 from rockwise.fusion.scalars import Scalar, current_value
 from rockwise.fusion.scheduling import schedule
 from rockwise.fusion.segmentation import Destination, Group, segment

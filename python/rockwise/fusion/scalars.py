@@ -109,3 +109,10 @@ def as_integer(value: Any, what: str) -> int:
 def as_integers(values: Any, what: str) -> tuple[int, ...]:
     """One integer, or a sequence of them."""
     return tuple(as_integer(value, what) for value in (values if isinstance(values, Sequence) else (values,)))
+
+
+def as_word(name: str, value: Any) -> int:
+    """A seed or an offset, which may be written signed or unsigned, as a signed integer of 64 bits."""
+    if not (isinstance(value, numbers.Integral) and -(2**63) <= int(value) < 2**64):
+        raise ArgumentError(f"the {name} must be an integer of 64 bits or an array that holds one, not {value!r}")
+    return (int(value) + 2**63) % 2**64 - 2**63

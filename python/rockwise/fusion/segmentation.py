@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from rockwise.fusion.calls import Callee
-from rockwise.fusion.factors import under_views
 from rockwise.fusion.graph import Graph, Node
+from rockwise.fusion.nodes import under_views
 from rockwise.fusion.visits import Visit, walk
 from rockwise.layout.strided import Digit, Indexing, Level
 

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from rockwise import dtypes
 from rockwise.dtypes import DType
 from rockwise.errors import UnsupportedError
-from rockwise.fusion.factors import as_factor, under_views
+from rockwise.fusion.factors import as_factor
 from rockwise.fusion.graph import Node, working_dtype
 from rockwise.fusion.lookups import Lookup
+from rockwise.fusion.nodes import under_views
 from rockwise.fusion.segmentation import Destination, Group
 from rockwise.fusion.visits import Visit
 from rockwise.kernels.segment import Step

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 import rockwise
-from rockwise.dtypes import DType, bool_
+from rockwise.dtypes import DType, kind_of
 from rockwise.errors import ArgumentError, UnsupportedError
 from rockwise.fusion import nodes
 from rockwise.fusion.graph import Node
@@ -102,15 +102,12 @@ class Tensor:
 
     def _update(self, value: Tensor) -> Tensor:
         """`x += y` keeps the shape and the dtype, as it does for an array. An argument's memory changes too."""
-        loses_kind = value.dtype.is_float > self.dtype.is_float or (self.dtype is bool_ and value.dtype is not bool_)
-        if value.shape != self.shape or loses_kind:
+        if value.shape != self.shape or kind_of(value.dtype) > kind_of(self.dtype):
             raise ArgumentError(f"the result {value!r} does not fit {self!r} in place; write x = x + y")
         if self._input is not None:
             return self.copy_(value)
-        source = self.node
-        while source.operation == "view":
-            source = source.inputs[0]
-        if source is not self.node and (source.operation == "input" or source.detail == _UPDATE):
+        source, views = nodes.under_views(self.node)
+        if views and (source.operation == "input" or source.detail == _UPDATE):
             raise UnsupportedError("a view of an argument cannot be updated in place; write x = x + y, or use copy_")
         self._node = nodes.convert(value.node, self.dtype)
         return self

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from rockwise.fusion.factors import under_views
 from rockwise.fusion.graph import Node
+from rockwise.fusion.nodes import under_views
 from rockwise.layout.strided import Indexing, Level, compose
 
 

@@ -31,9 +31,10 @@ from rockwise.runtime.description import (
     TensorMap,
     Workspace,
 )
+from rockwise.runtime.formulas import MAX_FORMULA_LENGTH
 
 FORMAT_VERSION = 1
-MAX_FORMULA_LENGTH = 4096  # The host reads no longer one.
+_UNBOUNDED = (-float("inf"), float("inf"))
 _FORMULAS = {
     "arith.addi": "({} + {})",
     "arith.subi": "({} - {})",
@@ -128,7 +129,7 @@ def host_formula(index: Index | ir.Value) -> Formula | None:
         formulas = {unknown.name: host_formula(unknown.name) for unknown in expr.variables(index)}
         if None in formulas.values():
             return None
-        text = str(expr.bind(index, {value: expr.variable(x, bounds=_ANY) for value, x in formulas.items()}))
+        text = str(expr.bind(index, {value: expr.variable(x, bounds=_UNBOUNDED) for value, x in formulas.items()}))
         return None if "^" in text else text
     if (number := constant_of(index)) is not None:
         return str(number)
@@ -144,6 +145,3 @@ def host_formula(index: Index | ir.Value) -> Formula | None:
         return None
     text = _FORMULAS[op.name].format(left, right)
     return text if len(text) <= MAX_FORMULA_LENGTH else None
-
-
-_ANY = (-float("inf"), float("inf"))

@@ -42,6 +42,8 @@ from rockwise.layout.notation import symbol
 from rockwise.layout.tiles import CHUNK_BYTES, SWIZZLE_ALIGNMENT
 from rockwise.layout.transforms import Embed
 
+_LONGEST = 2**62  # Stands for the length of a buffer whose end the kernel does not know.
+
 VIEW_OPS = ("rock.transform", "rock.distribute")
 
 
@@ -106,9 +108,6 @@ class View:
         steps = {axis: position(axis) - position(None) for axis in axes if self.shape[axis] != 1}
         known = {axis: abs(step) for axis, step in steps.items() if isinstance(step, int) and step}
         return min(known, key=known.__getitem__, default=axes[0])
-
-
-_LONGEST = 2**62  # Stands for the length of a buffer whose end the kernel does not know.
 
 
 @dataclass(frozen=True)

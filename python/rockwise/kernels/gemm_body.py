@@ -18,10 +18,10 @@ from rockwise.lang.program import Program, strided_view
 from rockwise.layout.maps import Stack
 from rockwise.layout.tiles import CHUNK_BYTES, along_lines, rotated
 from rockwise.product_rules import sum_type
+from rockwise.targets.archs import CACHE_LINE_BYTES
 
 Epilogue: TypeAlias = Callable[[Program, rl.Tile, Sequence[Any]], None]  # Takes sums, and their (batch, row, column).
 
-_LINE_BYTES = 128  # A workspace's lines start on cache lines.
 _PARTS_AT_ONCE = 8
 
 
@@ -145,7 +145,7 @@ def _sizes(program: Program) -> list[Any]:
 
 def _workspace(program: Program, name: str, dtype: DType, shape: Sequence[Any], axis: int) -> rl.View:
     """An array that is contiguous along `axis`, where it is padded to whole vectors."""
-    sizes, per_vector, per_line = list(shape), CHUNK_BYTES // dtype.bytes, _LINE_BYTES // dtype.bytes
+    sizes, per_vector, per_line = list(shape), CHUNK_BYTES // dtype.bytes, CACHE_LINE_BYTES // dtype.bytes
     sizes[axis] = rl.ceil_div(sizes[axis], per_vector) * per_vector
     strides, span = [1] * len(sizes), rl.ceil_div(shape[axis], per_line) * per_line
     for each in reversed([each for each in range(len(sizes)) if each != axis]):

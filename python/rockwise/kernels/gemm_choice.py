@@ -13,13 +13,12 @@ from rockwise import dtypes
 from rockwise.dtypes import DType
 from rockwise.kernels.gemm_config import GemmConfig
 from rockwise.kernels.gemm_model import GemmSizes, Machine, Shapes, estimate
-from rockwise.targets.archs import Arch
+from rockwise.targets.archs import CACHE_LINE_BYTES, Arch
 from rockwise.targets.selection import needs_promotion, usable_instructions
 
 _TINY = 8  # A problem with no size above this gets a thread for each sum.
 _LARGE = 8192  # What a size that is not known counts as.
 _MULTIPROCESSORS = 132
-_LINE_BYTES = 128
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
 _STAGING_BYTES = 64  # For each thread, so that its wave can store through LDS.
 # A model meets every m up to a few thousand with the same n and k. So those share a few configs, which are chosen
@@ -42,7 +41,7 @@ def choose_config(
     precision: str | None = None,
 ) -> GemmConfig:
     """A size of None stands for a large one."""
-    instructions, line = usable_instructions(arch, dtype, dtype, precision), _LINE_BYTES // dtype.bytes
+    instructions, line = usable_instructions(arch, dtype, dtype, precision), CACHE_LINE_BYTES // dtype.bytes
     is_small = m is not None and n is not None and max(m, n) <= 64
     if is_small and max(m or 0, n or 0) <= _TINY and k is not None and k <= _TINY:
         return GemmConfig(block_m=_TINY, block_n=_TINY, block_k=_TINY, threads=64, stages=1, instruction="fma")
@@ -108,9 +107,9 @@ def _candidates(arch: Arch, dtype: DType, a_layout: str, b_layout: str, precisio
         # A tile that is contiguous along m or n is loaded in whole swizzled lines.
         is_whole = not (dtype.bits == 16 and ((a_layout == "km" and m % 64) or (b_layout == "kn" and n % 64)))
         room = arch.shared_bytes - tile["threads"] * _STAGING_BYTES * (1 if m * n > 128 * 208 else 2) - 256
-        stages = min(room // ((m + n) * lines * _LINE_BYTES), 8)
+        stages = min(room // ((m + n) * lines * CACHE_LINE_BYTES), 8)
         if is_whole and stages >= 4 and m * n // tile["threads"] <= most_sums:
-            plain = GemmConfig(**tile, block_k=lines * _LINE_BYTES // dtype.bytes, stages=stages, persistent=True)
+            plain = GemmConfig(**tile, block_k=lines * CACHE_LINE_BYTES // dtype.bytes, stages=stages, persistent=True)
             configs += [dataclasses.replace(plain, split_k=parts) for parts in _SPLITS if parts == 1 or n % 64 == 0]
             configs += [dataclasses.replace(plain, cluster=2, cluster_along=axis) for axis in ("m", "n") if m >= 64]
     return _Pool(configs, dtype.bytes, promotes)

@@ -14,9 +14,9 @@ import numpy as np
 
 from rockwise.kernels.gemm_config import GemmConfig
 from rockwise.layout.expr import ceil_div
+from rockwise.targets.archs import CACHE_LINE_BYTES
 
 _WGMMA_ROWS = 64
-_LINE_BYTES = 128
 
 
 class GemmSizes(NamedTuple):
@@ -96,7 +96,7 @@ def estimate(
     at_m, at_n = np.maximum(tiles.along_m / rows, 1 / waves), np.maximum(tiles.along_n / columns, 1 / waves)
     step: Any = step_with(0)
     step = step + np.maximum(at_m * (step_with(missing_m) - step), at_n * (step_with(missing_n) - step))
-    step = step + promotes * machine.promotion * depth / _LINE_BYTES
+    step = step + promotes * machine.promotion * depth / CACHE_LINE_BYTES
     # Blocks that wait for one line from memory slow each other, unless they are one cluster.
     a_lines = m / rows / tiles.along_n * (1 + machine.cold_lines * (columns > tiles.along_n) / columns)
     b_lines = n / columns / tiles.along_m * (1 + machine.cold_lines * (rows > tiles.along_m) / rows)
@@ -104,13 +104,13 @@ def estimate(
     step = step * (1 + machine.coupling * np.where(tiles.along_m > 1, 1 / columns, (tiles.along_n > 1) / rows))
 
     out_bytes = np.where(is_split, 4, 2)
-    narrowness = sum((tiles.n * out_bytes % width > 0) * 1.0 for width in (_LINE_BYTES, _LINE_BYTES // 2))
+    narrowness = sum((tiles.n * out_bytes % width > 0) * 1.0 for width in (CACHE_LINE_BYTES, CACHE_LINE_BYTES // 2))
     epilogue = m / rows * n / columns * out_bytes / machine.epilogue * (1 + machine.narrow_stores * narrowness)
     working = waves * (ceil_div(ceil_div(k, tiles.k), tiles.split_k) * step + epilogue + machine.tile)
     # Operands from memory arrive at its full speed only if enough blocks ask for them, in long enough lines.
     readers = np.minimum(blocks / waves / multiprocessors, 1) ** machine.fewer_readers
     moving = batch * ((m + n) * k * element_bytes + m * n * 2) / machine.memory / readers
-    moving = moving * (1 + machine.short_lines * (depth <= _LINE_BYTES))
+    moving = moving * (1 + machine.short_lines * (depth <= CACHE_LINE_BYTES))
     adding = is_split * (machine.split + batch * tiles.split_k * m * n * 4 / machine.parts)
     starting = machine.launch + machine.cluster * (tiles.along_m * tiles.along_n > 1)
     return starting + _slowest(machine.memory_sharpness, working, moving) + adding

@@ -13,7 +13,7 @@ from rockwise.ir.dialect import rock
 from rockwise.ir.indices import as_index
 from rockwise.lang.locations import located
 from rockwise.lang.memory import padding_of
-from rockwise.lang.register_tiles import Tile, checked_tile, convert_scalar, default_distribution
+from rockwise.lang.register_tiles import Tile, as_stored, checked_tile, convert_scalar, default_distribution
 from rockwise.lang.views import View, as_size, static_shape
 from rockwise.layout import tiles
 from rockwise.layout.builders import TopDownBuilder
@@ -75,8 +75,7 @@ def gather_from(
 
 
 def scatter_to(tile: Tile, slabs: View, indices: Tile, runs: Sequence[int] = (), *, method: str, strict: bool) -> None:
-    for dtype in (slabs.dtype, slabs.dtype.storage) if slabs.dtype is dtypes.bool_ else (slabs.dtype,):
-        tile = tile if tile.dtype is dtype else tile.astype(dtype)
+    tile = as_stored(tile, slabs.dtype)
     held, run = _held(indices, tile._distribution, runs)
     rock.blockwise_scatter(tile._value, held._value, slabs._value, run=run, method=method, strict=strict)
 

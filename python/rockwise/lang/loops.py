@@ -16,7 +16,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 from rockwise.errors import ArgumentError, UnsupportedError
 from rockwise.ir import control
 from rockwise.ir.attributes import set_attributes
-from rockwise.ir.description import MAX_FORMULA_LENGTH, host_formula
+from rockwise.ir.description import host_formula
 from rockwise.ir.dialect import rock
 from rockwise.ir.facts import facts_of
 from rockwise.ir.indices import as_number
@@ -28,6 +28,7 @@ from rockwise.lang.locations import here, kernel_frame, located, place_of
 from rockwise.lang.python_flow import check_driven_by_for, check_no_jump_out, variables_around
 from rockwise.lang.views import as_size
 from rockwise.layout.expr import ceil_div
+from rockwise.runtime.formulas import MAX_FORMULA_LENGTH
 
 MAX_SCOPES = 64
 _T = TypeVar("_T")

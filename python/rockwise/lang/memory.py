@@ -17,7 +17,7 @@ from rockwise.ir.number import Number
 from rockwise.ir.types import GLOBAL, LDS, memref_type, scalar_type
 from rockwise.ir.views import allocate, transform
 from rockwise.lang.locations import located
-from rockwise.lang.register_tiles import Tile, checked_tile, convert_scalar, default_distribution, full
+from rockwise.lang.register_tiles import Tile, as_stored, checked_tile, convert_scalar, default_distribution, full
 from rockwise.lang.views import View, checked_axis, static_shape
 from rockwise.layout import tiles
 from rockwise.layout.distribution import Distribution
@@ -133,8 +133,7 @@ def store(tile: Tile | View, view: View, *, method: str = "set", stream: bool = 
     if method != "set" and (view._is_shared or view.dtype.bits < 32):
         raise ArgumentError(f"the method '{method}' takes global memory of f64, f32, i32 or i64, not {view!r}")
     if isinstance(tile, Tile):
-        for dtype in (view.dtype, view.dtype.storage) if view.dtype is dtypes.bool_ else (view.dtype,):
-            tile = tile if tile.dtype is dtype else tile.astype(dtype)
+        tile = as_stored(tile, view.dtype)
     rock.blockwise_store_tile(tile._value, view._value, method=method, cache="stream" if stream else "default")
 
 

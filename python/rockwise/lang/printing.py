@@ -14,7 +14,7 @@ from rockwise.ir.control import thread_id, unrolled, when
 from rockwise.ir.dialect import rock
 from rockwise.ir.indices import as_index, emit_all_hold
 from rockwise.lang.locations import located
-from rockwise.lang.register_tiles import Tile, _common_distribution, convert_scalar
+from rockwise.lang.register_tiles import Tile, common_distribution, convert_scalar
 from rockwise.layout.maps import locate
 
 _CONVERSION = re.compile(r"%%|(%[-+ #0]*\d*(?:\.\d+)?)l{0,2}([dixfeg])|%")
@@ -39,7 +39,7 @@ def printf(text: str, *values: Any) -> None:
         with when(thread_id() == 0):
             gpu.printf(text, *(convert_scalar(value, kind).value for value, kind in zip(values, kinds, strict=True)))
         return
-    pairs, distribution = zip(values, kinds, strict=True), _common_distribution(tiles)
+    pairs, distribution = zip(values, kinds, strict=True), common_distribution(tiles)
     held = [x.astype(kind)._in(distribution) if isinstance(x, Tile) else convert_scalar(x, kind) for x, kind in pairs]
     owners = distribution.owners
     with unrolled(owners.registers) as register:

@@ -17,7 +17,7 @@ from rockwise.ir.control import new_block
 from rockwise.ir.dialect import rock
 from rockwise.ir.number import Number, constant
 from rockwise.lang.locations import located
-from rockwise.lang.register_tiles import Tile, _arithmetic_type, checked_tile, register_type
+from rockwise.lang.register_tiles import Tile, arithmetic_type, checked_tile, register_type
 from rockwise.lang.views import checked_axis
 
 _SUFFIXES = ("", "1", "2")
@@ -79,7 +79,7 @@ def reduce(
         )
     given = [checked_tile(tile, "reduce").dtype for tile in tiles]
     # Scalars have neither a sign of their own nor 8-bit float arithmetic.
-    tiles = [x if x.dtype in (dtypes.bool_, _arithmetic_type(x.dtype)) else x.astype(_widened(x.dtype)) for x in tiles]
+    tiles = [x if x.dtype in (dtypes.bool_, arithmetic_type(x.dtype)) else x.astype(_widened(x.dtype)) for x in tiles]
     if not (1 <= len(tiles) == len(identities) <= len(_SUFFIXES) and len({tile.shape for tile in tiles}) == 1):
         raise ArgumentError(f"reduce takes 1 to {len(_SUFFIXES)} tiles of one shape, and an identity for each")
     distribution, axis = tiles[0]._distribution, checked_axis(axis, len(tiles[0].shape))

@@ -18,7 +18,7 @@ from rockwise.errors import ArgumentError
 from rockwise.ir.dialect import rock
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, constant, select
-from rockwise.ir.rules.views import MAX_REGISTERS
+from rockwise.ir.rules.checks import MAX_REGISTERS
 from rockwise.ir.types import REGISTERS, dtype_of, index_type, scalar_type, vector_type
 from rockwise.ir.views import allocate, buffer_of, distribute, read_registers, write_registers
 from rockwise.lang.locations import located
@@ -202,12 +202,12 @@ def convert(value: Number, source: DType, dest: DType) -> Number:
     if dtypes.e2m1 in (source, dest):
         raise ArgumentError("a tile of e2m1 holds packed pairs, which only a scaled GEMM reads")
     if dest is dtypes.bool_:
-        return convert(value, source, _arithmetic_type(source)) != 0
+        return convert(value, source, arithmetic_type(source)) != 0
     is_unsigned = source is dtypes.u8 or (source.is_float and dest is dtypes.u8)
     return value.cast(register_type(dest), unsigned=is_unsigned)
 
 
-def _arithmetic_type(dtype: DType) -> DType:
+def arithmetic_type(dtype: DType) -> DType:
     """Hardware has no arithmetic on 8-bit floats, and `Number` takes all integers to be signed."""
     return dtypes.f32 if dtype.is_float and dtype.bits <= 8 else dtypes.i16 if dtype in _UNSIGNED else dtype
 
@@ -261,7 +261,7 @@ def _broadcast_shape(tiles: Sequence[Tile]) -> tuple[int, ...]:
         ) from None
 
 
-def _common_distribution(operands: Sequence[Any]) -> Distribution:
+def common_distribution(operands: Sequence[Any]) -> Distribution:
     if not (tiles := [operand for operand in operands if isinstance(operand, Tile)]):
         raise ArgumentError("at least one operand must be a tile")
     shape = _broadcast_shape(tiles)
@@ -282,6 +282,12 @@ def convert_scalar(value: Any, dtype: DType) -> Number:
     return convert(value, source, dtype) if isinstance(value, Number) else constant(value, register_type(dtype))
 
 
+def as_stored(tile: Tile, dtype: DType) -> Tile:
+    """The tile as an array of this dtype holds it, where a bool takes a byte."""
+    tile = tile if tile.dtype is dtype else tile.astype(dtype)
+    return tile.astype(dtype.storage) if dtype is dtypes.bool_ else tile
+
+
 def checked_tile(value: Any, what: str) -> Tile:
     if not isinstance(value, Tile):
         raise ArgumentError(f"{what} takes a register tile, not {value!r}")
@@ -299,11 +305,11 @@ def elementwise(
     is_exact: bool = False,
 ) -> Tile:
     """Applies a function of vectors to operands that have been broadcast and promoted to one type."""
-    distribution, dtype = _common_distribution(operands), common_dtype(operands)
+    distribution, dtype = common_distribution(operands), common_dtype(operands)
     dtype = dtypes.f32 if needs_float and not dtype.is_float else dtype
     if dtype.is_float and (needs_integers or is_logical):
         raise ArgumentError(f"this operator takes integers or bools, not {dtype}")
-    working = dtype if is_logical else _arithmetic_type(dtype)
+    working = dtype if is_logical else arithmetic_type(dtype)
     working = _holding_scalars(working, operands) if is_exact else working
     value = function(*(_as_registers(operand, distribution, working) for operand in operands))
     return Tile._holding(value if result else convert(value, working, dtype), distribution, result or dtype)
@@ -340,7 +346,7 @@ def where(condition: Tile | Number, if_true: Any, if_false: Any) -> Any:
         if not (isinstance(if_true, Number) or isinstance(if_false, Number)):
             if_true = constant(if_true, register_type(dtype))
         return select(condition if _scalar_dtype(condition) is dtypes.bool_ else condition != 0, if_true, if_false)
-    distribution, dtype = _common_distribution([if_true, if_false, condition]), common_dtype([if_true, if_false])
+    distribution, dtype = common_distribution([if_true, if_false, condition]), common_dtype([if_true, if_false])
     choices = (_as_registers(choice, distribution, dtype) for choice in (if_true, if_false))
     return Tile._holding(select(_as_registers(condition, distribution, dtypes.bool_), *choices), distribution, dtype)
 

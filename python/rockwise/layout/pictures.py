@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rockwise.layout.analysis import enumerate_stack
-from rockwise.layout.maps import Stack, locate, lower_shape, upper_shape
+from rockwise.layout.distribution import tabulate
+from rockwise.layout.maps import Stack, lower_shape, upper_shape
 from rockwise.layout.transforms import LayoutError
 
 BANK_BYTES = 4
@@ -90,13 +91,9 @@ def draw_owners(title: str, stack: Stack, axes: Sequence[str] = ("row", "column"
     _check_size(stack)
     (rows, columns), shape = lower_shape(stack), upper_shape(stack)
     owner, slot = (dim.name for dim in stack[0].upper)
-    place = locate(stack, list(np.indices(shape)))
-    valid = np.ones(shape, bool)
-    for left, right in place.conditions:
-        valid &= left < right
+    (row_of, column_of), valid = tabulate(stack)
 
     holders: dict[tuple[int, int], list[Cell]] = {}
-    row_of, column_of = (np.broadcast_to(coordinate, shape) for coordinate in place.coordinates)
     for who, where in np.argwhere(valid).tolist():
         holders.setdefault((row_of[who, where], column_of[who, where]), []).append(Cell(f"{who}:{where}", who))
 

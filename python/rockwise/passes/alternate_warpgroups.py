@@ -16,7 +16,7 @@ from rockwise.ir.structure import after, at_start, before, children, walk
 from rockwise.ir.types import LDS, REGISTERS, index_type, integer_type, space_of, vector_type
 from rockwise.ir.views import allocate, read_registers, write_registers
 from rockwise.passes.base import KernelPass
-from rockwise.passes.channels import WARPGROUP
+from rockwise.targets.archs import WARPGROUP
 
 
 @dataclass(frozen=True)

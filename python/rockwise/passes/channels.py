@@ -15,8 +15,7 @@ from rockwise.ir.types import LDS, length_of
 from rockwise.ir.views import allocate, buffer_of, transform
 from rockwise.layout.tiles import row_major, selected
 from rockwise.passes.tma import plan_tile_load
-
-WARPGROUP = 128
+from rockwise.targets.archs import WARPGROUP
 
 
 def loads_of(channel: Op) -> list[Op]:

@@ -34,9 +34,10 @@ from rockwise.ir.structure import (
 from rockwise.ir.types import LDS, REGISTERS, bytes_of, index_type, integer_type, vector_type
 from rockwise.ir.views import View, allocate, read_registers, write_registers
 from rockwise.passes.base import KernelPass
-from rockwise.passes.channels import WARPGROUP, allocate_ring, buffers_of, loads_of, slot_of, uses_tma
+from rockwise.passes.channels import allocate_ring, buffers_of, loads_of, slot_of, uses_tma
 from rockwise.passes.remove_dead_ops import remove_dead_ops
 from rockwise.passes.tma import TileLoad, plan_tile_load
+from rockwise.targets.archs import WARPGROUP
 
 _REGISTER_STEP = 8
 _MOST_REGISTERS = 248

@@ -108,6 +108,7 @@ class _PyTorch(_NativeLibrary):
         self._torch = torch
         self._layout = functools.lru_cache(maxsize=8192)(self._make_layout)
         self._address_of, self._seen = torch.Tensor.data_ptr, SeenTensors(torch)
+        self._plain_types = torch.Tensor, torch.nn.Parameter
 
     def read(self, array: Any, stream: int) -> tuple[int, Layout]:
         if array.requires_grad and self._torch.is_grad_enabled():
@@ -125,21 +126,13 @@ class _PyTorch(_NativeLibrary):
         try:
             addresses = tuple(map(self._address_of, arrays))
             if (layouts := self._seen.layouts_of(arrays, addresses)) is None:
-                if not all(map(self._is_plain, arrays)):
+                layouts = tuple([self.read(x, 0)[1] for x in arrays if type(x) in self._plain_types and x.is_cuda])
+                if len(layouts) < len(arrays):
                     return None
-                layouts = tuple([self._layout(x.shape, x.stride(), x.dtype, x.device) for x in arrays])
                 self._seen.remember(arrays, addresses, layouts)
-        except (RuntimeError, TypeError, ArgumentError):  # `read` will say what is wrong, if anything is.
+        except (RuntimeError, TypeError, ArgumentError):  # The slower way will say what is wrong, and where.
             return None
         return self._torch._C._cuda_getCurrentRawStream(layouts[0].place.ordinal), addresses, layouts
-
-    def _is_plain(self, x: Any) -> bool:
-        return (
-            type(x) in (self._torch.Tensor, self._torch.nn.Parameter)
-            and x.is_cuda
-            and not x.is_neg()
-            and not (x.requires_grad and self._torch.is_grad_enabled())
-        )
 
     def _make_layout(self, shape: Sequence[int], strides: tuple[int, ...], dtype: Any, device: Any) -> Layout:
         if device.type not in ("cpu", "cuda"):

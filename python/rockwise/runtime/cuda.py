@@ -11,11 +11,10 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from rockwise import dtypes
 from rockwise.errors import DeviceError, UnsupportedError
 from rockwise.runtime.build import Build
 from rockwise.runtime.description import Launch
-from rockwise.runtime.device import PackedArguments, TensorMapShape
+from rockwise.runtime.device import PackedArguments, TensorMapShape, tensor_map_enumerators
 from rockwise.runtime.driver import FORK_ADVICE, Driver
 from rockwise.targets.archs import ARCHS, Arch
 
@@ -25,7 +24,6 @@ _L2_PROMOTION = cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B
 _OnePointer = ctypes.c_void_p * 1
 _MOST_STREAMS = 64
 _KEPT_WORKSPACE_BYTES = 256 << 20  # Without this, the pool returns its memory at every synchronisation.
-_FLOAT_MAP_TYPES = {dtypes.f16: "FLOAT16", dtypes.bf16: "BFLOAT16", dtypes.f32: "FLOAT32", dtypes.f64: "FLOAT64"}
 
 
 def _explain(status: Any) -> str:
@@ -44,10 +42,6 @@ _call = _driver.call
 def _entry_point(name: str) -> Any:
     """For the two calls of every launch. Converting their arguments in the bindings would cost a fifth of a call."""
     return getattr(ctypes.CDLL("libcuda.so.1"), name)
-
-
-def _capability_of(arch: Arch) -> tuple[int, int]:
-    return divmod(int(arch.name.removeprefix("sm_").removesuffix("a")), 10)
 
 
 class CudaDevice:
@@ -94,16 +88,14 @@ class CudaDevice:
         if not runnable:
             major, minor = self._capability
             raise UnsupportedError(f"{self.name} is sm_{major}{minor}, and the oldest NVIDIA arch supported is sm_80")
-        newest = max(runnable, key=_capability_of)
+        newest = max(runnable, key=lambda arch: arch.capability)
         # An sm_86 runs the code of sm_80, but with less shared memory.
         return replace(newest, shared_bytes=min(newest.shared_bytes, self._shared_bytes))
 
     def can_run(self, arch: Arch) -> bool:
         if arch.vendor != "nvidia":
             return False
-        # The suffix "a" marks instructions that later GPUs lack.
-        needed = _capability_of(arch)
-        return self._capability == needed if arch.name.endswith("a") else self._capability >= needed
+        return self._capability >= arch.capability if arch.runs_on_later_gpus else self._capability == arch.capability
 
     def load(self, build: Build, arch: Arch) -> dict[str, Any]:
         shared_bytes: dict[str, int] = {}
@@ -126,7 +118,7 @@ class CudaDevice:
 
     def _load_cubin(self, build: Build, arch: Arch) -> Any:
         """The module, or None where the driver has to compile the PTX instead."""
-        if _capability_of(arch)[0] != self._capability[0]:
+        if arch.capability[0] != self._capability[0]:
             return None
         try:
             cubin = build.binary
@@ -136,11 +128,10 @@ class CudaDevice:
         return None if int(status) else module  # A driver may refuse the cubin of a newer ptxas.
 
     def encode_tensor_map(self, shape: TensorMapShape, address: int) -> bytes:
-        kind = _FLOAT_MAP_TYPES.get(shape.dtype, f"UINT{8 * shape.dtype.bytes}")
-        swizzle = f"{shape.swizzle_bytes}B" if shape.swizzle_bytes else "NONE"
+        kind, swizzle = tensor_map_enumerators(shape.dtype, shape.swizzle_bytes)
         with self._current():
             status, tensor_map = cu.cuTensorMapEncodeTiled(
-                getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
+                getattr(cu.CUtensorMapDataType, kind),
                 len(shape.sizes),
                 address,
                 [cu.cuuint64_t(size) for size in shape.sizes],
@@ -149,7 +140,7 @@ class CudaDevice:
                 [cu.cuuint32_t(length) for length in shape.box],
                 [cu.cuuint32_t(1) for _ in shape.box],
                 cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+                getattr(cu.CUtensorMapSwizzle, swizzle),
                 _L2_PROMOTION,
                 cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 Formula: TypeAlias = str
+WORKSPACE_ALIGNMENT = 256
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from rockwise import dtypes
 from rockwise.dtypes import DType
 from rockwise.errors import DeviceError
 from rockwise.runtime.build import Build
@@ -14,6 +15,8 @@ from rockwise.runtime.description import Launch
 from rockwise.runtime.forks import delaying_forks
 from rockwise.runtime.memory import Place
 from rockwise.targets.archs import Arch
+
+_FLOAT_MAP_TYPES = {dtypes.f16: "FLOAT16", dtypes.bf16: "BFLOAT16", dtypes.f32: "FLOAT32", dtypes.f64: "FLOAT64"}
 
 
 class TensorMapShape(NamedTuple):
@@ -24,6 +27,13 @@ class TensorMapShape(NamedTuple):
     strides: tuple[int, ...]
     box: tuple[int, ...]
     swizzle_bytes: int
+
+
+def tensor_map_enumerators(dtype: DType, swizzle_bytes: int) -> tuple[str, str]:
+    """What `cuda.h` calls this data type and this swizzle."""
+    kind = _FLOAT_MAP_TYPES.get(dtype, f"UINT{8 * dtype.bytes}")
+    swizzle = f"{swizzle_bytes}B" if swizzle_bytes else "NONE"
+    return f"CU_TENSOR_MAP_DATA_TYPE_{kind}", f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"
 
 
 class Device(Hashable, Protocol):

@@ -19,7 +19,8 @@ from rockwise.errors import ArgumentError
 Term: TypeAlias = "int | str | tuple[str, *tuple[Term, ...]]"
 _Evaluator: TypeAlias = Callable[[Mapping[str, int]], int]
 
-_MAX_LENGTH, _MAX_DEPTH, _NUMBER_BITS = 4096, 200, 64
+MAX_FORMULA_LENGTH = 4096
+_MAX_DEPTH, _NUMBER_BITS = 200, 64
 
 
 def _reciprocal_shift(divisor: int) -> int:
@@ -74,8 +75,8 @@ def names_in(formula: str) -> frozenset[str]:
 
 
 def parse(formula: str) -> Term:
-    if len(formula) > _MAX_LENGTH:
-        raise ArgumentError(f"a formula of {len(formula)} characters is over the limit of {_MAX_LENGTH}")
+    if len(formula) > MAX_FORMULA_LENGTH:
+        raise ArgumentError(f"a formula of {len(formula)} characters is over the limit of {MAX_FORMULA_LENGTH}")
     try:
         return _term(ast.parse(formula.strip(), mode="eval").body, 0)
     except ArgumentError:

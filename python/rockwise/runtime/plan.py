@@ -17,7 +17,7 @@ from rockwise.dtypes import as_dtype
 from rockwise.errors import ArgumentError, UnsupportedError
 from rockwise.runtime.arrays import Library
 from rockwise.runtime.binding import Binding
-from rockwise.runtime.description import Argument, Formula, Integer, Launch, Pointer, TensorMap
+from rockwise.runtime.description import WORKSPACE_ALIGNMENT, Argument, Formula, Integer, Launch, Pointer, TensorMap
 from rockwise.runtime.device import Device, PackedArguments, TensorMapShape, open_device
 from rockwise.runtime.formulas import evaluate, names_in
 from rockwise.runtime.memory import Place
@@ -26,7 +26,6 @@ from rockwise.targets.archs import Arch
 
 _Values: TypeAlias = Mapping[str, int]
 _Call: TypeAlias = Callable[[int], None]  # Enqueues work on the stream that it is given.
-_WORKSPACE_ALIGNMENT = 256
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 
 
@@ -90,7 +89,7 @@ class _CallWithWorkspaces:
         self, place: Place, workspaces: list[tuple[str, int, bool]], steps: list[_Step], values: _Values
     ) -> None:
         self._place, self._workspaces, self._steps, self._values = place, workspaces, steps, values
-        sizes = (-(-size // _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT for _, size, _ in workspaces)
+        sizes = (-(-size // WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT for _, size, _ in workspaces)
         *self._offsets, self._size = itertools.accumulate(sizes, initial=0)
         self._is_zeroed = any(zeroed for _, _, zeroed in workspaces)
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from rockwise.errors import ArgumentError, UnsupportedError
 from rockwise.runtime import description as described
+from rockwise.runtime.description import WORKSPACE_ALIGNMENT
 from rockwise.runtime.formulas import evaluate
 from rockwise.simulator.cohort import Cohort
 from rockwise.simulator.global_memory import GlobalMemory
@@ -27,7 +28,6 @@ from rockwise.targets.archs import Arch
 
 _COHORT_THREADS = 16384  # More would fall out of the cache.
 _MAX_SPLITS = 4  # Clusters that still differ after so many run alone.
-_WORKSPACE_ALIGNMENT = 256
 _MAX_GRID = {"nvidia": (2**31 - 1, 65535, 65535), "amd": (2**31 - 1,) * 3}
 
 
@@ -86,8 +86,8 @@ def _run(
 
 
 def _aligned_bytes(size: int) -> Array:
-    raw = np.zeros(size + _WORKSPACE_ALIGNMENT, np.uint8)
-    return raw[-raw.ctypes.data % _WORKSPACE_ALIGNMENT :][:size]
+    raw = np.zeros(size + WORKSPACE_ALIGNMENT, np.uint8)
+    return raw[-raw.ctypes.data % WORKSPACE_ALIGNMENT :][:size]
 
 
 class RunningLaunch:

@@ -10,6 +10,8 @@ from rockwise.errors import ArgumentError
 
 KIB = 1024
 MBARRIER_BYTES = 8
+CACHE_LINE_BYTES = 128
+WARPGROUP = 128  # The threads that issue a wgmma together.
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,16 @@ class Arch:
     has_tma: bool = False  # With it come mbarriers, and register budgets for each warpgroup.
     max_cluster: int = 1
     ptx_version: int = 0
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        """NVIDIA's major and minor compute capability."""
+        return divmod(int(self.name.removeprefix("sm_").removesuffix("a")), 10)
+
+    @property
+    def runs_on_later_gpus(self) -> bool:
+        """On NVIDIA, the suffix "a" marks instructions that later GPUs lack."""
+        return self.vendor == "nvidia" and not self.name.endswith("a")
 
     def shared_bytes_at(self, occupancy: int) -> int:
         """The most for each of this many blocks on one multiprocessor. NVIDIA keeps 1 KiB of each block's share."""

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from rockwise.dtypes import as_dtype
-from rockwise.errors import UnsupportedError
+from rockwise.errors import UnsupportedError, first_line
 from rockwise.kernels.gemm_calls import kernel_for
 from rockwise.kernels.gemm_config import GemmConfig
 from rockwise.runtime.binding import bind
@@ -96,7 +96,7 @@ def serve() -> None:
                 compile_candidate(*job)
                 reason = None
             except Exception as error:  # One broken compile should not cost the rest of a long run.
-                reason = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
+                reason = first_line(f"{type(error).__name__}: {error}")
             answers.write(pickle.dumps(reason))
 
 

@@ -16,6 +16,7 @@ from rockwise.ir.kernel_function import KernelFunction
 from rockwise.kernels.attention.config import AttentionConfig, Form
 from rockwise.kernels.attention.scores import Scores
 from rockwise.lang.program import Program, host_value, strided_view
+from rockwise.targets.archs import WARPGROUP
 
 
 @contextlib.contextmanager
@@ -76,7 +77,7 @@ class Launch:
 
     def accumulator(self, width: int) -> rl.Accumulator:
         config, arch = self.config, self.program.arch
-        wave = 128 if arch.has_tma else arch.wave_size  # For wgmma, it is a warpgroup.
+        wave = WARPGROUP if arch.has_tma else arch.wave_size
         waves = config.threads // wave, 1
         return rl.accumulator((config.block_m, width), self.form.dtype, waves=waves, instruction=config.instruction)
 
