@@ -141,7 +141,7 @@ LSE = np.zeros((1, 4, 3), np.float32)
         ({"scale": float("nan")}, "scale is nan"),
         ({"dropout": 1.5, "seed": 1}, "probability"),
         ({"dropout": 0.5}, "needs a seed"),
-        ({"dropout": 0.5, "seed": 0.5}, "seed is 0.5"),
+        ({"dropout": 0.5, "seed": 0.5}, "seed must be an integer of 64 bits or an array that holds one, not 0.5"),
         ({"dropout": 0.5, "seed": 1, "offset": np.arange(2)}, "offset has shape"),
         ({"lse": LSE.astype(np.float16)}, "lse has shape .* f16, but"),
         ({"grad": GRAD[:, :2]}, "grad has shape"),
