@@ -19,11 +19,12 @@ from rockwise.ir.description import describe, describe_plain_kernel, signature_o
 from rockwise.ir.rules.module import check_launchable
 from rockwise.ir.source import parse_module, print_module, set_arch
 from rockwise.ir.verify import verify_module
-from rockwise.kernel import Kernel, Variant
+from rockwise.kernel import Kernel
 from rockwise.passes.pipeline import run_passes, stage_of, steps_to
 from rockwise.runtime import cache, records
 from rockwise.runtime.build import STAGES
 from rockwise.runtime.description import Formula, LaunchDescription, Operand, Resources
+from rockwise.runtime.variant import Variant
 from rockwise.targets.archs import Arch, find_arch
 
 _Product = TypeVar("_Product")
@@ -43,9 +44,9 @@ def compile_mlir(text: str, arch: str | None = None, *, filename: str = "<string
     return Kernel(interface.name or build.description.launches[0].entry, build.arch, interface.signature, [variant])
 
 
-def assembly(module: ir.Module, arch: str | None = None) -> str:
+def assembly(module: ir.Module) -> str:
     """Lowers a verified module of any stage, and gives its PTX or AMDGCN."""
-    target = _settle_arch(module, arch)
+    target = _settle_arch(module, None)
     run_passes(module, steps_to("llvm"))
     return codegen.emit_assembly(codegen.to_llvm_ir(module, target), target, isolated=True)
 

@@ -23,8 +23,6 @@ from rockwise.saved_variants import from_saved, to_saved
 from rockwise.simulation import SimulatedPlan
 from rockwise.targets.archs import Arch, find_arch
 
-__all__ = ["Kernel", "Variant", "load", "plan_call", "saved_form"]
-
 
 class Kernel:
     """A compiled kernel: guarded variants, of which a call runs the first that fits its arrays.

@@ -91,7 +91,7 @@ class Launch:
     """One kernel of a recipe."""
 
     def __init__(self, call: Call, buffers: list[Buffer], target: Target) -> None:
-        self.call, self.kernel = call, fused_kernel(call.segment, target.arch)
+        self.kernel = fused_kernel(call.segment, target.arch)
         self.buffers = call.buffers
         self._plan = plan_call(self.kernel, [buffer.layout for buffer in call.buffers])
         places = [[each.place for each in buffers].index(buffer.place) for buffer in call.buffers]

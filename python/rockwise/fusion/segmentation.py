@@ -146,7 +146,7 @@ class _Planner:
         return Group(None, node.size, writes, reads, callee=node.detail.callee)
 
     def _try_to_place(self, node: Node, destination: Destination) -> Group | None:
-        root, sizes = Visit.whole(node), None
+        root = Visit.whole(node)
         ahead = self._walk(root, lambda visit: visit.node.operation == "member")
         results = [
             visit for visit in ahead if visit.node.operation == "member" and (visit == root or not self.is_leaf(visit))
@@ -208,7 +208,7 @@ class _Planner:
                 self.cuts[visit.node] = "computing it wherever it is used would cost more than storing it"
             return visit.node in self.cuts
 
-        return walk([root], is_leaf) if root.node.inputs and root.node.operation != "product" else {root: None}
+        return walk(root, is_leaf) if root.node.inputs and root.node.operation != "product" else {root: None}
 
     def _merged(self, singles: list[Group]) -> list[Group]:
         groups: list[Group] = []
@@ -239,7 +239,7 @@ class _Planner:
                 return False
             root = Visit(root.node, meeting.indexing) if meeting else root
             is_stored = single.visits[single.writes[0][0]] is None
-            visits = {root: None} if is_stored else walk([root], self.is_leaf)
+            visits = {root: None} if is_stored else walk(root, self.is_leaf)
         else:
             visits = single.visits
             if not _read_alike(group, single):

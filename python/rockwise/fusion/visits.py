@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 from rockwise.fusion.graph import Node
@@ -40,10 +40,10 @@ class Visit(NamedTuple):
         return len(self.indexing) == 1 and self.indexing[0].is_permutation_of(self.node.size)
 
 
-def walk(roots: Iterable[Visit], is_leaf: Callable[[Visit], bool]) -> dict[Visit, list[Visit] | None]:
-    """Each visit with its operands, or with None for a leaf; operands before their users. A root is never a leaf."""
+def walk(root: Visit, is_leaf: Callable[[Visit], bool]) -> dict[Visit, list[Visit] | None]:
+    """Each visit with its operands, or with None for a leaf; operands before their users. The root is never a leaf."""
     order: dict[Visit, list[Visit] | None] = {}
-    pending = [(root, root.operands()) for root in reversed(list(roots))]
+    pending = [(root, root.operands())]
     while pending:
         _, operands = pending[-1]
         missing = next((operand for operand in operands if operand not in order), None)

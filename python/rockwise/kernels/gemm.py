@@ -10,7 +10,7 @@ from typing import Any
 from rockwise import dtypes
 from rockwise.dtypes import DType, as_dtype
 from rockwise.errors import ArgumentError, UnsupportedError
-from rockwise.kernel import Kernel, Variant
+from rockwise.kernel import Kernel
 from rockwise.kernels.gemm_body import Gemm
 from rockwise.kernels.gemm_choice import choose_config
 from rockwise.kernels.gemm_config import GemmConfig, tiling_of, with_fields
@@ -19,6 +19,7 @@ from rockwise.lang.program import variant
 from rockwise.product_rules import dtype_and_precision, result_dtype
 from rockwise.runtime.description import Operand
 from rockwise.runtime.formulas import evaluate, names_in
+from rockwise.runtime.variant import Variant
 from rockwise.targets.archs import Arch, find_arch
 from rockwise.tuning.key import GemmKey
 from rockwise.tuning.store import tuned_config

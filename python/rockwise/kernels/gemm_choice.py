@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -115,7 +116,7 @@ def _candidates(arch: Arch, dtype: DType, a_layout: str, b_layout: str, precisio
     return _Pool(configs, dtype.bytes, promotes)
 
 
-def _tiles() -> Iterator[dict]:
+def _tiles() -> Iterator[dict[str, Any]]:
     for m, threads, widths in ((64, 128, range(32, 257, 32)), (128, 256, range(32, 257, 16))):
         yield from ({"block_m": m, "block_n": n, "threads": threads} for n in widths)
     yield {"block_m": 192, "block_n": 128, "threads": 384}

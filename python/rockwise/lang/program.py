@@ -100,10 +100,10 @@ class Program:
         dtype = next(as_dtype(operand.dtype) for operand in self.assumptions.signature if operand.name == name)
         return host_scalar(name, dtype) if dtype.is_float else host_value(name)
 
-    def workspace(self, name: str, size: Formula, *, zeroed: bool = False) -> None:
+    def workspace(self, name: str, size: Formula) -> None:
         """Declares `size` bytes of scratch memory, which `strided_view` can then view. Each launch may declare it."""
         if all(workspace.name != name for workspace in self._workspaces):
-            self._workspaces.append(Workspace(name, size, zeroed))
+            self._workspaces.append(Workspace(name, size))
         set_attributes(self.module.operation, {"rock.workspaces": list(map(record_fields, self._workspaces))})
 
 

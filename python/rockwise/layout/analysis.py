@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rockwise.layout.expr import Expr, Index, bind, bounds, divisor, substitute, variable, variables
+from rockwise.layout.expr import Index, bounds, divisor, substitute, variable, variables
 from rockwise.layout.maps import Less, Place, Stack, TransformMap, locate, upper_shape
 from rockwise.layout.transforms import AddDim, Pad, PassThrough
 
@@ -27,18 +27,6 @@ def compose(stack: Stack) -> Place:
 
 def is_always_valid(stack: Stack) -> bool:
     return not compose(stack).conditions
-
-
-def needs_64_bits(stack: Stack) -> bool:
-    """Whether a lower coordinate, or a number that is divided or compared on the way, may not fit 32 signed bits."""
-    coordinates, conditions = compose(stack)
-    return any(map(_exceeds_32_bits, [*coordinates, *(side for condition in conditions for side in condition)]))
-
-
-def _exceeds_32_bits(index: Index) -> bool:
-    low, high = bounds(index)
-    operands = (operand for atom in index.terms for operand in atom.operands) if isinstance(index, Expr) else ()
-    return low < -(2**31) or high >= 2**31 or any(map(_exceeds_32_bits, operands))
 
 
 def invert(stack: Stack) -> Stack | None:
@@ -134,14 +122,3 @@ def enumerate_index(index: Index, axes: Sequence[Index]) -> np.ndarray | None:
     grids: dict[Any, Any] = dict(zip(everything, np.meshgrid(*ranges, indexing="ij", sparse=True), strict=True))
     shape = [len(values) for values in ranges]
     return np.broadcast_to(substitute(index, grids.__getitem__), shape).reshape(-1, *shape[len(others) :])
-
-
-def linear_weights(index: Index, coordinates: Sequence[Index]) -> list[Index] | None:
-    """The weights that make `index` a weighted sum of the variables `coordinates`, if there are any."""
-    names = [unknown.name for unknown in variables(*coordinates)]
-    origin = dict.fromkeys(names, 0)
-    weights: list[Index] = [
-        bind(index, origin | {unknown.name: 1 for unknown in variables(coordinate)}) for coordinate in coordinates
-    ]
-    rebuilt = sum(weight * coordinate for weight, coordinate in zip(weights, coordinates, strict=True))
-    return weights if rebuilt == index else None

@@ -70,9 +70,8 @@ class TransformMap:
         return f"({', '.join(map(str, self.upper))}) -> ({', '.join(map(str, self.lower))})"
 
 
-Stack: TypeAlias = tuple[
-    TransformMap, ...
-]  # Top first. One map's lower dimensions are the next one's upper, by position.
+# Top first. One map's lower dimensions are the next one's upper, by position.
+Stack: TypeAlias = tuple[TransformMap, ...]
 
 
 def upper_shape(stack: Stack) -> tuple[Any, ...]:

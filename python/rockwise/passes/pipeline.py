@@ -44,7 +44,7 @@ _SIMPLIFY = "canonicalize,cse"
 _UNROLL = "gpu.module(gpu.func(affine-loop-unroll{unroll-factor=-1 unroll-full-threshold=16384})),lower-affine"
 
 # What leads to each stage from the one before.
-_ROAD: dict[str, list[Step]] = {
+ROAD: dict[str, list[Step]] = {
     "blockwise": [],
     "threadwise": [
         PipelineLoops(),
@@ -75,7 +75,7 @@ _ROAD: dict[str, list[Step]] = {
     "llvm": [LowerToLlvm()],
 }
 
-PASSES: dict[str, type[Pass]] = {x.flag: type(x) for steps in _ROAD.values() for x in steps if isinstance(x, Pass)}
+PASSES: dict[str, type[Pass]] = {x.flag: type(x) for steps in ROAD.values() for x in steps if isinstance(x, Pass)}
 
 
 @dataclass(frozen=True)
@@ -86,9 +86,6 @@ class Stage:
     """
 
     name: str
-
-    def __str__(self) -> str:
-        return f"lower-to={self.name}"
 
 
 def steps_to(stage: str) -> list[Step]:
@@ -110,7 +107,7 @@ def run_passes(
             if after_each is not None:
                 after_each(step, module)
         elif STAGES.index(stage_of(module)) < STAGES.index(step.name):
-            run_passes(module, _ROAD[step.name], after_each)
+            run_passes(module, ROAD[step.name], after_each)
             with module.context, blaming(module.operation):
                 if step.name == "loops":  # Each op now shows its real size, and none is unrolled yet.
                     check_growth(module.operation)

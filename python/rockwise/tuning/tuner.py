@@ -103,7 +103,7 @@ def _own_random_numbers(gpu: Gpu) -> contextlib.AbstractContextManager[None]:
 
 
 def _progress_bar(is_wanted: bool) -> Progress:
-    # Every command imports this module, and rich is slow to load.
+    # `rockwise --help` imports this module too, and rich is slow to load.
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 

@@ -90,19 +90,6 @@ def test_ranges_remove_the_masks_that_cannot_fail():
     assert len(analysis.compose(tile_number(below=5)).conditions) == 1
 
 
-def test_needs_64_bits_from_the_first_offset_that_does_not_fit():
-    assert not analysis.needs_64_bits(matrix(2**16, 2**15, 2**15))
-    assert analysis.needs_64_bits(matrix(2**16, 2**15 + 1, 2**15))
-    assert not analysis.needs_64_bits(matrix(2, 1, -(2**31)))
-    assert analysis.needs_64_bits(matrix(2, 1, -(2**31) - 1))
-    assert not analysis.needs_64_bits(matrix(2**10, 8, variable("stride", below=2**20)))
-    assert analysis.needs_64_bits(matrix(2, 8, variable("stride")))
-
-
-def test_needs_64_bits_for_a_large_index_with_a_small_remainder():
-    assert analysis.needs_64_bits(TopDownBuilder(x=2**33).broadcast("x", 1000).build())
-
-
 @pytest.mark.parametrize(
     "builder",
     [
@@ -126,10 +113,3 @@ def test_enumerating_an_index():
     expected = [[[8 * w + (i ^ 1)] for i in range(4)] for w in (0, 2, 4)]
     np.testing.assert_array_equal(analysis.enumerate_index(8 * wave + (lane ^ 1), [lane, 0]), expected)
     assert analysis.enumerate_index(variable("unbounded") + lane, [lane]) is None
-
-
-def test_linear_weights():
-    row, column, stride = variable("row", below=8), variable("column", below=8), variable("stride")
-    assert analysis.linear_weights(row * stride + column, [row, column, 0]) == [stride, 1, 0]
-    for index in (row + 1, row * column, row // 2, row ^ column, row + stride):
-        assert analysis.linear_weights(index, [row, column]) is None

@@ -283,13 +283,3 @@ def test_the_inverse_finds_exactly_the_offsets_that_are_reached(rng):
 @given(randoms)
 def test_maps_print_and_parse_back(rng):
     check_notation(RandomStack(rng))
-
-
-@seeded
-@given(randoms)
-def test_an_offset_past_32_bits_is_never_missed(rng):
-    drawn = RandomStack(rng)
-    last = max(offset or 0 for offset in drawn.table.values())
-    stride = 2**31 // max(last, 1) + rng.choice([-1, 0, 1])
-    spread = TopDownBuilder(index=drawn.stack[-1].lower[0].size).embed("offset", None, index=stride).build()
-    assert analysis.needs_64_bits(drawn.stack + spread) or last * stride < 2**31

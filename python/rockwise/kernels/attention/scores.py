@@ -55,9 +55,8 @@ class Scores:
 
     def _cut(self, scores: rl.Tile, corner: Corner) -> rl.Tile:
         columns = rl.coordinates(scores, 1)
-        first = columns._registers().element(
-            0
-        )  # Counted from a thread's first, they are constants and need no registers.
+        # Counted from a thread's first, they are constants and need no registers.
+        first = columns._registers().element(0)
         seen = self.keys_seen_by(_coordinates(scores, 0) + corner.query) - corner.key - first
         return rl.where(columns - first < seen, scores, -math.inf)
 

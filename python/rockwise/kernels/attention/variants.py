@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from rockwise.kernel import Kernel
 from rockwise.kernels.attention.backward import backward
-from rockwise.kernels.attention.config import AttentionConfig, Form, choose_config
+from rockwise.kernels.attention.config import Form, choose_config
 from rockwise.kernels.attention.forward import forward
 from rockwise.lang.assumptions import SMALL, Assumptions, usual_assumptions
 from rockwise.lang.program import variant
@@ -21,7 +21,7 @@ _STATISTICS_FIT = f"2 * batch * heads * (queries + 3) <= {SMALL}"
 
 
 @functools.cache
-def forward_kernel(arch: Arch, form: Form, config: AttentionConfig | None = None) -> Kernel:
+def forward_kernel(arch: Arch, form: Form) -> Kernel:
     """It takes q, k, v, the optional arrays, out and perhaps lse; and then the scalars."""
     outputs = [Operand("out", form.dtype.name, (*_QUERIES, str(form.value_size)), "output")]
     outputs += [Operand("lse", "f32", _QUERIES, "output")] * form.has_lse
@@ -29,13 +29,13 @@ def forward_kernel(arch: Arch, form: Form, config: AttentionConfig | None = None
     signature = (*_inputs(form), *_optional_arrays(form), *outputs, *splits, *_scalars(form))
     variants = []
     for case, is_aligned in _cases(signature):
-        chosen = config or choose_config(arch, form, "out", is_aligned=is_aligned)
+        chosen = choose_config(arch, form, "out", is_aligned=is_aligned)
         variants.append(variant("attention", arch, case, chosen, functools.partial(forward, form=form, config=chosen)))
     return Kernel("attention", arch, signature, variants)
 
 
 @functools.cache
-def backward_kernel(arch: Arch, form: Form, configs: tuple[AttentionConfig, AttentionConfig] | None = None) -> Kernel:
+def backward_kernel(arch: Arch, form: Form) -> Kernel:
     """It takes q, k, v, grad, out, lse, the optional arrays, dq, dk and dv; and then the scalars."""
     saved = [Operand(name, form.dtype.name, (*_QUERIES, str(form.value_size))) for name in ("grad", "out")]
     saved.append(Operand("lse", "f32", _QUERIES))
@@ -44,7 +44,7 @@ def backward_kernel(arch: Arch, form: Form, configs: tuple[AttentionConfig, Atte
     variants = []
     for case, is_aligned in _cases(signature):
         choose = functools.partial(choose_config, arch, form, is_aligned=is_aligned)
-        for_queries, for_keys = chosen = configs or (choose("dq"), choose("dk dv"))
+        for_queries, for_keys = chosen = choose("dq"), choose("dk dv")
         body = functools.partial(backward, form=form, for_queries=for_queries, for_keys=for_keys)
         fitting = dataclasses.replace(case, requirements=(_STATISTICS_FIT,) if case.index_bits == 32 else ())
         variants.append(variant("attention_backward", arch, fitting, chosen, body))
