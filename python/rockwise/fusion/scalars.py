@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import operator
 from collections.abc import Callable, Sequence
@@ -57,6 +58,7 @@ class Scalar:
     __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
     __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
     __neg__, __pos__, __abs__ = _operator(operator.neg), _operator(operator.pos), _operator(operator.abs)
+    __invert__, __round__, __trunc__ = _operator(operator.invert), _operator(round), _operator(math.trunc)
     __hash__ = object.__hash__
 
     def __index__(self) -> int:

@@ -178,8 +178,12 @@ class Number:
             raise ArgumentError("// and % take integers, and no divisor of 0")
         return self.unify(other)
 
-    __rsub__, __rtruediv__, __rlshift__ = _reflected(__sub__), _reflected(__truediv__), _reflected(__lshift__)
+    __rsub__, __rtruediv__ = _reflected(__sub__), _reflected(__truediv__)
     __rfloordiv__, __rmod__ = _reflected(__floordiv__), _reflected(__mod__)
+    __rlshift__, __rrshift__ = _reflected(__lshift__), _reflected(__rshift__)
+
+    def __pos__(self) -> Number:
+        return self
 
     def __neg__(self) -> Number:
         return build("arith.negf", self.type, self) if self.is_float else 0 - self

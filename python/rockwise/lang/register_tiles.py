@@ -27,22 +27,32 @@ from rockwise.layout.distribution import Distribution
 from rockwise.layout.tiles import along_lines, reshaped
 
 
-def _arithmetic(function: Callable[[Any, Any], Number], **options: Any) -> tuple[Callable[..., Any], ...]:
+def _forms(apply: Callable[[Any, Any], Tile]) -> tuple[Callable[..., Any], ...]:
     """The plain, the reflected and the in-place form of an operator."""
 
     def plain(self: Tile, other: Any) -> Any:
-        return elementwise(function, self, other, **options) if _is_operand(other) else NotImplemented
+        return apply(self, other) if _is_operand(other) else NotImplemented
 
     def reflected(self: Tile, other: Any) -> Any:
-        return elementwise(function, other, self, **options) if _is_operand(other) else NotImplemented
+        return apply(other, self) if _is_operand(other) else NotImplemented
 
     def in_place(self: Tile, other: Any) -> Tile:
-        result = elementwise(function, self, other, **options)
+        result = apply(self, other)
         if dtypes.kind_of(result.dtype) > dtypes.kind_of(self.dtype):
             raise ArgumentError(f"cannot update {self!r} in place with values of {result.dtype}; give it that dtype")
         return self.assign(result)
 
     return plain, reflected, in_place
+
+
+def _arithmetic(function: Callable[[Any, Any], Number], **options: Any) -> tuple[Callable[..., Any], ...]:
+    return _forms(lambda left, right: elementwise(function, left, right, **options))
+
+
+def _power(base: Any, exponent: Any) -> Tile:
+    from rockwise.lang.math import pow  # That module builds on this one.
+
+    return pow(base, exponent)
 
 
 def _comparison(function: Callable[[Any, Any], Number]) -> Callable[..., Any]:
@@ -154,6 +164,7 @@ class Tile:
     __truediv__, __rtruediv__, __itruediv__ = _arithmetic(operator.truediv, needs_float=True)
     __floordiv__, __rfloordiv__, __ifloordiv__ = _division(operator.floordiv)
     __mod__, __rmod__, __imod__ = _division(operator.mod)
+    __pow__, __rpow__, __ipow__ = _forms(_power)
     __and__, __rand__, __iand__ = _arithmetic(operator.and_, is_logical=True)
     __or__, __ror__, __ior__ = _arithmetic(operator.or_, is_logical=True)
     __xor__, __rxor__, __ixor__ = _arithmetic(operator.xor, is_logical=True)
@@ -166,10 +177,8 @@ class Tile:
     def __neg__(self) -> Tile:
         return elementwise(operator.neg, self)
 
-    def __pow__(self, exponent: Any) -> Tile:
-        from rockwise.lang.math import pow  # That module builds on this one.
-
-        return pow(self, exponent)
+    def __pos__(self) -> Tile:
+        return self.like(self)
 
     def __abs__(self) -> Tile:
         from rockwise.lang.math import abs

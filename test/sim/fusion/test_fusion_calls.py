@@ -33,6 +33,15 @@ def test_scalars_that_python_reads_trace_again_but_compile_nothing(random):
     assert (len(traces), function.cache_info().misses) == (3, 1)
 
 
+def test_scalars_invert_and_round_as_python_does(random):
+    def function(x, n, a):
+        return x * ~n + round(a) + round(a, 1) + math.trunc(a)
+
+    fused, x = rw.fuse(function), random(5)
+    for n, a in ((3, 2.5), (-8, -1.54)):
+        np.testing.assert_allclose(fused(x, n, a), function(x, n, a), rtol=1e-6, atol=1e-6)
+
+
 def test_a_scalars_kind_decides_the_result():
     function, x = rw.fuse(lambda x, a: x * 2**a), np.arange(3, dtype=np.int32)
     for a, dtype in ((2, np.int32), (-1, np.float32), (2.0, np.float32), (True, np.int32)):

@@ -79,6 +79,9 @@ def test_tiles_with_scalars(run_once):
         (lambda i, u, h, n, s: s * h + n, "bf16", lambda i, u, h: h / 2 + h.dtype.type(1000)),
         (lambda i, u, h, n, s: np.float32(2) * abs(h), "bf16", lambda i, u, h: 2 * abs(h)),
         (lambda i, u, h, n, s: i.astype("i32") ** 2, "i32", lambda i, u, h: i.astype(int) ** 2),
+        (lambda i, u, h, n, s: 2 ** (u.astype("i32") & 7), "i32", lambda i, u, h: 2 ** (u.astype(int) & 7)),
+        (lambda i, u, h, n, s: n ** (u.astype("i32") & 1), "i32", lambda i, u, h: 1000 ** (u.astype(int) & 1)),
+        (lambda i, u, h, n, s: +h, "bf16", lambda i, u, h: h),
         (lambda i, u, h, n, s: (i > 0) * 2**40, "i64", lambda i, u, h: (i > 0) * 2**40),
         (lambda i, u, h, n, s: ~(i > 0) + n, "i32", lambda i, u, h: ~(i > 0) + 1000),
         (lambda i, u, h, n, s: rl.where(n > 5, h, 0), "bf16", lambda i, u, h: h),
@@ -103,6 +106,19 @@ def test_tiles_with_scalars(run_once):
         assert_array_equal(y[number], reference(*arrays).astype(np.float64), str(number))
 
 
+def test_a_power_in_place_updates_the_tile(run_once):
+    @rw.kernel(threads=64)
+    def kernel(x: rl.Input("i32", 8, 8), y: rl.Output("i32", 8, 8)):
+        tile = rl.load(x)
+        transposed = tile.T
+        for _ in rl.loop(2):
+            tile **= 2
+        rl.store(transposed, y)
+
+    run_once(kernel, x := np.arange(64, dtype=np.int32).reshape(8, 8), y := poisoned((8, 8), np.int32))
+    assert_array_equal(y, x.T**4)
+
+
 def test_scalars_compute_as_python_does(run_once):
     def formulas(n, m, s, where, maximum):
         return [
@@ -110,7 +126,7 @@ def test_scalars_compute_as_python_does(run_once):
             *(n - s, n < s, n > 2.5, (n > 0) + (m > 0), (n > 0) * 5, (n > 0) - 1, 1 - (n > 0), (n > 0) * s),
             *((n > 0) > (m > 0), -(n > 0), (n > 0) & (m > 0), where(n > 0, 1, 2) + m, where(n, s, 1)),
             *(where(n > 0, 1, 0.5), where(n > 0, m, s), maximum(n, 0.5), maximum(3, m)),
-            *(maximum(n > 0, m > 0), n < 2**31, m * 2**32),
+            *(maximum(n > 0, m > 0), n < 2**31, m * 2**32, 1024 >> (m & 3), 3 << (m & 3), +n, +s),
         ]
 
     count = len(formulas(1, 1, 1, np.where, max))
