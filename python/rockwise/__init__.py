@@ -3,8 +3,6 @@
 Most names load on first use, so that running a saved kernel imports neither MLIR nor LLVM.
 """
 
-from __future__ import annotations
-
 import importlib as _importlib
 import typing as _typing
 
@@ -64,14 +62,15 @@ __all__ += sorted(_LAZY)
 
 
 def kernel(function: _typing.Any = None, /, **options: _typing.Any) -> _typing.Any:
+    """Makes a `Kernel` of a function in `rockwise.lang`. Options: threads, arch, cluster, occupancy and requires."""
     from rockwise.lang.decorator import kernel
 
     return kernel(function, **options)
 
 
 def __getattr__(name: str) -> _typing.Any:
-    if name == "torch":
-        return _importlib.import_module("rockwise.torch")
+    if name in ("lang", "torch"):
+        return _importlib.import_module(f"rockwise.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'rockwise' has no attribute '{name}'")
     value = globals()[name] = getattr(_importlib.import_module(f"rockwise.{_LAZY[name]}"), name)

@@ -19,7 +19,7 @@ from rockwise.functions.products import by_strides
 from rockwise.fusion import nodes
 from rockwise.fusion.calls import Bound, Callee
 from rockwise.fusion.graph import current_graph
-from rockwise.fusion.scalars import Scalar, as_word, derive
+from rockwise.fusion.scalars import Scalar, as_word, derive, pinned_value
 from rockwise.fusion.tensor import Tensor
 from rockwise.interception import known_to_pytorch
 from rockwise.kernel import Kernel, plan_call
@@ -102,7 +102,7 @@ def attend(
 ) -> tuple[Any, ...]:
     """Backward, if the arrays include `grad`. Outside a fusion, the `results` may be given, with any strides."""
     # These may choose the kernel, so a fused function is traced again when they change.
-    causal, scale, dropout = (x.pin() if isinstance(x, Scalar) else x for x in (causal, scale, dropout))
+    causal, scale, dropout = map(pinned_value, (causal, scale, dropout))
     if not (scale is None or (isinstance(scale, numbers.Real) and abs(float(scale)) <= _LARGEST_SCALE)):
         raise ArgumentError(f"scale is {scale!r}, but must be a finite Python number or None")
     if mask is not None:

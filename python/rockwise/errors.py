@@ -40,11 +40,11 @@ class CompileError(Error):
 
     def __init__(self, *diagnostics: Diagnostic) -> None:
         super().__init__(*diagnostics)
-        self.diagnostics = diagnostics
+        self._diagnostics = diagnostics
         self.file, self.line, self.column = diagnostics[0].file, diagnostics[0].line, diagnostics[0].column
 
     def __str__(self) -> str:
-        return "\n".join(map(str, self.diagnostics))
+        return "\n".join(map(str, self._diagnostics))
 
 
 class SimulationError(Error):

@@ -54,7 +54,7 @@ class Optimizer:
                 outputs.append(self._transform(part, filename, first_line))
             except Error as error:
                 outputs.append("")
-                errors = error.diagnostics if isinstance(error, CompileError) else [Diagnostic(str(error))]
+                errors = error._diagnostics if isinstance(error, CompileError) else [Diagnostic(str(error))]
             if self._options.verify_diagnostics:
                 errors = mismatches(part, filename, first_line, errors)
             for diagnostic in errors:

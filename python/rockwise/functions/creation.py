@@ -12,7 +12,7 @@ from rockwise.functions import pointwise, shapes
 from rockwise.functions.base import node_of, operand, tensor_function
 from rockwise.fusion import nodes
 from rockwise.fusion.graph import Node, working_dtype
-from rockwise.fusion.scalars import Scalar, as_integers, is_number
+from rockwise.fusion.scalars import as_integers, is_number, pinned_value
 from rockwise.fusion.tensor import Tensor
 
 
@@ -52,7 +52,7 @@ def arange(start: Any = None, stop: Any = None, step: Any = 1, dtype: Any = None
     numbers = [operand(x) for x in (0 if start is None else start, stop, step)]
     if not all(map(is_number, numbers)):
         raise ArgumentError("arange takes Python numbers, since a result's shape cannot depend on data")
-    start, stop, step = (number.pin() if isinstance(number, Scalar) else number for number in numbers)
+    start, stop, step = map(pinned_value, numbers)
     if step == 0 or not all(map(math.isfinite, (start, stop, step))):
         raise ArgumentError(f"arange needs finite numbers and a step other than 0, not {start}, {stop} and {step}")
     is_whole = all(isinstance(number, int) for number in (start, stop, step))

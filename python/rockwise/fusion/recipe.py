@@ -98,14 +98,14 @@ class Launch:
         self._shifts = [buffer.shift for buffer in call.buffers] if any(x.shift for x in call.buffers) else None
         self._pick = operator.itemgetter(*places) if len(places) > 1 else lambda addresses: (addresses[places[0]],)
         self._varying = [(x, *pair) for x, pair in enumerate(call.scalars) if isinstance(pair[1], Scalar)]
-        self.words = tuple(_word(operand, getattr(number, "value", number)) for operand, number in call.scalars)
+        self.words = tuple(_word(operand, current_value(number)) for operand, number in call.scalars)
 
     def run(self, addresses: tuple[int, ...], numbers: Sequence[Any], stream: int, library: Library) -> None:
         words = self.words
         if self._varying:
             changed = list(words)
             for position, operand, scalar in self._varying:
-                changed[position] = _word(operand, scalar.evaluate(numbers))
+                changed[position] = _word(operand, scalar._evaluate(numbers))
             words = tuple(changed)
         own = self._pick(addresses)
         self._plan.run((tuple(map(operator.add, own, self._shifts)) if self._shifts else own) + words, stream, library)
@@ -129,7 +129,7 @@ class CalleeLaunch:
         self.words = tuple(map(current_value, self._scalars))
 
     def run(self, addresses: tuple[int, ...], numbers: Sequence[Any], stream: int, library: Library) -> None:
-        words = [x.evaluate(numbers) if isinstance(x, Scalar) else x for x in self._scalars]
+        words = [x._evaluate(numbers) if isinstance(x, Scalar) else x for x in self._scalars]
         self._plan.run((*(addresses[place] + shift for place, shift in self._places), *words), stream, library)
 
 

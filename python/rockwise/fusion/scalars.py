@@ -25,7 +25,7 @@ def _both_ways(function: Callable[..., Any]) -> tuple[Callable[..., Any], Callab
 
 
 class Scalar:
-    """Its `value` is that of the call being traced.
+    """Its value is that of the call being traced.
 
     Using it as a size or an axis, or handing it to `math`, *pins* the arguments that it comes from: the function
     is then traced again for other values of them. That still compiles nothing unless the structure changes.
@@ -36,11 +36,11 @@ class Scalar:
     def __init__(
         self, value: Any, evaluate: Callable[[Sequence[Any]], Any], sources: frozenset[int], pinned: set[int]
     ) -> None:
-        self.value, self.evaluate, self.sources, self._pinned = value, evaluate, sources, pinned
+        self._value, self._evaluate, self._sources, self._pinned = value, evaluate, sources, pinned
 
-    def pin(self) -> Any:
-        self._pinned |= self.sources
-        return self.value
+    def _pin(self) -> Any:
+        self._pinned |= self._sources
+        return self._value
 
     __add__, __radd__ = _both_ways(operator.add)
     __sub__, __rsub__ = _both_ways(operator.sub)
@@ -62,13 +62,13 @@ class Scalar:
     __hash__ = object.__hash__
 
     def __index__(self) -> int:
-        return operator.index(self.pin())
+        return operator.index(self._pin())
 
     def __int__(self) -> int:
-        return int(self.pin())
+        return int(self._pin())
 
     def __float__(self) -> float:
-        return float(self.pin())
+        return float(self._pin())
 
     def __bool__(self) -> NoReturn:
         raise ArgumentError(
@@ -77,7 +77,7 @@ class Scalar:
         )
 
     def __repr__(self) -> str:
-        return f"<run-time {type(self.value).__name__}, now {self.value}>"
+        return f"<run-time {type(self._value).__name__}, now {self._value}>"
 
 
 def derive(function: Callable[..., Any], *operands: Any) -> Any:
@@ -85,16 +85,20 @@ def derive(function: Callable[..., Any], *operands: Any) -> Any:
     traced = [operand for operand in operands if isinstance(operand, Scalar)]
     if not traced:
         return function(*operands)
-    parts = [x.evaluate if isinstance(x, Scalar) else (lambda _, fixed=x: fixed) for x in operands]
+    parts = [x._evaluate if isinstance(x, Scalar) else (lambda _, fixed=x: fixed) for x in operands]
     value = function(*map(current_value, operands))
-    if function is operator.pow and isinstance(operands[1], Scalar) and isinstance(operands[1].value, int):
-        operands[1].pin()  # Its sign decides whether the result is an integer.
-    sources = frozenset[int]().union(*(scalar.sources for scalar in traced))
+    if function is operator.pow and isinstance(operands[1], Scalar) and isinstance(operands[1]._value, int):
+        operands[1]._pin()  # Its sign decides whether the result is an integer.
+    sources = frozenset[int]().union(*(scalar._sources for scalar in traced))
     return Scalar(value, lambda arguments: function(*(part(arguments) for part in parts)), sources, traced[0]._pinned)
 
 
 def current_value(number: Any) -> Any:
-    return number.value if isinstance(number, Scalar) else number
+    return number._value if isinstance(number, Scalar) else number
+
+
+def pinned_value(number: Any) -> Any:
+    return number._pin() if isinstance(number, Scalar) else number
 
 
 def is_number(value: Any) -> bool:

@@ -64,7 +64,7 @@ class Tensor:
         return self._node
 
     @property
-    def is_updated(self) -> bool:
+    def _is_updated(self) -> bool:
         return self._input is not None and self._node is not self._input
 
     @property

@@ -42,7 +42,7 @@ class Entry(NamedTuple):
         def actual(value: Any) -> Any:
             if isinstance(value, _Returned):
                 return (arguments.arrays if value.is_argument else outputs)[value.position]
-            return value.evaluate(arguments.numbers) if isinstance(value, Scalar) else value
+            return value._evaluate(arguments.numbers) if isinstance(value, Scalar) else value
 
         return map_nested(self.returned, actual)
 
@@ -116,7 +116,7 @@ def _trace(
             raise ArgumentError("a fused function returns an array that it was not passed")
         if not isinstance(value, Tensor):
             return value
-        updated = [x for x, tensor in enumerate(inputs) if tensor is value and tensor.is_updated]
+        updated = [x for x, tensor in enumerate(inputs) if tensor is value and tensor._is_updated]
         if not updated:
             graph.outputs.append(value.node)
         return _Returned(bool(updated), updated[0] if updated else len(graph.outputs) - 1)

@@ -45,7 +45,7 @@ def verify_module(module: ir.Module) -> None:
                 with blaming(op):
                     _verify_op(Op(op), stage)
             except CompileError as error:
-                found += error.diagnostics
+                found += error._diagnostics
                 faulty.add(op)
         if found:
             raise CompileError(*found)

@@ -106,5 +106,5 @@ def naming_no_ops() -> Iterator[None]:
     try:
         yield
     except CompileError as error:
-        diagnostics = (dataclasses.replace(each, message=reworded(each.message)) for each in error.diagnostics)
+        diagnostics = (dataclasses.replace(each, message=reworded(each.message)) for each in error._diagnostics)
         raise CompileError(*dict.fromkeys(diagnostics)) from None

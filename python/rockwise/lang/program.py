@@ -164,7 +164,7 @@ def variant(
 
 
 def _explained(error: CompileError) -> CompileError:
-    first = error.diagnostics[0]
+    first = error._diagnostics[0]
     if "does not dominate" not in first.message:
         return error
     message = "this uses a value from inside a loop or branch that has ended; make a tile before it, and update that"
