@@ -14,7 +14,7 @@ import rockwise as rw
 from rockwise.errors import UnsupportedError
 from rockwise.functions.normalizations import along_axes
 from rockwise.fusion.tensor import Tensor
-from rockwise.targets.selection import sum_type
+from rockwise.product_rules import sum_type
 
 
 def _summed_to(shape: tuple[int, ...], grad: Tensor) -> Tensor:

@@ -12,7 +12,6 @@ from typing import Any, ClassVar, Literal
 from rockwise.dtypes import DType
 from rockwise.errors import ArgumentError
 from rockwise.layout.transforms import LayoutError
-from rockwise.product_rules import result_dtype as result_dtype
 from rockwise.product_rules import sum_type
 from rockwise.targets.archs import MBARRIER_BYTES, Arch
 from rockwise.targets.selection import choose_tiling, needs_promotion, usable_instructions

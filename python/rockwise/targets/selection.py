@@ -7,7 +7,6 @@ from rockwise.dtypes import DType
 from rockwise.errors import UnsupportedError
 from rockwise.layout.transforms import LayoutError
 from rockwise.product_rules import check_precision
-from rockwise.product_rules import sum_type as sum_type
 from rockwise.targets.archs import Arch
 from rockwise.targets.matrix import MatrixInstruction, instructions
 from rockwise.targets.tiling import AccelTiling

@@ -1,6 +1,6 @@
 """Rockwise for PyTorch: `torch.compile(model, backend="rockwise")`, and the report of what it left with PyTorch.
 
-This is the only package that imports PyTorch. It loads by itself when a call needs a gradient or has a DTensor.
+This package loads by itself when a call needs a gradient or has a DTensor.
 """
 
 from __future__ import annotations

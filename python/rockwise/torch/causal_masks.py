@@ -16,8 +16,8 @@ from rockwise.torch.examples import value_of
 
 _aten = torch.ops.aten
 _FIRST_QUERY_AND_MASK = {ATTENTION.overload: (0, 3), ATTENTION_BACKWARD.overload: (1, 6)}
-_COPIES = (_aten.expand.default, _aten.alias.default, _aten.detach.default)
-_RESHAPES = (*_COPIES, _aten.unsqueeze.default, _aten.view.default, _aten.slice.Tensor)
+_ALIASES = (_aten.expand.default, _aten.alias.default, _aten.detach.default)
+_RESHAPES = (*_ALIASES, _aten.unsqueeze.default, _aten.view.default, _aten.slice.Tensor)
 
 
 def recognise_causal_masks(module: Any) -> None:
@@ -37,7 +37,7 @@ def recognise_causal_masks(module: Any) -> None:
 
 def _terms(mask: Any) -> Iterator[Any]:
     """The mask keeps a key only where all of these do."""
-    if mask.target in _COPIES:
+    if mask.target in _ALIASES:
         yield from _terms(mask.args[0])
     elif mask.target in (_aten.bitwise_and.Tensor, _aten.logical_and.default):
         for operand in mask.args:

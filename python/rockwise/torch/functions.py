@@ -10,7 +10,7 @@ import torch
 import rockwise as rw
 from rockwise.dtypes import as_dtype
 from rockwise.functions import gradients
-from rockwise.kernels.gemm_config import result_dtype
+from rockwise.product_rules import result_dtype
 from rockwise.runtime.arrays import torch_dtype
 from rockwise.torch.custom_ops import Op
 

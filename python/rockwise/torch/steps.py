@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,7 +62,7 @@ def _may_use_tf32(node: Any) -> bool:
     return result.dtype == torch.float32 and result.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-_FUSED: dict[str, Callable[..., list[Any]]] = {}
+_FUSED = weakref.WeakValueDictionary[str, Any]()
 
 
 class FusedPart:
@@ -83,7 +84,7 @@ class FusedPart:
             [Step.of(node, positions) for node in body],
             [(positions[node], order) for node, order in zip(outputs, orders, strict=True)],
         )
-        self._fused = _FUSED.setdefault(repr(description), _fuse(*description))
+        self._fused = _FUSED.get(key := repr(description)) or _FUSED.setdefault(key, _fuse(*description))
 
     def __call__(self, *inputs: Any) -> list[Any]:
         first, second = self._ends
