@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import math
 
 from rockwise.c_export.spelling import Members, braced, comment
 from rockwise.dtypes import as_dtype
-from rockwise.runtime.description import Operand
+from rockwise.runtime.description import Formula, Operand
 from rockwise.runtime.saved_kernel import SavedKernel
 from rockwise.targets.archs import find_arch
 
@@ -35,6 +36,21 @@ def _type_of(operand: Operand) -> str:
     """A type that C lacks is held as its bits."""
     dtype = as_dtype(operand.dtype)
     return _TYPES.get(dtype.name, f"uint{8 * dtype.bytes}_t")
+
+
+def _meaning_of_strides(operand: Operand) -> str:
+    """Null strides are those of `rw_set_dense_strides`. Axes are counted as the header shows them."""
+    sizes, hidden = operand.shape[hidden_axes(operand) :], hidden_axes(operand)
+    fastest = len(sizes) - 1 if operand.contiguous_axis is None else operand.contiguous_axis - hidden
+    order = sorted(range(len(sizes)), key=fastest.__eq__)  # From the slowest axis.
+    strides = [_product([sizes[later] for later in order[order.index(axis) + 1 :]]) for axis in range(len(sizes))]
+    return f"{len(sizes)}, in elements; null means {{{', '.join(strides)}}}: contiguous along axis {order[-1]}"
+
+
+def _product(sizes: list[Formula]) -> str:
+    number = math.prod(int(size) for size in sizes if size.isdecimal())
+    factors = [size if size.isidentifier() else f"({size})" for size in sizes if not size.isdecimal()]
+    return " * ".join([*factors, str(number)] if number != 1 or not factors else factors)
 
 
 class Header:
@@ -67,10 +83,7 @@ class Header:
                 declaration = f"{'const ' * (operand.role == 'input')}{_type_of(operand)} *{member};"
                 lines.append(f"{declaration} {comment(f'{operand.role}, {operand.dtype}[{shape}]')}")
         for operand in (x for x in self.arrays if x.name in self.strides):
-            sizes, fastest = operand.shape[hidden_axes(operand) :], operand.contiguous_axis
-            along = sizes[-1] if fastest is None else operand.shape[fastest]
-            meaning = f"{len(sizes)}, in elements; or null if it is dense, and contiguous along {along}"
-            lines.append(f"const int64_t *{self.strides[operand.name]}; {comment(meaning)}")
+            lines.append(f"const int64_t *{self.strides[operand.name]}; {comment(_meaning_of_strides(operand))}")
         return [*lines, "void *workspace; /* Or null, to allocate on the stream. */", "size_t workspace_bytes;"]
 
     def text(self) -> str:
@@ -97,7 +110,8 @@ extern "C" {{
 
 {_STREAMS[self.arch.vendor]};
 
-/* Zero it, and set what you need. Strides are in the host's memory, and other pointers in the GPU's. */
+/* Zero it, and set what you need. Strides are in the host's memory, and other pointers in the GPU's.
+   Shapes are logical: an array's strides say how it lies in memory. */
 {braced(f"typedef struct {self.name}_arguments", self._members(), f" {self.name}_arguments;")}
 
 /* Checks the arguments, and enqueues the kernel in the current {place}. It does not wait. */

@@ -24,7 +24,9 @@ function(_rockwise_find_python)
   endif()
   string(JOIN ":" path "${root}" ${_ROCKWISE_PYTHONPATH})
   set(rockwise "${CMAKE_COMMAND}" -E env "PYTHONPATH=${path}" "${Python3_EXECUTABLE}" -P -m rockwise PARENT_SCOPE)
-  file(GLOB_RECURSE sources "${root}/rockwise/*.py" "${root}/rockwise/*.c" "${root}/rockwise/*.mlir")
+  # The build globs again, or it would still need a file that an upgrade has removed.
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS
+       "${root}/rockwise/*.py" "${root}/rockwise/*.c" "${root}/rockwise/*.mlir")
   set(rockwise_sources "${sources}" PARENT_SCOPE)
 endfunction()
 
@@ -83,7 +85,9 @@ function(rockwise_add_kernel name)
     VERBATIM)
   add_library(${name} STATIC "${folder}/${name}.c" "${folder}/${name}.h")
   set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON UNITY_BUILD OFF)
-  target_include_directories(${name} INTERFACE "${folder}")
+  # With -I, a kernel named features or math would hide the system's header. nvcc passes -iquote on through a shell.
+  set(is_nvcc "$<COMPILE_LANG_AND_ID:CUDA,NVIDIA>")
+  target_compile_options(${name} INTERFACE "$<IF:${is_nvcc},-Xcompiler=-iquote\\\"${folder}\\\",-iquote${folder}>")
   if(CMAKE_C_COMPILER_LOADED)
     target_compile_features(${name} PRIVATE c_std_99)
   else()

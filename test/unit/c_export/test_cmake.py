@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import tomllib
 
 import pytest
@@ -87,6 +88,36 @@ def test_a_cpp_project_with_a_checkout_and_kernel_files(configure, tmp_path):
     assert run(tmp_path / "the build" / "user").startswith("-1 a pointer is null")
     described_kernel(arch="gfx950").save(tmp_path / "amd.rock")
     assert "holds a kernel for gfx950, not for gfx942" in build(tmp_path / "the build", fails=True)
+
+
+@pytest.mark.parametrize("language, suffix, compiler", [("C", "c", "cc"), ("C CUDA", "cu", "nvcc")])
+def test_a_kernel_hides_no_header_of_the_system(configure, tmp_path, language, suffix, compiler):
+    c_tools.tool(compiler)
+    described_kernel().save(tmp_path / "double.rock")
+    includes = '#include <stdio.h>\n#include "features.h"\n'
+    (tmp_path / f"user.{suffix}").write_text(f'{includes}int load(void) {{ return puts("") + features_load(); }}\n')
+    (tmp_path / "CMakeLists.txt").write_text(f"""{HEAD.format(language)}
+        find_package(Rockwise REQUIRED)
+        rockwise_add_kernel(features ARCH sm_90a FILE double.rock)
+        add_library(user STATIC user.{suffix})
+        target_link_libraries(user PRIVATE features)
+    """)
+    configure(tmp_path, "-DCMAKE_CUDA_ARCHITECTURES=80")
+    build(tmp_path / "the build")
+    assert "U features_load" in run(c_tools.tool("nm"), tmp_path / "the build" / "libuser.a")
+
+
+def test_a_build_outlasts_a_source_file_of_rockwise(configure, tmp_path):
+    package = shutil.copytree(ROOT / "python" / "rockwise", tmp_path / "copy" / "rockwise")
+    (package / "removed.py").touch()
+    described_kernel().save(tmp_path / "double.rock")
+    (tmp_path / "CMakeLists.txt").write_text(f"""{HEAD.format("C")}
+        include("{package}/cmake/RockwiseConfig.cmake")
+        rockwise_add_kernel(twice ARCH sm_90a FILE double.rock)
+    """)
+    configure(tmp_path)
+    (package / "removed.py").unlink()
+    assert "Compiling the kernel twice" in build(tmp_path / "the build")
 
 
 @pytest.mark.parametrize(

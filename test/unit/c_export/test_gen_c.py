@@ -138,3 +138,17 @@ def test_kernels_of_both_vendors_make_one_cpp_program_and_export_only_their_func
 def test_the_manual_has_the_statuses_of_the_header():
     header, page = c_files(saved_form(described_kernel()), "mine").header, (ROOT / "docs" / "c.md").read_text()
     assert re.findall(r"(ROCKWISE_\w+) = (-?\d+)", header) == re.findall(r"`(ROCKWISE_\w+)` \| (-?\d+)", page)
+
+
+@pytest.mark.parametrize(
+    "operand, meaning",
+    [
+        (Operand("x", "f32", ("1", "256", "256"), "input", 2, 1), "2, in elements; null means {256, 1}: .* axis 1 "),
+        (Operand("x", "f32", ("1", "256", "256"), "input", 1, 1), "2, in elements; null means {1, 256}: .* axis 0 "),
+        (Operand("x", "f32", ("n", "4", "8")), "3, in elements; null means {32, 8, 1}: .* axis 2 "),
+        (Operand("x", "f32", ("2", "n", "n + 1"), "input", 1), r"null means {\(n \+ 1\) \* n, 1, n}: .* axis 1 "),
+    ],
+)
+def test_the_header_shows_the_layout(operand, meaning):
+    kernel = described_kernel(signature=(operand, Operand("y", "f32", ("n",), "output")))
+    assert re.search(rf"x_strides; /\* .*{meaning}".replace("{", r"\{"), c_files(saved_form(kernel), "twice").header)
