@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import pytest
 
 from rockwise.errors import ArgumentError
@@ -32,3 +35,10 @@ def test_usual_spellings(spelling, name):
 def test_an_unknown_arch_is_refused_with_the_list(spelling):
     with pytest.raises(ArgumentError, match=r"unknown arch .*; the archs are gfx908 .* sm_120"):
         find_arch(spelling)
+
+
+def test_the_manual_has_the_ptx_version_of_each_arch():
+    page = (Path(__file__).parents[3] / "docs" / "targets.md").read_text()
+    rows = re.findall(r"^\| (`sm_.*?) \| (\d)\.(\d) \|", page, re.MULTILINE)
+    stated = {name: int(major + minor) for names, major, minor in rows for name in re.findall(r"\w+", names)}
+    assert stated == {arch.name: arch.ptx_version for arch in ARCHS.values() if arch.vendor == "nvidia"}
