@@ -44,7 +44,7 @@ def convert_to_llvm(module: ir.Operation) -> None:
     kernels = KernelFunction.all_in(module)
     if len(walk(module, "gpu.module")) != 1 or not kernels:
         fail(module, "must hold one gpu.module, with a kernel in it")
-    check_symbol_names(module)
+    check_symbol_names(module, kernels[0].arch)
     describe_plain_kernel(module)
     arch, bits = kernels[0].arch, kernels[0].index_bits
     roles = {operand.name: operand.role for operand in signature_of(module)}

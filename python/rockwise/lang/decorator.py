@@ -94,7 +94,8 @@ def kernel(
 
     def body(program: Program) -> None:
         blocks = min(cluster, program.arch.max_cluster)
-        with program.launch(name, threads=threads, cluster=blocks, occupancy=occupancy):
+        entry = f"{name}_" if name in program.arch.reserved_names else name
+        with program.launch(entry, threads=threads, cluster=blocks, occupancy=occupancy):
             arguments = [program.scalar(x.name) if x.role == "scalar" else program.operand(x.name) for x in signature]
             if function(*arguments) is not None:
                 raise ArgumentError(f"{place}: {name} returns a value, but a kernel stores its results to its outputs")

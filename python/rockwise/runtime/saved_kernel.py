@@ -55,11 +55,15 @@ def check_kernel(kernel: SavedKernel) -> None:
     """Checks what the types cannot say, so that a bad kernel fails here and not in the middle of a call."""
     _require(kernel.variants, "it has no variants")
     _require_few("variants", len(kernel.variants))
-    _require_few("operands", len(kernel.signature))
     checker = _Checker(find_arch(kernel.arch))
     known = checker.check_signature(kernel.signature)
     for variant in kernel.variants:
         checker.check_variant(variant, known)
+
+
+def check_signature(signature: tuple[Operand, ...]) -> None:
+    """The verifier asks the same of a signature in IR."""
+    _SignatureChecker().check_signature(signature)
 
 
 def _require(condition: object, complaint: str) -> None:
@@ -81,12 +85,13 @@ def _array_names(name: str, rank: int) -> list[str]:
     return [f"{name}.address", f"{name}.span", *(f"{name}.stride{axis}" for axis in range(rank))]
 
 
-class _Checker:
-    def __init__(self, arch: Arch) -> None:
-        self._arch, self._characters = arch, 0
+class _SignatureChecker:
+    def __init__(self) -> None:
+        self._characters = 0
 
     def check_signature(self, signature: tuple[Operand, ...]) -> set[str]:
         """Gives the names that the signature defines for formulas."""
+        _require_few("operands", len(signature))
         sizes = {size for operand in signature for size in operand.shape if size.isidentifier()}
         known = [*sizes, "multiprocessors"]
         for operand in signature:
@@ -102,6 +107,19 @@ class _Checker:
         _require_distinct(operand.name for operand in signature)
         _require_distinct(known)
         return set(known)
+
+    def _check_formulas(self, formulas: Iterable[Formula], known: set[str]) -> None:
+        for formula in formulas:
+            unknown = sorted(name for name in names_in(formula) if name not in known)
+            _require(not unknown, f"the formula {formula!r} uses the unknown name {' '.join(unknown)}")
+            self._characters += len(formula)
+            _require_few("characters of formulas", self._characters)
+
+
+class _Checker(_SignatureChecker):
+    def __init__(self, arch: Arch) -> None:
+        super().__init__()
+        self._arch = arch
 
     def check_variant(self, variant: SavedVariant, known: set[str]) -> None:
         stages, description = {saved.stage for saved in variant.stages}, variant.description
@@ -142,10 +160,3 @@ class _Checker:
             and all(1 <= length <= 256 for length in recipe.box),
             f"{self._arch} has no tensor map with sizes {recipe.sizes}, strides {recipe.strides}, box {recipe.box}",
         )
-
-    def _check_formulas(self, formulas: Iterable[Formula], known: set[str]) -> None:
-        for formula in formulas:
-            unknown = sorted(name for name in names_in(formula) if name not in known)
-            _require(not unknown, f"the formula {formula!r} uses the unknown name {' '.join(unknown)}")
-            self._characters += len(formula)
-            _require_few("characters of formulas", self._characters)

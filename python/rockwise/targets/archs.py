@@ -12,6 +12,11 @@ KIB = 1024
 MBARRIER_BYTES = 8
 CACHE_LINE_BYTES = 128
 WARPGROUP = 128  # The threads that issue a wgmma together.
+# Words of PTX, and symbols that ptxas declares itself.
+_RESERVED_BY_PTXAS = (
+    *("_", "WARP_SZ", "function_name", "inlined_at"),
+    *("A7", "__cuda_dummy_entry__", "__nv_reservedSMEM_offset_0_alias"),
+)
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,11 @@ class Arch:
     def runs_on_later_gpus(self) -> bool:
         """On NVIDIA, the suffix "a" marks instructions that later GPUs lack."""
         return self.vendor == "nvidia" and not self.name.endswith("a")
+
+    @property
+    def reserved_names(self) -> tuple[str, ...]:
+        """Identifiers that the assembler refuses as the name of a function or a global."""
+        return _RESERVED_BY_PTXAS if self.vendor == "nvidia" else ()
 
     def shared_bytes_at(self, occupancy: int) -> int:
         """The most for each of this many blocks on one multiprocessor. NVIDIA keeps 1 KiB of each block's share."""

@@ -15,6 +15,7 @@ from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.pictures import draw_owners
 from rockwise.layout.tiles import spread
 from rockwise.layout.transforms import LayoutError
+from rockwise.targets.archs import find_arch
 
 FILL = """\
 // A comment, which only a line end closes.
@@ -95,6 +96,17 @@ def test_the_name_of_a_function_is_made_an_identifier(name, arch):
     assert re.search(r"gpu\.func @[A-Za-z_]\w*\(", kernel.ir(), re.ASCII) and ".injected" not in kernel.asm
     assert kernel.binary.startswith(b"\x7fELF")
     np.testing.assert_array_equal(kernel(x), 2 * x)
+
+
+@pytest.mark.parametrize("name", find_arch("sm_80").reserved_names)
+def test_a_name_that_ptxas_reserves(name):
+    def copy(x: rl.Input("f32", 64), y: rl.Output("f32", 64)):
+        rl.store(rl.load(x), y)
+
+    copy.__name__ = name
+    assert rw.kernel(copy, threads=64, arch="sm_80").binary.startswith(b"\x7fELF")
+    with pytest.raises(rw.CompileError, match=f"7:5: .* '{name}', which the assembler of sm_80 reserves"):
+        rw.compile_mlir(FILL.replace("@entry", f"@{name}"))
 
 
 def test_odd_names_of_sizes_and_dimensions_are_refused():

@@ -19,7 +19,8 @@ from rockwise.runtime import records
 from rockwise.runtime.build import STAGES
 from rockwise.runtime.description import Integer, LaunchDescription, Operand, TensorMap
 from rockwise.runtime.formulas import names_in
-from rockwise.targets.archs import find_arch
+from rockwise.runtime.saved_kernel import check_signature
+from rockwise.targets.archs import Arch, find_arch
 
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _MODULE_ATTRIBUTES = {
@@ -103,7 +104,7 @@ def check_launchable(module: ir.Operation) -> None:
                     fail(user, "takes buffers from rock.alloc, and not the function's attributions")
         if "gpu.kernel" not in kernel.op.attributes:
             fail(kernel.op, "must be a kernel")
-    check_symbol_names(module)
+    check_symbol_names(module, kernels[0].arch)
     try:
         signature = signature_of(module)
         description = records.decode(LaunchDescription, records.encode(describe(module)), "launch")
@@ -120,6 +121,10 @@ def check_launchable(module: ir.Operation) -> None:
     for name in (get_attribute(module, "rock.name", kernels[0].name), *arrays, *workspaces):
         if not _IDENTIFIER.fullmatch(name):
             fail(module, f"names a kernel, operand or workspace {name!r}, which is no ASCII identifier")
+    try:
+        check_signature(signature)
+    except ArgumentError as error:
+        fail(module, f"has a malformed signature: {error}")
     for kernel in kernels:
         for parameter, meaning in zip(kernel.parameters, kernel.meanings(), strict=True):
             name = meaning.get("tensor_map", meaning).get("array")
@@ -130,11 +135,13 @@ def check_launchable(module: ir.Operation) -> None:
                 fail(kernel.op, f"takes the array '{name}' as {parameter.type}, which does not match the signature")
 
 
-def check_symbol_names(module: ir.Operation) -> None:
+def check_symbol_names(module: ir.Operation, arch: Arch) -> None:
     """They go into the assembly, where LLVM would abort on an odd one, or print it as it is."""
     for op in walk(module, "gpu.func", "func.func", "llvm.func", "memref.global", "llvm.mlir.global"):
         if not _IDENTIFIER.fullmatch(name := get_attribute(op, "sym_name")):
             fail(op, f"needs a name that is an ASCII identifier, not {name!r}")
+        if name in arch.reserved_names:
+            fail(op, f"has the name {name!r}, which the assembler of {arch} reserves; choose another")
 
 
 def _check_attributes(op: ir.Operation, known: dict[str, Any]) -> None:
