@@ -76,14 +76,14 @@ class _Assembled:
 class Compilation:
     """The `Build` of one variant. Each product is made when first asked for, unless the disk cache has it.
 
-    With `isolated`, LLVM runs in a process of its own.
+    `isolated` is for text that Rockwise did not write: another process tries to parse it first, and another runs LLVM.
     """
 
     def __init__(
         self, text: str, arch: str | None = None, filename: str = "<string>", *, isolated: bool = False
     ) -> None:
         self._isolated = isolated
-        self._lowering = functools.cache(lambda: _Lowering(text, arch, filename))
+        self._lowering = functools.cache(lambda: _Lowering(text, arch, filename, isolated))
         self._key = cache.key_of(versions.COMPILER, text, repr(arch), filename)
         self._texts: dict[tuple[str, bool], str] = {}
         # Only IR that has passed the verifier ever gets this entry, so faults in the IR show here.
@@ -145,8 +145,8 @@ class Compilation:
 class _Lowering:
     """A verified module. It is lowered only as far as it is asked to be, and a copy of each stage is kept."""
 
-    def __init__(self, text: str, arch: str | None, filename: str) -> None:
-        module = parse_module(text, filename, new_context())
+    def __init__(self, text: str, arch: str | None, filename: str, isolated: bool) -> None:
+        module = parse_module(text, filename, new_context(), isolated=isolated)
         self.arch = _settle_arch(module, arch)
         verify_module(module)
         if stage_of(module) == "llvm":

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
+
+_MAX_MESSAGE_LENGTH = 4000
 
 
 class Error(Exception):
@@ -32,7 +36,10 @@ class Diagnostic:
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}:{self.column}: " if self.file is not None else ""
-        return f"{place}error: {self.message}"
+        message, half = self.message, _MAX_MESSAGE_LENGTH // 2
+        if len(message) > _MAX_MESSAGE_LENGTH:  # It may quote a name or an attribute of any length.
+            message = f"{message[:half]} ... {message[-half:]}"
+        return f"{place}error: {message}"
 
 
 class CompileError(Error):
@@ -56,6 +63,18 @@ class SimulationError(Error):
 
     def __str__(self) -> str:
         return ": ".join(self.args)
+
+
+@contextlib.contextmanager
+def needing_compiler(what: str) -> Iterator[None]:
+    """For the imports that a machine which only runs kernel files may be unable to make."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        library = {"mlir": "MLIR", "llvmlite": "LLVM"}.get((error.name or "").partition(".")[0])
+        if library is None:
+            raise
+        raise UnsupportedError(f"{what} needs {library} ({error}); install Rockwise with its dependencies") from None
 
 
 def first_line(message: object) -> str:

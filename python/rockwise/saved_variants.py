@@ -7,7 +7,7 @@ import functools
 import importlib
 from typing import Any
 
-from rockwise.errors import ArgumentError, UnsupportedError
+from rockwise.errors import ArgumentError, UnsupportedError, needing_compiler
 from rockwise.runtime import records
 from rockwise.runtime.build import STAGES
 from rockwise.runtime.description import Resources
@@ -45,7 +45,8 @@ def to_saved(variant: Variant, arch: Arch) -> SavedVariant:
 
 
 def from_saved(saved: SavedVariant, path: str) -> Variant:
-    return Variant(saved.name, saved.guards, _decode_config(saved.config), functools.partial(_SavedBuild, saved, path))
+    make_build = functools.partial(_SavedBuild, saved, path)
+    return Variant(saved.name, saved.guards, _decode_config(saved.config), make_build, path)
 
 
 def _decode_config(data: Any) -> object | None:
@@ -72,7 +73,8 @@ class _SavedBuild:
 
     @functools.cached_property
     def _recompiled(self) -> Variant:
-        from rockwise.compiler import compile_mlir
+        with needing_compiler(f"IR of a stage that {self._path} does not hold"):
+            from rockwise.compiler import compile_mlir
 
         return compile_mlir(self._saved.stages[0].text_with_locations, filename=self._path)._variants[0]
 

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from rockwise.errors import ArgumentError
+from rockwise.errors import ArgumentError, needing_compiler
 from rockwise.runtime.arrays import Library
 from rockwise.runtime.binding import Binding
 from rockwise.runtime.device import open_device
@@ -111,11 +111,12 @@ class SimulatedPlan:
             operand.name: as_numpy(layout, address)
             for operand, layout, address in zip(binding.signature, binding.layouts, addresses, strict=False)
         }
-        from rockwise import simulator  # It needs MLIR, which running on a GPU does not.
+        with needing_compiler("a call on host arrays runs in the simulator, which"):
+            from rockwise import simulator
 
         target_ir = variant.ir("target", locations=True)
         reports = simulator.run(
-            target_ir, variant.description, self.arch, arrays, values, work_limit=settings.work_limit
+            target_ir, variant.description, self.arch, arrays, values, work_limit=settings.work_limit, file=variant.file
         )
         for simulation in settings.records:
             simulation.launches.extend(SimulatedLaunch(self.kernel, variant.name, x.bank_conflicts) for x in reports)

@@ -15,7 +15,7 @@ from rockwise.cli.failures import SUCCESS
 from rockwise.cli.files import is_kernel_file, read_source, write_files, write_output
 from rockwise.cli.problems import add_kind_parsers
 from rockwise.cli.resource_report import resource_report
-from rockwise.errors import ArgumentError
+from rockwise.errors import ArgumentError, needing_compiler
 from rockwise.kernel import Kernel, load, saved_form
 from rockwise.runtime.build import STAGES
 from rockwise.simulation import DEFAULT_ARCH
@@ -70,7 +70,8 @@ def run(options: argparse.Namespace) -> int:
 def _kernel_in(path: str, arch: str | None) -> Kernel:
     if not is_kernel_file(path):
         text = read_source(path)
-        from rockwise.compiler import compile_mlir  # A kernel file needs no MLIR.
+        with needing_compiler("a file of IR"):  # A kernel file does not.
+            from rockwise.compiler import compile_mlir
 
         return compile_mlir(text, arch, filename="<stdin>" if path == "-" else path)
     kernel = load(path)

@@ -12,6 +12,7 @@ from rockwise.errors import ArgumentError, CompileError, Diagnostic
 from rockwise.ir.attributes import get_attribute, set_attributes
 from rockwise.ir.structure import diagnostic
 from rockwise.ir.text_limits import check_text
+from rockwise.ir.trial import try_parsing
 from rockwise.targets.archs import Arch, find_arch
 
 # MLIR's parser takes the location after this op for an attribute of it, unless the op is in its generic form.
@@ -21,10 +22,17 @@ _UNQUOTED_OP = re.compile(r"(?:^|=)[ \t]*+(rock\.\w++)(?![ \t]*+[=,}])", re.MULT
 _UNNAMED = "-"  # What MLIR calls the file of text that it parses from a string.
 
 
-def parse_module(text: str, filename: str, context: ir.Context, *, first_line: int = 1) -> ir.Module:
-    """Only MLIR's own checks run. `first_line` is the line of the file at which `text` starts."""
+def parse_module(
+    text: str, filename: str, context: ir.Context, *, first_line: int = 1, isolated: bool = False
+) -> ir.Module:
+    """Only MLIR's own checks run. `first_line` is the line of the file at which `text` starts.
+
+    With `isolated`, another process tries the text first.
+    """
     text = "\n" * (first_line - 1) + text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     check_text(text, filename)
+    if isolated:
+        try_parsing(text, filename)
     try:
         module = ir.Module.parse(text.encode(errors="replace"), context)
     except ir.MLIRError as error:
@@ -37,7 +45,13 @@ def parse_module(text: str, filename: str, context: ir.Context, *, first_line: i
     # The bindings cannot name the file of a whole module, so it takes a second trip through text.
     located = module.operation.get_asm(enable_debug_info=True, print_generic_op_form=True)
     name = ir.StringAttr.get(filename.encode(errors="replace"), context)
-    return ir.Module.parse(located.replace(f'loc("{_UNNAMED}":', f"loc({name}:"), context)
+    try:
+        return ir.Module.parse(located.replace(f'loc("{_UNNAMED}":', f"loc({name}:"), context)
+    except ir.MLIRError as error:  # Its places are in the printed text, which the user has not seen.
+        reason = compile_error(error)._diagnostics[0].message
+        raise CompileError(
+            Diagnostic(f"MLIR cannot read this IR back once it has printed it: {reason}", filename)
+        ) from None
 
 
 def print_module(module: ir.Module | ir.Operation, *, locations: bool = False, generic: bool = False) -> str:

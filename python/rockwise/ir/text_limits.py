@@ -1,4 +1,7 @@
-"""Refuses text on which MLIR's parser or printer would abort, overflow the stack, or never end."""
+"""Refuses text on which MLIR's parser or printer is known to abort, overflow the stack, or never end.
+
+These errors name a line and a limit. trial.py catches the rest, but cannot say where it is.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,7 @@ MAX_ALIAS_GROWTH = 1 << 20  # A few aliases that each name the last one twice st
 MAX_OPERATORS = 128  # An affine expression nests with no brackets.
 MAX_TYPE_RANK = 32
 MAX_DIGITS = 1000
+MAX_RESULT_NUMBER = 65535  # For `%x#N`, the parser makes room for N values before it looks for them.
 
 # A scalar, dense elements or an array of a type that has no sign, on which the parser aborts.
 _NEGATIVE_SCALE = r"""
@@ -26,6 +30,7 @@ _TOKEN = re.compile(
     | (?P<string>"(?:[^"\\\n]++|\\.)*+"?)
     | (?P<alias>[#!][\w$.-]++)(?P<defines>\s*+=)?
     | (?P<shape><(?=(?:\s*+\[?[\d?]++\]?\s*+x){{{MAX_TYPE_RANK + 1}}}))
+    | %[\w$.-]++(?:\s|//[^\n]*+)*+\#(?P<result>\d++)
     | //[^\n]* | -> | [<>]= | [%^@][\w$.-]++
     | (?P<negative_scale>{_NEGATIVE_SCALE})
     | (?P<opens>[(\[{{<])
@@ -98,6 +103,8 @@ class _Scan:
                     self._refuse(token, "f8E8M0FNU has no negative numbers")
                 case "shape":
                     self._refuse(token, f"a type has more axes than the limit of {MAX_TYPE_RANK}")
+                case "result" if len(token["result"]) > MAX_DIGITS or int(token["result"]) > MAX_RESULT_NUMBER:
+                    self._refuse(token, f"the number of a result is over the limit of {MAX_RESULT_NUMBER}")
                 case "number":
                     self._refuse(token, f"a number has more digits than the limit of {MAX_DIGITS}")
 

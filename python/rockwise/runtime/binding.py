@@ -156,7 +156,7 @@ class _Sizes:
         for formula in operand.shape:
             if formula.isidentifier() and formula not in self.values:
                 raise ArgumentError(f"no input gives the size {formula} of {operand.name}, so pass it with out=")
-        shape = tuple(evaluate(formula, self.values) for formula in operand.shape)
+        shape = tuple(int(evaluate(formula, self.values)) for formula in operand.shape)  # A comparison gives a bool.
         if min(shape, default=0) < 0:
             raise ArgumentError(f"{_declared(operand)} would have the negative shape {shape}")
         return shape

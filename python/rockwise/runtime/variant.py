@@ -26,6 +26,7 @@ class Variant:
     guards: tuple[Formula, ...]
     config: object | None
     make_build: Callable[[], Build]
+    file: str | None = None  # The kernel file that it was loaded from, whose IR may be any text.
     _lock: ForkSafeLock = field(default_factory=ForkSafeLock, init=False, repr=False)
     _made: list[Build] = field(default_factory=list, init=False, repr=False)
     _functions: dict[Device, dict[str, Any]] = field(default_factory=dict, init=False, repr=False)

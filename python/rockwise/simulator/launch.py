@@ -46,10 +46,14 @@ def run(
     values: Mapping[str, int],
     *,
     work_limit: int | None = None,
+    file: str | None = None,
 ) -> list[LaunchReport]:
-    """Runs the launches in order, writing into the arrays. Those with an empty grid are left out."""
+    """Runs the launches in order, writing into the arrays. Those with an empty grid are left out.
+
+    `file` names the kernel file that the IR is from, if the compiler did not just write it.
+    """
     try:
-        return _run(load_programs(target_ir), description, arch, arrays, dict(values), Budget(work_limit))
+        return _run(load_programs(target_ir, file), description, arch, arrays, dict(values), Budget(work_limit))
     except MemoryError as error:
         raise UnsupportedError(f"the host has too little memory to simulate this call. {error}".strip()) from None
 

@@ -52,8 +52,8 @@ class Program:
 
 
 @functools.lru_cache(maxsize=32)
-def load_programs(text: str) -> dict[str, Program]:
-    return {name: Program(function) for name, function in read_kernels(text).items()}
+def load_programs(text: str, file: str | None = None) -> dict[str, Program]:
+    return {name: Program(function) for name, function in read_kernels(text, file).items()}
 
 
 def _written_arguments(function: Op) -> set[Value]:

@@ -15,6 +15,8 @@ from mlir import ir, passmanager
 
 from rockwise import dtypes
 from rockwise.errors import CompileError, Diagnostic, UnsupportedError
+from rockwise.ir.text_limits import check_text
+from rockwise.ir.trial import try_parsing
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,17 +142,21 @@ def parse_type(text: str, index_bits: int = 64) -> Type:
     raise UnsupportedError(f"the simulator has no values of type {text}")
 
 
-def read_kernels(text: str) -> dict[str, Op]:
-    """Each `gpu.func` by name, with its affine ops lowered to arith and scf."""
+def read_kernels(text: str, file: str | None = None) -> dict[str, Op]:
+    """Each `gpu.func` by name, with its affine ops lowered to arith and scf. Text from a `file` may be anything."""
+    pipeline = "builtin.module(lower-affine)" if "affine." in text else ""
+    if file is not None:
+        check_text(text, file)
+        try_parsing(text, file, knows_rock=False, pipeline=pipeline)
     with ir.Context() as context:
         context.enable_multithreading(False)
         context.allow_unregistered_dialects = True  # So that an op left over from an earlier stage is named.
         try:
             module = ir.Module.parse(text)
-            if "affine." in text:
-                passmanager.PassManager.parse("builtin.module(lower-affine)").run(module.operation)
+            if pipeline:
+                passmanager.PassManager.parse(pipeline).run(module.operation)
         except ir.MLIRError as error:
-            raise CompileError(Diagnostic(str(error))) from None
+            raise CompileError(Diagnostic(str(error), file)) from None
         reader = _Reader(module)
         functions = [reader.read(handle) for handle in _functions(module.operation)]
     return {function.attribute("sym_name"): function for function in functions}

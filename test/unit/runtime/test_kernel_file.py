@@ -231,6 +231,28 @@ def test_a_saved_gemm_is_the_same_kernel(saved_gemm):
     np.testing.assert_array_equal(c, a.astype(np.float64) @ b.astype(np.float64))
 
 
+@pytest.mark.parametrize(
+    "text, message",
+    [("module attributes {a.b = array<index: 1>} {}", "MLIR crashes"), ("module {" * 5000, "brackets nest deeper")],
+)
+def test_the_ir_of_a_file_cannot_end_the_process(path, text, message):
+    content = content_of(path)
+    for stage in (stage for variant in content["variants"] for stage in variant["stages"]):
+        stage.update(text=text, text_with_locations=text)
+    write_body(path, zlib.compress(json.dumps(content).encode()))
+    loaded = rw.load(path)
+    for use in (lambda: loaded(np.ones(4, np.float32)), lambda: loaded.ir("loops")):
+        with pytest.raises(rw.CompileError, match=f"{path.name}:.*{message}"):
+            use()
+
+
+def test_a_size_may_be_a_comparison(path):
+    content = content_of(path)
+    content["signature"][1]["shape"] = ["2<1"]
+    write_body(path, zlib.compress(json.dumps(content).encode()))
+    assert rw.load(path)(np.ones(4, np.float32)).shape == (0,)
+
+
 @pytest.mark.parametrize("k, variant", [(136, "aligned, 32-bit"), (75, "any strides, 64-bit")])
 def test_a_file_of_version_1_still_runs(k, variant):
     kernel, generator = rw.load(GEMM_V1), np.random.default_rng(0)
@@ -255,6 +277,11 @@ driver.gpus, driver.variants = 1, kernel._variants
 kernel(rw.to_device(np.ones((8, 64), np.float16)), rw.to_device(np.ones((16, 64), np.float16).T))
 print([step[1][2] for step in driver.log if step[0] == "launch"], driver.errors, kernel.resources.registers > 0)
 print(main(["gen", "file", sys.argv[2], "--emit", "c", "-o", str(folder)]), rw.load(sys.argv[3]).config.scheduler)
+for use in (lambda: kernel(np.ones((8, 64), np.float16), np.ones((16, 64), np.float16).T), lambda: kernel.ir("loops")):
+    try:
+        use()
+    except rw.UnsupportedError as error:
+        print(error)
 """
 
 
@@ -264,7 +291,9 @@ def test_loading_running_and_writing_c_need_no_compiler(tmp_path):
     config = FusionConfig(scheduler="pointwise", threads=64, tile=(1, 64), threads_along=(1, 64), vector=(1, 1))
     described_kernel(described_variant(config=config)).save(tmp_path / "fused.rock")
     command = sys.executable, "-c", WITHOUT_COMPILER, tmp_path, GEMM_V1, tmp_path / "fused.rock"
-    assert run(*command, PYTHONPATH=os.pathsep.join(sys.path)) == "['gemm', 'gemm_sum'] [] True\n0 pointwise\n"
+    *printed, host_call, other_stage = run(*command, PYTHONPATH=os.pathsep.join(sys.path)).splitlines()
+    assert printed == ["['gemm', 'gemm_sum'] [] True", "0 pointwise"]
+    assert "the simulator, which needs MLIR" in host_call and "does not hold needs MLIR" in other_stage
     assert "int gemm_launch(" in (tmp_path / "gemm.h").read_text()
 
 
