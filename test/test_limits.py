@@ -9,18 +9,27 @@ import pytest
 import rockwise as rw
 from rockwise import lang as rl
 from rockwise.backend import codegen
+from rockwise.benchmark import suite
+from rockwise.cli import files
 from rockwise.fusion import arguments, graph
-from rockwise.ir import op_count, text_limits
+from rockwise.ir import op_count, text_limits, trial
 from rockwise.ir.rules import blockwise, checks, growth, upstream, views
 from rockwise.lang import loops
 from rockwise.layout import maps, pictures
 from rockwise.runtime import formulas
 from rockwise.simulator import private_memory, work
+from rockwise.tuning import store
 
 STORE = "memref.store %one, %x[%thread] : memref<64xf32>\n"
 PRIVATE = "memref<1000000000xf32, #gpu.address_space<private>>"
 STATED = {
     "Characters": text_limits.MAX_TEXT_LENGTH,
+    "The N of": text_limits.MAX_RESULT_NUMBER,
+    "Seconds of processor time in MLIR": trial.MAX_PARSER_SECONDS,
+    "Bytes of memory in MLIR": trial.MAX_PARSER_BYTES,
+    "Bytes of a file of IR": files._MAX_SOURCE_BYTES,
+    "Bytes of a suite": suite._MAX_BYTES,
+    "Bytes of a tuning store": store._MAX_BYTES,
     "Nesting of brackets": text_limits.MAX_NESTING,
     "Characters that the aliases": text_limits.MAX_ALIAS_GROWTH,
     "Operators": text_limits.MAX_OPERATORS,
@@ -199,6 +208,7 @@ def squared(n, times):
     [
         (endless_sum, "more ops than the limit"),
         (endless_view, "more maps than the limit"),
+        (lambda x, n: x.reshape(8, 8, *[1] * 15), "a view of 17 axes; the limit is 16"),
         (endless_nest, "nest deeper than the limit"),
         (lambda x, n: x.tile((squared(n, 1000), 0), (8, 8)), "too long a chain"),
         (lambda x, n: rl.grid(squared(n, 60)), "a formula of up to"),
@@ -222,6 +232,11 @@ def test_the_range_of_a_high_power_is_not_worked_out():
 
     x = np.random.default_rng(0).standard_normal(128).astype(np.float32)
     np.testing.assert_array_equal(kernel(x, 1), x[1:65])  # Each step changes the parity.
+
+
+def test_axes_that_cannot_merge_must_fit_a_view():
+    with pytest.raises(rw.UnsupportedError, match=r"a view of \d+ axes; the limit is 16"):
+        rw.exp(np.ones((2,) * 17, np.float32).T)
 
 
 def test_a_fusion_past_a_limit():
@@ -255,3 +270,9 @@ def test_a_workspace_that_no_host_has(work_limit, message):
     text = module(STORE).replace("my.note", f'rock.workspaces = [{{name = "w", bytes = "{2**60}"}}], my.note')
     with rw.simulate(work_limit=work_limit), pytest.raises(rw.UnsupportedError, match=message):
         rw.compile_mlir(text)(np.zeros(64, np.float32))
+
+
+@pytest.mark.parametrize("read", [files.read_source, suite.read_text, store.read])
+def test_a_file_with_no_end(read):
+    with pytest.raises(rw.ArgumentError, match=r"/dev/zero is over the limit of \d+ MiB"):
+        read(Path("/dev/zero"))

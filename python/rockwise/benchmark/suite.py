@@ -20,6 +20,7 @@ from rockwise.errors import ArgumentError
 
 _BUILT_IN = Path(__file__).with_name("suites")
 _LABELS = ("name", "class")  # Columns that every kind of suite may have.
+_MAX_BYTES = 64 << 20
 _DELIMITERS = ",;\t|"
 
 
@@ -169,9 +170,12 @@ class _Header(NamedTuple):
 
 def read_text(path: Path) -> str:
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise ArgumentError(f"cannot read the suite {path}: {error.strerror}") from None
+    if len(data) > _MAX_BYTES:
+        raise ArgumentError(f"{path} is over the limit of {_MAX_BYTES >> 20} MiB for a suite")
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise ArgumentError(f"{path} is a workbook; save it as CSV")
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

@@ -13,6 +13,8 @@ from rockwise.errors import ArgumentError
 from rockwise.runtime.kernel_file import MAGIC
 from rockwise.runtime.whole_files import write_whole
 
+_MAX_SOURCE_BYTES = 128 << 20  # The longest IR text fits, at four bytes for each character.
+
 
 def is_kernel_file(path: str) -> bool:
     """By its name too, so that a damaged one is reported as that, and not as bad IR."""
@@ -26,9 +28,12 @@ def is_kernel_file(path: str) -> bool:
 def read_source(path: str) -> str:
     """The text of a source file, with no byte order mark and with plain line ends."""
     try:
-        data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+        with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
+            data = file.read(_MAX_SOURCE_BYTES + 1)
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > _MAX_SOURCE_BYTES:
+        raise ArgumentError(f"{path} is over the limit of {_MAX_SOURCE_BYTES >> 20} MiB for a file of IR")
     if data.startswith(b"ML\xefR"):
         raise ArgumentError(f"{path} is MLIR bytecode; pass the IR as text")
     # PowerShell's `>` writes UTF-16.

@@ -22,6 +22,7 @@ from rockwise.passes.pipeline import run_passes, steps_to
 from rockwise.targets.archs import find_arch
 
 _SPLIT_MARKER = "// -----"
+_EXCERPT_REACH = 160  # The characters of a line that an error shows on each side of its column.
 
 
 class Optimizer:
@@ -113,8 +114,11 @@ def _with_excerpt(diagnostic: Diagnostic, source: str, filename: str) -> str:
     if diagnostic.file != filename or not 1 <= diagnostic.line <= len(lines):
         return str(diagnostic)
     line = lines[diagnostic.line - 1]
-    indent = re.sub(r"[^\t]", " ", line[: max(diagnostic.column - 1, 0)])
-    return f"{diagnostic}\n{line}\n{indent}^"
+    column = min(max(diagnostic.column - 1, 0), len(line))
+    start, end = max(column - _EXCERPT_REACH, 0), column + _EXCERPT_REACH
+    before, after = "..." * (start > 0) + line[start:column], line[column:end] + "..." * (end < len(line))
+    indent = re.sub(r"[^\t]", " ", before)
+    return f"{diagnostic}\n{before}{after}\n{indent}^"
 
 
 class _Stopwatch:

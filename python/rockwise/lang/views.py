@@ -12,10 +12,11 @@ import numpy as np
 from mlir import ir
 
 from rockwise.dtypes import DType
-from rockwise.errors import ArgumentError
+from rockwise.errors import ArgumentError, UnsupportedError
 from rockwise.ir import views
 from rockwise.ir.indices import as_index, emit
 from rockwise.ir.number import Number
+from rockwise.ir.rules.views import MAX_RANK
 from rockwise.ir.structure import defining_op
 from rockwise.ir.types import LDS, index_type
 from rockwise.lang.locations import located
@@ -158,6 +159,8 @@ class View:
     @located
     def under(self, stack: Stack) -> View:
         """The view whose coordinates a stack of transform maps takes to this one's."""
+        if (rank := max((len(layer.upper) for layer in stack), default=0)) > MAX_RANK:
+            raise UnsupportedError(f"this needs a view of {rank} axes; the limit is {MAX_RANK}")
         view = View(views.transform(self._value, stack), self.dtype)
         view._is_writable, view._is_broadcast = self._is_writable, self._is_broadcast
         return view

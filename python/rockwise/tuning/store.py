@@ -27,6 +27,7 @@ from rockwise.targets.archs import Arch
 from rockwise.tuning.key import GemmKey
 
 FORMAT, VERSION = "rockwise-tuning", 1
+_MAX_BYTES = 128 << 20
 
 _named: Path | None = None
 _listeners: set[Callable[[], object]] = set()
@@ -85,11 +86,16 @@ def tuned_config(problem: GemmKey, arch: Arch, device: str | None) -> GemmConfig
 def read(path: Path) -> list[Entry]:
     """A file that is not there has no entries."""
     try:
-        data = json.loads(path.read_bytes())
+        with path.open("rb") as file:
+            text = file.read(_MAX_BYTES + 1)
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:
         raise ArgumentError(f"cannot read the tuning store {path}: {error.strerror}") from None
+    if len(text) > _MAX_BYTES:
+        raise ArgumentError(f"the tuning store {path} is over the limit of {_MAX_BYTES >> 20} MiB")
+    try:
+        data = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise _damaged(path, f"it is not JSON ({error})") from None
     if not isinstance(data, dict) or data.get("format") != FORMAT:

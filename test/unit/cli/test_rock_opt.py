@@ -37,6 +37,18 @@ def test_an_error_shows_its_line_and_leaves_no_output_file(rock_opt):
     assert errors == "in.mlir:6:10: error: use of undeclared SSA value name\n  return %y : i32\n         ^\n"
 
 
+def test_an_error_shows_only_a_part_of_a_long_line(rock_opt):
+    gap = " " * 10**6
+    _, excerpt, caret = rock_opt(BAD.replace("return %y", f"{gap}return %y{gap}"))[2].splitlines()
+    assert excerpt.split() == ["...", "return", "%y", "..."] and len(excerpt) < 400
+    assert excerpt.index("%y") == caret.index("^")
+
+
+def test_an_error_quotes_only_a_part_of_a_long_name(rock_opt):
+    status, _, errors = rock_opt(f"module attributes {{rock.{'x' * 10**6} = 1}} {{}}")
+    assert status == 1 and len(errors) < 5000 and "unknown attribute" in errors and "it may have" in errors
+
+
 @pytest.mark.parametrize(
     "source, message",
     [
