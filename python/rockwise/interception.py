@@ -29,6 +29,6 @@ def known_to_pytorch(function: _Function) -> _Function:
             return function(*positional, **named)
         except NoPlainTensorError as error:
             refusal = error
-        return _package.torch.calls.call_through_pytorch(name, positional, named, refusal)
+        return _package.torch.calls.call_through_pytorch(name, call, positional, named, refusal)
 
     return cast(_Function, call)

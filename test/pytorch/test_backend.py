@@ -193,9 +193,22 @@ def test_the_examples_of_the_manual_run(monkeypatch):
 
 def test_a_long_epilogue_is_a_kernel_of_its_own():
     def function(x, w):
-        h = x @ w
-        return 0.5 * h * (1 + (0.8 * (h + 0.04 * h**3)).tanh())
+        peaks = x.max(1).values
+        h, total = peaks @ w, peaks.sum(0)
+        return 0.5 * h * (1 + (0.8 * (h + 0.04 * h**3)).tanh()), total
 
     with rw.simulate() as simulation:
-        assert_compiles_as_eager(function, torch.randn(5, 16), torch.randn(16, 8))
-    assert [launch.kernel.config.scheduler for launch in simulation.launches] == ["matmul", "pointwise"]
+        assert_compiles_as_eager(function, torch.randn(5, 3, 16), torch.randn(16, 8))
+    schedulers = [launch.kernel.config.scheduler for launch in simulation.launches]
+    assert sorted(schedulers) == ["matmul", "pointwise", "reduction", "reduction"]
+
+
+def test_attention_under_torch_func_stays_with_pytorch():
+    def attend(q):
+        return q + F.scaled_dot_product_attention(q, q, q)
+
+    def derivatives(q):
+        return torch.func.jvp(attend, (q,), (q.cos(),))[1], torch.func.grad(lambda q: attend(q).sin().sum())(q)
+
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert_compiles_as_eager(derivatives, torch.randn(1, 1, 3, 4), strict=False)

@@ -7,6 +7,8 @@ import sys
 
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 import rockwise as rw
@@ -166,3 +168,28 @@ torch.testing.assert_close(y, torch.nn.functional.rms_norm(x, [4], eps=1e-5))
 """
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", script], check=True, env=environment)
+
+
+def test_a_tangent_is_never_dropped(device):
+    x = torch.randn(3, 4, device=device)
+    compiled = torch.compile(lambda x: x.sin(), backend="rockwise")
+    for function in (rw.rms_norm, compiled):
+        function(x)  # A warm call recognises its tensors in another way.
+        with forward_ad.dual_level(), pytest.raises(rw.ArgumentError, match="tangent"):
+            function(forward_ad.make_dual(x, torch.ones_like(x)))
+    with pytest.raises(rw.ArgumentError, match="tangent"):
+        torch.compile(lambda x: torch.func.jvp(lambda x: x + rw.rms_norm(x), (x,), (x,)), backend="eager")(x)
+
+
+def test_a_recorded_graph_has_the_call_or_is_refused(device):
+    x, other = torch.randn(2, 3, 4, device=device)
+    rw.softmax(x), rw.exp(x)
+    torch.testing.assert_close(make_fx(lambda x: rw.softmax(x))(x)(other), other.softmax(-1))
+    with pytest.raises(rw.ArgumentError, match="recording a graph"):
+        make_fx(lambda x: rw.exp(x))(x)
+
+
+def test_a_gradient_of_zeros_that_has_no_memory(device):
+    (x,) = leaves([(3, 4)], device)
+    rw.softmax(x).sgn().sum().backward()
+    assert not x.grad.any()

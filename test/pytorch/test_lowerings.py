@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+import rockwise as rw
 from support.pytorch import assert_compiles_as_eager
 
 
@@ -134,7 +135,34 @@ def test_each_op_rounds_as_in_eager_mode(device):
     assert torch.equal(torch.compile(function, backend="rockwise")(x, y), function(x, y))
 
 
-def test_an_index_out_of_range_gives_nan(device):
-    table, index = torch.randn(4, 3, device=device), torch.tensor([1, -1], device=device)
-    rows = torch.compile(lambda *x: F.embedding(*x), backend="rockwise")(index, table)
-    assert torch.equal(rows[0], table[1]) and rows[1].isnan().all()
+def test_operands_are_promoted_before_anything_else(device):
+    def function(half, whole, byte, tenth):
+        compared = half == whole, half / 2560 == tenth, whole + 2**24 == 2.0**24 + 256
+        return compared, half - whole, torch.add(half, byte, alpha=2), half.fmod(byte), whole / 3, whole.sqrt()
+
+    half, whole = torch.tensor([256.0, -1024.0], device=device).bfloat16(), torch.tensor([257, 1025], device=device)
+    inputs = half, whole, torch.tensor([100, -128], device=device).char(), torch.tensor(0.1, device=device)
+    assert_compiles_as_eager(function, *inputs)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert_compiles_as_eager(function, *inputs)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("function", "on_a_gpu"),
+    [
+        (lambda x, index: F.embedding(index, x[:, None] / 1)[:, 0], [math.nan, 10]),
+        (lambda x, index: x.gather(0, index), [0, 10]),
+        (lambda x, index: x.scatter_add(0, index, x), [30, 20, 30]),
+    ],
+)
+def test_a_negative_index_is_out_of_range(function, on_a_gpu, device):
+    compiled = torch.compile(function, backend="rockwise")
+    x, index = torch.tensor([10, 20, 30], device=device), torch.tensor([-1, 0], device=device)
+    if device == "cpu":
+        with pytest.raises(rw.SimulationError, match="out-of-bounds"):
+            compiled(x, index)
+    else:
+        torch.testing.assert_close(compiled(x, index).cpu(), torch.tensor(on_a_gpu), equal_nan=True)

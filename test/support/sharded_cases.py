@@ -176,6 +176,14 @@ def an_update_keeps_its_placement(mesh):
 
 
 @case
+def a_collective_that_is_under_way_is_awaited(mesh):
+    x = torch.randn(4, 6)
+    pending = spread(mesh, x, Shard(0)).redistribute(placements=[Replicate()], async_op=True).to_local()
+    assert type(pending) is not torch.Tensor
+    torch.testing.assert_close(rw.negative(pending), -x)
+
+
+@case
 def compiled_functions_take_dtensors(mesh):
     x, w = torch.randn(4, 8), torch.randn(8, 6)
     sharded = spread(mesh, x, Shard(1)), spread(mesh, w, Shard(0))

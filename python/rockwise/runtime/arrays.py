@@ -18,7 +18,7 @@ from rockwise.errors import ArgumentError, DeviceError
 from rockwise.runtime import dlpack
 from rockwise.runtime.device_array import DeviceArray, address_and_layout
 from rockwise.runtime.memory import HOST, Layout, Place, layout_of
-from rockwise.runtime.torch_guards import SeenTensors
+from rockwise.runtime.torch_guards import SeenTensors, is_being_recorded
 
 
 class NoPlainTensorError(ArgumentError):
@@ -109,8 +109,15 @@ class _PyTorch(_NativeLibrary):
         self._layout = functools.lru_cache(maxsize=8192)(self._make_layout)
         self._address_of, self._seen = torch.Tensor.data_ptr, SeenTensors(torch)
         self._plain_types = torch.Tensor, torch.nn.Parameter
+        self._forward_ad = torch.autograd.forward_ad
 
     def read(self, array: Any, stream: int) -> tuple[int, Layout]:
+        if self._forward_ad._current_level >= 0 and self._forward_ad.unpack_dual(array).tangent is not None:
+            raise ArgumentError("it has a forward-mode tangent, which a kernel would drop")
+        if array._is_zerotensor():
+            raise NoPlainTensorError("it is a tensor of zeros with no memory")
+        if is_being_recorded(self._torch):
+            raise NoPlainTensorError("PyTorch is recording a graph, and this call is no op that it could record")
         if array.requires_grad and self._torch.is_grad_enabled():
             raise NoPlainTensorError(
                 "it requires grad, and this call records no gradient; call under torch.no_grad(), or pass .detach()"
@@ -123,6 +130,8 @@ class _PyTorch(_NativeLibrary):
             raise ArgumentError(f"it is not a plain strided tensor: {error}") from None
 
     def read_plain(self, arrays: Sequence[Any]) -> tuple[int, tuple[int, ...], tuple[Layout, ...]] | None:
+        if self._forward_ad._current_level >= 0:  # Guards do not see tangents.
+            return None
         try:
             addresses = tuple(map(self._address_of, arrays))
             if (layouts := self._seen.layouts_of(arrays, addresses)) is None:

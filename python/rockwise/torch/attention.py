@@ -10,6 +10,7 @@ import torch
 import rockwise as rw
 from rockwise.attention_calls import attend
 from rockwise.errors import UnsupportedError
+from rockwise.interception import known_to_pytorch
 from rockwise.torch.custom_ops import Op
 from rockwise.torch.dtensors import is_dtensor
 
@@ -19,6 +20,7 @@ _OPTIONS = (
     "SymInt? seed, SymInt? offset, Tensor? seed_array, Tensor? offset_array, int[] order"
 )
 ROW_MAJOR = [0, 1, 2, 3]
+_attend = known_to_pytorch(attend)
 
 
 def _empty(like: Any, shape: Sequence[Any], order: Sequence[int]) -> Any:
@@ -41,14 +43,16 @@ def _named(mask: Any, causal: Any, scale: Any, dropout: float, *counters: Any) -
 def _forward(q: Any, k: Any, v: Any, *options: Any) -> tuple[Any, ...]:
     if options[-1] == ROW_MAJOR or is_dtensor(q):
         return rw.attention(q, k, v, **_named(*options), return_lse=True)
-    return attend({"q": q, "k": k, "v": v}, **_named(*options), has_lse=True, results=_empty_results(q, k, v, *options))
+    return _attend(
+        {"q": q, "k": k, "v": v}, **_named(*options), has_lse=True, results=_empty_results(q, k, v, *options)
+    )
 
 
 def _backward(grad: Any, q: Any, k: Any, v: Any, out: Any, lse: Any, *options: Any) -> tuple[Any, ...]:
     if options[-1] == ROW_MAJOR or is_dtensor(q):
         return rw.attention_backward(grad, q, k, v, out, lse, **_named(*options))
     arrays = {"q": q, "k": k, "v": v, "grad": grad, "out": out, "lse": lse}
-    return attend(arrays, **_named(*options), has_lse=True, results=_empty_gradients(grad, q, k, v, *options))
+    return _attend(arrays, **_named(*options), has_lse=True, results=_empty_gradients(grad, q, k, v, *options))
 
 
 def _gradients(grads: Sequence[Any], wanted: Sequence[bool], *saved: Any) -> Sequence[Any]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 import rockwise as rw
 from rockwise.dtypes import as_dtype
@@ -14,6 +15,7 @@ from rockwise.interception import known_to_pytorch
 from rockwise.runtime.arrays import torch_dtype
 from rockwise.torch import dtensors
 from rockwise.torch.attention import ATTENTION, ROW_MAJOR
+from rockwise.torch.custom_ops import is_transformed
 from rockwise.torch.functions import OPS
 
 _OPS = {**OPS, "attention": ATTENTION}
@@ -22,8 +24,9 @@ _AS_FUSIONS = {name: rw.fuse(getattr(rw, name)) for name in ("matmul", "attentio
 
 
 def call_while_compiling(name: str, function: Callable[..., Any], positional: Any, named: dict[str, Any]) -> Any:
-    """A function with no op, or one on DTensors, breaks the graph and runs as it would without `torch.compile`."""
-    if _has_op(name, positional, named) and not any(map(dtensors.is_dtensor, (*positional, *named.values()))):
+    """A call that no op can serve breaks the graph, and runs as it would without `torch.compile`."""
+    has_dtensors = any(map(dtensors.is_dtensor, (*positional, *named.values())))
+    if _has_op(name, positional, named) and not has_dtensors and not is_transformed():
         return _call_op(name, getattr(torch.ops.rockwise, name).default, positional, named)
     return _outside_the_graph(function, positional, named)
 
@@ -33,8 +36,13 @@ def _outside_the_graph(function: Callable[..., Any], positional: Any, named: dic
     return known_to_pytorch(function)(*positional, **named)
 
 
-def call_through_pytorch(name: str, positional: Any, named: dict[str, Any], refusal: ArgumentError) -> Any:
+def call_through_pytorch(
+    name: str, call: Callable[..., Any], positional: Any, named: dict[str, Any], refusal: ArgumentError
+) -> Any:
     """For a call that has refused a tensor, because it wants a gradient or has no memory of its own."""
+    if pytree.tree_any(_is_pending, (positional, named)):
+        positional, named = pytree.tree_map_only(_is_pending, _in_memory, (positional, named))
+        return call(*positional, **named)
     if dtensors.can_run_on_shards([*positional, *named.values()]) and name in _AS_FUSIONS:
         return _AS_FUSIONS[name](*positional, **named)
     if _has_op(name, positional, named):
@@ -42,8 +50,23 @@ def call_through_pytorch(name: str, positional: Any, named: dict[str, Any], refu
     raise refusal
 
 
+def _is_pending(value: Any) -> bool:
+    """The result of a collective that is under way, or the zeros that autograd does not trouble to store."""
+    if not isinstance(value, torch.Tensor) or dtensors.needs_gradient([value]):
+        return False
+    return type(value).__name__ == "AsyncCollectiveTensor" or value._is_zerotensor()
+
+
+def _in_memory(tensor: Any) -> Any:
+    return (
+        torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        if tensor._is_zerotensor()
+        else tensor.wait()
+    )
+
+
 def _has_op(name: str, positional: Any, named: dict[str, Any]) -> bool:
-    if name not in _ARGUMENTS or named.get("out") is not None:
+    if name not in _ARGUMENTS or named.get("out") is not None or isinstance(named.get("eps"), torch.Tensor):
         return False
     return any(isinstance(value, torch.Tensor) for value in (*positional, *named.values()))
 

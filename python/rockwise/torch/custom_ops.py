@@ -8,9 +8,15 @@ from typing import Any
 import torch
 
 from rockwise.errors import UnsupportedError
+from rockwise.runtime.torch_guards import is_being_recorded
 from rockwise.torch.dtensors import is_dtensor, needs_gradient
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def is_transformed() -> bool:
+    """Under `torch.func` or forward-mode derivatives. The ops have rules for neither, and would drop a tangent."""
+    return torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 class Op:
@@ -26,7 +32,7 @@ class Op:
     def __call__(self, *arguments: Any) -> Any:
         """Only tensors that PyTorch traces need its dispatcher, which takes longer than most kernels."""
         tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
-        if not all(type(x) in _PLAIN or is_dtensor(x) for x in tensors):
+        if is_being_recorded(torch) or not all(type(x) in _PLAIN or is_dtensor(x) for x in tensors):
             return self.overload(*arguments)
         if not needs_gradient(tensors):
             return self.run(*arguments)

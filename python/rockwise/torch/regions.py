@@ -35,23 +35,31 @@ class Region:
 
 
 def find_regions(graph: Any, kinds: dict[Any, Kind]) -> list[Region]:
-    return _Grouping(graph, kinds).regions
+    alone: set[Any] = set()  # Only a finished grouping shows how long each epilogue is.
+    while True:
+        regions = _Grouping(graph, kinds, alone).regions
+        products = [region.members for region in regions if region.kind is Kind.PRODUCT]
+        overlong = {
+            first for first, *rest in products if sum(x.target not in _COPIES for x in rest) > _LONGEST_EPILOGUE
+        }
+        if not overlong:
+            return regions
+        alone |= overlong
 
 
 class _Grouping:
-    def __init__(self, graph: Any, kinds: dict[Any, Kind]) -> None:
+    def __init__(self, graph: Any, kinds: dict[Any, Kind], alone: set[Any]) -> None:
         self._kinds, self._homes = kinds, dict[Any, Region]()
         self._positions = {node: position for position, node in enumerate(graph.nodes)}
         work = [x for x in reversed(graph.nodes) if x in kinds and not self._is_passed_through(x)]
         for node in work:  # From the end, so that work on two products follows the later one.
             if kinds[node] is Kind.PRODUCT:
-                members = self._with_epilogue(node)
+                members = [node] if node in alone else self._with_epilogue(node)
                 self._place(members, Region(Kind.PRODUCT, members[-1]))
         for node in work:
             if node not in self._homes:
                 kind = Kind.CLOSED if kinds[node] is Kind.CLOSED else Kind.MEMORY
                 self._place([node], self._region_to_join(node) or Region(kind, node))
-        self._part_from_long_epilogues()
         self._merge_neighbours()
         self.regions = self._in_order()
 
@@ -119,15 +127,6 @@ class _Grouping:
             in_epilogue = (y and self._homes.get(x) is region and x is not region.members[0] for x, y in readers)
             return region if all(in_epilogue) else None
         return region if region.kind is Kind.MEMORY else None
-
-    def _part_from_long_epilogues(self) -> None:
-        for region in self._in_order():
-            if (
-                region.kind is Kind.PRODUCT
-                and sum(x.target not in _COPIES for x in region.members[1:]) > _LONGEST_EPILOGUE
-            ):
-                region.kind, product = Kind.MEMORY, region.members.pop(0)
-                self._place([product], Region(Kind.PRODUCT, product))
 
     def _merge_neighbours(self) -> None:
         """The fusion's own segmenting then decides what is stored, and what shares a pass."""

@@ -57,6 +57,7 @@ class _Rewriter:
         if node not in self._values and self._kinds[node] is Kind.VIEW:
             self._values[node] = self.graph.node_copy(node, self._value)
         elif node not in self._values:
+            assert self._kinds[node] is Kind.CREATION, f"{node} is needed before its region has run"
             self._call(*self._part([node]), [node])
         return self._values[node]
 

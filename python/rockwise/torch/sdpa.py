@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from rockwise.kernels.attention.config import MAX_HEAD_SIZE
 from rockwise.torch.attention import ATTENTION, ROW_MAJOR
+from rockwise.torch.custom_ops import is_transformed
 from rockwise.torch.dtensors import is_dtensor
 from rockwise.torch.examples import memory_order
 
@@ -61,18 +62,24 @@ def _attention(
     enable_gqa: bool = False,
     order: list[int] = _LENGTH_FIRST,
 ) -> Any:
-    q, k, v = query, key, value
-    if torch.is_autocast_enabled(device := q.device.type):
-        q, k, v = (x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(device)) for x in (q, k, v))
-    if not _is_supported(q, k, v, attn_mask, enable_gqa):
+    q, k, v, mask = map(_autocast, (query, key, value, attn_mask))
+    if not _is_supported(q, k, v, mask, enable_gqa):
         options = {"scale": scale, "enable_gqa": enable_gqa}
         return functional.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)
     seed = torch.randint(2**62, (), device=q.device) if dropout_p else None
     causal = "top-left" if is_causal else None
-    return ATTENTION.overload(q, k, v, attn_mask, causal, scale, dropout_p, None, 0, seed, None, list(order))[0]
+    return ATTENTION.overload(q, k, v, mask, causal, scale, dropout_p, None, 0, seed, None, list(order))[0]
+
+
+def _autocast(x: Any) -> Any:
+    if x is None or x.dtype not in _FLOATS or not torch.is_autocast_enabled(x.device.type):
+        return x
+    return x.to(torch.get_autocast_dtype(x.device.type))
 
 
 def _is_supported(q: Any, k: Any, v: Any, mask: Any, enable_gqa: bool) -> bool:
+    if is_transformed():
+        return False
     if any(x.ndim != 4 or x.is_nested or is_dtensor(x) or x.dtype not in _FLOATS for x in (q, k, v)):
         return False
     if mask is not None and (mask.requires_grad or mask.dtype not in (torch.bool, *_FLOATS)):

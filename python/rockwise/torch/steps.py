@@ -16,11 +16,16 @@ from rockwise.fusion.arguments import map_nested
 from rockwise.fusion.tensor import Tensor
 from rockwise.torch.examples import memory_order, tensors_in, value_of
 from rockwise.torch.lowerings import LOWERINGS, Kind
+from rockwise.torch.promotion import operand_dtype
 
 
 @dataclass(frozen=True)
 class _Reference:
     position: int
+    dtype: Any  # To convert it to, or None.
+
+    def among(self, values: Sequence[Any]) -> Any:
+        return values[self.position] if self.dtype is None else values[self.position].astype(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,9 @@ class Step:
         def plain(value: Any) -> Any:
             if isinstance(value, tuple | list):
                 return list(map(plain, value))
-            return _Reference(positions[value]) if isinstance(value, torch.fx.Node) else value
+            return (
+                _Reference(positions[value], operand_dtype(node, value)) if isinstance(value, torch.fx.Node) else value
+            )
 
         keywords = {name: plain(value) for name, value in node.kwargs.items()}
         if _may_use_tf32(node):
@@ -45,7 +52,7 @@ class Step:
 
     def run(self, values: Sequence[Any]) -> Any:
         arguments, keywords = map_nested(
-            (self.arguments, self.keywords), lambda x: values[x.position] if isinstance(x, _Reference) else x
+            (self.arguments, self.keywords), lambda x: x.among(values) if isinstance(x, _Reference) else x
         )
         if self.target is operator.getitem:
             return arguments[0][arguments[1]]

@@ -16,6 +16,11 @@ from rockwise.torch.lowerings.table import Kind, register
 from rockwise.torch.lowerings.views import along
 
 
+def _unwrapped(index: Tensor, x: Tensor, axis: int) -> Tensor:
+    """Only in a subscript does a negative index count from the end. Elsewhere it is out of range."""
+    return rw.where(index < 0, x.shape[axis], index)
+
+
 def _checked(values: Tensor, index: Tensor, least: int, length: int) -> Tensor:
     """PyTorch stops at an index that is out of range. A kernel cannot, but NaN does not pass for a result."""
     return rw.where((index >= least) & (index < length), values, math.nan) if values.dtype.is_float else values
@@ -23,7 +28,12 @@ def _checked(values: Tensor, index: Tensor, least: int, length: int) -> Tensor:
 
 def _take(x: Tensor, index: Tensor, axis: int, wraps: bool = False) -> Tensor:
     beside = index.reshape(*index.shape, *[1] * (x.ndim - 1 - axis % x.ndim))
-    return _checked(rw.take(x, index, axis), beside, -x.shape[axis] * wraps, x.shape[axis])
+    values = rw.take(x, index if wraps else _unwrapped(index, x, axis), axis)
+    return _checked(values, beside, -x.shape[axis] * wraps, x.shape[axis])
+
+
+def _gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
+    return _checked(rw.gather(x, dim, _unwrapped(index, x, dim)), index, 0, x.shape[dim])
 
 
 def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
@@ -45,13 +55,13 @@ def _scatter(x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
     """One index to a line, as for a label, is a comparison."""
     if not isinstance(source, Tensor) and x.ndim and index.shape == along(x, dim, slice(1)).shape:
         return rw.where(positions(x, dim) == index, rw.asarray(source, x.dtype), x)
-    return rw.scatter(x, dim, index, source)
+    return rw.scatter(x, dim, _unwrapped(index, x, dim), source)
 
 
 def _scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     if torch.are_deterministic_algorithms_enabled() and x.dtype.is_float:
         raise UnsupportedError("deterministic algorithms are asked for, and ours adds in no fixed order")
-    return rw.scatter_add(x, dim, index, source)
+    return rw.scatter_add(x, dim, _unwrapped(index, x, dim), source)
 
 
 def _embedding_backward(grad: Tensor, index: Tensor, rows: int, padding: int, by_frequency: bool) -> Tensor:
@@ -68,7 +78,7 @@ register(
         "embedding.default": lambda table, index, *_: _take(table, index, 0),
         "index_select.default": lambda x, dim, index: _take(x, index.reshape(index.size), dim),
         "index.Tensor": _index,
-        "gather.default": lambda x, dim, index, **_: _checked(rw.gather(x, dim, index), index, 0, x.shape[dim]),
+        "gather.default": _gather,
         "scatter.src scatter.value": _scatter,
         "scatter_add.default": _scatter_add,
         "embedding_dense_backward.default": _embedding_backward,

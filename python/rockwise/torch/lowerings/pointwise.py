@@ -1,4 +1,4 @@
-"""Pointwise ops. Rockwise promotes types as PyTorch does."""
+"""Pointwise ops. Their operands arrive promoted."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
 def _truncated_remainder(a: Tensor, b: Any) -> Tensor:
     if not rw.remainder(a, b).dtype.is_float:
         return a - _divide(a, b, "trunc") * b
-    return rw.where(a < 0, -1, 1) * rw.remainder(abs(a), abs(b))
+    rest = rw.remainder(abs(a), abs(b))
+    return rw.where(rest == 0, a * 0, rw.where(a < 0, -rest, rest))
 
 
 def _power(base: Any, exponent: Any) -> Tensor:
