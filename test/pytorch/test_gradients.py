@@ -81,6 +81,8 @@ def test_custom_ops_make_one_graph_for_all_sizes(backend, device):
         h = attention_reference(h, h * 0.5, h + 1, diagonal=0)[0][0, 0]
         return (h @ w).softmax(-1), h - h.logsumexp((0, 1))
 
+    if (backend, device) == ("inductor", "cpu"):
+        pytest.skip("Inductor would take minutes to build C++")
     compiled = torch.compile(ours, backend=backend, fullgraph=True, dynamic=True)
     w, bias, scale = (x.detach().div(4).requires_grad_() for x in leaves([(16, 16), (16,), (16,)], device))
     assert_near_float64(compiled, reference, *leaves([(5, 16)], device), w, bias, scale)

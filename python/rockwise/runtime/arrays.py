@@ -109,7 +109,7 @@ class _PyTorch(_NativeLibrary):
         self._layout = functools.lru_cache(maxsize=8192)(self._make_layout)
         self._address_of, self._seen = torch.Tensor.data_ptr, SeenTensors(torch)
         self._plain_types = torch.Tensor, torch.nn.Parameter
-        self._forward_ad = torch.autograd.forward_ad
+        self._forward_ad, self._count_modes = torch.autograd.forward_ad, torch._C._len_torch_dispatch_stack
 
     def read(self, array: Any, stream: int) -> tuple[int, Layout]:
         if self._forward_ad._current_level >= 0 and self._forward_ad.unpack_dual(array).tangent is not None:
@@ -130,7 +130,7 @@ class _PyTorch(_NativeLibrary):
             raise ArgumentError(f"it is not a plain strided tensor: {error}") from None
 
     def read_plain(self, arrays: Sequence[Any]) -> tuple[int, tuple[int, ...], tuple[Layout, ...]] | None:
-        if self._forward_ad._current_level >= 0:  # Guards do not see tangents.
+        if self._forward_ad._current_level >= 0 or self._count_modes():  # Guards see no tangent, and no recording.
             return None
         try:
             addresses = tuple(map(self._address_of, arrays))

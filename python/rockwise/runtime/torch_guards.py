@@ -16,7 +16,7 @@ _MOST_ENTRIES = 8192
 
 
 def is_being_recorded(torch: Any) -> bool:
-    """By `make_fx` or `torch.export`, which see PyTorch's ops but no launch. Guards fail when that starts."""
+    """By `make_fx` or `torch.export`, which see PyTorch's ops but no launch."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
