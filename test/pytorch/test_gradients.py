@@ -12,6 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 import rockwise as rw
+from support.c_tools import tool
 from support.pytorch import assert_near_float64
 
 
@@ -68,7 +69,7 @@ def test_gradients_in_bf16(name, device):
     assert_near_float64(ours, reference, *leaves(shapes, device, torch.bfloat16))
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "rockwise", pytest.param("inductor", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("backend", ["aot_eager", "rockwise", "inductor"])
 def test_custom_ops_make_one_graph_for_all_sizes(backend, device):
     def ours(x, w, bias, scale):
         h = rw.linear(rw.rms_norm(rw.layer_norm(x, scale, bias), scale), w, bias)[None, None]
@@ -82,7 +83,7 @@ def test_custom_ops_make_one_graph_for_all_sizes(backend, device):
         return (h @ w).softmax(-1), h - h.logsumexp((0, 1))
 
     if (backend, device) == ("inductor", "cpu"):
-        pytest.skip("Inductor would take minutes to build C++")
+        tool("g++")  # Inductor builds C++ for the host.
     compiled = torch.compile(ours, backend=backend, fullgraph=True, dynamic=True)
     w, bias, scale = (x.detach().div(4).requires_grad_() for x in leaves([(16, 16), (16,), (16,)], device))
     assert_near_float64(compiled, reference, *leaves([(5, 16)], device), w, bias, scale)
