@@ -13,6 +13,7 @@ from rockwise.kernel import Kernel, plan_call
 from rockwise.runtime.arrays import read_array, read_arrays
 from rockwise.runtime.binding import check_same_place
 from rockwise.runtime.device import open_device
+from rockwise.runtime.interning import Interned
 from rockwise.runtime.memory import HOST, Layout, layout_of
 from rockwise.runtime.plan import Plan
 from rockwise.simulation import current_settings
@@ -90,7 +91,7 @@ def _plan(layouts: tuple[Layout, ...], are_packed: tuple[bool, bool], simulated:
     return plan_call(kernel, (data[0], a_scale, data[1], b_scale, c), _LABELS)
 
 
-@functools.cache
+@Interned
 def _kernel(arch: Arch, a: ScaledOperand, b: ScaledOperand, is_small: bool) -> Kernel:
     from rockwise.kernels.scaled_gemm import scaled_gemm_kernel
 

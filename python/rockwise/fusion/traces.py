@@ -16,11 +16,13 @@ from rockwise.fusion.graph import Graph
 from rockwise.fusion.scalars import Scalar
 from rockwise.fusion.tensor import Tensor
 from rockwise.lang.locations import is_user_code, kernel_frame, naming_the_line, place_of
+from rockwise.runtime.forks import ForkSafeLock
 from rockwise.runtime.memory import Layout
 from rockwise.tuning import store
 
 _MOST_ENTRIES = 4096
 _WITH_PRODUCTS: weakref.WeakSet[Traces] = weakref.WeakSet()  # Their recipes depend on the tuning store.
+_with_products_lock = ForkSafeLock()  # A weak set raises if it grows while it is read.
 
 
 class _Returned:
@@ -83,7 +85,8 @@ class Traces:
         self.plans.add(entry.recipe.structure)
         self.calls += 1
         if any(group.product for group in entry.recipe.groups):
-            _WITH_PRODUCTS.add(self)
+            with _with_products_lock:
+                _WITH_PRODUCTS.add(self)
             store.on_change(_forget_recipes)
         return entry
 
@@ -92,8 +95,9 @@ class Traces:
 
 
 def _forget_recipes() -> None:
-    for traces in list(_WITH_PRODUCTS):
-        traces.forget()
+    with _with_products_lock:
+        for traces in _WITH_PRODUCTS:
+            traces.forget()
 
 
 def _trace(

@@ -19,6 +19,7 @@ from rockwise.kernels.segment import Segment
 from rockwise.lang import Tile
 from rockwise.lang.assumptions import Assumptions
 from rockwise.lang.program import Program, variant
+from rockwise.runtime.interning import Interned
 from rockwise.targets.archs import Arch
 
 _BODIES = {"pointwise": pointwise, "transpose": pointwise, "reduction": reduction, "normalization": reduction}
@@ -42,7 +43,7 @@ def kernel_of_variants(name: str, arch: Arch, segments: Sequence[tuple[str, Segm
     return Kernel(name, arch, segments[0][1].signature, variants)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.partial(Interned, most=4096)
 def fused_kernel(segment: Segment, arch: Arch) -> Kernel:
     """Functions that need the same kernel share it."""
     if isinstance(segment.config, GemmConfig):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 from rockwise.dtypes import as_dtype
@@ -11,6 +10,7 @@ from rockwise.kernels import gemm
 from rockwise.kernels.gemm_choice import choose_config
 from rockwise.kernels.gemm_config import GemmConfig
 from rockwise.layout.tiles import CHUNK_BYTES
+from rockwise.runtime.interning import Interned
 from rockwise.targets.archs import Arch
 from rockwise.tuning.key import GemmKey
 
@@ -54,7 +54,7 @@ def kernel_for(problem: GemmKey, arch: Arch, config: GemmConfig | tuple[tuple[st
     )
 
 
-@functools.cache
+@Interned
 def _gemm_kernel(
     arch: Arch, dtype: str, out_dtype: str, a_layout: str, b_layout: str, precision: str | None, config: Any
 ) -> Kernel:

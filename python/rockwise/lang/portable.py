@@ -9,6 +9,7 @@ from typing import Any
 
 from rockwise.kernel import Kernel
 from rockwise.runtime.arrays import read_arrays
+from rockwise.runtime.interning import Interned
 from rockwise.runtime.memory import HOST
 from rockwise.simulation import target_at
 from rockwise.targets.archs import Arch, find_arch
@@ -18,7 +19,7 @@ class PortableKernel(Kernel):
     """Each call compiles for its arrays' GPU, or for the arch of `rw.simulate`. So do `ir`, `asm` and the rest."""
 
     def __init__(self, name: str, make: Callable[[Arch], Kernel]) -> None:
-        self._name, self._make = name, functools.cache(make)
+        self._name, self._make = name, functools.cache(Interned(make))  # A warm call takes no lock.
 
     def for_arch(self, arch: str) -> Kernel:
         return self._make(find_arch(arch))

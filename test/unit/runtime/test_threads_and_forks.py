@@ -13,6 +13,7 @@ import pytest
 
 import rockwise as rw
 from rockwise.runtime.forks import ForkSafeLock
+from rockwise.runtime.interning import Interned
 from support.processes import at_once, in_fork, in_new_process
 
 
@@ -65,6 +66,32 @@ def test_threads_share_a_fused_function_and_count_one_miss():
     for scale, (x, result) in enumerate(zip(inputs, results, strict=True)):
         np.testing.assert_array_equal(result, x * scale + 1)
     assert function.cache_info().misses == 1
+
+
+def test_threads_that_all_miss_a_kernel_make_one_plan(monkeypatch):
+    from rockwise.kernels import fused
+
+    all_have_missed, make = threading.Barrier(3, timeout=60), fused.kernel_of_variants
+    monkeypatch.setattr(fused, "kernel_of_variants", lambda *given: (all_have_missed.wait(), make(*given))[1])
+    fused.fused_kernel.cache_clear()
+    function, x = rw.fuse(lambda x: x * 3 + 1), random(0, 4, 8)
+    np.testing.assert_array_equal(at_once(*[lambda: function(x)] * 3), [x * 3 + 1] * 3)
+    assert function.cache_info() == (2, 1)
+
+
+def test_threads_that_all_miss_get_one_object():
+    all_have_missed = threading.Barrier(4, timeout=60)
+    make = Interned(lambda key: (all_have_missed.wait(), object())[1])
+    first, again, other, other_again = at_once(*(functools.partial(make, key) for key in "aabb"))
+    assert first is again is make("a") and other is other_again is not first
+
+
+def test_a_failure_is_not_interned_and_old_objects_are_dropped():
+    divisors = iter([0, 1, 2, 4])
+    make = Interned(lambda number: number / next(divisors), most=1)
+    with pytest.raises(ZeroDivisionError):
+        make(8)
+    assert [make(8), make(8), make(6), make(8)] == [8, 8, 3, 2]
 
 
 def test_the_child_of_a_fork_compiles_and_simulates():

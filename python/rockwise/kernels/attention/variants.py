@@ -13,6 +13,7 @@ from rockwise.kernels.attention.forward import forward
 from rockwise.lang.assumptions import SMALL, Assumptions, usual_assumptions
 from rockwise.lang.program import variant
 from rockwise.runtime.description import Operand
+from rockwise.runtime.interning import Interned
 from rockwise.targets.archs import Arch
 
 _QUERIES, _KEYS = ("batch", "heads", "queries"), ("batch", "kv_heads", "keys")
@@ -20,7 +21,7 @@ _STREAMED = frozenset({"q", "k", "v", "grad"})
 _STATISTICS_FIT = f"2 * batch * heads * (queries + 3) <= {SMALL}"
 
 
-@functools.cache
+@Interned
 def forward_kernel(arch: Arch, form: Form) -> Kernel:
     """It takes q, k, v, the optional arrays, out and perhaps lse; and then the scalars."""
     outputs = [Operand("out", form.dtype.name, (*_QUERIES, str(form.value_size)), "output")]
@@ -34,7 +35,7 @@ def forward_kernel(arch: Arch, form: Form) -> Kernel:
     return Kernel("attention", arch, signature, variants)
 
 
-@functools.cache
+@Interned
 def backward_kernel(arch: Arch, form: Form) -> Kernel:
     """It takes q, k, v, grad, out, lse, the optional arrays, dq, dk and dv; and then the scalars."""
     saved = [Operand(name, form.dtype.name, (*_QUERIES, str(form.value_size))) for name in ("grad", "out")]
