@@ -91,6 +91,29 @@ def test_outputs_alias_and_inputs_change_as_in_eager_mode(device):
     assert not view.any() and torch.equal(other, x + counter)
 
 
+def at_an_odd_address(values):
+    """As the weights of a checkpoint may be, when its file is mapped into memory."""
+    tensor = torch.frombuffer(bytearray(values.nbytes + 1), dtype=values.dtype, offset=1).view(values.shape)
+    assert tensor.data_ptr() % 2
+    return tensor.copy_(values.detach()).requires_grad_(values.requires_grad)
+
+
+def test_host_tensors_may_start_at_any_address():
+    def function(q, w, mask):
+        h = (q @ w).tanh()
+        return F.scaled_dot_product_attention(q, h, h, mask[1:])
+
+    inputs = normal("cpu", 1, 2, 5, 16), normal("cpu", 16, 16), normal("cpu", 6, 5, requires_grad=False)
+    assert_compiles_as_eager(function, *map(at_an_odd_address, inputs))
+
+
+def test_a_tensor_at_an_odd_address_is_still_updated_and_aliased():
+    values = torch.randn(3, 4)
+    x = at_an_odd_address(values)
+    row = torch.compile(lambda x: x.mul_(2)[0], backend="rockwise")(x)
+    assert torch.equal(x, values * 2) and row.data_ptr() == x.data_ptr()
+
+
 def test_sizes_that_depend_on_data_stay_with_pytorch(device):
     x = normal(device, 9, requires_grad=False)
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):

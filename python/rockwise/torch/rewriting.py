@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from rockwise.torch.examples import tensors_in, value_of
 from rockwise.torch.lowerings import Kind
 from rockwise.torch.regions import REPEATED, Region
 from rockwise.torch.steps import FusedPart
@@ -16,6 +18,11 @@ from rockwise.torch.support import WHOLE_KERNELS
 
 def with_regions_fused(module: Any, kinds: dict[Any, Kind], regions: Sequence[Region]) -> Any:
     return torch.fx.GraphModule(module, _Rewriter(module.graph, kinds, regions).graph)
+
+
+def _aligned(tensor: Any) -> Any:
+    """A checkpoint that is mapped from its file leaves weights at any address. A CPU reads those; kernels do not."""
+    return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
 
 
 class _Rewriter:
@@ -28,9 +35,11 @@ class _Rewriter:
             self._reach([x for node in old.nodes if node not in kinds for x in node.all_input_nodes], [])[1]
         )
         for node in old.nodes:
-            if node not in kinds:
-                self._values[node] = copy = self.graph.node_copy(node, self._value)
-                copy.target = WHOLE_KERNELS.get(node.target, node.target)  # Past the dispatcher, which is slow.
+            if node.target in WHOLE_KERNELS:
+                self._values[node] = copy = self.graph.node_copy(node, functools.partial(self._operand, node))
+                copy.target = WHOLE_KERNELS[node.target]  # Past the dispatcher, which is slow.
+            elif node not in kinds:
+                self._values[node] = self.graph.node_copy(node, self._value)
             elif node in parts:
                 body, inputs = parts[node]
                 self._call(body, inputs, [x for x in body if x in self._wanted])
@@ -61,9 +70,14 @@ class _Rewriter:
             self._call(*self._part([node]), [node])
         return self._values[node]
 
+    def _operand(self, reader: Any, node: Any) -> Any:
+        """The value, for one of our kernels to read."""
+        is_on_host = tensors_in(value_of(node)) and tensors_in(value_of(reader))[0].is_cpu
+        return self.graph.call_function(_aligned, (self._value(node),)) if is_on_host else self._value(node)
+
     def _call(self, body: Sequence[Any], inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         if outputs:
             part = FusedPart(inputs, body, outputs)
-            results = self.graph.call_function(part, tuple(map(self._value, part.inputs)))
+            results = self.graph.call_function(part, tuple(self._operand(outputs[0], x) for x in part.inputs))
             for position, node in enumerate(outputs):
                 self._values[node] = self.graph.call_function(operator.getitem, (results, position))
