@@ -14,6 +14,8 @@ from rockwise.scaled_matmul import scaled_matmul
 from rockwise.simulation import simulate
 from rockwise.targets.archs import archs
 
+__version__ = "0.2.0"  # pyproject.toml and the CMake package read this line.
+
 _NAMES_BY_MODULE = {
     "attention_calls": "attention attention_backward",
     "compiler": "compile_mlir",

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Sequence
 
+from rockwise import __version__
 from rockwise.cli.failures import FAILURE, SUCCESS, reported, supervised
 from rockwise.cli.files import read_source, write_output
 from rockwise.runtime.build import STAGES
@@ -20,7 +21,7 @@ _SWITCHES = {
     "--mlir-print-op-generic": "print every op in the generic form",
     "--mlir-timing": "print the time of each pass, to standard error",
 }
-_OPTIONS = {*_SWITCHES, "--arch", "--help", "--lower-to", "--pass-pipeline"}
+_OPTIONS = {*_SWITCHES, "--arch", "--help", "--lower-to", "--pass-pipeline", "--version"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -48,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.set_defaults(requests=[])
     parser.add_argument("input", nargs="?", default="-", help="the file to read (default: standard input)")
     parser.add_argument("-o", dest="output", default="-", metavar="FILE", help="write here, not to standard output")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     parser.add_argument("--arch", help="the arch of IR that records none")
     parser.add_argument(
         "--lower-to",

@@ -1,4 +1,5 @@
-set(PACKAGE_VERSION 0.1.0) # A test keeps this equal to the version in pyproject.toml.
+file(STRINGS "${CMAKE_CURRENT_LIST_DIR}/../__init__.py" PACKAGE_VERSION REGEX "^__version__ = ")
+string(REGEX MATCH "[0-9]+(\\.[0-9]+)*" PACKAGE_VERSION "${PACKAGE_VERSION}")
 
 # All that is public is kept, so a later version serves as well.
 set(PACKAGE_VERSION_COMPATIBLE FALSE)

@@ -130,7 +130,9 @@ def export(owner: object, address: int, layout: Layout, max_version: tuple[int, 
     """
     if layout.dtype not in _TYPE_CODES:
         raise BufferError(f"DLPack has no type for {layout.dtype} stored one to a byte")
-    capsule = np.asarray(_Anchor(owner, address, layout)).__dlpack__(max_version=max_version)
+    # NumPy 2.0 makes only capsules with no version, which the protocol lets a producer give to any consumer.
+    options: dict[str, Any] = {} if np.__version__.startswith("2.0.") else {"max_version": max_version}
+    capsule = np.asarray(_Anchor(owner, address, layout)).__dlpack__(**options)
     tensor, _ = _open(capsule)
     tensor.data = address
     tensor.device_type, tensor.device_id = device_of(layout.place)

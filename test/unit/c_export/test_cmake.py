@@ -3,10 +3,10 @@
 import re
 import shlex
 import shutil
-import tomllib
 
 import pytest
 
+import rockwise as rw
 from rockwise.cli.main import main
 from support import c_tools, stand_in_drivers
 from support.c_tools import ROOT, build, examples_in, run
@@ -135,6 +135,7 @@ def test_a_wrong_call_is_named(tmp_path, call, message):
     assert message in " ".join(run(c_tools.tool("cmake"), "-P", tmp_path / "call.cmake", fails=True).split())
 
 
-def test_the_package_has_the_version_of_the_project():
-    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-    assert f"set(PACKAGE_VERSION {version})" in (ROOT / "python/rockwise/cmake/RockwiseConfigVersion.cmake").read_text()
+def test_the_package_has_the_version_of_the_project(tmp_path):
+    script = f'include("{ROOT}/python/rockwise/cmake/RockwiseConfigVersion.cmake")\nmessage("<${{PACKAGE_VERSION}}>")'
+    (tmp_path / "version.cmake").write_text(script)
+    assert f"<{rw.__version__}>" in run(c_tools.tool("cmake"), "-P", tmp_path / "version.cmake")
