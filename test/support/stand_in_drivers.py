@@ -94,7 +94,8 @@ class Cuda(Driver):
     def reset(self, gpus):
         super().reset(gpus)
         self.capability, self.refuses_cubins, self.capture_mode = (9, 0), False, 0
-        self.contexts, self.shared_limits = [], {}
+        self.contexts, self.shared_limits, self.shared_bytes = [], {}, None
+        self.version, self.loads_lazily = 13000, False
 
     @property
     def device(self):
@@ -106,7 +107,7 @@ class Cuda(Driver):
         write(result, "Q", ctypes.cast(function, c_void_p).value if function else 0)
 
     def cuDriverGetVersion(self, result: c_void_p):
-        write(result, "i", 13000)
+        write(result, "i", self.version)
 
     def cuGetErrorString(self, status: c_int, result: c_void_p):
         write(result, "Q", ctypes.cast(b"the driver's own words", c_void_p).value)
@@ -124,7 +125,7 @@ class Cuda(Driver):
         write(result, "16s", b"Stand-in GPU")
 
     def cuDeviceGetAttribute(self, result: c_void_p, attribute: c_int, device: c_int):
-        shared_bytes = 232448 if self.capability[0] in (9, 10) else 101376
+        shared_bytes = self.shared_bytes or (232448 if self.capability[0] in (9, 10) else 101376)
         write(result, "i", {16: 7, 75: self.capability[0], 76: self.capability[1], 97: shared_bytes}[attribute])
 
     def cuDevicePrimaryCtxRetain(self, result: c_void_p, device: c_int):
@@ -151,13 +152,15 @@ class Cuda(Driver):
 
     def cuModuleLoadData(self, result: c_void_p, image: c_char_p):
         assert self.capture_mode == 2, "this would ruin a capture under way"
-        if self.refuses_cubins and image.startswith(b"\x7fELF"):
+        if self.refuses_cubins and image.startswith(b"\x7fELF") and not self.loads_lazily:
             return INVALID_IMAGE
         self.images.append(image)
         return write(result, "Q", 1 + self.device)
 
     def cuModuleGetFunction(self, result: c_void_p, module: c_size_t, name: c_char_p):
-        self.find_function(result, name)
+        if self.refuses_cubins and self.images[-1].startswith(b"\x7fELF"):
+            return INVALID_IMAGE
+        return self.find_function(result, name)
 
     def cuFuncSetAttribute(self, function: c_size_t, attribute: c_int, value: c_int):
         assert attribute == 8
@@ -236,6 +239,7 @@ class Hip(Driver):
     def reset(self, gpus):
         super().reset(gpus)
         self.device, self.target, self.argument_buffers = 0, b"gfx942:sramecc+:xnack-", []
+        self.shared_bytes = 65536
 
     def hipGetDeviceCount(self, result: c_void_p):
         write(result, "i", self.gpus)
@@ -243,6 +247,7 @@ class Hip(Driver):
 
     def hipGetDevicePropertiesR0600(self, properties: c_void_p, ordinal: c_int):
         write(properties, "256s", b"Stand-in GPU")
+        write(properties + 296, "Q", self.shared_bytes)  # sharedMemPerBlock
         write(properties + 388, "i", 7)  # multiProcessorCount
         write(properties + 1160, "256s", self.target)  # gcnArchName
 

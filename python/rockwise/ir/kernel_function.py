@@ -10,6 +10,7 @@ Each argument says what it means, in a `rock.argument` dictionary with one of th
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any
 
 from mlir import ir
@@ -56,7 +57,7 @@ class KernelFunction:
     def arch(self) -> Arch:
         if (name := get_attribute(self.module, "rock.arch")) is None:
             fail(self.op, "has no arch: give the module a 'rock.arch' attribute, or name one when compiling")
-        return find_arch(name)
+        return find_arch(name).with_shared_bytes(get_attribute(self.module, "rock.max_shared_bytes", sys.maxsize))
 
     @property
     def index_bits(self) -> int:

@@ -31,7 +31,7 @@ from rockwise.passes.pipeline import run_passes
 from rockwise.passes.remove_dead_ops import RemoveDeadOps
 from rockwise.runtime.description import Formula, Workspace
 from rockwise.runtime.variant import Variant
-from rockwise.targets.archs import Arch
+from rockwise.targets.archs import Arch, find_arch
 
 
 class Program:
@@ -53,6 +53,8 @@ class Program:
             "rock.signature": [record_fields(operand) for operand in assumptions.signature],
             "rock.guards": assumptions.guards(),
         }
+        if arch.shared_bytes < find_arch(arch.name).shared_bytes:  # The passes know only what the IR says.
+            attributes["rock.max_shared_bytes"] = arch.shared_bytes
         set_attributes(self.module.operation, attributes)
 
     @contextlib.contextmanager

@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -42,6 +41,12 @@ _call = _driver.call
 def _entry_point(name: str) -> Any:
     """For the two calls of every launch. Converting their arguments in the bindings would cost a fifth of a call."""
     return getattr(ctypes.CDLL("libcuda.so.1"), name)
+
+
+def _functions_in(image: bytes, entries: Iterable[str]) -> dict[str, Any]:
+    """A driver that loads lazily may refuse an image only when it is asked for a function."""
+    module = _call(cu.cuModuleLoadData, image)
+    return {entry: _call(cu.cuModuleGetFunction, module, entry.encode()) for entry in entries}
 
 
 class CudaDevice:
@@ -88,9 +93,7 @@ class CudaDevice:
         if not runnable:
             major, minor = self._capability
             raise UnsupportedError(f"{self.name} is sm_{major}{minor}, and the oldest NVIDIA arch supported is sm_80")
-        newest = max(runnable, key=lambda arch: arch.capability)
-        # An sm_86 runs the code of sm_80, but with less shared memory.
-        return replace(newest, shared_bytes=min(newest.shared_bytes, self._shared_bytes))
+        return max(runnable, key=lambda arch: arch.capability).with_shared_bytes(self._shared_bytes)
 
     def can_run(self, arch: Arch) -> bool:
         if arch.vendor != "nvidia":
@@ -103,29 +106,37 @@ class CudaDevice:
             shared_bytes[launch.entry] = max(launch.shared_bytes, shared_bytes.get(launch.entry, 0))
         if (needed := max(shared_bytes.values(), default=0)) > self._shared_bytes:
             raise UnsupportedError(
-                f"the kernel needs {needed} bytes of shared memory, and {self.name} has {self._shared_bytes}"
+                f"the kernel needs {needed} bytes of shared memory, and {self.name} has {self._shared_bytes}; "
+                f"compile it for {self.arch}, or use smaller tiles"
             )
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        functions = {}
         with self._outside_capture():
-            module = self._load_cubin(build, arch)
-            if module is None:
-                module = _call(cu.cuModuleLoadData, build.asm.encode() + b"\0")
+            functions = self._load_cubin(build, arch, shared_bytes) or self._load_ptx(build, arch, shared_bytes)
             for entry, size in shared_bytes.items():
-                functions[entry] = _call(cu.cuModuleGetFunction, module, entry.encode())
                 _call(cu.cuFuncSetAttribute, functions[entry], limit, size)
         return functions
 
-    def _load_cubin(self, build: Build, arch: Arch) -> Any:
-        """The module, or None where the driver has to compile the PTX instead."""
+    def _load_cubin(self, build: Build, arch: Arch, entries: Iterable[str]) -> dict[str, Any] | None:
+        """None where the driver has to compile the PTX instead."""
         if arch.capability[0] != self._capability[0]:
             return None
         try:
-            cubin = build.binary
-        except UnsupportedError:  # There is no ptxas.
+            return _functions_in(build.binary, entries)
+        except (UnsupportedError, DeviceError):  # There is no ptxas, or it is newer than the driver.
             return None
-        status, module = cu.cuModuleLoadData(cubin)
-        return None if int(status) else module  # A driver may refuse the cubin of a newer ptxas.
+
+    def _load_ptx(self, build: Build, arch: Arch, entries: Iterable[str]) -> dict[str, Any]:
+        try:
+            return _functions_in(build.asm.encode() + b"\0", entries)
+        except DeviceError as error:
+            major, minor = divmod(_call(cu.cuDriverGetVersion) // 10, 100)
+            if (major, minor) >= arch.oldest_cuda:
+                raise
+            needed = "{}.{}".format(*arch.oldest_cuda)
+            raise DeviceError(
+                f"the NVIDIA driver is for CUDA {major}.{minor}, and kernels for {arch} need {needed} or later; "
+                f"upgrade the driver ({error})"
+            ) from None
 
     def encode_tensor_map(self, shape: TensorMapShape, address: int) -> bytes:
         kind, swizzle = tensor_map_enumerators(shape.dtype, shape.swizzle_bytes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from rockwise.runtime.build import Build
 from rockwise.runtime.description import Launch
 from rockwise.runtime.device import PackedArguments, TensorMapShape
 from rockwise.runtime.driver import Driver
+from rockwise.runtime.hip_library import bind_to_process_runtime
 from rockwise.targets.archs import ARCHS, Arch, find_arch
 
 # The markers of hipModuleLaunchKernel's `extra` list, and a flag: macros in the C header.
@@ -38,6 +40,7 @@ def _text(characters: bytes | str) -> str:
 class HipDevice:
     def __init__(self, ordinal: int) -> None:
         try:
+            bind_to_process_runtime()
             count = _call(hip.hipGetDeviceCount)
         except (RuntimeError, OSError) as error:  # The bindings raise these where there is no runtime to call.
             raise DeviceError(f"the HIP runtime cannot be loaded ({error})") from None
@@ -46,6 +49,7 @@ class HipDevice:
         properties = _call(hip.hipGetDeviceProperties, ordinal)
         self._ordinal = ordinal
         self._target = _text(properties.gcnArchName)  # Such as gfx942:sramecc+:xnack-
+        self._shared_bytes = properties.sharedMemPerBlock or sys.maxsize
         self._images: list[bytes] = []
         self.name = _text(properties.name)
         self.multiprocessors = properties.multiProcessorCount
@@ -62,7 +66,7 @@ class HipDevice:
     @functools.cached_property
     def arch(self) -> Arch:
         try:
-            return find_arch(self._target)
+            return find_arch(self._target).with_shared_bytes(self._shared_bytes)
         except ArgumentError:
             known = " ".join(arch.name for arch in ARCHS.values() if arch.vendor == "amd")
             raise UnsupportedError(f"{self.name} is {self._target}, and the AMD archs are {known}") from None

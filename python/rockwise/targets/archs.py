@@ -12,6 +12,7 @@ KIB = 1024
 MBARRIER_BYTES = 8
 CACHE_LINE_BYTES = 128
 WARPGROUP = 128  # The threads that issue a wgmma together.
+_FIRST_CUDA_BY_PTX = {81: (12, 1), 84: (12, 4), 87: (12, 8)}
 # Words of PTX, and symbols that ptxas declares itself.
 _RESERVED_BY_PTXAS = (
     *("_", "WARP_SZ", "function_name", "inlined_at"),
@@ -45,6 +46,11 @@ class Arch:
         return divmod(int(self.name.removeprefix("sm_").removesuffix("a")), 10)
 
     @property
+    def oldest_cuda(self) -> tuple[int, int]:
+        """The first release of CUDA whose ptxas and driver read this arch's PTX."""
+        return _FIRST_CUDA_BY_PTX[self.ptx_version]
+
+    @property
     def runs_on_later_gpus(self) -> bool:
         """On NVIDIA, the suffix "a" marks instructions that later GPUs lack."""
         return self.vendor == "nvidia" and not self.name.endswith("a")
@@ -58,6 +64,10 @@ class Arch:
         """The most for each of this many blocks on one multiprocessor. NVIDIA keeps 1 KiB of each block's share."""
         reserved = KIB if self.vendor == "nvidia" else 0
         return (self.shared_bytes + reserved) // occupancy - reserved
+
+    def with_shared_bytes(self, most: int) -> Arch:
+        """For a card that runs this arch's code, and may have less shared memory."""
+        return self if most >= self.shared_bytes else replace(self, shared_bytes=most)
 
     def __str__(self) -> str:
         return self.name
@@ -84,6 +94,8 @@ ARCHS = {
         _GFX1100,
         replace(_GFX1100, name="gfx1201"),
         _SM_80,
+        replace(_SM_80, name="sm_86", shared_bytes=99 * KIB),
+        replace(_SM_80, name="sm_87"),
         replace(_SM_80, name="sm_89", shared_bytes=99 * KIB, ptx_version=84),
         replace(
             _SM_80,

@@ -205,6 +205,8 @@ _FAMILIES: dict[str, list] = {
     "gfx1100": [_wmma_rdna3],
     "gfx1201": [_wmma_rdna4],
     "sm_80": _AMPERE,
+    "sm_86": _AMPERE,
+    "sm_87": _AMPERE,
     "sm_89": _ADA,
     "sm_90a": [*_ADA, _wgmma],
     "sm_100": _ADA,

@@ -28,7 +28,7 @@ INSTRUCTIONS = {
     "gfx950": _CDNA | {"f16": "x16_f16", "bf16": "x16_bf16", "i8": "x32_i8", "e4m3": "fp8_fp8", "e5m2": "bf8_bf8"},
     "gfx1100": _RDNA,
     "gfx1201": _RDNA | {"e4m3": "fp8_fp8", "e5m2": "bf8_bf8"},
-    "sm_80": _AMPERE,
+    **dict.fromkeys(["sm_80", "sm_86", "sm_87"], _AMPERE),
     **dict.fromkeys(["sm_89", "sm_90a", "sm_100", "sm_120"], _ADA),
 }
 

@@ -26,6 +26,7 @@ _IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _MODULE_ATTRIBUTES = {
     "rock.version": int,
     "rock.arch": str,
+    "rock.max_shared_bytes": int,
     "rock.stage": str,
     "rock.index_bits": int,
     "rock.name": str,
@@ -53,6 +54,8 @@ def check_module(module: ir.Operation) -> None:
         fail(module, "needs 'rock.index_bits' of 32 or 64")
     if get_attribute(module, "rock.stage", STAGES[0]) not in STAGES:
         fail(module, f"needs a 'rock.stage' among {' '.join(STAGES)}")
+    if get_attribute(module, "rock.max_shared_bytes", 0) < 0:
+        fail(module, "needs a 'rock.max_shared_bytes' of 0 or more")
     if "rock.arch" in module.attributes:
         find_arch(get_attribute(module, "rock.arch"))
     try:

@@ -1,6 +1,9 @@
 import ast
+import collections
 import re
+import runpy
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,15 +17,16 @@ from support.described import DOUBLE_LAUNCH, described_kernel, described_variant
 from support.stand_in_drivers import array_at
 
 X = np.arange(8, dtype=np.float32)
+AMPERE = ["sm_80", "sm_86", "sm_87"]
 
 
 @pytest.mark.parametrize(
     "capability, best, runnable",
     [
-        ((8, 6), "sm_80", ["sm_80"]),
-        ((9, 0), "sm_90a", ["sm_80", "sm_89", "sm_90a"]),
-        ((10, 0), "sm_100", ["sm_80", "sm_89", "sm_100"]),
-        ((12, 1), "sm_120", ["sm_80", "sm_89", "sm_100", "sm_120"]),
+        ((8, 6), "sm_86", ["sm_80", "sm_86"]),
+        ((9, 0), "sm_90a", [*AMPERE, "sm_89", "sm_90a"]),
+        ((10, 0), "sm_100", [*AMPERE, "sm_89", "sm_100"]),
+        ((12, 1), "sm_120", [*AMPERE, "sm_89", "sm_100", "sm_120"]),
     ],
 )
 def test_which_archs_a_gpu_runs(cuda, capability, best, runnable):
@@ -49,6 +53,34 @@ def test_ptx_is_loaded_where_the_cubin_cannot_be(cuda, arch, refuses_cubins, sta
     cuda.refuses_cubins = refuses_cubins
     described_kernel(arch=arch)(rw.to_device(X))
     assert [image[: len(start)] for image in cuda.images] == [start]
+
+
+def test_ptx_is_loaded_where_a_driver_refuses_the_cubin_only_at_its_first_use(cuda):
+    cuda.refuses_cubins = cuda.loads_lazily = True
+    np.testing.assert_array_equal(described_kernel(arch="sm_90a")(rw.to_device(X)).numpy(), 2 * X)
+    assert cuda.images[-1].startswith(b"//")
+
+
+@pytest.mark.parametrize(
+    "version, message",
+    [(12020, r"driver is for CUDA 12\.2, and kernels for sm_90a need 12\.4 or later"), (12040, "^cuModuleLoadData")],
+)
+def test_a_driver_that_is_too_old_for_the_ptx_is_named(cuda, version, message):
+    cuda.version, cuda.failures = version, {"cuModuleLoadData": 222}
+    with pytest.raises(rw.DeviceError, match=message):
+        described_kernel(arch="sm_90a")(rw.to_device(X))
+
+
+@pytest.mark.parametrize("capability, shared_bytes", [((8, 6), 99 << 10), ((8, 7), 163 << 10), ((8, 8), 99 << 10)])
+def test_a_kernel_takes_as_many_stages_as_the_card_has_room_for(cuda, capability, shared_bytes):
+    """The last two cards run the code of one arch, and share the disk cache."""
+    cuda.capability, cuda.shared_bytes = capability, shared_bytes
+    cuda.kernels = collections.defaultdict(lambda: ("", lambda: None))
+    gemm = runpy.run_path(str(Path(__file__).parents[4] / "examples" / "gemm.py"))["gemm"]
+    a = rw.to_device(np.zeros((256, 256), np.float16))
+    gemm(a, a)
+    stage_bytes = (128 + 256) * 64 * 2
+    assert cuda.launches[0].shared_bytes == shared_bytes // stage_bytes * stage_bytes
 
 
 def test_more_shared_memory_than_this_gpu_has_is_refused(cuda):

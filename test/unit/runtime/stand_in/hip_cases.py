@@ -10,6 +10,7 @@ import pytest
 
 import rockwise as rw
 from rockwise.runtime.arrays import read_array
+from rockwise.runtime.device import first_gpu, open_device
 from support.described import DOUBLE_LAUNCH, described_kernel, described_variant
 
 X = np.arange(8, dtype=np.float32)
@@ -68,6 +69,11 @@ def array_names(array):
 def test_a_code_object_runs_on_its_own_arch_alone(hip):
     with pytest.raises(rw.UnsupportedError, match=r"compiled for gfx90a, .* compile it for gfx942"):
         described_kernel(arch="gfx90a")(rw.to_device(X))
+
+
+def test_a_card_with_less_lds_than_its_arch(hip):
+    hip.target = b"gfx950"
+    assert open_device(first_gpu()).arch.shared_bytes == 65536
 
 
 def test_an_unknown_arch_is_named(hip):
