@@ -131,6 +131,7 @@ def attend(
     result_addresses, result_layouts = zip(*(read_array(result, stream) for result in results), strict=True)
     bound = callee.bind(layouts + result_layouts, target_at(layouts[0].place))
     bound.plan.run((*addresses, *result_addresses, *bound.words, *callee.words), stream, library)
+    library.launched(())
     return tuple(library.finish(leader, result) for result in results)
 
 

@@ -1,4 +1,4 @@
-"""Hands a call to `rockwise.torch` when PyTorch has to know of it: for gradients, DTensors and `torch.compile`.
+"""Hands a call to `rockwise.torch` when PyTorch has to know of it: for gradients, autocast, DTensors and tracing.
 
 That package loads when it is first named. By then the caller has imported PyTorch.
 """
@@ -15,20 +15,33 @@ from rockwise.runtime.arrays import NoPlainTensorError
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _package: Any = rockwise
+_SAME_NAME = "matmul linear layer_norm rms_norm exp expm1 log log2 log1p rsqrt sum prod logsumexp"
+# The ATen op whose rule for autocast each function follows.
+AUTOCAST_OPS = {name: name for name in _SAME_NAME.split()} | {
+    "attention": "scaled_dot_product_attention",
+    "cross_entropy": "nll_loss",
+    "log_softmax": "log_softmax.int",
+    "pow": "pow.Tensor_Tensor",
+    "softmax": "softmax.int",
+}
 
 
 def known_to_pytorch(function: _Function) -> _Function:
     """For a function that reads its arrays before it does anything else to them."""
     name = function.__qualname__
+    may_be_cast = name in AUTOCAST_OPS
 
     @functools.wraps(function)
     def call(*positional: Any, **named: Any) -> Any:
-        if (compiler := sys.modules.get("torch.compiler")) is not None and compiler.is_dynamo_compiling():
-            return _package.torch.calls.call_while_compiling(name, function, positional, named)
+        if (compiler := sys.modules.get("torch.compiler")) is not None:
+            if compiler.is_dynamo_compiling():
+                return _package.torch.calls.call_while_compiling(name, function, positional, named)
+            if may_be_cast and sys.modules["torch._C"]._is_any_autocast_enabled():
+                positional, named = _package.torch.calls.cast_for_call(name, positional, named)
         try:
             return function(*positional, **named)
         except NoPlainTensorError as error:
-            refusal = error
-        return _package.torch.calls.call_through_pytorch(name, call, positional, named, refusal)
+            refusal = str(error)  # The error itself would hold this frame, and so all the callers' tensors, in a cycle.
+        return _package.torch.calls.call_through_pytorch(name, function, positional, named, refusal)
 
     return cast(_Function, call)

@@ -39,6 +39,7 @@ class Kernel:
         self._passed = self._inputs + self._outputs
         self._array_names = [name for position, name in enumerate(self._passed) if position not in self._scalars]
         self._signature_order = [self._array_names.index(x.name) for x in self._arrays]
+        self._written = [self._array_names.index(x.name) for x in self._arrays if x.role != "input"]
         self._is_passed_in_order = self._signature_order == sorted(self._signature_order)
         self._plan = functools.lru_cache(maxsize=1024)(functools.partial(plan_call, self))
         self._output_types = functools.lru_cache(maxsize=1024)(self._find_output_types)
@@ -73,6 +74,7 @@ class Kernel:
             made_addresses, made_layouts = zip(*(read_array(array, stream) for array in made), strict=True)
             self._run(addresses + made_addresses, layouts + made_layouts, words, stream, library)
             results = tuple(library.finish(leader, array) for array in made)
+        library.launched([arrays[place] for place in self._written if place < len(arrays)])
         return results[0] if len(results) == 1 else results or None
 
     def _with_outputs(self, inputs: tuple[Any, ...], out: Any) -> tuple[Any, ...]:
@@ -140,6 +142,12 @@ class Kernel:
         """Compiles every variant, and writes a file that `load` reads."""
         kernel_file.write(path, saved_form(self))
 
+    def __reduce__(self) -> Any:
+        return _restored, (saved_form(self), "that was pickled")
+
+    def __deepcopy__(self, memo: Any) -> Kernel:
+        return self  # It never changes.
+
     def __repr__(self) -> str:
         operands = ", ".join(f"{x.name}: {x.dtype}[{', '.join(x.shape)}]" for x in self._signature)
         return f"<Kernel {self._name}({operands}) for {self._arch}: {', '.join(x.name for x in self._variants)}>"
@@ -157,9 +165,12 @@ def plan_call(kernel: Kernel, layouts: Sequence[Layout], labels: Sequence[str] |
 
 def load(path: str | os.PathLike[str]) -> Kernel:
     """Reads a file that `Kernel.save` wrote. Running it on a GPU needs neither MLIR nor LLVM."""
-    saved = kernel_file.read(path)
+    return _restored(kernel_file.read(path), str(path))
+
+
+def _restored(saved: SavedKernel, path: str) -> Kernel:
     try:
-        variants = [from_saved(variant, str(path)) for variant in saved.variants]
+        variants = [from_saved(variant, path) for variant in saved.variants]
     except ArgumentError as error:
         raise ArgumentError(f"the kernel file {path} is invalid: {error}") from None
     return Kernel(saved.name, find_arch(saved.arch), saved.signature, variants)

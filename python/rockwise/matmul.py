@@ -61,6 +61,7 @@ def matmul_with_config(
     _plan(layouts, dtype, precision, tuple(config.items()) if config else None, simulated).run(
         addresses, stream, library
     )
+    library.launched(() if out is None else (out,))
     return library.finish(leader, result) if out is None else out
 
 

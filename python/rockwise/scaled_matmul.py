@@ -42,6 +42,7 @@ def scaled_matmul(a: Any, a_scale: Any, b: Any, b_scale: Any) -> Any:
     address, layout = read_array(result, stream)
     simulated = current_settings().arch if layout.place == HOST else None
     _plan((*layouts, layout), are_packed, simulated).run((*addresses, address), stream, library)
+    library.launched(())
     return library.finish(leader, result)
 
 

@@ -63,6 +63,8 @@ class Driver:
         self.failures = {}  # The status that a function is to return, by its name.
         self.launches, self.images, self.log, self.errors = [], [], [], []
         self.memory, self.functions = {}, [None]
+        self.capturing, self.work_has_ended = set(), threading.Event()
+        self.work_has_ended.set()
 
     def allocate(self, result, size):
         block = np.full(size + 256, 0xFF, np.uint8)
@@ -228,6 +230,13 @@ class Cuda(Driver):
     def cuStreamWaitEvent(self, stream: c_size_t, event: c_size_t, flags: c_uint):
         self.log.append(("wait", stream))
 
+    def cuEventSynchronize(self, event: c_size_t):
+        self.work_has_ended.wait()
+        self.log.append(("wait on the host",))
+
+    def cuStreamIsCapturing(self, stream: c_size_t, result: c_void_p):
+        write(result, "i", stream in self.capturing)
+
     def cuEventDestroy(self, event: c_size_t):
         self.log.append(("destroy event",))
 
@@ -297,6 +306,7 @@ class Hip(Driver):
 
     hipFree, hipFreeAsync = Cuda.cuMemFree, Cuda.cuMemFreeAsync
     hipEventCreateWithFlags, hipEventRecord = Cuda.cuEventCreate, Cuda.cuEventRecord
+    hipEventSynchronize, hipStreamIsCapturing = Cuda.cuEventSynchronize, Cuda.cuStreamIsCapturing
     hipStreamWaitEvent, hipEventDestroy = Cuda.cuStreamWaitEvent, Cuda.cuEventDestroy
 
 

@@ -169,8 +169,8 @@ def _norms(rows: Tensor, norm_type: Any) -> Any:
     return pointwise.sqrt(total) if power == 2 else total ** (1 / power)
 
 
-def subscript_by_tensor(x: Tensor, items: Sequence[Any]) -> Tensor:
-    """NumPy's indexing, where one of the items is an integer tensor."""
+def subscript_by_tensor(x: Tensor, items: Sequence[Any], *, integers_are_arrays: bool) -> Tensor:
+    """Indexing where one of the items is an integer tensor."""
     place, *others = (place for place, item in enumerate(items) if isinstance(item, Tensor))
     if others or items[place].dtype is dtypes.bool_:
         raise UnsupportedError("only one tensor, of integers, can index a tensor; use rw.take_along_axis or rw.where")
@@ -181,8 +181,8 @@ def subscript_by_tensor(x: Tensor, items: Sequence[Any]) -> Tensor:
     else:
         axis = is_integer[:place].count(False)
     result, count = take(sliced, items[place], axis), items[place].ndim
-    # NumPy counts an integer as an array too, and puts the axes of arrays first if anything stands between them.
+    # NumPy alone counts an integer as an array too. The axes of arrays come first if anything stands between them.
     places = [place for place, flag in enumerate(is_integer) if flag]
-    if places[-1] - places[0] < len(places):
+    if places[-1] - places[0] < len(places) or not integers_are_arrays:
         return result
     return result.permute([*range(axis, axis + count), *range(axis), *range(axis + count, result.ndim)])

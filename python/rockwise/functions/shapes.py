@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,9 +10,10 @@ from typing import Any
 from rockwise.errors import ArgumentError, UnsupportedError
 from rockwise.functions.base import checked_axes, checked_axis, node_of, operand, tensor_function
 from rockwise.fusion import nodes
+from rockwise.fusion.aliasing import put_back_permuted, put_back_reshaped, put_back_sliced
 from rockwise.fusion.graph import Node, current_graph
 from rockwise.fusion.scalars import as_integer, as_integers, is_number
-from rockwise.fusion.tensor import Tensor
+from rockwise.fusion.tensor import Tensor, view_of
 from rockwise.layout.strided import Digit, Level
 from rockwise.runtime.memory import row_major_strides
 
@@ -28,7 +30,7 @@ def reshape(x: Any, /, shape: Any) -> Any:
     sizes = [node.size // known if size == -1 else size for size in asked] if is_sound else [-1]
     if math.prod(sizes) != node.size:
         raise ArgumentError(f"cannot reshape {node.shape}, which has {node.size} elements, to {asked}")
-    return nodes.reshape(node, sizes)
+    return view_of(x, nodes.reshape(node, sizes), put_back_reshaped, may_copy=True)
 
 
 @tensor_function
@@ -38,7 +40,7 @@ def permute_dims(x: Any, /, axes: Any = None) -> Any:
     order = checked_axes(axes, len(node.shape))[:: -1 if axes is None else 1]
     if len(order) != len(node.shape):
         raise ArgumentError(f"{order} is no permutation of the {len(node.shape)} axes of {node.shape}")
-    return nodes.permute(node, order)
+    return view_of(x, nodes.permute(node, order), functools.partial(put_back_permuted, order))
 
 
 def swapped_axes(first: Any, second: Any, rank: int) -> list[int]:
@@ -54,7 +56,8 @@ def squeeze(x: Any, /, axis: Any = None) -> Any:
     axes = [x for x in checked_axes(axis, len(node.shape)) if axis is not None or node.shape[x] == 1]
     if longer := [each for each in axes if node.shape[each] != 1]:
         raise ArgumentError(f"cannot squeeze axis {longer[0]} of the shape {node.shape}, whose length is not 1")
-    return nodes.reshape(node, [size for each, size in enumerate(node.shape) if each not in axes])
+    shape = [size for each, size in enumerate(node.shape) if each not in axes]
+    return view_of(x, nodes.reshape(node, shape), put_back_reshaped)
 
 
 @tensor_function
@@ -62,13 +65,15 @@ def expand_dims(x: Any, /, axis: Any = 0) -> Any:
     """Inserts axes of length 1, at these positions of the result."""
     node, added = node_of(x), as_integers(axis, "an axis")
     axes, sizes = checked_axes(added, len(node.shape) + len(added)), iter(node.shape)
-    return nodes.reshape(node, [1 if each in axes else next(sizes) for each in range(len(node.shape) + len(added))])
+    shape = [1 if each in axes else next(sizes) for each in range(len(node.shape) + len(added))]
+    return view_of(x, nodes.reshape(node, shape), put_back_reshaped)
 
 
 @tensor_function
 def broadcast_to(x: Any, /, shape: Any) -> Any:
     """By NumPy's rules."""
-    return nodes.broadcast(node_of(x), as_integers(shape, "a size"))
+    result = nodes.broadcast(node := node_of(x), as_integers(shape, "a size"))
+    return view_of(x, result, put_back_reshaped if result.size == node.size else None)
 
 
 @tensor_function
@@ -105,7 +110,8 @@ def flip(x: Any, /, axis: Any = None) -> Any:
     """Reverses these axes, or all of them."""
     node = node_of(x)
     axes = checked_axes(axis, len(node.shape))
-    return subscript(Tensor(node), tuple(slice(None, None, -1 if x in axes else 1) for x in range(len(node.shape))))
+    steps = tuple(slice(None, None, -1 if each in axes else 1) for each in range(len(node.shape)))
+    return subscript(x if isinstance(x, Tensor) and not x._is_pytorchs else Tensor(node), steps)  # PyTorch's copies.
 
 
 @tensor_function
@@ -192,6 +198,7 @@ def subscript(x: Tensor, index: Any) -> Tensor:
     gap = ellipses[0] if ellipses else len(items)
     items[gap : gap + 1] = [slice(None)] * missing
     axes, shape, strides, offset = zip(node.shape, row_major_strides(node.shape), strict=True), [], [], 0
+    ranges: list[range] = []
     for item in items:
         size, stride = (1, 0) if item is None else next(axes)
         if item is None or isinstance(item, slice):
@@ -199,11 +206,13 @@ def subscript(x: Tensor, index: Any) -> Tensor:
             shape.append(len(taken))
             strides.append(taken.step * stride)
             offset += taken.start * stride
+            ranges += [] if item is None else [taken]
         elif -size <= (position := as_integer(item, "an index")) < size:
             offset += position % size * stride
+            ranges.append(range(position % size, position % size + 1))
         else:
             raise ArgumentError(f"the index {position} is out of range for an axis of length {size}")
-    return Tensor(nodes.strided(node, shape, strides, offset))
+    return view_of(x, nodes.strided(node, shape, strides, offset), functools.partial(put_back_sliced, ranges))
 
 
 def _sliced(size: int, item: slice) -> range:

@@ -20,9 +20,17 @@ class Factor(NamedTuple):
 def as_factor(node: Node, source_strides: Sequence[int] | None = None) -> Factor | None:
     """None if no strides describe the node. Its source is row-major, unless its strides are given."""
     source, views = nodes.under_views(node)
-    memory = Level.flat(map(Digit, source.shape, source_strides or row_major_strides(source.shape)))
-    axes = Level.of([digit] for digit in map(Digit, node.shape, row_major_strides(node.shape)))
-    level, *rest = compose((axes,), *(view.detail for view in views), memory)
+    strides = source_strides or row_major_strides(source.shape)
+    found = strides_of_view(node.shape, [view.detail for view in views], source.shape, strides)
+    return found and Factor(source, *found)
+
+
+def strides_of_view(
+    shape: tuple[int, ...], levels: Sequence[Level], source_shape: Sequence[int], source_strides: Sequence[int]
+) -> tuple[tuple[int, ...], int] | None:
+    """With the offset. The levels come top first."""
+    axes = Level.of([digit] for digit in map(Digit, shape, row_major_strides(shape)))
+    level, *rest = compose((axes,), *levels, Level.flat(map(Digit, source_shape, source_strides)))
     if rest or any(len(digits) > 1 for digits in level.axes):
         return None
-    return Factor(source, tuple(digits[0].stride if digits else 0 for digits in level.axes), level.offset)
+    return tuple(digits[0].stride if digits else 0 for digits in level.axes), level.offset

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ from rockwise.fusion.recipe import Recipe
 from rockwise.fusion.traces import Entry, Traces
 from rockwise.interception import known_to_pytorch
 from rockwise.layout.tiles import CHUNK_BYTES
+from rockwise.python_state import importable_name
 from rockwise.runtime.arrays import NoPlainTensorError, read_arrays
 from rockwise.runtime.binding import check_same_place
 from rockwise.simulation import target_at
@@ -41,7 +42,7 @@ def fuse(function: Callable[..., Any] | None = None, /, *, static: Iterable[str]
     """Compiles a function of arrays into as few kernels as it can.
 
     Python ints and floats that are passed to it are run-time values, unless their names are in `static`. It is
-    traced again when a number or a string that it names in its closure or globals changes. All else is taken as fixed.
+    traced again when any Python state that it may have read has changed.
     """
     if function is None:
         return functools.partial(fuse, static=static)
@@ -53,7 +54,7 @@ class Fused:
         if not callable(function):
             raise ArgumentError(f"rw.fuse takes a function, not {function!r}")
         functools.update_wrapper(self, function, updated=())
-        self._traces, self._static = Traces(function), _static_keys(function, static)
+        self._traces, self._static, self._static_names = Traces(function), _static_keys(function, static), static
 
     @known_to_pytorch
     def __call__(self, *positional: Any, **named: Any) -> Any:
@@ -62,9 +63,13 @@ class Fused:
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
 
+    def __reduce__(self) -> Any:
+        """By its name if it has taken the function's, as a decorator does. Its traces stay behind."""
+        return importable_name(self) or (Fused, (self._traces.function, self._static_names))
+
     def explain(self, *positional: Any, **named: Any) -> Explanation:
         """Compiles what this call would need, and runs nothing."""
-        return Explanation(_look_up(self._traces, Arguments(positional, named, self._static))[1].recipe)
+        return Explanation(_look_up(self._traces, Arguments(positional, named, self._static))[1][0].recipe)
 
     def cache_info(self) -> CacheInfo:
         misses = len(self._traces.plans)
@@ -78,24 +83,26 @@ def call_fused(
         return traces.function(*positional, **named)
     arguments = Arguments(positional, named, static)
     try:
-        (library, leader, stream, addresses), entry = _look_up(traces, arguments)
+        (library, leader, stream, addresses), (entry, numbers) = _look_up(traces, arguments)
     except NoPlainTensorError:
         if not rockwise.torch.dtensors.can_run_on_shards(arguments.arrays):
             raise
     else:
-        return entry.result(arguments, entry.recipe.run(library, leader, stream, addresses, arguments.numbers))
+        outputs = entry.recipe.run(library, leader, stream, addresses, numbers)
+        library.launched([arguments.arrays[index] for index in entry.updated] if entry.updated else ())
+        return entry.results.make(arguments, outputs, numbers)
     return rockwise.torch.dtensors.run_on_shards(traces, arguments)
 
 
-def _look_up(traces: Traces, arguments: Arguments) -> tuple[list[Any], Entry]:
-    *call, addresses, layouts = read_arrays(arguments.arrays or [_ON_THE_HOST], _ARRAY_NAMES)
+def _look_up(traces: Traces, arguments: Arguments) -> tuple[tuple[Any, ...], tuple[Entry, Sequence[Any]]]:
+    library, leader, stream, addresses, layouts = read_arrays(arguments.arrays or [_ON_THE_HOST], _ARRAY_NAMES)
     target, aligned = target_at(layouts[0].place), tuple([x % CHUNK_BYTES == 0 for x in addresses])
-    if (entry := traces.find(arguments, kind := (layouts, aligned, target))) is None:
+    context = library.context(leader)
+    if (found := traces.find(arguments, kind := (layouts, aligned, target, context))) is None:
         check_same_place(_ARRAY_NAMES, layouts)
-        entry = traces.add(
-            arguments, kind, layouts, lambda graph: Recipe(graph, layouts, aligned, layouts[0].place, target)
-        )
-    return [*call, addresses], entry
+        make_recipe = functools.partial(Recipe, inputs=layouts, aligned=aligned, place=layouts[0].place, target=target)
+        found = traces.add(arguments, kind, layouts, context[0], make_recipe)
+    return (library, leader, stream, addresses), found
 
 
 class _Method(functools.partial[Any]):

@@ -78,7 +78,10 @@ def _describe(detail: Any) -> str:
 class Graph:
     """Equal nodes are made once, so common subexpressions are shared from the start."""
 
-    def __init__(self) -> None:
+    def __init__(self, array_type: type | None = None, device_type: str = "cpu") -> None:
+        # For a function of the user's: the class of its arrays, whose habits traced tensors then follow.
+        self.array_type, self.device_type = array_type, device_type
+        self.update_count = 0
         self._nodes: dict[Hashable, Node] = {}
         self.input_strides: dict[Node, tuple[int, ...]] = {}
         self.joins: dict[Node, list[tuple[Node, Level]]] = {}  # The parts of each concatenation, and where they lie.

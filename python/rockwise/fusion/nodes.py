@@ -52,7 +52,7 @@ def scalar(number: Any, dtype: DType) -> Node:
     """Constants are arguments of the kernel too. That costs nothing, and a size that is used as one then stays free."""
     if not dtype.is_float:
         number = derive(bool if dtype is dtypes.bool_ else functools.partial(_fitted, dtype), number)
-    spelling = f"argument {id(number)}" if isinstance(number, Scalar) else repr(number)
+    spelling = f"slot {number._slot}" if isinstance(number, Scalar) else repr(number)
     return add("scalar", [], (), dtype, Literal(spelling, number))
 
 

@@ -15,7 +15,7 @@ from rockwise.fusion.early_gathers import move_gathers_earlier
 from rockwise.fusion.graph import Graph, Node
 from rockwise.fusion.lookups import reading_memory
 from rockwise.fusion.nodes import under_views
-from rockwise.fusion.scalars import Scalar, current_value
+from rockwise.fusion.scalars import Scalar, current_value, value_among
 from rockwise.fusion.scheduling import schedule
 from rockwise.fusion.segmentation import Destination, Group, segment
 from rockwise.fusion.steps import Buffer, Program
@@ -67,7 +67,7 @@ class Recipe:
     def run(
         self, library: Library, leader: Any, stream: int, addresses: tuple[int, ...], numbers: Sequence[Any]
     ) -> list[Any]:
-        """Gives the outputs."""
+        """Gives the outputs. `numbers` are the values of the trace's host arithmetic."""
         if self._updated:
             self._check_aliases(addresses)
         arrays = [library.empty(leader, shape, dtype) for shape, dtype in self._allocations]
@@ -105,7 +105,7 @@ class Launch:
         if self._varying:
             changed = list(words)
             for position, operand, scalar in self._varying:
-                changed[position] = _word(operand, scalar._evaluate(numbers))
+                changed[position] = _word(operand, value_among(numbers, scalar))
             words = tuple(changed)
         own = self._pick(addresses)
         self._plan.run((tuple(map(operator.add, own, self._shifts)) if self._shifts else own) + words, stream, library)
@@ -129,7 +129,7 @@ class CalleeLaunch:
         self.words = tuple(map(current_value, self._scalars))
 
     def run(self, addresses: tuple[int, ...], numbers: Sequence[Any], stream: int, library: Library) -> None:
-        words = [x._evaluate(numbers) if isinstance(x, Scalar) else x for x in self._scalars]
+        words = [value_among(numbers, x) for x in self._scalars]
         self._plan.run((*(addresses[place] + shift for place, shift in self._places), *words), stream, library)
 
 

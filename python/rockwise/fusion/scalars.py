@@ -1,4 +1,4 @@
-"""Python numbers that are passed to a fused function. The host evaluates arithmetic on them at each call."""
+"""Python numbers that are passed to a fused function. The host repeats the arithmetic on them at each call."""
 
 from __future__ import annotations
 
@@ -6,16 +6,56 @@ import math
 import numbers
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
+
+import numpy as np
 
 from rockwise.errors import ArgumentError
 
 
+class HostArithmetic:
+    """What one trace did with its call's numbers, in order. Each argument and each result has a slot."""
+
+    def __init__(self, arguments: Sequence[int | float]) -> None:
+        self.arguments = [Scalar(self, slot, value, frozenset([slot])) for slot, value in enumerate(arguments)]
+        self.pinned: set[int] = set()  # The arguments whose values Python has seen. The trace holds only for those.
+        self.has_ended, self.traced_values = False, list[Any](arguments)
+        self._steps: list[tuple[Callable[..., Any], Sequence[Any], type]] = []
+
+    def apply(self, function: Callable[..., Any], operands: Sequence[Any]) -> Scalar:
+        sources = frozenset[int]().union(*(x._checked()._sources for x in operands if type(x) is Scalar))
+        try:
+            value = function(*map(current_value, operands))
+        except Exception:
+            self.pinned |= sources  # The caller may catch it, and go another way.
+            raise
+        self._steps.append((function, operands, type(value)))
+        self.traced_values.append(value)
+        return Scalar(self, len(self.traced_values) - 1, value, sources)
+
+    def evaluate(self, arguments: Sequence[int | float]) -> Sequence[Any] | None:
+        """The value of each slot for another call. None if that call needs a trace of its own."""
+        if not self._steps:
+            return arguments
+        values = list(arguments)
+        try:
+            for function, operands, kind in self._steps:
+                values.append(function(*[values[x._slot] if type(x) is Scalar else x for x in operands]))
+                if type(values[-1]) is not kind:  # As for an integer to a negative power.
+                    return None
+        except (ArithmeticError, ValueError):  # Tracing raises it again, at the user's line.
+            return None
+        return values
+
+
 def _operator(function: Callable[..., Any], is_reflected: bool = False) -> Callable[..., Any]:
     def apply(self: Scalar, *others: Any) -> Any:
-        if not all(isinstance(other, Scalar | numbers.Real) for other in others):
-            return NotImplemented
-        return derive(function, *((*others, self) if is_reflected else (self, *others)))
+        operands = (*others, self) if is_reflected else (self, *others)
+        if all(map(is_number, others)):
+            return derive(function, *operands)
+        if all(isinstance(other, numbers.Number | np.ndarray) for other in others):
+            return function(*map(pinned_value, operands))
+        return NotImplemented
 
     return apply
 
@@ -24,22 +64,30 @@ def _both_ways(function: Callable[..., Any]) -> tuple[Callable[..., Any], Callab
     return _operator(function), _operator(function, is_reflected=True)
 
 
+def _on_the_value(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *others, **options: function(self._pin(), *map(pinned_value, others), **options)
+
+
 class Scalar:
     """Its value is that of the call being traced.
 
-    Using it as a size or an axis, or handing it to `math`, *pins* the arguments that it comes from: the function
-    is then traced again for other values of them. That still compiles nothing unless the structure changes.
+    Whatever needs that value, such as a size, an axis, `math` or a dict, *pins* the arguments that it comes from: the
+    function is then traced again for other values of them. That still compiles nothing unless the structure changes.
     """
 
+    __slots__ = ("_arithmetic", "_slot", "_sources", "_value")
     __array_ufunc__ = None
 
-    def __init__(
-        self, value: Any, evaluate: Callable[[Sequence[Any]], Any], sources: frozenset[int], pinned: set[int]
-    ) -> None:
-        self._value, self._evaluate, self._sources, self._pinned = value, evaluate, sources, pinned
+    def __init__(self, arithmetic: HostArithmetic, slot: int, value: Any, sources: frozenset[int]) -> None:
+        self._arithmetic, self._slot, self._value, self._sources = arithmetic, slot, value, sources
+
+    def _checked(self) -> Scalar:
+        if self._arithmetic.has_ended:
+            raise ArgumentError("this number belongs to a fused call that has ended; return it from that function")
+        return self
 
     def _pin(self) -> Any:
-        self._pinned |= self._sources
+        self._checked()._arithmetic.pinned |= self._sources
         return self._value
 
     __add__, __radd__ = _both_ways(operator.add)
@@ -48,7 +96,7 @@ class Scalar:
     __truediv__, __rtruediv__ = _both_ways(operator.truediv)
     __floordiv__, __rfloordiv__ = _both_ways(operator.floordiv)
     __mod__, __rmod__ = _both_ways(operator.mod)
-    __pow__, __rpow__ = _both_ways(operator.pow)
+    __pow__, __rpow__ = _both_ways(pow)
     __and__, __rand__ = _both_ways(operator.and_)
     __or__, __ror__ = _both_ways(operator.or_)
     __xor__, __rxor__ = _both_ways(operator.xor)
@@ -59,50 +107,52 @@ class Scalar:
     __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
     __neg__, __pos__, __abs__ = _operator(operator.neg), _operator(operator.pos), _operator(operator.abs)
     __invert__, __round__, __trunc__ = _operator(operator.invert), _operator(round), _operator(math.trunc)
-    __hash__ = object.__hash__
 
-    def __index__(self) -> int:
-        return operator.index(self._pin())
+    __index__, __int__, __float__, __complex__ = map(_on_the_value, (operator.index, int, float, complex))
+    __floor__, __ceil__, __divmod__, __hash__ = map(_on_the_value, (math.floor, math.ceil, divmod, hash))
+    __repr__, __str__, __format__, __array__ = map(_on_the_value, (repr, str, format, np.array))
+    __rdivmod__ = _on_the_value(lambda value, other: divmod(other, value))
+    __reduce_ex__ = _on_the_value(lambda value, protocol: (type(value), (value,)))
 
-    def __int__(self) -> int:
-        return int(self._pin())
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance`. A trace holds only for numbers of these types."""
+        return type(self._value)
 
-    def __float__(self) -> float:
-        return float(self._pin())
+    def __getattr__(self, name: str) -> Any:
+        getattr(self._value, name)  # A number that lacks it is not pinned by the question.
+        return getattr(self._pin(), name)
 
-    def __bool__(self) -> NoReturn:
-        raise ArgumentError(
-            "Python cannot branch on a number that was passed to a fused function, since it is a run-time value; "
-            "use rw.where, or name the argument in rw.fuse(..., static=...)"
-        )
-
-    def __repr__(self) -> str:
-        return f"<run-time {type(self._value).__name__}, now {self._value}>"
+    def __bool__(self) -> bool:
+        if not self._sources <= self._checked()._arithmetic.pinned:
+            raise ArgumentError(
+                "Python cannot branch on a number that was passed to a fused function, since it is a run-time value; "
+                "use rw.where, or name the argument in rw.fuse(..., static=...)"
+            )
+        return bool(self._value)
 
 
 def derive(function: Callable[..., Any], *operands: Any) -> Any:
     """`function` of numbers, some of which may be run-time ones."""
-    traced = [operand for operand in operands if isinstance(operand, Scalar)]
-    if not traced:
-        return function(*operands)
-    parts = [x._evaluate if isinstance(x, Scalar) else (lambda _, fixed=x: fixed) for x in operands]
-    value = function(*map(current_value, operands))
-    if function is operator.pow and isinstance(operands[1], Scalar) and isinstance(operands[1]._value, int):
-        operands[1]._pin()  # Its sign decides whether the result is an integer.
-    sources = frozenset[int]().union(*(scalar._sources for scalar in traced))
-    return Scalar(value, lambda arguments: function(*(part(arguments) for part in parts)), sources, traced[0]._pinned)
+    traced = next((operand for operand in operands if type(operand) is Scalar), None)
+    return function(*operands) if traced is None else traced._arithmetic.apply(function, operands)
 
 
 def current_value(number: Any) -> Any:
-    return number._value if isinstance(number, Scalar) else number
+    return number._value if type(number) is Scalar else number
+
+
+def value_among(values: Sequence[Any], number: Any) -> Any:
+    """In the call for which `HostArithmetic.evaluate` gave these values."""
+    return values[number._slot] if type(number) is Scalar else number
 
 
 def pinned_value(number: Any) -> Any:
-    return number._pin() if isinstance(number, Scalar) else number
+    return number._pin() if type(number) is Scalar else number
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value, Scalar | numbers.Real)
+    return type(value) is Scalar or isinstance(value, numbers.Real)
 
 
 def as_integer(value: Any, what: str) -> int:

@@ -58,7 +58,7 @@ class ShardedGraph:
                 if any(isinstance(x, Partial) for x in self._spreads[target].placements):
                     raise UnsupportedError("a partial result cannot be updated in place; redistribute it first")
                 updated = self._moved(value, self._spreads[target].placements).node
-                Tensor.of_input(self._spreads[target].node).copy_(Tensor(updated))
+                Tensor(self._spreads[target].node, is_input=True).copy_(Tensor(updated))
         self.graph.outputs = [output.node for output in self.outputs]
 
     def _rewrite(self, node: Node) -> Spread:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
 
 import rockwise
+from rockwise import dtypes
 from rockwise.dtypes import DType, kind_of
 from rockwise.errors import ArgumentError, UnsupportedError
 from rockwise.fusion import nodes
-from rockwise.fusion.graph import Node
+from rockwise.fusion.aliasing import Storage, View, put_back_reshaped
+from rockwise.fusion.graph import Node, current_graph
+from rockwise.fusion.impersonation import callers_dtype, is_pytorch, is_testing_a_type
 from rockwise.fusion.scalars import as_integer, is_number
+from rockwise.lang.locations import is_user_code
 
-_UPDATE = "update"
 _NAMES_OF_UFUNCS = {"power": "pow", "left_shift": "bitwise_left_shift", "right_shift": "bitwise_right_shift"}
 
 
@@ -24,7 +28,13 @@ class _MissingMethodError(UnsupportedError, AttributeError):
 
 def _function(name: str) -> Callable[..., Any]:
     """The functions are written on tensors, so a method looks its own up when it is called."""
-    return lambda self, *positional, **named: getattr(rockwise, name)(self, *positional, **named)
+    return lambda self, *positional, **named: _as_result(getattr(rockwise, name)(self, *positional, **named))
+
+
+def _as_result(tensor: Tensor) -> Tensor:
+    """NumPy's methods and operators give a scalar in place of a new array with no axes."""
+    tensor._is_numpy_scalar = not tensor.shape and tensor._array_type is np.ndarray and not tensor._is_view
+    return tensor
 
 
 def _operator(name: str) -> tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any]]:
@@ -32,8 +42,8 @@ def _operator(name: str) -> tuple[Callable[..., Any], Callable[..., Any], Callab
     plain = _function(name)
     return (
         plain,
-        lambda self, other: getattr(rockwise, name)(other, self),
-        lambda self, other: self._update(plain(self, other)),
+        lambda self, other: _as_result(getattr(rockwise, name)(other, self)),
+        lambda self, other: plain(self, other) if self._is_numpy_scalar else self._update(plain(self, other)),
     )
 
 
@@ -44,36 +54,55 @@ def _varargs(name: str) -> Callable[..., Any]:
     )
 
 
+def _extreme(name: str) -> Callable[..., Any]:
+    def reduce(self: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+        result = _function(name)(self, axis, keepdims=keepdims)
+        result._is_a_pair_in_pytorch = self._is_pytorchs and is_number(axis)
+        return result
+
+    return reduce
+
+
 class Tensor:
-    """A node of the graph that is being traced, with NumPy's operators and the usual methods."""
+    """An array of the graph that is being traced, with NumPy's operators and the usual methods.
 
-    def __init__(self, node: Node) -> None:
-        self._node, self._graph = node, nodes.current_graph.get()
-        self._input: Node | None = None
+    It refuses each of Python's protocols that it cannot answer as the caller's own array would.
+    """
 
-    @staticmethod
-    def of_input(node: Node) -> Tensor:
-        tensor = Tensor(node)
-        tensor._input = node
-        return tensor
+    __slots__ = ("_dtype", "_is_a_pair_in_pytorch", "_is_numpy_scalar", "_is_view", "_shape", "_storage")
+
+    def __init__(self, node: Node, view: View | None = None, *, is_input: bool = False) -> None:
+        graph = current_graph.get()
+        assert graph is not None
+        self._storage, self._shape, self._dtype = Storage(graph, node, view, is_input=is_input), node.shape, node.dtype
+        self._is_view, self._is_numpy_scalar, self._is_a_pair_in_pytorch = view is not None, False, False
 
     @property
     def node(self) -> Node:
-        if self._graph is not nodes.current_graph.get():
+        self._check_is_current()
+        return self._storage.read()
+
+    def _check_is_current(self) -> None:
+        if self._storage.graph is not current_graph.get():
             raise ArgumentError("this tensor belongs to a fused call that has ended; return it from that function")
-        return self._node
 
     @property
-    def _is_updated(self) -> bool:
-        return self._input is not None and self._node is not self._input
+    def _array_type(self) -> type | None:
+        return self._storage.graph.array_type
+
+    @property
+    def _is_pytorchs(self) -> bool:
+        return is_pytorch(self._array_type)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._node.shape
+        return self._shape
 
     @property
     def dtype(self) -> DType:
-        return self._node.dtype
+        if self._array_type is not None and is_user_code(sys._getframe(1)):
+            return callers_dtype(self._dtype, self._is_pytorchs)
+        return self._dtype
 
     @property
     def ndim(self) -> int:
@@ -81,7 +110,7 @@ class Tensor:
 
     @property
     def size(self) -> int:
-        return self._node.size
+        return self.node.size
 
     @property
     def T(self) -> Tensor:
@@ -92,24 +121,16 @@ class Tensor:
         return self.swapaxes(-1, -2)
 
     def copy_(self, value: Any) -> Tensor:
-        """Updates an argument in place. Later uses of this tensor see the new values; views made before do not."""
-        if self._input is None or self._graph is None:
-            raise UnsupportedError("only a whole argument of the fused function can be updated in place")
-        source = rockwise.broadcast_to(rockwise.asarray(value, dtype=self.dtype), self.shape).node
-        # A node of its own, so that it can be stored apart from what it copies.
-        self._node = self._graph.updates[self._input] = nodes.add("cast", [source], self.shape, self.dtype, _UPDATE)
+        """Updates the array in place. Its views see the new values, and so does the caller if it is an argument."""
+        if not (isinstance(value, Tensor) and value.node is self.node):  # As at the end of `x[i] += 1`.
+            self._storage.write(rockwise.broadcast_to(rockwise.asarray(value, dtype=self.dtype), self.shape).node)
         return self
 
     def _update(self, value: Tensor) -> Tensor:
-        """`x += y` keeps the shape and the dtype, as it does for an array. An argument's memory changes too."""
+        """`x += y` keeps the shape and the dtype, as it does for an array."""
         if value.shape != self.shape or kind_of(value.dtype) > kind_of(self.dtype):
             raise ArgumentError(f"the result {value!r} does not fit {self!r} in place; write x = x + y")
-        if self._input is not None:
-            return self.copy_(value)
-        source, views = nodes.under_views(self.node)
-        if views and (source.operation == "input" or source.detail == _UPDATE):
-            raise UnsupportedError("a view of an argument cannot be updated in place; write x = x + y, or use copy_")
-        self._node = nodes.convert(value.node, self.dtype)
+        self._storage.write(nodes.convert(value.node, self.dtype))
         return self
 
     def transpose(self, *axes: Any) -> Tensor:
@@ -124,23 +145,45 @@ class Tensor:
         return self.permute(swapped_axes(first, second, self.ndim))
 
     def flatten(self) -> Tensor:
-        return self.reshape(-1)
+        """A view in PyTorch, and a copy in NumPy."""
+        return self.reshape(-1) if self._is_pytorchs else Tensor(self.reshape(-1).node)
+
+    def repeat(self, *positional: Any, **named: Any) -> Tensor:
+        if self._is_pytorchs and "axis" not in named:
+            raise ArgumentError(
+                "repeat tiles the array in PyTorch, but repeats each element in NumPy; use rw.tile, rw.repeat, or axis="
+            )
+        return rockwise.repeat(self, *positional, **named)
+
+    def var(self, *positional: Any, **named: Any) -> Tensor:
+        if self._is_pytorchs and named.keys().isdisjoint(("axis", "correction", "ddof")):
+            raise ArgumentError("var has the correction 1 in PyTorch, but 0 in NumPy; pass correction=")
+        return _function("var")(self, *positional, **named)
 
     def __getitem__(self, index: Any) -> Tensor:
+        if self._is_a_pair_in_pytorch and is_number(index):
+            raise ArgumentError(
+                "max and min along an axis give (values, indices) in PyTorch, but only the values here, so this "
+                "subscript is ambiguous; use rw.max and rw.argmax, or rw.min and rw.argmin"
+            )
+        part = self._part(index)
+        is_element = not part.shape and not any(item is Ellipsis for item in _items_of(index))
+        return _as_result(Tensor(part.node)) if is_element and self._array_type is np.ndarray else part
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if any(isinstance(item, Tensor) for item in _items_of(index)):
+            raise UnsupportedError("a tensor cannot say where to assign; use x.copy_(...) with rw.where or rw.scatter")
+        self._part(index).copy_(value)
+
+    def _part(self, index: Any) -> Tensor:
         from rockwise.functions.indexing import subscript_by_tensor
         from rockwise.functions.shapes import subscript
 
-        items = index if isinstance(index, tuple) else (index,)
-        if any(isinstance(item, Tensor) for item in items):
-            return subscript_by_tensor(self, items)
-        return self if _takes_all(index) else subscript(self, index)  # So that `x[:] += 1` updates x.
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        if not _takes_all(index):
-            raise UnsupportedError(
-                "only a whole argument can be assigned to: use x.copy_(value), with rw.where or rw.concat"
-            )
-        self.copy_(value)
+        if not any(isinstance(item, Tensor) for item in _items_of(index)):
+            return subscript(self, index)
+        if self._is_pytorchs and any(isinstance(x, Tensor) and x.dtype is dtypes.u8 for x in _items_of(index)):
+            raise ArgumentError("a u8 subscript is a mask in PyTorch, but holds indices in NumPy; use rw.take")
+        return subscript_by_tensor(self, _items_of(index), integers_are_arrays=not self._is_pytorchs)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -166,15 +209,22 @@ class Tensor:
     __lt__, __le__, __gt__, __ge__ = map(_function, ("less", "less_equal", "greater", "greater_equal"))
     __eq__, __ne__ = _function("equal"), _function("not_equal")
     __neg__, __abs__, __invert__ = map(_function, ("negative", "abs", "bitwise_invert"))
-    __hash__ = object.__hash__
 
     def __pos__(self) -> Tensor:
+        return self if self._is_pytorchs else Tensor(self.node)
+
+    def __copy__(self) -> Tensor:
+        """PyTorch's shallow copy shares its memory."""
+        return Tensor(self.node, View(self._storage, (), put_back_reshaped) if self._is_pytorchs else None)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
         return Tensor(self.node)
 
     reshape, permute = _varargs("reshape"), _varargs("permute_dims")
-    sum, prod, max, min, mean, var = map(_function, ("sum", "prod", "max", "min", "mean", "var"))
+    sum, prod, mean = map(_function, ("sum", "prod", "mean"))
+    max, min = _extreme("max"), _extreme("min")
     argmax, argmin, any, all = map(_function, ("argmax", "argmin", "any", "all"))
-    astype, squeeze, repeat, clip, take = map(_function, ("astype", "squeeze", "repeat", "clip", "take"))
+    astype, squeeze, clip, take = map(_function, ("astype", "squeeze", "clip", "take"))
     abs, exp, log, sqrt, rsqrt, tanh = map(_function, ("abs", "exp", "log", "sqrt", "rsqrt", "tanh"))
     sin, cos, sigmoid, relu, softmax = map(_function, ("sin", "cos", "sigmoid", "relu", "softmax"))
 
@@ -183,7 +233,22 @@ class Tensor:
             "a traced tensor has no values yet, so Python cannot branch on it or convert it; use rw.where"
         )
 
-    __bool__ = __int__ = __float__ = __index__ = item = tolist = _has_no_values
+    __bool__ = __int__ = __float__ = __index__ = __reduce_ex__ = item = tolist = _has_no_values
+
+    def __hash__(self) -> NoReturn:
+        self._check_is_current()
+        raise ArgumentError(
+            "a traced tensor is not the caller's array and has no values yet, so it cannot be a key or be looked up; "
+            "pass what belongs to it as an argument"
+        )
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance(x, torch.Tensor)` and the like."""
+        frame = sys._getframe(1)
+        if self._array_type is None or not (is_user_code(frame) and is_testing_a_type(frame)):
+            return Tensor
+        return self._dtype.numpy.type if self._is_numpy_scalar else self._array_type
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise _foreign("NumPy")
@@ -204,14 +269,27 @@ class Tensor:
         raise _foreign(f"torch.{getattr(function, '__name__', function)}")
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise _MissingMethodError(f"a traced tensor has no '{name}', so it cannot be fused")
+        # `getattr(x, "is_cuda", False)` must not pass for an answer.
+        is_a_fact = not (name.startswith("_") or callable(getattr(self._array_type, name, callable)))
+        raise (UnsupportedError if is_a_fact else _MissingMethodError)(
+            f"a traced tensor has no '{name}', so it cannot be fused"
+        )
 
     def __repr__(self) -> str:
         return f"<traced {self.dtype}{list(self.shape)}>"
 
 
-def _takes_all(index: Any) -> bool:
-    return index is Ellipsis or (isinstance(index, slice) and index.start is index.stop is index.step is None)
+def _items_of(index: Any) -> tuple[Any, ...]:
+    return index if isinstance(index, tuple) else (index,)
+
+
+def view_of(
+    source: Any, node: Node, put_back: Callable[[Node, Node], Node] | None, *, may_copy: bool = False
+) -> Tensor:
+    """For a node that is one view of `source`, or is its node. The two then share their updates."""
+    if not isinstance(source, Tensor) or source._is_numpy_scalar:
+        return Tensor(node)
+    return Tensor(node, View(source._storage, () if node is source.node else (node,), put_back, may_copy))
 
 
 def _foreign(name: str) -> UnsupportedError:

@@ -3,54 +3,41 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
+import logging
 import traceback
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rockwise.errors import ArgumentError, UnsupportedError
-from rockwise.fusion.arguments import Arguments, map_nested
-from rockwise.fusion.captured import captured_constants
+from rockwise.fusion.arguments import Arguments
 from rockwise.fusion.graph import Graph
-from rockwise.fusion.scalars import Scalar
+from rockwise.fusion.results import Makers, Results
+from rockwise.fusion.scalars import HostArithmetic, Scalar, pinned_value
 from rockwise.fusion.tensor import Tensor
 from rockwise.lang.locations import is_user_code, kernel_frame, naming_the_line, place_of
+from rockwise.python_state import Snapshot
 from rockwise.runtime.forks import ForkSafeLock
-from rockwise.runtime.memory import Layout
+from rockwise.runtime.memory import HOST, Layout
 from rockwise.tuning import store
 
 _MOST_ENTRIES = 4096
+_MOST_STATES = 4  # For one kind of call, such as a model's training and evaluation modes.
 _WITH_PRODUCTS: weakref.WeakSet[Traces] = weakref.WeakSet()  # Their recipes depend on the tuning store.
 _with_products_lock = ForkSafeLock()  # A weak set raises if it grows while it is read.
-
-
-class _Returned:
-    """Stands in the function's return value for one of the call's arrays."""
-
-    def __init__(self, is_argument: bool, position: int) -> None:
-        self.is_argument, self.position = is_argument, position
+_log = logging.getLogger("rockwise")
 
 
 class Entry(NamedTuple):
     recipe: Any  # A `Recipe`, or for sharded arrays a `ShardedRecipe`.
-    returned: Any
-
-    def result(self, arguments: Arguments, outputs: Sequence[Any]) -> Any:
-        """What the function returned, with the call's own arrays and numbers in it."""
-        if type(self.returned) is _Returned and not self.returned.is_argument:
-            return outputs[0]
-
-        def actual(value: Any) -> Any:
-            if isinstance(value, _Returned):
-                return (arguments.arrays if value.is_argument else outputs)[value.position]
-            return value._evaluate(arguments.numbers) if isinstance(value, Scalar) else value
-
-        return map_nested(self.returned, actual)
+    results: Results
+    arithmetic: HostArithmetic
+    state: Snapshot | None  # None if no code of the user's can have run.
+    updated: tuple[int, ...]  # The array arguments that it writes.
 
 
 class Traces:
-    """Those of one function. `kind` is all that a recipe depends on, but for the values of pinned numbers.
+    """Those of one function. `kind` is all that a recipe depends on, but for pinned numbers and Python state.
 
     Threads share it without a lock, which a fork could leave held: at worst two of them trace the same call.
     """
@@ -58,76 +45,113 @@ class Traces:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function, self.calls = function, 0
         self.plans: set[Any] = set()
-        self._entries: dict[Any, Entry] = {}
+        self._entries: dict[Any, list[Entry]] = {}
         self._pinned: dict[Any, list[int]] = {}  # For each structure of arguments, the numbers that a trace has used.
-        self._captured: list[tuple[Callable[[], Any], Any]] = []
+        self._has_warned = False
 
-    def find(self, arguments: Arguments, kind: Hashable) -> Entry | None:
-        for read, value in self._captured:
-            if read() is not value:
-                self.forget()
-        known: Sequence[int] = self._pinned.get(arguments.structure, ()) if self._pinned else ()
-        entry = self._entries.get((arguments.structure, kind, *[(x, arguments.numbers[x]) for x in known]))
-        self.calls += entry is not None
-        return entry
+    def find(self, arguments: Arguments, kind: Hashable) -> tuple[Entry, Sequence[Any]] | None:
+        """The entry, and the values of its host arithmetic for this call."""
+        for entry in self._entries.get(self._key(arguments, kind), ()):
+            if entry.state is not None and not entry.state.holds((self.function, *arguments.constants)):
+                continue
+            if (numbers := entry.arithmetic.evaluate(arguments.numbers)) is not None:
+                self.calls += 1
+                return entry, numbers
+        return None
+
+    def _key(self, arguments: Arguments, kind: Hashable) -> Hashable:
+        known = self._pinned.get(arguments.structure, ()) if self._pinned else ()
+        return arguments.structure, kind, *[(x, repr(arguments.numbers[x])) for x in known]
 
     def add(
-        self, arguments: Arguments, kind: Hashable, layouts: Sequence[Layout], make_recipe: Callable[[Graph], Any]
-    ) -> Entry:
-        graph, returned, pinned = _trace(self.function, arguments, layouts)
-        entry = Entry(make_recipe(graph), returned)
-        self._captured = captured_constants(self.function)
-        if known := sorted(pinned.union(self._pinned.get(arguments.structure, ()))):
+        self,
+        arguments: Arguments,
+        kind: Hashable,
+        layouts: Sequence[Layout],
+        array_type: type,
+        make_recipe: Callable[[Graph], Any],
+    ) -> tuple[Entry, Sequence[Any]]:
+        state = self._snapshot(arguments)
+        graph = Graph(array_type if state else None, "cpu" if layouts[0].place == HOST else "cuda")
+        arithmetic = HostArithmetic(arguments.numbers)
+        try:
+            results, changes_state = self._trace(graph, arguments, layouts, arithmetic, state)
+        finally:
+            arithmetic.has_ended = True
+        entry = Entry(make_recipe(graph), results, arithmetic, state, tuple(node.detail for node in graph.updates))
+        if known := sorted(arithmetic.pinned.union(self._pinned.get(arguments.structure, ()))):
             self._pinned[arguments.structure] = known
-        if len(self._entries) >= _MOST_ENTRIES:
+        if max(len(self._entries), len(self._pinned)) >= _MOST_ENTRIES:
             self._entries = dict(list(self._entries.items())[_MOST_ENTRIES // 4 :])
-        self._entries[arguments.structure, kind, *[(x, arguments.numbers[x]) for x in known]] = entry
+            kept = {arguments.structure, *(key[0] for key in list(self._entries))}
+            self._pinned = {key: value for key, value in list(self._pinned.items()) if key in kept}
+        if not changes_state:  # Only running the function can repeat such a change.
+            key = self._key(arguments, kind)
+            self._entries[key] = [entry, *self._entries.get(key, ())][:_MOST_STATES]
         self.plans.add(entry.recipe.structure)
         self.calls += 1
         if any(group.product for group in entry.recipe.groups):
             with _with_products_lock:
                 _WITH_PRODUCTS.add(self)
             store.on_change(_forget_recipes)
-        return entry
+        return entry, arithmetic.traced_values
 
     def forget(self) -> None:
         self._entries = {}
+
+    def _snapshot(self, arguments: Arguments) -> Snapshot | None:
+        roots = {"the function": self.function}
+        is_method = getattr(getattr(self.function, "__code__", None), "co_varnames", ())[:1] == ("self",)
+        for place, constant in enumerate(arguments.constants):
+            roots["self" if is_method and not place else f"the {type(constant).__name__} argument {place}"] = constant
+        state = Snapshot(roots)
+        if state.has_user_code and state.unchecked and not self._has_warned:
+            self._has_warned = True
+            message = "%sthis fused function may read %s, so it is traced at each call; pass the value as an argument"
+            _log.warning(message, _place_of_function(self.function), state.unchecked)
+        return state if state.has_user_code else None
+
+    def _trace(
+        self,
+        graph: Graph,
+        arguments: Arguments,
+        layouts: Sequence[Layout],
+        arithmetic: HostArithmetic,
+        state: Snapshot | None,
+    ) -> tuple[Results, bool]:
+        with graph.being_traced(), _naming_the_caller(), naming_the_line():
+            inputs = [
+                Tensor(graph.add_input(index, x.shape, x.dtype, x.strides), is_input=True)
+                for index, x in enumerate(layouts[: len(arguments.arrays)])
+            ]
+            numbers: list[Any] = arithmetic.arguments
+            if state and "type" in state.globals_mentioned:  # No stand-in can answer `type(p) is float`.
+                numbers = list(map(pinned_value, numbers))
+            positional, named, containers = arguments.rebuilt(inputs, numbers)
+            makers = Makers(graph, inputs, containers, arguments)
+            returned = self.function(*positional, **named)
+            if changes_state := bool(state and state.find_change((self.function, *arguments.constants))):
+                self._check_nothing_traced_is_kept(arguments)
+            return Results(returned, makers.changes(), makers), changes_state
+
+    def _check_nothing_traced_is_kept(self, arguments: Arguments) -> None:
+        state = self._snapshot(arguments)
+        if state and (name := state.name_of_first(Tensor, Scalar)):
+            raise UnsupportedError(
+                f"this fused function stores a traced value in {name}, where it cannot become an array or a number; "
+                "return it, or keep it in a dict or a list that is an argument"
+            )
+
+
+def _place_of_function(function: Any) -> str:
+    code = getattr(function, "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}: " if code else ""
 
 
 def _forget_recipes() -> None:
     with _with_products_lock:
         for traces in _WITH_PRODUCTS:
             traces.forget()
-
-
-def _trace(
-    function: Callable[..., Any], arguments: Arguments, layouts: Sequence[Layout]
-) -> tuple[Graph, Any, set[int]]:
-    graph, pinned, array_count, number_count = Graph(), set[int](), itertools.count(), itertools.count()
-    inputs: list[Tensor] = []
-
-    def array() -> Tensor:
-        layout = layouts[index := next(array_count)]
-        inputs.append(Tensor.of_input(graph.add_input(index, layout.shape, layout.dtype, layout.strides)))
-        return inputs[-1]
-
-    def number() -> Scalar:
-        index = next(number_count)
-        return Scalar(arguments.numbers[index], lambda numbers: numbers[index], frozenset([index]), pinned)
-
-    def stand_in(value: Any) -> Any:
-        if hasattr(type(value), "__dlpack__") and not isinstance(value, Tensor):
-            raise ArgumentError("a fused function returns an array that it was not passed")
-        if not isinstance(value, Tensor):
-            return value
-        updated = [x for x, tensor in enumerate(inputs) if tensor is value and tensor._is_updated]
-        if not updated:
-            graph.outputs.append(value.node)
-        return _Returned(bool(updated), updated[0] if updated else len(graph.outputs) - 1)
-
-    with graph.being_traced(), _naming_the_caller(), naming_the_line():
-        positional, named = arguments.rebuilt(array, number)
-        return graph, map_nested(function(*positional, **named), stand_in), pinned
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from rockwise.ir.kernel_function import KernelFunction
 from rockwise.kernel import Kernel
 from rockwise.lang.assumptions import usual_assumptions
 from rockwise.lang.locations import kernel_frame
-from rockwise.lang.portable import PortableKernel
+from rockwise.lang.portable import KernelsByState, PortableKernel
 from rockwise.lang.program import Program, variant
 from rockwise.lang.views import View, checked_axis
 from rockwise.runtime.description import Operand
@@ -108,7 +108,7 @@ def kernel(
         cases = [dataclasses.replace(case, requirements=requirements) for case in usual_assumptions(signature)]
         return Kernel(name, target, signature, [variant(name, target, case, None, body) for case in cases])
 
-    return PortableKernel(name, for_arch) if arch is None else for_arch(find_arch(arch))
+    return PortableKernel(function, KernelsByState(function, for_arch), None if arch is None else find_arch(arch))
 
 
 def _identifier(name: str) -> str:

@@ -14,9 +14,8 @@ from types import CodeType, FrameType
 from typing import Any
 
 from rockwise.errors import ArgumentError
-from rockwise.ir.number import Number
 from rockwise.lang.locations import is_user_code
-from rockwise.lang.register_tiles import Tile
+from rockwise.python_state import Snapshot, mentions_in
 
 _UPDATE_IN_PLACE = "make a tile before it, and update that in place, by `+=` or `assign`"
 _NO_FALL_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_", "RAISE_", "RERAISE")
@@ -27,16 +26,17 @@ class Variables:
 
     def __init__(self, frame: FrameType) -> None:
         self._frame, self._before = frame, dict(frame.f_locals)
-        self._items = dict(_run_time_items(self._before)) if is_user_code(frame) else {}
+        globals_ = {x: frame.f_globals[x] for x in mentions_in(frame.f_code).globals & frame.f_globals.keys()}
+        self._globals = globals_ if is_user_code(frame) else {}
+        self._roots = self._globals | self._before if is_user_code(frame) else {}
+        self._state = Snapshot(self._roots, code=frame.f_code)
 
     def check_next_trip(self) -> None:
         """For a frame that is back at the head of its `for`."""
         code, position = _code_at(self._frame)
         head = code[position]
         body = [x for x in code[position + 1 :] if head.opname == "FOR_ITER" and x.offset < head.argval]
-        now = dict(_run_time_items(self._frame.f_locals)) if self._items else {}
         carried = [name for name in self._rebound() if next((v for x in body if (v := _verb(x, name))), "") == "LOAD"]
-        carried += [name for name, old in self._items.items() if now.get(name, old) is not old]
         if carried:
             raise ArgumentError(
                 f"this loop binds '{carried[0]}' anew, which its next trip would not see; {_UPDATE_IN_PLACE}"
@@ -48,13 +48,17 @@ class Variables:
             return
         code, position = _code_at(self._frame)
         start = code[position].argval if code[position].opname == "FOR_ITER" else code[position].offset
-        now = dict(_run_time_items(self._frame.f_locals))
         changed = [name for name in self._rebound() if _is_read_from(code, start, name)]
-        changed += [name for name, old in self._items.items() if now.get(name, old) is not old]
         if changed:
             raise ArgumentError(
                 f"this {scope} binds '{changed[0]}' anew, which later code would see even where the {scope} does "
                 f"not run; choose with where, or {_UPDATE_IN_PLACE}"
+            )
+        rebound = (name for name, old in self._globals.items() if not _is_same(self._frame.f_globals.get(name), old))
+        if name := self._state.find_change(list(self._roots.values())) or next(rebound, None):
+            raise ArgumentError(
+                f"this {scope} binds '{name}' anew or changes it. That happens once, when the kernel is compiled, "
+                f"however often the {scope} runs; compute it from the loop's counter, or {_UPDATE_IN_PLACE}"
             )
 
     def _rebound(self) -> list[str]:
@@ -82,12 +86,6 @@ def check_driven_by_for(frame: FrameType) -> None:
 
 def _is_same(new: Any, old: Any) -> bool:
     return new is old or (isinstance(old, numbers.Real) and type(new) is type(old) and new == old)
-
-
-def _run_time_items(variables: Any) -> Iterator[tuple[str, Any]]:
-    for name, value in variables.items():
-        items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-        yield from ((f"{name}[{key!r}]", item) for key, item in items if isinstance(item, Tile | Number))
 
 
 @functools.lru_cache(maxsize=64)

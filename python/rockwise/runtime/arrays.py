@@ -16,6 +16,7 @@ import numpy as np
 from rockwise.dtypes import DType, as_dtype
 from rockwise.errors import ArgumentError, DeviceError
 from rockwise.runtime import dlpack
+from rockwise.runtime.borrowing import Borrowed
 from rockwise.runtime.device_array import DeviceArray, address_and_layout
 from rockwise.runtime.memory import HOST, Layout, Place, layout_of
 from rockwise.runtime.torch_guards import SeenTensors, is_being_recorded
@@ -26,13 +27,20 @@ class NoPlainTensorError(ArgumentError):
 
 
 class Library:
-    """One kind of array. This base class serves any DLPack producer."""
+    """One kind of array. This base class serves any DLPack producer, whose arrays `read_arrays` borrows."""
 
     has_streams = False
 
     def read(self, array: Any, stream: int) -> tuple[int, Layout]:
         """The address of the first element, and the layout."""
-        return dlpack.read(array, stream)
+        raise NotImplementedError
+
+    def context(self, array: Any) -> tuple[Any, ...]:
+        """The class of its arrays, and then any settings that change what a traced function means."""
+        return (type(array),)
+
+    def launched(self, written: Sequence[Any]) -> None:
+        """Ends every call, with those of the caller's arrays that it writes."""
 
     def read_plain(self, arrays: Sequence[Any]) -> tuple[int, tuple[int, ...], tuple[Layout, ...]] | None:
         """The stream, the addresses and the layouts at once, if the library has a quicker way for these arrays."""
@@ -77,6 +85,9 @@ class _Rockwise(_NativeLibrary):
 
 
 class _NumPy(_NativeLibrary):
+    def context(self, array: Any) -> tuple[Any, ...]:
+        return (np.ndarray,)
+
     def read(self, array: Any, stream: int) -> tuple[int, Layout]:
         address, read_only = array.__array_interface__["data"]
         return address, _from_byte_strides(array.shape, array.strides, array.dtype, HOST, not read_only)
@@ -110,6 +121,13 @@ class _PyTorch(_NativeLibrary):
         self._address_of, self._seen = torch.Tensor.data_ptr, SeenTensors(torch)
         self._plain_types = torch.Tensor, torch.nn.Parameter
         self._forward_ad, self._count_modes = torch.autograd.forward_ad, torch._C._len_torch_dispatch_stack
+        self.launched = torch._C._increment_version  # type: ignore[method-assign]  # So that autograd sees the write.
+
+    def context(self, array: Any) -> tuple[Any, ...]:
+        torch = self._torch
+        if not torch._C._is_any_autocast_enabled() or not torch.is_autocast_enabled(array.device.type):
+            return (torch.Tensor,)
+        return torch.Tensor, torch.get_autocast_dtype(array.device.type)
 
     def read(self, array: Any, stream: int) -> tuple[int, Layout]:
         if self._forward_ad._current_level >= 0 and self._forward_ad.unpack_dual(array).tangent is not None:
@@ -117,7 +135,10 @@ class _PyTorch(_NativeLibrary):
         if array._is_zerotensor():
             raise NoPlainTensorError("it is a tensor of zeros with no memory")
         if is_being_recorded(self._torch):
-            raise NoPlainTensorError("PyTorch is recording a graph, and this call is no op that it could record")
+            raise NoPlainTensorError(
+                "PyTorch is recording a graph, for torch.export, make_fx or torch.jit.trace, and could not see this "
+                "call; only matmul, linear, softmax, the norms and attention are ops"
+            )
         if array.requires_grad and self._torch.is_grad_enabled():
             raise NoPlainTensorError(
                 "it requires grad, and this call records no gradient; call under torch.no_grad(), or pass .detach()"
@@ -165,6 +186,21 @@ class _PyTorch(_NativeLibrary):
         except self._torch.OutOfMemoryError:
             raise DeviceError(f"{place} has no room for a workspace of {size} bytes") from None
         return owner.data_ptr(), owner
+
+
+class _Mixed(Library):
+    """Serves one call whose arrays are of several libraries, or are lent through DLPack."""
+
+    def __init__(self, leading: Library, borrowed: Borrowed) -> None:
+        self._borrowed = borrowed
+        for name in ("context", "empty", "address_of_new", "scratch", "finish"):
+            setattr(self, name, getattr(leading, name))
+
+    def launched(self, written: Sequence[Any]) -> None:
+        libraries = [_library_of(type(array)) for array in written]
+        for library, array in zip(libraries, written, strict=True):
+            library.launched([array])
+        self._borrowed.give_back(wrote_to_a_capsule=any(type(library) is Library for library in libraries))
 
 
 @functools.cache
@@ -219,7 +255,7 @@ def read_arrays(
     """The leading library, its array and its stream; then the address and the layout of each array.
 
     The first array whose library has streams leads, or else the first of all. It decides the stream of the call,
-    and the kind of its results.
+    and the kind of its results. The caller keeps the library until it has told it of the launch.
     """
     try:
         if plain := (library := _library_of(type(array := arrays[0]))).read_plain(arrays):
@@ -230,17 +266,25 @@ def read_arrays(
         else:
             library = _library_of(type(array := arrays[0]))
         leader, stream = array, library.current_stream(array)
-        kind, addresses, layouts = type(leader), [], []
+        kind, addresses, layouts, capsules, other_streams = type(leader), [], [], [], set[int]()
         for array in arrays:
-            address, layout = (library if type(array) is kind else _library_of(type(array))).read(array, stream)
+            if type(owner := library if type(array) is kind else _library_of(type(array))) is Library:
+                address, layout, capsule = dlpack.read(array, stream)
+                capsules.append(capsule)
+            else:
+                address, layout = owner.read(array, stream)
+                if type(owner) is not type(library):
+                    other_streams.add(owner.current_stream(array))
             addresses.append(address)
             layouts.append(layout)
     except ArgumentError as error:
         name = next(name for name, other in zip(names, arrays, strict=False) if other is array)
         raise type(error)(f"cannot use {name}: {error}") from None
+    if (capsules or other_streams) and len({layout.place for layout in layouts}) == 1:  # If not, the call will fail.
+        library = _Mixed(library, Borrowed(layouts[0].place, stream, other_streams, capsules))
     return library, leader, stream, tuple(addresses), tuple(layouts)
 
 
 def read_array(array: Any, stream: int) -> tuple[int, Layout]:
-    """The address and the layout of one array, which is to be used on `stream`."""
+    """The address and the layout of an array from `Library.empty`, which is to be used on `stream`."""
     return _library_of(type(array)).read(array, stream)

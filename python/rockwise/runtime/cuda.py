@@ -208,14 +208,35 @@ class CudaDevice:
             _call(cu.cuCtxSynchronize)
             _call(cu.cuMemcpyDtoH, host_address, address, size)
 
-    def wait_for_default_stream(self, stream: int) -> None:
+    def _record(self, stream: int, flags: int = 0) -> Any:
+        event = _call(cu.cuEventCreate, flags | int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        _call(cu.cuEventRecord, event, stream)
+        return event
+
+    def order_streams(self, first: int, second: int) -> None:
         with self._current():
-            event = _call(cu.cuEventCreate, int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+            event = self._record(first)
             try:
-                _call(cu.cuEventRecord, event, 0)
-                _call(cu.cuStreamWaitEvent, stream, event, 0)
+                _call(cu.cuStreamWaitEvent, second, event, 0)
             finally:
                 cu.cuEventDestroy(event)
+
+    def mark(self, stream: int) -> Callable[[], None]:
+        with self._current():
+            event = self._record(stream, int(cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC))
+
+        def wait() -> None:
+            with self._outside_capture():
+                try:
+                    _call(cu.cuEventSynchronize, event)
+                finally:
+                    cu.cuEventDestroy(event)
+
+        return wait
+
+    def is_capturing(self, stream: int) -> bool:
+        with self._current():
+            return bool(int(_call(cu.cuStreamIsCapturing, stream)))
 
 
 _stream_object = functools.lru_cache(maxsize=256)(cu.CUstream)

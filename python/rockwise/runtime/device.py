@@ -76,8 +76,13 @@ class Device(Hashable, Protocol):
     def copy_to_host(self, host_address: int, address: int, size: int) -> None:
         """Copies once all work on the device has ended."""
 
-    def wait_for_default_stream(self, stream: int) -> None:
-        """Makes later work on `stream` follow what the default stream holds now."""
+    def order_streams(self, first: int, second: int) -> None:
+        """Makes later work on the second stream follow what the first holds now."""
+
+    def mark(self, stream: int) -> Callable[[], None]:
+        """A function that waits for what the stream holds now. It must be called once."""
+
+    def is_capturing(self, stream: int) -> bool: ...
 
 
 class PackedArguments:

@@ -67,7 +67,7 @@ class DeviceArray:
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("a DeviceArray is shared in place; call .numpy() for a copy on the host")
         if stream is not None and stream > 1:  # The others mean the default stream, or no waiting.
-            self._device.wait_for_default_stream(stream)
+            self._device.order_streams(0, stream)
         return dlpack.export(self, self._address, self._layout, max_version)
 
 
@@ -99,7 +99,7 @@ def _on_host(x: Any) -> np.ndarray[Any, Any]:
         return np.asarray(x)
     from rockwise.runtime.arrays import read_arrays  # That module makes DeviceArrays, so it imports this one.
 
-    *_, (address,), (layout,) = read_arrays([x], ["x"])
+    _library, *_, (address,), (layout,) = read_arrays([x], ["x"])
     if layout.place != HOST:
         raise ArgumentError(f"to_device takes a host array, and this one is on {layout.place}")
-    return as_numpy(layout, address)
+    return as_numpy(layout, address).copy("K")  # Memory that is lent through DLPack lives as long as the library.

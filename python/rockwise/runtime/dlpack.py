@@ -11,7 +11,7 @@ from rockwise import dtypes
 from rockwise.errors import ArgumentError
 from rockwise.runtime.memory import HOST, Layout, Place, layout_of, row_major_strides
 
-_READ_ONLY = 1
+_READ_ONLY, _IS_COPIED = 1, 2
 _CPU, _CUDA, _CUDA_PINNED, _ROCM, _ROCM_PINNED, _CUDA_MANAGED = 1, 2, 3, 10, 11, 13
 _TYPE_CODES = {
     **dict.fromkeys((dtypes.i8, dtypes.i16, dtypes.i32, dtypes.i64), 0),
@@ -87,8 +87,11 @@ def device_of(place: Place) -> tuple[int, int]:
     return {"host": _CPU, "cuda": _CUDA, "hip": _ROCM}[place.kind], place.ordinal
 
 
-def read(array: Any, stream: int) -> tuple[int, Layout]:
-    """The address and layout of a producer's array, which the producer makes ready for use on `stream`."""
+def read(array: Any, stream: int) -> tuple[int, Layout, object]:
+    """The address and layout of a producer's array, which it makes ready for use on `stream`; and the capsule.
+
+    The address is valid only while the capsule lives.
+    """
     place = place_of(array)
     # The protocol calls CUDA's default stream 1, and ROCm's 0.
     options = {} if place == HOST else {"stream": stream or int(place.kind == "cuda")}
@@ -105,7 +108,8 @@ def read(array: Any, stream: int) -> tuple[int, Layout]:
         raise ArgumentError(f"its DLPack type (code {tensor.code}, {tensor.lanes} x {tensor.bits} bits) is unknown")
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else row_major_strides(shape)
-    return (tensor.data or 0) + tensor.byte_offset, layout_of(shape, strides, dtype, place, not flags & _READ_ONLY)
+    layout = layout_of(shape, strides, dtype, place, not flags & (_READ_ONLY | _IS_COPIED))
+    return (tensor.data or 0) + tensor.byte_offset, layout, capsule
 
 
 class _Anchor:

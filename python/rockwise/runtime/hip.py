@@ -19,9 +19,9 @@ from rockwise.runtime.driver import Driver
 from rockwise.runtime.hip_library import bind_to_process_runtime
 from rockwise.targets.archs import ARCHS, Arch, find_arch
 
-# The markers of hipModuleLaunchKernel's `extra` list, and a flag: macros in the C header.
+# The markers of hipModuleLaunchKernel's `extra` list, and two flags: macros in the C header.
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 3
-_EVENT_DISABLE_TIMING = 2
+_EVENT_BLOCKING_SYNC, _EVENT_DISABLE_TIMING = 1, 2
 
 
 def _explain(status: Any) -> str:
@@ -125,14 +125,35 @@ class HipDevice:
             _call(hip.hipDeviceSynchronize)
             _call(hip.hipMemcpy, host_address, address, size, hip.hipMemcpyKind.hipMemcpyDeviceToHost)
 
-    def wait_for_default_stream(self, stream: int) -> None:
+    def _record(self, stream: int, flags: int = 0) -> Any:
+        event = _call(hip.hipEventCreateWithFlags, flags | _EVENT_DISABLE_TIMING)
+        _call(hip.hipEventRecord, event, stream)
+        return event
+
+    def order_streams(self, first: int, second: int) -> None:
         with self._current():
-            event = _call(hip.hipEventCreateWithFlags, _EVENT_DISABLE_TIMING)
+            event = self._record(first)
             try:
-                _call(hip.hipEventRecord, event, 0)
-                _call(hip.hipStreamWaitEvent, stream, event, 0)
+                _call(hip.hipStreamWaitEvent, second, event, 0)
             finally:
                 hip.hipEventDestroy(event)
+
+    def mark(self, stream: int) -> Callable[[], None]:
+        with self._current():
+            event = self._record(stream, _EVENT_BLOCKING_SYNC)
+
+        def wait() -> None:
+            with self._current():
+                try:
+                    _call(hip.hipEventSynchronize, event)
+                finally:
+                    hip.hipEventDestroy(event)
+
+        return wait
+
+    def is_capturing(self, stream: int) -> bool:
+        with self._current():
+            return bool(int(_call(hip.hipStreamIsCapturing, stream)))
 
 
 class _PreparedLaunch:

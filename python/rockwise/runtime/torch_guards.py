@@ -16,8 +16,8 @@ _MOST_ENTRIES = 8192
 
 
 def is_being_recorded(torch: Any) -> bool:
-    """By `make_fx` or `torch.export`, which see PyTorch's ops but no launch."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    """By `make_fx`, `torch.export` or `torch.jit.trace`, which see PyTorch's ops but no launch."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None or torch._C._is_tracing()
 
 
 class _Seen(NamedTuple):

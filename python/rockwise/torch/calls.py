@@ -10,11 +10,12 @@ from torch.utils import _pytree as pytree
 
 import rockwise as rw
 from rockwise.dtypes import as_dtype
-from rockwise.errors import ArgumentError
+from rockwise.fusion.graph import current_graph
 from rockwise.interception import known_to_pytorch
-from rockwise.runtime.arrays import torch_dtype
+from rockwise.runtime.arrays import NoPlainTensorError, torch_dtype
 from rockwise.torch import dtensors
 from rockwise.torch.attention import ATTENTION, ROW_MAJOR
+from rockwise.torch.autocast import autocast
 from rockwise.torch.custom_ops import is_transformed
 from rockwise.torch.functions import OPS
 
@@ -25,6 +26,7 @@ _AS_FUSIONS = {name: rw.fuse(getattr(rw, name)) for name in ("matmul", "attentio
 
 def call_while_compiling(name: str, function: Callable[..., Any], positional: Any, named: dict[str, Any]) -> Any:
     """A call that no op can serve breaks the graph, and runs as it would without `torch.compile`."""
+    positional, named = autocast(name, positional, named)
     has_dtensors = any(map(dtensors.is_dtensor, (*positional, *named.values())))
     if _has_op(name, positional, named) and not has_dtensors and not is_transformed():
         return _call_op(name, getattr(torch.ops.rockwise, name).default, positional, named)
@@ -36,18 +38,22 @@ def _outside_the_graph(function: Callable[..., Any], positional: Any, named: dic
     return known_to_pytorch(function)(*positional, **named)
 
 
+def cast_for_call(name: str, positional: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return autocast(name, positional, named, is_traced=current_graph.get() is not None)
+
+
 def call_through_pytorch(
-    name: str, call: Callable[..., Any], positional: Any, named: dict[str, Any], refusal: ArgumentError
+    name: str, function: Callable[..., Any], positional: Any, named: dict[str, Any], refusal: str
 ) -> Any:
     """For a call that has refused a tensor, because it wants a gradient or has no memory of its own."""
     if pytree.tree_any(_is_pending, (positional, named)):
         positional, named = pytree.tree_map_only(_is_pending, _in_memory, (positional, named))
-        return call(*positional, **named)
+        return known_to_pytorch(function)(*positional, **named)
     if dtensors.can_run_on_shards([*positional, *named.values()]) and name in _AS_FUSIONS:
         return _AS_FUSIONS[name](*positional, **named)
     if _has_op(name, positional, named):
         return _call_op(name, _OPS[name], positional, named)
-    raise refusal
+    raise NoPlainTensorError(refusal)
 
 
 def _is_pending(value: Any) -> bool:

@@ -48,7 +48,9 @@ def run_on_shards(traces: Traces, arguments: Arguments) -> Any:
     mesh = Mesh(tuple(device_mesh.shape), tuple(device_mesh.get_coordinate()))
     tensors, placements = zip(*(_evenly_spread(tensor, mesh) for tensor in arguments.arrays), strict=True)
     shards = [_local(tensor) for tensor in tensors]
-    *_, addresses, layouts = read_arrays(shards, [f"the shard of array argument {x}" for x in range(len(shards))])
+    library, leader, _, addresses, layouts = read_arrays(
+        shards, [f"the shard of array argument {x}" for x in range(len(shards))]
+    )
     target, aligned = target_at(layouts[0].place), tuple(x % CHUNK_BYTES == 0 for x in addresses)
     redistributed = tuple(x for x, tensor in enumerate(tensors) if tensor is not arguments.arrays[x])
 
@@ -61,13 +63,16 @@ def run_on_shards(traces: Traces, arguments: Arguments) -> Any:
         sharded = ShardedGraph(whole, mesh, list(zip(layouts, placements, strict=True)))
         return ShardedRecipe(sharded, layouts, aligned, target)
 
-    if (entry := traces.find(arguments, kind := (layouts, aligned, target, mesh, placements, redistributed))) is None:
+    kind = layouts, aligned, target, library.context(leader), mesh, placements, redistributed
+    if (found := traces.find(arguments, kind)) is None:
         shapes = [tuple(tensor.shape) for tensor in tensors]
         wholes = [x.view(shape, row_major_strides(shape)) for x, shape in zip(layouts, shapes, strict=True)]
-        entry = traces.add(arguments, kind, wholes, make_recipe)
-    outputs = entry.recipe.run(shards, arguments.numbers, functools.partial(_exchange, device_mesh, mesh))
+        found = traces.add(arguments, kind, wholes, torch.Tensor, make_recipe)
+    entry, numbers = found
+    outputs = entry.recipe.run(shards, numbers, functools.partial(_exchange, device_mesh, mesh))
     results = [_as_dtensor(x, y, device_mesh, mesh) for x, y in zip(outputs, entry.recipe.outputs, strict=True)]
-    return entry.result(arguments, results)
+    library.launched([array for index in entry.updated for array in (arguments.arrays[index], shards[index])])
+    return entry.results.make(arguments, results, numbers)
 
 
 def _common_mesh(arrays: Sequence[Any]) -> Any:

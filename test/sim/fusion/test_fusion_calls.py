@@ -194,8 +194,9 @@ TRACED_MISTAKES = [
     (lambda x: x[2], ARGUMENT, "index 2 is out of range"),
     (lambda x: x[x > 0], UNSUPPORTED, "index"),
     (lambda x: x.transpose(0, 1), ARGUMENT, "swaps in PyTorch"),
-    (lambda x: x[0].copy_(1), UNSUPPORTED, "whole argument"),
-    (lambda x: x.T.__iadd__(1), UNSUPPORTED, "a view of an argument"),
+    (lambda x: x.__setitem__(x > 0, 1), UNSUPPORTED, "where to assign"),
+    (lambda x: x.sum() in {0, 1}, ARGUMENT, "cannot be a key"),
+    (lambda x: getattr(x, "strides", None), UNSUPPORTED, "no 'strides'"),
     (lambda x: x.astype("i32").__iadd__(0.5), ARGUMENT, "does not fit"),
     (lambda x: x.sum(0).__iadd__(x), ARGUMENT, "does not fit"),
 ]

@@ -172,9 +172,10 @@ def test_a_kernel_compiles_after_one_of_its_own_exceptions():
 
     @rw.kernel(threads=32)
     def kernel(x: rl.InOut("i32", 4)):
+        divisor = next(attempts)
         for step in rl.loop(3):
             with rl.when(step > 0):
-                rl.store(rl.load(x) + 1 // next(attempts), x)
+                rl.store(rl.load(x) + 1 // divisor, x)
 
     with pytest.raises(ZeroDivisionError):
         kernel(x := np.zeros(4, np.int32))

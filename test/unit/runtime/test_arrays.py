@@ -1,7 +1,10 @@
+import weakref
+
 import ml_dtypes
 import numpy as np
 import pytest
 
+import rockwise as rw
 from rockwise.errors import ArgumentError
 from rockwise.runtime import dlpack
 from rockwise.runtime.arrays import read_arrays
@@ -89,3 +92,19 @@ def test_tensors_whose_memory_is_not_their_value_are_refused(torch):
             read(tensor)
     with torch.no_grad():
         assert read(weight)[1] == weight.data_ptr()
+
+
+def test_memory_that_a_capsule_owns_lives_through_the_call():
+    class Lazy:
+        def __dlpack_device__(self):
+            return 1, 0
+
+        def __dlpack__(self, **options):
+            memory = np.ones(64)
+            weakref.finalize(view := memory[:].view(Owner), memory.fill, np.nan)
+            return view.__dlpack__(**options)
+
+    class Owner(np.ndarray):
+        pass
+
+    assert rw.sum(Lazy()) == rw.matmul(Lazy(), Lazy()) == rw.fuse(lambda x, y: (x * y).sum())(np.ones(64), Lazy()) == 64

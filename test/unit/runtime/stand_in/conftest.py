@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from rockwise.runtime import borrowing
 from rockwise.runtime.device import open_device
 from support import stand_in_drivers
 from support.stand_in_drivers import array_at
@@ -30,7 +31,7 @@ def _only_driver_with_gpus(drivers, kind, arch):
     driver = drivers[kind]
     driver.arch, driver.kernels["double"] = arch, ("QiQ", _double)
     yield driver
-    gc.collect(0)
+    borrowing._releaser.submit(gc.collect, 0).result()  # It waits for the capsules of this test's calls.
     assert not driver.errors
 
 

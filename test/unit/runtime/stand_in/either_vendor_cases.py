@@ -1,6 +1,8 @@
 """What the CUDA and the HIP runtime must do alike."""
 
 import sys
+import threading
+import weakref
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -134,8 +136,41 @@ def test_a_dlpack_producer_is_told_the_stream(driver, cupy):
     driver.log.clear()
     described_kernel(arch=driver.arch)(x, out=y)
     assert x.streams == [0x2000]
-    assert driver.log == [("record", 0), ("wait", 0x2000), ("destroy event",), ("launch", 0x2000)]
+    assert driver.log[:4] == [("record", 0), ("wait", 0x2000), ("destroy event",), ("launch", 0x2000)]
     np.testing.assert_array_equal(y.memory.numpy(), 2 * X)
+
+
+def test_the_streams_of_two_libraries_wait_for_each_other(driver, cupy):
+    x, y, kernel = cupy.ndarray(X), rw.to_device(X * np.nan), described_kernel(arch=driver.arch)
+    cupy.stream.ptr = 0x2000
+    driver.log.clear()
+    kernel(x, out=y)
+    steps = [entry for entry in driver.log if entry != ("destroy event",)]
+    assert steps == [("record", 0), ("wait", 0x2000), ("launch", 0x2000), ("record", 0x2000), ("wait", 0)]
+    driver.capturing.add(0x2000)
+    driver.log.clear()
+    kernel(x, out=y)
+    assert driver.log == [("launch", 0x2000)]
+
+
+def test_memory_that_a_capsule_owns_lives_until_the_kernel_has_ended(driver, cupy):
+    class Lazy(Foreign):
+        def __dlpack__(self, **options):
+            weakref.finalize(array := rw.to_device(X), is_freed.set)
+            return array.__dlpack__(**options)
+
+    is_freed, y = threading.Event(), cupy.ndarray(X * np.nan)
+    driver.work_has_ended.clear()
+    described_kernel(arch=driver.arch)(Lazy(y.memory), out=y)
+    was_freed_early = is_freed.is_set()
+    driver.work_has_ended.set()
+    assert not was_freed_early and is_freed.wait(60)
+    np.testing.assert_array_equal(y.memory.numpy(), 2 * X)
+
+
+def test_a_write_to_an_array_of_an_unknown_library_has_ended_when_the_call_returns(driver):
+    described_kernel(arch=driver.arch)(rw.to_device(X), out=Foreign(rw.to_device(X)))
+    assert ("wait on the host",) in driver.log[driver.log.index(("launch", 0)) :]
 
 
 def test_dlpack_arrays_alone_use_the_default_stream(driver):

@@ -1,0 +1,6 @@
+"""The Python state that a traced function may have read. A trace holds only while that state stays the same."""
+
+from rockwise.python_state.names import importable_name, mentions_in
+from rockwise.python_state.snapshot import Snapshot
+
+__all__ = ["Snapshot", "importable_name", "mentions_in"]
