@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+import rockwise as rw
+
 ROOT = Path(__file__).resolve().parents[1]
 JOBS = "rockwise run gemm -m 48 -n 40 -k 32 -t f16 --arch gfx942; rock-opt --arch gfx942 --lower-to=asm"
 KERNEL = """
@@ -61,6 +63,7 @@ def test_an_install_does_the_main_jobs(source, tmp_path):
     pip("install", "--no-compile", "--target", site := tmp_path / "site", source(tmp_path / "source"))
     environment = os.environ | {"PYTHONPATH": str(site), "PATH": f"{site / 'bin'}{os.pathsep}{os.environ['PATH']}"}
     assert {"rockwise", "rock-opt"} <= set(os.listdir(site / "bin"))
+    assert (site / f"rockwise-{rw.__version__}.dist-info").is_dir()
     output = run("sh", "-ec", JOBS, input=KERNEL, cwd=tmp_path, env=environment)
     assert "PASS" in output and "s_barrier" in output
     assert run(sys.executable, "-c", FUSED, cwd=tmp_path, env=environment).startswith(str(site))

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
-
-from mlir import ir
+from typing import TYPE_CHECKING, TypeVar
 
 from rockwise.backend import codegen, tools, versions
 from rockwise.errors import ArgumentError
 from rockwise.ir.attributes import get_attribute
 from rockwise.ir.context import new_context
 from rockwise.ir.description import describe, describe_plain_kernel, signature_of
-from rockwise.ir.rules.module import check_launchable
+from rockwise.ir.rules.module import check_launchable, check_lowerable
 from rockwise.ir.source import parse_module, print_module, set_arch
 from rockwise.ir.verify import verify_module
 from rockwise.kernel import Kernel
@@ -26,6 +25,9 @@ from rockwise.runtime.build import STAGES
 from rockwise.runtime.description import Formula, LaunchDescription, Operand, Resources
 from rockwise.runtime.variant import Variant
 from rockwise.targets.archs import Arch, find_arch
+
+if TYPE_CHECKING:  # rockwise.ir has to be the first to load MLIR.
+    from mlir import ir
 
 _Product = TypeVar("_Product")
 
@@ -130,7 +132,7 @@ class Compilation:
 
         def link() -> bytes:
             relocatable = codegen.emit_object(self._lowering().llvm_ir, self.arch, isolated=self._isolated)
-            return tools.link_code_object(relocatable)
+            return tools.link_code_object(relocatable, self.arch)
 
         return self._kept(bytes, link, "hsaco", versions.version_of(*tools.binary_maker(self.arch)))
 
@@ -143,7 +145,7 @@ class Compilation:
 
 
 class _Lowering:
-    """A verified module. It is lowered only as far as it is asked to be, and a copy of each stage is kept."""
+    """A verified module. It is lowered only as far as it is asked to be, and each stage is kept."""
 
     def __init__(self, text: str, arch: str | None, filename: str, isolated: bool) -> None:
         module = parse_module(text, filename, new_context(), isolated=isolated)
@@ -153,29 +155,24 @@ class _Lowering:
             raise ArgumentError(
                 "the IR is at the llvm stage, which no longer says how to launch it; give an earlier one"
             )
+        check_lowerable(module.operation)
         with module.context, module.operation.location:
             describe_plain_kernel(module.operation)
             check_launchable(module.operation)
         name, guards = (get_attribute(module.operation, key) for key in ("rock.name", "rock.guards"))
         self.interface = _Interface(name, self.arch.name, signature_of(module.operation), guards or ())
-        self._module = module
-        self._stages = {stage_of(module): module.operation.clone(ip=False)}
-        self._failure: BaseException | None = None
+        self._stages: dict[str, ir.Module | ir.OpView] = {stage_of(module): module}
 
     def _at(self, stage: str) -> ir.Operation:
         first = next(iter(self._stages))
         if STAGES.index(stage) < STAGES.index(first):
             raise ArgumentError(f"the kernel was compiled from the {first} stage, so it has no {stage} IR")
-        for name in STAGES[STAGES.index(first) : STAGES.index(stage) + 1]:
+        for earlier, name in itertools.pairwise(STAGES[STAGES.index(first) : STAGES.index(stage) + 1]):
             if name not in self._stages:
-                if self._failure is not None:  # The module is half lowered, so a second try would mislead.
-                    raise self._failure
-                try:
-                    run_passes(self._module, steps_to(name))
-                except BaseException as error:
-                    self._failure = error
-                    raise
-                self._stages[name] = self._module.operation.clone(ip=False)
+                # The passes work on a copy, so that a failure or an interrupt leaves nothing half lowered.
+                module = self._stages[earlier].operation.clone(ip=False)
+                run_passes(module, steps_to(name))
+                self._stages[name] = module
         return self._stages[stage].operation
 
     def ir(self, stage: str, *, locations: bool = False) -> str:
@@ -186,5 +183,4 @@ class _Lowering:
 
     @functools.cached_property
     def llvm_ir(self) -> str:
-        self._at("llvm")
-        return codegen.to_llvm_ir(self._module, self.arch)
+        return codegen.to_llvm_ir(self._at("llvm"), self.arch)

@@ -105,3 +105,12 @@ def test_a_wave_barrier_keeps_amd_code_in_order():
     kernel, result = plain(shift(barrier), "gfx942", attributions=f"workgroup(%s: {LDS})")
     np.testing.assert_array_equal(result.ravel(), [*X.ravel()[1:], 0])
     assert re.findall(r"ds_(read|write)", kernel.asm) == ["write", "write", "read"]
+
+
+@pytest.mark.parametrize(
+    "wrapping", ["func.func @f({}) {{ {}\nreturn }}", "gpu.module @m {{ gpu.func @f({}) kernel {{ {}\ngpu.return }} }}"]
+)
+def test_ops_that_no_pass_lowers_are_refused(wrapping):
+    copy = "linalg.copy ins(%a : memref<4xf32>) outs(%b : memref<4xf32>)"
+    with pytest.raises(rw.CompileError, match=r"'linalg\.copy' op cannot be lowered"):
+        rw.compile_mlir(wrapping.format("%a: memref<4xf32>, %b: memref<4xf32>", copy), "sm_80")

@@ -15,6 +15,7 @@ from rockwise.errors import CompileError, Diagnostic, UnsupportedError
 from rockwise.ir.attributes import get_attribute
 from rockwise.ir.structure import body_of, children, fail, walk
 from rockwise.runtime.forks import ForkSafeLock, delaying_forks
+from rockwise.runtime.signals import holding_signals
 from rockwise.targets.archs import Arch
 
 MAX_LLVM_SECONDS = 120  # Of processor time. LLVM's time grows with the square of a block's length.
@@ -51,7 +52,7 @@ def _emit(llvm_ir: str, form: str, arch: Arch, isolated: bool) -> bytes:
     job = form, _TRIPLES[arch.vendor], arch.name, f"+ptx{arch.ptx_version}" if arch.vendor == "nvidia" else ""
     if isolated:
         return _emit_in_new_process(llvm_ir, job, arch)
-    with _lock:
+    with _lock, holding_signals():
         from rockwise.backend import emission  # Loading LLVM takes longer than all the rest of a hit in the cache.
 
         return emission.emit(llvm_ir, *job)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import subprocess
 from pathlib import Path
@@ -12,6 +11,9 @@ import llvmlite
 from mlir import _mlir_libs
 
 from rockwise.runtime import cache
+from rockwise.runtime.forks import delaying_forks
+
+_answers: dict[str, bytes] = {}
 
 
 def _sources() -> str:
@@ -22,7 +24,7 @@ def _sources() -> str:
         for name in sorted(names):
             if name.endswith((".py", ".pyc", ".mlir")) and not name.startswith("."):
                 path = Path(parent, name)
-                with contextlib.suppress(OSError):  # Then it is no part of what runs.
+                with contextlib.suppress(FileNotFoundError, PermissionError):  # Then it is no part of what runs.
                     parts += [os.fsencode(path).removeprefix(os.fsencode(package)), path.read_bytes()]
     return cache.key_of(*parts)
 
@@ -38,14 +40,19 @@ def _mlir() -> str:
 COMPILER = cache.key_of(_sources(), _mlir(), llvmlite.__version__)
 
 
-@functools.cache
 def version_of(*command: str) -> bytes:
     """What an outside program says of its version. It is asked again only when its file changes."""
     status = os.stat(command[0])
     key = cache.key_of("version", *command, repr((status.st_ino, status.st_size, status.st_mtime_ns)))
-    if (version := cache.read(key)) is None:
-        answer = subprocess.run([*command, "--version"], capture_output=True, stdin=subprocess.DEVNULL)
-        if answer.returncode or not (version := answer.stdout):
+    if (version := _answers.get(key) or cache.read(key)) is None:
+        try:
+            with delaying_forks:
+                version = subprocess.check_output(
+                    [*command, "--version"], stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+                )
+        except (OSError, subprocess.CalledProcessError):  # Not kept, since a Ctrl-C may have ended it.
             return key.encode()
+        version = version or key.encode()
         cache.write(key, version)
+    _answers[key] = version
     return version

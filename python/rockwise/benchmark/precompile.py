@@ -28,13 +28,16 @@ def precompile(gpu: Gpu, problems: Sequence[FunctionProblem]) -> None:
     if workers < 2:
         return
     print(f"compiling {len(problems)} rows in {workers} processes", file=sys.stderr, flush=True)
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:  # CUDA does not survive a fork.
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))  # CUDA does not survive a fork.
+    try:
         jobs = [pool.submit(compile_row, problem, str(gpu.device)) for problem in problems]
         _load_inductor()
         for problem, job in zip(problems, jobs, strict=True):
             if (error := job.exception()) is not None:  # The row compiles again when its turn comes.
                 reason = first_line(error)
                 print(f"{problem.name} was not compiled ahead: {type(error).__name__}: {reason}", file=sys.stderr)
+    finally:
+        pool.shutdown(cancel_futures=True)  # After a Ctrl-C, no further row starts.
 
 
 def compile_row(problem: FunctionProblem, device: str) -> None:

@@ -169,6 +169,7 @@ class _Header(NamedTuple):
 
 
 def read_text(path: Path) -> str:
+    """Whichever line ends the file has, those of the text are plain."""
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_BYTES + 1)
@@ -187,11 +188,11 @@ def read_text(path: Path) -> str:
             text = data.decode("cp1252", errors="replace")
     if "\0" in text:
         raise ArgumentError(f"{path} is not UTF-8 text; save it as CSV in UTF-8")
-    return re.sub("[\ufeff\u200b\x1a]", "", text)  # Marks that nobody sees.
+    return re.sub("[\ufeff\u200b\x1a]", "", io.StringIO(text, newline=None).read())  # Marks that nobody sees.
 
 
 def _rows(text: str, delimiter: str, path: str | Path) -> Iterator[_Row]:
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from rockwise.errors import ArgumentError, CompileError, Error
 
@@ -15,14 +17,43 @@ SUCCESS, FAILURE, BAD_USAGE = 0, 1, 2
 _CRASHES = ("SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV", "SIGTRAP")
 
 
+class _StandardOutput(io.FileIO):
+    """Its errors say which file is at fault. After one it drops the rest, or Python would try again as it exits."""
+
+    has_failed = False
+
+    def write(self, data: Any) -> int:
+        try:
+            return len(data) if self.has_failed else super().write(data)
+        except OSError as error:
+            self.has_failed = True
+            if isinstance(error, BrokenPipeError):
+                raise
+            raise ArgumentError(f"cannot write standard output: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def _checked_output() -> Iterator[None]:
+    """It is buffered even under `python -u`, whose streams let a write to a full disk stop short with no error."""
+    stream = sys.stdout
+    if stream is not None and stream is sys.__stdout__:
+        stream.flush()
+        file = io.BufferedWriter(_StandardOutput(stream.fileno(), "w", closefd=False))
+        stream = io.TextIOWrapper(file, stream.encoding, line_buffering=file.isatty())
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")  # Names from a user's file may not fit the locale.
+    with contextlib.redirect_stdout(stream):
+        try:
+            yield
+        finally:
+            stream.flush()
+
+
 def reported(program: str, command: Callable[[], int]) -> int:
     """Runs a command. Only `python -X dev` shows a traceback, and only for a fault of ours."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # Names from a user's file may not fit the locale.
     try:
-        status = command()
-        sys.stdout.flush()
-        return status
+        with _checked_output():
+            return command()
     except CompileError as error:
         print(error, file=sys.stderr)
         return FAILURE
@@ -31,8 +62,7 @@ def reported(program: str, command: Callable[[], int]) -> int:
         return BAD_USAGE if isinstance(error, ArgumentError) else FAILURE
     except SystemExit as request:  # From argparse, which has printed the reason.
         return request.code if isinstance(request.code, int) else FAILURE
-    except BrokenPipeError:  # As in `| head`. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # As in `| head`.
         return FAILURE
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import io
 import os
 import sys
 from collections.abc import Mapping
@@ -39,10 +40,12 @@ def read_source(path: str) -> str:
     # PowerShell's `>` writes UTF-16.
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        return io.TextIOWrapper(io.BytesIO(data), encoding).read()
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ArgumentError(f"{path} is not UTF-8 text: line {line} has the byte {data[error.start]:#04x}") from None
+        line = len(error.object[: error.start + 1].splitlines())
+        raise ArgumentError(
+            f"{path} is not UTF-8 text: line {line} has the byte {error.object[error.start]:#04x}"
+        ) from None
 
 
 def write_output(path: str, content: str | bytes) -> None:

@@ -16,9 +16,10 @@ from rockwise.cli.expectations import mismatches
 from rockwise.cli.pass_flags import name_of, steps_of_flag, steps_of_pipeline
 from rockwise.errors import ArgumentError, CompileError, Diagnostic, Error
 from rockwise.ir.context import new_context
+from rockwise.ir.rules.module import check_lowerable
 from rockwise.ir.source import parse_module, print_module, set_arch
 from rockwise.ir.verify import verify_module
-from rockwise.passes.pipeline import run_passes, steps_to
+from rockwise.passes.pipeline import Stage, run_passes, stage_of, steps_to
 from rockwise.targets.archs import find_arch
 
 _SPLIT_MARKER = "// -----"
@@ -74,6 +75,8 @@ class Optimizer:
             self._stopwatch.lap("parser")
             self._verify(module)
             for steps in self._steps_by_flag:
+                if any(isinstance(step, Stage) for step in steps) and stage_of(module) != "llvm":
+                    check_lowerable(module.operation)
                 run_passes(module, steps, after_each=self._after_step)
                 self._verify(module)
             output = self._assembly(module) if self._emits_asm else self._printed(module)

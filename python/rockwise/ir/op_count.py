@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 
 from rockwise.errors import UnsupportedError
+from rockwise.runtime.signals import deliver_signals
 
 MAX_OPS = 1 << 18
 _traced_ops: ContextVar[Iterator[int] | None] = ContextVar("rockwise.traced_ops", default=None)
@@ -23,6 +24,7 @@ def counting_ops() -> Iterator[None]:
 
 
 def count_op() -> None:
+    deliver_signals()
     if (counter := _traced_ops.get()) is not None and next(counter) > MAX_OPS:
         raise UnsupportedError(
             f"the kernel has more ops than the limit of {MAX_OPS}; a Python loop unrolls, and `loop` does not"

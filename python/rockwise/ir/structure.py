@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import NoReturn
 
 from mlir import ir
@@ -23,16 +23,32 @@ def body_of(op: ir.Operation) -> ir.Block:
     return op.regions[0].blocks[0]
 
 
-def walk(root: ir.Operation, *names: str) -> list[ir.Operation]:
-    """`root` and the ops in it, outer before inner; only those with one of `names`, if any are given."""
-    found = []
+def walk(root: ir.Operation, *names: str, inner_first: bool = False) -> list[ir.Operation]:
+    """`root` and the ops in it, by default outer before inner; only those with one of `names`, if any are given."""
+    found: list[ir.Operation] = []
+    failures: list[BaseException] = []
 
-    def visit(op: ir.Operation) -> ir.WalkResult:
-        if not names or op.name in names:
-            found.append(op)
-        return ir.WalkResult.ADVANCE
+    # The bindings would turn an exception into a RuntimeError. A function could get a KeyboardInterrupt ahead of its
+    # `try`, but a generator resumes inside it.
+    def visit() -> Generator[ir.WalkResult, ir.Operation, None]:
+        advance = ir.WalkResult.ADVANCE
+        try:
+            while True:
+                op = yield advance
+                if not names or op.name in names:
+                    found.append(op)
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            failures.append(error)
+            yield ir.WalkResult.INTERRUPT
 
-    root.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
+    next(visitor := visit())
+    if not failures:
+        root.operation.walk(visitor.send, ir.WalkOrder.POST_ORDER if inner_first else ir.WalkOrder.PRE_ORDER)
+    visitor.close()
+    if failures:
+        raise failures.pop()
     return found
 
 

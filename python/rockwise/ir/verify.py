@@ -36,7 +36,7 @@ def verify_module(module: ir.Module) -> None:
         stage = STAGES.index(get_attribute(root, "rock.stage", STAGES[0]))
         found: list[Diagnostic] = []
         faulty: set[ir.Operation] = set()
-        for op in _inner_first(root):
+        for op in walk(root, *definitions(), inner_first=True):
             # A rule may take its operands' producers, and the ops in its regions, to be sound.
             if faulty and any(x in faulty for x in [*map(owner_of, op.operands), *walk(op)]):
                 faulty.add(op)
@@ -63,18 +63,6 @@ def blaming(op: ir.Operation) -> Iterator[None]:
         raise CompileError(diagnostic(location, f"'{name}' op is invalid: {error}")) from None
     except RecursionError:
         raise CompileError(diagnostic(location, f"'{name}' op depends on too long a chain of ops")) from None
-
-
-def _inner_first(root: ir.Operation) -> list[ir.Operation]:
-    found = []
-
-    def visit(op: ir.Operation) -> ir.WalkResult:
-        if op.name in definitions():
-            found.append(op)
-        return ir.WalkResult.ADVANCE
-
-    root.walk(visit, ir.WalkOrder.POST_ORDER)
-    return found
 
 
 def _verify_op(op: Op, stage: int) -> None:

@@ -22,7 +22,7 @@ from rockwise.ir.source import compile_error
 from rockwise.ir.structure import body_of
 from rockwise.ir.types import GLOBAL, index_type, integer_type, memref_type, scalar_type
 from rockwise.lang.assumptions import Assumptions, fast_axis
-from rockwise.lang.locations import here, naming_no_ops, naming_the_line
+from rockwise.lang.locations import here, is_user_code, naming_no_ops, naming_the_line
 from rockwise.lang.loops import closing_loops
 from rockwise.lang.views import View
 from rockwise.layout.builders import TopDownBuilder
@@ -30,6 +30,7 @@ from rockwise.layout.tiles import CHUNK_BYTES, axis_names
 from rockwise.passes.pipeline import run_passes
 from rockwise.passes.remove_dead_ops import RemoveDeadOps
 from rockwise.runtime.description import Formula, Workspace
+from rockwise.runtime.signals import holding_signals
 from rockwise.runtime.variant import Variant
 from rockwise.targets.archs import Arch, find_arch
 
@@ -139,7 +140,7 @@ def strided_view(
 
 def trace(name: str, arch: Arch, assumptions: Assumptions, body: Callable[[Program], None]) -> str:
     """The blockwise IR, with locations. Every kernel is compiled from such text, so its printed IR is all there is."""
-    with new_context(), ir.Location.name(name), naming_the_line():
+    with holding_signals(unless=is_user_code), new_context(), ir.Location.name(name), naming_the_line():
         program = Program(name, arch, assumptions)
         try:
             with counting_ops():

@@ -37,6 +37,7 @@ from rockwise.passes.specialize_warps import SpecializeWarps
 from rockwise.passes.stage_stores import StageStores
 from rockwise.passes.use_matrix_copies import UseMatrixCopies
 from rockwise.runtime.build import STAGES
+from rockwise.runtime.signals import holding_signals
 
 Step: TypeAlias = "Pass | str | Stage"  # A string is a pipeline of upstream passes.
 
@@ -103,7 +104,8 @@ def run_passes(
 ) -> None:
     for step in steps:
         if not isinstance(step, Stage):
-            _run(module, step)
+            with holding_signals():
+                _run(module, step)
             if after_each is not None:
                 after_each(step, module)
         elif STAGES.index(stage_of(module)) < STAGES.index(step.name):

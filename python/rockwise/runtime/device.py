@@ -14,6 +14,7 @@ from rockwise.runtime.build import Build
 from rockwise.runtime.description import Launch
 from rockwise.runtime.forks import delaying_forks
 from rockwise.runtime.memory import Place
+from rockwise.runtime.signals import holding_signals
 from rockwise.targets.archs import Arch
 
 _FLOAT_MAP_TYPES = {dtypes.f16: "FLOAT16", dtypes.bf16: "BFLOAT16", dtypes.f32: "FLOAT32", dtypes.f64: "FLOAT64"}
@@ -104,7 +105,7 @@ class PackedArguments:
 def open_device(place: Place) -> Device:
     # Each vendor's bindings are slow to import, and may be absent.
     try:
-        with delaying_forks:
+        with delaying_forks, holding_signals():
             if place.kind == "cuda":
                 from rockwise.runtime.cuda import CudaDevice
 

@@ -6,7 +6,6 @@ guards, such as a module that is being lowered, would stay half made. So a fork 
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import logging  # noqa: F401  (Its fork hook takes a lock. Registered before ours, it runs after our wait.)
@@ -14,71 +13,91 @@ import os
 import sys
 import threading
 import time
+import weakref
+from collections.abc import Callable
+from typing import Any
 
 _PACKAGE = __name__.partition(".")[0]
 _POLL_SECONDS = 0.002
 
 
-class _ForkDelay:
-    """A fork in another thread waits until this `with` has ended. Any number of threads may be in one."""
-
-    def __init__(self) -> None:
-        self._gate = threading.RLock()  # Held across a fork, so that no thread starts what it would have to wait for.
-        self._depths: dict[int, int] = {}
-
-    def __enter__(self) -> None:
-        if (thread := threading.get_ident()) in self._depths:
-            self._depths[thread] += 1
-        else:
-            with self._gate:
-                self._depths[thread] = 1
-
-    def __exit__(self, *failure: object) -> None:
-        if self._depths[thread := threading.get_ident()] > 1:
-            self._depths[thread] -= 1
-        else:
-            del self._depths[thread]
-
-    def before_fork(self) -> None:
-        if threading.get_ident() not in self._depths:  # Otherwise the others may be waiting for this one.
-            self._gate.acquire()
-            while self._depths or _is_importing_elsewhere():
-                time.sleep(_POLL_SECONDS)
-
-    def in_parent(self) -> None:
-        with contextlib.suppress(RuntimeError):  # `before_fork` did not take it.
-            self._gate.release()
-
-    def in_child(self) -> None:
-        self._gate = threading.RLock()
-        self._depths = {thread: depth for thread, depth in self._depths.items() if thread == threading.get_ident()}
-        if sys.version_info < (3, 12):
-            _renew_property_locks()
-
-
-delaying_forks = _ForkDelay()
-os.register_at_fork(
-    before=delaying_forks.before_fork, after_in_parent=delaying_forks.in_parent, after_in_child=delaying_forks.in_child
-)
-
-
 class ForkSafeLock:
-    """A reentrant lock that no other thread holds at a fork."""
+    """A reentrant lock that no other thread holds at a fork.
+
+    `with` gets the methods of a lock that is written in C. In Python's own, a Ctrl-C could leave the lock held.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
+        _forks.locks.add(weakref.ref(self._lock, _forks.locks.discard))
 
-    def __enter__(self) -> None:
-        delaying_forks.__enter__()
-        try:
-            self._lock.acquire()
-        except BaseException:
-            delaying_forks.__exit__()
-            raise
+    @property
+    def __enter__(self) -> Callable[[], object]:
+        _forks.give_way()
+        return self._lock.__enter__
 
-    def __exit__(self, *failure: object) -> None:
-        self._lock.release()
-        delaying_forks.__exit__()
+    @property
+    def __exit__(self) -> Callable[..., None]:
+        return self._lock.__exit__
+
+
+class _ForkDelay(ForkSafeLock, threading.local):
+    """A fork in another thread waits until this `with` has ended. Each thread has a lock of its own."""
+
+
+class _Forks:
+    def __init__(self) -> None:
+        self.locks: set[weakref.ref[Any]] = set()
+        self._gate = threading.RLock()  # Held across a fork, so that no thread starts what it would have to wait for.
+        self._is_waiting = False
+        self._taken: list[Any] = []
+
+    def give_way(self) -> None:
+        if self._is_waiting and not self._holds_a_lock():
+            with self._gate:
+                pass
+
+    def before(self) -> None:
+        if not self._holds_a_lock():  # Otherwise the others may be waiting for this one.
+            self._gate.acquire()
+            self._is_waiting = True
+            while not self._take_all() or _is_importing_elsewhere():
+                self._release_all()
+                time.sleep(_POLL_SECONDS)
+
+    def in_parent(self) -> None:
+        if self._gate._is_owned():  # type: ignore[attr-defined]
+            self._release_all()
+            self._is_waiting = False
+            self._gate.release()
+
+    def in_child(self) -> None:
+        self.in_parent()
+        self._gate, self._is_waiting, self._taken = threading.RLock(), False, []
+        if sys.version_info < (3, 12):
+            _renew_property_locks()
+
+    def _all(self) -> list[Any]:
+        return [lock for reference in self.locks.copy() if (lock := reference()) is not None]
+
+    def _holds_a_lock(self) -> bool:
+        return any(lock._is_owned() for lock in self._all())
+
+    def _take_all(self) -> bool:
+        for lock in self._all():
+            if not lock.acquire(blocking=False):
+                return False
+            self._taken.append(lock)
+        return True
+
+    def _release_all(self) -> None:
+        while self._taken:
+            self._taken.pop().release()
+
+
+_forks = _Forks()
+delaying_forks = _ForkDelay()
+os.register_at_fork(before=_forks.before, after_in_parent=_forks.in_parent, after_in_child=_forks.in_child)
 
 
 def _is_importing_elsewhere() -> bool:

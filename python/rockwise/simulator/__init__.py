@@ -8,6 +8,7 @@
 docs/simulator.md describes the model.
 """
 
+import rockwise.ir  # noqa: F401  (It loads MLIR, and has to be the first to.)
 from rockwise.simulator.launch import LaunchReport, run
 
 __all__ = ["LaunchReport", "run"]

@@ -11,6 +11,7 @@ import fcntl
 import functools
 import json
 import os
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from rockwise.kernels.gemm_config import GemmConfig, tiling_of
 from rockwise.runtime import cache, records
 from rockwise.runtime.device import find_gpu, open_device
 from rockwise.runtime.forks import delaying_forks
+from rockwise.runtime.whole_files import write_whole
 from rockwise.targets.archs import Arch
 from rockwise.tuning.key import GemmKey
 
@@ -115,21 +117,15 @@ def read(path: Path) -> list[Entry]:
 
 def check_writable() -> None:
     """Raises now what `add` would raise after minutes of timing."""
-    with _locked() as path:
-        read(path)
+    with _locked() as path, tempfile.TemporaryFile(dir=path.parent) as trial:
+        trial.write(_encoded(read(path)))  # A new store stands beside the old one for a moment.
 
 
 def add(entry: Entry) -> None:
     """Replaces the entry for the same problem and device, if there is one."""
     with _locked() as path:
         kept = [x for x in read(path) if (x.device, x.arch, x.problem) != (entry.device, entry.arch, entry.problem)]
-        data = {"format": FORMAT, "version": VERSION, "gemm": [dataclasses.asdict(x) for x in (*kept, entry)]}
-        partial = path.with_name(f"{path.name}.partial")
-        with partial.open("w") as file:
-            file.write(json.dumps(data, indent=1) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        write_whole({path: _encoded([*kept, entry])})
     _announce_change()
 
 
@@ -161,6 +157,11 @@ def _announce_change() -> None:
     _usable.cache_clear()
     for listener in list(_listeners):
         listener()
+
+
+def _encoded(entries: list[Entry]) -> bytes:
+    data = {"format": FORMAT, "version": VERSION, "gemm": list(map(dataclasses.asdict, entries))}
+    return json.dumps(data, indent=1).encode() + b"\n"
 
 
 def _decoded(item: Any, name: str) -> Entry:

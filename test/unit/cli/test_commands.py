@@ -3,7 +3,7 @@
 import pytest
 
 import rockwise as rw
-from rockwise.cli import archs_command, run_command
+from rockwise.cli import archs_command, rock_opt, run_command
 from rockwise.cli.main import main
 from rockwise.simulation import SimulatedPlan
 
@@ -134,3 +134,9 @@ def test_failures_print_no_traceback(rockwise, monkeypatch, error, message):
     monkeypatch.setattr(archs_command, "run", fail)
     status, _, errors = rockwise("archs")
     assert status == 1 and errors.startswith(message) and "Traceback" not in errors
+
+
+@pytest.mark.parametrize(("name", "run"), [("rockwise", main), ("rock-opt", rock_opt.run)])
+def test_the_version(name, run, capsys):
+    assert run(["--version"]) == 0
+    assert capsys.readouterr().out == f"{name} {rw.__version__}\n"

@@ -123,7 +123,7 @@ def test_a_replaced_program_is_asked_for_its_version_again(tmp_path):
     for version in ("1", "2.0"):
         program.write_text(f"#!/bin/sh\necho {version}\n")
         program.chmod(0o700)
-        assert versions.version_of.__wrapped__(str(program)) == f"{version}\n".encode()
+        assert versions.version_of(str(program)) == f"{version}\n".encode()
 
 
 def test_invalid_ir_fails_each_time_under_its_own_name():

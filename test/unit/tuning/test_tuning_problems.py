@@ -23,6 +23,7 @@ def keys_in(tmp_path, content):
     "content",
     [
         LINE,
+        f"# BERT\r{LINE}\r",
         f"# BERT\r\n\r\n{LINE}  # again:\r\n{LINE}\r\n".encode("utf-16"),
         "./bin/rocmlir-gen --operation gemm --arch gfx942:xnack- -t=f16 -m=384 \\\n -n 768 --k 3072 -transB -pv",
         "-T HALF -out_datatype f16 -transA false -transB TRUE -M 384 -N 768 -K 3072",

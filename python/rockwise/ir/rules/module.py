@@ -43,6 +43,11 @@ _KERNEL_ATTRIBUTES = {
     "rock.alternates": bool,
     "rock.shared_bytes": int,
 }
+_LOWERED_DIALECTS = {
+    *("affine", "arith", "builtin", "cf", "complex", "func", "gpu", "index", "math", "memref", "rock", "scf"),
+    *("ub", "vector", "amdgpu", "llvm", "nvvm", "rocdl"),
+}
+_NOT_LOWERED = {"gpu.launch": "run --gpu-kernel-outlining first"}
 _MEANINGS = {"array": str, "alignment": int, "value": str, "min": int, "max": int, "divisor": int, "tensor_map": dict}
 
 
@@ -93,11 +98,23 @@ def check_kernel(kernel: KernelFunction) -> None:
         fail(op, f"needs {used} bytes of LDS, but {arch} has {arch.shared_bytes}")
 
 
+def check_lowerable(module: ir.Operation) -> None:
+    """The passes leave alone what they do not know, so such IR would come out unchanged, and marked as lowered."""
+    for op in walk(module):
+        dialect = op.name.partition(".")[0]
+        if dialect not in _LOWERED_DIALECTS:
+            fail(op, f"cannot be lowered, since Rockwise has no passes for the {dialect} dialect")
+        if any(isinstance(x.type, ir.RankedTensorType | ir.UnrankedTensorType) for x in op.results):
+            fail(op, "cannot be lowered, since it gives a tensor; a kernel works on memrefs and vectors")
+        if op.name in _NOT_LOWERED:
+            fail(op, f"cannot be lowered; {_NOT_LOWERED[op.name]}")
+    if not walk(module, "gpu.func"):
+        fail(module, "holds no kernel gpu.func")
+
+
 def check_launchable(module: ir.Operation) -> None:
     """What the host relies on. IR that is only transformed, and never run, can do without."""
     kernels = KernelFunction.all_in(module)
-    if not kernels:
-        fail(module, "holds no kernel gpu.func")
     for kernel in kernels:
         if any(isinstance(x.type, ir.MemRefType) and space_of(x.type) != GLOBAL for x in kernel.parameters):
             fail(kernel.op, "can take arrays only in global memory")
