@@ -79,11 +79,12 @@ irdl.dialect @rock {
 
   // `dest[c...] = source[indices[c...], c...]`, from a global view to a register tile. `indices` is a register tile
   // in the same distribution, and a negative one counts from the end. An index out of range, or invalid coordinates,
-  // read as `padding`; if the op is `strict`, the former gets a `check_index`. `run` promises that each aligned
-  // group of so many registers holds one index, which allows vector accesses.
+  // read as `padding`; if the op is `strict`, the former gets a `check_index`, with the op's `asserts` and
+  // `non_negative`. `run` promises that each aligned group of so many registers holds one index, which allows vector
+  // accesses.
   irdl.operation @blockwise_gather attributes {
       rock.stage = "blockwise", rock.reads = ["source", "indices"], rock.writes = ["dest"],
-      rock.optional = {padding = 0.0, run = 1, strict = false}} {
+      rock.optional = {padding = 0.0, run = 1, strict = false, asserts = false, non_negative = false}} {
     %source = irdl.base "!builtin.memref"
     %indices = irdl.base "!builtin.memref"
     %dest = irdl.base "!builtin.memref"
@@ -94,7 +95,7 @@ irdl.dialect @rock {
   // An element with an index out of range, or with invalid coordinates, is dropped.
   irdl.operation @blockwise_scatter attributes {
       rock.stage = "blockwise", rock.reads = ["source", "indices"], rock.writes = ["dest"],
-      rock.optional = {method = ["set", "add", "max"], run = 1, strict = false}} {
+      rock.optional = {method = ["set", "add", "max"], run = 1, strict = false, asserts = false, non_negative = false}} {
     %source = irdl.base "!builtin.memref"
     %indices = irdl.base "!builtin.memref"
     %dest = irdl.base "!builtin.memref"
@@ -327,8 +328,10 @@ irdl.dialect @rock {
     irdl.operands(value: %value, dest: %dest, offset: %offset, valid: %valid)
   }
 
-  // The simulator reports an out-of-bounds fault unless `-length <= index < length`. On a GPU it is no code at all.
-  irdl.operation @check_index attributes {rock.stage = "target"} {
+  // The simulator reports an out-of-bounds fault unless `-length <= index < length`, or if `non_negative`, unless
+  // `0 <= index < length`. On a GPU that is a device-side assertion if the op `asserts`, and otherwise no code at all.
+  irdl.operation @check_index attributes {
+      rock.stage = "target", rock.optional = {asserts = false, non_negative = false}} {
     %index = irdl.is i64
     %length = irdl.is index
     irdl.operands(index: %index, length: %length)

@@ -1,5 +1,9 @@
 """Gathers, scatters and random numbers on the GPU."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -32,14 +36,44 @@ def test_case(torch, name):
     cases.check(name, arguments, to_host(rw.fuse(cases.CASES[name][1])(*(to_gpu(torch, x) for x in arguments))))
 
 
-def test_an_index_out_of_range_reads_zero_and_writes_nothing(torch):
-    @rw.fuse
-    def all_four(x, i):
-        return rw.take(x, i), rw.take(rw.exp(x - x), i), rw.scatter(x, 0, i, 9), rw.scatter_add(x, 0, i, 9)
-
+def test_the_mode_fill_reads_zeros_and_drops_writes(torch):
     memory = torch.tensor([np.nan, 1, 2, 3, 4, np.nan], device="cuda")
-    results = all_four(memory[1:5], torch.tensor([4, -4, -5, 2**32 + 1], device="cuda"))
-    assert [x.tolist() for x in results] == [[0, 1, 0, 0], [0, 1, 0, 0], [9, 2, 3, 4], [10, 2, 3, 4]]
+    results = rw.fuse(cases.filling)(memory[1:5], torch.tensor(cases.MOSTLY_OUT_OF_RANGE, device="cuda"))
+    assert [x.tolist() for x in results] == cases.FILLED
+
+
+_BAD_INDEX = """
+import torch, rockwise as rw, rockwise.torch
+from torch.nn import functional as F
+x, i = torch.randn(256, 256, device="cuda").bfloat16(), torch.arange(256, device="cuda")
+call = {}
+call(x, i).cpu()
+print("the good indices passed", flush=True)
+i[77] = {}
+call(x, i)
+torch.cuda.synchronize()
+"""
+
+
+@pytest.mark.parametrize(
+    ("call", "bad"),
+    [
+        ("rw.take", 65536),
+        ("lambda x, i: rw.embedding(i, x)", -257),
+        ("lambda x, i: rw.scatter_add(x, 1, i[None], 1)", 256),
+        ("rw.cross_entropy", -1),
+        ("rw.fuse(lambda x, i: x @ x + x[i])", 256),
+        ("torch.compile(lambda x, i: F.embedding(i, x), backend='rockwise')", -1),
+        ("torch.compile(lambda x, i: (x * 0).scatter(1, i[:, None], 1.0), backend='rockwise')", 256),
+    ],
+)
+def test_an_index_out_of_range_is_an_error_by_the_next_synchronisation(torch, call, bad):
+    """It ruins the CUDA context, so each case has a process of its own."""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", _BAD_INDEX.format(call, bad)]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert "the good indices passed" in result.stdout and result.returncode
+    assert ("CUDA error" if "@" in call else "is out of range") in result.stdout + result.stderr
 
 
 def test_the_last_of_many_equal_indices_wins(torch):
@@ -49,10 +83,10 @@ def test_the_last_of_many_equal_indices_wins(torch):
     assert (to_host(rw.scatter(torch.zeros(100, device="cuda"), 0, index, source)) == to_host(source)[last]).all()
 
 
-def test_labels_that_are_ignored_or_no_class(torch):
-    logits = torch.tensor([1.0, 2.0, 3.0], device="cuda").expand(4, 3)
-    losses = rw.cross_entropy(logits, torch.tensor([2, -100, -1, 3], device="cuda"), reduction="none")
-    np.testing.assert_allclose(to_host(losses), [0.407606, 0, np.nan, np.nan], 1e-5)
+def test_labels_that_are_ignored(torch):
+    logits = torch.tensor([1.0, 2.0, 3.0], device="cuda").expand(2, 3)
+    losses = rw.cross_entropy(logits, torch.tensor([2, -100], device="cuda"), reduction="none")
+    np.testing.assert_allclose(to_host(losses), [0.407606, 0], 1e-5)
 
 
 def test_cross_entropy_over_a_large_vocabulary(torch):

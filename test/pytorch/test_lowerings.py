@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-import rockwise as rw
 from support.pytorch import assert_compiles_as_eager
 
 
@@ -148,21 +147,3 @@ def test_operands_are_promoted_before_anything_else(device):
         assert_compiles_as_eager(function, *inputs)
     finally:
         torch.set_default_dtype(torch.float32)
-
-
-@pytest.mark.parametrize(
-    ("function", "on_a_gpu"),
-    [
-        (lambda x, index: F.embedding(index, x[:, None] / 1)[:, 0], [math.nan, 10]),
-        (lambda x, index: x.gather(0, index), [0, 10]),
-        (lambda x, index: x.scatter_add(0, index, x), [30, 20, 30]),
-    ],
-)
-def test_a_negative_index_is_out_of_range(function, on_a_gpu, device):
-    compiled = torch.compile(function, backend="rockwise")
-    x, index = torch.tensor([10, 20, 30], device=device), torch.tensor([-1, 0], device=device)
-    if device == "cpu":
-        with pytest.raises(rw.SimulationError, match="out-of-bounds"):
-            compiled(x, index)
-    else:
-        torch.testing.assert_close(compiled(x, index).cpu(), torch.tensor(on_a_gpu), equal_nan=True)

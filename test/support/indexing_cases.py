@@ -210,3 +210,15 @@ def random_chain(seed):
         return values[-1], values[seed % len(values)]
 
     return arrays, function
+
+
+def filling(x, i):
+    """Each function with the mode "fill", for x = [1, 2, 3, 4] and the indices below."""
+    reads = rw.take, rw.take_along_axis, lambda x, i, mode: rw.gather(rw.exp(x - x), 0, i, mode=mode)
+    rows = rw.embedding(i, x[:, None], max_norm=9.0, mode="fill")[:, 0]
+    writes = (write(x, 0, i, 9, mode="fill") for write in (rw.scatter, rw.scatter_add))
+    return *(read(x, i, mode="fill") for read in reads), rows, *writes
+
+
+MOSTLY_OUT_OF_RANGE = [4, -4, -5, 2**32 + 1]
+FILLED = [[0, 1, 0, 0]] * 4 + [[9, 2, 3, 4], [10, 2, 3, 4]]

@@ -20,6 +20,7 @@ from rockwise.targets.archs import Arch
 
 MAX_LLVM_SECONDS = 120  # Of processor time. LLVM's time grows with the square of a block's length.
 _TRIPLES = {"nvidia": "nvptx64-nvidia-cuda", "amd": "amdgcn-amd-amdhsa"}
+_FROM_THE_DRIVER = ("vprintf", "__assertfail")
 _DIALECTS = {"nvidia": ("llvm.", "nvvm."), "amd": ("llvm.", "rocdl.")}
 _lock = ForkSafeLock()
 
@@ -32,7 +33,7 @@ def to_llvm_ir(module: ir.Module, arch: Arch) -> str:
             fail(op, f"has no lowering to {arch}")
     for op in children(body_of(kernels)):
         is_declaration = op.name == "llvm.func" and not len(op.regions[0].blocks)
-        if is_declaration and (name := get_attribute(op, "sym_name")) != "vprintf":
+        if is_declaration and (name := get_attribute(op, "sym_name")) not in _FROM_THE_DRIVER:
             if name.startswith("__ockl_printf"):
                 raise UnsupportedError(f"on {arch}, a kernel that prints runs only in the simulator; remove its printf")
             fail(op, f"calls the library function {name}, but kernels link no library")

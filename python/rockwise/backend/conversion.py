@@ -9,6 +9,7 @@ from mlir import ir
 from mlir.dialects import llvm
 from mlir.passmanager import PassManager
 
+from rockwise.backend.assertions import lower_index_checks
 from rockwise.backend.paired_rounding import round_in_pairs
 from rockwise.backend.scalarization import scalarize
 from rockwise.ir.attributes import get_attribute, set_attributes
@@ -51,8 +52,7 @@ def convert_to_llvm(module: ir.Operation) -> None:
     attributes = {kernel.name: _launch_attributes(kernel, roles) for kernel in kernels}
     for kernel in kernels:
         _check_features(kernel)
-        for check in walk(kernel.op, "rock.check_index"):  # These speak to the simulator alone.
-            check.erase()
+        lower_index_checks(kernel)
         _make_arguments_static(kernel)
         scalarize(kernel.op)
         if arch.vendor == "amd":

@@ -104,6 +104,16 @@ def _cross_entropy(shape: _Shape, dtype: DType) -> Computation:
     return Computation(inputs, [Array((tokens,), f32)], ours, theirs)
 
 
+def _embedding(shape: _Shape, dtype: DType) -> Computation:
+    tokens, rows, columns = shape
+    return Computation(
+        [Array((rows, columns), dtype, None), Array((tokens,), i64, classes=rows)],
+        [Array((tokens, columns), dtype)],
+        lambda table, index: rw.embedding(index, table),
+        lambda torch, table, index: torch.nn.functional.embedding(index.long(), table),
+    )
+
+
 def _linear_arrays(shape: _Shape, dtype: DType) -> tuple[Array, Array, Array]:
     """x, a weight that keeps the sums near 1, and the result."""
     m, n, k = shape
@@ -150,6 +160,7 @@ _FUSIONS: dict[str, tuple[str, Callable[[_Shape, DType], Computation]]] = {
     "rotary": ("batch positions heads head_size", _rotary),
     "add_transposed": ("rows columns", _add_transposed),
     "cross_entropy": ("tokens classes", _cross_entropy),
+    "embedding": ("tokens rows columns", _embedding),
     "linear_gelu": ("m n k", _linear_gelu),
     "linear_residual": ("m n k", _linear_residual),
 }

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import struct
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from rockwise import dtypes
 from rockwise.dtypes import DType, as_dtype
@@ -11,9 +16,16 @@ from rockwise.errors import ArgumentError
 from rockwise.functions import pointwise, shapes
 from rockwise.functions.base import node_of, operand, tensor_function
 from rockwise.fusion import nodes
-from rockwise.fusion.graph import Node, working_dtype
-from rockwise.fusion.scalars import as_integers, is_number, pinned_value
+from rockwise.fusion.calls import Bound, Callee
+from rockwise.fusion.graph import Node, current_graph, working_dtype
+from rockwise.fusion.scalars import as_integers, derive, is_number, pinned_value
 from rockwise.fusion.tensor import Tensor
+from rockwise.kernel import plan_call
+from rockwise.kernels.words import WORDS, words_kernel
+from rockwise.runtime.memory import Layout
+from rockwise.simulation import Target
+
+_MOST_STACKED = 16  # So few numbers fuse into the kernel that uses them.
 
 
 def checked_shape(shape: Any) -> tuple[int, ...]:
@@ -26,10 +38,46 @@ def _dtype(asked: Any, default: DType) -> DType:
     return default if asked is None else as_dtype(asked)
 
 
+def _flattened(values: Sequence[Any]) -> tuple[list[int], list[Any]]:
+    """As many levels of the lists as are of one length."""
+    shape, items = [len(values)], list(values)
+    while items and all(isinstance(x, list | tuple) and len(x) == len(items[0]) for x in items):
+        shape, items = [*shape, len(items[0])], [each for item in items for each in item]
+    return shape, items
+
+
+def _vector_of(numbers: Sequence[Any], asked: Any) -> Node:
+    """The numbers travel as the arguments of kernels, as any scalar does."""
+    dtype, graph = _dtype(asked, nodes.common_dtype(numbers)), current_graph.get()
+    assert graph is not None
+    as_word: Any = (
+        _bits if dtype.is_float else bool if dtype is dtypes.bool_ else functools.partial(nodes.fitted, dtype)
+    )
+    words, parts = [derive(as_word, x) for x in numbers] + [0] * (-len(numbers) % WORDS), []
+    for start in range(0, len(words), WORDS):
+        callee = Callee("asarray", [((WORDS,), dtypes.i64)], _bind_words, words[start : start + WORDS], 0)
+        parts += callee.called_on(graph, [])
+    vector = shapes.concat(parts)[: len(numbers)]
+    if dtype.is_float:
+        return nodes.cast(nodes.cast(pointwise.bitcast(vector, dtypes.f64).node, working_dtype(dtype)), dtype)
+    return nodes.cast(vector.node, dtype)
+
+
+def _bits(number: float) -> int:
+    return struct.unpack("q", struct.pack("d", number))[0]
+
+
+def _bind_words(layouts: tuple[Layout, ...], target: Target) -> Bound:
+    return Bound(kernel := words_kernel(target.arch), layouts, plan_call(kernel, layouts), ())
+
+
 @tensor_function
 def asarray(values: Any, /, dtype: Any = None, *, like: Any = None) -> Any:
-    """A copy of an array, or an array of a number or of a few in nested lists."""
+    """A copy of an array, or an array of a number or of nested lists."""
     if isinstance(values, list | tuple):
+        shape, items = _flattened(values)
+        if len(items) > _MOST_STACKED and all(is_number(x) or isinstance(x, np.generic) for x in items):
+            return nodes.reshape(_vector_of(list(map(operand, items)), dtype), shape)
         if not values:
             return full((0,), 0.0, dtype)
         return shapes.stack([asarray(value, dtype) for value in values])

@@ -1,6 +1,6 @@
 """Reading and writing by arrays of indices.
 
-A negative index counts from the end. One that is still out of range is a fault in the simulator; on a GPU it reads
+A negative index counts from the end. One that is still out of range is an error, unless `mode` is "fill": then it reads
 as 0, and writes nothing.
 """
 
@@ -18,12 +18,14 @@ from rockwise.functions import creation, pointwise, reductions, shapes
 from rockwise.functions.base import checked_axis, node_of, operand, tensor_function
 from rockwise.fusion import lookups, nodes
 from rockwise.fusion.graph import Node, working_dtype
-from rockwise.fusion.lookups import Scattering, with_length
+from rockwise.fusion.lookups import Gathering, Scattering, with_length
 from rockwise.fusion.scalars import as_integer, is_number
 from rockwise.fusion.tensor import Tensor
+from rockwise.kernels.segment import Bounds
 from rockwise.runtime.memory import row_major_strides
 
 _NORM_EPS = 1e-7  # PyTorch's.
+_MODES: dict[Any, Bounds] = {"raise": Bounds.RAISE, "fill": Bounds.FILL}
 
 
 def index_node(index: Any, what: str = "indices") -> Node:
@@ -34,14 +36,22 @@ def index_node(index: Any, what: str = "indices") -> Node:
     return node
 
 
-def _gather(source: Node, index: Node, axis: int) -> Node:
-    _check_not_empty(source, index, axis)
-    return lookups.gather(source, index, axis)
+def _bounds(mode: Any) -> Bounds:
+    if not (isinstance(mode, Bounds) or (isinstance(mode, str) and mode in _MODES)):
+        raise ArgumentError(f"mode must be 'raise' or 'fill', not {mode!r}")
+    return _MODES.get(mode, mode)
 
 
-def _check_not_empty(indexed: Node, index: Node, axis: int) -> None:
-    if index.size and not indexed.shape[axis]:
+def _gather(source: Node, index: Node, axis: int, mode: Any) -> Node:
+    if _reaches_nothing(source, index, axis, mode):
+        return nodes.full(index.shape, 0, source.dtype)
+    return lookups.gather(source, index, Gathering(axis, _bounds(mode)))
+
+
+def _reaches_nothing(indexed: Node, index: Node, axis: int, mode: Any) -> bool:
+    if _bounds(mode) is not Bounds.FILL and index.size and not indexed.shape[axis]:
         raise ArgumentError(f"every index is out of range for the empty axis {axis} of the shape {indexed.shape}")
+    return not (index.size and indexed.shape[axis])
 
 
 def _flat_or_along(x: Any, axis: Any) -> tuple[Node, int]:
@@ -50,16 +60,16 @@ def _flat_or_along(x: Any, axis: Any) -> tuple[Node, int]:
 
 
 @tensor_function
-def take(x: Any, /, indices: Any, axis: Any = None) -> Any:
+def take(x: Any, /, indices: Any, axis: Any = None, *, mode: Any = "raise") -> Any:
     """The axes of `indices` take the place of `axis`. None indexes the flattened array."""
     (source, axis), index = _flat_or_along(x, axis), index_node(indices)
     line = nodes.reshape(index, with_length([1] * len(source.shape), axis, index.size))
-    result = _gather(source, nodes.broadcast(line, with_length(source.shape, axis, index.size)), axis)
+    result = _gather(source, nodes.broadcast(line, with_length(source.shape, axis, index.size)), axis, mode)
     return nodes.reshape(result, (*source.shape[:axis], *index.shape, *source.shape[axis + 1 :]))
 
 
 @tensor_function
-def take_along_axis(x: Any, /, indices: Any, axis: Any = -1) -> Any:
+def take_along_axis(x: Any, /, indices: Any, axis: Any = -1, *, mode: Any = "raise") -> Any:
     """Each line along the axis has its own indices. The other axes broadcast."""
     (source, axis), index = _flat_or_along(x, axis), index_node(indices)
     _check_rank(index, source)
@@ -70,40 +80,42 @@ def take_along_axis(x: Any, /, indices: Any, axis: Any = -1) -> Any:
             f"the shapes {source.shape} and {index.shape} of the indices do not broadcast beside axis {axis}"
         ) from None
     source = nodes.broadcast(source, with_length(shape, axis, source.shape[axis]))
-    return _gather(source, nodes.broadcast(index, shape), axis)
+    return _gather(source, nodes.broadcast(index, shape), axis, mode)
 
 
 @tensor_function
-def gather(x: Any, /, axis: Any, index: Any) -> Any:
+def gather(x: Any, /, axis: Any, index: Any, *, mode: Any = "raise") -> Any:
     """As in PyTorch: the result has the shape of `index`, which does not broadcast."""
     source, index = node_of(x), index_node(index)
     axis = checked_axis(axis, len(source.shape))
-    return _gather(_corner(source, index, axis), index, axis)
+    return _gather(_corner(source, index, axis), index, axis, mode)
 
 
 @tensor_function
-def scatter(x: Any, /, axis: Any, index: Any, source: Any) -> Any:
+def scatter(x: Any, /, axis: Any, index: Any, source: Any, *, mode: Any = "raise") -> Any:
     """A copy of `x`, with `source` written where `gather` would read. Of equal indices, the last wins."""
     target, axis, index, values = _scatter_operands(x, axis, index, source)
-    if not index.size:
+    if _reaches_nothing(target, index, axis, mode):
         return target
     # The greatest of the positions that ask for a place does not depend on the order in which they arrive.
     positions = nodes.position(with_length([1] * len(index.shape), axis, index.shape[axis]))
     claims = nodes.broadcast(positions, index.shape)
-    winners = Tensor(lookups.scatter(target.shape[axis], -1, index, claims, Scattering(axis, "max")))
-    won = lookups.gather(nodes.cast(values, target.dtype), pointwise.maximum(winners, 0).node, axis)
+    winners = Tensor(lookups.scatter(target.shape[axis], -1, index, claims, Scattering(axis, "max", _bounds(mode))))
+    won = lookups.gather(
+        nodes.cast(values, target.dtype), pointwise.maximum(winners, 0).node, Gathering(axis, Bounds.FILL)
+    )
     return _over(target, pointwise.where(winners >= 0, won, _corner(target, index, axis)).node)
 
 
 @tensor_function
-def scatter_add(x: Any, /, axis: Any, index: Any, source: Any) -> Any:
+def scatter_add(x: Any, /, axis: Any, index: Any, source: Any, *, mode: Any = "raise") -> Any:
     """As `scatter`, but all elements are added. Floats arrive in no fixed order; narrow ones are summed in f32."""
     target, axis, index, values = _scatter_operands(x, axis, index, source)
-    if not index.size:
+    if _reaches_nothing(target, index, axis, mode):
         return target
     wide = working_dtype(target.dtype) if target.dtype.is_float or target.dtype.bits >= 32 else dtypes.i32
     values = nodes.convert(nodes.convert(values, target.dtype), wide)
-    sums = lookups.scatter(target.shape[axis], -0.0, index, values, Scattering(axis, "add"))
+    sums = lookups.scatter(target.shape[axis], -0.0, index, values, Scattering(axis, "add", _bounds(mode)))
     return _over(
         target, nodes.convert(nodes.pointwise("add", [_corner(target, index, axis), sums], wide), target.dtype)
     )
@@ -112,7 +124,7 @@ def scatter_add(x: Any, /, axis: Any, index: Any, source: Any) -> Any:
 def _scatter_operands(x: Any, axis: Any, index: Any, source: Any) -> tuple[Node, int, Node, Node]:
     target, index, values = node_of(x), index_node(index), operand(source)
     axis = checked_axis(axis, len(target.shape))
-    _check_not_empty(_corner(target, index, axis), index, axis)
+    _corner(target, index, axis)  # Raises if the indices do not fit.
     if not isinstance(values, Node):
         return target, axis, index, nodes.full(index.shape, values, target.dtype)
     return target, axis, index, _corner(values, index) if values.shape else nodes.broadcast(values, index.shape)
@@ -137,7 +149,9 @@ def _over(array: Node, corner: Node) -> Node:
 
 
 @tensor_function
-def embedding(index: Any, table: Any, *, padding_idx: Any = None, max_norm: Any = None, norm_type: Any = 2) -> Any:
+def embedding(
+    index: Any, table: Any, *, padding_idx: Any = None, max_norm: Any = None, norm_type: Any = 2, mode: Any = "raise"
+) -> Any:
     """Rows of the table, scaled down to `max_norm` if their norm is greater. The table is never changed.
 
     As in PyTorch, `padding_idx` names a row that gets no gradient, and that is read like any other.
@@ -146,7 +160,7 @@ def embedding(index: Any, table: Any, *, padding_idx: Any = None, max_norm: Any 
         raise ArgumentError(f"an embedding table has two axes, unlike the shape {shape}")
     if padding_idx is not None and not -shape[0] <= (row := as_integer(padding_idx, "padding_idx")) < shape[0]:
         raise ArgumentError(f"padding_idx {row} is out of range for a table of {shape[0]} rows")
-    rows = take(table, index, 0)
+    rows = take(table, index, 0, mode=mode)
     if max_norm is None or not rows.size:
         return rows
     if not rows.dtype.is_float:

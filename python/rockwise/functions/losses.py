@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from rockwise import dtypes
@@ -14,13 +13,14 @@ from rockwise.fusion import nodes
 from rockwise.fusion.graph import working_dtype
 from rockwise.fusion.lookups import with_length
 from rockwise.fusion.tensor import Tensor
+from rockwise.kernels.segment import Bounds
 
 
 @tensor_function
 def cross_entropy(logits: Any, labels: Any, *, ignore_index: Any = -100, reduction: str = "mean") -> Any:
     """`-log_softmax(logits)` at each label, from one pass over the logits. As in PyTorch, axis 1 has the classes.
 
-    An ignored label costs 0, and does not count towards the mean. Any other label that is no class costs NaN.
+    An ignored label costs 0, and does not count towards the mean. Any other label that is no class is an error.
     """
     scores, classes = node_of(logits), indexing.index_node(labels, "labels")
     if not (isinstance(reduction, str) and reduction in ("mean", "sum", "none")):
@@ -38,9 +38,8 @@ def cross_entropy(logits: Any, labels: Any, *, ignore_index: Any = -100, reducti
     wide = nodes.convert(scores, working_dtype(scores.dtype))
     label = Tensor(nodes.convert(nodes.reshape(classes, with_length(scores.shape, axis, 1)), dtypes.i64))
     counts = label != ignore_index
-    picked = indexing.take_along_axis(wide, pointwise.where(counts, label, 0), axis)
-    # A gather would wrap a padding label of -1, and read 0 past the end. Both would pass for a real loss.
-    picked = pointwise.where(counts & ((label < 0) | (label >= scores.shape[axis])), math.nan, picked)
+    # A padding label of -1 must not pass for the last class.
+    picked = indexing.take_along_axis(wide, pointwise.where(counts, label, 0), axis, mode=Bounds.RAISE_IF_NEGATIVE)
     peak, total = Lines(wide, axis).reduce("softmax", wide.dtype, [0, 0])
     losses = pointwise.where(counts, peak - picked + pointwise.log(total), 0).reshape(classes.shape)
     if reduction != "none":

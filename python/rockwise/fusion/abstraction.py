@@ -132,7 +132,8 @@ class _Abstraction:
         for level in indexing[1:]:
             levels.append(self._level(level, [False], 0, run, width, reach.may_be_padding and is_general, False))
         name = self._name(reach.buffer) if reach.buffer else None
-        return Access(name, tuple(levels), bool(name) and is_aligned and run == 1, transposed)
+        access = Access(name, tuple(levels), bool(name) and is_aligned and run == 1, transposed)
+        return access._replace(bounds=reach.lookup.bounds) if reach.lookup else access
 
     def _indexed(self, access: Access, is_index_steady: bool) -> Access:
         return access._replace(index_run=self.schedule.vector[self.schedule.fast_axis] if is_index_steady else 1)

@@ -12,6 +12,7 @@ from rockwise import dtypes
 from rockwise.fusion import lookups, nodes
 from rockwise.fusion.graph import Graph, Node
 from rockwise.kernels.operations import OPERATIONS
+from rockwise.kernels.segment import Bounds
 from rockwise.layout.strided import Digit, Level, compose
 from rockwise.runtime.memory import row_major_strides
 
@@ -24,7 +25,7 @@ def move_gathers_earlier(graph: Graph) -> None:
 
 
 def _moved(gather: Node) -> Node:
-    (source, index), axis = gather.inputs, gather.detail
+    (source, index), (axis, bounds) = gather.inputs, gather.detail
     passed: list[Callable[[Node], Node]] = []  # What must now follow the gather, last first.
     keeps_zero = True
     while index.size <= source.size:
@@ -44,8 +45,9 @@ def _moved(gather: Node) -> Node:
         others = [None if each is source else nodes.strided(each, index.shape, strides) for each in operands]
         passed.append(functools.partial(_applied, operation, others))
         keeps_zero &= operation.operation in _KEEP_ZERO
-    result = functools.reduce(lambda node, step: step(node), reversed(passed), lookups.gather(source, index, axis))
-    result = result if keeps_zero else _zero_where_out_of_range(result, gather)
+    result = lookups.gather(source, index, lookups.Gathering(axis, bounds))
+    result = functools.reduce(lambda node, step: step(node), reversed(passed), result)
+    result = result if keeps_zero or bounds is not Bounds.FILL else _zero_where_out_of_range(result, gather)
     return nodes.cast(result, gather.dtype) if gather.is_rounded else result
 
 
@@ -80,7 +82,7 @@ def _applied(operation: Node, others: Sequence[Node | None], gathered: Node) -> 
 def _zero_where_out_of_range(result: Node, gather: Node) -> Node:
     """Such an index must still give 0, and not `exp(0)`."""
     source, index = gather.inputs
-    length = source.shape[gather.detail]
+    length = source.shape[gather.detail.axis]
     bounds = [nodes.pointwise(x, [index, y], dtypes.i64, dtypes.bool_) for x, y in (("ge", -length), ("lt", length))]
     is_inside = nodes.pointwise("and", bounds, dtypes.bool_)
     return nodes.add("where", [is_inside, result, nodes.full(result.shape, 0, result.dtype)], index.shape, result.dtype)

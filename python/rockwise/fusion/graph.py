@@ -12,7 +12,7 @@ There are few kinds of node, and the public functions are built from them:
     reduce     a tuple for each row of its inputs, by the reducer `detail`; `member` picks from it
     product    the batched matrix product of two `factors`, with the precision `detail`
     call       a result of a whole kernel, whose inputs are like `factors`
-    gather     elements of its first input, whose coordinate along the axis `detail` is its second
+    gather     elements of its first input, whose coordinate along the axis of `detail` is its second
     scatter    updates its first input's memory, at its second with its third; `after` reads that memory afterwards
     random     the distribution `detail`, from positions, a seed and an offset
     and the pointwise operations of `kernels.operations`

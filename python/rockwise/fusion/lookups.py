@@ -11,8 +11,19 @@ from typing import NamedTuple
 
 from rockwise.fusion import nodes
 from rockwise.fusion.graph import Node
+from rockwise.kernels.segment import Bounds
 from rockwise.layout.strided import Digit, Indexing, Level, compose
 from rockwise.runtime.memory import row_major_strides
+
+
+class Gathering(NamedTuple):
+    """The `detail` of a gather."""
+
+    axis: int
+    bounds: Bounds
+
+    def __str__(self) -> str:
+        return str(self.axis) + ", filling" * (self.bounds is Bounds.FILL)
 
 
 class Scattering(NamedTuple):
@@ -20,6 +31,7 @@ class Scattering(NamedTuple):
 
     axis: int
     method: str
+    bounds: Bounds
 
     def __str__(self) -> str:
         return f"an atomic {self.method} along axis {self.axis}"
@@ -37,16 +49,16 @@ class Lookup(NamedTuple):
     along: Digit  # What the index adds to those.
     below: tuple[Level, ...]  # From there to offsets in the buffer.
     elements: int  # How many are moved.
+    bounds: Bounds
 
     @staticmethod
     def of(node: Node, indexing: Indexing, buffer: Level) -> Lookup:
         """For a gather or a scatter that is visited by `indexing`."""
-        indexed, axis = node.inputs[0], node.detail if node.operation == "gather" else node.detail.axis
+        indexed, axis = node.inputs[0], node.detail.axis
         starts = Level.flat(map(Digit, node.shape, strides_across(indexed.shape, axis)))
         along = Digit(indexed.shape[axis], row_major_strides(indexed.shape)[axis])
-        return Lookup(
-            compose(indexing, starts), along, (*(x.detail for x in nodes.under_views(indexed)[1]), buffer), node.size
-        )
+        below = (*(view.detail for view in nodes.under_views(indexed)[1]), buffer)
+        return Lookup(compose(indexing, starts), along, below, node.size, node.detail.bounds)
 
     def indexing(self, arrangement: Level) -> Indexing:
         """From the arrangement's axes and then the index. Each level hands the index on as its slowest digit."""
@@ -66,11 +78,11 @@ def with_length(shape: Sequence[int], axis: int, length: int) -> tuple[int, ...]
     return (*shape[:axis], length, *shape[axis + 1 :])
 
 
-def gather(source: Node, index: Node, axis: int) -> Node:
+def gather(source: Node, index: Node, gathering: Gathering) -> Node:
     """The two have one shape, but for the axis."""
     if not index.size:
         return nodes.full(index.shape, 0, source.dtype)
-    return nodes.add("gather", [source, index], index.shape, source.dtype, axis)
+    return nodes.add("gather", [source, index], index.shape, source.dtype, gathering)
 
 
 def reading_memory(node: Node) -> Node:

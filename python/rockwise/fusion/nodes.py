@@ -51,12 +51,12 @@ def dtype_of_number(number: Any) -> DType:
 def scalar(number: Any, dtype: DType) -> Node:
     """Constants are arguments of the kernel too. That costs nothing, and a size that is used as one then stays free."""
     if not dtype.is_float:
-        number = derive(bool if dtype is dtypes.bool_ else functools.partial(_fitted, dtype), number)
+        number = derive(bool if dtype is dtypes.bool_ else functools.partial(fitted, dtype), number)
     spelling = f"slot {number._slot}" if isinstance(number, Scalar) else repr(number)
     return add("scalar", [], (), dtype, Literal(spelling, number))
 
 
-def _fitted(dtype: DType, number: Any) -> int:
+def fitted(dtype: DType, number: Any) -> int:
     limits = np.iinfo(dtype.numpy)
     if not limits.min - 1 < number < limits.max + 1:
         raise ArgumentError(f"{number} does not fit {dtype}; widen the array with astype")

@@ -200,7 +200,7 @@ class ShardedGraph:
 
     def _gather(self, node: Node) -> Spread:
         mesh, (source, index) = self._mesh, node.inputs
-        others = [axis for axis in range(len(node.shape)) if axis != node.detail]
+        others = [axis for axis in range(len(node.shape)) if axis != node.detail.axis]
         of_source = mesh.carried(self._spreads[source].placements, source.shape, node.shape, others)
         placements = mesh.joined(self._spreads[index].placements, of_source)
         of_source = mesh.carried(placements, node.shape, source.shape, others)

@@ -15,7 +15,7 @@ from rockwise.ir.indices import as_index
 from rockwise.ir.number import Number
 from rockwise.kernels import philox
 from rockwise.kernels.operations import OPERATIONS
-from rockwise.kernels.segment import Access, Amount, Segment, Step, Write
+from rockwise.kernels.segment import Access, Amount, Bounds, Segment, Step, Write
 from rockwise.lang import Tile, View
 from rockwise.lang.assumptions import SMALL
 from rockwise.lang.indexing import gather_from, scatter_to
@@ -76,6 +76,11 @@ def _tile_for_each_index(view: View, origin: Sequence[Any], shape: Sequence[int]
     return view.under(tiles.window(view._sizes, [as_index(as_size(start)) for start in starts], sizes))
 
 
+def _checks(access: Access) -> dict[str, Any]:
+    raises = access.bounds is not Bounds.FILL
+    return {"strict": raises, "asserts": raises, "non_negative": access.bounds is Bounds.RAISE_IF_NEGATIVE}
+
+
 class Evaluation:
     """The values of steps on the tile at `origin`, which the threads hold as `layout` says.
 
@@ -118,7 +123,8 @@ class Evaluation:
             view, layout = self._window(access, None)
             if access.index_run:
                 (indices, values), method = value, self.segment.steps[step].detail
-                scatter_to(values._in(layout), view, indices, self._runs(access.index_run), method=method, strict=True)
+                runs = self._runs(access.index_run)
+                scatter_to(values._in(layout), view, indices, runs, method=method, **_checks(access))
             else:
                 rl.store((value if value.dtype is view.dtype else value.astype(view.dtype))._in(layout), view)
 
@@ -146,7 +152,7 @@ class Evaluation:
                 return tile._in(self.layout_of(tile.shape))
             case "gather":
                 view, layout = self._window(step.detail, step.dtype)
-                return gather_from(view, inputs[0], layout, self._runs(step.detail.index_run), strict=True)
+                return gather_from(view, inputs[0], layout, self._runs(step.detail.index_run), **_checks(step.detail))
             case "scatter":
                 return tuple(inputs)
             case "random":

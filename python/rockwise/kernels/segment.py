@@ -6,6 +6,7 @@ columns. Every array is reached through its own `Indexing` from (row, column).
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -25,6 +26,14 @@ class Quantity(NamedTuple):
 Amount: TypeAlias = int | Quantity
 
 
+class Bounds(enum.Enum):
+    """What becomes of an index out of range."""
+
+    FILL = "a read gives 0, and a write is dropped"
+    RAISE = "it is an error"
+    RAISE_IF_NEGATIVE = "it is an error, and so is any negative index"
+
+
 class Access(NamedTuple):
     """An axis with no digits is one along which nothing changes, so the tile has length 1 there."""
 
@@ -33,6 +42,7 @@ class Access(NamedTuple):
     is_aligned: bool = False  # Whether the array starts on 16 bytes.
     is_transposed: bool = False  # Whether its fast axis is not the config's.
     index_run: int = 0  # If not 0, one more axis takes an index, which so many neighbours along the fast axis share.
+    bounds: Bounds = Bounds.FILL
 
 
 class Draw(NamedTuple):

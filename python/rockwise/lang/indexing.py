@@ -64,20 +64,25 @@ def scatter(
 
 
 def gather_from(
-    slabs: View, indices: Tile, layout: Distribution, runs: Sequence[int] = (), *, padding: float = 0, strict: bool
+    slabs: View, indices: Tile, layout: Distribution, runs: Sequence[int] = (), *, padding: float = 0, **checks: bool
 ) -> Tile:
-    """`slabs` has a tile for each index. `runs` promises, for each axis, aligned runs of equal indices."""
+    """`slabs` has a tile for each index. `runs` promises, for each axis, aligned runs of equal indices.
+
+    `checks` are the op's attributes for indices out of range.
+    """
     tile = Tile._empty(layout, dtypes.i8 if slabs.dtype is dtypes.bool_ else slabs.dtype)
     convert_scalar(padding, slabs.dtype)  # Raises if the dtype has no such value.
     held, run = _held(indices, layout, runs)
-    rock.blockwise_gather(slabs._value, held._value, tile._value, run=run, padding=padding_of(padding), strict=strict)
+    rock.blockwise_gather(slabs._value, held._value, tile._value, run=run, padding=padding_of(padding), **checks)
     return tile if tile.dtype is slabs.dtype else tile.astype(slabs.dtype)
 
 
-def scatter_to(tile: Tile, slabs: View, indices: Tile, runs: Sequence[int] = (), *, method: str, strict: bool) -> None:
+def scatter_to(
+    tile: Tile, slabs: View, indices: Tile, runs: Sequence[int] = (), *, method: str, **checks: bool
+) -> None:
     tile = as_stored(tile, slabs.dtype)
     held, run = _held(indices, tile._distribution, runs)
-    rock.blockwise_scatter(tile._value, held._value, slabs._value, run=run, method=method, strict=strict)
+    rock.blockwise_scatter(tile._value, held._value, slabs._value, run=run, method=method, **checks)
 
 
 def _held(indices: Tile, layout: Distribution, runs: Sequence[int]) -> tuple[Tile, int]:

@@ -30,6 +30,8 @@ def _explain(status: Any) -> str:
     words = status.name + (f": {meaning.decode()}" if meaning else "")
     if status == cu.CUresult.CUDA_ERROR_NOT_INITIALIZED:  # As when only another library used it before a fork.
         return f"{words}. If this process was forked from one that used CUDA: {FORK_ADVICE}"
+    if status == cu.CUresult.CUDA_ERROR_ASSERT:
+        return f"{words}. An earlier kernel failed a check, such as for an index out of range, and printed which"
     return words
 
 

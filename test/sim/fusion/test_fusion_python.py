@@ -200,6 +200,21 @@ def test_long_host_arithmetic_is_evaluated_once_for_each_step():
         assert_allclose(fused(X, a), function(X, a), 1e-6)
 
 
+def test_long_lists_of_numbers_take_few_launches_and_keep_their_values():
+    generator = np.random.default_rng(0)
+    floats, integers = generator.normal(size=(50, 100)), generator.integers(-(2**63), 2**63, 300)
+    with rw.simulate() as simulation:
+        assert_array_equal(rw.asarray(floats.tolist()), floats.astype(np.float32), strict=True)
+    assert len(simulation.launches) < 30
+    assert_array_equal(rw.asarray(integers.tolist()), integers, strict=True)
+    assert_array_equal(rw.asarray(list(integers > 0)), integers > 0, strict=True)
+    assert_array_equal(rw.asarray(floats[0].tolist(), "f64"), floats[0], strict=True)
+    function = rw.fuse(lambda x, a: x[0] + rw.asarray([a * k for k in range(40)], "i8"))
+    assert_array_equal([function(X, 2), function(X, -3)], [1 + 2 * np.arange(40), 1 - 3 * np.arange(40)])
+    with pytest.raises(rw.ArgumentError, match="128 does not fit i8"):
+        function(X, 4)
+
+
 def test_a_traced_tensor_answers_for_the_callers_kind_of_array():
     torch = pytest.importorskip("torch")
 

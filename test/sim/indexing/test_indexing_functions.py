@@ -41,7 +41,8 @@ def test_an_ignored_label():
 
 def test_a_negative_label_does_not_wrap():
     logits, labels = np.float32([[1, 2, 3], [1, 2, 3]]), np.array([2, -1])
-    np.testing.assert_allclose(rw.cross_entropy(logits, labels, reduction="none"), [0.407606, np.nan], 1e-5)
+    with pytest.raises(rw.SimulationError, match="index -1, which is out of range"):
+        rw.cross_entropy(logits, labels, reduction="none")
     assert rw.cross_entropy(logits, labels, ignore_index=-1) == pytest.approx(0.407606, 1e-6)
     with pytest.raises(rw.ArgumentError, match="ignore_index must be an integer"):
         rw.cross_entropy(logits, labels, ignore_index=None)
@@ -152,15 +153,28 @@ def test_the_simulator_names_an_index_out_of_range(call, bad):
     assert raised.value.kind == "out-of-bounds"
 
 
-def test_without_its_checks_a_kernel_reads_zeros_and_drops_writes(monkeypatch):
-    """As on a GPU."""
-    monkeypatch.setattr("rockwise.simulator.cohort.Strand.check", lambda *_: None)
+def test_the_mode_fill_reads_zeros_and_drops_writes():
+    results = rw.fuse(cases.filling)(np.float32([1, 2, 3, 4]), np.array(cases.MOSTLY_OUT_OF_RANGE))
+    assert [x.tolist() for x in results] == cases.FILLED
+    nothing, index = np.zeros(0, np.float32), np.array([0, 1])
+    assert rw.take(nothing, index, mode="fill").tolist() == [0, 0]
+    assert rw.scatter(nothing, 0, index, 1, mode="fill").shape == (0,)
 
-    def all_four(x, i):
-        return rw.take(x, i), rw.take(rw.exp(x - x), i[:4]), rw.scatter(x, 0, i, 9), rw.scatter_add(x, 0, i, 9)
 
-    results = rw.fuse(all_four)(np.float32([1, 2, 3, 4]), np.array([4, -4, -5, 2**32 + 1]))
-    assert [x.tolist() for x in results] == [[0, 1, 0, 0], [0, 1, 0, 0], [9, 2, 3, 4], [10, 2, 3, 4]]
+@pytest.mark.parametrize(
+    ("arch", "assertion"), [("sm_80", "__assertfail"), ("gfx942", "s_trap"), ("gfx1100", "s_trap")]
+)
+def test_a_binary_asserts_unless_the_mode_is_fill(arch, assertion):
+    for mode in ("raise", "fill"):
+        with rw.simulate(arch):
+            (kernel,) = rw.fuse(rw.take).explain(np.zeros(5, np.float32), np.zeros(3, np.int64), mode=mode).kernels
+        assert kernel.binary and (assertion in kernel.asm) == (mode == "raise")
+
+
+def test_an_assertion_in_an_epilogue_makes_no_call_that_would_serialise_wgmma():
+    x, i = np.zeros((256, 256), BF16), np.zeros(256, np.int64)
+    (kernel,) = rw.fuse(lambda x, i: x @ x + x[i]).explain(x, i).kernels
+    assert "wgmma" in kernel.asm and "trap;" in kernel.asm and ".extern .func" not in kernel.asm
 
 
 def test_empty_arrays():
@@ -179,6 +193,7 @@ def test_empty_arrays():
     ("call", "message"),
     [
         (lambda x, i: rw.take(x, x), "indices must be integers, not f32"),
+        (lambda x, i: rw.take(x, i, mode="clip"), "mode must be 'raise' or 'fill'"),
         (lambda x, i: rw.take(x[:0], i, 0), "out of range for the empty axis 0"),
         (lambda x, i: rw.take_along_axis(x, i[0], 1), "need as many axes"),
         (lambda x, i: rw.take_along_axis(x, i, 0), "do not broadcast beside axis 0"),

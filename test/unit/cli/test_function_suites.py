@@ -35,6 +35,7 @@ bias_gelu,9x40,bf16
 rotary,3x4x2x16,bf16
 add_transposed,9x40,f32
 cross_entropy,9x40,bf16
+embedding,9x5x40,bf16
 """
 EPILOGUES = """fusion,shape,dtype
 linear_gelu,16x24x32,bf16
@@ -113,7 +114,7 @@ def test_each_op_is_right_on_all_sides_and_the_ratio_is_against_the_faster_peer(
     assert layer_norm["rate"] * layer_norm["seconds"] * 1e12 == pytest.approx(2 * (2 * 9 * 40 + 2 * 40))
 
 
-@pytest.mark.parametrize("suite, rows", [(FUSIONS, 7), (EPILOGUES, 2)], ids=["memory", "epilogue"])
+@pytest.mark.parametrize("suite, rows", [(FUSIONS, 8), (EPILOGUES, 2)], ids=["memory", "epilogue"])
 def test_each_fusion_is_right_on_both_sides(bench, suite, rows):
     status, output, _ = bench(suite)
     assert status == 0 and f"{rows} of {rows} rows" in output, output
@@ -165,7 +166,7 @@ def test_workers_compile_each_row_and_launch_nothing(monkeypatch, capsys):
 def test_the_built_in_suites():
     kinds = [MEMORY_SUITE, FUSION_SUITE]
     (_, memory), (_, fusions) = read_suite("memory", kinds), read_suite("fusions", kinds)
-    assert (len(memory), len(fusions)) == (14, 11)
+    assert (len(memory), len(fusions)) == (14, 12)
     assert memory[0].work * 1e12 == pytest.approx(4 * 16384 * 8193)
     assert max(len(problem.computation().pieces()) for problem in memory + fusions) == 16
 

@@ -191,9 +191,11 @@ def _from_address(op: Op) -> Any:
 
 @effect("rock.check_index", work=4, lane_work=1)
 def _check_index(op: Op) -> Any:
+    wraps = op.attribute("non_negative") is None
+
     def check(strand: Strand, index: Array, length: Array) -> None:
         problem = "uses the index {}, which is out of range for an axis of length {}"
-        strand.check("out-of-bounds", (index < -length) | (index >= length), problem, index, length)
+        strand.check("out-of-bounds", (index < -length * wraps) | (index >= length), problem, index, length)
 
     return check
 

@@ -11,29 +11,12 @@ import torch
 import rockwise as rw
 from rockwise.errors import UnsupportedError
 from rockwise.fusion.tensor import Tensor
+from rockwise.kernels.segment import Bounds
 from rockwise.torch.lowerings.arrangements import positions
 from rockwise.torch.lowerings.table import Kind, register
 from rockwise.torch.lowerings.views import along
 
-
-def _unwrapped(index: Tensor, x: Tensor, axis: int) -> Tensor:
-    """Only in a subscript does a negative index count from the end. Elsewhere it is out of range."""
-    return rw.where(index < 0, x.shape[axis], index)
-
-
-def _checked(values: Tensor, index: Tensor, least: int, length: int) -> Tensor:
-    """PyTorch stops at an index that is out of range. A kernel cannot, but NaN does not pass for a result."""
-    return rw.where((index >= least) & (index < length), values, math.nan) if values.dtype.is_float else values
-
-
-def _take(x: Tensor, index: Tensor, axis: int, wraps: bool = False) -> Tensor:
-    beside = index.reshape(*index.shape, *[1] * (x.ndim - 1 - axis % x.ndim))
-    values = rw.take(x, index if wraps else _unwrapped(index, x, axis), axis)
-    return _checked(values, beside, -x.shape[axis] * wraps, x.shape[axis])
-
-
-def _gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
-    return _checked(rw.gather(x, dim, _unwrapped(index, x, dim)), index, 0, x.shape[dim])
+_UNWRAPPED = Bounds.RAISE_IF_NEGATIVE  # Only in a subscript does a negative index count from the end.
 
 
 def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
@@ -42,26 +25,28 @@ def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     if last - first >= len(axes) or any(index is not None and index.dtype.bits == 8 for index in indices):
         raise UnsupportedError("its indices are masks, or are not next to each other")
     if first == last:
-        return _take(x, indices[first], first, wraps=True)  # type: ignore[arg-type]
+        return rw.take(x, indices[first], first)
     flat, is_inside = rw.asarray(0), rw.asarray(True)
     for index, length in zip(indices[first : last + 1], x.shape[first : last + 1], strict=True):
         wide = rw.astype(index, "i64")
         flat, is_inside = flat * length + wide % length, is_inside & (wide >= -length) & (wide < length)
     merged = x.reshape(*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :])
-    return _take(merged, rw.where(is_inside, flat, merged.shape[first]), first)
+    return rw.take(merged, rw.where(is_inside, flat, merged.shape[first]), first)
 
 
 def _scatter(x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
     """One index to a line, as for a label, is a comparison."""
     if not isinstance(source, Tensor) and x.ndim and index.shape == along(x, dim, slice(1)).shape:
-        return rw.where(positions(x, dim) == index, rw.asarray(source, x.dtype), x)
-    return rw.scatter(x, dim, _unwrapped(index, x, dim), source)
+        # Each index reads itself from a line of its copies, and that checks it.
+        checked = rw.gather(rw.broadcast_to(index, x.shape), dim, index, mode=_UNWRAPPED)
+        return rw.where(positions(x, dim) == checked, rw.asarray(source, x.dtype), x)
+    return rw.scatter(x, dim, index, source, mode=_UNWRAPPED)
 
 
 def _scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     if torch.are_deterministic_algorithms_enabled() and x.dtype.is_float:
         raise UnsupportedError("deterministic algorithms are asked for, and ours adds in no fixed order")
-    return rw.scatter_add(x, dim, _unwrapped(index, x, dim), source)
+    return rw.scatter_add(x, dim, index, source, mode=_UNWRAPPED)
 
 
 def _embedding_backward(grad: Tensor, index: Tensor, rows: int, padding: int, by_frequency: bool) -> Tensor:
@@ -75,10 +60,10 @@ def _embedding_backward(grad: Tensor, index: Tensor, rows: int, padding: int, by
 register(
     Kind.MEMORY,
     {
-        "embedding.default": lambda table, index, *_: _take(table, index, 0),
-        "index_select.default": lambda x, dim, index: _take(x, index.reshape(index.size), dim),
+        "embedding.default": lambda table, index, *_: rw.take(table, index, 0, mode=_UNWRAPPED),
+        "index_select.default": lambda x, dim, index: rw.take(x, index.reshape(index.size), dim, mode=_UNWRAPPED),
         "index.Tensor": _index,
-        "gather.default": _gather,
+        "gather.default": lambda x, dim, index, sparse_grad=False: rw.gather(x, dim, index, mode=_UNWRAPPED),
         "scatter.src scatter.value": _scatter,
         "scatter_add.default": _scatter_add,
         "embedding_dense_backward.default": _embedding_backward,
