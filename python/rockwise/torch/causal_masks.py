@@ -12,6 +12,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from rockwise.torch.attention import ATTENTION, ATTENTION_BACKWARD
+from rockwise.torch.draws import has_effect
 from rockwise.torch.examples import value_of
 
 _aten = torch.ops.aten
@@ -31,7 +32,7 @@ def recognise_causal_masks(module: Any) -> None:
         if found := next(filter(None, alignments), None):
             node.update_arg(place, mask if len(alignments) > 1 else None)
             node.update_arg(place + 1, found)
-            module.graph.eliminate_dead_code()
+            module.graph.eliminate_dead_code(has_effect)
             module.recompile()
 
 

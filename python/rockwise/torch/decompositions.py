@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch._decomp import get_decompositions
 
+from rockwise.torch.strides import with_eager_strides
+
 _WITH_BACKWARD = (
     "binary_cross_entropy elu glu hardsigmoid hardswish hardtanh huber_loss leaky_relu mish mse_loss native_batch_norm "
     "native_group_norm native_layer_norm smooth_l1_loss softplus threshold _fused_rms_norm _prelu_kernel"
@@ -24,4 +26,5 @@ _OTHERS = (
 @functools.cache
 def decompositions() -> dict[Any, Any]:
     backward = [f"{name}_backward" for name in f"{_WITH_BACKWARD} {_BACKWARD_ONLY}".split()]
-    return get_decompositions([getattr(torch.ops.aten, x) for x in (*f"{_WITH_BACKWARD} {_OTHERS}".split(), *backward)])
+    packets = [getattr(torch.ops.aten, x) for x in (*f"{_WITH_BACKWARD} {_OTHERS}".split(), *backward)]
+    return {op: with_eager_strides(op, function) for op, function in get_decompositions(packets).items()}

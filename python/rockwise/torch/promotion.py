@@ -1,29 +1,101 @@
-"""Eager mode converts the operands of a pointwise op to one dtype first, and that conversion may round."""
+"""Eager mode converts the operands of many ops to one dtype first, and that conversion may round or wrap."""
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import torch
 
+from rockwise.errors import ArgumentError
+from rockwise.fusion.tensor import Tensor
+from rockwise.torch.casts import cast, wrapped
+from rockwise.torch.eager import run_eagerly
 from rockwise.torch.examples import hint, value_of
 
-_aten = torch.ops.aten
-_COMPARISONS = (_aten.eq, _aten.ne, _aten.lt, _aten.le, _aten.gt, _aten.ge)
-_WITH_A_MASK = (_aten.where, _aten.masked_fill)
+
+def _packets(names: str) -> set[Any]:
+    return {getattr(torch.ops.aten, name) for name in names.split()}
 
 
-def operand_dtype(node: Any, operand: Any) -> Any:
-    """What the node converts this operand to; None if it leaves it alone."""
-    given, packet = value_of(operand), getattr(node.target, "overloadpacket", None)
-    if not isinstance(given, torch.Tensor) or torch.Tag.pointwise not in getattr(node.target, "tags", ()):
+_COMPARISONS = _packets("eq ne lt le gt ge")
+_WITH_A_MASK = _packets("where masked_fill")
+_REDUCTIONS = _packets("sum prod mean")
+_UNTAGGED = _packets("floor_divide slice_scatter select_scatter")  # They convert as pointwise ops do.
+_WRAPPING = _COMPARISONS | _packets(
+    "add sub rsub mul div floor_divide remainder fmod pow bitwise_and bitwise_or bitwise_xor bitwise_left_shift "
+    "bitwise_right_shift"
+)
+_CHECKED = _packets("clamp clamp_min clamp_max masked_fill fill full full_like new_full scalar_tensor scatter")
+
+
+def operand_dtype(node: Any, place: int | str, operand: Any) -> Any:
+    """What the node converts the operand at this position or keyword to; None if it leaves it alone."""
+    given = value_of(operand) if isinstance(operand, torch.fx.Node) else operand
+    packet = getattr(node.target, "overloadpacket", None)
+    if type(given) in (int, torch.SymInt):
+        return _dtype_of_integer(node, place)
+    if not isinstance(given, torch.Tensor):
         return None
-    if packet in _COMPARISONS:
-        dtype = torch.result_type(*(hint(value_of(x)) if isinstance(x, torch.fx.Node) else x for x in node.args))
-    else:
+    if packet in _REDUCTIONS:
+        dtype = node.kwargs.get("dtype")
+        if packet is torch.ops.aten.mean and dtype and dtype.itemsize == 2 and _mean_rounds_last(given.device):
+            dtype = torch.float32
+    elif packet in _COMPARISONS:
+        dtype = _common_dtype(node)
+    elif packet in _UNTAGGED or torch.Tag.pointwise in getattr(node.target, "tags", ()):
         dtype = value_of(node).dtype
         is_mask = given.dtype == torch.bool and packet in _WITH_A_MASK
-        keeps_its_digits = not given.ndim and given.is_floating_point() and dtype.itemsize < 4  # As a number does.
-        if dtype == torch.bool or is_mask or keeps_its_digits:
+        keeps_its_digits = not given.ndim and given.is_floating_point() and dtype.is_floating_point
+        if dtype == torch.bool or is_mask or (keeps_its_digits and dtype.itemsize < 4):  # As a number does.
             return None
+    else:
+        return None
     return None if dtype == given.dtype else dtype
+
+
+def converted(value: Any, dtype: Any, device: Any) -> Any:
+    """A traced tensor or an integer, in what `operand_dtype` gave for it."""
+    if dtype is None:
+        return value
+    if isinstance(dtype, _Checked):
+        return dtype.convert(value)
+    return cast(value, dtype, device) if isinstance(value, Tensor) else wrapped(value, dtype)
+
+
+def _common_dtype(node: Any) -> Any:
+    return torch.result_type(*(hint(value_of(x)) if isinstance(x, torch.fx.Node) else x for x in node.args))
+
+
+def _dtype_of_integer(node: Any, place: int | str) -> Any:
+    packet = getattr(node.target, "overloadpacket", None)
+    if packet not in _WRAPPING and packet not in _CHECKED:
+        return None
+    dtype = _common_dtype(node) if packet in _COMPARISONS else value_of(node).dtype
+    schema = node.target._schema.arguments
+    argument = schema[place] if isinstance(place, int) else next(x for x in schema if x.name == place)
+    if dtype.is_floating_point or dtype.is_complex or dtype == torch.bool or argument.name in ("size", "dim"):
+        return None
+    return _Checked(dtype) if packet in _CHECKED or argument.name in ("alpha", "exponent") else dtype
+
+
+class _Checked(NamedTuple):
+    """PyTorch refuses a number that does not fit this dtype, but an unsigned one wraps a small negative number."""
+
+    dtype: Any
+
+    def convert(self, number: int) -> int:
+        limits = torch.iinfo(self.dtype)
+        if not (limits.min or -limits.max) <= number <= limits.max:
+            raise ArgumentError(f"{number} cannot be converted to {self.dtype} without overflow")
+        return wrapped(number, self.dtype)
+
+
+@functools.cache
+def _mean_rounds_last(device: Any) -> bool:
+    """Whether a mean in a 16-bit dtype adds up its operand in f32, rather than round it to that dtype first."""
+
+    def run() -> bool:
+        return bool(torch.tensor([7e4, -7e4], dtype=torch.float32, device=device).mean(dtype=torch.float16) == 0)
+
+    return run_eagerly(run)

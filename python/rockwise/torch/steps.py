@@ -14,9 +14,11 @@ import rockwise as rw
 from rockwise.fusion import nodes
 from rockwise.fusion.arguments import map_nested
 from rockwise.fusion.tensor import Tensor
+from rockwise.torch.casts import cast
 from rockwise.torch.examples import memory_order, tensors_in, value_of
-from rockwise.torch.lowerings import LOWERINGS, Kind
-from rockwise.torch.promotion import operand_dtype
+from rockwise.torch.lowerings import LOWERINGS
+from rockwise.torch.precision import may_use_tf32
+from rockwise.torch.promotion import converted, operand_dtype
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,8 @@ class _Reference:
     position: int
     dtype: Any  # To convert it to, or None.
 
-    def among(self, values: Sequence[Any]) -> Any:
-        return values[self.position] if self.dtype is None else values[self.position].astype(self.dtype)
+    def among(self, values: Sequence[Any], device: Any) -> Any:
+        return converted(values[self.position], self.dtype, device)
 
 
 @dataclass(frozen=True)
@@ -34,39 +36,34 @@ class Step:
     arguments: list[Any]
     keywords: dict[str, Any]
     dtypes: Any  # Nested as the result is.
+    device: Any
 
     @staticmethod
     def of(node: Any, positions: dict[Any, int]) -> Step:
-        def plain(value: Any) -> Any:
+        def plain(place: int | str, value: Any) -> Any:
             if isinstance(value, tuple | list):
-                return list(map(plain, value))
-            return (
-                _Reference(positions[value], operand_dtype(node, value)) if isinstance(value, torch.fx.Node) else value
-            )
+                return [plain(place, each) for each in value]
+            dtype = operand_dtype(node, place, value)
+            is_node = isinstance(value, torch.fx.Node)
+            return _Reference(positions[value], dtype) if is_node else converted(value, dtype, None)
 
-        keywords = {name: plain(value) for name, value in node.kwargs.items()}
-        if _may_use_tf32(node):
+        keywords = {name: plain(name, value) for name, value in node.kwargs.items()}
+        if may_use_tf32(node):
             keywords["precision"] = "tf32"
         dtypes = map_nested(value_of(node), lambda x: getattr(x, "dtype", None))
-        return Step(node.target, plain(node.args), keywords, dtypes)
+        device = next((x.device for x in tensors_in(value_of(node))), None)
+        return Step(node.target, [plain(*pair) for pair in enumerate(node.args)], keywords, dtypes, device)
 
     def run(self, values: Sequence[Any]) -> Any:
         arguments, keywords = map_nested(
-            (self.arguments, self.keywords), lambda x: x.among(values) if isinstance(x, _Reference) else x
+            (self.arguments, self.keywords), lambda x: x.among(values, self.device) if isinstance(x, _Reference) else x
         )
         if self.target is operator.getitem:
             return arguments[0][arguments[1]]
         result = LOWERINGS[self.target].function(*arguments, **keywords)
         if isinstance(result, Tensor):
-            return result.astype(self.dtypes)
-        return [each.astype(dtype) for each, dtype in zip(result, self.dtypes, strict=True)]
-
-
-def _may_use_tf32(node: Any) -> bool:
-    if getattr(node.target, "namespace", None) != "aten" or LOWERINGS[node.target].kind is not Kind.PRODUCT:
-        return False
-    (result,) = tensors_in(value_of(node))
-    return result.dtype == torch.float32 and result.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+            return cast(result, self.dtypes, self.device)
+        return [cast(each, dtype, self.device) for each, dtype in zip(result, self.dtypes, strict=True)]
 
 
 _FUSED = weakref.WeakValueDictionary[str, Any]()
@@ -97,7 +94,8 @@ class FusedPart:
         first, second = self._ends
         tensors = inputs[:first] or (torch.empty(0, device=self.device),)  # It says where the call runs.
         results = self._fused(inputs[second:], [x.item() for x in inputs[first:second]], *tensors)
-        return [x.permute(order) if order else x for x, order in zip(results, self._restorations, strict=True)]
+        # Without `detach` it would be a view, which autograd lets no one update.
+        return [x.permute(order).detach() if order else x for x, order in zip(results, self._restorations, strict=True)]
 
 
 def _fuse(count: int, dtypes: Sequence[Any], steps: Sequence[Step], outputs: Sequence[tuple[int, Any]]) -> Any:

@@ -13,6 +13,7 @@ from rockwise.fusion.graph import Graph
 from rockwise.fusion.tensor import Tensor
 from rockwise.runtime.memory import row_major_strides
 from rockwise.torch.attention import ATTENTION, ATTENTION_BACKWARD
+from rockwise.torch.draws import is_draw
 from rockwise.torch.examples import hint, is_dense, shape_of, tensors_in, value_of
 from rockwise.torch.lowerings import LOWERINGS, Kind
 from rockwise.torch.steps import Step
@@ -40,8 +41,7 @@ class Support:
 
     def _kind_of(self, node: Any) -> Kind:
         if node.target not in LOWERINGS:
-            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-            raise UnsupportedError("it draws from PyTorch's generator" if is_random else "Rockwise has no such op")
+            raise UnsupportedError("it draws from PyTorch's generator" if is_draw(node) else "Rockwise has no such op")
         if self._has_mutation:
             raise UnsupportedError("its graph writes in place, so no op may be moved")
         kind, results = LOWERINGS[node.target].kind, tensors_in(value_of(node))

@@ -18,7 +18,9 @@ def _product(a: Tensor, b: Tensor, precision: str | None = None) -> Tensor:
 
 
 def _product_plus(bias: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1, **options: Any) -> Tensor:
-    product = times(_product(a, b, **options), alpha)
+    """As in BLAS, a term with a factor of 0 is not read, so a NaN in it does not spread."""
+    product = _product(a, b, **options)
+    product = times(product, alpha) if alpha and a.shape[-1] else rw.full(product.shape, 0, product.dtype)
     return product + times(bias, beta) if beta else product
 
 

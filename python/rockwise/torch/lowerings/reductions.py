@@ -16,8 +16,9 @@ def _axes(x: Tensor, dim: Any) -> Any:
 
 
 def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
-    def reduce(x: Tensor, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
-        return function(x, _axes(x, dim), keepdims=keepdim, **options)
+    def reduce(x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+        """The operand arrives in the dtype that it is reduced in."""
+        return function(x, _axes(x, dim), keepdims=keepdim)
 
     return reduce
 

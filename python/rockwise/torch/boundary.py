@@ -1,0 +1,70 @@
+"""How a compiled graph takes its inputs from PyTorch, and hands its outputs back."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch._functorch._aot_autograd.descriptors import IntermediateBaseAOTOutput, PlainAOTOutput
+from torch.utils import _pytree as pytree
+
+from rockwise.torch.examples import value_of
+
+_aten = torch.ops.aten
+
+
+def watch_for_views(module: Any) -> set[int]:
+    """Once Dynamo's graph has been traced, the set holds the positions of the outputs that are views in eager mode."""
+    views, output = set[int](), module.graph.output_node()
+
+    def note_views(*outputs: Any) -> None:
+        views.update(position for position, x in enumerate(outputs) if isinstance(x, torch.Tensor) and x._is_view())
+
+    with module.graph.inserting_before(output):
+        module.graph.call_function(note_views, tuple(pytree.tree_leaves(output.args)))
+    module.recompile()
+    return views
+
+
+def detach_false_views(module: Any, views: Collection[int]) -> None:
+    """A decomposition may end in a view, and so does an update through one. Autograd lets no one update those."""
+    output, detached = module.graph.output_node(), dict[Any, Any]()
+    results = list(output.args[0])
+    for position, (node, role) in enumerate(zip(results, output.meta.get("desc", ()), strict=False)):
+        is_base = role.idx not in views if isinstance(role, PlainAOTOutput) else type(role) is IntermediateBaseAOTOutput
+        if is_base and isinstance(node, torch.fx.Node) and _is_view(node):
+            if node not in detached:
+                with module.graph.inserting_before(output):
+                    detached[node] = module.graph.call_function(_aten.detach.default, (node,))
+                detached[node].meta["val"] = value_of(node)
+            results[position] = detached[node]
+    output.args = (tuple(results),)
+
+
+def _is_view(node: Any) -> bool:
+    return getattr((node.args[0] if node.target is operator.getitem else node).target, "is_view", False)
+
+
+def boxed(module: Any) -> Callable[[list[Any]], Any]:
+    """The function takes its inputs out of a list, so that each, like any other value, is freed after its last use."""
+    graph = module.graph
+    placeholders = graph.find_nodes(op="placeholder")
+    with graph.inserting_before(next(iter(graph.nodes))):
+        box = graph.placeholder("boxed_inputs")
+        for position, node in enumerate(placeholders):
+            if node.users:
+                node.replace_all_uses_with(graph.call_function(operator.getitem, (box, position)))
+        graph.call_method("clear", (box,))
+    for node in placeholders:
+        graph.erase_node(node)
+    module.recompile()
+    forward = module.forward
+
+    def run(inputs: list[Any]) -> Any:
+        with torch._C._DisableAutocast():  # The graph holds its casts already.
+            return forward(inputs)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run

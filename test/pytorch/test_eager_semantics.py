@@ -1,0 +1,112 @@
+"""What eager mode defines beyond ordinary values: aliases, strides, autocast, and numbers at the edges of dtypes."""
+
+import math
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import rockwise as rw
+from support.pytorch import assert_compiles_as_eager
+
+
+def compiled(function, **settings):
+    return torch.compile(function, backend="rockwise", fullgraph=True, **settings)
+
+
+def test_an_update_passes_through_ops_that_return_their_input(device):
+    def function(x):
+        F.dropout(x, training=False).add_(5)
+        same = F.dropout(x.contiguous().float().type_as(x).flatten(), 0.0).mul_(2)
+        return 2 * x, same
+
+    x = torch.arange(4.0, device=device)
+    doubled, same = compiled(function)(x)
+    assert doubled.tolist() == [20, 24, 28, 32] and x.tolist() == [10, 12, 14, 16] and same is x
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_strides_are_eager_modes(dynamic, device):
+    def function(x, y):
+        quotient = x // y
+        copied = quotient.contiguous().add_(1)  # It is a copy only if the quotient has x's strides.
+        return x.roll(1, 2).as_strided((6,), (7,)), quotient, copied
+
+    x, y = torch.randn(2, 4, 5, 3, device=device).permute(0, 3, 1, 2), torch.randn(2, 3, 4, 5, device=device)
+    assert_compiles_as_eager(function, x, y, strict=False, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_results_are_views_only_where_eager_modes_are(is_training, device):
+    def function(x, w):
+        updated = x * 2
+        updated.transpose(0, 1).add_(1)
+        return F.batch_norm(F.conv2d(x, w), None, None, training=True), updated, x[0] @ x[1].mT
+
+    x = torch.randn(2, 4, 4, 3, device=device, requires_grad=is_training).permute(0, 3, 1, 2)
+    w = torch.randn(2, 3, 1, 1, device=device)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for ours, eager in zip(compiled(function)(x, w), function(x, w), strict=True):
+            assert ours._base is None and ours.stride() == eager.stride()
+            torch.testing.assert_close(ours.relu_(), eager.relu_(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_autocast_does_not_reach_the_backward_pass(dtype, device):
+    def function(h, w):
+        with torch.autocast(device, enabled=False):
+            return (h.float() @ w) * 2**18
+
+    h, w = torch.randn(4, 8, device=device).to(dtype), torch.randn(8, 4, device=device, requires_grad=True)
+    grad, grads = torch.randn(4, 4, device=device), []
+    for each in (compiled(function), function):
+        with torch.autocast(device, dtype):
+            y = each(h, w)
+        grads.append(torch.autograd.grad(y, w, grad)[0] / 2**18)
+    torch.testing.assert_close(*grads)
+
+
+def test_a_term_with_a_zero_factor_is_not_read(device):
+    def function(c, nan):
+        return torch.addmm(c, nan, c, alpha=0), torch.addmv(nan[0], nan, c[0], alpha=0, beta=0)
+
+    c = torch.randn(3, 3, device=device)
+    first, second = compiled(function)(c, torch.full_like(c, math.nan))
+    assert torch.equal(first, c) and not second.any()
+
+
+def test_a_reduction_converts_when_eager_mode_does(device):
+    def function(x):
+        return x.mean(1, dtype=torch.float16), x.sum(1, dtype=torch.float16), x.sum(1, dtype=torch.uint8)
+
+    assert_compiles_as_eager(function, torch.tensor([[77100, -76800], [1.75, 1.75]], device=device))
+
+
+def test_casts_out_of_range_are_the_installed_pytorchs(device):
+    def function(x):
+        integers = [x.to(dtype) for dtype in (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)]
+        return integers + [x.to(dtype).float() for dtype in (torch.float8_e4m3fn, torch.float8_e5m2)]
+
+    x = torch.tensor([300, 470, 255.9, 0.5, 70000, 2**31, 3e9 + 768, 1e19, math.inf, math.nan], device=device)
+    x = torch.cat([x, -x])
+    ours = compiled(function, options={"strict": True})(x)
+    torch.testing.assert_close(ours, function(x), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_python_integers_wrap(dynamic, device):
+    def function(x, small, large):
+        return x != small, x < large, x // large, x.clamp(max=small), x.masked_fill(x > 9, small)
+
+    x, ours = torch.tensor([255, 44, 3], dtype=torch.uint8, device=device), compiled(function, dynamic=dynamic)
+    for numbers in [(2, 7), (-1, 300)][not dynamic :]:
+        torch.testing.assert_close(ours(x, *numbers), function(x, *numbers))
+    with pytest.raises((RuntimeError, rw.ArgumentError), match="without overflow"):
+        ours(x, 300, 300)
+
+
+@pytest.mark.parametrize(("arch", "expected"), [("gfx90a", 1024.5), ("gfx1100", 1024.5), ("sm_80", 1024)])
+def test_an_arch_without_tf32_runs_f32(arch, expected, monkeypatch):
+    monkeypatch.setattr("rockwise.torch.precision.is_tf32_allowed", lambda device: True)
+    with rw.simulate(arch):
+        assert (compiled(lambda a, b: a @ b)(torch.full((16, 16), 1024.5), torch.eye(16)) == expected).all()
