@@ -36,7 +36,7 @@ class _StandardOutput(io.FileIO):
 def _checked_output() -> Iterator[None]:
     """It is buffered even under `python -u`, whose streams let a write to a full disk stop short with no error."""
     stream = sys.stdout
-    if stream is not None and stream is sys.__stdout__:
+    if stream is sys.__stdout__ and isinstance(stream, io.TextIOWrapper):
         stream.flush()
         file = io.BufferedWriter(_StandardOutput(stream.fileno(), "w", closefd=False))
         stream = io.TextIOWrapper(file, stream.encoding, line_buffering=file.isatty())

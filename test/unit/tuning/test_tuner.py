@@ -121,11 +121,11 @@ def test_the_callers_arrays_and_random_numbers_are_left_alone(gpu):
 
 
 def test_later_calls_use_the_winner_and_a_warm_one_does_not_ask(gpu, monkeypatch):
-    configs, place = [], Place("cuda")
+    configs, place, library = [], Place("cuda"), SimpleNamespace(launched=lambda written: None)
     shapes = [((24, 32), (32, 1)), ((32, 40), (1, 32)), ((24, 40), (40, 1))]
     layouts = tuple(layout_of(*x, matmul.as_dtype("f16"), place) for x in shapes)
     monkeypatch.setattr(matmul, "open_device", lambda place: DEVICE)
-    monkeypatch.setattr(matmul, "read_arrays", lambda *_: (None, None, 0, (0, 0, 0), layouts))
+    monkeypatch.setattr(matmul, "read_arrays", lambda *_: (library, None, 0, (0, 0, 0), layouts))
     monkeypatch.setattr(matmul, "plan_call", lambda kernel, *_: SimpleNamespace(run=lambda *_: configs.append(kernel)))
     rw.matmul(0, 0, out=0)
     winner = tune(gpu, 100, 80).winner.config
