@@ -114,12 +114,13 @@ class Storage:
 
 def _is_surely_row_major(node: Node, graph: Graph) -> bool:
     """In NumPy and in PyTorch, a result takes the order of its axes in memory from its operands."""
-    whole_results = {each for each in reachable([node]) if each.operation in ("product", "call")}
-    for each in reachable([node], whole_results):
+    for each in reachable([node]):
+        if each.operation == "gather":  # NumPy puts the axes of a subscript first in memory.
+            return False
         if each.operation in ("input", "view"):
-            strides = graph.input_strides.get(each) or [digit.stride for digit in getattr(each.detail, "digits", ())]
-            sizes = each.shape if each.operation == "input" else [digit.size for digit in each.detail.digits]
-            steps = [abs(stride) for size, stride in zip(sizes, strides, strict=True) if size > 1 and stride]
+            is_input = each.operation == "input"
+            axes = zip(each.shape, graph.input_strides[each], strict=True) if is_input else each.detail.digits
+            steps = [abs(stride) for size, stride, *_ in axes if size > 1 and stride]
             if steps != sorted(steps, reverse=True):
                 return False
     return True
