@@ -25,12 +25,21 @@ class Line:
 
     valid: Tile
     count: Any = None  # None if it has to be counted.
+    run: int = 1  # This many neighbours are in one thread, and are valid or not together.
 
     def masked(self, tile: Tile, identity: float) -> Tile:
         return rl.where(self.valid, tile, identity)
 
     def sum(self, tile: Tile) -> Tile:
         return rl.sum(self.masked(tile, -0.0 if tile.dtype.is_float else 0))
+
+    def sums_of_runs(self, tile: Tile) -> Tile:
+        """Masked, at the cost of one select for each run."""
+        if self.run == 1:
+            return self.masked(tile, -0.0)
+        shape = *tile.shape[:-1], tile.shape[-1] // self.run
+        sums, valid = (x.reshape(*shape, self.run) for x in (tile, self.valid))
+        return rl.where(rl.max(valid).reshape(*shape), rl.sum(sums).reshape(*shape), -0.0)
 
 
 class Reducer(ABC):
@@ -90,26 +99,50 @@ class _ArgExtreme(Reducer):
         return rl.where(wins, a, b), rl.where(wins, a_at, b_at)
 
 
+def _add_members(left: Partial, right: Partial) -> Partial:
+    return tuple(map(operator.add, left, right))
+
+
 class _Welford(Reducer):
-    """(mean, sum of squared deviations, count). A tile takes two passes in registers, so nothing cancels."""
+    """(mean, sum of squared deviations, count).
+
+    A tile takes the corrected two-pass algorithm, in registers: the second pass also sums the deviations, which gives
+    the rounding error of the first. So equal values have exactly their own mean, and no variance.
+    """
 
     def identities(self, dtypes: Sequence[DType]) -> list[tuple[float, DType]]:
         return [(0.0, dtypes[0])] * 3
 
     def reduce(self, inputs: Sequence[Tile], line: Line) -> Partial:
         (x,) = inputs
-        total = line.sum(x)
+        headroom = 2.0 ** x.shape[-1].bit_length()  # With it, no sum of finite values overflows.
+        total = rl.sum(line.sums_of_runs(x * (1 / headroom)))
         count = line.sum(rl.full(x, 1)) if line.count is None else rl.full(total, line.count)
-        mean = total / rl.maximum(count, 1)
-        deviation = x - mean
-        return mean, line.sum(deviation * deviation), count
+        divisor = rl.maximum(count, 1)
+        estimate = total / divisor
+
+        # Even the rounding error of a huge mean overflows when it is squared, so such a line is scaled down.
+        eighth = np.finfo(x.dtype.numpy).maxexp // 8
+        is_huge, one = abs(estimate) > 2.0 ** (3 * eighth) / headroom, rl.full(total, 1)
+        down, up = (rl.where(is_huge, one * 2.0 ** (sign * 5 * eighth), one) for sign in (-1, 1))
+        center = estimate * (down * headroom)
+        deviation = rl.fma(x, down, -center)
+        terms = [line.sums_of_runs(each) for each in (deviation, deviation * deviation)]
+        drift, squares = rl.reduce(terms, -1, _add_members, [0.0, 0.0])
+
+        # Under a spread wider than the mean, the deviations are rounded too, and their sum is only noise.
+        is_narrow, error = squares <= center * center * count, drift / divisor
+        mean = rl.where(is_narrow, center + error, center)
+        squares = rl.where(is_narrow, rl.maximum(squares - drift * error, 0), squares)
+        return mean * up, squares * up * up, count
 
     def combine(self, left: Partial, right: Partial) -> Partial:
         (mean, squares, count), (other_mean, other_squares, other_count) = left, right
         total, distance = count + other_count, other_mean - mean
         share = other_count / rl.maximum(total, 1)
         # An empty side must add nothing, even when the other's mean is infinite or its square would be.
-        merged = rl.where(rl.isinf(distance) | (distance != distance), mean + other_mean, mean + distance * share)
+        weighted = mean * rl.maximum(1 - share, 2.0**-60) + other_mean * share
+        merged = rl.where(rl.abs(distance) < math.inf, mean + distance * share, weighted)
         spread = rl.where(count * other_count == 0, 0.0, distance * distance * count * share)
         return merged, squares + other_squares + spread, total
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -92,7 +93,7 @@ class _Rows:
 
     def in_registers(self, rounds: list[list[int]], per_row: list[Write], per_element: list[Write]) -> None:
         tile = self._tile_at(0)
-        line = Line(self._validity(0), self.columns)
+        line = Line(self._validity(0), self.columns, self._run)
         for reductions in rounds:
             tile.compute(each for number in reductions for each in self.segment.steps[number].inputs)
             for number in reductions:
@@ -107,7 +108,7 @@ class _Rows:
         sums = {number: self._empty_partials(number) for number in reductions}
         for tile in self._each_tile(inputs):
             tile.compute(inputs)
-            line = Line(self._by_thread(self._validity(tile.origin[1])))
+            line = Line(self._by_thread(self._validity(tile.origin[1])), run=self._run)
             for number, partials in sums.items():
                 values = [self._by_thread(tile.everywhere(tile.values[x])) for x in self.segment.steps[number].inputs]
                 news = tuple(x.reshape(*partials[0].shape) for x in self._reducer(number).reduce(values, line))
@@ -180,6 +181,12 @@ class _Rows:
         zeros = TopDownBuilder(row=1, column=as_index(self.columns)).embed("position", None, row=0, column=0).build()
         view = positions().under(zeros).tile((0, column), (1, self.width))
         return (rl.load(view, layout=self.layout.reduced(0).stack, padding=-1) == 0)._in(self.layout)
+
+    @property
+    def _run(self) -> int:
+        """How many neighbours along a row a thread holds that the row's end cannot part."""
+        size = self.segment.sizes[1]
+        return math.gcd(self.config.vector[1], size if isinstance(size, int) else size.divisor)
 
     def _hoist(self, wanted: Sequence[int]) -> None:
         """Computes ahead of a loop what is the same in all its trips."""
