@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 import rockwise as rw
-from support import attention_cases
+from support import attention_cases, huge_scores
 
 pytestmark = pytest.mark.gpu
 RANDOM = np.random.default_rng(0)
 
 
 @pytest.fixture
-def check(torch):
+def transport(torch):
     def place(view):
         """With the same strides, and the NaNs around it."""
         whole = view if view.base is None else view.base
@@ -25,7 +25,12 @@ def check(torch):
     def fetch(tensor):
         return tensor.float().cpu().numpy().astype(str(tensor.dtype).removeprefix("torch."))
 
-    return functools.partial(attention_cases.check, place=place, fetch=fetch)
+    return {"place": place, "fetch": fetch}
+
+
+@pytest.fixture
+def check(transport):
+    return functools.partial(attention_cases.check, **transport)
 
 
 @pytest.mark.parametrize(
@@ -69,6 +74,20 @@ def test_whole_rows_under_a_finite_mask(check):
 @pytest.mark.parametrize("seed", [2**63 + 5, np.array([7], np.int64)])
 def test_dropout(check, seed):
     check((2, 4, 2, 150, 203, 64, 64), "f16", causal=True, dropout=0.25, seed=seed, offset=2**35)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("bf16", 128), ("f16", 96), ("f32", 40)])
+def test_huge_scores(transport, dtype, size):
+    shape = 2, 4, 2, 200, 301, size, size
+    huge_scores.check_huge(shape, dtype, scale=1.0, **transport)
+    huge_scores.check_huge(shape, dtype, scale=0.25, causal=True, **transport)
+    huge_scores.check_huge((1, 8, 2, 1, 4097, size, size), dtype, backward=False, **transport)
+    huge_scores.check_one_hot((1, 2, 1, 70, 140, size, size), dtype, **transport)
+
+
+def test_huge_scores_under_a_mask(transport):
+    mask = np.where(RANDOM.random((200, 301)) < 0.7, 0, -np.inf).astype(np.float16)
+    huge_scores.check_huge((2, 4, 2, 200, 301, 128, 128), "f16", scale=0.25, mask=mask, **transport)
 
 
 def test_decoding(check):

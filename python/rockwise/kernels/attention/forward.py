@@ -24,13 +24,14 @@ def forward(program: Program, form: Form, config: AttentionConfig) -> None:
 
 
 class _QueryTile:
-    """`sums` and `total` are relative to `peak`, the highest level so far. Keys are taken from the last block down."""
+    """`sums` and `totals` are relative to `peak`, the highest score so far. Keys are taken from the last block down."""
 
     def __init__(self, launch: Launch, batch: Any, head: Any, row: Any) -> None:
         self.launch, self.form, self.config, self.scores = launch, launch.form, launch.config, launch.scores
         self.batch, self.head, self.kv_head, self.row = batch, head, head // launch.group, row
         self.sums = launch.accumulator(self.form.value_width)
-        self.peak, self.total = for_each_row(self.sums, LOWEST), for_each_row(self.sums, 0)
+        self.peak = for_each_row(self.sums, LOWEST)
+        self.totals = rl.full(self._partial_sums(launch.accumulator(self.config.block_n)), 0)
         queries = launch.q.tile((batch, head, row, 0), (self.config.block_m, self.form.head_width))
         (self.queries,) = rl.prefetch(queries, depth=self.config.held_stages)
 
@@ -42,10 +43,11 @@ class _QueryTile:
         stop = stop.maximum(start + 1)  # A tile that sees no keys still takes a step, in which all are hidden.
         (self._skewed if self.config.skewed else self._in_order)(start, whole, stop)
         program, place = self.launch.program, (self.batch, self.head)
+        total = rl.sum(self.totals).like(self.peak)
         if split is None:
-            _finish(program, self.form, (*place, self.row), self.sums, self.peak, self.total)
+            _finish(program, self.form, (*place, self.row), self.sums, self.peak, total)
         else:
-            for tile, parts in zip((self.sums, self.peak, self.total), _parts(program, self.form), strict=True):
+            for tile, parts in zip((self.sums, self.peak, total), _parts(program, self.form), strict=True):
                 rl.store(tile, parts.tile((*place, split, self.row, 0), tile.shape))
 
     def _in_order(self, start: Any, whole: Any, stop: Any) -> None:
@@ -82,11 +84,18 @@ class _QueryTile:
         """A block's weights, and the factor that brings earlier sums to the new peak."""
         corner = Corner(self.batch, self.head, self.row, block * self.config.block_n)
         scores = self.scores.masked(products, corner, is_edge)
-        peak = rl.maximum(self.peak, self.scores.level(rl.max(scores, ignore_nan=True)))  # A NaN shows in its weight.
-        weights, decay = self.scores.weights(scores, peak), self.scores.exp(self.peak - peak)
+        peak = rl.maximum(self.peak, rl.max(scores, ignore_nan=True))  # A NaN shows in its weight.
+        weights, decay = self.scores.weights_below(scores, peak), self.scores.decay(self.peak, peak)
         self.peak.assign(peak)
-        self.total.assign(rl.fma(self.total, decay, rl.sum(weights)))
+        self.totals.assign(rl.fma(self.totals, decay, self._partial_sums(weights)))
         return rl.where(self.scores.kept(scores, corner), weights, 0.0) if self.form.dropout else weights, decay
+
+    def _partial_sums(self, weights: rl.Tile) -> rl.Tile:
+        """wgmma deals the pairs of a row out to four lanes. Each keeps a sum of its own, so a step needs no shuffle."""
+        if not self.config.skewed:
+            return rl.sum(weights)
+        rows, columns = weights.shape
+        return rl.sum(rl.sum(weights.reshape(rows, columns // 8, 4, 2), 1), 3).reshape(rows, 4)
 
 
 def _finish(
@@ -97,7 +106,8 @@ def _finish(
     out = program.operand("out").tile((*origin, 0), sums.shape)
     rl.store(sums * (factor * scores.boost if form.dropout else factor), out)
     if form.has_lse:
-        lse = rl.fma(rl.fast_log2(total), math.log(2), peak * (1 / scores.levels_per_nat))
+        above_peak = rl.fast_log2(total * rl.fast_reciprocal(scores.weights_below(peak, peak)))
+        lse = rl.fma(above_peak, math.log(2), scores.nats(peak))
         rl.store(lse.T, program.operand("lse").tile(origin, lse.T.shape))
 
 
@@ -118,5 +128,5 @@ def _combine(program: Program, form: Form) -> None:
     views = [x.permute(0, 1, 3, 2, 4).tile((*origin, 0, 0), (MAX_SPLITS, x.shape[-1])) for x in _parts(program, form)]
     sums = rl.load(views[0])
     peaks, totals = rl.load(views[1], like=sums, padding=LOWEST), rl.load(views[2], like=sums)
-    shares = Scores(program, form).exp(peaks - (peak := rl.max(peaks, 0)))
+    shares = Scores(program, form).decay(peaks, peak := rl.max(peaks, 0))
     _finish(program, form, origin, rl.sum(sums * shares, 0), peak, rl.sum(totals * shares, 0))

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rockwise import lang as rl
-from rockwise.dtypes import f32
+from rockwise.dtypes import DType, f32
 from rockwise.ir.attributes import set_attributes
 from rockwise.ir.description import host_formula
 from rockwise.ir.indices import as_value
@@ -35,7 +35,7 @@ class Launch:
         self.q, self.k, self.v = map(program.operand, "qkv")
         self.batches, self.heads, self.queries, _ = self.q.shape
         _, self.kv_heads, self.keys, _ = self.k.shape
-        self.group = host_value("max(heads // max(kv_heads, 1), 1)", min=1)
+        self.group = group_size()
 
     def tiles(self, leading: Sequence[Any], length: Any, *, longest_last: bool) -> Iterator[tuple[Any, ...]]:
         """Launches blocks, and loops over this one's tiles: their `leading` coordinates, and then their first row.
@@ -86,6 +86,11 @@ class Launch:
         return sums
 
 
+def group_size() -> Any:
+    """How many heads of q share a head of k and v."""
+    return host_value("max(heads // max(kv_heads, 1), 1)", min=1)
+
+
 def for_each_row(tile: rl.Tile, value: float) -> rl.Tile:
     """A column of f32, in which each thread has the rows that it has of `tile`."""
     return rl.Tile._empty(tile._distribution.reduced(1), f32).assign(value)
@@ -96,11 +101,17 @@ def share_of(total: rl.Tile) -> rl.Tile:
     return rl.where(total == 0, 0.0, rl.fast_reciprocal(total))
 
 
-def workspace(program: Program, name: str, shape: Sequence[Any]) -> rl.View:
-    """A row-major array of f32."""
+def workspace(program: Program, name: str, shape: Sequence[Any], dtype: DType = f32) -> rl.View:
+    """A row-major array."""
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    program.workspace(name, f"{host_formula(as_value(math.prod(shape)))} * {f32.bytes}")
-    return strided_view(name, f32, shape, strides, len(shape) - 1, is_aligned=True)
+    program.workspace(name, f"{host_formula(as_value(math.prod(shape)))} * {dtype.bytes}")
+    return strided_view(name, dtype, shape, strides, len(shape) - 1, is_aligned=True)
+
+
+def query_lines(program: Program, name: str, count: int, dtype: DType = f32) -> rl.View:
+    """A workspace of `count` lines for each head, with a value for each query. TMA reads whole vectors of 4."""
+    queries = rl.ceil_div(program.size("queries"), 4) * 4
+    return workspace(program, name, (program.size("batch"), program.size("heads"), count, queries), dtype)
 
 
 def _digits(number: Any, sizes: Sequence[Any]) -> list[Any]:

@@ -7,12 +7,16 @@ from typing import Any, NamedTuple
 
 from rockwise import dtypes
 from rockwise import lang as rl
+from rockwise.ir.number import build
 from rockwise.kernels import philox
 from rockwise.kernels.attention.config import Form
 from rockwise.lang.program import Program, host_scalar
+from rockwise.lang.register_tiles import elementwise
 
 LOG2_E = math.log2(math.e)
 LOWEST = -float.fromhex("0x1.fffffep127")  # Where a running peak starts: -inf minus -inf would be NaN.
+_MANTISSA_BITS = 23
+_EXPONENT_MASK = 0xFF << _MANTISSA_BITS
 
 
 class Corner(NamedTuple):
@@ -63,12 +67,47 @@ class Scores:
     def level(self, scores: rl.Tile) -> rl.Tile:
         return scores * (self.scale * LOG2_E) if self._form.folds_scale else scores
 
+    def nats(self, scores: rl.Tile) -> rl.Tile:
+        return scores * self.scale if self._form.folds_scale else scores
+
+    def log(self, total: rl.Tile) -> rl.Tile:
+        """The inverse of `exp`."""
+        return rl.fast_log2(total) if self._form.folds_scale else rl.fast_log2(total) * math.log(2)
+
     def exp(self, levels: rl.Tile) -> rl.Tile:
         return rl.fast_exp2(levels if self._form.folds_scale else levels * LOG2_E)
 
     def weights(self, scores: rl.Tile, level: rl.Tile) -> rl.Tile:
         """The exponentials of the scores, relative to a level for each row."""
         return self.exp(rl.fma(scores, self.scale * LOG2_E, -level) if self._form.folds_scale else scores - level)
+
+    def weights_below(self, scores: rl.Tile, peak: rl.Tile) -> rl.Tile:
+        """The exponentials of the scores, times a factor for each row that puts that of its max between 2^-8 and 2^8.
+
+        Where the scale is folded, the factor comes from the rounding of the max's level, and cancels in the softmax.
+        """
+        if not self._form.folds_scale:
+            return self.exp(scores - peak)
+        scale = self._row_scale(peak)
+        return self.exp(rl.fma(scores, scale, -(peak * scale)))
+
+    def decay(self, earlier: rl.Tile, peak: rl.Tile) -> rl.Tile:
+        """What turns the `weights_below` an earlier max into those below this one."""
+        if not self._form.folds_scale:
+            return self.exp(earlier - peak)
+        scale = self._row_scale(peak)
+        return self.exp(earlier * scale - peak * scale)
+
+    def _row_scale(self, peak: rl.Tile) -> rl.Tile:
+        """The scale in base 2, but no more than the power of two that brings a row's max to between 2^27 and 2^28.
+
+        Beyond that, the rounding of its level would take f16 weights out of range, and a power of two rounds nothing.
+        Neighbouring f32 scores are then 16 levels apart, so under either scale only the max and its ties count.
+        """
+        # Positive floats are ordered as their bits are. As an unsigned integer, this may also exceed the largest.
+        bound = (~rl.bitcast(peak, "i32") & _EXPONENT_MASK) + (26 << _MANTISSA_BITS)
+        usual = rl.bitcast(rl.full(peak, self.scale * LOG2_E), "i32")
+        return rl.bitcast(elementwise(lambda x, y: build("arith.minui", x.type, x, y), bound, usual), "f32")
 
     def kept(self, scores: rl.Tile, corner: Corner) -> rl.Tile:
         """Which weights the dropout spares. That depends only on their positions in (batch, heads, queries, keys)."""
