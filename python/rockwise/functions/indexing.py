@@ -25,7 +25,7 @@ from rockwise.kernels.segment import Bounds
 from rockwise.runtime.memory import row_major_strides
 
 _NORM_EPS = 1e-7  # PyTorch's.
-_MODES: dict[Any, Bounds] = {"raise": Bounds.RAISE, "fill": Bounds.FILL}
+_MODES = {"raise": Bounds.RAISE, "fill": Bounds.FILL}
 
 
 def index_node(index: Any, what: str = "indices") -> Node:
@@ -37,9 +37,11 @@ def index_node(index: Any, what: str = "indices") -> Node:
 
 
 def _bounds(mode: Any) -> Bounds:
-    if not (isinstance(mode, Bounds) or (isinstance(mode, str) and mode in _MODES)):
+    if isinstance(mode, Bounds):
+        return mode
+    if not (isinstance(mode, str) and mode in _MODES):
         raise ArgumentError(f"mode must be 'raise' or 'fill', not {mode!r}")
-    return _MODES.get(mode, mode)
+    return _MODES[mode]
 
 
 def _gather(source: Node, index: Node, axis: int, mode: Any) -> Node:

@@ -64,7 +64,7 @@ def _both_ways(function: Callable[..., Any]) -> tuple[Callable[..., Any], Callab
     return _operator(function), _operator(function, is_reflected=True)
 
 
-def _on_the_value(function: Callable[..., Any]) -> Callable[..., Any]:
+def _on_the_value(function: Any) -> Callable[..., Any]:
     return lambda self, *others, **options: function(self._pin(), *map(pinned_value, others), **options)
 
 

@@ -71,7 +71,10 @@ def tuned_config(problem: GemmKey, arch: Arch, device: str | None) -> GemmConfig
     A kernel that is built for no GPU in particular passes None. It gets the config of this machine's first GPU, or
     where that has another arch, the newest of any.
     """
-    entries = _usable(location()).get((problem, arch.name), [])
+    usable = _usable(location())
+    entries = usable.get((problem, arch.name), [])
+    if device is not None and arch.name in ("sm_86", "sm_87"):  # Version 1 stores may file these cards under sm_80.
+        entries = usable.get((problem, "sm_80"), []) + entries
     if entries and device is None and (place := find_gpu()) is not None and open_device(place).can_run(arch):
         device = open_device(place).name
     entry = next((entry for entry in reversed(entries) if device in (None, entry.device)), None)
