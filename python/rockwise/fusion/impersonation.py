@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dis
 import functools
-import itertools
 import sys
 from types import CodeType, FrameType
 from typing import Any
@@ -29,8 +28,18 @@ def _type_tests(code: CodeType) -> frozenset[int]:
     """Their offsets. A call starts at the same place in the source as the name of its function."""
     instructions, places = list(dis.get_instructions(code)), [(x[0], x[2]) for x in code.co_positions()]
     starts = {places[x.offset // 2] for x in instructions if x.argval == "isinstance"}
-    patterns = (x.offset for x in instructions if x.opname == "MATCH_CLASS")
-    return frozenset(itertools.chain(patterns, (x.offset for x in instructions if places[x.offset // 2] in starts)))
+    return frozenset(x.offset for x in instructions if x.opname == "MATCH_CLASS" or places[x.offset // 2] in starts)
+
+
+@functools.lru_cache(maxsize=1024)
+def _identity_tests(code: CodeType) -> frozenset[int]:
+    """The offset of `.dtype` in each `x.dtype is torch.float16` and `torch.float16 is x.dtype`."""
+    found, instructions = set[int](), [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
+    for place in (place for place, each in enumerate(instructions) if each.opname == "IS_OP"):
+        operands = instructions[max(place - 4, 0) : place]
+        if any(x.argval == "torch" for x in operands):
+            found.update(x.offset for x in operands if x.argval == "dtype")
+    return frozenset(found)
 
 
 class CallersDType:
@@ -55,8 +64,12 @@ class CallersDType:
         return self._dtype.__reduce__()
 
 
-@functools.cache
-def callers_dtype(dtype: DType, is_for_pytorch: bool) -> Any:
-    return CallersDType(
-        dtype, getattr(sys.modules["torch"], dtype.numpy.name, dtype) if is_for_pytorch else dtype.numpy
-    )
+def callers_dtype(dtype: DType, array_type: type, frame: FrameType) -> Any:
+    """What `x.dtype` gives the user's code in this frame."""
+    if not is_pytorch(array_type):
+        return _with_hash_of(dtype, dtype.numpy)
+    native = getattr(sys.modules["torch"], dtype.numpy.name, dtype)
+    return native if frame.f_lasti in _identity_tests(frame.f_code) else _with_hash_of(dtype, native)
+
+
+_with_hash_of = functools.cache(CallersDType)

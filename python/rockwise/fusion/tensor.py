@@ -100,8 +100,8 @@ class Tensor:
 
     @property
     def dtype(self) -> DType:
-        if self._array_type is not None and is_user_code(sys._getframe(1)):
-            return callers_dtype(self._dtype, self._is_pytorchs)
+        if self._array_type is not None and is_user_code(frame := sys._getframe(1)):
+            return callers_dtype(self._dtype, self._array_type, frame)
         return self._dtype
 
     @property

@@ -220,7 +220,7 @@ def test_a_traced_tensor_answers_for_the_callers_kind_of_array():
 
     def function(x):
         kinds = [isinstance(x, torch.Tensor), torch.is_tensor(x * 2), isinstance(x, np.ndarray), isinstance(x, tuple)]
-        return x + 0, kinds, x.dtype in {torch.float32}, x.dtype in {np.dtype("f4")}
+        return x + 0, kinds, x.dtype in {torch.float32}, x.dtype in {np.dtype("f4")}, x.dtype is torch.float32
 
     for x in (X, torch.tensor(X)):
         assert rw.fuse(function)(x)[1:] == function(x)[1:]

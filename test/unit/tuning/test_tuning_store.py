@@ -41,6 +41,12 @@ def test_every_part_of_the_key_counts():
     assert tuned(arch=find_arch("sm_80")) is None and tuned(device="Another GPU") is None
 
 
+def test_an_sm_86_card_keeps_the_entries_that_name_it_sm_80():
+    config = rw.GemmConfig(block_m=64, block_n=64, block_k=32, threads=128, stages=2)
+    store.add(dataclasses.replace(ENTRY, arch="sm_80", config=config))
+    assert tuned(arch=find_arch("sm_86")) == config and tuned(arch=find_arch("sm_86"), device="Another GPU") is None
+
+
 def test_an_entry_replaces_only_its_own_kind(store_file):
     newer = dataclasses.replace(ENTRY, config=dataclasses.replace(CONFIG, group=2))
     for entry in (ENTRY, elsewhere := dataclasses.replace(ENTRY, device="Another GPU"), newer):
