@@ -30,7 +30,8 @@ def test_strides_are_eager_modes(dynamic, device):
     def function(x, y):
         quotient = x // y
         copied = quotient.contiguous().add_(1)  # It is a copy only if the quotient has x's strides.
-        return x.roll(1, 2).as_strided((6,), (7,)), quotient, copied
+        rebuilt = quotient.as_strided(quotient.shape, quotient.stride()) + quotient.is_contiguous()
+        return x.roll(1, 2).as_strided((6,), (7,)), quotient.permute(0, 2, 3, 1).view(-1), copied, rebuilt
 
     x, y = torch.randn(2, 4, 5, 3, device=device).permute(0, 3, 1, 2), torch.randn(2, 3, 4, 5, device=device)
     assert_compiles_as_eager(function, x, y, strict=False, dynamic=dynamic)

@@ -13,6 +13,7 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("rockwise.torch needs PyTorch; install Rockwise with its extra [torch]") from error
 
 from rockwise.torch import calls as calls  # It registers the custom ops.
+from rockwise.torch.dynamo import trace_with_eager_layouts_for as _trace_with_eager_layouts_for
 from rockwise.torch.reports import report
 
 __all__ = ["backend", "report"]
@@ -29,5 +30,6 @@ def __dir__() -> list[str]:
     return __all__
 
 
+_trace_with_eager_layouts_for(backend)
 if "rockwise" not in _torch.compiler.list_backends():  # Where Rockwise is installed, its entry point does this.
     _torch._dynamo.register_backend(backend, name="rockwise")

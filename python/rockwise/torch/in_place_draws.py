@@ -25,11 +25,9 @@ _draw_like.register_fake(lambda x, method, numbers: torch.empty_like(x))
 
 
 def _trace(op: Any, mode: Any, x: Any, *numbers: Any, generator: Any = None) -> Any:
-    if generator is not None or not isinstance(x, FunctionalTensor) or is_contiguous_or_false(x):
-        keywords = {} if generator is None else {"generator": generator}
-        types = () if isinstance(x, FunctionalTensor) else (type(x),)
-        return mode.__torch_dispatch__(op, types, (x, *numbers), keywords)
     with mode:
+        if generator is not None or not isinstance(x, FunctionalTensor) or is_contiguous_or_false(x):
+            return op._op_dk(torch._C.DispatchKey.Python, x, *numbers, generator=generator)
         return x.copy_(_draw_like(x.detach(), op.overloadpacket.__name__, [*numbers, *_DEFAULTS[op][len(numbers) :]]))
 
 

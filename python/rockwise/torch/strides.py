@@ -75,7 +75,7 @@ def eager_strides(fake_mode: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        del fake_mode.dispatch
+        fake_mode.dispatch = original
 
 
 def with_eager_strides(op: Any, decomposition: Callable[..., Any]) -> Callable[..., Any]:

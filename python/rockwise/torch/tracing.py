@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,15 +12,18 @@ import torch._functorch.config
 import torch._inductor.config
 from torch._guards import detect_fake_mode
 from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from rockwise.torch.in_place_draws import TRACERS
 from rockwise.torch.strides import eager_strides
 
 _aten = torch.ops.aten
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 @contextlib.contextmanager
 def tracing_as_eager(inputs: Sequence[Any]) -> Iterator[None]:
+    """For the forward and the backward graph."""
     with contextlib.ExitStack() as stack:
         # Despite its home, this is what makes all of PyTorch's passes keep a draw whose result is unused.
         stack.enter_context(torch._inductor.config.patch(fallback_random=True))
@@ -27,23 +31,41 @@ def tracing_as_eager(inputs: Sequence[Any]) -> Iterator[None]:
             stack.enter_context(torch._functorch.config.patch(backward_pass_autocast="off"))
         if not torch._dynamo.config.trace_autograd_ops:  # Then this pass has no work, but refuses checkpointed draws.
             stack.enter_context(torch._functorch.config.patch(remat_using_tags_for_fwd_loss_bwd_graph=False))
-        # Dropout's Python kernel copies where the real one returns its input, and draws a mask where that draws none.
-        stack.enter_context(_with_python_kernels(_aten.dropout.default, "py_kernels", {}))
-        kernels = {key: _giving_no_view(kernel) for key, kernel in _aten.matmul.default.py_kernels.items()}
-        stack.enter_context(_with_python_kernels(_aten.matmul.default, "py_kernels", kernels))
         for op, tracer in TRACERS.items():
             stack.enter_context(_with_python_kernels(op, "python_key_table", {FunctionalTensorMode: tracer}))
-        if (fake_mode := detect_fake_mode(inputs)) is not None:
+        stack.enter_context(eager_layouts(detect_fake_mode(inputs)))
+        yield
+
+
+@contextlib.contextmanager
+def eager_layouts(fake_mode: Any) -> Iterator[None]:
+    """Traced tensors get eager mode's strides and aliases."""
+    with contextlib.ExitStack() as stack:
+        for op, correction in {_aten.dropout.default: _dropout, _aten.matmul.default: _matmul}.items():
+            kernels = {key: functools.partial(correction, kernel) for key, kernel in op.py_kernels.items()}
+            stack.enter_context(_with_python_kernels(op, "py_kernels", kernels))
+        stack.enter_context(_with_python_kernels(_aten.rrelu.default, "py_kernels", {_COMPOSITE: _rrelu}))
+        if fake_mode is not None:
             stack.enter_context(eager_strides(fake_mode))
         yield
 
 
-def _giving_no_view(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*arguments: Any, **keywords: Any) -> Any:
-        result = kernel(*arguments, **keywords)
-        return _aten._unsafe_view.default(result, result.shape) if result._is_view() else result
+def _dropout(python_kernel: Any, x: Any, p: float, train: bool) -> Any:
+    """The Python kernel copies where the real one returns its input, and draws a mask where that draws none."""
+    if train and p != 0 and (x.is_nested or has_free_unbacked_symbols(x)):  # The real one asks whether x is empty.
+        return python_kernel(x, p, train)
+    return _aten.dropout.default._op_dk(_COMPOSITE, x, p, train)
 
-    return call
+
+def _matmul(python_kernel: Any, a: Any, b: Any, **options: Any) -> Any:
+    """The real kernel's result is no view."""
+    result = python_kernel(a, b, **options)
+    return _aten._unsafe_view.default(result, result.shape) if result._is_view() else result
+
+
+def _rrelu(x: Any, *arguments: Any, **keywords: Any) -> Any:
+    """The real kernel's result is row-major, and its functional twin's is so only for such an operand."""
+    return _aten.rrelu.default._op_dk(_COMPOSITE, x.contiguous(), *arguments, **keywords)
 
 
 @contextlib.contextmanager
