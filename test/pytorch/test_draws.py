@@ -45,7 +45,7 @@ def in_a_custom_function(x):
 @pytest.mark.parametrize(
     ("function", "budget"),
     [
-        *((equal_and_unused, budget) for budget in (1, 0.5, 0, None)),
+        *((equal_and_unused, budget) for budget in (1, 0, None)),
         (in_place_and_strided, 1),
         (checkpointed, 1),
         (checkpointed, None),

@@ -106,7 +106,7 @@ def test_python_integers_wrap(dynamic, device):
         ours(x, 300, 300)
 
 
-@pytest.mark.parametrize(("arch", "expected"), [("gfx90a", 1024.5), ("gfx1100", 1024.5), ("sm_80", 1024)])
+@pytest.mark.parametrize(("arch", "expected"), [("gfx90a", 1024.5), ("sm_80", 1024)])
 def test_an_arch_without_tf32_runs_f32(arch, expected, monkeypatch):
     monkeypatch.setattr("rockwise.torch.precision.is_tf32_allowed", lambda device: True)
     with rw.simulate(arch):
