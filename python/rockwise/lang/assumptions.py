@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from rockwise.dtypes import as_dtype
 from rockwise.layout.tiles import CHUNK_BYTES
+from rockwise.passes.tma import span_guard
 from rockwise.runtime.description import Formula, Operand
 
 SMALL = 2**30  # Sizes and offsets up to this leave room in 32 bits for a tile that hangs over the edge.
@@ -55,6 +56,8 @@ class Assumptions:
             elif self.index_bits == 32:
                 elements = " * ".join(f"max({size}, 1)" for size in operand.shape) or "1"
                 guards.append(f"max({name}.span, {elements}) <= {SMALL}")
+            elif self.aligned and operand.role != "scalar" and operand.shape:  # TMA may serve any of its arrays.
+                guards.append(span_guard(operand))
         return tuple(dict.fromkeys(guards))
 
     def size_facts(self, size: Formula) -> dict[str, int]:

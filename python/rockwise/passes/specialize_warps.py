@@ -31,6 +31,7 @@ from rockwise.ir.structure import (
     parent_of,
     walk,
 )
+from rockwise.ir.tilings import instruction_of
 from rockwise.ir.types import LDS, REGISTERS, bytes_of, index_type, integer_type, vector_type
 from rockwise.ir.views import View, allocate, read_registers, write_registers
 from rockwise.passes.base import KernelPass
@@ -49,6 +50,7 @@ class SpecializeWarps(KernelPass):
 
     The producer gets a copy of the loops and branches around the channels, so it runs ahead into the next tile.
     Each slot has a `full` mbarrier that TMA completes, and an `empty` one at which every consumer wave arrives.
+    A consumer that has read a slot other than by wgmma passes a proxy fence first.
     """
 
     flag = "rock-specialize-warps"
@@ -227,8 +229,11 @@ def _produce(channel: Op, ring: _Ring, plans: list[TileLoad], kernel: KernelFunc
 
 def _consume(channel: Op, ring: _Ring) -> None:
     block, buffers = children(channel.operation.block), buffers_of(channel)
-    last_reader = next(op for op in reversed(block) if any(access.buffer in buffers for access in accesses(op)))
-    _release_after(last_reader, block, ring)
+    readers = [(op, x.op) for op in block if op != channel.operation for x in accesses(op) if x.buffer in buffers]
+    _release_after(readers[-1][0] if readers else channel.operation, block, ring)
+    if plain_readers := [op for op, inner in readers if not _is_wgmma(inner)]:
+        with after(plain_readers[-1]):  # TMA writes through the async proxy, which an mbarrier alone does not order.
+            rock.async_fence()
     slot, parity = ring.take_slot(channel)
     with before(channel.operation):
         rock.mbarrier_wait(ring.full, slot, parity)
@@ -252,6 +257,10 @@ def _release_after(reader: ir.Operation, block: list[ir.Operation], ring: _Ring)
         outside = children(loop.operation.block)
         with after(_covering_wait(outside[outside.index(loop.operation) + 1 :])), when(Number(loop.count) > 0):
             ring.release()
+
+
+def _is_wgmma(op: ir.Operation) -> bool:
+    return op.name == "rock.blockwise_gemm_accel" and instruction_of(Op(op)).reads_lds
 
 
 def _is_async_gemm(op: ir.Operation) -> bool:

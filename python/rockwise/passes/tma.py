@@ -9,7 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 from mlir import ir
 
-from rockwise.ir.description import host_formula
+from rockwise.dtypes import as_dtype
+from rockwise.ir.attributes import get_attribute
+from rockwise.ir.description import host_formula, signature_of
 from rockwise.ir.dialect import Op
 from rockwise.ir.facts import Agreement, agreement_on, convergence_at
 from rockwise.ir.indices import as_number
@@ -25,9 +27,11 @@ from rockwise.layout.maps import Less, locate
 from rockwise.layout.tiles import CHUNK_BYTES, SWIZZLE_WIDTHS, swizzle_address
 from rockwise.layout.transforms import Embed, Unmerge, row_major_strides
 from rockwise.passes.tile_copies import pads_with_zero_bits
+from rockwise.runtime.description import Formula, Operand
 
 MAX_BOX = 256
 MAX_SIZE = 2**30  # Coordinates are signed 32-bit numbers, and a box may hang over the end.
+MAX_STRIDE_BYTES = 2**40  # Exclusive.
 LDS_ALIGNMENT = 128
 ATOM_LINES = 8  # A swizzle repeats after this many lines.
 
@@ -63,12 +67,26 @@ class Window:
         return [x.minimum(MAX_SIZE).maximum(-MAX_SIZE) for x in moved]  # What is out of range must stay so in 32 bits.
 
 
+def span_guard(operand: Operand) -> Formula:
+    """Where this holds, no view of the operand has a stride that a tensor map cannot."""
+    return f"{operand.name}.span <= {MAX_STRIDE_BYTES // as_dtype(operand.dtype).bytes}"
+
+
+def _strides_fit(array: str, kernel: KernelFunction) -> bool:
+    """A 32-bit kernel's do, and so do those of a workspace, which is dense."""
+    operand = next((x for x in signature_of(kernel.module) if x.name == array), None)
+    guards = get_attribute(kernel.module, "rock.guards", ())
+    return kernel.index_bits == 32 or operand is None or span_guard(operand) in guards
+
+
 def find_window(view: View, kernel: KernelFunction) -> Window | None:
     *upper, bottom = view.stack
     base, element_bytes = bottom.transforms[0], view.dtype.bytes
     is_array = defining_op(view.buffer) is None and "array" in kernel.meaning(ir.BlockArgument(view.buffer).arg_number)
     is_strided = len(bottom.transforms) == 1 and isinstance(base, Embed | Unmerge) and len(base.upper) <= MAX_TMA_RANK
     if not (is_array and is_strided and len(view.shape) == 2 and alignment_of(view.buffer) % CHUNK_BYTES == 0):
+        return None
+    if not _strides_fit(kernel.meaning(ir.BlockArgument(view.buffer).arg_number)["array"], kernel):
         return None
     weights = base.parameters if isinstance(base, Embed) else row_major_strides(base.parameters)
     strides = [weights[base.upper.index(dim.name)] for dim in bottom.upper]

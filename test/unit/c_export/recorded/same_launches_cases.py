@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import rockwise as rw
 from rockwise.runtime.description import Integer, Launch, Operand, Pointer, Workspace
+from sim.lang.test_tma import add_bands
 from support.c_tools import GEMM_V1
 from support.described import DOUBLE_LAUNCH, described_kernel, described_variant
 
@@ -46,6 +47,14 @@ def test_a_split_gemm_with_tensor_maps(cuda, twins):
         status, log = pair.compare({"batch": batch, "m": m, "n": n, "k": k}, arrays, dense[draw.randrange(2) :])
         seen[log[1][1][0] if status == "OK" and log else status] += 1
     assert {"aligned, 32-bit", "any strides, 64-bit", "OK", "BAD_POINTER", "BAD_STRIDES", "OVERLAP"} <= seen.keys()
+
+
+def test_strides_that_no_tensor_map_holds(cuda, twins):
+    pair = twins(add_bands.for_arch("sm_90a"), cuda)
+    for stride, variant in [(64, "aligned, 32-bit"), (2**37, "aligned, 64-bit"), (2**38, "any strides, 64-bit")]:
+        arrays = {"x": (BASE, (2, 64), (stride, 1)), "y": (BASE + 2**42, (8, 64), (64, 1))}
+        status, log = pair.compare({"m": 2}, arrays)
+        assert (status, log[-1][1][0]) == ("OK", variant)
 
 
 def test_a_reduction_for_amd(hip, twins):
