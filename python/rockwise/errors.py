@@ -55,7 +55,7 @@ class CompileError(Error):
 
 
 class SimulationError(Error):
-    """A fault that the simulator found. `kind` is race, out-of-bounds, misaligned, uninitialized or deadlock."""
+    """A fault in the simulator. `kind` is race, out-of-bounds, misaligned, uninitialized, overflow or deadlock."""
 
     def __init__(self, kind: str, message: str) -> None:
         super().__init__(kind, message)

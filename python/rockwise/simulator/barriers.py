@@ -60,6 +60,7 @@ class Barriers:
         self._mbarriers: dict[int, MBarrier] = {}  # By address.
         self._cluster_arrivals = np.zeros(self._geometry.threads, int)
         self._cluster_clocks: dict[int, Array] = {}  # By round.
+        self._fenced: dict[Lanes, Array] = {}  # The clock of the latest release fence that these threads passed.
         self._visitors = np.zeros((self._geometry.blocks, self._ordering.nobody), np.int32)
 
     def arrive(self, strand: Strand, lanes: Lanes, block: int, name: int, expected: int, waits: bool) -> None:
@@ -83,9 +84,18 @@ class Barriers:
             if sum(waiting.count for waiting in meeting.waiting) == self._geometry.everyone.count:
                 self._cohort.shared.forget_ordered_reads()
 
-    def arrive_in_cluster(self, strand: Strand) -> None:
+    def fence_for_cluster(self, strand: Strand) -> None:
+        if self._geometry.blocks > 1:
+            self._fenced[strand.lanes] = self._ordering.release(strand.lanes, strand.tick())
+
+    def arrive_in_cluster(self, strand: Strand, is_relaxed: bool) -> None:
+        """A relaxed arrival releases only what came before a fence."""
         for (_, turn), lanes in strand.lanes.group_by(self._cluster_arrivals[None]):
-            clock = self._ordering.release(lanes, strand.tick())
+            if is_relaxed and self._geometry.blocks > 1:
+                fenced = [clock for some, clock in self._fenced.items() if some.row[lanes.threads].any()]
+                clock = np.maximum.reduce([self._ordering.blank(), *fenced])
+            else:
+                clock = self._ordering.release(lanes, strand.tick())
             self._cluster_clocks[turn] = np.maximum(self._cluster_clocks.get(turn, 0), clock)
             self._cluster_clocks.pop(turn - 2, None)
         self._cluster_arrivals[strand.lanes.threads] += 1

@@ -110,6 +110,7 @@ class Cohort:
         self.copies, self.bulk_reads, self.bulk_writes = (CommitGroups(geometry.threads) for _ in range(3))
         self.tensor_cores: dict[int, Any] = {}  # By warpgroup.
         self.bank_conflicts = 0
+        self.has_marks = False  # Whether any result has been undefined.
         self.printed: list[str] = []
         self._undo: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []
         self._strands: list[Strand] = []

@@ -24,18 +24,29 @@ _TIME_MASK = (1 << _TIME_BITS) - 1
 
 
 class Shadow:
-    """For each cell of `grain` bytes: its last write, and three reads since, which stand for them all."""
+    """For each cell of `grain` bytes: its last write, and the reads since.
+
+    Few cells have more than one reader, so three reads are kept at hand. Those of the other readers are in a log.
+    """
 
     def __init__(self, size: int, grain: int) -> None:
         self.grain = grain
         self.write = np.zeros(-(-size // grain), np.int64)
         self.reads: Array | None = None  # The latest, and those of the lowest and highest thread ids.
+        self.log: list[Array] = []  # Each has a row of cells and a row of stamps.
 
     def refined(self, grain: int) -> Shadow:
         finer = Shadow(0, grain)
         finer.write = self.write.repeat(self.grain // grain)
         finer.reads = None if self.reads is None else self.reads.repeat(self.grain // grain, axis=1)
+        parts = self.grain // grain
+        for cells, stamps in self.log:
+            finer.log.append(np.stack([(cells[:, None] * parts + np.arange(parts)).ravel(), stamps.repeat(parts)]))
         return finer
+
+
+def _have_several_readers(lowest: Array, highest: Array) -> Array:
+    return (lowest & (1 << 62) - 1) >> _TIME_BITS != highest >> _TIME_BITS
 
 
 class GlobalMemory:
@@ -88,9 +99,14 @@ class GlobalMemory:
             stamps, cells = (ids << _TIME_BITS | strand.tick()).repeat(cells.shape[1]), cells.ravel()
             strand.cohort.will_change(shadow.reads, (slice(None), cells))
             latest, lowest, highest = shadow.reads
-            latest[cells] = stamps
+            displaced, latest[cells] = latest[cells], stamps
             np.minimum.at(lowest, cells, stamps - (1 << 62))  # Biased, so that 0 loses to any stamp.
             np.maximum.at(highest, cells, stamps)
+            if (several := _have_several_readers(lowest[cells], highest[cells])).any():
+                strand.cohort.on_undo(shadow.log.pop)
+                shadow.log.append(
+                    np.stack([np.tile(cells[several], 2), np.append(displaced[several], stamps[several])])
+                )
         return self._window(width)[starts]
 
     def write(
@@ -154,10 +170,24 @@ class GlobalMemory:
         if shadow.reads is not None and (reads := shadow.reads[:, cells]).any():
             for stamps in reads & (1 << 62) - 1:
                 self._check_order(strand, ids, offsets, stamps, "writes", "read")
+            if (several := _have_several_readers(reads[1], reads[2])).any():
+                self._check_logged_reads(strand, shadow, ids, offsets, cells, several)
             cohort.on_undo(shadow.reads.__setitem__, (slice(None), cells), reads)
             shadow.reads[:, cells] = 0
         shadow.write[cells] = stamps = ids[:, None] << _TIME_BITS | strand.tick() + delay
         return shadow, cells, stamps
+
+    def _check_logged_reads(
+        self, strand: Strand, shadow: Shadow, ids: Array, offsets: Array, cells: Array, chosen: Array
+    ) -> None:
+        """Checks a write against all reads of the `chosen` of its cells, and takes those off the log."""
+        written, first = np.unique(cells[chosen], return_index=True)
+        log = np.concatenate(shadow.log, axis=1)
+        hit = np.isin(log[0], written)
+        rows = np.nonzero(chosen)[0][first[np.searchsorted(written, log[0, hit])]]
+        self._check_order(strand, ids[rows], offsets[rows], log[1, hit, None], "writes", "read")
+        strand.cohort.on_undo(setattr, shadow, "log", shadow.log)
+        shadow.log = [log[:, ~hit]]
 
     def _check_order(self, strand: Strand, ids: Array, offsets: Array, stamps: Array, verb: str, noun: str) -> None:
         if not stamps.any():

@@ -19,8 +19,9 @@ from rockwise.simulator.lanes import Diverged, Geometry
 from rockwise.simulator.ordering import Timeline
 from rockwise.simulator.private_memory import PrivateMemory
 from rockwise.simulator.program import Program, Registers, load_programs
+from rockwise.simulator.ranges import ops_that_fit
 from rockwise.simulator.shared_memory import BASE_ADDRESS, CHUNK, Footprint
-from rockwise.simulator.source import Value
+from rockwise.simulator.source import Op, Value
 from rockwise.simulator.tensor_maps import TensorMap
 from rockwise.simulator.values import Array, Pointer, uniform
 from rockwise.simulator.work import Budget
@@ -105,6 +106,7 @@ class RunningLaunch:
         self.footprints: dict[Any, Footprint] = {}
         self.groupings: dict[Any, list[Any]] = {}
         self.cohorts_left = 1.0
+        self.fitting: frozenset[Op] = frozenset()  # The ops that cannot overflow.
         self._arguments: Registers = {}
         # A function's block has its arguments, then its workgroup buffers, then its private ones.
         buffers = program.arguments[len(launch.arguments) :]
@@ -154,6 +156,8 @@ class RunningLaunch:
             self._arguments[value] = TensorMap(argument, memory, values) if is_map else Pointer(memory)  # type: ignore[arg-type]
         for memory in used:
             memory.begin_launch(memory in written)
+        numbers = tuple((value, x.item()) for value, x in self._arguments.items() if isinstance(x, np.ndarray))
+        self.fitting = ops_that_fit(self.program.function, numbers, max(self.grid))
 
     def run(self) -> int:
         """Returns the number of bank conflicts."""

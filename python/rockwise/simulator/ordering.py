@@ -67,10 +67,11 @@ class Ordering:
                 np.maximum(clock, extra, out=clock)
         return clock
 
-    def known_to_all(self, lanes: Lanes) -> Array:
+    def known_to_all(self, lanes: Lanes, fenced: bool = False) -> Array:
         """A clock of what every one of these threads knows. It may leave some of that out."""
         clock = self._waves[lanes.waves].min(axis=0)
-        return np.maximum(clock, self._lanes[lanes]) if lanes in self._lanes else clock
+        clock = np.maximum(clock, self._lanes[lanes]) if lanes in self._lanes else clock
+        return clock[self._half :] if fenced else clock
 
     def acquire(self, lanes: Lanes, clock: Array) -> None:
         if self.lockstep or lanes.has_whole_waves:

@@ -19,6 +19,7 @@ from rockwise.simulator.ops import DEFINITIONS, Wait
 from rockwise.simulator.ops.vectors import EXTRACTIONS, INSERTIONS, insertion
 from rockwise.simulator.ops.wgmma import accumulator_types, settle
 from rockwise.simulator.source import Block, Op, Value, parse_type, read_kernels
+from rockwise.simulator.undefined import Marks
 from rockwise.simulator.values import InFlight, to_bytes, unsigned
 
 if TYPE_CHECKING:
@@ -44,8 +45,10 @@ class Segment:
 
 
 class Program:
-    def __init__(self, function: Op) -> None:
+    def __init__(self, function: Op, is_stored: bool) -> None:
         self.function = function
+        # A kernel file must run as it was saved, and its TMA loads may lack the proxy fence after plain loads.
+        self.is_stored = is_stored
         self.arguments = function.blocks[0].arguments
         self.written = _written_arguments(function)
         self.segments = _Compiler(function).segments
@@ -53,7 +56,7 @@ class Program:
 
 @functools.lru_cache(maxsize=32)
 def load_programs(text: str, file: str | None = None) -> dict[str, Program]:
-    return {name: Program(function) for name, function in read_kernels(text, file).items()}
+    return {name: Program(function, file is not None) for name, function in read_kernels(text, file).items()}
 
 
 def _written_arguments(function: Op) -> set[Value]:
@@ -80,6 +83,7 @@ class _Compiler:
         self._accumulators = accumulator_types(function)
         self._fresh: set[Value] = set()  # Vectors that an insertion has made in the current segment.
         self._nest: list[Op] = []  # The branches and loops around the current op.
+        self._marks = Marks()
         self._block(function.blocks[0])
 
     def _begin(self, falls_through: bool = True) -> Segment:
@@ -92,6 +96,9 @@ class _Compiler:
 
     def _emit(self, step: Step) -> None:
         self.segments[-1].steps.append(step)
+
+    def _check_use(self, op: Op) -> None:
+        self.segments[-1].steps += self._marks.checks(op)
 
     def _block(self, block: Block, targets: Sequence[Value] = ()) -> None:
         """Compiles the ops, and moves what the block yields to `targets`."""
@@ -109,12 +116,14 @@ class _Compiler:
                 self._emit(_free(dead))
                 dead = []
         if targets:
+            self._check_use(block.ops[-1])
             self._emit(_move(targets, block.ops[-1].operands))
         if dead := dead + dying[block.ops[-1]]:
             self._emit(_free(dead))
 
     def _op(self, op: Op, dying: list[Value]) -> None:
         if control := {"scf.if": self._if, "scf.for": self._for, "scf.while": self._while}.get(op.name):
+            self._check_use(op)
             self._nest.append(op)
             control(op)
             self._nest.pop()
@@ -125,6 +134,8 @@ class _Compiler:
             for operand in op.operands:
                 if operand.type.text in self._accumulators:
                     self._emit(_settle(op, operand))
+        if not definition.is_pure:
+            self._check_use(op)
         converges = definition.converges(op)
         if converges and self.segments[-1].converges not in (converges, "warpgroup"):
             segment = self._begin()
@@ -135,7 +146,7 @@ class _Compiler:
                 segment = self._begin()
                 segment.wait, segment.op = phase, op
             elif phase is not None:
-                self._emit(_pure_step(op, phase) if definition.is_pure else _step(op, phase))
+                self._emit(self._marks.around(op, _pure_step(op, phase)) if definition.is_pure else _step(op, phase))
         width = max((math.prod(x.type.shape) for x in op.results or op.operands if not x.type.is_address), default=1)
         self.segments[-1].fixed_work += definition.work
         self.segments[-1].lane_work += definition.lane_work * (1 if op.name in INSERTIONS else width)

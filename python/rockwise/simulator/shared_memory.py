@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 BASE_ADDRESS = 1024  # Where a block's memory starts, as on Hopper.
 CHUNK = 16  # The widest access, in bytes.
 _MAX_FOOTPRINTS = 8192
+_NO_FENCE = "no proxy fence lies between them"
 
 
 class Footprint:
@@ -56,6 +57,8 @@ class SharedMemory:
         self._writer = np.full(size // CHUNK, self._ordering.nobody)
         self._written_at = np.full(size // CHUNK, UNFINISHED, np.int32)
         self._reads: dict[Footprint, tuple[Any, int]] = {}  # The agents and time of the latest of each.
+        # The same for plain loads alone. No barrier retires these, since a TMA load must also follow a proxy fence.
+        self._plain_reads: dict[Footprint, tuple[Any, int]] = {}
 
     def address_of(self, pointer: Pointer) -> Array:
         return pointer.offset + BASE_ADDRESS
@@ -170,6 +173,8 @@ class SharedMemory:
     def note_read(self, strand: Strand, footprint: Footprint, agents: Any, time: int, by_proxy: bool = False) -> None:
         self._check_writers(strand, footprint, "reads", by_proxy)
         self._reads[footprint] = agents, time
+        if not by_proxy:
+            self._plain_reads[footprint] = agents, time
 
     def finish_read(self, footprint: Footprint, began: int) -> None:
         agents, time = self._reads.get(footprint, (None, 0))
@@ -177,26 +182,39 @@ class SharedMemory:
             timeline = self._cohort.timeline
             self._reads[footprint] = agents, timeline.tick(timeline.op_at(began))
 
-    def note_write(self, strand: Strand, footprint: Footprint, agents: Any, time: int, is_atomic: bool = False) -> None:
-        cells = self._check_writers(strand, footprint, "writes", is_atomic=is_atomic)
+    def note_write(
+        self,
+        strand: Strand,
+        footprint: Footprint,
+        agents: Any,
+        time: int,
+        is_atomic: bool = False,
+        by_proxy: bool = False,
+    ) -> None:
+        cells = self._check_writers(strand, footprint, "writes", by_proxy, is_atomic)
         self._cohort.barriers.check_untouched(strand, footprint)
         self._check_readers(strand, footprint, cells)
+        if by_proxy:
+            self._check_readers(strand, footprint, cells, fenced=True)
         self._writer[cells], self._written_at[cells] = agents, time
 
-    def _check_readers(self, strand: Strand, write: Footprint, cells: Array) -> None:
-        nearby = [(read, *by) for read, by in self._reads.items() if write.low < read.high and read.low < write.high]
+    def _check_readers(self, strand: Strand, write: Footprint, cells: Array, fenced: bool = False) -> None:
+        reads = self._plain_reads if fenced else self._reads
+        nearby = [(read, *by) for read, by in reads.items() if write.low < read.high and read.low < write.high]
         if not nearby:
             return
-        known = self._ordering.known_to_all(write.lanes)
+        known = self._ordering.known_to_all(write.lanes, fenced)
         if not (open_reads := [(read, by, time) for read, by, time in nearby if np.count_nonzero(known[by] < time)]):
             return
         owner = np.full(len(self._writer), -1, np.int16)
         owner[cells] = write.threads
         for read, readers, time in open_reads:
             writers = owner.take(read.cells(self._grain))
-            if writers.max() >= 0 and (bad := (writers >= 0) & ~self._ordering.precedes(readers, time, writers)).any():
+            if writers.max() < 0:
+                continue
+            if (bad := (writers >= 0) & ~self._ordering.precedes(readers, time, writers, fenced)).any():
                 thread, cell, reader = _first(bad, writers, read.cells(self._grain), readers)
-                raise self._race(strand, thread, "writes", cell, reader, time, "read")
+                raise self._race(strand, thread, "writes", cell, reader, time, "read", _NO_FENCE if fenced else "")
 
     def forget_ordered_reads(self) -> None:
         """Called when all threads of the cluster have met, after which their finished reads race with nothing."""
@@ -229,7 +247,7 @@ class SharedMemory:
             problem = f"{verb} {self._place(cell * self._grain)}, which nothing has written"
             raise strand.fault("uninitialized", thread, problem)
         if self._ordering.precedes(writer, time, thread):
-            raise self._race(strand, thread, verb, cell, writer, time, "write", "no proxy fence lies between them")
+            raise self._race(strand, thread, verb, cell, writer, time, "write", _NO_FENCE)
         raise self._race(strand, thread, verb, cell, writer, time, "write")
 
     def _race(

@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from sim.machine.harness import per_lane, poisoned, random, run
+from sim.machine.harness import faults, per_lane, poisoned, random, run
 
 
 def lanewise(expression, dtype, **operands):
@@ -182,3 +182,26 @@ def test_index_arithmetic_wraps_at_the_modules_width(bits, expected):
         memref.store %wide, %out[%c0] : memref<?xi64>"""
     run(body, threads=1, index_bits=bits, out=out)
     assert out[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("op", "problem"),
+    [
+        ("muli %lane, %big overflow<nsw>", "thread 2 .* overflows 32 bits"),
+        ("shli %big, %lane overflow<nsw>", "thread 1 .* shifts beyond 32 bits"),
+        ("shrui %big, %lane", "thread 32 .* shifts beyond 32 bits"),
+        ("remui %big, %rest", "thread 5 .* divides by 0"),
+    ],
+)
+def test_an_undefined_result_is_a_fault_only_where_it_is_used(op, problem):
+    body = f"""%lane = arith.index_cast %t : index to i32    %big = arith.constant 1073741824 : i32
+        %rest = arith.subi %i5, %lane : i32    %leads = arith.cmpi eq, %t, %c0 : index
+        %result = arith.{op} : i32
+        %next = arith.addi %result, %i1 : i32
+        %chosen = arith.select %leads, %next, %i7 : i32
+        memref.store %chosen, %out[%t] : memref<?xi32>
+        scf.if %leads {{ memref.store %next, %out[%t] : memref<?xi32> }}"""
+    run(body, threads=64, out=(out := poisoned(64, "i32")))
+    assert (out[1:] == 7).all()
+    with faults("overflow", f"line 7 .* {problem}.* memref.store"):
+        run(body.replace("store %chosen", "store %next"), threads=64, out=out)

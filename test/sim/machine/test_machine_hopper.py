@@ -327,6 +327,41 @@ def test_distributed_shared_memory():
     for tag, kind in (("written", "race"), ("read", "deadlock")):
         with faults(kind):
             run(without(body, tag), blocks=8, cluster=4, shared_bytes=128, x=x)
+    relaxed = "nvvm.cluster.arrive.relaxed nvvm.cluster.wait"
+    fenced = body.replace("nvvm.cluster.arrive nvvm.cluster.wait // written", f"FENCE // fence\n{relaxed}")
+    run(fenced.replace("FENCE", 'llvm.fence syncscope("cluster") acq_rel'), blocks=8, cluster=4, shared_bytes=128, x=x)
+    with faults("race"):
+        run(without(fenced, "fence"), blocks=8, cluster=4, shared_bytes=128, x=x)
+
+
+@pytest.mark.parametrize("by_producer", [False, True])
+@pytest.mark.parametrize(
+    ("access", "noun"),
+    [
+        ("%v = memref.load %memory[%t] : memref<?xi8, #shared> memref.store %v, %seen[%t] : memref<?xi8>", "read"),
+        ("%v = memref.load %seen[%t] : memref<?xi8> memref.store %v, %memory[%t] : memref<?xi8, #shared>", "write"),
+    ],
+)
+def test_a_tma_load_must_be_fenced_from_plain_accesses(access, noun, by_producer):
+    fence = f"{PROXY_FENCE} // fence"
+    fill = f"""nvvm.mbarrier.arrive.expect_tx %full, %i64 : !llvm.ptr<3>, i32 {load("box", "x", "full", "%i0")}"""
+    body = f"""{PRELUDE} {at("box", "%i0")} {at("full", "%i64")}
+        scf.if %leads {{ nvvm.mbarrier.init %full, %i1 : !llvm.ptr<3>, i32 {fill} }}
+        gpu.barrier {wait("full", "%i0")}
+        {access}
+        {"" if by_producer else fence}
+        gpu.barrier
+        scf.if %leads {{
+          {fence if by_producer else ""}
+          {fill}
+        }}
+        {wait("full", "%i1")}"""
+    x, seen = aligned(random(64, "i8")), poisoned(64, "i8")
+    options = {"threads": 64, "shared_bytes": 72, "maps": (tensor_map("x", x, (64,)),), "x": x, "seen": seen}
+    run(body, **options)
+    np.testing.assert_array_equal(seen, x if noun == "read" else -77)
+    with faults("race", f"the {noun} by .* no proxy fence"):
+        run(without(body, "fence"), **options)
 
 
 SET_UP = f"""{PRELUDE} {at("flag", "%i0")} {at("done", "%i8")}

@@ -50,7 +50,7 @@ def test_huge_strides_cost_no_memory():
         memref.store %w, %x[%at] : memref<?xi8>"""
     run(body, threads=12, x=x)
     assert x.sum(axis=1).tolist() == [8, 16, 24]
-    with faults("out-of-bounds", "byte -2147483648"):
+    with faults("overflow", "thread 8 .* overflows 32 bits, and memref.load"):
         run(body, threads=12, index_bits=32, x=x)
 
 
@@ -161,6 +161,22 @@ def test_blocks_are_not_ordered(blocks):
         scf.if %last {{ memref.store %v, %x[%c0] : memref<?xf32> }}"""
     with faults("race", rf"block \({blocks - 1}, 0, 0\) writes element 0 of x during the read .* block \(0, 0, 0\)"):
         run(body, "sm_80", 1024, blocks, x=random(1))
+
+
+@pytest.mark.parametrize("blocks", [1, 3])
+def test_a_write_races_with_any_of_many_readers(blocks):
+    """Four waves read. The second, which has neither the lowest nor the highest thread, misses the barrier."""
+    body = """%second = affine.apply affine_map<(t) -> (t floordiv 32)>(%t)
+        %is_late = arith.cmpi eq, %second, %c1 : index    %leads = arith.cmpi eq, %t, %c0 : index
+        %v = memref.load %x[%b] : memref<?xi32>
+        gpu.barrier // all
+        scf.if %is_late {} else { nvvm.barrier id = %i1 number_of_threads = %i96 }
+        %w = arith.addi %v, %i1 : i32
+        scf.if %leads { memref.store %w, %x[%b] : memref<?xi32> }"""
+    run(body, threads=128, blocks=blocks, x=(x := np.arange(blocks, dtype=np.int32)))
+    assert x.tolist() == list(range(1, blocks + 1))
+    with faults("race", "read by thread 32 "):
+        run(without(body, "all"), threads=128, blocks=blocks, x=x)
 
 
 def test_a_barrier_that_some_never_reach():

@@ -149,7 +149,7 @@ def _tma_load(op: Op) -> Any:
                 box = _box(strand, issuer, tensor, target, rank)
                 block, now = box.low // stride, strand.tick()
                 barrier = cohort.barriers.find(strand, issuer, block * stride + address % stride)
-                cohort.shared.note_write(strand, box, barrier.engine, now)
+                cohort.shared.note_write(strand, box, barrier.engine, now, by_proxy=not cohort.launch.program.is_stored)
                 cohort.shared.put(box, data.reshape(cohort.size, 1, -1))
                 cohort.barriers.deliver(barrier, block, tensor.bytes, now)
 

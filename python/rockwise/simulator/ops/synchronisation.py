@@ -30,7 +30,6 @@ effect(
     "nvvm.setmaxregister",
     "nvvm.prefetch",
     "nvvm.griddepcontrol",
-    "nvvm.fence.mbarrier.init",
     "rocdl.sched.barrier",
     "rocdl.sched.group.barrier",
     "rocdl.s.setprio",
@@ -89,7 +88,12 @@ def _warp_barrier(op: Op) -> Any:
 
 @effect("nvvm.cluster.arrive", "nvvm.cluster.arrive.relaxed", work=80)
 def _cluster_arrive(op: Op) -> Any:
-    return lambda strand: strand.cohort.barriers.arrive_in_cluster(strand)
+    return lambda strand: strand.cohort.barriers.arrive_in_cluster(strand, op.name.endswith("relaxed"))
+
+
+@effect("nvvm.fence.mbarrier.init")
+def _mbarrier_fence(op: Op) -> Any:
+    return lambda strand: strand.cohort.barriers.fence_for_cluster(strand)
 
 
 @effect("nvvm.cluster.wait", work=80)
@@ -109,7 +113,15 @@ def _proxy_fence(op: Op) -> Any:
 def _memory_fence(op: Op) -> Any:
     ordering = op.attribute("ordering", 7)
     if is_device_wide(op) and op.keyword("scope", "gpu") in ("gpu", "sys"):
-        return lambda strand: strand.cohort.handovers.fence(strand, ordering in RELEASING, ordering in ACQUIRING)
+
+        def across_blocks(strand: Strand) -> None:
+            strand.cohort.handovers.fence(strand, ordering in RELEASING, ordering in ACQUIRING)
+            if ordering in RELEASING:
+                strand.cohort.barriers.fence_for_cluster(strand)
+
+        return across_blocks
+    if ordering in RELEASING and "cluster" in (op.attribute("syncscope"), op.keyword("scope")):
+        return _mbarrier_fence(op)
     if op.attribute("syncscope", "") == "wavefront" and ordering in RELEASING and ordering in ACQUIRING:
         return lambda strand: strand.cohort.ordering.sync_waves(strand.lanes, strand.tick())
 
