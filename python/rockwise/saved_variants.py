@@ -39,8 +39,9 @@ def to_saved(variant: Variant, arch: Arch) -> SavedVariant:
             raise
         binary, resources = None, None
     config = records.encode(variant.config)
+    guards = tuple(variant.guards)
     return SavedVariant(
-        variant.name, variant.guards, config, variant.description, tuple(stages), variant.asm, binary, resources
+        variant.name, guards, config, variant.description, tuple(stages), variant.asm, binary, resources
     )
 
 

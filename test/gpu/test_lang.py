@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import rockwise as rw
-from sim.lang import test_control, test_lds, test_operators, test_reductions, test_views
+from sim.lang import test_control, test_lds, test_operators, test_reductions, test_scalars, test_tma, test_views
 from sim.lang.arrays import poisoned
 
 pytestmark = pytest.mark.gpu
@@ -23,6 +23,13 @@ test_buffers_share_space = test_lds.test_buffers_share_space_only_when_their_lif
 test_promotion_and_broadcasting = test_operators.test_promotion_and_broadcasting
 test_tiles_with_scalars = test_operators.test_tiles_with_scalars
 test_scalars_compute_as_python_does = test_operators.test_scalars_compute_as_python_does
+test_narrow_floats_with_numbers = test_scalars.test_a_number_keeps_its_digits_beside_a_narrow_float
+test_indices_do_not_overflow = test_scalars.test_indices_do_not_overflow
+test_tiles_of_indices_do_not_overflow = test_scalars.test_tiles_of_indices_do_not_overflow
+test_shifts_and_divisions_of_tiles = test_scalars.test_shifts_and_divisions_of_tiles
+test_shifts_and_divisions_of_scalars = test_scalars.test_shifts_and_divisions_of_scalars
+test_casts_to_integers_saturate = test_scalars.test_casts_to_integers_saturate
+test_plain_loads_from_a_ring = test_tma.test_plain_loads_from_a_ring
 test_rows_and_partials = test_reductions.test_rows_and_partials
 test_max_then_sum_of_65_negative_values = test_reductions.test_max_then_sum_of_65_negative_values
 test_every_axis = test_reductions.test_every_axis

@@ -18,6 +18,8 @@ from rockwise.layout import expr
 from rockwise.layout.expr import Atom, Expr, Index
 from rockwise.layout.maps import Less
 
+NO_OVERFLOW = "#arith.overflow<nsw>"
+
 
 def as_index(value: Any) -> Index:
     if isinstance(value, int | Expr):
@@ -96,8 +98,7 @@ def _wrapping(name: str, left: Number, right: Number) -> Number:
 
 
 def _exact(name: str, left: Number, right: Number) -> Number:
-    flags = ir.Attribute.parse("#arith.overflow<nsw>")
-    return build(f"arith.{name}", left.type, left, right, overflowFlags=flags)
+    return build(f"arith.{name}", left.type, left, right, overflowFlags=ir.Attribute.parse(NO_OVERFLOW))
 
 
 def _depth(atom: Atom) -> int:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 from mlir import ir
@@ -14,6 +16,9 @@ from rockwise.ir.facts import constant_of, facts_of
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.op_count import count_op
 from rockwise.ir.types import element_type, index_type, integer_type, length_of, vector_type, with_element
+
+# While the language traces a kernel, this is offered each operator on scalars, with its operands. None declines it.
+scalar_operators: ContextVar[Callable[[Any, Any, Any], Number | None]] = ContextVar("rockwise.scalar_operators")
 
 
 def build(name: str, result: ir.Type, *operands: Number, **attributes: ir.Attribute) -> Number:
@@ -70,8 +75,26 @@ def _operator(integer: str | None, floating: str | None, neutral: int | None = N
     return apply
 
 
-def _reflected(operator: Callable[..., Number]) -> Callable[..., Number]:
-    return lambda self, other: operator(*self.unify(other)[::-1]) if isinstance(other, int | float) else NotImplemented
+def _forms(function: Callable[[Any, Any], Any], method: Callable[..., Number]) -> tuple[Callable[..., Number], ...]:
+    """The plain and the reflected form of the operator `function`, which `method` builds."""
+
+    def offer(number: Number, left: Any, right: Any) -> Number | None:
+        if (taker := scalar_operators.get(None)) is None or number.is_vector:
+            return None
+        is_scalar = isinstance(right, int | float) or (isinstance(right, Number) and not right.is_vector)
+        return taker(function, left, right) if is_scalar else None
+
+    def plain(self: Number, other: Any) -> Number:
+        return method(self, other) if (result := offer(self, self, other)) is None else result
+
+    def reflected(self: Number, other: Any) -> Number:
+        if not isinstance(other, int | float):
+            return NotImplemented
+        if (result := offer(self, other, self)) is not None:
+            return result
+        return method(self, other) if function in (operator.add, operator.mul) else method(*self.unify(other)[::-1])
+
+    return plain, reflected
 
 
 def _comparison(integer: str, floating: str) -> Callable[..., Any]:
@@ -134,15 +157,15 @@ class Number:
             raise ArgumentError(f"cannot combine values of the types {left.type} and {right.type}")
         return left, right
 
-    __add__ = __radd__ = _operator("addi", "addf", 0)
-    __mul__ = __rmul__ = _operator("muli", "mulf", 1)
+    __add__, __radd__ = _forms(operator.add, _operator("addi", "addf", 0))
+    __mul__, __rmul__ = _forms(operator.mul, _operator("muli", "mulf", 1))
     __and__ = __rand__ = _operator("andi", None)
     __or__ = __ror__ = _operator("ori", None, 0)
     __xor__ = __rxor__ = _operator("xori", None, 0)
-    __sub__ = _operator("subi", "subf", 0)
-    __truediv__ = _operator(None, "divf")
-    __lshift__ = _operator("shli", None, 0)
-    __rshift__ = _operator("shrsi", None, 0)
+    __sub__, __rsub__ = _forms(operator.sub, _operator("subi", "subf", 0))
+    __truediv__, __rtruediv__ = _forms(operator.truediv, _operator(None, "divf"))
+    __lshift__, __rlshift__ = _forms(operator.lshift, _operator("shli", None, 0))
+    __rshift__, __rrshift__ = _forms(operator.rshift, _operator("shrsi", None, 0))
     shift_right_unsigned = _operator("shrui", None, 0)
     divide_unsigned = _operator("divui", None, 1)
     remainder_unsigned = _operator("remui", None)
@@ -155,7 +178,7 @@ class Number:
     __eq__, __ne__ = _comparison("eq", "OEQ"), _comparison("ne", "UNE")
     __hash__ = None  # type: ignore[assignment]
 
-    def __floordiv__(self, other: Any) -> Number:
+    def _floor_divide(self, other: Any) -> Number:
         if not isinstance(other, Number | int):
             return NotImplemented
         left, right = self._divided_by(other)
@@ -164,7 +187,7 @@ class Number:
         quotient = build("arith.divsi", left.type, left, right)
         return select((quotient * right != left) & ((left ^ right) < 0), quotient - 1, quotient)
 
-    def __mod__(self, other: Any) -> Number:
+    def _modulo(self, other: Any) -> Number:
         if not isinstance(other, Number | int):
             return NotImplemented
         left, right = self._divided_by(other)
@@ -178,9 +201,8 @@ class Number:
             raise ArgumentError("// and % take integers, and no divisor of 0")
         return self.unify(other)
 
-    __rsub__, __rtruediv__ = _reflected(__sub__), _reflected(__truediv__)
-    __rfloordiv__, __rmod__ = _reflected(__floordiv__), _reflected(__mod__)
-    __rlshift__, __rrshift__ = _reflected(__lshift__), _reflected(__rshift__)
+    __floordiv__, __rfloordiv__ = _forms(operator.floordiv, _floor_divide)
+    __mod__, __rmod__ = _forms(operator.mod, _modulo)
 
     def __pos__(self) -> Number:
         return self

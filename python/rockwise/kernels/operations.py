@@ -17,7 +17,7 @@ from rockwise.lang.register_tiles import elementwise
 
 def _floor_divide(a: Tile, b: Tile) -> Tile:
     if not a.dtype.is_float:
-        return rl.where(b == 0, 0, rl.where(_is_minus_one(b), -a, a // _safe_divisor(b)))
+        return a // b
     # `floor(a / b)` would round up whenever the quotient itself does.
     rest = _truncated_remainder(a, b)
     nearly_whole = (a - rest) / b - _has_wrong_sign(rest, b)
@@ -27,7 +27,7 @@ def _floor_divide(a: Tile, b: Tile) -> Tile:
 
 def _remainder(a: Tile, b: Tile) -> Tile:
     if not a.dtype.is_float:
-        return a % _safe_divisor(b)
+        return a % b
     rest = _truncated_remainder(a, b)
     return rl.where(_has_wrong_sign(rest, b), rest + b, rl.where(rest == 0, rl.copysign(rest, b), rest))
 
@@ -38,23 +38,6 @@ def _truncated_remainder(a: Tile, b: Tile) -> Tile:
 
 def _has_wrong_sign(rest: Tile, divisor: Tile) -> Tile:
     return (rest != 0) & ((rest < 0) != (divisor < 0))
-
-
-def _is_minus_one(b: Tile) -> Tile:
-    return (b < 0) & (~b == 0)
-
-
-def _safe_divisor(b: Tile) -> Tile:
-    """Dividing by 0, or the lowest integer by -1, is undefined. Padding holds zeros, so it would happen."""
-    return rl.where((b == 0) | _is_minus_one(b), 1, b)
-
-
-def _shift_left(a: Tile, b: Tile) -> Tile:
-    return rl.where((b < 0) | (b >= a.dtype.bits), 0, a << (b & a.dtype.bits - 1))
-
-
-def _shift_right(a: Tile, b: Tile) -> Tile:
-    return rl.where((b < 0) | (b >= a.dtype.bits), -(a < 0).astype(a.dtype), a >> (b & a.dtype.bits - 1))
 
 
 def _gelu(x: Tile) -> Tile:
@@ -73,7 +56,7 @@ def softmax_weight(x: Any) -> Any:
     return rl.exp(x) if is_f64 else rl.fast_exp2(x * math.log2(math.e))
 
 
-_FROM_PYTHON = "add sub mul truediv neg lt le gt ge eq ne and_ or_ xor invert"
+_FROM_PYTHON = "add sub mul truediv neg lt le gt ge eq ne and_ or_ xor invert lshift rshift"
 _FROM_LANG = (
     "where maximum minimum abs exp exp2 expm1 log log2 log1p sqrt rsqrt sin cos tanh erf pow sigmoid "
     "floor ceil round trunc isnan isinf"
@@ -84,8 +67,6 @@ OPERATIONS: dict[str, Callable[..., Tile]] = {
     **{name: getattr(rl, name) for name in _FROM_LANG.split()},
     "floordiv": _floor_divide,
     "mod": _remainder,
-    "lshift": _shift_left,
-    "rshift": _shift_right,
     "relu": lambda x: rl.maximum(x, 0),
     "gelu": _gelu,
     "gelu_by_tanh": _gelu_by_tanh,

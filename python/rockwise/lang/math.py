@@ -22,18 +22,19 @@ from rockwise.lang.locations import located
 from rockwise.lang.register_tiles import Tile, convert, elementwise
 
 
-def _apply(
-    function: Callable[..., Number], *operands: Any, needs_float: bool = True, result: DType | None = None
-) -> Any:
+def _apply(function: Callable[..., Number], *operands: Any, needs_float: bool = True, **options: Any) -> Any:
     if any(isinstance(operand, Tile) for operand in operands):
-        return elementwise(function, *operands, needs_float=needs_float, result=result)
+        return elementwise(function, *operands, needs_float=needs_float, **options)
     dtype = _scalar_dtype(operands, needs_float)
+    is_mixed = not all(isinstance(x, Number) and x.is_float for x in operands)
+    working = dtypes.f32 if dtype.is_float and dtype.bits < 32 and is_mixed else dtype
     values = [
-        convert(x, dtype_of(x.type), dtype) if isinstance(x, Number) else constant(x, scalar_type(dtype))
+        convert(x, dtype_of(x.type), working) if isinstance(x, Number) else constant(x, scalar_type(working))
         for x in operands
     ]
     longest = max(values, key=lambda x: x.is_vector)
     value = function(*(x.unify(longest)[0] for x in values))
+    value = value if working is dtype else convert(value, working, dtype)
     is_index = not dtype.is_float and any(isinstance(x, Number) and x.type == index_type() for x in operands)
     return value.cast(index_type()) if is_index else value
 
@@ -132,9 +133,11 @@ fast_reciprocal = _function("fast_reciprocal", f"`1 / x` {_ONE_INSTRUCTION}", _f
 @located
 def pow(base: Any, exponent: Any) -> Any:
     """Floats follow C's `pow`. A power of integers wraps around, and a negative one is truncated towards 0."""
-    return _apply(
-        lambda x, y: _op("math.powf" if x.is_float else "math.ipowi", x, y), base, exponent, needs_float=False
-    )
+
+    def power(x: Number, y: Number) -> Number:
+        return _op("math.powf" if x.is_float else "math.ipowi", x, y)
+
+    return _apply(power, base, exponent, needs_float=False, is_exact=True)
 
 
 @located

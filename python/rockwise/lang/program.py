@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, cast
 
 from mlir import ir
 
@@ -22,8 +23,10 @@ from rockwise.ir.source import compile_error
 from rockwise.ir.structure import body_of
 from rockwise.ir.types import GLOBAL, index_type, integer_type, memref_type, scalar_type
 from rockwise.lang.assumptions import Assumptions, fast_axis
+from rockwise.lang.index_guards import index_guards
 from rockwise.lang.locations import here, is_user_code, naming_no_ops, naming_the_line
 from rockwise.lang.loops import closing_loops
+from rockwise.lang.scalars import checking_scalars
 from rockwise.lang.views import View
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.tiles import CHUNK_BYTES, axis_names
@@ -138,12 +141,14 @@ def strided_view(
     return flat_array(array, dtype, is_aligned).under(builder.embed("offset", None, **weights).build())
 
 
-def trace(name: str, arch: Arch, assumptions: Assumptions, body: Callable[[Program], None]) -> str:
+def trace(
+    name: str, arch: Arch, assumptions: Assumptions, body: Callable[[Program], None], guards_indices: bool = False
+) -> str:
     """The blockwise IR, with locations. Every kernel is compiled from such text, so its printed IR is all there is."""
     with holding_signals(unless=is_user_code), new_context(), ir.Location.name(name), naming_the_line():
         program = Program(name, arch, assumptions)
         try:
-            with counting_ops():
+            with counting_ops(), checking_scalars() as growing:
                 body(program)
         except RecursionError as error:
             message = "the kernel recurses too deeply, or an index depends on too long a chain of ops"
@@ -152,6 +157,9 @@ def trace(name: str, arch: Arch, assumptions: Assumptions, body: Callable[[Progr
             program.module.operation.verify()
         except ir.MLIRError as error:
             raise _explained(compile_error(error)) from None
+        if guards_indices:
+            guards = (*assumptions.guards(), *index_guards(program.module.operation, growing))
+            set_attributes(program.module.operation, {"rock.guards": guards})
         run_passes(program.module, [RemoveDeadOps(), "canonicalize,cse", RemoveDeadOps()])
         return program.module.operation.get_asm(enable_debug_info=True)
 
@@ -159,11 +167,30 @@ def trace(name: str, arch: Arch, assumptions: Assumptions, body: Callable[[Progr
 def variant(
     name: str, arch: Arch, assumptions: Assumptions, config: object, body: Callable[[Program], None], label: str = ""
 ) -> Variant:
+    """A kernel of the library has a `config`, and its assumptions cover its arithmetic. A user's has none."""
+    guards_indices = config is None and assumptions.index_bits == 32
+
     def build() -> Compilation:
         with naming_no_ops():
-            return Compilation(trace(name, arch, assumptions, body))
+            return Compilation(trace(name, arch, assumptions, body, guards_indices))
 
-    return Variant(label or assumptions.name, assumptions.guards(), config, build)
+    guards: Any = assumptions.guards()
+    if guards_indices:
+        guards = _TracedGuards(guards, lambda: made._ask(lambda built: cast(Compilation, built).interface.guards))
+    made: Variant = Variant(label or assumptions.name, guards, config, build)
+    return made
+
+
+@dataclass(frozen=True)
+class _TracedGuards:
+    """Guards of which only the first are known without a trace. A call that fails one of those causes none."""
+
+    known: tuple[Formula, ...]
+    find_all: Callable[[], tuple[Formula, ...]]
+
+    def __iter__(self) -> Iterator[Formula]:
+        yield from self.known
+        yield from self.find_all()[len(self.known) :]
 
 
 def _explained(error: CompileError) -> CompileError:

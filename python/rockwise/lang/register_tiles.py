@@ -15,13 +15,15 @@ from mlir import ir
 from rockwise import dtypes
 from rockwise.dtypes import DType, as_dtype
 from rockwise.errors import ArgumentError
+from rockwise.ir.control import block_id
 from rockwise.ir.dialect import rock
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, constant, select
 from rockwise.ir.rules.checks import MAX_REGISTERS
 from rockwise.ir.types import REGISTERS, dtype_of, index_type, scalar_type, vector_type
 from rockwise.ir.views import allocate, buffer_of, distribute, read_registers, write_registers
-from rockwise.lang.locations import located
+from rockwise.lang.locations import is_user_code, kernel_frame, located
+from rockwise.lang.scalars import divide, is_in_combine, shift_left, shift_right
 from rockwise.lang.views import checked_axis, checked_permutation, static_shape, unpacked, with_size_inferred
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.tiles import along_lines, reshaped
@@ -56,18 +58,11 @@ def _power(base: Any, exponent: Any) -> Tile:
 
 
 def _comparison(function: Callable[[Any, Any], Number]) -> Callable[..., Any]:
-    return _arithmetic(function, result=dtypes.bool_, is_exact=True)[0]
+    return _arithmetic(function, result=dtypes.bool_, is_exact=True, compares=True)[0]
 
 
-def _division(function: Callable[[Any, Any], Number]) -> tuple[Callable[..., Any], ...]:
-    """Padding makes divisors of 0, which LLVM may assume never to occur. They give 0, as in NumPy."""
-
-    def divide(left: Number, right: Number) -> Number:
-        if right.constant:
-            return function(left, right)
-        return select(right == 0, 0, function(left, select(right == 0, 1, right)))
-
-    return _arithmetic(divide, needs_integers=True, is_exact=True)
+def _on_integers(function: Callable[[Any, Any], Number]) -> tuple[Callable[..., Any], ...]:
+    return _arithmetic(function, needs_integers=True, is_exact=True)
 
 
 def _is_operand(value: Any) -> bool:
@@ -83,6 +78,7 @@ class Tile:
     def __init__(self, buffer: ir.Value, distribution: Distribution, dtype: DType) -> None:
         self._buffer, self._distribution = buffer_of(buffer), distribution
         self.dtype = dtype
+        self._sample: Number | None = None  # For a tile of 32-bit indices; see `_with_sample`.
 
     @property
     def _value(self) -> ir.Value:
@@ -115,7 +111,9 @@ class Tile:
         return dest
 
     def _viewed(self, distribution: Distribution) -> Tile:
-        return Tile(self._buffer, distribution, self.dtype)
+        tile = Tile(self._buffer, distribution, self.dtype)
+        tile._sample = self._sample
+        return tile
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -123,14 +121,14 @@ class Tile:
 
     @located
     def astype(self, dtype: Any) -> Tile:
-        """Floats round to the nearest even; a float becomes an integer by dropping its fraction."""
+        """Floats round to the nearest even. A float becomes an integer by dropping its fraction, and saturates."""
         dtype = as_dtype(dtype)
         return Tile._holding(convert(self._registers(), self.dtype, dtype), self._distribution, dtype)
 
     @located
     def like(self, other: Tile) -> Tile:
         """A copy that is broadcast to the shape of `other`, and that the threads hold as they hold `other`."""
-        return full(checked_tile(other, "like"), self, self.dtype)
+        return _with_sample(full(checked_tile(other, "like"), self, self.dtype), operator.pos, [self])
 
     @located
     def assign(self, value: Any) -> Tile:
@@ -138,6 +136,7 @@ class Tile:
         if isinstance(value, Tile) and _broadcast_shape([self, value]) != self.shape:
             raise ArgumentError(f"cannot assign a tile of shape {value.shape} to one of shape {self.shape}")
         write_registers(_as_registers(value, self._distribution, self.dtype), self._buffer)
+        self._sample = None  # A loop may update it any number of times.
         return self
 
     @property
@@ -162,14 +161,14 @@ class Tile:
     __sub__, __rsub__, __isub__ = _arithmetic(operator.sub)
     __mul__, __rmul__, __imul__ = _arithmetic(operator.mul)
     __truediv__, __rtruediv__, __itruediv__ = _arithmetic(operator.truediv, needs_float=True)
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _division(operator.floordiv)
-    __mod__, __rmod__, __imod__ = _division(operator.mod)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _on_integers(functools.partial(divide, operator.floordiv))
+    __mod__, __rmod__, __imod__ = _on_integers(functools.partial(divide, operator.mod))
     __pow__, __rpow__, __ipow__ = _forms(_power)
     __and__, __rand__, __iand__ = _arithmetic(operator.and_, is_logical=True)
     __or__, __ror__, __ior__ = _arithmetic(operator.or_, is_logical=True)
     __xor__, __rxor__, __ixor__ = _arithmetic(operator.xor, is_logical=True)
-    __lshift__, __rlshift__, __ilshift__ = _arithmetic(operator.lshift, needs_integers=True)
-    __rshift__, __rrshift__, __irshift__ = _arithmetic(operator.rshift, needs_integers=True)
+    __lshift__, __rlshift__, __ilshift__ = _on_integers(shift_left)
+    __rshift__, __rrshift__, __irshift__ = _on_integers(shift_right)
     __lt__, __le__, __gt__, __ge__ = map(_comparison, (operator.lt, operator.le, operator.gt, operator.ge))
     __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
     __hash__ = None  # type: ignore[assignment]
@@ -252,6 +251,32 @@ def _holding_scalars(dtype: DType, operands: Sequence[Any]) -> DType:
     return dtype
 
 
+def _is_value_of(dtype: DType, scalar: Any) -> bool:
+    """Whether a float dtype is sure to hold a number or a scalar exactly."""
+    if isinstance(scalar, Number):
+        return _scalar_dtype(scalar) in (dtype, dtypes.bool_)
+    return math.isnan(scalar) or _rounded(scalar, dtype) == scalar
+
+
+def _rounded(number: Any, dtype: DType) -> float:
+    with np.errstate(all="ignore"):
+        return float(np.float64(number).astype(dtype.numpy))
+
+
+def _as_compared(operand: Any, dtype: DType) -> Any:
+    """For `==` on 8-bit floats. As in PyTorch, a number is rounded to their dtype, so a tile of 0.1 equals 0.1.
+
+    One that is too large for a dtype without infinities keeps its value.
+    """
+    if isinstance(operand, Tile):
+        return operand
+    if not isinstance(operand, Number):
+        return operand if math.isnan(rounded := _rounded(operand, dtype)) else rounded
+    wide = convert_scalar(operand, dtypes.f32)
+    narrowed = convert(convert(wide, dtypes.f32, dtype), dtype, dtypes.f32)
+    return select(narrowed == narrowed, narrowed, wide)
+
+
 def common_dtype(operands: Sequence[Any]) -> DType:
     """A scalar never widens a tile, but may raise its kind: from bool to integer, or to float."""
     scalars = functools.reduce(
@@ -303,6 +328,28 @@ def checked_tile(value: Any, what: str) -> Tile:
     return value
 
 
+def _with_sample(tile: Tile, function: Callable[..., Number], operands: Sequence[Any]) -> Tile:
+    """For a tile that is i32 only because indices have 32 bits, repeats the op on scalars that stand for any element.
+
+    No code is left of them, but the guards on indices see them. So where the tile would wrap, a call takes a variant
+    in which it is i64.
+    """
+    if tile.dtype is not dtypes.i32 or KernelFunction.current().index_bits != 32 or not is_user_code(kernel_frame()):
+        return tile
+    tiles = [x for x in operands if isinstance(x, Tile) and x.dtype is not dtypes.bool_]
+    has_index = any(isinstance(x, Number) and x.type == index_type() for x in operands)
+    if (tiles or has_index) and all(x._sample is not None for x in tiles):
+        scalars = (
+            x if not isinstance(x, Tile) else _any_below(2) if x._sample is None else x._sample for x in operands
+        )
+        tile._sample = function(*(convert_scalar(x, dtypes.i64) for x in scalars)).cast(index_type())
+    return tile
+
+
+def _any_below(size: int) -> Number:
+    return block_id().remainder_unsigned(size)
+
+
 @located
 def elementwise(
     function: Callable[..., Number],
@@ -312,16 +359,27 @@ def elementwise(
     needs_integers: bool = False,
     is_logical: bool = False,
     is_exact: bool = False,
+    compares: bool = False,
 ) -> Tile:
-    """Applies a function of vectors to operands that have been broadcast and promoted to one type."""
+    """Applies a function of vectors to operands that have been broadcast and promoted to one type.
+
+    With `is_exact`, an integer scalar that the tiles' dtype cannot hold keeps its value. A function that `compares`
+    or chooses gains nothing from more digits than the tiles have.
+    """
     distribution, dtype = common_distribution(operands), common_dtype(operands)
     dtype = dtypes.f32 if needs_float and not dtype.is_float else dtype
     if dtype.is_float and (needs_integers or is_logical):
         raise ArgumentError(f"this operator takes integers or bools, not {dtype}")
     working = dtype if is_logical else arithmetic_type(dtype)
     working = _holding_scalars(working, operands) if is_exact else working
+    if function in (operator.eq, operator.ne) and dtype.is_float and dtype not in (working, dtypes.e8m0, dtypes.e2m1):
+        operands = tuple(_as_compared(operand, dtype) for operand in operands)
+    elif not compares and working.is_float and working.bits == 16:
+        # Where the dtype holds every operand, its own instructions give what f32 would after rounding.
+        working = working if all(isinstance(x, Tile) or _is_value_of(working, x) for x in operands) else dtypes.f32
     value = function(*(_as_registers(operand, distribution, working) for operand in operands))
-    return Tile._holding(value if result else convert(value, working, dtype), distribution, result or dtype)
+    tile = Tile._holding(value if result else convert(value, working, dtype), distribution, result or dtype)
+    return _with_sample(tile, function, operands)
 
 
 @located
@@ -330,17 +388,20 @@ def full(shape: Sequence[int] | Tile, value: Any, dtype: Any = None) -> Tile:
     if isinstance(shape, Tile):
         return Tile._empty(shape._distribution, as_dtype(dtype or shape.dtype)).assign(value)
     distribution = default_distribution(static_shape(shape, "a tile"))
-    return Tile._empty(distribution, as_dtype(dtype or common_dtype([value]))).assign(value)
+    tile = Tile._empty(distribution, as_dtype(dtype or common_dtype([value]))).assign(value)
+    return tile if dtype else _with_sample(tile, operator.pos, [value])
 
 
 @located
 def coordinates(tile: Tile, axis: int, dtype: Any = None) -> Tile:
     """Each element's coordinate along an axis of `tile`. The default dtype holds any index of the kernel."""
-    dtype = as_dtype(dtype or f"i{KernelFunction.current().index_bits}")
+    is_index, dtype = dtype is None, as_dtype(dtype or f"i{KernelFunction.current().index_bits}")
     result = Tile._empty(
         checked_tile(tile, "coordinates")._distribution, dtypes.i64 if dtype is dtypes.i64 else dtypes.i32
     )
     rock.blockwise_iota(result._value, axis=checked_axis(axis, len(tile.shape)))
+    if is_index:
+        return _with_sample(result, operator.pos, [_any_below(tile.shape[axis])])
     return result if result.dtype is dtype else result.astype(dtype)
 
 
@@ -353,11 +414,13 @@ def where(condition: Tile | Number, if_true: Any, if_false: Any) -> Any:
             return if_true if condition else if_false
         assert isinstance(condition, Number)
         if not (isinstance(if_true, Number) or isinstance(if_false, Number)):
-            if_true = constant(if_true, register_type(dtype))
+            is_index = dtype is dtypes.i32 and not is_in_combine()
+            if_true = constant(if_true, index_type() if is_index else register_type(dtype))
         return select(condition if _scalar_dtype(condition) is dtypes.bool_ else condition != 0, if_true, if_false)
     distribution, dtype = common_distribution([if_true, if_false, condition]), common_dtype([if_true, if_false])
     choices = (_as_registers(choice, distribution, dtype) for choice in (if_true, if_false))
-    return Tile._holding(select(_as_registers(condition, distribution, dtypes.bool_), *choices), distribution, dtype)
+    tile = Tile._holding(select(_as_registers(condition, distribution, dtypes.bool_), *choices), distribution, dtype)
+    return _with_sample(tile, Number.maximum, [if_true, if_false])
 
 
 def maximum(first: Any, second: Any) -> Any:
@@ -372,7 +435,12 @@ def minimum(first: Any, second: Any) -> Any:
 
 def _extreme(traced: Callable[..., Number], plain: Callable[..., Any], first: Any, second: Any) -> Any:
     if isinstance(first, Tile) or isinstance(second, Tile):
-        return elementwise(traced, first, second, is_exact=True)
+        dtype, number = common_dtype([first, second]), second if isinstance(first, Tile) else first
+        if isinstance(number, numbers.Integral) and dtype.numpy.kind in "iu":
+            low, high = np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max
+            if not low <= plain(number, low if plain is max else high) <= high:
+                raise ArgumentError(f"the result would be {number} everywhere, which is no {dtype}; widen the tile")
+        return elementwise(traced, first, second, is_exact=True, compares=True)
     if isinstance(first, Number) or isinstance(second, Number):
         return traced(first, second) if isinstance(first, Number) else traced(second, first)
     return plain(first, second)

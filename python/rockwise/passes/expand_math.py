@@ -21,7 +21,7 @@ from rockwise.backend.math import (
     trigonometry,
 )
 from rockwise.ir.kernel_function import KernelFunction
-from rockwise.ir.number import Number, build
+from rockwise.ir.number import Number, build, select
 from rockwise.ir.structure import before, fail, walk
 from rockwise.ir.types import element_type, integer_type, vector_type
 from rockwise.passes.base import KernelPass, replace
@@ -90,7 +90,8 @@ _APPROXIMATE: dict[str, Callable[..., Number]] = {
 class ExpandMath(KernelPass):
     """Expands the math dialect, and the arith ops that would call a vendor's library, into arithmetic and intrinsics.
 
-    Vectors stay whole. Floats narrower than f32 are computed in f32.
+    Vectors stay whole. Floats narrower than f32 are computed in f32. A cast from a float to an integer saturates,
+    and gives 0 for NaN.
     """
 
     flag = "rock-expand-math"
@@ -101,6 +102,10 @@ class ExpandMath(KernelPass):
                 for name, both in zip(("math.sin", "math.cos"), op.results, strict=True):
                     both.replace_all_uses_with(build(name, both.type, Number(op.operands[0])).value)
             op.erase()
+        for op in walk(kernel.op, "arith.fptosi", "arith.fptoui"):
+            if element_type(op.results[0].type).width >= 8:
+                with before(op):
+                    replace(op, _saturating_cast(op))
         for op in walk(kernel.op):
             if (expansion := _expansion_of(op)) is not None:
                 with before(op):
@@ -111,6 +116,16 @@ class ExpandMath(KernelPass):
                         result = expansion(*map(_flat_and_wide, operands))
                     type_ = op.results[0].type
                     replace(op, _reshaped(result.cast(element_type(type_)), type_))
+
+
+def _saturating_cast(op: ir.Operation) -> Number:
+    """Out of range, LLVM's cast is undefined, and what the hardware gives depends on the vendor and the width."""
+    x, integer, is_unsigned = Number(op.operands[0]), element_type(op.results[0].type), op.name == "arith.fptoui"
+    x = x.cast(ir.F32Type.get()) if floats.width(x) < 32 else x
+    low = 0 if is_unsigned else -(1 << integer.width - 1)
+    end = low + (1 << integer.width)  # Both are exact as floats.
+    cast = select(x == x, x.maximum_number(float(low)), 0.0).cast(integer, unsigned=is_unsigned)
+    return select(x >= float(end), end - 1, cast)
 
 
 def _copy_sign_bit(magnitude: Number, sign: Number) -> Number:
