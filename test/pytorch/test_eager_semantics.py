@@ -86,9 +86,11 @@ def test_a_reduction_converts_when_eager_mode_does(device):
 def test_casts_out_of_range_are_the_installed_pytorchs(device):
     def function(x):
         integers = [x.to(dtype) for dtype in (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)]
-        return integers + [x.to(dtype).float() for dtype in (torch.float8_e4m3fn, torch.float8_e5m2)]
+        return [*integers, x.half().to(torch.uint8)] + [
+            x.to(dtype).float() for dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
+        ]
 
-    x = torch.tensor([300, 470, 255.9, 0.5, 70000, 2**31, 3e9 + 768, 1e19, math.inf, math.nan], device=device)
+    x = torch.tensor([300, 470, 255.9, 0.5, 60000, 70000, 2**31, 3e9 + 768, 1e19, math.inf, math.nan], device=device)
     x = torch.cat([x, -x])
     ours = compiled(function, options={"strict": True})(x)
     torch.testing.assert_close(ours, function(x), rtol=0, atol=0, equal_nan=True)

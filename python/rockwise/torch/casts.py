@@ -21,6 +21,7 @@ from rockwise.runtime.arrays import torch_dtype
 from rockwise.torch.eager import run_eagerly
 
 _SAMPLES = [sign * 1.2345678901 * 2**power for power in (7, 8, 14, 15, 16, 30, 31, 32, 62, 63, 64) for sign in (1, -1)]
+_SAMPLES += [60000.0, -60000.0]  # An f16 that is too large for an i16, and whose low byte is not 0.
 
 
 def cast(x: Tensor, dtype: Any, device: Any) -> Tensor:
@@ -104,7 +105,7 @@ def _to_integer(x: Tensor, target: DType, device: Any) -> Tensor:
 def _integer_rule(source: DType, target: DType, device: Any) -> _IntegerRule:
     dtype = torch_dtype(target)
     source = source if source.bits > 8 else dtypes.f32  # PyTorch widens an fp8 first.
-    given, results = _eager_casts([math.inf, -math.inf, math.nan, *_SAMPLES, 300.5, -300.5], source, target, device)
+    given, results = _eager_casts([math.inf, -math.inf, math.nan, *_SAMPLES], source, target, device)
     for through in (dtype, torch.int16, torch.int32, torch.int64):
         rule = _IntegerRule(through, *results[:3])
         if through.itemsize >= dtype.itemsize and [rule.apply(x, dtype) for x in given] == results:

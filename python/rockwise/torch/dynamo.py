@@ -24,7 +24,7 @@ def trace_with_eager_layouts_for(backend: Any) -> None:
         with eager_layouts(translator.output.fake_mode):
             return original(translator)
 
-    InstructionTranslator.run = run  # type: ignore[method-assign, assignment]
+    InstructionTranslator.run = run
 
 
 def _wraps(compiler: Any, backend: Any) -> bool:

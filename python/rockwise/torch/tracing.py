@@ -41,7 +41,8 @@ def tracing_as_eager(inputs: Sequence[Any]) -> Iterator[None]:
 def eager_layouts(fake_mode: Any) -> Iterator[None]:
     """Traced tensors get eager mode's strides and aliases."""
     with contextlib.ExitStack() as stack:
-        for op, correction in {_aten.dropout.default: _dropout, _aten.matmul.default: _matmul}.items():
+        corrections: dict[Any, Any] = {_aten.dropout.default: _dropout, _aten.matmul.default: _matmul}
+        for op, correction in corrections.items():
             kernels = {key: functools.partial(correction, kernel) for key, kernel in op.py_kernels.items()}
             stack.enter_context(_with_python_kernels(op, "py_kernels", kernels))
         stack.enter_context(_with_python_kernels(_aten.rrelu.default, "py_kernels", {_COMPOSITE: _rrelu}))
