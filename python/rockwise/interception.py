@@ -36,7 +36,7 @@ def known_to_pytorch(function: _Function) -> _Function:
         if (compiler := sys.modules.get("torch.compiler")) is not None:
             if compiler.is_dynamo_compiling():
                 return _package.torch.calls.call_while_compiling(name, function, positional, named)
-            if may_be_cast and sys.modules["torch._C"]._is_any_autocast_enabled():
+            if may_be_cast and named.get("out") is None and sys.modules["torch._C"]._is_any_autocast_enabled():
                 positional, named = _package.torch.calls.cast_for_call(name, positional, named)
         try:
             return function(*positional, **named)

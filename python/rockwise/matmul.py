@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -27,42 +27,42 @@ _LABELS = ("a", "b", "out")
 _ConfigFields: TypeAlias = tuple[tuple[str, Any], ...]
 
 
-@known_to_pytorch
-def matmul(a: Any, b: Any, *, out: Any = None, out_dtype: Any = None, precision: str | None = None) -> Any:
-    """The matrix product, with NumPy's rules for 1-D operands and for broadcasting leading axes.
-
-    It runs on the arrays' GPU and current stream, or in the simulator for host arrays. Sums accumulate in 32 bits
-    or more. `out` must have the result's shape and dtype. `precision` may be "tf32" for f32, or "fast" for fp8.
-    """
-    if current_graph.get() is not None:
-        from rockwise.functions.products import traced_matmul
-
-        return traced_matmul(a, b, out, out_dtype, precision)
-    return matmul_with_config(a, b, out, out_dtype, precision, None)
-
-
-def matmul_with_config(
-    a: Any, b: Any, out: Any, out_dtype: Any, precision: str | None, config: Mapping[str, Any] | None
-) -> Any:
+def matmul_with_config(config: Mapping[str, Any] | None) -> Callable[..., Any]:
     """`matmul`, but with these config fields in place of the choice that it would make for the sizes."""
-    library, leader, stream, addresses, layouts = read_arrays((a, b) if out is None else (a, b, out), _LABELS)
-    dtype = None if out_dtype is None else as_dtype(out_dtype)
-    if precision is not None:
-        check_precision(precision)
-    result = out
-    if out is None:
-        result = library.empty(leader, *_result_type(layouts[0], layouts[1], dtype))
-        address, layout = read_array(result, stream)
-        addresses, layouts = (*addresses, address), (*layouts, layout)
-    simulated = None
-    if layouts[0].place is HOST:
-        settings = current_settings()
-        simulated = settings.arch, settings.multiprocessors
-    _plan(layouts, dtype, precision, tuple(config.items()) if config else None, simulated).run(
-        addresses, stream, library
-    )
-    library.launched(() if out is None else (out,))
-    return library.finish(leader, result) if out is None else out
+    fields = tuple(config.items()) if config else None
+
+    def matmul(a: Any, b: Any, *, out: Any = None, out_dtype: Any = None, precision: str | None = None) -> Any:
+        """The matrix product, with NumPy's rules for 1-D operands and for broadcasting leading axes.
+
+        It runs on the arrays' GPU and current stream, or in the simulator for host arrays. Sums accumulate in 32 bits
+        or more. `out` must have the result's shape and dtype. `precision` may be "tf32" for f32, or "fast" for fp8.
+        """
+        if current_graph.get() is not None:
+            from rockwise.functions.products import traced_matmul
+
+            return traced_matmul(a, b, out, out_dtype, precision)
+        library, leader, stream, addresses, layouts = read_arrays((a, b) if out is None else (a, b, out), _LABELS)
+        dtype = None if out_dtype is None else as_dtype(out_dtype)
+        if precision is not None:
+            check_precision(precision)
+        result = out
+        if out is None:
+            result = library.empty(leader, *_result_type(layouts[0], layouts[1], dtype))
+            address, layout = read_array(result, stream)
+            addresses, layouts = (*addresses, address), (*layouts, layout)
+        simulated = None
+        if layouts[0].place is HOST:
+            settings = current_settings()
+            simulated = settings.arch, settings.multiprocessors
+        _plan(layouts, dtype, precision, fields, simulated).run(addresses, stream, library)
+        library.launched(() if out is None else (out,))
+        return library.finish(leader, result) if out is None else out
+
+    matmul.__qualname__ = matmul.__name__
+    return known_to_pytorch(matmul)
+
+
+matmul = matmul_with_config(None)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+
 from mlir import ir
 
 from rockwise.ir.control import when
 from rockwise.ir.dialect import Op
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number
-from rockwise.ir.structure import before, walk
+from rockwise.ir.structure import before, children, walk
 
 _MESSAGE = "Rockwise: an index of a gather, a scatter, an embedding or a loss is out of range"
 
@@ -17,13 +20,23 @@ def lower_index_checks(kernel: KernelFunction) -> None:
     """A check that does not assert speaks to the simulator alone."""
     # Printing the message takes a call, and ptxas serialises wgmma in any function that has one.
     can_print = kernel.arch.vendor == "nvidia" and not walk(kernel.op, "nvvm.wgmma.commit.group.sync.aligned")
+    by_block: dict[ir.Block, list[ir.Operation]] = {}
     for op in walk(kernel.op, "rock.check_index"):
-        if (check := Op(op)).asserts:
-            with before(op):
-                index = Number(check.index)
-                length = Number(check.length).cast(index.type)
-                _assert((index < length) & (index >= (0 if check.non_negative else -length)), can_print)
-        op.erase()
+        by_block.setdefault(op.block, []).append(op)
+    for block, checks in by_block.items():
+        # The accesses are masked anyway. One branch after them all leaves them free to be in flight together.
+        if conditions := [_is_in_range(op) for op in checks if Op(op).asserts]:
+            with before(children(block)[-1]), checks[-1].location:
+                _assert(functools.reduce(operator.and_, conditions), can_print)
+        for op in checks:
+            op.erase()
+
+
+def _is_in_range(op: ir.Operation) -> Number:
+    with before(op):
+        index = Number((check := Op(op)).index)
+        length = Number(check.length).cast(index.type)
+        return (index < length) & (index >= (0 if check.non_negative else -length))
 
 
 def _assert(condition: Number, can_print: bool) -> None:

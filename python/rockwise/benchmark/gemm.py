@@ -61,7 +61,7 @@ class GemmProblem:
 
     def contenders(self, gpu: Gpu, peers: Sequence[str], configs: Mapping[str, Mapping[str, Any]]) -> list[Contender]:
         def ours(fields: Mapping[str, Any], a: Any, b: Any, c: Any) -> None:
-            matmul_with_config(a, b, c, None, self._precision, fields)
+            matmul_with_config(fields)(a, b, out=c, precision=self._precision)
 
         library = Contender(peers[0], functools.partial(self._call_library, gpu, _unit_scale(gpu)))
         return [library, *(Contender(name, functools.partial(ours, fields)) for name, fields in configs.items())]

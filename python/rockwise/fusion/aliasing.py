@@ -97,19 +97,24 @@ class Storage:
 
     def _decide(self, view: View) -> View | None:
         whole, *parts = self._chain()
-        levels = [node.detail for part in parts[::-1] if part._view for node in part._view.nodes]
-        shape, with_gaps = whole._first.shape, row_major_strides(tuple(2 * size + 1 for size in whole._first.shape))
 
         def has_strides(strides: Sequence[int]) -> bool:
-            return not self._first.size or strides_of_view(self._first.shape, levels, shape, strides) is not None
+            shape = whole._first.shape
+            for node in (node for part in parts if part._view for node in part._view.nodes):
+                if (found := strides_of_view(node.shape, [node.detail], shape, strides)) is None:
+                    return False
+                shape, strides = node.shape, found[0]
+            return True
 
+        if not self._first.size:
+            return None
         if whole.input is not None:
             return view if has_strides(self.graph.input_strides[whole.input]) else None
-        if has_strides(with_gaps):
+        if has_strides(row_major_strides(tuple(2 * size + 1 for size in whole._first.shape))):  # No axes can merge.
             return view
         if not _is_surely_row_major(whole._first, self.graph):
             return view._replace(is_ambiguous=True)
-        return view if has_strides(row_major_strides(shape)) else None
+        return view if has_strides(row_major_strides(whole._first.shape)) else None
 
 
 def _is_surely_row_major(node: Node, graph: Graph) -> bool:
@@ -144,8 +149,10 @@ def put_back_sliced(ranges: Sequence[range], whole: Node, part: Node) -> Node:
     ]
     offset = sum((1 - length) * stride for length, stride in zip(lengths, strides, strict=True) if stride < 0)
     # Each element is repeated up to the next one, and the repeats are then masked.
-    shape = [size for pair in zip(lengths, steps, strict=True) for size in pair]
-    spread = nodes.strided(part, shape, [x for stride in strides for x in (stride, 0)], offset)
+    axes = [
+        x for n, stride, step in zip(lengths, strides, steps, strict=True) for x in ((n, stride), (step, 0)) if x[0] > 1
+    ]
+    spread = nodes.strided(part, [size for size, _ in axes], [stride for _, stride in axes], offset)
     spread = nodes.reshape(spread, [length * step for length, step in zip(lengths, steps, strict=True)])
     origin = [min(x[0], x[-1]) for x in ranges]
     if spread.shape == whole.shape == tuple(lengths):

@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 import numpy as np
 
 import rockwise
-from rockwise import dtypes
 from rockwise.dtypes import DType, kind_of
 from rockwise.errors import ArgumentError, UnsupportedError
 from rockwise.fusion import nodes
@@ -155,11 +154,6 @@ class Tensor:
             )
         return rockwise.repeat(self, *positional, **named)
 
-    def var(self, *positional: Any, **named: Any) -> Tensor:
-        if self._is_pytorchs and named.keys().isdisjoint(("axis", "correction", "ddof")):
-            raise ArgumentError("var has the correction 1 in PyTorch, but 0 in NumPy; pass correction=")
-        return _function("var")(self, *positional, **named)
-
     def __getitem__(self, index: Any) -> Tensor:
         if self._is_a_pair_in_pytorch and is_number(index):
             raise ArgumentError(
@@ -181,8 +175,6 @@ class Tensor:
 
         if not any(isinstance(item, Tensor) for item in _items_of(index)):
             return subscript(self, index)
-        if self._is_pytorchs and any(isinstance(x, Tensor) and x.dtype is dtypes.u8 for x in _items_of(index)):
-            raise ArgumentError("a u8 subscript is a mask in PyTorch, but holds indices in NumPy; use rw.take")
         return subscript_by_tensor(self, _items_of(index), integers_are_arrays=not self._is_pytorchs)
 
     def __len__(self) -> int:
@@ -221,7 +213,7 @@ class Tensor:
         return Tensor(self.node)
 
     reshape, permute = _varargs("reshape"), _varargs("permute_dims")
-    sum, prod, mean = map(_function, ("sum", "prod", "mean"))
+    sum, prod, mean, var = map(_function, ("sum", "prod", "mean", "var"))
     max, min = _extreme("max"), _extreme("min")
     argmax, argmin, any, all = map(_function, ("argmax", "argmin", "any", "all"))
     astype, squeeze, clip, take = map(_function, ("astype", "squeeze", "clip", "take"))

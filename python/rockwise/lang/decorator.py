@@ -106,7 +106,9 @@ def kernel(
 
     def for_arch(target: Arch) -> Kernel:
         cases = [dataclasses.replace(case, requirements=requirements) for case in usual_assumptions(signature)]
-        return Kernel(name, target, signature, [variant(name, target, case, None, body) for case in cases])
+        return Kernel(
+            name, target, signature, [variant(name, target, case, None, body, is_the_users=True) for case in cases]
+        )
 
     return PortableKernel(function, KernelsByState(function, for_arch), None if arch is None else find_arch(arch))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -165,16 +165,23 @@ def trace(
 
 
 def variant(
-    name: str, arch: Arch, assumptions: Assumptions, config: object, body: Callable[[Program], None], label: str = ""
+    name: str,
+    arch: Arch,
+    assumptions: Assumptions,
+    config: object,
+    body: Callable[[Program], None],
+    label: str = "",
+    *,
+    is_the_users: bool = False,
 ) -> Variant:
-    """A kernel of the library has a `config`, and its assumptions cover its arithmetic. A user's has none."""
-    guards_indices = config is None and assumptions.index_bits == 32
+    """The assumptions of a kernel of the library cover its arithmetic. A user's kernel gets guards for that."""
+    guards_indices = is_the_users and assumptions.index_bits == 32
 
     def build() -> Compilation:
         with naming_no_ops():
             return Compilation(trace(name, arch, assumptions, body, guards_indices))
 
-    guards: Any = assumptions.guards()
+    guards: Iterable[Formula] = assumptions.guards()
     if guards_indices:
         guards = _TracedGuards(guards, lambda: made._ask(lambda built: cast(Compilation, built).interface.guards))
     made: Variant = Variant(label or assumptions.name, guards, config, build)

@@ -84,7 +84,7 @@ class Snapshot:
                 if not matches(value := read(values[parent])):
                     return label
                 values.append(value)
-        except (AttributeError, LookupError, TypeError, ValueError):  # The way to it is gone.
+        except Exception:  # The way to it is gone.
             return label
         return next((label for first, second, label in self._aliases if values[first] is not values[second]), None)
 
@@ -121,11 +121,11 @@ class _Walk:
             number = self._pending.popleft()
             if (first := first_seen.setdefault(id(self.values[number]), number)) != number:
                 if isinstance(self.values[number], ModuleType):  # Its other name may be followed by other attributes.
-                    self._visit(number)
+                    self._try_to_visit(number)
                 elif not is_compared_by_identity(self.values[number]):
                     self.aliases.append((first, number, self.labels[number]))
             elif self._depths[number] < MAX_DEPTH:
-                self._visit(number)
+                self._try_to_visit(number)
         if self._pending:
             self._give_up_on(self._pending[0])
 
@@ -155,6 +155,12 @@ class _Walk:
 
     def _give_up_on(self, number: int) -> None:
         self.unchecked = self.unchecked or self.labels[number]
+
+    def _try_to_visit(self, number: int) -> None:
+        try:
+            self._visit(number)
+        except Exception:  # A container or a proxy of the user's may refuse in any way, and the call must not fail.
+            self._give_up_on(number)
 
     def _visit(self, number: int) -> None:
         value, kind = self.values[number], type(self.values[number])
@@ -245,8 +251,7 @@ class _Walk:
             self._add(number, operator.call, self.labels[number])
         if is_container(value):
             self._visit_container(number, value)
-        if kind.__dictoffset__:
-            own = vars(value)
+        if (own := _own_attributes(value)) is not None:
             self._add_summary(number, lambda x: len(x.__dict__))
             self._add_own_attributes(number, own)
             if "_modules" in own and hasattr(kind, "__iter__"):  # A list of PyTorch's layers.
@@ -264,7 +269,7 @@ class _Walk:
 
     def _add_other_attributes(self, number: int, value: Any) -> None:
         """Those in slots, and the layers and arrays of a PyTorch module. No code of the object's own is run."""
-        own = vars(value) if type(value).__dictoffset__ else {}
+        own = _own_attributes(value) or {}
         stores = [own[x] for x in ("_modules", "_parameters", "_buffers") if isinstance(own.get(x), dict)]
         for name in sorted(x for x in self._names.attributes if x[:2] != "__"):
             is_slot = isinstance(getattr(type(value), name, None), MemberDescriptorType)
@@ -291,6 +296,10 @@ class _Walk:
             self._add_summary(number, np.ndarray.tobytes)
         elif isinstance(array, np.ndarray) or may_give_numbers:
             self._give_up_on(number)
+
+
+def _own_attributes(value: Any) -> Mapping[str, Any] | None:
+    return getattr(value, "__dict__", None) if type(value).__dictoffset__ else None
 
 
 def _is_impure(function: Any) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from rockwise.runtime.borrowing import Borrowed
 from rockwise.runtime.device_array import DeviceArray, address_and_layout
 from rockwise.runtime.memory import HOST, Layout, Place, layout_of
 from rockwise.runtime.torch_guards import SeenTensors, is_being_recorded
+
+_Read: TypeAlias = tuple["Library", Any, int, tuple[int, ...], tuple[Layout, ...]]
 
 
 class NoPlainTensorError(ArgumentError):
@@ -42,8 +44,8 @@ class Library:
     def launched(self, written: Sequence[Any]) -> None:
         """Ends every call, with those of the caller's arrays that it writes."""
 
-    def read_plain(self, arrays: Sequence[Any]) -> tuple[int, tuple[int, ...], tuple[Layout, ...]] | None:
-        """The stream, the addresses and the layouts at once, if the library has a quicker way for these arrays."""
+    def read_plain(self, arrays: Sequence[Any]) -> _Read | None:
+        """All that `read_arrays` gives, if the library has a quicker way for these arrays."""
         return None
 
     def current_stream(self, array: Any) -> int:
@@ -121,6 +123,8 @@ class _PyTorch(_NativeLibrary):
         self._address_of, self._seen = torch.Tensor.data_ptr, SeenTensors(torch)
         self._plain_types = torch.Tensor, torch.nn.Parameter
         self._forward_ad, self._count_modes = torch.autograd.forward_ad, torch._C._len_torch_dispatch_stack
+        # The public `torch.cuda.current_stream` costs as much as the launch itself. A build for the CPU has neither.
+        self._stream_on: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
         self.launched = torch._C._increment_version  # type: ignore[method-assign]  # So that autograd sees the write.
 
     def context(self, array: Any) -> tuple[Any, ...]:
@@ -150,7 +154,7 @@ class _PyTorch(_NativeLibrary):
         except RuntimeError as error:
             raise ArgumentError(f"it is not a plain strided tensor: {error}") from None
 
-    def read_plain(self, arrays: Sequence[Any]) -> tuple[int, tuple[int, ...], tuple[Layout, ...]] | None:
+    def read_plain(self, arrays: Sequence[Any]) -> _Read | None:
         if self._forward_ad._current_level >= 0 or self._count_modes():  # Guards see no tangent, and no recording.
             return None
         try:
@@ -162,7 +166,7 @@ class _PyTorch(_NativeLibrary):
                 self._seen.remember(arrays, addresses, layouts)
         except (RuntimeError, TypeError, ArgumentError):  # The slower way will say what is wrong, and where.
             return None
-        return self._torch._C._cuda_getCurrentRawStream(layouts[0].place.ordinal), addresses, layouts
+        return self, arrays[0], self._stream_on(layouts[0].place.ordinal), addresses, layouts
 
     def _make_layout(self, shape: Sequence[int], strides: tuple[int, ...], dtype: Any, device: Any) -> Layout:
         if device.type not in ("cpu", "cuda"):
@@ -171,8 +175,7 @@ class _PyTorch(_NativeLibrary):
         return layout_of(tuple(shape), strides, as_dtype(dtype), place)
 
     def current_stream(self, array: Any) -> int:
-        # The public `torch.cuda.current_stream` costs as much as the launch itself.
-        return self._torch._C._cuda_getCurrentRawStream(array.get_device()) if array.is_cuda else 0
+        return self._stream_on(array.get_device()) if array.is_cuda else 0
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
         return self._torch.empty(shape, dtype=torch_dtype(dtype), device=like.device)
@@ -249,9 +252,7 @@ def _find_library(kind: type) -> Library:
 _library_of: Callable[[Any], Library] = functools.lru_cache(maxsize=256)(_find_library)
 
 
-def read_arrays(
-    arrays: Sequence[Any], names: Sequence[str]
-) -> tuple[Library, Any, int, tuple[int, ...], tuple[Layout, ...]]:
+def read_arrays(arrays: Sequence[Any], names: Sequence[str]) -> _Read:
     """The leading library, its array and its stream; then the address and the layout of each array.
 
     The first array whose library has streams leads, or else the first of all. It decides the stream of the call,
@@ -259,7 +260,7 @@ def read_arrays(
     """
     try:
         if plain := (library := _library_of(type(array := arrays[0]))).read_plain(arrays):
-            return library, array, *plain
+            return plain
         for array in arrays:
             if (library := _library_of(type(array))).has_streams:
                 break

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -20,7 +21,6 @@ from rockwise.targets.archs import ARCHS, Arch
 _TENSOR_MAP_BYTES = 128
 # A wider one fetches lines that nobody needs when rows do not start on cache lines.
 _L2_PROMOTION = cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B
-_OnePointer = ctypes.c_void_p * 1
 _MOST_STREAMS = 64
 _KEPT_WORKSPACE_BYTES = 256 << 20  # Without this, the pool returns its memory at every synchronisation.
 
@@ -40,9 +40,20 @@ _call = _driver.call
 
 
 @functools.cache
-def _entry_point(name: str) -> Any:
-    """For the two calls of every launch. Converting their arguments in the bindings would cost a fifth of a call."""
-    return getattr(ctypes.CDLL("libcuda.so.1"), name)
+def _entry_points() -> tuple[Any, Any]:
+    """For the two calls of every launch. Converting their arguments in the bindings would cost a fifth of a call.
+
+    The first never waits, so it keeps the interpreter's lock.
+    """
+    return ctypes.PyDLL("libcuda.so.1").cuCtxGetCurrent, ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
+
+
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.context = (ctypes.c_void_p * 1)()
+
+
+_this_thread = _ThisThread()
 
 
 def _functions_in(image: bytes, entries: Iterable[str]) -> dict[str, Any]:
@@ -254,13 +265,13 @@ class _PreparedLaunch:
         self._arguments = arguments  # The driver reads this buffer, through the pointers, at every launch.
         self._pointers = (ctypes.c_void_p * len(arguments.offsets))(*(arguments.address + x for x in arguments.offsets))
         self._parameters = ctypes.addressof(self._pointers) if arguments.offsets else 0
-        self._get_context, self._launch = _entry_point("cuCtxGetCurrent"), _entry_point("cuLaunchKernelEx")
+        self._get_context, self._launch = _entry_points()
         self._function, self._shape = function, (*grid, *launch.block, launch.shared_bytes)
         self._starts_early, self._configs = launch.starts_early, dict[int, Any]()
 
     def enqueue(self, stream: int) -> None:
         arguments, _ = self._configs.get(stream) or self._config_for(stream)
-        self._get_context(current := _OnePointer())
+        self._get_context(current := _this_thread.context)
         if current[0] == self._context:
             status = self._launch(*arguments)
         else:

@@ -8,7 +8,7 @@ to try. Where PyTorch has no such guards, nothing is recognised.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from rockwise.runtime.memory import Layout
 
@@ -20,10 +20,8 @@ def is_being_recorded(torch: Any) -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None or torch._C._is_tracing()
 
 
-class _Seen(NamedTuple):
-    matches: Callable[..., bool]
-    requires_grad: bool
-    layouts: tuple[Layout, ...]
+# The guard, whether a tensor requires a gradient, and the layouts. A named tuple is slower to unpack.
+_Seen: TypeAlias = tuple[Callable[..., bool], bool, tuple[Layout, ...]]
 
 
 class SeenTensors:
@@ -46,7 +44,7 @@ class SeenTensors:
             self._by_addresses.clear()
             self._by_layouts.clear()
         seen = self._by_layouts.get(layouts)
-        if seen is None or not seen.matches(*tensors):
+        if seen is None or not seen[0](*tensors):
             try:
                 guards = self._torch._C._dynamo.guards.TensorGuards(
                     *tensors,
@@ -55,5 +53,5 @@ class SeenTensors:
                 )
             except (AttributeError, TypeError):
                 return
-            seen = self._by_layouts[layouts] = _Seen(guards.check, any(x.requires_grad for x in tensors), layouts)
+            seen = self._by_layouts[layouts] = guards.check, any(x.requires_grad for x in tensors), layouts
         self._by_addresses[addresses] = seen

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +23,7 @@ class Variant:
     """
 
     name: str
-    guards: tuple[Formula, ...]
+    guards: Iterable[Formula]  # Some may be known only once the variant has been traced.
     config: object | None
     make_build: Callable[[], Build]
     file: str | None = None  # The kernel file that it was loaded from, whose IR may be any text.

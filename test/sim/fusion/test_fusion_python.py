@@ -236,8 +236,6 @@ def test_a_traced_tensor_answers_for_the_callers_kind_of_array():
         lambda x: x - x.max(1)[0],
         lambda x: x.min(axis=0, keepdims=True)[0],
         lambda x: (lambda values, indices: values)(*x.max(1)),
-        lambda x: x.var(1),
-        lambda x: x[(x[0] > 0).astype("u8")],
     ],
 )
 def test_spellings_that_pytorch_reads_differently_are_refused_on_its_tensors(random, function):
@@ -249,7 +247,7 @@ def test_spellings_that_pytorch_reads_differently_are_refused_on_its_tensors(ran
 
 def test_the_documented_methods_stay_on_pytorch_tensors(random):
     def function(x):
-        return x.repeat(2, axis=0), x - x.max(1)[:, None], x.var(axis=1), x.var(0, ddof=1)
+        return x.repeat(2, axis=0), x - x.max(1)[:, None], x.var(1), x.var(0, ddof=1)
 
     torch, x = pytest.importorskip("torch"), random(3, 4)
     torch.testing.assert_close(rw.fuse(function)(torch.tensor(x)), tuple(map(torch.tensor, function(x))))

@@ -48,6 +48,12 @@ def a_reshape_that_copies(x):
     return flat, also
 
 
+def a_reshape_of_views_that_cancel(x):
+    flat = x[::-1].T[:, ::-1].T.reshape(3, 8)
+    flat[1] = 0
+    return x + 0
+
+
 def overlapping_parts(x):
     x[1:] = x[:-1] * 1
     x[0], x[3] = x[3], x[0]
@@ -75,6 +81,7 @@ PROGRAMS = [
     strided_parts,
     views_of_views,
     a_reshape_that_copies,
+    a_reshape_of_views_that_cancel,
     overlapping_parts,
     elements_and_sums,
     copies,

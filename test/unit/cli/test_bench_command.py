@@ -1,6 +1,7 @@
 """`rockwise bench` on CPU tensors, with stand-ins for PyTorch's CUDA graphs and for our kernel."""
 
 import contextlib
+import functools
 import itertools
 import json
 import sys
@@ -58,7 +59,8 @@ def calls(monkeypatch):
         yield
         capturing.clear()
 
-    def matmul(a, b, c, out_dtype, precision, config):
+    def matmul(config, a, b, out, precision):
+        c = out
         calls.append((a.stride(), b.stride(), c.dtype, precision, config))
         if c.dtype == torch.int32 and a.ndim == 2:
             raise rw.UnsupportedError("no integers today")
@@ -77,7 +79,7 @@ def calls(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, stand_in)
     for name in ("mm", "bmm", "_int_mm", "_scaled_mm"):
         monkeypatch.setattr(torch, name, recordable(getattr(torch, name)))
-    monkeypatch.setattr(gemm, "matmul_with_config", recordable(matmul))
+    monkeypatch.setattr(gemm, "matmul_with_config", lambda config: recordable(functools.partial(matmul, config)))
     return calls
 
 
