@@ -330,11 +330,13 @@ irdl.dialect @rock {
 
   // The simulator reports an out-of-bounds fault unless `-length <= index < length`, or if `non_negative`, unless
   // `0 <= index < length`. On a GPU that is a device-side assertion if the op `asserts`, and otherwise no code at all.
+  // Nothing is checked where `valid` is false.
   irdl.operation @check_index attributes {
       rock.stage = "target", rock.optional = {asserts = false, non_negative = false}} {
     %index = irdl.is i64
     %length = irdl.is index
-    irdl.operands(index: %index, length: %length)
+    %valid = irdl.is i1
+    irdl.operands(index: %index, length: %length, valid: optional %valid)
   }
 
   // # Synchronisation

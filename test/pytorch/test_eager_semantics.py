@@ -25,6 +25,21 @@ def test_an_update_passes_through_ops_that_return_their_input(device):
     assert doubled.tolist() == [20, 24, 28, 32] and x.tolist() == [10, 12, 14, 16] and same is x
 
 
+@pytest.mark.parametrize("budget", [1.0, 0.0])
+def test_gradients_use_the_old_values_of_an_input_that_is_updated(budget, device):
+    def function(x):
+        y = x.T.exp()
+        x *= x.tanh()
+        return y
+
+    leaf, gradients = torch.randn(3, 4, device=device, requires_grad=True), []
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        for each in (compiled(function), function):
+            y = each(x := leaf.clone())
+            gradients += torch.autograd.grad(y.sum() + x.sum(), leaf)
+    torch.testing.assert_close(*gradients)
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_strides_are_eager_modes(dynamic, device):
     def function(x, y):

@@ -10,8 +10,8 @@ from mlir import ir
 from rockwise.ir.control import when
 from rockwise.ir.dialect import Op
 from rockwise.ir.kernel_function import KernelFunction
-from rockwise.ir.number import Number
-from rockwise.ir.structure import before, children, walk
+from rockwise.ir.number import Number, select
+from rockwise.ir.structure import before, walk
 
 _MESSAGE = "Rockwise: an index of a gather, a scatter, an embedding or a loss is out of range"
 
@@ -23,10 +23,10 @@ def lower_index_checks(kernel: KernelFunction) -> None:
     by_block: dict[ir.Block, list[ir.Operation]] = {}
     for op in walk(kernel.op, "rock.check_index"):
         by_block.setdefault(op.block, []).append(op)
-    for block, checks in by_block.items():
-        # The accesses are masked anyway. One branch after them all leaves them free to be in flight together.
+    for checks in by_block.values():
+        # The accesses are masked anyway. So one branch, at the last check, serves for all.
         if conditions := [_is_in_range(op) for op in checks if Op(op).asserts]:
-            with before(children(block)[-1]), checks[-1].location:
+            with before(checks[-1]):
                 _assert(functools.reduce(operator.and_, conditions), can_print)
         for op in checks:
             op.erase()
@@ -36,7 +36,10 @@ def _is_in_range(op: ir.Operation) -> Number:
     with before(op):
         index = Number((check := Op(op)).index)
         length = Number(check.length).cast(index.type)
-        return (index < length) & (index >= (0 if check.non_negative else -length))
+        position = select(index < 0, index + length, index)  # As the access has it, so that LLVM computes it once.
+        is_inside = (position >= 0) & (position < length)
+        is_inside = is_inside & (index >= 0) if check.non_negative else is_inside
+        return is_inside if check.valid is None else is_inside | ~Number(check.valid)
 
 
 def _assert(condition: Number, can_print: bool) -> None:

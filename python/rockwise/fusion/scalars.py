@@ -110,7 +110,8 @@ class Scalar:
 
     __index__, __int__, __float__, __complex__ = map(_on_the_value, (operator.index, int, float, complex))
     __floor__, __ceil__, __divmod__, __hash__ = map(_on_the_value, (math.floor, math.ceil, divmod, hash))
-    __repr__, __str__, __format__, __array__ = map(_on_the_value, (repr, str, format, np.array))
+    __repr__, __str__ = _on_the_value(repr), _on_the_value(str)
+    __format__, __array__ = _on_the_value(format), _on_the_value(np.array)
     __rdivmod__ = _on_the_value(lambda value, other: divmod(other, value))
     __reduce_ex__ = _on_the_value(lambda value, protocol: (type(value), (value,)))
 

@@ -11,11 +11,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from rockwise import dtypes
 from rockwise.errors import UnsupportedError
 from rockwise.functions.products import by_strides
 from rockwise.fusion import nodes
 from rockwise.fusion.calls import Callee
-from rockwise.fusion.graph import Graph, Node
+from rockwise.fusion.graph import Graph, Node, working_dtype
 from rockwise.fusion.shards import Mesh, Partial, Placements, Split, with_placement
 from rockwise.fusion.tensor import Tensor
 from rockwise.layout.strided import Digit, Level
@@ -176,7 +177,9 @@ class ShardedGraph:
         if not across:
             self._members[node] = [spread(member) for member in members]
         elif reducer == "welford":
-            mean = combined(first / math.prod(mesh.sizes[axis] for axis in across), "sum")
+            # In f64, so that the mean of equal means rounds to that same number.
+            shares = first.astype(dtypes.f64) / math.prod(mesh.sizes[axis] for axis in across)
+            mean = Tensor(nodes.convert(combined(shares, "sum").astype(working_dtype(first.dtype)).node, first.dtype))
             squares = second + (first - mean) * (first - mean) * inputs[0].shape[1]
             self._members[node] = [spread(mean.node), spread(squares.node, "sum")]
         elif reducer == "softmax":

@@ -108,7 +108,7 @@ class _Rows:
         sums = {number: self._empty_partials(number) for number in reductions}
         for tile in self._each_tile(inputs):
             tile.compute(inputs)
-            line = Line(self._by_thread(self._validity(tile.origin[1])), run=self._run)
+            line = Line(self._by_thread(self._validity(tile.origin[1])))
             for number, partials in sums.items():
                 values = [self._by_thread(tile.everywhere(tile.values[x])) for x in self.segment.steps[number].inputs]
                 news = tuple(x.reshape(*partials[0].shape) for x in self._reducer(number).reduce(values, line))

@@ -181,9 +181,9 @@ def variant(
         with naming_no_ops():
             return Compilation(trace(name, arch, assumptions, body, guards_indices))
 
-    guards: Iterable[Formula] = assumptions.guards()
+    guards: Iterable[Formula] = (known := assumptions.guards())
     if guards_indices:
-        guards = _TracedGuards(guards, lambda: made._ask(lambda built: cast(Compilation, built).interface.guards))
+        guards = _TracedGuards(known, lambda: made._ask(lambda built: cast(Compilation, built).interface.guards))
     made: Variant = Variant(label or assumptions.name, guards, config, build)
     return made
 

@@ -48,8 +48,8 @@ def _each_vector(op: Op, memory: View, held: Stack) -> Iterator[tuple[ir.Type, N
         position, is_inside = _wrapped(index, length)
         with transforming_for([(slab(position).stack, [thread_id(), register])], [1, 1], [1, 1]) as (offsets, valid):
             if op.strict:
-                used = select(valid[0], index, 0).cast(integer_type(64))
-                rock.check_index(used, length, asserts=op.asserts, non_negative=op.non_negative)
+                wide = index.cast(integer_type(64))
+                rock.check_index(wide, length, valid[0], asserts=op.asserts, non_negative=op.non_negative)
             yield vector_type(width, memory.buffer.type.element_type), offsets[0], valid[0] & is_inside, register
 
 

@@ -7,7 +7,8 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-from torch._functorch._aot_autograd.descriptors import IntermediateBaseAOTOutput, PlainAOTOutput
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput, IntermediateBaseAOTOutput, PlainAOTOutput
+from torch._prims_common import clone_preserve_strides
 from torch.utils import _pytree as pytree
 
 from rockwise.torch.examples import value_of
@@ -45,6 +46,36 @@ def detach_false_views(module: Any, views: Collection[int]) -> None:
 
 def _is_view(node: Any) -> bool:
     return getattr((node.args[0] if node.target is operator.getitem else node).target, "is_view", False)
+
+
+def updated_inputs(joint: Any) -> set[str]:
+    """The names of those that PyTorch overwrites once the forward graph has run."""
+    roles = joint.graph.output_node().meta.get("desc", ())
+    updated = [role.mutated_input for role in roles if isinstance(role, InputMutationAOTOutput)]
+    return {node.name for node in joint.graph.find_nodes(op="placeholder") if node.meta.get("desc") in updated}
+
+
+def save_copies_of(inputs: Collection[str], forward: Any, num_fwd_outputs: int) -> None:
+    """The partitioner may save such an input, or a view of it, for a backward pass that needs its old values."""
+    graph, output, copies = forward.graph, forward.graph.output_node(), dict[Any, Any]()
+
+    def on_a_copy(node: Any) -> Any:
+        if node not in copies:
+            copies[node] = node
+            if node.name in inputs:
+                copies[node] = graph.call_function(clone_preserve_strides, (node,))
+                copies[node].meta["val"] = value_of(node)
+            elif _shares_memory(node) and (source := on_a_copy(node.args[0])) is not node.args[0]:
+                copies[node] = graph.node_copy(node, lambda x: source if x is node.args[0] else x)
+        return copies[node]
+
+    with graph.inserting_before(output):
+        output.args = ((*output.args[0][:num_fwd_outputs], *map(on_a_copy, output.args[0][num_fwd_outputs:])),)
+    forward.recompile()
+
+
+def _shares_memory(node: Any) -> bool:
+    return _is_view(node) or node.target is _aten._unsafe_view.default
 
 
 def boxed(module: Any) -> Callable[[list[Any]], Any]:

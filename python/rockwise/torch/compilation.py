@@ -12,7 +12,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from rockwise.errors import ArgumentError, UnsupportedError
 from rockwise.torch import reports
-from rockwise.torch.boundary import boxed, detach_false_views, watch_for_views
+from rockwise.torch.boundary import boxed, detach_false_views, save_copies_of, updated_inputs, watch_for_views
 from rockwise.torch.causal_masks import recognise_causal_masks
 from rockwise.torch.decompositions import decompositions
 from rockwise.torch.draws import partition_around_draws
@@ -45,7 +45,10 @@ def _partition(joint: Any, inputs: Any, **options: Any) -> Any:
     """It saves for the backward graph the fewest bytes from which pointwise work can restore the rest."""
     recognise_causal_masks(joint)
     recompute_wide_log_softmax(joint)
-    return partition_around_draws(min_cut_rematerialization_partition, joint, inputs, **options)
+    updated = updated_inputs(joint)
+    forward, backward = partition_around_draws(min_cut_rematerialization_partition, joint, inputs, **options)
+    save_copies_of(updated, forward, options["num_fwd_outputs"])
+    return forward, backward
 
 
 def _compile(module: Any, inputs: Sequence[Any], is_strict: bool, views: set[int]) -> Callable[..., Any]:

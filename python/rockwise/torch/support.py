@@ -6,6 +6,7 @@ import operator
 from typing import Any
 
 import torch
+from torch._prims_common import clone_preserve_strides
 
 from rockwise.dtypes import as_dtype
 from rockwise.errors import Error, UnsupportedError
@@ -69,7 +70,7 @@ def _is_host_number(tensor: Any) -> bool:
 
 
 def _computes(node: Any) -> bool:
-    if node.target in WHOLE_KERNELS or getattr(node.target, "is_view", False):
+    if node.target in (*WHOLE_KERNELS, clone_preserve_strides) or getattr(node.target, "is_view", False):
         return False
     return bool(tensors_in(value_of(node))) or node.target is torch.ops.aten._local_scalar_dense.default
 

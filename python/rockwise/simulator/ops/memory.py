@@ -193,9 +193,9 @@ def _from_address(op: Op) -> Any:
 def _check_index(op: Op) -> Any:
     wraps = op.attribute("non_negative") is None
 
-    def check(strand: Strand, index: Array, length: Array) -> None:
+    def check(strand: Strand, index: Array, length: Array, valid: Any = True) -> None:
         problem = "uses the index {}, which is out of range for an axis of length {}"
-        strand.check("out-of-bounds", (index < -length * wraps) | (index >= length), problem, index, length)
+        strand.check("out-of-bounds", ((index < -length * wraps) | (index >= length)) & valid, problem, index, length)
 
     return check
 
