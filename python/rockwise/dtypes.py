@@ -87,6 +87,10 @@ def _spelling(spec: object) -> str:
     return str(spec).strip().lower().removeprefix("torch.")
 
 
+def is_a_spelling(text: str) -> bool:
+    return text in _BY_SPELLING
+
+
 def as_dtype(spec: object) -> DType:
     """The dtype that a name, or a NumPy or PyTorch dtype, stands for."""
     if isinstance(spec, DType):

@@ -17,6 +17,7 @@ import rockwise as rw
         (lambda x, index: x.scatter(0, index[None], x), -1),
         (lambda x, index: torch.zeros(3, 3).scatter(1, index[:, None], 1.0) * x, -1),
         (lambda x, index: F.cross_entropy(x, index), -1),
+        (lambda x, index: F.embedding(index, x)[-1] * 2, -1),
         (lambda x, index: x[index], -4),
         (lambda x, index: x[index, index], -4),
     ],

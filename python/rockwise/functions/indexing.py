@@ -18,6 +18,7 @@ from rockwise.functions import creation, pointwise, reductions, shapes
 from rockwise.functions.base import checked_axis, node_of, operand, tensor_function
 from rockwise.fusion import lookups, nodes
 from rockwise.fusion.graph import Node, working_dtype
+from rockwise.fusion.index_checks import noting_indices
 from rockwise.fusion.lookups import Gathering, Scattering, with_length
 from rockwise.fusion.scalars import as_integer, is_number
 from rockwise.fusion.tensor import Tensor
@@ -44,10 +45,17 @@ def _bounds(mode: Any) -> Bounds:
     return _MODES[mode]
 
 
-def _gather(source: Node, index: Node, axis: int, mode: Any) -> Node:
-    if _reaches_nothing(source, index, axis, mode):
-        return nodes.full(index.shape, 0, source.dtype)
-    return lookups.gather(source, index, Gathering(axis, _bounds(mode)))
+def _gather(source: Node, index: Node, shape: Sequence[int], axis: int, mode: Any) -> Node:
+    """The indices are broadcast to the result's `shape`."""
+    if _reaches_nothing(source, spread := nodes.broadcast(index, shape), axis, mode):
+        return nodes.full(shape, 0, source.dtype)
+    return noting_indices(lookups.gather(source, spread, Gathering(axis, _bounds(mode))), index)
+
+
+def _scatter(length: int, identity: float, index: Node, values: Node, scattering: Scattering) -> Node:
+    result = lookups.scatter(length, identity, index, values, scattering)
+    noting_indices(result.inputs[1], index)
+    return result
 
 
 def _reaches_nothing(indexed: Node, index: Node, axis: int, mode: Any) -> bool:
@@ -66,7 +74,7 @@ def take(x: Any, /, indices: Any, axis: Any = None, *, mode: Any = "raise") -> A
     """The axes of `indices` take the place of `axis`. None indexes the flattened array."""
     (source, axis), index = _flat_or_along(x, axis), index_node(indices)
     line = nodes.reshape(index, with_length([1] * len(source.shape), axis, index.size))
-    result = _gather(source, nodes.broadcast(line, with_length(source.shape, axis, index.size)), axis, mode)
+    result = _gather(source, line, with_length(source.shape, axis, index.size), axis, mode)
     return nodes.reshape(result, (*source.shape[:axis], *index.shape, *source.shape[axis + 1 :]))
 
 
@@ -82,7 +90,7 @@ def take_along_axis(x: Any, /, indices: Any, axis: Any = -1, *, mode: Any = "rai
             f"the shapes {source.shape} and {index.shape} of the indices do not broadcast beside axis {axis}"
         ) from None
     source = nodes.broadcast(source, with_length(shape, axis, source.shape[axis]))
-    return _gather(source, nodes.broadcast(index, shape), axis, mode)
+    return _gather(source, index, shape, axis, mode)
 
 
 @tensor_function
@@ -90,7 +98,7 @@ def gather(x: Any, /, axis: Any, index: Any, *, mode: Any = "raise") -> Any:
     """As in PyTorch: the result has the shape of `index`, which does not broadcast."""
     source, index = node_of(x), index_node(index)
     axis = checked_axis(axis, len(source.shape))
-    return _gather(_corner(source, index, axis), index, axis, mode)
+    return _gather(_corner(source, index, axis), index, index.shape, axis, mode)
 
 
 @tensor_function
@@ -102,7 +110,7 @@ def scatter(x: Any, /, axis: Any, index: Any, source: Any, *, mode: Any = "raise
     # The greatest of the positions that ask for a place does not depend on the order in which they arrive.
     positions = nodes.position(with_length([1] * len(index.shape), axis, index.shape[axis]))
     claims = nodes.broadcast(positions, index.shape)
-    winners = Tensor(lookups.scatter(target.shape[axis], -1, index, claims, Scattering(axis, "max", _bounds(mode))))
+    winners = Tensor(_scatter(target.shape[axis], -1, index, claims, Scattering(axis, "max", _bounds(mode))))
     won = lookups.gather(
         nodes.cast(values, target.dtype), pointwise.maximum(winners, 0).node, Gathering(axis, Bounds.FILL)
     )
@@ -117,7 +125,7 @@ def scatter_add(x: Any, /, axis: Any, index: Any, source: Any, *, mode: Any = "r
         return target
     wide = working_dtype(target.dtype) if target.dtype.is_float or target.dtype.bits >= 32 else dtypes.i32
     values = nodes.convert(nodes.convert(values, target.dtype), wide)
-    sums = lookups.scatter(target.shape[axis], -0.0, index, values, Scattering(axis, "add", _bounds(mode)))
+    sums = _scatter(target.shape[axis], -0.0, index, values, Scattering(axis, "add", _bounds(mode)))
     return _over(
         target, nodes.convert(nodes.pointwise("add", [_corner(target, index, axis), sums], wide), target.dtype)
     )

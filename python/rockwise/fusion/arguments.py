@@ -15,8 +15,9 @@ from rockwise.errors import ArgumentError, UnsupportedError
 
 ARRAY, INTEGER, FLOAT, CONSTANT = "array", "int", "float", "constant"
 MAX_ARRAYS = 4096
-_PLAIN = frozenset([int, float, bool, str, bytes, type(None), type(Ellipsis)])
+_STATIC = frozenset([int, float, bool, str, bytes, type(None), type(Ellipsis)])
 _DICTS = (dict, collections.OrderedDict)
+_BUILT_IN = frozenset([tuple, list, slice, *_DICTS])
 
 
 class Arguments:
@@ -30,6 +31,7 @@ class Arguments:
         self.numbers: list[int | float] = []
         self.containers: list[Any] = []
         self.constants: list[Any] = []
+        self.classes: list[type] = []  # Those of the user's own containers, whose methods may read more state.
         self._places: dict[int, int] = {}
         self.structure = tuple(
             [(name, self._flatten(value, name in static)) for name, value in (*enumerate(positional), *named.items())]
@@ -45,10 +47,12 @@ class Arguments:
         if (kind is int or kind is float) and not is_static:
             self.numbers.append(value)
             return FLOAT if kind is float else INTEGER
-        if kind in _PLAIN:
-            return _Plain(value)
+        if kind in _STATIC:
+            return _Static(value)
         if isinstance(value, np.generic):
             return self._flatten(value.item(), is_static)
+        if kind not in _BUILT_IN and (isinstance(value, tuple | list) or _is_a_record(value)):
+            self.classes.append(kind)
         if isinstance(value, tuple):
             return kind, (), tuple([self._flatten(item, is_static) for item in value])
         if kind is slice:
@@ -61,7 +65,7 @@ class Arguments:
         self._places[id(value)] = len(self.containers)
         self.containers.append(value)
         keys, items = contents_of(value)
-        return kind, tuple(map(_Plain, keys)), tuple([self._flatten(item, is_static) for item in items])
+        return kind, tuple(map(_Static, keys)), tuple([self._flatten(item, is_static) for item in items])
 
     def rebuilt(self, arrays: Sequence[Any], numbers: Sequence[Any]) -> tuple[list[Any], dict[str, Any], list[Any]]:
         """The positional and the named arguments again, with these stand-ins; and the new mutable containers."""
@@ -77,7 +81,7 @@ class _Builder:
         self.containers: list[Any] = []
 
     def build(self, structure: Any) -> Any:
-        if isinstance(structure, _Plain):
+        if isinstance(structure, _Static):
             return structure.value
         if isinstance(structure, int):
             return self.containers[structure]
@@ -91,7 +95,7 @@ class _Builder:
         return container
 
 
-class _Plain:
+class _Static:
     """A static value. Unlike the value itself, it tells 1 from 1.0 and from True, and 0.0 from -0.0."""
 
     __slots__ = ("_key", "value")
@@ -100,7 +104,7 @@ class _Plain:
         self.value, self._key = value, (type(value), repr(value) if isinstance(value, float) else value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Plain) and self._key == other._key
+        return isinstance(other, _Static) and self._key == other._key
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -130,13 +134,16 @@ def _key_of(value: Any) -> Any:
     except TypeError:
         message = f"a fused function cannot take a {kind.__name__}: it is no array, and cannot be hashed"
         raise ArgumentError(message) from None
-    return _Plain(value)
+    if hasattr(kind, "__dataclass_fields__") and kind.__dataclass_params__.eq:  # Such as a config that names its model.
+        return kind, *[_key_of(getattr(value, field.name)) for field in dataclasses.fields(value) if field.compare]
+    return _Static(value)
 
 
 def contents_of(container: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """The keys and the items of a list, a dict or a dataclass. A list has no keys."""
+    """The keys and the items of a list, a dict or a dataclass. The keys of a list name its attributes, if any."""
     if isinstance(container, list):
-        return (), tuple(container)
+        attributes = getattr(container, "__dict__", {})
+        return tuple(attributes), (*attributes.values(), *container)
     if isinstance(container, dict):
         return tuple(container), tuple(container.values())
     fields = [field.name for field in dataclasses.fields(container) if hasattr(container, field.name)]
@@ -146,7 +153,9 @@ def contents_of(container: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
 
 def set_contents(container: Any, keys: Sequence[Any], items: Sequence[Any]) -> None:
     if isinstance(container, list):
-        container[:] = items
+        container[:] = items[len(keys) :]
+        for name, item in zip(keys, items, strict=False):
+            setattr(container, name, item)
     elif isinstance(container, dict):
         container.clear()
         for key, item in zip(keys, items, strict=True):

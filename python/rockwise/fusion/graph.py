@@ -86,6 +86,7 @@ class Graph:
         self.input_strides: dict[Node, tuple[int, ...]] = {}
         self.joins: dict[Node, list[tuple[Node, Level]]] = {}  # The parts of each concatenation, and where they lie.
         self.outputs: list[Node] = []
+        self.checked_indices: dict[Node, Node] = {}  # Of each gather and scatter that must check them, as given.
         self.updates: dict[Node, Node] = {}  # The new value of each input that is written in place.
 
     def add(

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import sys
 from types import CodeType, FrameType
 from typing import Any
 
-from rockwise.dtypes import DType
+from rockwise.dtypes import DType, is_a_spelling
 
 
 def is_pytorch(array_type: type | None) -> bool:
@@ -32,33 +33,32 @@ def _type_tests(code: CodeType) -> frozenset[int]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _identity_tests(code: CodeType) -> frozenset[int]:
-    """The offset of `.dtype` in each `x.dtype is torch.float16` and `torch.float16 is x.dtype`."""
-    found, instructions = set[int](), [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
-    for place in (place for place, each in enumerate(instructions) if each.opname == "IS_OP"):
-        operands = instructions[max(place - 4, 0) : place]
-        if any(x.argval == "torch" for x in operands):
-            found.update(x.offset for x in operands if x.argval == "dtype")
-    return frozenset(found)
+def _needs_native_dtypes(code: CodeType) -> bool:
+    """Whether it compares objects by `is`, and has none of the other spellings that only our own dtypes equal."""
+    instructions = list(dis.get_instructions(code))
+    operands = (first for first, second in itertools.pairwise(instructions) if second.opname == "IS_OP")
+    names = {x.argval for x in instructions if isinstance(x.argval, str)} & {"np", "numpy", "name"}
+    spellings = (y for x in code.co_consts for y in (x if isinstance(x, tuple) else [x]) if isinstance(y, str))
+    return any(x.opname != "LOAD_CONST" for x in operands) and not (names or any(map(is_a_spelling, spellings)))
 
 
 class CallersDType:
-    """A dtype that also hashes as the caller's own does, so that `x.dtype in {torch.float16}` is right."""
+    """A dtype that hashes and prints as the caller's own does, so that `x.dtype in {torch.float16}` is right."""
 
     def __init__(self, dtype: DType, native: Any) -> None:
-        self._dtype, self._hash = dtype, hash(native)
+        self._dtype, self._native = dtype, native
 
     def __eq__(self, other: object) -> bool:
         return self._dtype == other
 
     def __hash__(self) -> int:
-        return self._hash
+        return hash(self._native)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._dtype, name)
 
     def __repr__(self) -> str:
-        return repr(self._dtype)
+        return str(self._native)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._dtype.__reduce__()
@@ -69,7 +69,7 @@ def callers_dtype(dtype: DType, array_type: type, frame: FrameType) -> Any:
     if not is_pytorch(array_type):
         return _with_hash_of(dtype, dtype.numpy)
     native = getattr(sys.modules["torch"], dtype.numpy.name, dtype)
-    return native if frame.f_lasti in _identity_tests(frame.f_code) else _with_hash_of(dtype, native)
+    return native if _needs_native_dtypes(frame.f_code) else _with_hash_of(dtype, native)
 
 
 _with_hash_of = functools.cache(CallersDType)

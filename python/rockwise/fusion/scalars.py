@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import dis
 import math
 import numbers
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from rockwise.errors import ArgumentError
+
+_CONTAINS = dis.opmap["CONTAINS_OP"]
 
 
 class HostArithmetic:
@@ -125,6 +129,9 @@ class Scalar:
         return getattr(self._pin(), name)
 
     def __bool__(self) -> bool:
+        frame = sys._getframe(1)
+        if frame.f_code.co_code[frame.f_lasti] == _CONTAINS:  # `k in (1, 2)` means what `k in {1, 2}` does.
+            self._pin()
         if not self._sources <= self._checked()._arithmetic.pinned:
             raise ArgumentError(
                 "Python cannot branch on a number that was passed to a fused function, since it is a run-time value; "

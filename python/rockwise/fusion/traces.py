@@ -12,17 +12,19 @@ from typing import Any, NamedTuple
 from rockwise.errors import ArgumentError, UnsupportedError
 from rockwise.fusion.arguments import Arguments
 from rockwise.fusion.graph import Graph
+from rockwise.fusion.index_checks import check_unread_indices
 from rockwise.fusion.results import Makers, Results
 from rockwise.fusion.scalars import HostArithmetic, Scalar, pinned_value
 from rockwise.fusion.tensor import Tensor
 from rockwise.lang.locations import is_user_code, kernel_frame, naming_the_line, place_of
-from rockwise.python_state import Snapshot
+from rockwise.python_state import Root, Snapshot
 from rockwise.runtime.forks import ForkSafeLock
 from rockwise.runtime.memory import HOST, Layout
 from rockwise.tuning import store
 
 _MOST_ENTRIES = 4096
 _MOST_STATES = 4  # For one kind of call, such as a model's training and evaluation modes.
+_RETRACES_TO_WARN_OF = 3  # A function that fills a cache of its own changes state only at first.
 _WITH_PRODUCTS: weakref.WeakSet[Traces] = weakref.WeakSet()  # Their recipes depend on the tuning store.
 _with_products_lock = ForkSafeLock()  # A weak set raises if it grows while it is read.
 _log = logging.getLogger("rockwise")
@@ -47,12 +49,12 @@ class Traces:
         self.plans: set[Any] = set()
         self._entries: dict[Any, list[Entry]] = {}
         self._pinned: dict[Any, list[int]] = {}  # For each structure of arguments, the numbers that a trace has used.
-        self._has_warned = False
+        self._retraces = 0
 
     def find(self, arguments: Arguments, kind: Hashable) -> tuple[Entry, Sequence[Any]] | None:
         """The entry, and the values of its host arithmetic for this call."""
         for entry in self._entries.get(self._key(arguments, kind), ()):
-            if entry.state is not None and not entry.state.holds((self.function, *arguments.constants)):
+            if entry.state is not None and not entry.state.holds(self._roots(arguments)):
                 continue
             if (numbers := entry.arithmetic.evaluate(arguments.numbers)) is not None:
                 self.calls += 1
@@ -75,7 +77,7 @@ class Traces:
         graph = Graph(array_type if state else None, "cpu" if layouts[0].place == HOST else "cuda")
         arithmetic = HostArithmetic(arguments.numbers)
         try:
-            results, changes_state = self._trace(graph, arguments, layouts, arithmetic, state)
+            results = self._trace(graph, arguments, layouts, arithmetic, state)
         finally:
             arithmetic.has_ended = True
         entry = Entry(make_recipe(graph), results, arithmetic, state, tuple(node.detail for node in graph.updates))
@@ -85,7 +87,12 @@ class Traces:
             self._entries = dict(list(self._entries.items())[_MOST_ENTRIES // 4 :])
             kept = {arguments.structure, *(key[0] for key in list(self._entries))}
             self._pinned = {key: value for key, value in list(self._pinned.items()) if key in kept}
-        if not changes_state:  # Only running the function can repeat such a change.
+        if state and state.unchecked:
+            self._retraces += 1
+            if self._retraces == _RETRACES_TO_WARN_OF:
+                message = "%sthis fused function is traced at each call, since it may read or change %s"
+                _log.warning(message, _place_of_function(self.function), state.unchecked)
+        else:
             key = self._key(arguments, kind)
             self._entries[key] = [entry, *self._entries.get(key, ())][:_MOST_STATES]
         self.plans.add(entry.recipe.structure)
@@ -99,16 +106,16 @@ class Traces:
     def forget(self) -> None:
         self._entries = {}
 
+    def _roots(self, arguments: Arguments) -> tuple[Any, ...]:
+        return self.function, *arguments.constants, *arguments.classes
+
     def _snapshot(self, arguments: Arguments) -> Snapshot | None:
-        roots = {"the function": self.function}
         is_method = getattr(getattr(self.function, "__code__", None), "co_varnames", ())[:1] == ("self",)
+        roots = [Root(self.function, "the function")]
         for place, constant in enumerate(arguments.constants):
-            roots["self" if is_method and not place else f"the {type(constant).__name__} argument {place}"] = constant
-        state = Snapshot(roots)
-        if state.has_user_code and state.unchecked and not self._has_warned:
-            self._has_warned = True
-            message = "%sthis fused function may read %s, so it is traced at each call; pass the value as an argument"
-            _log.warning(message, _place_of_function(self.function), state.unchecked)
+            is_self = is_method and not place
+            roots.append(Root(constant, "self" if is_self else f"a {type(constant).__name__}", "self" * is_self))
+        state = Snapshot(roots + [Root(kind, kind.__name__) for kind in arguments.classes])
         return state if state.has_user_code else None
 
     def _trace(
@@ -118,29 +125,27 @@ class Traces:
         layouts: Sequence[Layout],
         arithmetic: HostArithmetic,
         state: Snapshot | None,
-    ) -> tuple[Results, bool]:
+    ) -> Results:
         with graph.being_traced(), _naming_the_caller(), naming_the_line():
             inputs = [
                 Tensor(graph.add_input(index, x.shape, x.dtype, x.strides), is_input=True)
                 for index, x in enumerate(layouts[: len(arguments.arrays)])
             ]
             numbers: list[Any] = arithmetic.arguments
-            if state and "type" in state.globals_mentioned:  # No stand-in can answer `type(p) is float`.
-                numbers = list(map(pinned_value, numbers))
+            if state and "type" in state.names.globals and state.names.globals & {"int", "float"}:
+                numbers = list(map(pinned_value, numbers))  # No stand-in can answer `type(p) is float`.
             positional, named, containers = arguments.rebuilt(inputs, numbers)
-            makers = Makers(graph, inputs, containers, arguments)
-            returned = self.function(*positional, **named)
-            if changes_state := bool(state and state.find_change((self.function, *arguments.constants))):
-                self._check_nothing_traced_is_kept(arguments)
-            return Results(returned, makers.changes(), makers), changes_state
-
-    def _check_nothing_traced_is_kept(self, arguments: Arguments) -> None:
-        state = self._snapshot(arguments)
-        if state and (name := state.name_of_first(Tensor, Scalar)):
-            raise UnsupportedError(
-                f"this fused function stores a traced value in {name}, where it cannot become an array or a number; "
-                "return it, or keep it in a dict or a list that is an argument"
-            )
+            makers = Makers(graph, inputs, containers, arguments, state.labels if state else {})
+            with state.watching(self._roots(arguments)) if state else contextlib.nullcontext([]) as changed:
+                returned = self.function(*positional, **named)
+            if changed and (after := self._snapshot(arguments)) and (name := after.name_of_first(Tensor, Scalar)):
+                raise UnsupportedError(
+                    f"this fused function stores a traced value in {name}, where it cannot become an array or a "
+                    "number; return it, or keep it in a dict or a list that is an argument"
+                )
+            results = makers.results(returned)
+            check_unread_indices(graph)
+            return results
 
 
 def _place_of_function(function: Any) -> str:

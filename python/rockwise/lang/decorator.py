@@ -20,6 +20,7 @@ from rockwise.lang.locations import kernel_frame
 from rockwise.lang.portable import KernelsByState, PortableKernel
 from rockwise.lang.program import Program, variant
 from rockwise.lang.views import View, checked_axis
+from rockwise.python_state import Snapshot
 from rockwise.runtime.description import Operand
 from rockwise.runtime.formulas import names_in
 from rockwise.targets.archs import Arch, find_arch
@@ -92,22 +93,25 @@ def kernel(
     if unknown := sorted(names_in(requires or "1") - known):
         raise ArgumentError(f"{place}: requires reads '{unknown[0]}', which is no size or scalar of {name}")
 
-    def body(program: Program) -> None:
+    def body(state: Snapshot, program: Program) -> None:
         blocks = min(cluster, program.arch.max_cluster)
         entry = f"{name}_" if name in program.arch.reserved_names else name
         with program.launch(entry, threads=threads, cluster=blocks, occupancy=occupancy):
             arguments = [program.scalar(x.name) if x.role == "scalar" else program.operand(x.name) for x in signature]
-            if function(*arguments) is not None:
+            with state.watching([function]):
+                result = function(*arguments)
+            if result is not None:
                 raise ArgumentError(f"{place}: {name} returns a value, but a kernel stores its results to its outputs")
             written = {access.buffer for access in accesses(KernelFunction.current().op) if access.is_write}
         for operand, view in zip(signature, arguments, strict=True):
             if operand.role == "output" and isinstance(view, View) and view._resolved.buffer not in written:
                 raise ArgumentError(f"{place}: {name} never stores to its output '{operand.name}'")
 
-    def for_arch(target: Arch) -> Kernel:
+    def for_arch(target: Arch, state: Snapshot) -> Kernel:
+        traced = functools.partial(body, state)
         cases = [dataclasses.replace(case, requirements=requirements) for case in usual_assumptions(signature)]
         return Kernel(
-            name, target, signature, [variant(name, target, case, None, body, is_the_users=True) for case in cases]
+            name, target, signature, [variant(name, target, case, None, traced, is_the_users=True) for case in cases]
         )
 
     return PortableKernel(function, KernelsByState(function, for_arch), None if arch is None else find_arch(arch))

@@ -10,7 +10,7 @@ from typing import Any
 from rockwise.errors import UnsupportedError
 from rockwise.interception import known_to_pytorch
 from rockwise.kernel import Kernel
-from rockwise.python_state import Snapshot, importable_name
+from rockwise.python_state import Root, Snapshot, importable_name
 from rockwise.runtime.arrays import read_arrays
 from rockwise.runtime.forks import ForkSafeLock
 from rockwise.runtime.memory import HOST
@@ -23,14 +23,15 @@ _MOST_STATES = 8
 class KernelsByState:
     """A variant is traced when it is first needed. All those of one `Kernel` must see the same Python state."""
 
-    def __init__(self, function: Callable[..., None], make: Callable[[Arch], Kernel]) -> None:
+    def __init__(self, function: Callable[..., None], make: Callable[[Arch, Snapshot], Kernel]) -> None:
         self._roots, self._make, self._lock = (function,), make, ForkSafeLock()
         self._known: dict[Arch, list[tuple[Snapshot, Kernel]]] = {}
 
     def __call__(self, arch: Arch) -> Kernel:
         if (kernel := self._find(arch)) is not None:  # A warm call takes no lock.
             return kernel
-        made = Snapshot({"the kernel": self._roots[0]}), self._make(arch)
+        state = Snapshot([Root(self._roots[0], "the kernel")])
+        made = state, self._make(arch, state)
         with self._lock:
             if (kernel := self._find(arch)) is None:
                 self._known[arch] = [made, *self._known.get(arch, ())][:_MOST_STATES]
@@ -38,7 +39,7 @@ class KernelsByState:
 
     def _find(self, arch: Arch) -> Kernel | None:
         for state, kernel in self._known.get(arch, ()):
-            if state.find_change(self._roots) is None:
+            if state.holds(self._roots):
                 return kernel
         return None
 

@@ -7,6 +7,7 @@ import contextlib
 import dis
 import functools
 import inspect
+import itertools
 import linecache
 import numbers
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from typing import Any
 
 from rockwise.errors import ArgumentError
 from rockwise.lang.locations import is_user_code
-from rockwise.python_state import Snapshot, mentions_in
+from rockwise.python_state import Root, Snapshot, mentions_in
 
 _UPDATE_IN_PLACE = "make a tile before it, and update that in place, by `+=` or `assign`"
 _NO_FALL_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_", "RAISE_", "RERAISE")
@@ -28,8 +29,11 @@ class Variables:
         self._frame, self._before = frame, dict(frame.f_locals)
         globals_ = {x: frame.f_globals[x] for x in mentions_in(frame.f_code).globals & frame.f_globals.keys()}
         self._globals = globals_ if is_user_code(frame) else {}
-        self._roots = self._globals | self._before if is_user_code(frame) else {}
-        self._state = Snapshot(self._roots, code=frame.f_code)
+        self._start, self._stack = frame.f_lasti, contextlib.ExitStack()
+        if is_user_code(frame):
+            roots = self._globals | self._before
+            self._state = Snapshot([Root(value, name, name) for name, value in roots.items()], code=frame.f_code)
+            self._changed = self._stack.enter_context(self._state.watching(list(roots.values())))
 
     def check_next_trip(self) -> None:
         """For a frame that is back at the head of its `for`."""
@@ -55,7 +59,9 @@ class Variables:
                 f"not run; choose with where, or {_UPDATE_IN_PLACE}"
             )
         rebound = (name for name, old in self._globals.items() if not _is_same(self._frame.f_globals.get(name), old))
-        if name := self._state.find_change(list(self._roots.values())) or next(rebound, None):
+        self._stack.close()
+        advances = any(x.argval == "next" for x in code if self._start < x.offset < start)
+        if name := next(itertools.chain(self._changed, rebound, self._state.iterators * advances), None):
             raise ArgumentError(
                 f"this {scope} binds '{name}' anew or changes it. That happens once, when the kernel is compiled, "
                 f"however often the {scope} runs; compute it from the loop's counter, or {_UPDATE_IN_PLACE}"

@@ -2,5 +2,6 @@
 
 from rockwise.python_state.names import importable_name, mentions_in
 from rockwise.python_state.snapshot import Snapshot
+from rockwise.python_state.walk import Root
 
-__all__ = ["Snapshot", "importable_name", "mentions_in"]
+__all__ = ["Root", "Snapshot", "importable_name", "mentions_in"]

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import operator
+import re
 import sys
+import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, MappingView, Sequence, Set
 from types import MethodType, ModuleType
 from typing import Any
 
@@ -31,6 +34,50 @@ def read_own_attribute(name: str, owner: Any) -> Any:
     return owner.__dict__[name]
 
 
+def read_stored_attribute(store: str, name: str, owner: Any) -> Any:
+    return owner.__dict__[store][name]
+
+
+def own_attributes(value: Any) -> Mapping[str, Any] | None:
+    has_some = type(value).__dictoffset__ or isinstance(value, threading.local)
+    return getattr(value, "__dict__", None) if has_some else None
+
+
+def count_attributes(owner: Any) -> int:
+    return len(owner.__dict__)
+
+
+def lacks(names: frozenset[str], owner: Any) -> bool:
+    return owner.__dict__.keys().isdisjoint(names)
+
+
+def read_referent(holder: Any) -> Any:
+    return holder() if isinstance(holder, weakref.ref) else holder.get(None)
+
+
+def read_setting(getter: Any) -> Any:
+    """One of PyTorch's. Those of autocast take the type of a device."""
+    return [getter(x) for x in ("cpu", "cuda")] if re.search("autocast_(enabled|dtype)", getter.__name__) else getter()
+
+
+def read_progress(iterator: Any) -> Any:
+    """As much of it as shows without taking an item."""
+    frame = getattr(iterator, "gi_frame", None)
+    variables = frame and (frame.f_lasti, [repr(x) for x in frame.f_locals.values() if is_plain(x)])
+    return operator.length_hint(iterator), repr(iterator), variables
+
+
+def describe_array(array: Any) -> tuple[Any, ...]:
+    return tuple([getattr(array, name, None) for name in ("shape", "dtype", "device", "requires_grad")])
+
+
+def summarise_values(array: Any) -> Any:
+    """It changes when they do. Reading a GPU's memory would wait for the GPU, so PyTorch's version counter serves."""
+    if isinstance(array, np.ndarray):
+        return hashlib.sha256(array.tobytes()).digest()
+    return array._version, array.data_ptr(), repr(array.item()) if array.is_cpu and array.numel() == 1 else None
+
+
 def read_member(base: weakref.ref[type], name: str, owner: Any) -> Any:
     return vars(base())[name]
 
@@ -44,7 +91,7 @@ def is_plain(value: Any) -> bool:
 
 
 def is_container(value: Any) -> bool:
-    return issubclass(type(value), Mapping | Sequence | Set) and not issubclass(type(value), str | bytes)
+    return issubclass(type(value), Mapping | MappingView | Sequence | Set) and not issubclass(type(value), str | bytes)
 
 
 def items_of(container: Any) -> tuple[Any, ...]:

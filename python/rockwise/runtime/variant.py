@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,8 @@ from rockwise.runtime.device import Device
 from rockwise.runtime.forks import ForkSafeLock
 from rockwise.runtime.formulas import evaluate, names_in
 from rockwise.targets.archs import Arch
+
+_LOADED: dict[tuple[Device, LaunchDescription, bytes], dict[str, Any]] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +63,11 @@ class Variant:
         """The entry points, loaded once for each device."""
         with self._lock:
             if device not in self._functions:
-                self._functions[device] = device.load(self, arch)
+                # A kernel that is traced again often gives the same code, and a module is never unloaded.
+                key = device, self.description, hashlib.sha256(self.asm.encode()).digest()
+                if key not in _LOADED:
+                    _LOADED[key] = device.load(self, arch)
+                self._functions[device] = _LOADED[key]
             return self._functions[device]
 
 

@@ -1,14 +1,17 @@
 """A fused function means what its Python says: state that it reads, numbers that it is passed, and its lifetime."""
 
 import copy
+import dataclasses
 import enum
 import functools
 import gc
 import itertools
 import math
 import numbers
+import os
 import pickle
 import random as python_random
+import threading
 import types
 import weakref
 
@@ -54,6 +57,11 @@ class Slotted:
     __slots__ = ("p",)
 
 
+class Scaling:
+    def __mul__(self, other):
+        return SCALE * other
+
+
 def global_scale():
     return SCALE
 
@@ -78,6 +86,7 @@ def cases(patch):
         types.ModuleType("m"),
     )
     slotted.p, module.p, chosen, name = 2.0, 2.0, [Mode.A, math.floor], "p"
+    (local := threading.local()).p = 2.0
     partial = functools.partial(lambda c: c["lr"], CONFIG)
     return {
         "dict": (lambda: CONFIG["lr"], lambda: patch.setitem(CONFIG, "lr", 3.0)),
@@ -97,6 +106,14 @@ def cases(patch):
         "partial": (partial, lambda: patch.setitem(CONFIG, "lr", 3.0)),
         "array": (lambda: table[0], lambda: table.fill(3)),
         "enum": (lambda: 2 if chosen[0] is Mode.A else 3, lambda: chosen.__setitem__(0, Mode.B)),
+        "special method": (lambda: Scaling() * 1, lambda: patch.setitem(globals(), "SCALE", 3.0)),
+        "thread-local": (lambda: local.p, lambda: setattr(local, "p", 3.0)),
+        "new in a module": (lambda: getattr(module, "q", 2), lambda: setattr(module, "q", 3)),
+        "computed name": (
+            lambda: getattr(layer, "fact" + "or"[: len(name) + 1]),
+            lambda: patch.setattr(Base, "factor", 3),
+        ),
+        "environment": (lambda: float(os.getenv("GAIN", "2")), lambda: patch.setenv("GAIN", "3")),
         "function": (lambda: chosen[1](2.5), lambda: chosen.__setitem__(1, math.ceil)),
     }
 
@@ -144,6 +161,71 @@ def test_a_pytorch_module_follows_its_mode_and_is_not_traced_again_for_new_weigh
     torch.testing.assert_close(model(x), x * model.weight * 0.25)
 
 
+def test_layers_that_a_fused_method_calls_follow_their_modes_hooks_and_buffers():
+    torch = pytest.importorskip("torch")
+
+    class Inner(torch.nn.Module):
+        def forward(self, x):
+            return x * (2.0 if self.training else 3.0)
+
+    class Outer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.gains = Inner(), torch.nn.Buffer(torch.tensor([1.0, 1.0]))
+
+        def forward(self, x):
+            for layer in self.children():
+                x = layer(x)
+            return x * math.sqrt(self.gains[0])
+
+        @rw.fuse
+        def predict(self, x):
+            return self(x)
+
+    model, x = Outer(), torch.randn(3)
+    hook = functools.partial(model.inner.register_forward_hook, lambda layer, inputs, y: y * 5.0)
+    for change in (model.train, model.eval, hook, lambda: model.gains.mul_(4)):
+        change()
+        torch.testing.assert_close(model.predict(x), model(x))
+
+
+def test_ordinary_objects_of_other_libraries_are_followed_and_not_traced_again():
+    torch, transformers, traces = pytest.importorskip("torch"), pytest.importorskip("transformers"), []
+    config, weight = transformers.LlamaConfig(rms_norm_eps=2.0), torch.ones(1, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], 1.0)
+
+    @rw.fuse
+    def function(x):
+        traces.append(None)
+        return x * (config.rms_norm_eps * float(optimizer.param_groups[0]["lr"]) * torch.is_grad_enabled())
+
+    for _ in range(3):
+        assert_array_equal(function(X), 2 * X)
+        weight.sum().backward(), optimizer.step()
+    assert len(traces) == 1
+    config.rms_norm_eps = optimizer.param_groups[0]["lr"] = 3.0
+    assert_array_equal(function(X), 9 * X)
+    with torch.no_grad():
+        assert_array_equal(function(X), 0 * X)
+
+
+def test_the_class_of_a_dataclass_argument_is_followed_and_each_call_gets_its_own_results(monkeypatch):
+    @dataclasses.dataclass
+    class Settings:
+        tags: list
+
+        def scale(self):
+            return CONFIG["lr"]
+
+    function = rw.fuse(lambda x, settings: (x * settings.scale(), Settings([])))
+    function(X, Settings([]))[1].tags.append("first")
+    assert function(X, Settings([]))[1].tags == []
+    monkeypatch.setitem(CONFIG, "lr", 3.0)
+    assert_array_equal(function(X, Settings([]))[0], 3 * X)
+    with pytest.raises(rw.UnsupportedError, match="may also read as CONFIG"):
+        rw.fuse(lambda x, config: config.update(lr=5.0) or x * CONFIG["lr"])(X, CONFIG)
+
+
 def test_a_function_that_changes_or_draws_from_state_does_so_at_each_call():
     state, steps, generator = {"step": 0}, itertools.count(1), np.random.default_rng(0)
 
@@ -151,7 +233,13 @@ def test_a_function_that_changes_or_draws_from_state_does_so_at_each_call():
         state["step"] += 1
         return state["step"]
 
-    for read in (count, lambda: next(steps), lambda: generator.random(), lambda: python_random.random()):
+    for read in (
+        count,
+        lambda: next(steps),
+        lambda: generator.random(),
+        lambda: python_random.random(),
+        np.random.rand,
+    ):
         function = rw.fuse(lambda x, read=read: x * read())
         assert len({function(X)[0] for _ in range(3)}) == 3
     assert state["step"] == 3
@@ -159,6 +247,7 @@ def test_a_function_that_changes_or_draws_from_state_does_so_at_each_call():
 
 NUMBER_QUESTIONS = [
     lambda k: k in {1, 2},
+    lambda k: k in (1, 2.5),
     lambda k: {1: 5, 2.5: 7}.get(k, 0),
     lambda k: isinstance(k, float),
     lambda k: isinstance(k + 1, numbers.Integral),
@@ -220,7 +309,11 @@ def test_a_traced_tensor_answers_for_the_callers_kind_of_array():
 
     def function(x):
         kinds = [isinstance(x, torch.Tensor), torch.is_tensor(x * 2), isinstance(x, np.ndarray), isinstance(x, tuple)]
-        return x + 0, kinds, x.dtype in {torch.float32}, x.dtype in {np.dtype("f4")}, x.dtype is torch.float32
+        return x + 0, kinds, x.dtype in {torch.float32}, x.dtype in {np.dtype("f4")}, is_f32(x)
+
+    def is_f32(x):
+        dtype = x.dtype
+        return dtype is torch.float32, str(dtype)
 
     for x in (X, torch.tensor(X)):
         assert rw.fuse(function)(x)[1:] == function(x)[1:]

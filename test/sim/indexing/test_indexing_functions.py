@@ -153,6 +153,22 @@ def test_the_simulator_names_an_index_out_of_range(call, bad):
     assert raised.value.kind == "out-of-bounds"
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, i: x[i][1:],
+        lambda x, i: (x[i], x + 1)[1],
+        lambda x, i: (rw.scatter(x, 0, i, 1.0), x + 1)[1],
+        lambda x, i: rw.pad(x[i], (-1, 0)),
+    ],
+)
+def test_an_index_is_checked_although_its_result_is_not_used(function):
+    fused, x = rw.fuse(function), np.float32([1, 2, 3])
+    np.testing.assert_array_equal(fused(x, np.array([-3, 1])), function(x, np.array([-3, 1])))
+    with pytest.raises(rw.SimulationError, match="index 7"):
+        fused(x, np.array([7, 1]))
+
+
 def test_the_mode_fill_reads_zeros_and_drops_writes():
     results = rw.fuse(cases.filling)(np.float32([1, 2, 3, 4]), np.array(cases.MOSTLY_OUT_OF_RANGE))
     assert [x.tolist() for x in results] == cases.FILLED

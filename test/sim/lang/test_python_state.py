@@ -1,7 +1,9 @@
 """A kernel follows the Python state that it reads, and cannot change that state in a run-time loop or branch."""
 
 import copy
+import itertools
 import pickle
+import random
 import types
 
 import numpy as np
@@ -61,7 +63,7 @@ def changes():
         global ROW
         ROW += 1
 
-    return [in_a_dict, in_a_list, in_an_attribute, in_a_closure, in_a_global, lambda: next(rows)]
+    return [in_a_dict, in_a_list, in_an_attribute, in_a_closure, in_a_global, lambda: next(rows), random.random]
 
 
 @pytest.mark.parametrize("change", changes())
@@ -77,6 +79,29 @@ def test_a_change_in_a_loop_or_a_branch_is_refused(change):
     for function in (in_a_loop, in_a_branch):
         with pytest.raises(rw.ArgumentError, match=rf"py:{function.__code__.co_firstlineno + 1}: .* happens once"):
             rw.kernel(function).ir()
+
+
+def test_taking_from_any_iterator_in_a_loop_is_refused():
+    @rw.kernel
+    def kernel(x: rl.InOut("f32", "n")):
+        signs = itertools.cycle([1, -1])
+        for _ in rl.loop(x.shape[0]):
+            next(signs)
+
+    with pytest.raises(rw.ArgumentError, match="binds 'signs' anew or changes it"):
+        kernel.ir()
+
+
+def test_a_kernel_follows_a_tensor_that_it_takes_a_number_from():
+    gain, x = pytest.importorskip("torch").tensor(2.0), np.arange(8, dtype=np.float32)
+
+    @rw.kernel(threads=32)
+    def kernel(x: rl.Input("f32", 8), y: rl.Output("f32", 8)):
+        rl.store(rl.load(x) * gain.item(), y)
+
+    assert_array_equal(kernel(x), 2 * x)
+    gain.fill_(3)
+    assert_array_equal(kernel(x), 3 * x)
 
 
 def test_a_local_dict_may_change_outside_a_loop_but_not_inside():
