@@ -136,7 +136,8 @@ class Traces:
                 numbers = list(map(pinned_value, numbers))  # No stand-in can answer `type(p) is float`.
             positional, named, containers = arguments.rebuilt(inputs, numbers)
             makers = Makers(graph, inputs, containers, arguments, state.labels if state else {})
-            with state.watching(self._roots(arguments)) if state else contextlib.nullcontext([]) as changed:
+            watching: Any = state.watching(self._roots(arguments)) if state else contextlib.nullcontext([])
+            with watching as changed:
                 returned = self.function(*positional, **named)
             if changed and (after := self._snapshot(arguments)) and (name := after.name_of_first(Tensor, Scalar)):
                 raise UnsupportedError(

@@ -71,7 +71,7 @@ def _global_generators() -> list[Any]:
     states: list[Any] = [random.getstate()]
     if numpy_random := sys.modules.get("numpy.random"):
         states.append(pickle.dumps(numpy_random.get_state(legacy=False)))
-    if hasattr(torch := sys.modules.get("torch"), "default_generator"):
+    if torch := sys.modules.get("torch"):
         with torch._C._DisableTorchDispatch(), contextlib.suppress(RuntimeError):  # A capture hides a GPU's state.
             for generator in (torch.default_generator, *torch.cuda.default_generators):
                 states.append(generator.get_state().numpy().tobytes())

@@ -160,6 +160,8 @@ class Walk:
         self.has_user_code, mentions = True, mentions_in(code)
         self._names.add(code, is_installed=is_installed)
         self._add_attribute(found, "__code__")
+        if not is_installed and (mentions.globals - function.__globals__.keys()) & {"open", "input"}:
+            self.unchecked = self.unchecked or "a file"
         named = mentions.globals | mentions.attributes if "globals" in mentions.globals else mentions.globals
         for name in sorted(named & function.__globals__.keys()):
             self._add(found, functools.partial(reads.read_global, name), name, name)
@@ -240,6 +242,8 @@ class Walk:
             self._add(found, reads.read_referent, found.label, found.name)
         elif is_container(value):
             self._visit_container(found)
+            if isinstance(value, collections.defaultdict):
+                self._add_attribute(found, "default_factory")
         if (own := reads.own_attributes(value)) is not None:
             self._add_own_attributes(found, own, takes_all=self._names.reflects)
             if "_modules" in own:
