@@ -27,18 +27,19 @@ _PLACEHOLDER_LENGTH = 2**31 - 1  # A bare pointer must stand for a static memref
 _GRID_WORD = 3  # Where grid_size_x, _y and _z start in HSA's dispatch packet.
 _TENSOR_MAP = "{llvm.align = 64 : i64, llvm.byval = !llvm.array<128 x i8>, nvvm.grid_constant}"
 # The features that upstream's ops need but do not check for. LLVM would abort the process.
-_NEEDS_TMA = (
-    "wgmma",
-    "mbarrier",
-    "cp.async.bulk",
-    "cluster",
-    "mapa",
-    "setmaxregister",
-    "elect",
-    "fence.",
-    "griddep",
-    "prefetch",
-)
+_FEATURES_BY_PREFIX = {
+    "wgmma": "has_wgmma",
+    "mbarrier": "has_mbarriers",
+    "cp.async.bulk": "has_tma",
+    "fence.": "has_tma",
+    "prefetch": "has_tma",
+    "cluster": "has_clusters",
+    "mapa": "has_clusters",
+    "setmaxregister": "has_register_budgets",
+    "elect": "has_elect",
+    "griddep": "has_dependent_launch",
+    "stmatrix": "has_matrix_store",
+}
 
 
 def convert_to_llvm(module: ir.Operation) -> None:
@@ -95,9 +96,8 @@ def _has(arch: Arch, dialect: str, name: str) -> bool:
             return not arch.barrier_waits_for_loads
         is_cdna = arch.wave_size == 64
         return dialect in ("amdgpu", "rocdl") and ("wmma" if is_cdna else "mfma") not in name
-    if name == "stmatrix":
-        return arch.has_matrix_store
-    return dialect == "nvvm" and not name.startswith("tcgen05") and (arch.has_tma or not name.startswith(_NEEDS_TMA))
+    features = [feature for prefix, feature in _FEATURES_BY_PREFIX.items() if name.startswith(prefix)]
+    return dialect == "nvvm" and not name.startswith("tcgen05") and all(getattr(arch, x) for x in features)
 
 
 def _read_launch_shape(kernel: KernelFunction) -> None:

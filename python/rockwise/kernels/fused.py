@@ -56,7 +56,7 @@ def _gemm_with_epilogue(segment: Segment, arch: Arch) -> Kernel:
 
     def epilogue(program: Program, sums: Tile, origin: Sequence[Any]) -> None:
         # Half-finished results that wait for their turn to be stored would spill, beside so many sums.
-        is_crowded = arch.has_tma and sums._distribution.registers > _FEW_REGISTERS
+        is_crowded = arch.has_wgmma and sums._distribution.registers > _FEW_REGISTERS
         finishes_first = is_crowded and any(step.operation in _WITH_TEMPORARIES for step in segment.steps)
         Evaluation(segment, origin, sums._distribution, {product: sums}).store(
             segment.writes, finishes_first=finishes_first

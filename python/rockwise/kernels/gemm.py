@@ -119,7 +119,7 @@ def _cases(gemm: Gemm, arch: Arch, signature: tuple[Operand, ...]) -> list[tuple
     repacking = [(Assumptions(signature, names, 32, tuple(needs), has_no_empty=True), ("a", "b")) for names in classes]
     # wgmma reads only 16-bit operands along m or n. Others would go through registers, even when they are aligned.
     across = tuple(x.name for x, k_axis in ((a, 2), (b, 1)) if x.contiguous_axis != k_axis)
-    if across and small and small[0] in aligned and arch.has_tma and gemm.dtype.bits in (8, 32):
+    if across and small and small[0] in aligned and arch.has_wgmma and gemm.dtype.bits in (8, 32):
         first = [(dataclasses.replace(small[0], requirements=tuple(needs)), across)]
     else:
         first = []

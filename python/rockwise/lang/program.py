@@ -75,7 +75,7 @@ class Program:
             "known_block_size": ir.DenseI32ArrayAttr.get([threads, 1, 1]),
         }
         options = {"rock.cluster": cluster, "rock.occupancy": occupancy}
-        attributes |= {"rock.overlaps": True} if overlaps and self.arch.has_tma else {}
+        attributes |= {"rock.overlaps": True} if overlaps and self.arch.has_dependent_launch else {}
         set_attributes(function, attributes | {key: value for key, value in options.items() if value != 1})
         with ir.InsertionPoint(function.regions[0].blocks.append()), function.location:
             with closing_loops():

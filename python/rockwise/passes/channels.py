@@ -52,7 +52,8 @@ def can_recompute(value: ir.Value, scope: ir.Operation, known: dict[ir.Value, bo
 def uses_tma(channel: Op, kernel: KernelFunction) -> bool:
     """It needs room for a producer warpgroup, and that must be able to find its way here on its own."""
     fits = kernel.threads % WARPGROUP == 0 and kernel.threads + WARPGROUP <= kernel.arch.max_threads
-    if not (kernel.arch.has_tma and fits and channel.mechanism in ("best", "tma")):
+    has_producer = kernel.arch.has_tma and kernel.arch.has_mbarriers and kernel.arch.has_register_budgets
+    if not (has_producer and fits and channel.mechanism in ("best", "tma")):
         return False
     around = list(ancestors(channel.operation))[1:]
     around = around[: around.index(kernel.op)]

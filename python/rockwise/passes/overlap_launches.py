@@ -21,7 +21,7 @@ class OverlapLaunches(KernelPass):
     flag = "rock-overlap-launches"
 
     def run(self, kernel: KernelFunction) -> None:
-        if "rock.overlaps" not in kernel.op.attributes or not kernel.arch.has_tma or kernel.starts_early:
+        if "rock.overlaps" not in kernel.op.attributes or not kernel.arch.has_dependent_launch or kernel.starts_early:
             return
         ops = children(kernel.body)
         tensor_maps = [

@@ -36,7 +36,13 @@ class Arch:
     has_transposing_read: bool = False  # ds_read_b64_tr_b16
     has_matrix_load: bool = False  # ldmatrix
     has_matrix_store: bool = False  # stmatrix
-    has_tma: bool = False  # With it come mbarriers, and register budgets for each warpgroup.
+    has_tma: bool = False  # Bulk copies of tensors, and the proxy fences that order them.
+    has_mbarriers: bool = False  # Barriers in shared memory that count arrivals and bytes.
+    has_elect: bool = False  # elect.sync
+    has_wgmma: bool = False  # Asynchronous matrix instructions that a warpgroup issues.
+    has_register_budgets: bool = False  # setmaxnreg
+    has_dependent_launch: bool = False  # A launch may start before the one ahead of it has ended.
+    has_narrow_fp8_accumulator: bool = False  # Its fp8 instructions keep fewer bits of a sum than f32 has.
     max_cluster: int = 1
     ptx_version: int = 0
 
@@ -44,6 +50,10 @@ class Arch:
     def capability(self) -> tuple[int, int]:
         """NVIDIA's major and minor compute capability."""
         return divmod(int(self.name.removeprefix("sm_").removesuffix("a")), 10)
+
+    @property
+    def has_clusters(self) -> bool:
+        return self.max_cluster > 1
 
     @property
     def oldest_cuda(self) -> tuple[int, int]:
@@ -103,6 +113,12 @@ ARCHS = {
             shared_bytes=227 * KIB,
             has_matrix_store=True,
             has_tma=True,
+            has_mbarriers=True,
+            has_elect=True,
+            has_wgmma=True,
+            has_register_budgets=True,
+            has_dependent_launch=True,
+            has_narrow_fp8_accumulator=True,
             max_cluster=8,
             ptx_version=84,
         ),

@@ -14,7 +14,7 @@ from rockwise.targets.tiling import AccelTiling
 
 def needs_promotion(arch: Arch, dtype: DType, precision: str | None) -> bool:
     """Hopper's fp8 sums keep about 14 bits, so they are added to a second set of sums every so often."""
-    return arch.has_tma and dtype.is_float and dtype.bits == 8 and precision != "fast"
+    return arch.has_narrow_fp8_accumulator and dtype.is_float and dtype.bits == 8 and precision != "fast"
 
 
 def usable_instructions(

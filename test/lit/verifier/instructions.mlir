@@ -73,7 +73,7 @@ module attributes {rock.arch = "gfx950"} {
       "rock.async_commit"() {kind = "gemm"} : () -> ()
       // expected-error @below {{can only wait for all copies on gfx950}}
       "rock.async_wait"() {pending = 1} : () -> ()
-      // expected-error @below {{needs TMA}}
+      // expected-error @below {{needs elect.sync}}
       %0 = "rock.elect"() : () -> i1
       // expected-error @below {{needs TMA}}
       "rock.tma_store"(%map, %shared, %i, %i) : (!llvm.ptr, memref<64xf16, #lds>, index, index) -> ()

@@ -16,12 +16,17 @@ from rockwise.ir.rules.threadwise import require_async_width
 from rockwise.ir.types import GLOBAL, LDS, bytes_of, dtype_of, scalar_type, vector_type
 
 MAX_TMA_RANK = 5
+_FEATURES = {
+    "rock.elect": ("has_elect", "elect.sync"),
+    "rock.tma_prefetch": ("has_tma", "TMA"),
+    "rock.await_launch": ("has_dependent_launch", "dependent launches"),
+}
 
 
 @rule("lds_barrier")
 def _barrier(op: Op) -> None:
     if op.scope == "cluster":
-        require_feature(op, "has_tma", "clusters")
+        require_feature(op, "has_clusters", "clusters")
 
 
 @rule("async_commit", "async_wait", "async_fence")
@@ -30,15 +35,17 @@ def _asynchrony(op: Op) -> None:
     pending = op.pending if op.operation.name == "rock.async_wait" else 0
     require(op, pending >= 0, "cannot leave fewer than 0 groups pending")
     if op.kind != "copy":
-        require_feature(op, "has_tma", f"asynchronous work of the kind '{op.kind}'")
+        require_feature(
+            op, "has_wgmma" if op.kind == "gemm" else "has_tma", f"asynchronous work of the kind '{op.kind}'"
+        )
     elif not arch.async_copy_bytes:
         require_feature(op, "direct_to_lds_bytes", "asynchronous copies")
         require(op, pending == 0, f"can only wait for all copies on {arch}")
 
 
 @rule("elect", "tma_prefetch", "await_launch")
-def _hopper_only(op: Op) -> None:
-    require_feature(op, "has_tma", "TMA")
+def _feature_only(op: Op) -> None:
+    require_feature(op, *_FEATURES[op.operation.name])
 
 
 @rule("check_index")
@@ -48,13 +55,13 @@ def _check_index(op: Op) -> None:
 
 @rule("pin")
 def _pin(op: Op) -> None:
-    require_feature(op, "has_tma", "asynchronous matrix instructions")
+    require_feature(op, "has_wgmma", "asynchronous matrix instructions")
     require(op, op.value.type.rank == 1 and bytes_of(op.value.type) % 4 == 0, "takes a vector of whole registers")
 
 
 @rule("mbarrier_init", "mbarrier_arrive", "mbarrier_wait")
 def _mbarrier(op: Op) -> None:
-    require_feature(op, "has_tma", "mbarriers")
+    require_feature(op, "has_mbarriers", "mbarriers")
     require_flat_buffer(op, "barriers", LDS)
     require(op, str(op.barriers.type.element_type) == "i64", "needs 'barriers' of i64")
     if op.operation.name == "rock.mbarrier_init":
@@ -66,7 +73,7 @@ def _mbarrier(op: Op) -> None:
 
 @rule("set_registers")
 def _set_registers(op: Op) -> None:
-    require_feature(op, "has_tma", "register budgets")
+    require_feature(op, "has_register_budgets", "register budgets")
     require(op, op.count in range(24, 257, 8), "needs a multiple of 8 from 24 to 256")
 
 
@@ -84,7 +91,7 @@ def _mma(op: Op) -> None:
 
 @rule("matrix_descriptor")
 def _descriptor(op: Op) -> None:
-    require_feature(op, "has_tma", "wgmma")
+    require_feature(op, "has_wgmma", "wgmma")
     require_flat_buffer(op, "source", LDS)
     require(op, op.swizzle in (0, 32, 64, 128), "needs a swizzle of 0, 32, 64 or 128 bytes")
     are_chunks = all(offset in range(0, 1 << 18, 16) for offset in (op.leading, op.stride))
@@ -108,7 +115,7 @@ def _matrix_copy(op: Op) -> None:
 
 @rule("peer_store")
 def _peer_store(op: Op) -> None:
-    require_feature(op, "has_tma", "clusters")
+    require_feature(op, "has_clusters", "clusters")
     require_flat_buffer(op, "dest", LDS)
     type_ = op.value.type
     require(op, type_.rank == 1 and dtype_of(type_) is dtype_of(op.dest.type), "moves its buffer's elements")

@@ -75,7 +75,7 @@ class AttentionConfig:
 
 
 def choose_config(arch: Arch, form: Form, goal: Goal, *, is_aligned: bool = True) -> AttentionConfig:
-    if arch.has_tma and is_aligned and form.dtype.bits == 16:
+    if arch.has_tma and arch.has_wgmma and is_aligned and form.dtype.bits == 16:
         return _for_warpgroups(form, goal)
     return _portable(arch, form, goal, is_light=form.rows == "few" or bool(form.dropout) or not is_aligned)
 

@@ -77,7 +77,7 @@ class Launch:
 
     def accumulator(self, width: int) -> rl.Accumulator:
         config, arch = self.config, self.program.arch
-        wave = WARPGROUP if arch.has_tma else arch.wave_size
+        wave = WARPGROUP if arch.has_wgmma else arch.wave_size
         waves = config.threads // wave, 1
         return rl.accumulator((config.block_m, width), self.form.dtype, waves=waves, instruction=config.instruction)
 
