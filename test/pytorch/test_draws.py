@@ -20,6 +20,20 @@ class Noisy(torch.autograd.Function):
         return grad * torch.bernoulli(*ctx.saved_tensors) + first - second
 
 
+@torch.library.custom_op("test_draws::untagged", mutates_args=())
+def untagged(x: torch.Tensor) -> torch.Tensor:
+    untagged_calls.append(x.shape)
+    return torch.rand_like(x)
+
+
+untagged.register_fake(lambda x: torch.empty_like(x))
+untagged_calls = []
+
+
+def dropped(x):
+    return F.dropout(x.sin(), 0.5).sin(), x * (untagged(x.detach()) - untagged(x.detach()))
+
+
 def equal_and_unused(x):
     F.dropout(x, 0.5)
     with torch.no_grad():
@@ -46,6 +60,7 @@ def in_a_custom_function(x):
     ("function", "budget"),
     [
         *((equal_and_unused, budget) for budget in (1, 0, None)),
+        (dropped, 0.5),
         (in_place_and_strided, 1),
         (checkpointed, 1),
         (checkpointed, None),
@@ -59,6 +74,21 @@ def test_draws_give_eager_modes_numbers(function, budget, device):
         for each in (function, torch.compile(function, backend="rockwise", fullgraph=True)):
             torch.manual_seed(3)
             results.append([*with_gradients(each, [x]), torch.rand(4, device=device)])
+    torch.testing.assert_close(results[1], results[0])
+
+
+def test_a_checkpointed_custom_op_runs_again_with_the_same_numbers(device):
+    def block(x):
+        return x * untagged(x.detach()) * untagged(x.detach())
+
+    def function(x):
+        return checkpoint(block, x, use_reentrant=False), torch.rand_like(x)
+
+    x, results = torch.randn(8, device=device, requires_grad=True), []
+    for each in (function, torch.compile(function, backend="rockwise", fullgraph=True)):
+        torch.manual_seed(3)
+        untagged_calls.clear()
+        results.append([*with_gradients(each, [x]), torch.rand(4, device=device), len(untagged_calls)])
     torch.testing.assert_close(results[1], results[0])
 
 

@@ -14,30 +14,47 @@ import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
 from rockwise.torch.examples import tensors_in, value_of
+from rockwise.torch.replay import make_replayable, restore_replayed
 
 _aten = torch.ops.aten
+_TAGGED_NAMESPACES = ("aten", "prims", "rockwise", "_dtensor", "profiler")
 _RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
 def is_draw(node: Any) -> bool:
-    """Also if it is a higher-order op, and the op or the graph that it is given draws."""
-    if node.op != "call_function":
-        return False
-    if any(torch.Tag.nondeterministic_seeded in getattr(x, "tags", ()) for x in (node.target, *node.args[:1])):
-        return True
-    module = node.graph.owning_module
-    given = [operator.attrgetter(x.target)(module) for x in node.all_input_nodes if x.op == "get_attr"]
-    return any(is_draw(inner) for x in given if isinstance(x, torch.fx.GraphModule) for inner in x.graph.nodes)
+    return _runs(node, lambda op: torch.Tag.nondeterministic_seeded in op.tags)
 
 
 def has_effect(node: Any) -> bool:
-    return node.is_impure() or is_draw(node)
+    return node.is_impure() or is_draw(node) or _may_draw(node)
+
+
+def _may_draw(node: Any) -> bool:
+    """Few custom ops that draw have the tag that says so."""
+    return _runs(node, lambda op: op.namespace not in _TAGGED_NAMESPACES and "c10d" not in op.namespace)
+
+
+def _runs(node: Any, matches: Callable[[Any], bool]) -> bool:
+    """Also if it is a higher-order op, and the op that it is given matches, or one in the graph that it is given."""
+    if node.op != "call_function":
+        return False
+    if any(isinstance(x, torch._ops.OpOverload) and matches(x) for x in (node.target, *node.args[:1])):
+        return True
+    module = node.graph.owning_module
+    given = [operator.attrgetter(x.target)(module) for x in node.all_input_nodes if x.op == "get_attr"]
+    return any(_runs(inner, matches) for x in given if isinstance(x, torch.fx.GraphModule) for inner in x.graph.nodes)
 
 
 def partition_around_draws(
     partition: Callable[..., Any], joint: Any, inputs: Any, *, num_fwd_outputs: int, **options: Any
 ) -> tuple[Any, Any]:
-    draws = [node for node in joint.graph.nodes if is_draw(node)]
+    draws = []
+    for node in list(joint.graph.nodes):
+        if is_draw(node):
+            draws.append(node)
+        elif _may_draw(node):
+            is_recomputed = node.meta.get("recompute") in _RECOMPUTED and not _is_backward(node)
+            draws += make_replayable(node) if is_recomputed else [node]
     originals = [(node.target, node.meta) for node in draws]
     forward = [node for node in draws if not _is_backward(node)]
     backward = [node for node in draws if _is_backward(node)]
@@ -55,6 +72,9 @@ def partition_around_draws(
     modules = partition(joint, inputs, num_fwd_outputs=num_fwd_outputs + len(forward), **options)
     for module in modules if draws else ():
         _restore(module, originals)
+        restore_replayed(module, is_backward=module is modules[1])
+        module.graph.lint()
+        module.recompile()
     return modules
 
 
@@ -128,5 +148,3 @@ def _restore(module: Any, originals: list[tuple[Any, dict[str, Any]]]) -> None:
         graph.erase_node(node)
         for placeholder, _ in results:
             graph.erase_node(placeholder)
-    graph.lint()
-    module.recompile()

@@ -17,6 +17,7 @@ from rockwise.torch.attention import ATTENTION, ATTENTION_BACKWARD
 from rockwise.torch.draws import is_draw
 from rockwise.torch.examples import hint, is_dense, shape_of, tensors_in, value_of
 from rockwise.torch.lowerings import LOWERINGS, Kind
+from rockwise.torch.replay import generator_state
 from rockwise.torch.steps import Step
 
 WHOLE_KERNELS = {op.overload: op.run for op in (ATTENTION, ATTENTION_BACKWARD)}  # Ours, but called as they stand.
@@ -70,7 +71,9 @@ def _is_host_number(tensor: Any) -> bool:
 
 
 def _computes(node: Any) -> bool:
-    if node.target in (*WHOLE_KERNELS, clone_preserve_strides) or getattr(node.target, "is_view", False):
+    if node.target in (*WHOLE_KERNELS, clone_preserve_strides, generator_state) or getattr(
+        node.target, "is_view", False
+    ):
         return False
     return bool(tensors_in(value_of(node))) or node.target is torch.ops.aten._local_scalar_dense.default
 
