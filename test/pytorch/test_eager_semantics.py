@@ -1,12 +1,17 @@
 """What eager mode defines beyond ordinary values: aliases, strides, autocast, and numbers at the edges of dtypes."""
 
+import functools
 import math
+import threading
 
 import pytest
 import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
 import rockwise as rw
+from rockwise.torch import backend
 from support.pytorch import assert_compiles_as_eager
 
 
@@ -18,11 +23,24 @@ def test_an_update_passes_through_ops_that_return_their_input(device):
     def function(x):
         F.dropout(x, training=False).add_(5)
         same = F.dropout(x.contiguous().float().type_as(x).flatten(), 0.0).mul_(2)
+        x.unsafe_chunk(2)[0].add_(1)
+        x.unsafe_split(1)[1].add_(1)
+        x.unsafe_split_with_sizes([3, 1])[1].add_(3)
         return 2 * x, same
 
     x = torch.arange(4.0, device=device)
     doubled, same = compiled(function)(x)
-    assert doubled.tolist() == [20, 24, 28, 32] and x.tolist() == [10, 12, 14, 16] and same is x
+    assert doubled.tolist() == [22, 28, 28, 38] and x.tolist() == [11, 14, 14, 19] and same is x
+
+
+def test_as_strided_does_not_read_around_an_updated_input(device):
+    ours = compiled(lambda x: x.add_(1).as_strided((2,), (1,), 0) * 1)
+    assert ours(torch.arange(4.0, device=device)).tolist() == [1, 2]
+    whole = torch.arange(6.0, device=device)
+    for part in (whole[2:], whole[::2]):
+        with pytest.raises(rw.UnsupportedError, match="pass the whole tensor"):
+            ours(part)
+    assert whole.tolist() == [0, 1, 2, 3, 4, 5]
 
 
 @pytest.mark.parametrize("budget", [1.0, 0.0])
@@ -50,6 +68,57 @@ def test_strides_are_eager_modes(dynamic, device):
 
     x, y = torch.randn(2, 4, 5, 3, device=device).permute(0, 3, 1, 2), torch.randn(2, 3, 4, 5, device=device)
     assert_compiles_as_eager(function, x, y, strict=False, dynamic=dynamic)
+
+
+class Quotient(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(1))  # DistributedDataParallel wants one.
+
+    def forward(self, x, y):
+        quotient = x // y
+        return quotient.as_strided(quotient.shape, quotient.stride()), quotient.is_contiguous()
+
+
+@pytest.mark.parametrize("wrapper", ["partial", "lambda", "ddp"])
+def test_strides_are_eager_modes_behind_a_wrapper(wrapper, request):
+    model, x, y = Quotient(), torch.arange(12.0).view(4, 3).T, torch.ones(3, 4)
+    wrapped = {"partial": functools.partial(backend, options={}), "lambda": lambda *graph: backend(*graph)}
+    if wrapper == "ddp":
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+        request.addfinalizer(torch.distributed.destroy_process_group)
+        model = torch.nn.parallel.DistributedDataParallel(model, init_sync=False)
+    torch.testing.assert_close(torch.compile(model, backend=wrapped.get(wrapper, "rockwise"))(x, y), (x, False))
+
+
+def test_strides_are_eager_modes_after_the_main_thread_has_ended(monkeypatch):
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)  # As Python sets it then.
+    x, y = torch.randn(7, 5).T, torch.randn(5, 7)
+    assert compiled(lambda x, y: x // y)(x, y).stride() == (x // y).stride()
+
+
+def test_other_threads_trace_as_before_during_a_compile():
+    traces = []
+
+    def function(a, b):
+        return F.dropout(F.rrelu(a.mT).mT @ b, training=False).unsafe_split(1)[0].mT.clone().normal_()
+
+    def trace():
+        with enable_python_dispatcher():
+            traces.append(make_fx(function, tracing_mode="fake")(torch.ones(2, 3, 4), torch.ones(4, 4)).code)
+
+    def trace_in_a_thread():
+        thread = threading.Thread(target=trace)
+        thread.start()
+        thread.join()
+        return 1
+
+    trace_in_a_thread()
+    constant = torch.compiler.assume_constant_result(trace_in_a_thread)
+    compiled(lambda x: x.view(constant()))(torch.ones(1))
+    assert len(traces) == 2 and traces[0] == traces[1]
 
 
 @pytest.mark.parametrize("is_training", [False, True])
@@ -123,7 +192,32 @@ def test_python_integers_wrap(dynamic, device):
         ours(x, 300, 300)
 
 
-@pytest.mark.parametrize(("arch", "expected"), [("gfx90a", 1024.5), ("sm_80", 1024)])
+@pytest.mark.parametrize(("dtype", "dynamic"), [(torch.float16, False), (torch.bfloat16, True)])
+def test_scalars_beside_narrow_floats_are_rounded_where_eager_mode_rounds_them(dtype, dynamic, device):
+    def function(x, count, tenth, number):
+        with_numbers = [x + 2049.0, x + number, x * number, x % 0.1, x == 0.1]
+        return [*with_numbers, x[5] / count, x * count, count * x, x / count[None], x - tenth, x * tenth]
+
+    x = torch.tensor([-2048, 1, 7, 0.001, 0.1, 60000], dtype=dtype, device=device)
+    arguments = x, torch.tensor(70000, device=device), torch.tensor(0.1), 2049
+    ours = compiled(function, dynamic=dynamic, options={"strict": True})(*arguments)
+    torch.testing.assert_close(ours, function(*arguments), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("function", [lambda x: x.masked_fill(x > 1, -1e9), lambda x: x.clamp(min=-1e9)])
+def test_a_number_that_overflows_is_refused_where_eager_mode_refuses_it(function, device):
+    def outcome(each):
+        try:
+            return each(torch.tensor([1, 2], dtype=torch.float16, device=device)).tolist()
+        except RuntimeError as error:
+            return "without overflow" in str(error)
+
+    assert outcome(compiled(function)) == outcome(function)
+
+
+@pytest.mark.parametrize(
+    ("arch", "expected"), [("gfx90a", 1024.5), ("gfx950", 1024.5), ("gfx1100", 1024.5), ("sm_80", 1024)]
+)
 def test_an_arch_without_tf32_runs_f32(arch, expected, monkeypatch):
     monkeypatch.setattr("rockwise.torch.precision.is_tf32_allowed", lambda device: True)
     with rw.simulate(arch):

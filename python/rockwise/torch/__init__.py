@@ -22,7 +22,9 @@ __all__ = ["backend", "report"]
 def backend(module: _typing.Any, inputs: _typing.Any, **settings: _typing.Any) -> _typing.Any:
     """What the name "rockwise" stands for in `torch.compile`."""
     from rockwise.torch.compilation import compile_module
+    from rockwise.torch.dynamo import restart_unless_traced_for_us
 
+    restart_unless_traced_for_us()
     return compile_module(module, inputs, **settings)
 
 

@@ -46,12 +46,12 @@ def _eager_casts(samples: Sequence[float], source: DType, target: DType, device:
 
     def run() -> tuple[list[Any], list[Any]]:
         given = torch.tensor(samples, dtype=torch.float64, device="cpu").to(torch_dtype(source))
-        return given.tolist(), given.to(device).to(torch_dtype(target)).tolist()
+        try:
+            return given.tolist(), given.to(device).to(torch_dtype(target)).tolist()
+        except RuntimeError as error:
+            raise UnsupportedError(f"PyTorch cannot cast {source} to {target} ({error})") from None
 
-    try:
-        return run_eagerly(run)
-    except RuntimeError as error:
-        raise UnsupportedError(f"PyTorch cannot cast {source} to {target} ({error})") from None
+    return run_eagerly(run)
 
 
 def _to_fp8(x: Tensor, target: DType, device: Any) -> Tensor:

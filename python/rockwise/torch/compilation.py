@@ -12,6 +12,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from rockwise.errors import ArgumentError, UnsupportedError
 from rockwise.torch import reports
+from rockwise.torch.aliases import checking_windows, watch_for_windows
 from rockwise.torch.boundary import boxed, detach_false_views, save_copies_of, updated_inputs, watch_for_views
 from rockwise.torch.causal_masks import recognise_causal_masks
 from rockwise.torch.decompositions import decompositions
@@ -35,10 +36,12 @@ def compile_module(
     replace_attention(module)
     is_strict, views = bool((options or {}).get("strict")), watch_for_views(module)
     compiler = functools.partial(_compile, is_strict=is_strict, views=views)
+    windows = watch_for_windows(module)
     with tracing_as_eager(inputs):
-        return aot_autograd(fw_compiler=compiler, decompositions=decompositions(), partition_fn=_partition)(
+        compiled = aot_autograd(fw_compiler=compiler, decompositions=decompositions(), partition_fn=_partition)(
             module, inputs
         )
+    return checking_windows(compiled, windows)
 
 
 def _partition(joint: Any, inputs: Any, **options: Any) -> Any:

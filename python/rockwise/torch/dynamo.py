@@ -9,24 +9,39 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo import symbolic_convert
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+
+_LINKS = ("_torchdynamo_orig_backend", "compiler_fn", "backend_compile_fn", "func", "__wrapped__", "__self__")
+_MARK = "is_for_rockwise"  # On a frame's speculation log, which is what outlives a restart.
 
 
 def trace_with_eager_layouts_for(backend: Any) -> None:
-    original = InstructionTranslator.run
+    original = symbolic_convert.InstructionTranslator.run
 
     @functools.wraps(original)
     def run(translator: Any) -> Any:
-        if not _wraps(translator.output.compiler_fn, backend):
+        if not (hasattr(translator.speculation_log, _MARK) or _wraps(translator.output.compiler_fn, backend)):
             return original(translator)
         from rockwise.torch.tracing import eager_layouts
 
+        setattr(translator.speculation_log, _MARK, True)
         with eager_layouts(translator.output.fake_mode):
             return original(translator)
 
-    InstructionTranslator.run = run
+    symbolic_convert.InstructionTranslator.run = run
 
 
-def _wraps(compiler: Any, backend: Any) -> bool:
-    inner = [getattr(compiler, "__dict__", {}).get(name) for name in ("_torchdynamo_orig_backend", "compiler_fn")]
-    return compiler is backend or any(_wraps(x, backend) for x in inner if x is not None and x is not compiler)
+def restart_unless_traced_for_us() -> None:
+    """A wrapper such as a lambda does not show which back end it calls until it does, so the frame is traced again."""
+    translator = getattr(symbolic_convert.tls, "current_tx", None)
+    if translator is not None and not hasattr(translator.speculation_log, _MARK):
+        setattr(translator.speculation_log, _MARK, True)
+        translator.speculation_log.clear()  # Other strides may lead down other branches.
+        # Dynamo takes any other kind of restart for a failure of the back end.
+        raise TensorifyScalarRestartAnalysis(restart_reason="Rockwise traces with eager mode's strides")
+
+
+def _wraps(compiler: Any, backend: Any, depth: int = 8) -> bool:
+    inner = (getattr(compiler, name, None) for name in _LINKS if depth)
+    return compiler is backend or any(_wraps(x, backend, depth - 1) for x in inner if x is not None)

@@ -131,12 +131,12 @@ def _run(op: Any, structure: Any, *operands: Any) -> list[tuple[_Layout, list[in
     value = int(_Tag.pointwise in op.tags or op is torch.ops.aten.floor_divide.default)  # A divisor, or an index.
 
     def run() -> list[tuple[_Layout, list[int] | None]]:
-        leaves = [x.filled(value) if isinstance(x, _Layout) else x for x in operands]
-        arguments, keywords = pytree.tree_unflatten(leaves, structure)
-        results = tensors_in(op(*arguments, **keywords))
+        try:
+            leaves = [x.filled(value) if isinstance(x, _Layout) else x for x in operands]
+            arguments, keywords = pytree.tree_unflatten(leaves, structure)
+            results = tensors_in(op(*arguments, **keywords))
+        except (RuntimeError, IndexError, ValueError):  # Eager mode has no result to follow, or no room for one.
+            return []
         return [(_Layout.of(x), list(memory_order(x) or range(x.ndim)) if is_dense(x) else None) for x in results]
 
-    try:
-        return run_eagerly(run)
-    except (RuntimeError, IndexError, ValueError):  # Eager mode has no result to follow, or no room for one.
-        return []
+    return run_eagerly(run)

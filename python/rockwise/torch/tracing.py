@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import torch._functorch.config
 import torch._inductor.config
+from torch._dynamo.convert_frame import compile_lock
 from torch._guards import detect_fake_mode
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
+from rockwise.torch.aliases import SPLITS
 from rockwise.torch.in_place_draws import TRACERS
 from rockwise.torch.strides import eager_strides
 
@@ -24,14 +27,14 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 @contextlib.contextmanager
 def tracing_as_eager(inputs: Sequence[Any]) -> Iterator[None]:
     """For the forward and the backward graph."""
-    with contextlib.ExitStack() as stack:
+    with compile_lock, contextlib.ExitStack() as stack:  # Dynamo holds the lock already, but another caller may not.
         # Despite its home, this is what makes all of PyTorch's passes keep a draw whose result is unused.
         stack.enter_context(torch._inductor.config.patch(fallback_random=True))
         if torch._functorch.config.backward_pass_autocast == "same_as_forward":  # The default, which no user chose.
             stack.enter_context(torch._functorch.config.patch(backward_pass_autocast="off"))
         if not torch._dynamo.config.trace_autograd_ops:  # Then this pass has no work, but refuses checkpointed draws.
             stack.enter_context(torch._functorch.config.patch(remat_using_tags_for_fwd_loss_bwd_graph=False))
-        for op, tracer in TRACERS.items():
+        for op, tracer in (TRACERS | SPLITS).items():
             stack.enter_context(_with_python_kernels(op, "python_key_table", {FunctionalTensorMode: tracer}))
         stack.enter_context(eager_layouts(detect_fake_mode(inputs)))
         yield
@@ -43,9 +46,12 @@ def eager_layouts(fake_mode: Any) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         corrections: dict[Any, Any] = {_aten.dropout.default: _dropout, _aten.matmul.default: _matmul}
         for op, correction in corrections.items():
-            kernels = {key: functools.partial(correction, kernel) for key, kernel in op.py_kernels.items()}
+            kernels: dict[Any, Any] = {
+                key: functools.partial(correction, kernel) for key, kernel in op.py_kernels.items()
+            }
             stack.enter_context(_with_python_kernels(op, "py_kernels", kernels))
-        stack.enter_context(_with_python_kernels(_aten.rrelu.default, "py_kernels", {_COMPOSITE: _rrelu}))
+        kernels = dict.fromkeys([*_aten.rrelu.default.py_kernels, _COMPOSITE], _rrelu)
+        stack.enter_context(_with_python_kernels(_aten.rrelu.default, "py_kernels", kernels))
         if fake_mode is not None:
             stack.enter_context(eager_strides(fake_mode))
         yield
@@ -71,9 +77,20 @@ def _rrelu(x: Any, *arguments: Any, **keywords: Any) -> Any:
 
 @contextlib.contextmanager
 def _with_python_kernels(op: Any, table: str, kernels: dict[Any, Any]) -> Iterator[None]:
-    """Only tracing uses those, so eager mode in other threads is not affected."""
-    original = getattr(op, table)
-    setattr(op, table, kernels)
+    """The op's table belongs to the process, so other threads that trace meanwhile are passed on to what it held."""
+    owner, original = threading.get_ident(), getattr(op, table)
+
+    def dispatch(key: Any, *arguments: Any, **keywords: Any) -> Any:
+        if threading.get_ident() == owner:
+            return kernels[key](*arguments, **keywords)
+        if key in original:
+            return original[key](*arguments, **keywords)
+        if table == "py_kernels":
+            return op._op_dk(key, *arguments, **keywords)
+        with arguments[0]:  # The mode.
+            return op._op_dk(torch._C.DispatchKey.Python, *arguments[1:], **keywords)
+
+    setattr(op, table, original | {key: functools.partial(dispatch, key) for key in kernels})
     op._dispatch_cache.clear()
     try:
         yield
