@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -130,8 +129,14 @@ def var_mean(x: Any, /, axis: Any = None, *, correction: Any = None, ddof: Any =
     if correction is not None and ddof is not None:
         raise ArgumentError("give correction or its older name ddof, not both")
     lines, less = Lines(x, axis, keepdims), next((each for each in (correction, ddof) if each is not None), 0)
-    average, squares = lines.reduce("welford", as_float(lines.node.dtype), [math.nan, math.nan])
-    return squares / derive(builtins.max, lines.length - less, 0), average
+    average, biased = lines.reduce("welford", as_float(lines.node.dtype), [math.nan, math.nan])
+    if correction is None and ddof is None:
+        return biased, average
+    return biased * derive(_correction_factor, lines.length, less), average
+
+
+def _correction_factor(count: int, less: float) -> float:
+    return count / (count - less) if count > less else math.inf
 
 
 @tensor_function

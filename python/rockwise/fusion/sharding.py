@@ -178,10 +178,11 @@ class ShardedGraph:
             self._members[node] = [spread(member) for member in members]
         elif reducer == "welford":
             # In f64, so that the mean of equal means rounds to that same number.
-            shares = first.astype(dtypes.f64) / math.prod(mesh.sizes[axis] for axis in across)
+            parts = math.prod(mesh.sizes[axis] for axis in across)
+            shares = first.astype(dtypes.f64) / parts
             mean = Tensor(nodes.convert(combined(shares, "sum").astype(working_dtype(first.dtype)).node, first.dtype))
-            squares = second + (first - mean) * (first - mean) * inputs[0].shape[1]
-            self._members[node] = [spread(mean.node), spread(squares.node, "sum")]
+            variance = second / parts + (first - mean) / parts * (first - mean)
+            self._members[node] = [spread(mean.node), spread(variance.node, "sum")]
         elif reducer == "softmax":
             peak = combined(first, "max")
             self._members[node] = [spread(peak.node), spread((second * (first - peak).exp()).node, "sum")]

@@ -13,6 +13,7 @@ import numpy as np
 
 from rockwise import lang as rl
 from rockwise.dtypes import DType
+from rockwise.ir.number import fma
 from rockwise.kernels.operations import softmax_weight
 from rockwise.lang import Tile
 
@@ -26,6 +27,7 @@ class Line:
     valid: Tile
     count: Any = None  # None if it has to be counted.
     run: int = 1  # This many neighbours are in one thread, and are valid or not together.
+    weight: Any = None  # If the line is a part of a row, `weight_for` the row's length.
 
     def masked(self, tile: Tile, identity: float) -> Tile:
         return rl.where(self.valid, tile, identity)
@@ -33,13 +35,35 @@ class Line:
     def sum(self, tile: Tile) -> Tile:
         return rl.sum(self.masked(tile, -0.0 if tile.dtype.is_float else 0))
 
-    def sums_of_runs(self, tile: Tile) -> Tile:
-        """Masked, at the cost of one select for each run."""
+    def sums_of_runs(self, tile: Tile, factor: Tile | None = None) -> Tile:
+        """Of the tile, or of its products with `factor`. Masked, at the cost of one select for each run."""
         if self.run == 1:
-            return self.masked(tile, -0.0)
+            return self.masked(tile if factor is None else tile * factor, -0.0)
         shape = *tile.shape[:-1], tile.shape[-1] // self.run
-        sums, valid = (x.reshape(*shape, self.run) for x in (tile, self.valid))
-        return rl.where(rl.max(valid).reshape(*shape), rl.sum(sums).reshape(*shape), -0.0)
+        runs, valid = (x.reshape(*shape, self.run) for x in (tile, self.valid))
+        sums = rl.sum(runs) if factor is None else _dot(runs, factor._in(tile._distribution).reshape(*runs.shape))
+        return rl.where(rl.max(valid).reshape(*shape), sums.reshape(*shape), -0.0)
+
+
+def _dot(left: Tile, right: Tile) -> Tile:
+    """Along a last axis that lies within a thread, by a chain of fused multiply-adds."""
+    layout, axis = left._distribution, len(left.shape) - 1
+    lines, a, b = layout.lines(axis), left._registers(), right._registers()
+    first, *others = zip(*lines, strict=True)
+    total = a.pick(first) * b.pick(first)
+    for registers in others:
+        total = fma(a.pick(registers), b.pick(registers), total)
+    line_of = {register: number for number, line in enumerate(lines) for register in line}
+    totals = total.pick([line_of[register] for register in range(layout.registers)])
+    return Tile._holding(totals, layout.collapsed(axis), left.dtype)._in(layout.reduced(axis))
+
+
+def weight_for(length: Any) -> Any:
+    """The greatest power of two below `1 / length`."""
+    if isinstance(length, int):
+        return 2.0 ** -length.bit_length()
+    exponent = rl.bitcast(length * 1.0, "i32") >> 23
+    return rl.bitcast((253 - exponent) << 23, "f32")
 
 
 class Reducer(ABC):
@@ -52,6 +76,10 @@ class Reducer(ABC):
 
     @abstractmethod
     def combine(self, left: Partial, right: Partial) -> Partial: ...
+
+    def results(self, total: Partial) -> Partial:
+        """What the segment's other steps see of a whole row."""
+        return total
 
 
 def _extreme_value(dtype: DType, sign: int) -> float:
@@ -104,7 +132,9 @@ def _add_members(left: Partial, right: Partial) -> Partial:
 
 
 class _Welford(Reducer):
-    """(mean, sum of squared deviations, count).
+    """(mean, weighted sum of squared deviations, sum of weights). The results are the mean and the biased variance.
+
+    All elements have one weight, and a row's add up to less than 1. So no partial result exceeds the row's variance.
 
     A tile takes the corrected two-pass algorithm, in registers: the second pass also sums the deviations, which gives
     the rounding error of the first. So equal values have exactly their own mean, and no variance.
@@ -116,35 +146,40 @@ class _Welford(Reducer):
     def reduce(self, inputs: Sequence[Tile], line: Line) -> Partial:
         (x,) = inputs
         headroom = 2.0 ** x.shape[-1].bit_length()  # With it, no sum of finite values overflows.
-        total = rl.sum(line.sums_of_runs(x * (1 / headroom)))
-        count = line.sum(rl.full(x, 1)) if line.count is None else rl.full(total, line.count)
+        total = rl.sum(line.sums_of_runs(x, rl.full(x, 1 / headroom)))
+        count = rl.sum(line.sums_of_runs(rl.full(x, 1))) if line.count is None else rl.full(total, line.count)
         divisor = rl.maximum(count, 1)
         estimate = total / divisor
 
         # Even the rounding error of a huge mean overflows when it is squared, so such a line is scaled down.
-        eighth = np.finfo(x.dtype.numpy).maxexp // 8
-        is_huge, one = abs(estimate) > 2.0 ** (3 * eighth) / headroom, rl.full(total, 1)
-        down, up = (rl.where(is_huge, one * 2.0 ** (sign * 5 * eighth), one) for sign in (-1, 1))
+        half = np.finfo(x.dtype.numpy).maxexp // 2
+        is_huge, one = abs(estimate) > 2.0 ** (half - 8) / headroom, rl.full(total, 1)
+        down, up = (rl.where(is_huge, one * 2.0 ** (sign * (half + 2)), one) for sign in (-1, 1))
         center = estimate * (down * headroom)
+        weight = 1 / headroom if line.weight is None else line.weight
         deviation = rl.fma(x, down, -center)
-        terms = [line.sums_of_runs(each) for each in (deviation, deviation * deviation)]
+        terms = [line.sums_of_runs(deviation), line.sums_of_runs(deviation * weight, deviation)]
         drift, squares = rl.reduce(terms, -1, _add_members, [0.0, 0.0])
 
         # Under a spread wider than the mean, the deviations are rounded too, and their sum is only noise.
-        is_narrow, error = squares <= center * center * count, drift / divisor
+        is_narrow, error = squares <= center * center * count * weight, drift / divisor
         mean = rl.where(is_narrow, center + error, center)
-        squares = rl.where(is_narrow, rl.maximum(squares - drift * error, 0), squares)
-        return mean * up, squares * up * up, count
+        squares = rl.where(is_narrow, rl.maximum(squares - drift * weight * error, 0), squares)
+        return mean * up, squares * up * up, count * weight
 
     def combine(self, left: Partial, right: Partial) -> Partial:
-        (mean, squares, count), (other_mean, other_squares, other_count) = left, right
-        total, distance = count + other_count, other_mean - mean
-        share = other_count / rl.maximum(total, 1)
+        (mean, squares, weight), (other_mean, other_squares, other_weight) = left, right
+        total, distance = weight + other_weight, other_mean - mean
+        share = other_weight / rl.maximum(total, 2.0**-64)
         # An empty side must add nothing, even when the other's mean is infinite or its square would be.
         weighted = mean * rl.maximum(1 - share, 2.0**-60) + other_mean * share
         merged = rl.where(rl.abs(distance) < math.inf, mean + distance * share, weighted)
-        spread = rl.where(count * other_count == 0, 0.0, distance * distance * count * share)
+        spread = rl.where(weight * share == 0, 0.0, distance * (weight * share) * distance)
         return merged, squares + other_squares + spread, total
+
+    def results(self, total: Partial) -> Partial:
+        mean, squares, weight = total
+        return mean, squares / weight
 
 
 class _SoftmaxStatistics(Reducer):

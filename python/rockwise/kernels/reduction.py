@@ -22,7 +22,7 @@ from rockwise.ir.number import Number
 from rockwise.ir.types import bytes_of
 from rockwise.kernels.evaluation import Evaluation, amount
 from rockwise.kernels.pointwise import layout_of
-from rockwise.kernels.reducers import REDUCERS, Line, Partial, Reducer
+from rockwise.kernels.reducers import REDUCERS, Line, Partial, Reducer, weight_for
 from rockwise.kernels.segment import FusionConfig, Segment, Write
 from rockwise.lang import Tile, View
 from rockwise.lang.memory import positions
@@ -98,7 +98,8 @@ class _Rows:
             tile.compute(each for number in reductions for each in self.segment.steps[number].inputs)
             for number in reductions:
                 inputs = [tile.everywhere(tile.values[each]) for each in self.segment.steps[number].inputs]
-                tile.values[number] = self._reducer(number).reduce(inputs, line)
+                reducer = self._reducer(number)
+                tile.values[number] = reducer.results(reducer.reduce(inputs, line))
         tile.store(per_element)
         self._store_once(tile, per_row)
 
@@ -106,9 +107,10 @@ class _Rows:
         """One pass over the columns. Each thread keeps its own partial results, so the loop needs no barrier."""
         inputs = [each for number in reductions for each in self.segment.steps[number].inputs]
         sums = {number: self._empty_partials(number) for number in reductions}
+        weight = weight_for(self.columns)
         for tile in self._each_tile(inputs):
             tile.compute(inputs)
-            line = Line(self._by_thread(self._validity(tile.origin[1])))
+            line = Line(self._by_thread(self._validity(tile.origin[1])), run=self._run, weight=weight)
             for number, partials in sums.items():
                 values = [self._by_thread(tile.everywhere(tile.values[x])) for x in self.segment.steps[number].inputs]
                 news = tuple(x.reshape(*partials[0].shape) for x in self._reducer(number).reduce(values, line))
@@ -117,13 +119,15 @@ class _Rows:
 
     def finish(self, sums: dict[int, Partial]) -> dict[int, Partial]:
         """Combines the threads' partial results."""
+        finished = {}
         for number, partials in sums.items():
             identities = [identity for identity, _ in self._identities(number)]
             totals = rl.reduce(
                 partials, 1, self._reducer(number).combine, identities, across_cluster=self.config.cluster > 1
             )
-            self.known[number] = tuple(total._in(self.layout.reduced(1)) for total in totals)
-        return {number: self.known[number] for number in sums}
+            finished[number] = tuple(total._in(self.layout.reduced(1)) for total in totals)
+            self.known[number] = self._reducer(number).results(finished[number])
+        return finished
 
     def publish(self, totals: dict[int, Partial]) -> None:
         for number, members in totals.items():

@@ -77,3 +77,21 @@ def test_large_means_and_values_that_are_not_finite(schedule):
 def test_a_spread_of_one_rounding_step():
     rows = (2.0**24 + 2 * np.random.default_rng(0).integers(0, 2, SCHEDULES["in a wave"][0])).astype(np.float32)
     assert_allclose(run(rows, "in a wave")[0], rows.astype(np.float64).var(1), rtol=1e-6)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_a_variance_that_fits_though_the_sum_of_squares_does_not(schedule):
+    shape = SCHEDULES[schedule][0]
+    rows = np.random.default_rng(0).normal(size=shape)
+    rows[:3] *= [[1e19], [1e18], [1e-15]]
+    rows[3] = np.resize([1.8e19, -1.8e19], shape[1])
+    rows[4, :2] = np.array([1e19, -1e19]) * shape[1] ** 0.5  # Even their squares overflow.
+    rows[5, -1] = 1e19 * shape[1] ** 0.5
+    rows[6] = rows[6] * 1e19 + 1e22
+    rows = rows.astype(np.float32)
+    assert_allclose(run(rows, schedule)[0], rows.astype(np.float64).var(1), rtol=2e-5)
+
+
+def test_a_correction_keeps_a_large_variance_finite():
+    x = np.float32([1e19, -1e19] * 8)
+    assert_allclose([rw.var(x), rw.var(x, correction=1)], [1e38, 1e38 * 16 / 15], rtol=1e-6)
