@@ -1,3 +1,4 @@
+import types
 import weakref
 
 import ml_dtypes
@@ -108,3 +109,15 @@ def test_memory_that_a_capsule_owns_lives_through_the_call():
         pass
 
     assert rw.sum(Lazy()) == rw.matmul(Lazy(), Lazy()) == rw.fuse(lambda x, y: (x * y).sum())(np.ones(64), Lazy()) == 64
+
+
+def test_an_export_with_the_signature_of_numpy_2_0(monkeypatch):
+    """Its `__dlpack__` takes no `max_version`, as that of `OldProducer` does not."""
+    layout, address = read(DATA)
+    old_numpy = types.SimpleNamespace(__version__="2.0.2", asarray=lambda x: OldProducer(np.asarray(x)))
+    with monkeypatch.context() as patch:
+        patch.setattr(dlpack, "np", old_numpy)
+        capsule = dlpack.export(DATA, address, layout, (1, 0))
+    consumed = np.from_dlpack(types.SimpleNamespace(__dlpack__=lambda **options: capsule))
+    assert consumed.ctypes.data == address
+    np.testing.assert_array_equal(consumed, DATA, strict=True)
