@@ -8,7 +8,16 @@ import pytest
 from numpy.testing import assert_allclose
 
 import rockwise as rw
-from sim.lang import test_control, test_lds, test_operators, test_reductions, test_scalars, test_tma, test_views
+from sim.lang import (
+    test_control,
+    test_index_tiles,
+    test_lds,
+    test_operators,
+    test_reductions,
+    test_scalars,
+    test_tma,
+    test_views,
+)
 from sim.lang.arrays import poisoned
 
 pytestmark = pytest.mark.gpu
@@ -26,6 +35,7 @@ test_scalars_compute_as_python_does = test_operators.test_scalars_compute_as_pyt
 test_narrow_floats_with_numbers = test_scalars.test_a_number_keeps_its_digits_beside_a_narrow_float
 test_indices_do_not_overflow = test_scalars.test_indices_do_not_overflow
 test_tiles_of_indices_do_not_overflow = test_scalars.test_tiles_of_indices_do_not_overflow
+test_all_variants_give_one_value = test_index_tiles.test_all_variants_give_one_value
 test_shifts_and_divisions_of_tiles = test_scalars.test_shifts_and_divisions_of_tiles
 test_shifts_and_divisions_of_scalars = test_scalars.test_shifts_and_divisions_of_scalars
 test_casts_to_integers_saturate = test_scalars.test_casts_to_integers_saturate

@@ -210,6 +210,11 @@ class Number:
     def __neg__(self) -> Number:
         return build("arith.negf", self.type, self) if self.is_float else 0 - self
 
+    def __abs__(self) -> Number:
+        if self.is_float:
+            return build("math.absf", self.type, self)
+        return self if element_type(self.type) == integer_type(1) else self.maximum(-self)
+
     def __invert__(self) -> Number:
         return self ^ self.like(-1)
 

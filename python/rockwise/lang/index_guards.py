@@ -23,7 +23,7 @@ from rockwise.lang.assumptions import SMALL
 from rockwise.runtime.description import Formula
 from rockwise.runtime.formulas import parse
 
-_MOST_INDEX = SMALL + SMALL // 2  # What remains of 31 bits is for the tile that starts at an index.
+MOST_INDEX = SMALL + SMALL // 2  # What remains of 31 bits is for the tile that starts at an index.
 _MOST_I64 = 2**62
 _LONGEST_FORMULA = 2000
 _NEVER = "0"
@@ -75,12 +75,12 @@ class _Bounds:
             if len(op.results) == 1 and isinstance(type_ := op.results[0].type, ir.IndexType | ir.IntegerType):
                 bound = self._known[op.results[0]] = self._of_result(op)
                 if type_ == index_type() and (op.results[0] in growing or op.name == "arith.index_cast"):
-                    found.append((bound, _MOST_INDEX))
+                    found.append((bound, MOST_INDEX))
                 elif type_ == integer_type(64) and op.results[0] in growing:
                     found.append((bound, _MOST_I64))
         for loop in walk(self._kernel.op, "scf.for", "rock.pipelined_loop"):
             step = self._of(loop.operands[2]) if loop.name == "scf.for" else _Bound(1)
-            found.append((_sum(self._of(body_of(loop).arguments[0]), step), _MOST_INDEX))
+            found.append((_sum(self._of(body_of(loop).arguments[0]), step), MOST_INDEX))
         return found
 
     def _of(self, value: ir.Value) -> _Bound | None:

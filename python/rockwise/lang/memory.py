@@ -16,8 +16,10 @@ from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number
 from rockwise.ir.types import GLOBAL, LDS, memref_type, scalar_type
 from rockwise.ir.views import allocate, transform
+from rockwise.lang.index_tiles import given_dtype
 from rockwise.lang.locations import located
 from rockwise.lang.register_tiles import Tile, as_stored, checked_tile, convert_scalar, default_distribution, full
+from rockwise.lang.scalars import fitted
 from rockwise.lang.views import View, checked_axis, static_shape
 from rockwise.layout import tiles
 from rockwise.layout.distribution import Distribution
@@ -49,7 +51,7 @@ def _tile_shape(view: Any, what: str) -> tuple[int, ...]:
 @located
 def shared(shape: Sequence[int], dtype: Any, *, contiguous_axis: int = -1, layout: Stack | None = None) -> View:
     """A new tile in LDS. A `layout` is a stack of transform maps from the tile's coordinates to an offset."""
-    shape, dtype = static_shape(shape, "a tile"), as_dtype(dtype)
+    shape, dtype = static_shape(shape, "a tile"), given_dtype(dtype)
     layout = layout or default_layout(shape, dtype, checked_axis(contiguous_axis, len(shape)))
     if upper_shape(_checked_layout(layout)) != shape or len(lower_shape(layout)) != 1:
         raise ArgumentError(
@@ -68,7 +70,9 @@ def fill(tile: View, value: float | Number) -> None:
         raise ArgumentError(f"fill takes a number, not {value!r}")
     if tile._is_whole_buffer and tile._is_writable:
         buffer = tile._resolved.buffer
-        rock.blockwise_fill(buffer, convert_scalar(value, tile.dtype).cast(buffer.type.element_type))
+        rock.blockwise_fill(
+            buffer, convert_scalar(fitted(value, tile.dtype), tile.dtype).cast(buffer.type.element_type)
+        )
     else:
         store(full(shape, value, tile.dtype), tile)
 

@@ -24,6 +24,7 @@ from rockwise.ir.structure import body_of
 from rockwise.ir.types import GLOBAL, index_type, integer_type, memref_type, scalar_type
 from rockwise.lang.assumptions import Assumptions, fast_axis
 from rockwise.lang.index_guards import index_guards
+from rockwise.lang.index_tiles import watching_widths
 from rockwise.lang.locations import here, is_user_code, naming_no_ops, naming_the_line
 from rockwise.lang.loops import closing_loops
 from rockwise.lang.scalars import checking_scalars
@@ -148,7 +149,7 @@ def trace(
     with holding_signals(unless=is_user_code), new_context(), ir.Location.name(name), naming_the_line():
         program = Program(name, arch, assumptions)
         try:
-            with counting_ops(), checking_scalars() as growing:
+            with counting_ops(), watching_widths(), checking_scalars() as growing:
                 body(program)
         except RecursionError as error:
             message = "the kernel recurses too deeply, or an index depends on too long a chain of ops"

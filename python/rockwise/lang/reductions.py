@@ -5,6 +5,7 @@ With `across_cluster`, a line goes on through the tiles of all blocks in the clu
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,12 +16,16 @@ from rockwise.dtypes import DType
 from rockwise.errors import ArgumentError
 from rockwise.ir.control import new_block
 from rockwise.ir.dialect import rock
+from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, constant
+from rockwise.ir.types import integer_type
+from rockwise.lang.index_tiles import Sample, any_of, guarded, require_wide_indices
 from rockwise.lang.locations import located
-from rockwise.lang.register_tiles import Tile, arithmetic_type, checked_tile, register_type
+from rockwise.lang.register_tiles import Tile, arithmetic_type, checked_tile, register_type, sample_of
 from rockwise.lang.views import checked_axis
 
 _SUFFIXES = ("", "1", "2")
+_CHOICES = ("arith.select", "arith.minsi", "arith.maxsi")
 
 
 @located
@@ -37,12 +42,16 @@ def prod(tile: Tile, axis: int = -1, *, across_cluster: bool = False) -> Tile:
 
 @located
 def max(tile: Tile, axis: int = -1, *, ignore_nan: bool = False, across_cluster: bool = False) -> Tile:
-    return _reduce_by("maxnum" if ignore_nan else "max", tile, axis, across_cluster).astype(tile.dtype)
+    return _as_dtype(_reduce_by("maxnum" if ignore_nan else "max", tile, axis, across_cluster), tile.dtype)
 
 
 @located
 def min(tile: Tile, axis: int = -1, *, ignore_nan: bool = False, across_cluster: bool = False) -> Tile:
-    return _reduce_by("minnum" if ignore_nan else "min", tile, axis, across_cluster).astype(tile.dtype)
+    return _as_dtype(_reduce_by("minnum" if ignore_nan else "min", tile, axis, across_cluster), tile.dtype)
+
+
+def _as_dtype(tile: Tile, dtype: DType) -> Tile:
+    return tile if tile.dtype is dtype else tile.astype(dtype)
 
 
 def _widened(dtype: DType) -> DType:
@@ -56,6 +65,10 @@ def _reduce_by(method: str, tile: Tile, axis: int, across_cluster: bool) -> Tile
     rock.blockwise_broadcast_reduce(
         source._value, result._value, axis=axis, method=method, across_cluster=across_cluster
     )
+    if tile._sample is not None:
+        count = tile.shape[axis] * (KernelFunction.current().cluster if across_cluster else 1)
+        sample = any_of(dtypes.i64) if method == "product" else sample_of(tile)
+        result._sample = Sample(guarded(sample * count if method == "sum" else sample))
     return result
 
 
@@ -101,4 +114,26 @@ def reduce(
                 f"combine must return a tuple of {', '.join(x.dtype.name for x in tiles)}, not {merged!r}"
             )
         ir.Operation.create("gpu.yield", operands=[member.value for member in merged])
-    return tuple(x if x.dtype is dtype else x.astype(dtype) for x, dtype in zip(results, given, strict=True))
+    for tile, result in zip(tiles, results, strict=True):
+        if tile._sample is not None:
+            result._sample = Sample(_sample_after(block, tiles))
+    return tuple(map(_as_dtype, results, given))
+
+
+def _sample_after(combine: ir.Block, tiles: Sequence[Tile]) -> Number:
+    """Indices keep their bound if `combine` only chooses among them and constants, as that of an argmax does."""
+    samples = [sample_of(tile) for tile in tiles if tile._sample is not None]
+    indices = {x for x, tile in zip(combine.arguments, 2 * list(tiles), strict=True) if tile._sample is not None}
+    for op in (each.operation for each in combine.operations):
+        if indices.isdisjoint(op.operands) or op.name in ("arith.cmpi", "gpu.yield"):
+            continue
+        others = [Number(x).constant for x in list(op.operands)[-2:] if x not in indices]
+        if op.name not in _CHOICES or None in others:
+            require_wide_indices()
+        samples += [constant(number, integer_type(64)) for number in others if number is not None]
+        indices.update(op.results)
+    # A member that is replaced by another, or by a constant, has no known bound.
+    returned = zip(list(combine.operations)[-1].operands, tiles, strict=True)
+    if any((x in indices) != (tile._sample is not None) for x, tile in returned):
+        require_wide_indices()
+    return functools.reduce(Number.maximum, samples)

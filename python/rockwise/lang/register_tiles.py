@@ -6,6 +6,7 @@ import functools
 import math
 import numbers
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -13,17 +14,17 @@ import numpy as np
 from mlir import ir
 
 from rockwise import dtypes
-from rockwise.dtypes import DType, as_dtype
+from rockwise.dtypes import DType
 from rockwise.errors import ArgumentError
-from rockwise.ir.control import block_id
 from rockwise.ir.dialect import rock
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, constant, select
 from rockwise.ir.rules.checks import MAX_REGISTERS
 from rockwise.ir.types import REGISTERS, dtype_of, index_type, scalar_type, vector_type
 from rockwise.ir.views import allocate, buffer_of, distribute, read_registers, write_registers
-from rockwise.lang.locations import is_user_code, kernel_frame, located
-from rockwise.lang.scalars import divide, is_in_combine, shift_left, shift_right
+from rockwise.lang.index_tiles import Sample, any_below, any_of, given_dtype, guarded, has_samples, width_is_known
+from rockwise.lang.locations import is_user_code, located
+from rockwise.lang.scalars import divide, fitted, is_in_combine, is_narrowed, shift_left, shift_right
 from rockwise.lang.views import checked_axis, checked_permutation, static_shape, unpacked, with_size_inferred
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.tiles import along_lines, reshaped
@@ -77,8 +78,14 @@ class Tile:
 
     def __init__(self, buffer: ir.Value, distribution: Distribution, dtype: DType) -> None:
         self._buffer, self._distribution = buffer_of(buffer), distribution
-        self.dtype = dtype
-        self._sample: Number | None = None  # For a tile of 32-bit indices; see `_with_sample`.
+        self._dtype = dtype
+        self._sample: Sample | None = None  # Only for a tile that is i32 because indices have 32 bits.
+
+    @property
+    def dtype(self) -> DType:
+        if self._sample is not None and is_user_code(sys._getframe(1)):
+            width_is_known.set(True)
+        return self._dtype
 
     @property
     def _value(self) -> ir.Value:
@@ -122,7 +129,7 @@ class Tile:
     @located
     def astype(self, dtype: Any) -> Tile:
         """Floats round to the nearest even. A float becomes an integer by dropping its fraction, and saturates."""
-        dtype = as_dtype(dtype)
+        dtype = given_dtype(dtype)
         return Tile._holding(convert(self._registers(), self.dtype, dtype), self._distribution, dtype)
 
     @located
@@ -135,8 +142,9 @@ class Tile:
         """Overwrites this tile. The value is broadcast, and converted to this tile's dtype."""
         if isinstance(value, Tile) and _broadcast_shape([self, value]) != self.shape:
             raise ArgumentError(f"cannot assign a tile of shape {value.shape} to one of shape {self.shape}")
-        write_registers(_as_registers(value, self._distribution, self.dtype), self._buffer)
-        self._sample = None  # A loop may update it any number of times.
+        if self._sample is not None:
+            self._sample.update(guarded(sample_of(value := _as_wide_constant(value))))
+        write_registers(_as_registers(fitted(value, self.dtype), self._distribution, self.dtype), self._buffer)
         return self
 
     @property
@@ -328,26 +336,30 @@ def checked_tile(value: Any, what: str) -> Tile:
     return value
 
 
-def _with_sample(tile: Tile, function: Callable[..., Number], operands: Sequence[Any]) -> Tile:
-    """For a tile that is i32 only because indices have 32 bits, repeats the op on scalars that stand for any element.
-
-    No code is left of them, but the guards on indices see them. So where the tile would wrap, a call takes a variant
-    in which it is i64.
-    """
-    if tile.dtype is not dtypes.i32 or KernelFunction.current().index_bits != 32 or not is_user_code(kernel_frame()):
-        return tile
+def _is_as_wide_as_index(operands: Sequence[Any]) -> bool:
+    """Whether their common dtype is i32 only because indices have 32 bits."""
     tiles = [x for x in operands if isinstance(x, Tile) and x.dtype is not dtypes.bool_]
     has_index = any(isinstance(x, Number) and x.type == index_type() for x in operands)
-    if (tiles or has_index) and all(x._sample is not None for x in tiles):
-        scalars = (
-            x if not isinstance(x, Tile) else _any_below(2) if x._sample is None else x._sample for x in operands
-        )
-        tile._sample = function(*(convert_scalar(x, dtypes.i64) for x in scalars)).cast(index_type())
+    is_wide = any(x._sample is not None for x in tiles) if tiles else has_index
+    return is_wide and common_dtype(operands) is dtypes.i32 and has_samples()
+
+
+def _as_wide_constant(operand: Any) -> Any:
+    """A number that only 64-bit indices hold is no mistake; it rules out the 32-bit variant."""
+    is_large = isinstance(operand, numbers.Integral) and not _fits(int(operand), dtypes.i32)
+    return convert_scalar(operand, dtypes.i64) if is_large else operand
+
+
+def sample_of(operand: Any) -> Number:
+    if not isinstance(operand, Tile):
+        return convert_scalar(operand, dtypes.i64)
+    return any_of(operand.dtype) if operand._sample is None else operand._sample.value
+
+
+def _with_sample(tile: Tile, function: Callable[..., Number], operands: Sequence[Any]) -> Tile:
+    if tile.dtype is dtypes.i32 and _is_as_wide_as_index(operands):
+        tile._sample = Sample(guarded(function(*map(sample_of, operands))))
     return tile
-
-
-def _any_below(size: int) -> Number:
-    return block_id().remainder_unsigned(size)
 
 
 @located
@@ -377,6 +389,7 @@ def elementwise(
     elif not compares and working.is_float and working.bits == 16:
         # Where the dtype holds every operand, its own instructions give what f32 would after rounding.
         working = working if all(isinstance(x, Tile) or _is_value_of(working, x) for x in operands) else dtypes.f32
+    operands = tuple(map(_as_wide_constant, operands)) if _is_as_wide_as_index(operands) else operands
     value = function(*(_as_registers(operand, distribution, working) for operand in operands))
     tile = Tile._holding(value if result else convert(value, working, dtype), distribution, result or dtype)
     return _with_sample(tile, function, operands)
@@ -386,22 +399,23 @@ def elementwise(
 def full(shape: Sequence[int] | Tile, value: Any, dtype: Any = None) -> Tile:
     """A tile with one value everywhere. In place of a shape, it takes a tile whose shape and layout to copy."""
     if isinstance(shape, Tile):
-        return Tile._empty(shape._distribution, as_dtype(dtype or shape.dtype)).assign(value)
+        tile = Tile._empty(shape._distribution, given_dtype(dtype) if dtype else shape.dtype)
+        return (tile if dtype else _with_sample(tile, operator.pos, [shape])).assign(value)
     distribution = default_distribution(static_shape(shape, "a tile"))
-    tile = Tile._empty(distribution, as_dtype(dtype or common_dtype([value]))).assign(value)
+    tile = Tile._empty(distribution, given_dtype(dtype) if dtype else common_dtype([value])).assign(value)
     return tile if dtype else _with_sample(tile, operator.pos, [value])
 
 
 @located
 def coordinates(tile: Tile, axis: int, dtype: Any = None) -> Tile:
     """Each element's coordinate along an axis of `tile`. The default dtype holds any index of the kernel."""
-    is_index, dtype = dtype is None, as_dtype(dtype or f"i{KernelFunction.current().index_bits}")
+    is_index, dtype = dtype is None, given_dtype(dtype or f"i{KernelFunction.current().index_bits}")
     result = Tile._empty(
         checked_tile(tile, "coordinates")._distribution, dtypes.i64 if dtype is dtypes.i64 else dtypes.i32
     )
     rock.blockwise_iota(result._value, axis=checked_axis(axis, len(tile.shape)))
     if is_index:
-        return _with_sample(result, operator.pos, [_any_below(tile.shape[axis])])
+        return _with_sample(result, operator.pos, [any_below(tile.shape[axis])])
     return result if result.dtype is dtype else result.astype(dtype)
 
 
@@ -418,7 +432,9 @@ def where(condition: Tile | Number, if_true: Any, if_false: Any) -> Any:
             if_true = constant(if_true, index_type() if is_index else register_type(dtype))
         return select(condition if _scalar_dtype(condition) is dtypes.bool_ else condition != 0, if_true, if_false)
     distribution, dtype = common_distribution([if_true, if_false, condition]), common_dtype([if_true, if_false])
-    choices = (_as_registers(choice, distribution, dtype) for choice in (if_true, if_false))
+    if _is_as_wide_as_index([if_true, if_false]):
+        if_true, if_false = _as_wide_constant(if_true), _as_wide_constant(if_false)
+    choices = (_as_registers(fitted(choice, dtype), distribution, dtype) for choice in (if_true, if_false))
     tile = Tile._holding(select(_as_registers(condition, distribution, dtypes.bool_), *choices), distribution, dtype)
     return _with_sample(tile, Number.maximum, [if_true, if_false])
 
@@ -436,9 +452,15 @@ def minimum(first: Any, second: Any) -> Any:
 def _extreme(traced: Callable[..., Number], plain: Callable[..., Any], first: Any, second: Any) -> Any:
     if isinstance(first, Tile) or isinstance(second, Tile):
         dtype, number = common_dtype([first, second]), second if isinstance(first, Tile) else first
-        if isinstance(number, numbers.Integral) and dtype.numpy.kind in "iu":
+        if is_narrowed(number, dtype):  # Beyond the other end of the dtype's range, it is never the result.
+            end = int(np.iinfo(dtype.numpy).min if plain is max else np.iinfo(dtype.numpy).max)
+            first = first if isinstance(first, Tile) else second
+            second = full(first, traced(number, end))
+        elif isinstance(number, numbers.Integral) and dtype.numpy.kind in "iu":
             low, high = np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max
-            if not low <= plain(number, low if plain is max else high) <= high:
+            if not (
+                low <= plain(number, low if plain is max else high) <= high or _is_as_wide_as_index([first, second])
+            ):
                 raise ArgumentError(f"the result would be {number} everywhere, which is no {dtype}; widen the tile")
         return elementwise(traced, first, second, is_exact=True, compares=True)
     if isinstance(first, Number) or isinstance(second, Number):

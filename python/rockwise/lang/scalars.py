@@ -14,13 +14,15 @@ from typing import Any
 
 from mlir import ir
 
+from rockwise import dtypes
+from rockwise.dtypes import DType
 from rockwise.ir.facts import Facts, facts_of
 from rockwise.ir.indices import NO_OVERFLOW
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, scalar_operators, select
 from rockwise.ir.structure import enclosing, insertion_op
 from rockwise.ir.types import element_type, index_type, integer_type
-from rockwise.lang.locations import here, is_user_code
+from rockwise.lang.locations import here, is_user_code, kernel_frame
 
 # These apply operators on behalf of their callers, as `ceil_div` does.
 _FORWARDING = {f"rockwise.{name}" for name in ("ir.number", "layout.expr", "lang.locations", "lang.math")}
@@ -52,6 +54,23 @@ def checking_scalars() -> Iterator[list[ir.Value]]:
 def is_in_combine() -> bool:
     """Whether a reduction's `combine` is being traced. Its scalars are elements of tiles, not indices."""
     return enclosing(insertion_op(), "rock.blockwise_broadcast_reduce") is not None
+
+
+def is_narrowed(value: Any, dtype: DType) -> bool:
+    """Whether it is an author's index, and the dtype is an integer of fewer bits."""
+    if not (isinstance(value, Number) and value.type == index_type() and dtype.numpy.kind in "iu"):
+        return False
+    return dtype.bits < KernelFunction.current().index_bits and is_user_code(kernel_frame())
+
+
+def fitted(value: Any, dtype: DType) -> Any:
+    """For an index that is to keep its value as an element of a tile. The simulator reports one that does not fit."""
+    if not is_narrowed(value, dtype):
+        return value
+    narrow = value.cast(integer_type(KernelFunction.current().index_bits)).cast(integer_type(dtype.bits))
+    flags = "#arith.overflow<nuw>" if dtype is dtypes.u8 else NO_OVERFLOW
+    narrow.value.owner.attributes["overflowFlags"] = ir.Attribute.parse(flags)
+    return narrow
 
 
 def _is_float(value: Any) -> bool:

@@ -56,6 +56,25 @@ def _cause(op: Op) -> str:
     return f"{'shifts beyond' if op.name in _SHIFTS else 'overflows'} {op.type.bits} bits"
 
 
+def _checking_fit(op: Op, step: Step) -> Step:
+    """A scalar that is marked to fit a tile's dtype is reported at once, since marks do not follow elements."""
+    flags = op.attribute("overflowFlags", "") if op.name == "arith.trunci" and not op.type.shape else ""
+    if "nsw" not in flags and "nuw" not in flags:
+        return step
+    is_signed = "nsw" in flags
+    message = f"narrows an integer that does not fit {'i' if is_signed else 'u'}{op.type.bits}"
+
+    def checking(strand: Strand, registers: Registers) -> None:
+        step(strand, registers)
+        narrow = registers[op.results[0]]
+        bad = ((narrow if is_signed else unsigned(narrow)) != registers[op.operands[0]]) & strand.lanes.mask
+        if np.count_nonzero(bad):
+            strand.op = op
+            strand.check("overflow", bad, message)
+
+    return checking
+
+
 class Marks:
     """Makes the steps that keep the marks of one function. It must be shown the ops in order."""
 
@@ -64,6 +83,7 @@ class Marks:
 
     def around(self, op: Op, step: Step) -> Step:
         """The step of a pure op, which also marks its results."""
+        step = _checking_fit(op, step)
         test, sources = _test_for(op), [self._registers.get(x) for x in op.operands]
         if test is None and not any(sources):
             return step
