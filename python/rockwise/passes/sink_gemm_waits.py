@@ -75,7 +75,7 @@ def _gemms_to_carry(loop: ir.Operation) -> list[Op]:
     gemms = [Op(op) for op in body if _can_be_async(op)]
     # A slot is released only after the next step has started, so a ring of one would deadlock.
     others = [op for op in body if op.name != "rock.channel" or Op(op).depth == 1]
-    is_free = not any(is_inside(gemm.c, loop) or _must_wait(op, gemm) for gemm in gemms for op in others)
+    is_free = not any(is_inside(buffer_of(gemm.c), loop) or _must_wait(op, gemm) for gemm in gemms for op in others)
     return gemms if is_free else []
 
 
