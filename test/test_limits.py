@@ -8,15 +8,16 @@ import pytest
 
 import rockwise as rw
 from rockwise import lang as rl
+from rockwise.abi import formulas
+from rockwise.api import arguments
 from rockwise.backend import codegen
 from rockwise.benchmark import suite
 from rockwise.cli import files
-from rockwise.fusion import arguments, graph
+from rockwise.graph import graph
 from rockwise.ir import op_count, text_limits, trial
 from rockwise.ir.rules import blockwise, checks, growth, upstream, views
 from rockwise.lang import loops
 from rockwise.layout import maps, pictures
-from rockwise.runtime import formulas
 from rockwise.simulator import private_memory, work
 from rockwise.tuning import store
 

@@ -12,9 +12,9 @@ import pytest
 
 import rockwise as rw
 from rockwise import lang as rl
-from rockwise.fusion.explanation import Explanation
-from rockwise.fusion.fuse import Fused
-from rockwise.fusion.scalars import Scalar
+from rockwise.api.explanation import Explanation
+from rockwise.api.fuse import Fused
+from rockwise.graph.scalars import Scalar
 from rockwise.runtime.device_array import DeviceArray
 from rockwise.tuning import store
 from rockwise.tuning.problems import read_problems

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
-from rockwise.kernels.gemm_config import GemmConfig
-from rockwise.kernels.gemm_model import GemmSizes, Machine, Shapes, estimate
+from rockwise.abi.configs import GemmConfig
+from rockwise.kernels.gemm.model import GemmSizes, Machine, Shapes, estimate
 
 MULTIPROCESSORS = 132
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from rockwise.ir.context import dialect_source
 from rockwise.ir.dialect import Definition, definitions
 from rockwise.passes.base import Pass
-from rockwise.passes.pipeline import ROAD
+from rockwise.passes.pipeline import PIPELINE
 
 DOCS = Path(__file__).parents[1] / "docs"
 MARKER = "<!-- tools/write_dialect_reference.py writes the rest of this page. -->\n"
@@ -61,7 +61,7 @@ def _default(value: object) -> str:
 
 
 def passes_reference() -> Iterator[str]:
-    for stage, steps in ROAD.items():
+    for stage, steps in PIPELINE.items():
         if steps:
             yield f"## To the `{stage}` stage"
             yield "\n".join(f"{number}. {_step(step)}" for number, step in enumerate(steps, 1))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rockwise as rw
-from rockwise.kernels import gemm
+from rockwise.kernels.gemm import variants as gemm
 from support.products import assert_is_product, check_product, operand, poisoned
 
 pytestmark = pytest.mark.gpu

@@ -13,7 +13,7 @@ from rockwise.tuning import store
 from support.products import assert_is_product, operand, poisoned
 
 pytestmark = pytest.mark.gpu
-matmul = importlib.import_module("rockwise.matmul")
+matmul = importlib.import_module("rockwise.api.matmul")
 QUICKLY = {"candidates": 6, "seconds": 0.2}
 
 

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 
 import rockwise as rw
-from rockwise.fusion import fuse, scheduling
+from rockwise.api import fuse
+from rockwise.fusion import scheduling
 from rockwise.fusion.recipe import Recipe
-from rockwise.simulation import Target
+from rockwise.kernels.gemm.key import GemmKey
+from rockwise.runtime.simulation import Target
 from rockwise.targets.archs import find_arch
 from rockwise.tuning import store
-from rockwise.tuning.key import GemmKey
 
 RANDOM = np.random.default_rng(0)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rockwise as rw
-from rockwise.kernels.reduce import softmax_kernel
+from rockwise.kernels.reduction.standalone import softmax_kernel
 
 both_vendors = pytest.mark.parametrize("arch", ["gfx942", "sm_90a"])
 OPS = ["sum", "prod", "max", "min", "mean", "argmax", "argmin"]

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from rockwise.kernel import Kernel
-from rockwise.runtime.description import Integer, Launch, LaunchDescription, Operand, Pointer, Resources
+from rockwise.abi.description import Integer, Launch, LaunchDescription, Operand, Pointer, Resources
+from rockwise.runtime.kernel import Kernel
 from rockwise.runtime.variant import Variant
 from rockwise.targets.archs import find_arch
 

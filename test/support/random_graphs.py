@@ -380,7 +380,7 @@ def check_results(graph, outputs, memories):
 @contextlib.contextmanager
 def poisoned_outputs():
     """For NumPy and PyTorch."""
-    new_array, new_tensor = arrays.Library.empty, arrays._PyTorch.empty
+    new_array, new_tensor = arrays.ArrayAdapter.empty, arrays._PyTorch.empty
 
     def array(*arguments):
         if isinstance(result := new_array(*arguments), np.ndarray):
@@ -392,7 +392,7 @@ def poisoned_outputs():
             result.view(-1).view(sys.modules["torch"].uint8).fill_(POISON)
         return result
 
-    with mock.patch.object(arrays.Library, "empty", array), mock.patch.object(arrays._PyTorch, "empty", tensor):
+    with mock.patch.object(arrays.ArrayAdapter, "empty", array), mock.patch.object(arrays._PyTorch, "empty", tensor):
         yield
 
 
@@ -403,7 +403,7 @@ def planning_for(mode):
         if mode != "general":
             patches.enter_context(mock.patch.object(scheduling, "GENERAL_ELEMENTS", 0))
         if mode.endswith("64-bit"):
-            patches.enter_context(mock.patch.object(abstraction, "SMALL", 0))
+            patches.enter_context(mock.patch.object(abstraction, "MAX_32_BIT_INDEX", 0))
         yield
 
 

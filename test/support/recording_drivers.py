@@ -4,7 +4,7 @@ import ctypes
 import hashlib
 from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
 
-from rockwise.runtime.description import TensorMap
+from rockwise.abi.description import TensorMap
 from support.stand_in_drivers import INVALID_IMAGE, INVALID_VALUE, Cuda, Hip, read, write
 
 WORKSPACE = 0x7700_0000_0000

@@ -1,10 +1,10 @@
 """Products of 64 x 64 matrices whose operands are register tiles, for the simulator and for a GPU."""
 
 from rockwise import lang as rl
-from rockwise.kernel import Kernel
+from rockwise.abi.description import Operand
 from rockwise.lang.assumptions import usual_assumptions
-from rockwise.lang.program import variant
-from rockwise.runtime.description import Operand
+from rockwise.lang.module_builder import variant
+from rockwise.runtime.kernel import Kernel
 from rockwise.targets.archs import find_arch
 
 SHAPE = (64, 64)

@@ -7,15 +7,15 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rockwise.fusion.shards import Mesh, Split
-from rockwise.layout.strided import Digit, Level
+from rockwise.graph.shards import Mesh, Split
+from rockwise.layout.strided import StridedMap, SubAxis
 
 
 def positions(level):
     """-1 where it is padding."""
     found = []
-    for values in itertools.product(*(range(digit.size) for digit in level.digits)):
-        pairs = list(zip(values, level.digits, strict=True))
+    for values in itertools.product(*(range(digit.size) for digit in level.sub_axes)):
+        pairs = list(zip(values, level.sub_axes, strict=True))
         is_valid = all(digit.span[0] <= value < digit.span[1] for value, digit in pairs)
         found.append(level.offset + sum(value * digit.stride for value, digit in pairs) if is_valid else -1)
     return np.array(found)
@@ -36,7 +36,7 @@ def views(draw):
     placements = tuple(
         Split(strides[x] * draw(st.sampled_from([1, shape[x] // n]))) for x, n in zip(axes, counts, strict=True)
     )
-    digits, offset = [Digit(draw(st.integers(1, 2)), 0)], 0
+    digits, offset = [SubAxis(draw(st.integers(1, 2)), 0)], 0
     for size, stride in zip(shape, strides, strict=True):
         taken = range(size)[
             draw(
@@ -46,9 +46,9 @@ def views(draw):
             )
         ]
         before = draw(st.sampled_from([0, 0, 0, 1, 2]))
-        digits.append(Digit(before + len(taken), stride * taken.step, (before, before + len(taken))))
+        digits.append(SubAxis(before + len(taken), stride * taken.step, (before, before + len(taken))))
         offset += stride * (taken.start - before * taken.step)
-    return math.prod(shape), counts, placements, Level.flat(draw(st.permutations(digits)), offset)
+    return math.prod(shape), counts, placements, StridedMap.flat(draw(st.permutations(digits)), offset)
 
 
 @settings(max_examples=400)
@@ -64,8 +64,10 @@ def test_a_view_that_keeps_the_shards_reads_the_right_elements(drawn):
 
 
 def test_a_transpose_and_a_slice_of_another_axis_keep_the_shards():
-    level = Level.flat([Digit(6, 1), Digit(2, 12)], 6)  # x[1::2].T, of a (4, 6) that is split along its columns.
+    level = StridedMap.flat(
+        [SubAxis(6, 1), SubAxis(2, 12)], 6
+    )  # x[1::2].T, of a (4, 6) that is split along its columns.
     assert Mesh((2,), (1,)).through_view(level, (6, 2), (Split(3),)) == (
-        Level.flat([Digit(3, 1), Digit(2, 6)], 3),
+        StridedMap.flat([SubAxis(3, 1), SubAxis(2, 6)], 3),
         (Split(6),),
     )

@@ -11,11 +11,11 @@ from pathlib import Path
 from mlir import ir
 from mlir.dialects.llvm import translate_module_to_llvmir
 
-from rockwise.errors import CompileError, Diagnostic, UnsupportedError
+from rockwise.base.errors import CompileError, Diagnostic, UnsupportedError
+from rockwise.base.forks import ForkSafeLock, delaying_forks
+from rockwise.base.signals import holding_signals
 from rockwise.ir.attributes import get_attribute
 from rockwise.ir.structure import body_of, children, fail, walk
-from rockwise.runtime.forks import ForkSafeLock, delaying_forks
-from rockwise.runtime.signals import holding_signals
 from rockwise.targets.archs import Arch
 
 MAX_LLVM_SECONDS = 120  # Of processor time. LLVM's time grows with the square of a block's length.

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rockwise.backend import versions
-from rockwise.errors import CompileError, Diagnostic, UnsupportedError
-from rockwise.runtime.forks import delaying_forks
+from rockwise.base.errors import CompileError, Diagnostic, UnsupportedError
+from rockwise.base.forks import delaying_forks
 from rockwise.targets.archs import Arch
 
 _OLDEST_LLD = (19, 0)  # The first that links code objects of version 6.

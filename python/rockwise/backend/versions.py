@@ -10,8 +10,8 @@ from pathlib import Path
 import llvmlite
 from mlir import _mlir_libs
 
-from rockwise.runtime import cache
-from rockwise.runtime.forks import delaying_forks
+from rockwise.base import cache
+from rockwise.base.forks import delaying_forks
 
 _answers: dict[str, bytes] = {}
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import ml_dtypes
 
-from rockwise.dtypes import DType
+from rockwise.base.dtypes import DType
 
 _TF32_BITS = -(1 << 13)  # The sign, the exponent, and 10 of the 23 bits of the fraction.
 

@@ -11,13 +11,13 @@ from typing import Any
 import ml_dtypes
 
 import rockwise as rw
+from rockwise.base.dtypes import as_dtype
+from rockwise.base.errors import ArgumentError, UnsupportedError, first_line
 from rockwise.benchmark.accuracy import Expected
 from rockwise.benchmark.computation import Array
 from rockwise.benchmark.gpu import Gpu
 from rockwise.benchmark.suite import Column, SuiteKind, dtype_among, one_of, positive_integer
 from rockwise.benchmark.timing import Buffers, Contender, Piece, Workload
-from rockwise.dtypes import as_dtype
-from rockwise.errors import ArgumentError, UnsupportedError, first_line
 
 _BACK_ENDS = {"flash": "FLASH_ATTENTION", "cuDNN": "CUDNN_ATTENTION"}
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import rockwise as rw
+from rockwise.base.dtypes import DType
 from rockwise.benchmark.accuracy import Expected, expected_near
 from rockwise.benchmark.gpu import Gpu, full_precision_sums
 from rockwise.benchmark.timing import Buffers, Contender, Piece, Workload, as_tuple
-from rockwise.dtypes import DType
 from rockwise.runtime.arrays import torch_dtype
 
 EAGER, COMPILED = "eager", "torch.compile"

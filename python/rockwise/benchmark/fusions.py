@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import rockwise as rw
+from rockwise.base.dtypes import DType, as_dtype, bool_, f32, i64
+from rockwise.base.errors import ArgumentError
 from rockwise.benchmark.accuracy import Expected, expected_near, expected_product
 from rockwise.benchmark.computation import COMPILED, Array, Computation, FunctionProblem
 from rockwise.benchmark.memory import EPS, MEMORY_SUITE
 from rockwise.benchmark.precompile import precompile
 from rockwise.benchmark.suite import Column, SuiteKind, dtype_among, one_of, sizes
-from rockwise.dtypes import DType, as_dtype, bool_, f32, i64
-from rockwise.errors import ArgumentError
 
 _Shape: TypeAlias = tuple[int, ...]
 _SCORE_SCALE = 0.125

@@ -7,15 +7,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rockwise.abi.configs import GemmConfig
+from rockwise.api.matmul import matmul_with_config
+from rockwise.base.dtypes import DType, as_dtype
+from rockwise.base.errors import UnsupportedError, first_line
+from rockwise.base.matmul_rules import dtype_and_precision, result_dtype
 from rockwise.benchmark.accuracy import expected_product, representable_in_tf32
 from rockwise.benchmark.gpu import Gpu, full_precision_sums
 from rockwise.benchmark.suite import Column, SuiteKind, dtype_among, one_of, positive_integer
 from rockwise.benchmark.timing import Buffers, Contender, Workload
-from rockwise.dtypes import DType, as_dtype
-from rockwise.errors import UnsupportedError, first_line
-from rockwise.kernels.gemm_config import GemmConfig
-from rockwise.matmul import matmul_with_config
-from rockwise.product_rules import dtype_and_precision, result_dtype
 from rockwise.runtime.arrays import torch_dtype
 
 _DTYPES = ("f64", "f32", "tf32", "f16", "bf16", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "i8")

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rockwise.errors import DeviceError, first_line
+from rockwise.base.errors import DeviceError, first_line
 
 
 class Gpu:

@@ -15,9 +15,9 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import rockwise as rw
+from rockwise.base.errors import first_line
 from rockwise.benchmark.computation import FunctionProblem, compiled_afresh
 from rockwise.benchmark.gpu import Gpu
-from rockwise.errors import first_line
 
 _MOST_WORKERS = 16  # Each has a context and one row's inputs on the GPU.
 

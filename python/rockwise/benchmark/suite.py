@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from rockwise.base.dtypes import as_dtype
+from rockwise.base.errors import ArgumentError
 from rockwise.benchmark.gpu import Gpu
 from rockwise.benchmark.timing import Contender, Workload
-from rockwise.dtypes import as_dtype
-from rockwise.errors import ArgumentError
 
 _BUILT_IN = Path(__file__).with_name("suites")
 _LABELS = ("name", "class")  # Columns that every kind of suite may have.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from rockwise.runtime.description import Formula
-from rockwise.runtime.formulas import Term, parse
+from rockwise.abi.description import Formula
+from rockwise.abi.formulas import Term, parse
 
 STATUS = "&call->status"
 _LOGIC = {"and": " && ", "or": " || "}

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 
+from rockwise.abi.description import Formula, Operand
+from rockwise.abi.saved_kernel import SavedKernel
+from rockwise.base.dtypes import as_dtype
 from rockwise.c_export.spelling import Members, braced, comment
-from rockwise.dtypes import as_dtype
-from rockwise.runtime.description import Formula, Operand
-from rockwise.runtime.saved_kernel import SavedKernel
 from rockwise.targets.archs import find_arch
 
 # Their values count down from 0. Headers of different versions meet in one program, so this table never changes.

@@ -5,14 +5,14 @@ from __future__ import annotations
 from importlib import resources
 from typing import NamedTuple
 
+from rockwise.abi.description import TensorMap
+from rockwise.abi.saved_kernel import SavedKernel, check_kernel
+from rockwise.base.dtypes import as_dtype
+from rockwise.base.errors import ArgumentError
 from rockwise.c_export.expressions import STATUS, value_of
 from rockwise.c_export.header import STATUSES, Header, hidden_axes
 from rockwise.c_export.spelling import braced, checked_name, comment, string
 from rockwise.c_export.variants import VariantCode, array_names
-from rockwise.dtypes import as_dtype
-from rockwise.errors import ArgumentError
-from rockwise.runtime.description import TensorMap
-from rockwise.runtime.saved_kernel import SavedKernel, check_kernel
 
 _BODIES = {
     "launch": "rw_run(arguments, stream)",

@@ -6,7 +6,7 @@ import re
 import textwrap
 from collections.abc import Iterable
 
-from rockwise.errors import ArgumentError
+from rockwise.base.errors import ArgumentError
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,199}")
 _KEYWORDS_AND_MACROS = """

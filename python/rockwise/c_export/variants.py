@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from rockwise import dtypes
+from rockwise.abi.description import Argument, Integer, Launch, Pointer, TensorMap
+from rockwise.abi.saved_kernel import SavedVariant
+from rockwise.base import dtypes
 from rockwise.c_export.expressions import STATUS, truth_of, value_of
 from rockwise.c_export.spelling import braced, byte_array, comment, string
-from rockwise.runtime.description import Argument, Integer, Launch, Pointer, TensorMap
-from rockwise.runtime.device import tensor_map_enumerators
-from rockwise.runtime.saved_kernel import SavedVariant
+from rockwise.runtime.context import tensor_map_enumerators
 
 
 def array_names(name: str, rank: int, position: int) -> dict[str, str]:

@@ -7,6 +7,7 @@ import json
 import math
 from typing import Any
 
+from rockwise.base.errors import ArgumentError
 from rockwise.benchmark.attention import ATTENTION_SUITE
 from rockwise.benchmark.fusions import FUSION_SUITE
 from rockwise.benchmark.gemm import GEMM_SUITE
@@ -18,7 +19,6 @@ from rockwise.benchmark.timing import DEFAULT_SECONDS, measure
 from rockwise.cli.failures import FAILURE, SUCCESS
 from rockwise.cli.fields import parse_fields
 from rockwise.cli.files import write_output
-from rockwise.errors import ArgumentError
 
 _SUITE_KINDS = (GEMM_SUITE, MEMORY_SUITE, FUSION_SUITE, ATTENTION_SUITE)
 _DEFAULT_CONFIG = "default"

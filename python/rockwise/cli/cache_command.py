@@ -6,8 +6,8 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
+from rockwise.base import cache
 from rockwise.cli.failures import SUCCESS
-from rockwise.runtime import cache
 
 _MIB = 1 << 20
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from rockwise.errors import CompileError, Diagnostic
+from rockwise.base.errors import CompileError, Diagnostic
 
 _MARKER = re.compile(r"expected-(error|warning|remark|note)\b")
 _COMMENT = re.compile(r"expected-error(-re)? *(?:@([+-]\d+|above|below|unknown))? *\{\{(.*)\}\}\s*$")

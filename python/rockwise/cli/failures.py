@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rockwise.errors import ArgumentError, CompileError, Error
+from rockwise.base.errors import ArgumentError, CompileError, Error
 
 SUCCESS, FAILURE, BAD_USAGE = 0, 1, 2
 _CRASHES = ("SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV", "SIGTRAP")

@@ -8,7 +8,7 @@ import types
 import typing
 from typing import Any, Literal
 
-from rockwise.errors import ArgumentError
+from rockwise.base.errors import ArgumentError
 
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 

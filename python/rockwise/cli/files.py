@@ -10,9 +10,9 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from rockwise.errors import ArgumentError
+from rockwise.base.errors import ArgumentError
+from rockwise.base.whole_files import write_whole
 from rockwise.runtime.kernel_file import MAGIC
-from rockwise.runtime.whole_files import write_whole
 
 _MAX_SOURCE_BYTES = 128 << 20  # The longest IR text fits, at four bytes for each character.
 

@@ -9,16 +9,16 @@ from operator import attrgetter, methodcaller
 from pathlib import Path
 from typing import Any
 
+from rockwise.abi.build import STAGES
+from rockwise.base.errors import ArgumentError, needing_compiler
 from rockwise.c_export.source import c_files
 from rockwise.c_export.spelling import checked_name, identifier
 from rockwise.cli.failures import SUCCESS
 from rockwise.cli.files import is_kernel_file, read_source, write_files, write_output
 from rockwise.cli.problems import add_kind_parsers
 from rockwise.cli.resource_report import resource_report
-from rockwise.errors import ArgumentError, needing_compiler
-from rockwise.kernel import Kernel, load, saved_form
-from rockwise.runtime.build import STAGES
-from rockwise.simulation import DEFAULT_ARCH
+from rockwise.runtime.kernel import Kernel, load, saved_form
+from rockwise.runtime.simulation import DEFAULT_ARCH
 from rockwise.targets.archs import find_arch
 
 _EMITTERS: dict[str, Callable[[Kernel], str | bytes]] = {
@@ -71,7 +71,7 @@ def _kernel_in(path: str, arch: str | None) -> Kernel:
     if not is_kernel_file(path):
         text = read_source(path)
         with needing_compiler("a file of IR"):  # A kernel file does not.
-            from rockwise.compiler import compile_mlir
+            from rockwise.api.mlir import compile_mlir
 
         return compile_mlir(text, arch, filename="<stdin>" if path == "-" else path)
     kernel = load(path)

@@ -7,10 +7,10 @@ import math
 import re
 from typing import Any
 
+from rockwise.base.dtypes import as_dtype
+from rockwise.base.errors import ArgumentError
 from rockwise.cli.failures import SUCCESS
 from rockwise.cli.files import write_output
-from rockwise.dtypes import as_dtype
-from rockwise.errors import ArgumentError
 from rockwise.layout import tiles
 from rockwise.layout.pictures import BANK_BYTES, Picture, draw_banks, draw_owners
 from rockwise.layout.transforms import LayoutError

@@ -12,9 +12,9 @@ from typing import Any
 
 from mlir import ir
 
+from rockwise.base.errors import ArgumentError, CompileError, Diagnostic, Error
 from rockwise.cli.expectations import mismatches
 from rockwise.cli.pass_flags import name_of, steps_of_flag, steps_of_pipeline
-from rockwise.errors import ArgumentError, CompileError, Diagnostic, Error
 from rockwise.ir.context import new_context
 from rockwise.ir.rules.module import check_lowerable
 from rockwise.ir.source import parse_module, print_module, set_arch
@@ -99,7 +99,7 @@ class Optimizer:
         return text.rstrip("\n") + "\n"
 
     def _assembly(self, module: ir.Module) -> str:
-        from rockwise.compiler import assembly  # It reads all our sources, which most runs can do without.
+        from rockwise.compiler.compilation import assembly  # It reads all our sources, which most runs can do without.
 
         return assembly(module)
 

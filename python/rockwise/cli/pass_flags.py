@@ -14,8 +14,8 @@ from typing import Any
 from mlir import ir
 from mlir.passmanager import PassManager
 
+from rockwise.base.errors import ArgumentError, first_line
 from rockwise.cli.fields import parse_fields
-from rockwise.errors import ArgumentError, first_line
 from rockwise.passes.pipeline import PASSES
 
 _OURS: Mapping[str, Any] = PASSES  # Each is a dataclass, which their base class cannot declare.

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from rockwise.abi.configs import GemmConfig
 from rockwise.cli.fields import format_fields
-from rockwise.kernel import Kernel
-from rockwise.kernels.gemm_config import GemmConfig
 from rockwise.layout.tiles import CHUNK_BYTES
-from rockwise.simulation import simulate
+from rockwise.runtime.kernel import Kernel
+from rockwise.runtime.simulation import simulate
 from rockwise.targets.archs import find_arch
 
 _GLOBAL_LOAD = re.compile(r"(?:global|buffer|flat)_load_(?:lds_)?(\w+)")

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Sequence
 
 from rockwise import __version__
+from rockwise.abi.build import STAGES
 from rockwise.cli.failures import FAILURE, SUCCESS, reported, supervised
 from rockwise.cli.files import read_source, write_output
-from rockwise.runtime.build import STAGES
 
 _PROGRAM = "rock-opt"
 _SWITCHES = {

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from rockwise.base.errors import UnsupportedError
 from rockwise.benchmark.accuracy import compare
 from rockwise.cli.failures import FAILURE, SUCCESS
 from rockwise.cli.problems import add_kind_parsers
 from rockwise.cli.problems.kind import size
-from rockwise.errors import UnsupportedError
-from rockwise.runtime.device import Device, find_gpu, open_device
-from rockwise.runtime.device_array import to_device
-from rockwise.simulation import DEFAULT_ARCH, simulate
+from rockwise.runtime.context import DeviceContext
+from rockwise.runtime.device import find_gpu, open_device
+from rockwise.runtime.simulation import DEFAULT_ARCH, simulate
+from rockwise.runtime.transfers import to_device
 from rockwise.targets.archs import ARCHS, Arch, find_arch
 
 
@@ -51,5 +52,5 @@ def run(options: argparse.Namespace) -> int:
     return SUCCESS if comparison.passed else FAILURE
 
 
-def _default_arch(gpu: Device | None) -> Arch:
+def _default_arch(gpu: DeviceContext | None) -> Arch:
     return gpu.arch if gpu and any(map(gpu.can_run, ARCHS.values())) else find_arch(DEFAULT_ARCH)

@@ -7,17 +7,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rockwise import dtypes
+from rockwise.abi.description import Operand
+from rockwise.base import dtypes
+from rockwise.base.matmul_rules import layouts_of
 from rockwise.fusion.runs import shares_blocks, steady_steps
 from rockwise.fusion.scheduling import Schedule, is_transposed, run_along
 from rockwise.fusion.segmentation import Group
-from rockwise.fusion.steps import Buffer, Program, Reach
-from rockwise.kernels.gemm import operands
+from rockwise.fusion.steps import Buffer, MemoryAccess, Program
+from rockwise.kernels.gemm.variants import operands
 from rockwise.kernels.segment import Access, Amount, Draw, Quantity, Segment, Step, Write
-from rockwise.lang.assumptions import SMALL
-from rockwise.layout.strided import Digit, Level
-from rockwise.product_rules import layouts_of
-from rockwise.runtime.description import Operand
+from rockwise.lang.assumptions import MAX_32_BIT_INDEX
+from rockwise.layout.strided import StridedMap, SubAxis
 
 _GENERAL_DIGITS = 3  # A general kernel has room for this many on each axis, so that most views need no new one.
 
@@ -44,8 +44,8 @@ class _Abstraction:
         reach = [(high - low) // x.layout.dtype.bytes for x, (low, high) in zip(self.buffers, spans, strict=True)]
         levels = [level for each in program.reaches for level in each.indexing]
         levels += [level for each in program.reaches if each.lookup for level in schedule.indexing(each)]
-        reach += [abs(x.offset) + sum(digit.size * abs(digit.stride) for digit in x.digits) for x in levels]
-        self.index_bits = 32 if max([group.length, *reach]) <= SMALL else 64
+        reach += [abs(x.offset) + sum(digit.size * abs(digit.stride) for digit in x.sub_axes) for x in levels]
+        self.index_bits = 32 if max([group.length, *reach]) <= MAX_32_BIT_INDEX else 64
         self.shared: dict[tuple[Any, ...], Amount] = {}
         vector = schedule.vector
         self.sizes = [self._size(size, width) for size, width in zip(schedule.sizes, vector, strict=True)]
@@ -113,10 +113,10 @@ class _Abstraction:
         return self.scalars[-1][0].name
 
     def _size(self, size: int, divisor: int = 1) -> Amount:
-        least = 1 if size <= SMALL else 0
+        least = 1 if size <= MAX_32_BIT_INDEX else 0
         return Quantity(self._pass(size), divisor if size % divisor == 0 else 1, least)
 
-    def _access(self, reach: Reach, is_along_row: bool, is_write: bool = False) -> Access:
+    def _access(self, reach: MemoryAccess, is_along_row: bool, is_write: bool = False) -> Access:
         indexing, is_general = self.schedule.indexing(reach), self.schedule.is_general
         transposed = self.config.scheduler == "transpose" and not reach.lookup and is_transposed(indexing)
         axis = 0 if transposed else self.schedule.fast_axis
@@ -138,7 +138,7 @@ class _Abstraction:
     def _indexed(self, access: Access, is_index_steady: bool) -> Access:
         return access._replace(index_run=self.schedule.vector[self.schedule.fast_axis] if is_index_steady else 1)
 
-    def _is_fixed(self, level: Level, axis: int, is_along_row: bool, is_whole: bool) -> bool:
+    def _is_fixed(self, level: StridedMap, axis: int, is_along_row: bool, is_whole: bool) -> bool:
         """Whether the kernel may take it that nothing changes along an axis."""
         if self.sizes[axis] == 1 or (is_along_row and axis == 1):
             return not any(digit.valid for digit in level.axes[axis]) or axis == 1
@@ -146,13 +146,20 @@ class _Abstraction:
         return bool(digits) and not (is_whole or self.schedule.is_general or any(x.stride or x.valid for x in digits))
 
     def _level(
-        self, level: Level, fixed: list[bool], fast: int, run: int | None, width: int, masks_all: bool, is_top: bool
-    ) -> Level:
+        self,
+        level: StridedMap,
+        fixed: list[bool],
+        fast: int,
+        run: int | None,
+        width: int,
+        masks_all: bool,
+        is_top: bool,
+    ) -> StridedMap:
         is_general, axes = self.schedule.is_general, []
         multiple = width if run == 1 else 1  # Of every stride and offset but the run's own.
         for axis, digits in enumerate(level.axes):
             room = _GENERAL_DIGITS if is_general else 1
-            padded = [] if fixed[axis] else [Digit(1, 0)] * (room - len(digits)) + list(digits)
+            padded = [] if fixed[axis] else [SubAxis(1, 0)] * (room - len(digits)) + list(digits)
             abstracted = []
             for place, digit in enumerate(padded):
                 is_run = axis == fast and place == len(padded) - 1
@@ -166,9 +173,9 @@ class _Abstraction:
                 else:
                     stride = self._number(digit.stride, multiple)
                 ends = digit.span if digit.valid or masks_all else None
-                abstracted.append(Digit(size, stride, ends and tuple(self._number(end, divisor) for end in ends)))  # type: ignore[arg-type]
+                abstracted.append(SubAxis(size, stride, ends and tuple(self._number(end, divisor) for end in ends)))  # type: ignore[arg-type]
             axes.append(tuple(abstracted))
-        return Level(tuple(axes), self._number(level.offset, multiple) if level.offset or is_general else 0)
+        return StridedMap(tuple(axes), self._number(level.offset, multiple) if level.offset or is_general else 0)
 
     def _shared_size(self, key: tuple[Any, ...], size: int, divisor: int) -> Amount:
         """Arrays that split an axis alike share the divisions. A general kernel must not depend on such luck."""

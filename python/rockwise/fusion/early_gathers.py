@@ -8,12 +8,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from rockwise import dtypes
-from rockwise.fusion import lookups, nodes
-from rockwise.fusion.graph import Graph, Node
+from rockwise.base import dtypes
+from rockwise.graph import lookups, nodes
+from rockwise.graph.graph import Graph, Node
 from rockwise.kernels.operations import OPERATIONS
 from rockwise.kernels.segment import Bounds
-from rockwise.layout.strided import Digit, Level, compose
+from rockwise.layout.strided import StridedMap, SubAxis, compose
 from rockwise.runtime.memory import row_major_strides
 
 _CASTS = ("cast", "convert", "bitcast")
@@ -53,7 +53,7 @@ def _moved(gather: Node) -> Node:
 
 def _axes_kept_by_squeeze(node: Node) -> list[int] | None:
     """The axis of its input that each of its own was; None if it is no squeeze."""
-    if node.operation != "view" or node.detail != Level.identity(node.size) or node.size != node.inputs[0].size:
+    if node.operation != "view" or node.detail != StridedMap.identity(node.size) or node.size != node.inputs[0].size:
         return None
     kept: list[int] = []
     for axis, size in enumerate(node.inputs[0].shape):
@@ -69,7 +69,7 @@ def _is_pointwise(node: Node) -> bool:
 
 
 def _varies(node: Node, axis: int) -> bool:
-    axes = Level.of([digit] for digit in map(Digit, node.shape, row_major_strides(node.shape)))
+    axes = StridedMap.of([digit] for digit in map(SubAxis, node.shape, row_major_strides(node.shape)))
     level = compose((axes,), *(view.detail for view in nodes.under_views(node)[1]))[0]
     return any(digit.stride for digit in level.axes[axis])
 

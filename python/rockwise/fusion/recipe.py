@@ -8,31 +8,31 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from rockwise.dtypes import as_dtype
-from rockwise.errors import ArgumentError
+from rockwise.abi.description import Operand
+from rockwise.base.dtypes import as_dtype
+from rockwise.base.errors import ArgumentError
 from rockwise.fusion.abstraction import Call, abstract
 from rockwise.fusion.early_gathers import move_gathers_earlier
-from rockwise.fusion.graph import Graph, Node
-from rockwise.fusion.lookups import reading_memory
-from rockwise.fusion.nodes import under_views
-from rockwise.fusion.scalars import Scalar, current_value, value_among
 from rockwise.fusion.scheduling import schedule
 from rockwise.fusion.segmentation import Destination, Group, segment
 from rockwise.fusion.steps import Buffer, Program
-from rockwise.kernel import Kernel, plan_call
+from rockwise.graph.graph import Graph, Node
+from rockwise.graph.lookups import reading_memory
+from rockwise.graph.nodes import under_views
+from rockwise.graph.scalars import Scalar, current_value, value_among
 from rockwise.kernels.fused import fused_kernel
-from rockwise.runtime.arrays import Library
+from rockwise.runtime.arrays import ArrayAdapter
 from rockwise.runtime.binding import check_addresses, check_writable, scalar_word
-from rockwise.runtime.description import Operand
-from rockwise.runtime.memory import Layout, Place, layout_of, row_major_strides
-from rockwise.simulation import Target
+from rockwise.runtime.kernel import Kernel, plan_call
+from rockwise.runtime.memory import Device, Layout, layout_of, row_major_strides
+from rockwise.runtime.simulation import Target
 
 
 class Recipe:
     """For calls with these layouts and alignments, and with the same values of any pinned scalars."""
 
     def __init__(
-        self, graph: Graph, inputs: Sequence[Layout], aligned: Sequence[bool], place: Place, target: Target
+        self, graph: Graph, inputs: Sequence[Layout], aligned: Sequence[bool], place: Device, target: Target
     ) -> None:
         self.graph, self.target, self._inputs = graph, target, inputs
         move_gathers_earlier(graph)
@@ -65,7 +65,7 @@ class Recipe:
         return tuple(launch.kernel for launch in self.launches)
 
     def run(
-        self, library: Library, leader: Any, stream: int, addresses: tuple[int, ...], numbers: Sequence[Any]
+        self, library: ArrayAdapter, leader: Any, stream: int, addresses: tuple[int, ...], numbers: Sequence[Any]
     ) -> list[Any]:
         """Gives the outputs. `numbers` are the values of the trace's host arithmetic."""
         if self._updated:
@@ -83,7 +83,7 @@ class Recipe:
         check_addresses(labels, roles, self._inputs, addresses)
 
 
-def _new_buffer(kind: str, index: int, node: Node, dtype: Any, place: Place) -> Buffer:
+def _new_buffer(kind: str, index: int, node: Node, dtype: Any, place: Device) -> Buffer:
     return Buffer(Destination(kind, index), layout_of(node.shape, row_major_strides(node.shape), dtype, place))
 
 
@@ -100,7 +100,7 @@ class Launch:
         self._varying = [(x, *pair) for x, pair in enumerate(call.scalars) if isinstance(pair[1], Scalar)]
         self.words = tuple(_word(operand, current_value(number)) for operand, number in call.scalars)
 
-    def run(self, addresses: tuple[int, ...], numbers: Sequence[Any], stream: int, library: Library) -> None:
+    def run(self, addresses: tuple[int, ...], numbers: Sequence[Any], stream: int, library: ArrayAdapter) -> None:
         words = self.words
         if self._varying:
             changed = list(words)
@@ -128,7 +128,7 @@ class CalleeLaunch:
         self._scalars = (*words, *callee.words)
         self.words = tuple(map(current_value, self._scalars))
 
-    def run(self, addresses: tuple[int, ...], numbers: Sequence[Any], stream: int, library: Library) -> None:
+    def run(self, addresses: tuple[int, ...], numbers: Sequence[Any], stream: int, library: ArrayAdapter) -> None:
         words = [value_among(numbers, x) for x in self._scalars]
         self._plan.run((*(addresses[place] + shift for place, shift in self._places), *words), stream, library)
 

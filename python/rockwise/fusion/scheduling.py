@@ -7,18 +7,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rockwise.fusion.graph import Node
+from rockwise.base.matmul_rules import layouts_of
 from rockwise.fusion.segmentation import Group
-from rockwise.fusion.steps import Program, Reach
+from rockwise.fusion.steps import MemoryAccess, Program
+from rockwise.graph.graph import Node
 from rockwise.kernels import fusion_config
 from rockwise.kernels.fusion_config import RowScheduler
-from rockwise.kernels.gemm_calls import default_config
-from rockwise.layout.strided import Digit, Indexing, Level, compose
+from rockwise.kernels.gemm.calls import default_config
+from rockwise.kernels.gemm.key import GemmKey
+from rockwise.layout.strided import Indexing, StridedMap, SubAxis, compose
 from rockwise.layout.tiles import CHUNK_BYTES
-from rockwise.product_rules import layouts_of
-from rockwise.simulation import Target
+from rockwise.runtime.simulation import Target
 from rockwise.tuning import store
-from rockwise.tuning.key import GemmKey
 
 GENERAL_ELEMENTS = 16384  # Up to here a launch costs more than the work, so one kernel serves all shapes.
 GENERAL_COLUMNS = 128
@@ -27,13 +27,13 @@ _NEAR = 64  # Elements that lie this close in the output are read by one wave, s
 
 @dataclass(frozen=True)
 class Schedule:
-    arrangement: Level  # From (row, column) to the group's flat iteration index.
+    arrangement: StridedMap  # From (row, column) to the group's flat iteration index.
     config: Any  # A `FusionConfig`, or a product's `GemmConfig`.
     splits: int = 1
     is_general: bool = False
     epilogue_vector: int = 0  # Of a product, whose axes are (batch, row, column).
 
-    def indexing(self, reach: Reach) -> Indexing:
+    def indexing(self, reach: MemoryAccess) -> Indexing:
         if reach.lookup:
             return reach.lookup.indexing(self.arrangement)
         return compose((self.arrangement,), *reach.indexing)
@@ -55,7 +55,7 @@ def schedule(group: Group, program: Program, target: Target) -> Schedule:
     if group.product:
         return _product_schedule(group.product, program, target)
     rows, columns = group.sizes or (1, group.length)
-    natural = Level.of([[Digit(rows, columns)], [Digit(columns, 1)]])
+    natural = StridedMap.of([[SubAxis(rows, columns)], [SubAxis(columns, 1)]])
     is_small = group.length <= GENERAL_ELEMENTS
     if group.sizes is None:
         if is_small:
@@ -86,7 +86,7 @@ def _product_schedule(product: Node, program: Program, target: Target) -> Schedu
     problem = GemmKey.of((batch, m, n, a.shape[2]), a.dtype, written, *layouts_of(a.strides, b.strides), product.detail)
     tuned = None if target.device is None else store.tuned_config(problem, target.arch, target.device)
     config = tuned or default_config(problem, target.arch, target.multiprocessors)
-    arrangement = Level.of([[Digit(batch, m * n)], [Digit(m, n)], [Digit(n, 1)]])
+    arrangement = StridedMap.of([[SubAxis(batch, m * n)], [SubAxis(m, n)], [SubAxis(n, 1)]])
     # A bias is large only beside a few rows, and must not give those a kernel of their own.
     whole = [reach for reach in program.reaches if not reach.is_vector] or program.reaches
     return Schedule(arrangement, config, epilogue_vector=_common_vector(arrangement, whole, 2))
@@ -104,9 +104,11 @@ def _has_use_on_elements(group: Group, program: Program) -> bool:
     return any(step in after and visit.node.size == group.length for (visit, _), (step, _) in writes)
 
 
-def _without_reductions(natural: Level, reaches: Sequence[Reach]) -> Schedule:
+def _without_reductions(natural: StridedMap, reaches: Sequence[MemoryAccess]) -> Schedule:
     flat = _sorted_by_strides(natural, reaches[0])
-    others: dict[int, list[Reach]] = {}  # The arrays whose fastest digit is not the first output's, by its weight.
+    others: dict[
+        int, list[MemoryAccess]
+    ] = {}  # The arrays whose fastest digit is not the first output's, by its weight.
     for reach in reaches:
         if (weight := _foreign_weight(compose((flat,), *reach.indexing))) and reach.buffer and not reach.lookup:
             others.setdefault(weight, []).append(reach)
@@ -124,42 +126,44 @@ def _without_reductions(natural: Level, reaches: Sequence[Reach]) -> Schedule:
 def _foreign_weight(indexing: Indexing) -> int | None:
     level = indexing[0]
     moving = [
-        (abs(x.stride), weight, x.size) for x, weight in zip(level.digits, level.weights(), strict=True) if x.stride
+        (abs(x.stride), weight, x.size) for x, weight in zip(level.sub_axes, level.weights(), strict=True) if x.stride
     ]
-    if len(indexing) > 1 or not moving or not level.digits[-1].stride:
+    if len(indexing) > 1 or not moving or not level.sub_axes[-1].stride:
         return None
     _, weight, size = min(moving)
     return weight if weight > 1 and weight * size > _NEAR else None
 
 
-def _transposing_arrangement(flat: Level, reach: Reach) -> Level | None:
+def _transposing_arrangement(flat: StridedMap, reach: MemoryAccess) -> StridedMap | None:
     """The rows are the digits that are contiguous in the transposed array. All the others make the columns, so a
     short run of either array goes on along the other axis of the tile."""
     (level,) = compose((flat,), *reach.indexing)
-    digits = [(digit, Digit(digit.size, weight)) for digit, weight in zip(level.digits, level.weights(), strict=True)]
-    rows: list[Digit] = []
+    digits = [
+        (digit, SubAxis(digit.size, weight)) for digit, weight in zip(level.sub_axes, level.weights(), strict=True)
+    ]
+    rows: list[SubAxis] = []
     for theirs, ours in sorted((pair for pair in digits if pair[0].stride), key=lambda pair: abs(pair[0].stride)):
         if ours.stride == 1 or (rows and abs(theirs.stride) != math.prod(digit.size for digit in rows)):
             break
         rows.insert(0, ours)
     columns = [ours for _, ours in digits if ours not in rows]
-    composed = compose((Level.of([rows, columns]),), Level.flat(flat.digits))
+    composed = compose((StridedMap.of([rows, columns]),), StridedMap.flat(flat.sub_axes))
     return composed[0] if len(composed) == 1 else None
 
 
-def _sorted_by_strides(natural: Level, reach: Reach) -> Level:
+def _sorted_by_strides(natural: StridedMap, reach: MemoryAccess) -> StridedMap:
     """Any order within an axis is right, so take the one that walks this array through memory."""
     level, *rest = compose((natural,), *reach.indexing)
     if rest or _sizes(level) != _sizes(natural):
         return natural
     weights = iter(level.weights())
     axes = [
-        [(abs(digit.stride) or math.inf, Digit(digit.size, next(weights))) for digit in axis] for axis in level.axes
+        [(abs(digit.stride) or math.inf, SubAxis(digit.size, next(weights))) for digit in axis] for axis in level.axes
     ]
-    return Level.of([digit for _, digit in sorted(axis, key=lambda pair: -pair[0])] for axis in axes)
+    return StridedMap.of([digit for _, digit in sorted(axis, key=lambda pair: -pair[0])] for axis in axes)
 
 
-def _common_vector(arrangement: Level, reaches: Sequence[Reach], axis: int) -> int:
+def _common_vector(arrangement: StridedMap, reaches: Sequence[MemoryAccess], axis: int) -> int:
     """The widest that one of the large arrays allows."""
     most = max(map(_bytes_touched, reaches))
     large = [reach for reach in reaches if reach.buffer and 8 * _bytes_touched(reach) >= most]
@@ -175,25 +179,25 @@ def run_along(indexing: Indexing, axis: int, width: int) -> int | None:
     """1 if each aligned run of `width` along the axis is a vector, 0 if it is one element; otherwise None."""
     for level in indexing:
         digits = level.axes[axis if level is indexing[0] else 0]
-        last = digits[-1] if digits else Digit(1, 0)
+        last = digits[-1] if digits else SubAxis(1, 0)
         if last.stride not in (0, 1) or any(number % width for number in (last.size, *last.span)):
             return None
         if last.stride == 0:
             return 0
-        others = [digit.stride for digit in level.digits if digit is not last]
+        others = [digit.stride for digit in level.sub_axes if digit is not last]
         if any(number % width for number in (level.offset, *others)):
             return None
     return 1
 
 
-def _bytes_touched(reach: Reach) -> int:
+def _bytes_touched(reach: MemoryAccess) -> int:
     if reach.lookup:
         return reach.element_bytes * reach.lookup.elements
     level = reach.indexing[0]
-    return reach.element_bytes * math.prod(digit.span[1] - digit.span[0] for digit in level.digits if digit.stride)
+    return reach.element_bytes * math.prod(digit.span[1] - digit.span[0] for digit in level.sub_axes if digit.stride)
 
 
-def _least_stride(digits: Sequence[Digit]) -> float:
+def _least_stride(digits: Sequence[SubAxis]) -> float:
     return min((abs(digit.stride) for digit in digits if digit.stride), default=math.inf)
 
 
@@ -202,5 +206,5 @@ def is_transposed(indexing: Indexing) -> bool:
     return rows < columns < math.inf
 
 
-def _sizes(level: Level) -> tuple[int, ...]:
+def _sizes(level: StridedMap) -> tuple[int, ...]:
     return tuple(math.prod(digit.size for digit in axis) for axis in level.axes)

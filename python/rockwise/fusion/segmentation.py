@@ -11,11 +11,11 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from rockwise.fusion.calls import Callee
-from rockwise.fusion.graph import Graph, Node
-from rockwise.fusion.nodes import under_views
-from rockwise.fusion.visits import Visit, walk
-from rockwise.layout.strided import Digit, Indexing, Level
+from rockwise.graph.calls import Callee
+from rockwise.graph.graph import Graph, Node
+from rockwise.graph.indexed_nodes import IndexedNode, walk
+from rockwise.graph.nodes import under_views
+from rockwise.layout.strided import Indexing, StridedMap, SubAxis
 
 _MOST_VISITS = 16  # A node that one kernel would compute in more places than this is stored instead.
 _MOST_LEVELS = 4
@@ -31,23 +31,23 @@ class Destination:
 
     kind: str
     index: int
-    window: Level | None = field(default=None, compare=False)  # For a part of that array, where it lies.
+    window: StridedMap | None = field(default=None, compare=False)  # For a part of that array, where it lies.
 
 
 @dataclass
 class Group:
     sizes: tuple[int, int] | None  # The rows and columns of its reductions, if it has any.
     length: int  # Of its flat iteration.
-    writes: list[tuple[Visit, Destination]]
-    visits: dict[Visit, list[Visit] | None]
+    writes: list[tuple[IndexedNode, Destination]]
+    visits: dict[IndexedNode, list[IndexedNode] | None]
     stage: int = 0  # A group reads only what groups of earlier stages wrote.
     product: Node | None = None  # The matrix product whose epilogue the rest is.
     callee: Callee | None = None  # A whole kernel, which writes all its results and does nothing else.
 
     @property
-    def leaves(self) -> list[Visit]:
+    def leaves(self) -> list[IndexedNode]:
         """What it reads. A product reads its factors in an order of its own, so they have no indexing here."""
-        factors = [Visit(under_views(factor)[0], ()) for factor in self.product.inputs] if self.product else []
+        factors = [IndexedNode(under_views(factor)[0], ()) for factor in self.product.inputs] if self.product else []
         return [x for x, operands in self.visits.items() if operands is None and x.node is not self.product] + factors
 
 
@@ -77,7 +77,7 @@ class _Planner:
         self.cuts |= {node: "no work fuses into a call" for node in graph.live_nodes() if node.operation == "call"}
         self.deferred: set[Node] = set()  # Inputs that are written only once everything else is done.
 
-    def is_leaf(self, visit: Visit) -> bool:
+    def is_leaf(self, visit: IndexedNode) -> bool:
         return visit.node in self.cuts or not visit.node.inputs or visit.node.operation == "product"
 
     def plan(self) -> list[Group] | None:
@@ -98,7 +98,7 @@ class _Planner:
         for single in singles:
             inner = [visit for visit, operands in single.visits.items() if operands and visit != single.writes[0][0]]
             if single.product and single.writes[0][1] != Destination("temporary", single.product.number):
-                inner.append(Visit.whole(single.product))
+                inner.append(IndexedNode.whole(single.product))
             if any(visit.node in self.cuts for visit in inner):
                 return None
         for single in sorted(singles, key=lambda x: (x.writes[0][1].kind != "temporary", x.writes[0][0].node.number)):
@@ -111,20 +111,20 @@ class _Planner:
                 single.stage = last
         return self._merged(singles)
 
-    def _parts_of(self, output: Node) -> Sequence[tuple[Node, Level | None]]:
+    def _parts_of(self, output: Node) -> Sequence[tuple[Node, StridedMap | None]]:
         """A thread can compute one element of each of some equal parts, and so share their loads and need no masks."""
         node = output
-        while node.operation == "view" and node.detail == Level.identity(node.inputs[0].size):
+        while node.operation == "view" and node.detail == StridedMap.identity(node.inputs[0].size):
             node = node.inputs[0]
         parts = self.graph.joins.get(node, [])
         are_equal = len({part.size for part, _ in parts}) == 1 and len(parts) <= _MOST_PARTS
-        are_long = all(part.size > _SHORT_PART and window.digits[-1].stride == 1 for part, window in parts)
+        are_long = all(part.size > _SHORT_PART and window.sub_axes[-1].stride == 1 for part, window in parts)
         return parts if are_equal and are_long and node not in self.cuts else [(output, None)]
 
     def _place(self, node: Node, destination: Destination) -> Group:
         """A group that computes this node alone."""
         if destination.kind != "temporary" and node in self.cuts:
-            whole = Visit.whole(node)
+            whole = IndexedNode.whole(node)
             return Group(None, node.size, [(whole, destination)], {whole: None})
         if node.operation == "call":
             return self._place_call(node)
@@ -141,12 +141,12 @@ class _Planner:
 
     def _place_call(self, node: Node) -> Group:
         results = dict.fromkeys([node, *node.detail.callee.called_on(self.graph, node.inputs)])
-        writes = [(Visit.whole(result), Destination("temporary", result.number)) for result in results]
-        reads = dict.fromkeys(Visit(under_views(each)[0], ()) for each in node.inputs)
+        writes = [(IndexedNode.whole(result), Destination("temporary", result.number)) for result in results]
+        reads = dict.fromkeys(IndexedNode(under_views(each)[0], ()) for each in node.inputs)
         return Group(None, node.size, writes, reads, callee=node.detail.callee)
 
     def _try_to_place(self, node: Node, destination: Destination) -> Group | None:
-        root = Visit.whole(node)
+        root = IndexedNode.whole(node)
         ahead = self._walk(root, lambda visit: visit.node.operation == "member")
         results = [
             visit for visit in ahead if visit.node.operation == "member" and (visit == root or not self.is_leaf(visit))
@@ -158,9 +158,12 @@ class _Planner:
         if (arrangement := _arrangement(anchor, *sizes)) is None:
             self.cuts[anchor.node] = f"{node!r} uses this reduction outside its own row"
             return None
-        root, own_row = Visit(node, (arrangement,)), (Level.flat([Digit(sizes[0], 1), Digit(sizes[1], 0)]),)
+        root, own_row = (
+            IndexedNode(node, (arrangement,)),
+            (StridedMap.flat([SubAxis(sizes[0], 1), SubAxis(sizes[1], 0)]),),
+        )
 
-        def does_not_fit(visit: Visit) -> bool:
+        def does_not_fit(visit: IndexedNode) -> bool:
             if visit.node.operation != "member" or (_sizes_of(visit.node), visit.indexing) == (sizes, own_row):
                 return False
             reason = "along other axes" if _sizes_of(visit.node) != sizes else "outside its own row"
@@ -170,7 +173,7 @@ class _Planner:
         return Group(sizes, math.prod(sizes), [(root, destination)], self._walk(root, does_not_fit))
 
     def _cut_wide_expressions(self, group: Group) -> None:
-        below: dict[Visit, set[Visit]] = {}  # The accesses that each visit needs.
+        below: dict[IndexedNode, set[IndexedNode]] = {}  # The accesses that each visit needs.
         for visit, operands in group.visits.items():
             own = {visit} if _count_accesses({visit: operands}) else set()
             while len(found := own.union(*(below[each] for each in operands or ()))) > _MOST_ACCESSES:
@@ -184,7 +187,7 @@ class _Planner:
         root = group.writes[0][0]
         products = [x for x in group.leaves if x.node.operation == "product" and (x == root or x.node not in self.cuts)]
         for visit in sorted(products, key=lambda each: -each.node.number):
-            is_own = group.sizes is None and visit == Visit.whole(visit.node) and visit.node.size == group.length
+            is_own = group.sizes is None and visit == IndexedNode.whole(visit.node) and visit.node.size == group.length
             if is_own and group.product is None:
                 group.product = visit.node
             else:
@@ -196,10 +199,12 @@ class _Planner:
         self.cuts |= dict.fromkeys(repeated, "several kernels need this product")
         return bool(repeated)
 
-    def _walk(self, root: Visit, stops: Callable[[Visit], bool]) -> dict[Visit, list[Visit] | None]:
+    def _walk(
+        self, root: IndexedNode, stops: Callable[[IndexedNode], bool]
+    ) -> dict[IndexedNode, list[IndexedNode] | None]:
         counts: collections.Counter[Node] = collections.Counter()
 
-        def is_leaf(visit: Visit) -> bool:
+        def is_leaf(visit: IndexedNode) -> bool:
             if self.is_leaf(visit) or stops(visit):
                 return True
             counts[visit.node] += 1
@@ -231,13 +236,13 @@ class _Planner:
             visits = single.visits
         elif single.sizes is None:
             # If both use some node, follow the group's order through it, so that it is computed once.
-            whole = {visit.node for visit in single.visits if visit == Visit.whole(visit.node)}
+            whole = {visit.node for visit in single.visits if visit == IndexedNode.whole(visit.node)}
             shared = (
                 x for x in reversed(group.visits) if x.node in whole and x.node.size == group.length and x.is_one_to_one
             )
             if (meeting := next(shared, None)) is None and group.sizes is not None:
                 return False
-            root = Visit(root.node, meeting.indexing) if meeting else root
+            root = IndexedNode(root.node, meeting.indexing) if meeting else root
             is_stored = single.visits[single.writes[0][0]] is None
             visits = {root: None} if is_stored else walk(root, self.is_leaf)
         else:
@@ -284,7 +289,7 @@ def _cuts_in_chains_of_reductions(graph: Graph) -> dict[Node, str]:
     return cuts
 
 
-def _count_accesses(visits: dict[Visit, list[Visit] | None]) -> int:
+def _count_accesses(visits: dict[IndexedNode, list[IndexedNode] | None]) -> int:
     return sum(x.node.operation != "scalar" and (y is None or x.node.operation == "pad") for x, y in visits.items())
 
 
@@ -293,19 +298,19 @@ def _sizes_of(member: Node) -> tuple[int, int]:
     return rows, columns
 
 
-def _arrangement(result: Visit, rows: int, columns: int) -> Level | None:
+def _arrangement(result: IndexedNode, rows: int, columns: int) -> StridedMap | None:
     """From (row, column) to the positions of the node that `result` was reached from, such that each element is on
     the row whose result it uses."""
     level = result.indexing[0]
     if len(result.indexing) > 1 or level.is_masked:
         return None
-    digits = sorted(zip(level.digits, level.weights(), strict=True), key=lambda pair: -pair[0].stride)
-    if not Level.flat((digit for digit, _ in digits if digit.stride), level.offset).is_permutation_of(rows):
+    digits = sorted(zip(level.sub_axes, level.weights(), strict=True), key=lambda pair: -pair[0].stride)
+    if not StridedMap.flat((digit for digit, _ in digits if digit.stride), level.offset).is_permutation_of(rows):
         return None
     copies = math.prod(digit.size for digit, _ in digits if not digit.stride)
     if copies not in (1, columns):
         return None
-    return Level.flat([*(Digit(digit.size, weight) for digit, weight in digits), Digit(columns // copies, 0)])
+    return StridedMap.flat([*(SubAxis(digit.size, weight) for digit, weight in digits), SubAxis(columns // copies, 0)])
 
 
 def _read_alike(first: Group, second: Group) -> bool:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from rockwise.fusion.graph import Graph, Node, reachable
 from rockwise.fusion.recipe import Recipe
-from rockwise.fusion.sharding import Exchange, ShardedGraph
+from rockwise.graph.graph import Graph, Node, reachable
+from rockwise.graph.sharding import Exchange, ShardedGraph
 from rockwise.runtime.arrays import read_arrays
 from rockwise.runtime.memory import Layout, layout_of, row_major_strides
-from rockwise.simulation import Target
+from rockwise.runtime.simulation import Target
 
 
 class _Stage(NamedTuple):
@@ -22,7 +22,7 @@ class ShardedRecipe:
     def __init__(
         self, sharded: ShardedGraph, inputs: Sequence[Layout], aligned: Sequence[bool], target: Target
     ) -> None:
-        graph, place = sharded.graph, inputs[0].place
+        graph, place = sharded.graph, inputs[0].device
         layouts, self.outputs = list(inputs), sharded.outputs
         arrays = {node: node.detail for node in graph.input_strides if node.detail < len(inputs)}
         pending = list(sharded.exchanges)

@@ -5,17 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from rockwise import dtypes
-from rockwise.dtypes import DType
-from rockwise.errors import UnsupportedError
-from rockwise.fusion.factors import as_factor
-from rockwise.fusion.graph import Node, working_dtype
-from rockwise.fusion.lookups import Lookup
-from rockwise.fusion.nodes import under_views
+from rockwise.base import dtypes
+from rockwise.base.dtypes import DType
+from rockwise.base.errors import UnsupportedError
 from rockwise.fusion.segmentation import Destination, Group
-from rockwise.fusion.visits import Visit
+from rockwise.graph.graph import Node, working_dtype
+from rockwise.graph.indexed_nodes import IndexedNode
+from rockwise.graph.lookups import Lookup
+from rockwise.graph.nodes import under_views
+from rockwise.graph.operands import as_factor
 from rockwise.kernels.segment import Step
-from rockwise.layout.strided import Digit, Indexing, Level, compose
+from rockwise.layout.strided import Indexing, StridedMap, SubAxis, compose
 from rockwise.runtime.memory import Layout
 
 
@@ -29,8 +29,8 @@ class Buffer:
     shift: int = 0  # For a view of that array, the bytes from its address to the view's.
 
     @property
-    def level(self) -> Level:
-        return Level.flat(map(Digit, self.layout.shape, self.layout.strides))
+    def level(self) -> StridedMap:
+        return StridedMap.flat(map(SubAxis, self.layout.shape, self.layout.strides))
 
     def seen_as(self, node: Node) -> Buffer:
         """For a strided view of the node that this buffer holds."""
@@ -40,7 +40,7 @@ class Buffer:
         return Buffer(self.place, layout, self.is_aligned, shift=factor.offset * node.dtype.bytes)
 
 
-class Reach(NamedTuple):
+class MemoryAccess(NamedTuple):
     """From the flat iteration index to offsets in a buffer, or with no buffer to plain positions."""
 
     buffer: Buffer | None
@@ -59,7 +59,7 @@ class Reach(NamedTuple):
 
 
 class Program:
-    """The `detail` of a load or a gather is a `Reach`, and that of a scalar is its `Literal`."""
+    """The `detail` of a load or a gather is a `MemoryAccess`, and that of a scalar is its `Literal`."""
 
     def __init__(self, group: Group, buffers: dict[Destination, Buffer], cuts: dict[Node, str]) -> None:
         self._buffers, self._cuts, self._product = buffers, cuts, group.product
@@ -67,7 +67,7 @@ class Program:
         self.steps: list[Step] = []
         self._numbers: dict[Step, int] = {}
         self._padded = _below_pads(group)
-        values: dict[Visit, int] = {}
+        values: dict[IndexedNode, int] = {}
         for visit, operands in group.visits.items():
             if operands is not None:
                 values[visit] = self._inner(visit, [values[x] for x in operands if x.indexing])
@@ -84,7 +84,7 @@ class Program:
             self.writes.append((value, self._reach(whole, buffers[destination])))
 
     @property
-    def reaches(self) -> list[Reach]:
+    def reaches(self) -> list[MemoryAccess]:
         """The writes first."""
         reads = [step.detail for step in self.steps if step.operation in ("load", "gather")]
         return [reach for _, reach in self.writes] + reads
@@ -113,13 +113,13 @@ class Program:
             raise UnsupportedError("nothing can be rounded to e8m0; use astype to widen it, or bitcast it to u8")
         return number
 
-    def _reach(self, visit: Visit, buffer: Buffer, may_be_padding: bool = False) -> Reach:
-        return Reach(buffer, compose(visit.indexing, buffer.level), may_be_padding)
+    def _reach(self, visit: IndexedNode, buffer: Buffer, may_be_padding: bool = False) -> MemoryAccess:
+        return MemoryAccess(buffer, compose(visit.indexing, buffer.level), may_be_padding)
 
-    def _indexed_reach(self, visit: Visit) -> Reach:
+    def _indexed_reach(self, visit: IndexedNode) -> MemoryAccess:
         buffer = self._buffers[self._place_of(under_views(visit.node.inputs[0])[0])]
         lookup = Lookup.of(visit.node, visit.indexing, buffer.level)
-        return Reach(buffer, compose(lookup.starts, *lookup.below), visit in self._padded, lookup)
+        return MemoryAccess(buffer, compose(lookup.starts, *lookup.below), visit in self._padded, lookup)
 
     def _place_of(self, node: Node) -> Destination:
         return Destination("temporary", node.number) if node in self._cuts else Destination("input", node.detail)
@@ -127,7 +127,7 @@ class Program:
     def _factor(self, node: Node) -> Buffer:
         return self._buffers[self._place_of(under_views(node)[0])].seen_as(node)
 
-    def _leaf(self, visit: Visit) -> int:
+    def _leaf(self, visit: IndexedNode) -> int:
         node, is_padded = visit.node, visit in self._padded
         if node is self._product:
             return self._add("product", node.dtype, detail=node.detail)
@@ -138,9 +138,9 @@ class Program:
             return self._as(loaded, dtype, working_dtype(node.dtype))
         if node.operation == "scalar":
             return self._add("scalar", working_dtype(node.dtype), detail=node.detail)
-        return self._add("load", node.dtype, detail=Reach(None, visit.indexing, is_padded))
+        return self._add("load", node.dtype, detail=MemoryAccess(None, visit.indexing, is_padded))
 
-    def _inner(self, visit: Visit, inputs: list[int]) -> int:
+    def _inner(self, visit: IndexedNode, inputs: list[int]) -> int:
         node, dtype = visit.node, working_dtype(visit.node.dtype)
         source = working_dtype(node.inputs[0].dtype)
         match node.operation:
@@ -153,7 +153,9 @@ class Program:
                 return self._add("scatter", dtype, *inputs, detail=node.detail.method)
             case "pad":
                 position_type = dtypes.i32 if node.inputs[0].size < 2**31 else dtypes.i64
-                positions = self._add("load", position_type, detail=Reach(None, visit.operands()[0].indexing, True))
+                positions = self._add(
+                    "load", position_type, detail=MemoryAccess(None, visit.operands()[0].indexing, True)
+                )
                 return self._add("where", dtype, self._add("is_position", dtypes.bool_, positions), *inputs)
             case "convert":
                 return self._as(inputs[0], source, dtype)
@@ -165,8 +167,8 @@ class Program:
         return self._add(node.operation, dtype, *inputs, detail=node.detail)
 
 
-def _below_pads(group: Group) -> set[Visit]:
-    found: set[Visit] = set()
+def _below_pads(group: Group) -> set[IndexedNode]:
+    found: set[IndexedNode] = set()
     for visit, operands in reversed(group.visits.items()):
         if operands and visit in found:
             found.update(operands)

@@ -1,6 +1,6 @@
 """The rock dialect in Python: op views and builders, analyses of values, and verifiers."""
 
-from rockwise.runtime.signals import holding_signals
+from rockwise.base.signals import holding_signals
 
 # A dialect's module registers its ops, so one whose import was interrupted can never be imported again. The bindings
 # would otherwise import some of these at the first op that they wrap.

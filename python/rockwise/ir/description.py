@@ -13,14 +13,7 @@ from typing import Any
 
 from mlir import ir
 
-from rockwise.ir.attributes import get_attribute, set_attributes, to_attribute
-from rockwise.ir.facts import constant_of
-from rockwise.ir.kernel_function import MEANING, KernelFunction
-from rockwise.ir.structure import defining_op, fail, owner_of
-from rockwise.ir.types import GLOBAL, dtype_of, shape_of, space_of
-from rockwise.layout import expr
-from rockwise.layout.expr import Index
-from rockwise.runtime.description import (
+from rockwise.abi.description import (
     Argument,
     Formula,
     Integer,
@@ -31,7 +24,14 @@ from rockwise.runtime.description import (
     TensorMap,
     Workspace,
 )
-from rockwise.runtime.formulas import MAX_FORMULA_LENGTH
+from rockwise.abi.formulas import MAX_FORMULA_LENGTH
+from rockwise.ir.attributes import get_attribute, set_attributes, to_attribute
+from rockwise.ir.facts import constant_of
+from rockwise.ir.kernel_function import MEANING, KernelFunction
+from rockwise.ir.structure import defining_op, fail, owner_of
+from rockwise.ir.types import GLOBAL, dtype_of, shape_of, space_of
+from rockwise.layout import expr
+from rockwise.layout.expr import Index
 
 FORMAT_VERSION = 1
 _UNBOUNDED = (-float("inf"), float("inf"))

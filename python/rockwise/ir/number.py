@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from mlir import ir
 from mlir.dialects import arith, vector
 
-from rockwise.errors import ArgumentError
+from rockwise.base.errors import ArgumentError
 from rockwise.ir.facts import constant_of, facts_of
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.op_count import count_op

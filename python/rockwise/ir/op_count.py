@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-from rockwise.errors import UnsupportedError
-from rockwise.runtime.signals import deliver_signals
+from rockwise.base.errors import UnsupportedError
+from rockwise.base.signals import deliver_signals
 
 MAX_OPS = 1 << 18
 _traced_ops: ContextVar[Iterator[int] | None] = ContextVar("rockwise.traced_ops", default=None)

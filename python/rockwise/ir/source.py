@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from mlir import ir
 
-from rockwise.errors import ArgumentError, CompileError, Diagnostic
+from rockwise.base.errors import ArgumentError, CompileError, Diagnostic
 from rockwise.ir.attributes import get_attribute, set_attributes
 from rockwise.ir.structure import diagnostic
 from rockwise.ir.text_limits import check_text

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from mlir import ir
 
-from rockwise.errors import CompileError, Diagnostic
+from rockwise.base.errors import CompileError, Diagnostic
 
 
 def children(block: ir.Block) -> list[ir.Operation]:

@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass
 from typing import NoReturn
 
-from rockwise.errors import CompileError, Diagnostic
+from rockwise.base.errors import CompileError, Diagnostic
 
 MAX_TEXT_LENGTH = 32 << 20
 MAX_NESTING = 200  # MLIR's parser recurses, and overflows the stack some way beyond this.

@@ -12,8 +12,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from rockwise.errors import CompileError, Diagnostic, UnsupportedError, first_line
-from rockwise.runtime.forks import ForkSafeLock
+from rockwise.base.errors import CompileError, Diagnostic, UnsupportedError, first_line
+from rockwise.base.forks import ForkSafeLock
 
 MAX_PARSER_SECONDS = 120  # Of processor time.
 MAX_PARSER_BYTES = 8 << 30

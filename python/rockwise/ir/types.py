@@ -7,9 +7,9 @@ from typing import Any, Literal, TypeAlias
 
 from mlir import ir
 
-from rockwise import dtypes
-from rockwise.dtypes import DType
-from rockwise.errors import UnsupportedError
+from rockwise.base import dtypes
+from rockwise.base.dtypes import DType
+from rockwise.base.errors import UnsupportedError
 
 Space: TypeAlias = Literal["global", "workgroup", "private"]
 GLOBAL: Space = "global"

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from mlir import ir
 
-from rockwise.errors import ArgumentError, CompileError, Diagnostic, UnsupportedError
+from rockwise.abi.build import STAGES
+from rockwise.base.errors import ArgumentError, CompileError, Diagnostic, UnsupportedError
 from rockwise.ir.attributes import from_attribute, get_attribute
 from rockwise.ir.dialect import SEGMENTS, Op, definitions
 from rockwise.ir.kernel_function import KernelFunction
@@ -19,7 +20,6 @@ from rockwise.ir.rules.upstream import check_upstream_ops
 from rockwise.ir.structure import ancestors, blocks_of, children, diagnostic, fail, owner_of, walk
 from rockwise.ir.types import dtype_of
 from rockwise.layout.transforms import LayoutError
-from rockwise.runtime.build import STAGES
 
 
 def verify_module(module: ir.Module) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import vector
 
-from rockwise.dtypes import DType
+from rockwise.base.dtypes import DType
 from rockwise.ir.control import filling, new_block
 from rockwise.ir.dialect import Op, rock
 from rockwise.ir.facts import lift

@@ -7,9 +7,9 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rockwise import dtypes
 from rockwise import lang as rl
-from rockwise.dtypes import DType, as_dtype
+from rockwise.base import dtypes
+from rockwise.base.dtypes import DType, as_dtype
 from rockwise.ir.dialect import rock
 from rockwise.ir.indices import as_index
 from rockwise.ir.number import Number
@@ -17,17 +17,17 @@ from rockwise.kernels import philox
 from rockwise.kernels.operations import OPERATIONS
 from rockwise.kernels.segment import Access, Amount, Bounds, Segment, Step, Write
 from rockwise.lang import Tile, View
-from rockwise.lang.assumptions import SMALL
+from rockwise.lang.assumptions import MAX_32_BIT_INDEX
 from rockwise.lang.indexing import gather_from, scatter_to
 from rockwise.lang.memory import positions
-from rockwise.lang.program import flat_array, host_scalar, host_value
+from rockwise.lang.module_builder import flat_array, host_scalar, host_value
 from rockwise.lang.views import as_size
 from rockwise.layout import tiles
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.expr import Index
 from rockwise.layout.maps import Stack
-from rockwise.layout.strided import Digit, Level
+from rockwise.layout.strided import StridedMap, SubAxis
 
 
 def amount(value: Amount) -> Any:
@@ -35,23 +35,25 @@ def amount(value: Amount) -> Any:
     if isinstance(value, int):
         return value
     facts = {} if value.least is None else {"min": value.least}
-    return host_value(value.formula, divisor=value.divisor, **facts, **({"max": SMALL} if value.least == 1 else {}))
+    return host_value(
+        value.formula, divisor=value.divisor, **facts, **({"max": MAX_32_BIT_INDEX} if value.least == 1 else {})
+    )
 
 
-def _length(level: Level, axis: int) -> Index:
+def _length(level: StridedMap, axis: int) -> Index:
     return math.prod(as_index(amount(digit.size)) for digit in level.axes[axis])
 
 
-def _as_stack(level: Level, lower_size: Index | None) -> Stack:
+def _as_stack(level: StridedMap, lower_size: Index | None) -> Stack:
     builder = TopDownBuilder(**{f"axis{axis}": _length(level, axis) for axis in range(len(level.axes))})
-    digits: dict[str, Digit] = {}
+    digits: dict[str, SubAxis] = {}
     for axis, parts in enumerate(level.axes):
         if len(parts) > 1:
             names = [f"axis{axis}_{place}" for place in range(len(parts))]
             builder.merge(
                 f"axis{axis}", **{x: as_index(amount(part.size)) for x, part in zip(names, parts, strict=True)}
             )
-        digits |= dict(zip(names if len(parts) > 1 else [f"axis{axis}"], parts or [Digit(1, 0)], strict=True))
+        digits |= dict(zip(names if len(parts) > 1 else [f"axis{axis}"], parts or [SubAxis(1, 0)], strict=True))
     if len(digits) > len(level.axes):
         builder.below()
     offset, weights = as_index(amount(level.offset)), {x: as_index(amount(digit.stride)) for x, digit in digits.items()}

@@ -6,20 +6,20 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from rockwise.dtypes import as_dtype
-from rockwise.kernel import Kernel
-from rockwise.kernels import gemm
+from rockwise.abi.configs import GemmConfig
+from rockwise.base.dtypes import as_dtype
+from rockwise.base.interning import Interned
 from rockwise.kernels.evaluation import Evaluation
-from rockwise.kernels.gemm_body import Gemm
-from rockwise.kernels.gemm_config import GemmConfig
+from rockwise.kernels.gemm import variants as gemm
+from rockwise.kernels.gemm.body import Gemm
 from rockwise.kernels.operations import OPERATIONS
-from rockwise.kernels.pointwise import pointwise
-from rockwise.kernels.reduction import reduction
+from rockwise.kernels.pointwise.body import pointwise
+from rockwise.kernels.reduction.body import reduction
 from rockwise.kernels.segment import Segment
 from rockwise.lang import Tile
 from rockwise.lang.assumptions import Assumptions
-from rockwise.lang.program import Program, variant
-from rockwise.runtime.interning import Interned
+from rockwise.lang.module_builder import ModuleBuilder, variant
+from rockwise.runtime.kernel import Kernel
 from rockwise.targets.archs import Arch
 
 _BODIES = {"pointwise": pointwise, "transpose": pointwise, "reduction": reduction, "normalization": reduction}
@@ -54,7 +54,7 @@ def fused_kernel(segment: Segment, arch: Arch) -> Kernel:
 def _gemm_with_epilogue(segment: Segment, arch: Arch) -> Kernel:
     product = next(number for number, step in enumerate(segment.steps) if step.operation == "product")
 
-    def epilogue(program: Program, sums: Tile, origin: Sequence[Any]) -> None:
+    def epilogue(program: ModuleBuilder, sums: Tile, origin: Sequence[Any]) -> None:
         # Half-finished results that wait for their turn to be stored would spill, beside so many sums.
         is_crowded = arch.has_wgmma and sums._distribution.registers > _FEW_REGISTERS
         finishes_first = is_crowded and any(step.operation in _WITH_TEMPORARIES for step in segment.steps)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Literal
 
-from rockwise.kernels.segment import FusionConfig
+from rockwise.abi.configs import FusionConfig
 from rockwise.layout.expr import ceil_div
 from rockwise.targets.archs import Arch
 

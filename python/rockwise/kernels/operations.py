@@ -7,8 +7,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from rockwise import dtypes
 from rockwise import lang as rl
+from rockwise.base import dtypes
 from rockwise.ir.number import build
 from rockwise.ir.types import dtype_of
 from rockwise.lang import Tile

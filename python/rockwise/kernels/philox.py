@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from rockwise import dtypes
 from rockwise import lang as rl
-from rockwise.dtypes import DType
+from rockwise.base import dtypes
+from rockwise.base.dtypes import DType
 from rockwise.ir.number import Number, concatenate, select
 from rockwise.ir.types import integer_type
 from rockwise.lang import Tile

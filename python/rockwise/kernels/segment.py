@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from rockwise.dtypes import DType
+from rockwise.abi.description import Formula, Operand
+from rockwise.base.dtypes import DType
 from rockwise.layout.strided import Indexing
-from rockwise.runtime.description import Formula, Operand
 
 
 class Quantity(NamedTuple):
@@ -73,24 +73,6 @@ class Step(NamedTuple):
 class Write(NamedTuple):
     step: int
     access: Access
-
-
-@dataclass(frozen=True, kw_only=True)
-class FusionConfig:
-    """How a fused kernel is scheduled. The pairs are for (rows, columns)."""
-
-    scheduler: Literal["pointwise", "transpose", "reduction", "normalization"]
-    threads: int
-    tile: tuple[int, int]
-    threads_along: tuple[int, int]
-    vector: tuple[int, int]  # The block of neighbours that a thread holds.
-    fast_axis: int = 1  # Threads and registers run along it first.
-    through_lds: bool = False  # Whether transposed arrays change threads, and not only registers.
-    is_looped: bool = False  # Whether a row can be longer than the tile. Each pass then reads it again.
-    held_trips: int = 0  # If not 0, the loop has this many trips, and what they read stays in registers.
-    is_split: bool = False  # Whether several blocks share a row. They meet in a workspace, between launches.
-    cluster: int = 1  # How many blocks hold one row in their registers together.
-    occupancy: int = 1
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from rockwise import dtypes
 from rockwise import lang as rl
-from rockwise.kernel import Kernel
+from rockwise.abi.description import Operand
+from rockwise.base import dtypes
+from rockwise.base.interning import Interned
 from rockwise.lang.assumptions import Assumptions
-from rockwise.lang.program import Program, host_scalar, variant
-from rockwise.runtime.description import Operand
-from rockwise.runtime.interning import Interned
+from rockwise.lang.module_builder import ModuleBuilder, host_scalar, variant
+from rockwise.runtime.kernel import Kernel
 from rockwise.targets.archs import Arch
 
 WORDS = 256  # A kernel has room for about 4 KB of arguments.
@@ -16,7 +16,7 @@ _NAMES = [f"word{place}" for place in range(WORDS)]
 _SIGNATURE = (Operand("out", "i64", (str(WORDS),), "output"), *(Operand(x, "i64", (), "scalar") for x in _NAMES))
 
 
-def _body(program: Program) -> None:
+def _body(program: ModuleBuilder) -> None:
     with program.launch("words", threads=WORDS):
         tile = rl.full((WORDS,), 0, dtypes.i64)
         places = rl.coordinates(tile, 0, "i32")

@@ -6,12 +6,12 @@ import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from rockwise.dtypes import as_dtype
+from rockwise.abi.description import Formula, Operand
+from rockwise.base.dtypes import as_dtype
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.passes.tma import span_guard
-from rockwise.runtime.description import Formula, Operand
 
-SMALL = 2**30  # Sizes and offsets up to this leave room in 32 bits for a tile that hangs over the edge.
+MAX_32_BIT_INDEX = 2**30  # Sizes and offsets up to this leave room in 32 bits for a tile that hangs over the edge.
 
 
 def fast_axis(operand: Operand) -> int:
@@ -44,7 +44,7 @@ class Assumptions:
             name, sizes = operand.name, [size for size in operand.shape if not size.isdigit()]
             if name in self.aligned:
                 guards.append(f"{name}.address % {CHUNK_BYTES} == 0")
-                guards += [f"{size} >= 1 and {size} <= {SMALL}" for size in sizes]
+                guards += [f"{size} >= 1 and {size} <= {MAX_32_BIT_INDEX}" for size in sizes]
                 for axis, size in enumerate(operand.shape):
                     stride = f"{name}.stride{axis}"
                     if axis == fast_axis(operand):
@@ -52,10 +52,10 @@ class Assumptions:
                     elif size != "1":
                         guards.append(f"{stride} >= 0 and {stride} % {_per_chunk(operand)} == 0")
             if self.index_bits == 32 and operand.role == "scalar":
-                guards += [f"max({name}, -{name}) <= {SMALL}"] * (operand.dtype == "i64")
+                guards += [f"max({name}, -{name}) <= {MAX_32_BIT_INDEX}"] * (operand.dtype == "i64")
             elif self.index_bits == 32:
                 elements = " * ".join(f"max({size}, 1)" for size in operand.shape) or "1"
-                guards.append(f"max({name}.span, {elements}) <= {SMALL}")
+                guards.append(f"max({name}.span, {elements}) <= {MAX_32_BIT_INDEX}")
             elif self.aligned and operand.role != "scalar" and operand.shape:  # TMA may serve any of its arrays.
                 guards.append(span_guard(operand))
         return tuple(dict.fromkeys(guards))
@@ -64,7 +64,7 @@ class Assumptions:
         holders = [operand for operand in self.signature if operand.name in self.aligned and size in operand.shape]
         divisor = math.lcm(*(_per_chunk(x) for x in holders if x.shape[fast_axis(x)] == size))
         facts = {"min": int(bool(holders) or self.has_no_empty), "divisor": divisor}
-        return facts | {"max": SMALL} if holders or self.index_bits == 32 else facts
+        return facts | {"max": MAX_32_BIT_INDEX} if holders or self.index_bits == 32 else facts
 
     def stride_facts(self, operand: Operand) -> dict[str, int]:
         """Of any axis but the fast one of an aligned operand, whose stride is 1."""
@@ -90,5 +90,7 @@ def usual_assumptions(signature: tuple[Operand, ...], among: Collection[str] | N
 
     everything, inputs = alignable(signature), alignable(x for x in signature if x.role == "input")
     classes = [(everything, 32), (everything, 64), (inputs, 32), (frozenset[str](), 32), (frozenset[str](), 64)]
-    may_be_small = all(math.prod(int(x) for x in operand.shape if x.isdigit()) <= SMALL for operand in signature)
+    may_be_small = all(
+        math.prod(int(x) for x in operand.shape if x.isdigit()) <= MAX_32_BIT_INDEX for operand in signature
+    )
     return [Assumptions(signature, names, bits) for names, bits in dict.fromkeys(classes) if may_be_small or bits == 64]

@@ -10,19 +10,19 @@ import re
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
-from rockwise.dtypes import as_dtype
-from rockwise.errors import ArgumentError
+from rockwise.abi.description import Operand
+from rockwise.abi.formulas import names_in
+from rockwise.base.dtypes import as_dtype
+from rockwise.base.errors import ArgumentError
 from rockwise.ir.effects import accesses
 from rockwise.ir.kernel_function import KernelFunction
-from rockwise.kernel import Kernel
 from rockwise.lang.assumptions import usual_assumptions
 from rockwise.lang.locations import kernel_frame
+from rockwise.lang.module_builder import ModuleBuilder, variant
 from rockwise.lang.portable import KernelsByState, PortableKernel
-from rockwise.lang.program import Program, variant
 from rockwise.lang.views import View, checked_axis
 from rockwise.python_state import Snapshot
-from rockwise.runtime.description import Operand
-from rockwise.runtime.formulas import names_in
+from rockwise.runtime.kernel import Kernel
 from rockwise.targets.archs import Arch, find_arch
 
 
@@ -93,7 +93,7 @@ def kernel(
     if unknown := sorted(names_in(requires or "1") - known):
         raise ArgumentError(f"{place}: requires reads '{unknown[0]}', which is no size or scalar of {name}")
 
-    def body(state: Snapshot, program: Program) -> None:
+    def body(state: Snapshot, program: ModuleBuilder) -> None:
         blocks = min(cluster, program.arch.max_cluster)
         entry = f"{name}_" if name in program.arch.reserved_names else name
         with program.launch(entry, threads=threads, cluster=blocks, occupancy=occupancy):

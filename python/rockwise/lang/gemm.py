@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rockwise.dtypes import DType, as_dtype
-from rockwise.errors import ArgumentError
+from rockwise.base.dtypes import DType, as_dtype
+from rockwise.base.errors import ArgumentError
+from rockwise.base.matmul_rules import accumulator_dtype
 from rockwise.ir.dialect import rock
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.views import new_register_tile
@@ -20,7 +21,6 @@ from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.maps import Stack
 from rockwise.layout.tiles import CHUNK_BYTES, swizzled, widest_swizzle
-from rockwise.product_rules import sum_type
 from rockwise.targets.selection import choose_tiling, needs_promotion, usable_instructions, with_k_dividing
 from rockwise.targets.tiling import FMA_GROUP_SIDE, FMA_GROUPS, AccelTiling, FmaTiling
 
@@ -46,7 +46,7 @@ class Accumulator(Tile):
     """A tile that `gemm` can add products to."""
 
     def __init__(self, recipe: _Recipe) -> None:
-        dtype, distribution = sum_type(recipe.operand_types[0]), recipe.distribution
+        dtype, distribution = accumulator_dtype(recipe.operand_types[0]), recipe.distribution
         super().__init__(new_register_tile(distribution, register_type(dtype)), distribution, dtype)
         self._recipe = recipe
         self.assign(0)
@@ -76,7 +76,7 @@ def accumulator(
     a, b = map(as_dtype, operands if isinstance(operands, tuple) else (operands, operands))
     candidates = usable_instructions(kernel.arch, a, b, precision, scaled=scaled)
     if instruction == "fma" or not (candidates or instruction):
-        return Accumulator(_Recipe(_fma_tiling(shape, kernel.threads, sum_type(a)), (a, b)))
+        return Accumulator(_Recipe(_fma_tiling(shape, kernel.threads, accumulator_dtype(a)), (a, b)))
     if swap_operands is None:
         swap_operands = kernel.arch.vendor == "amd"
     if swap_operands:

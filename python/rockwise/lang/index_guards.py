@@ -12,18 +12,20 @@ from typing import NamedTuple
 
 from mlir import ir
 
-from rockwise.errors import ArgumentError
+from rockwise.abi.description import Formula
+from rockwise.abi.formulas import parse
+from rockwise.base.errors import ArgumentError
 from rockwise.ir.attributes import get_attribute
 from rockwise.ir.description import host_formula
 from rockwise.ir.facts import constant_of, facts_of
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.structure import body_of, walk
 from rockwise.ir.types import index_type, integer_type
-from rockwise.lang.assumptions import SMALL
-from rockwise.runtime.description import Formula
-from rockwise.runtime.formulas import parse
+from rockwise.lang.assumptions import MAX_32_BIT_INDEX
 
-MOST_INDEX = SMALL + SMALL // 2  # What remains of 31 bits is for the tile that starts at an index.
+MOST_INDEX = (
+    MAX_32_BIT_INDEX + MAX_32_BIT_INDEX // 2
+)  # What remains of 31 bits is for the tile that starts at an index.
 _MOST_I64 = 2**62
 _LONGEST_FORMULA = 2000
 _NEVER = "0"
@@ -66,7 +68,7 @@ class _Bounds:
         self._grid = _of_formula(f"max({get_attribute(kernel.op, 'rock.grid')[0]}, 0)", 2**31)
         for parameter in kernel.parameters:
             if parameter.type == index_type():
-                self._known[parameter] = _of_formula(_magnitude(parameter), SMALL)
+                self._known[parameter] = _of_formula(_magnitude(parameter), MAX_32_BIT_INDEX)
 
     def demands(self, growing: set[ir.Value]) -> list[tuple[_Bound | None, int]]:
         """Bounds, each with the most that it may be. Operands come ahead of their results."""

@@ -13,8 +13,8 @@ from typing import Any
 
 from mlir import ir
 
-from rockwise import dtypes
-from rockwise.dtypes import DType, as_dtype
+from rockwise.base import dtypes
+from rockwise.base.dtypes import DType, as_dtype
 from rockwise.ir.control import block_id
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, constant

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rockwise import dtypes
-from rockwise.errors import ArgumentError
+from rockwise.base import dtypes
+from rockwise.base.errors import ArgumentError
 from rockwise.ir.dialect import rock
 from rockwise.ir.indices import as_index
 from rockwise.lang.locations import located

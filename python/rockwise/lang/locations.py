@@ -16,7 +16,7 @@ from typing import ParamSpec, TypeVar
 import numpy as np
 from mlir import ir
 
-from rockwise.errors import ArgumentError, CompileError, UnsupportedError
+from rockwise.base.errors import ArgumentError, CompileError, UnsupportedError
 from rockwise.layout.transforms import LayoutError
 
 _P = ParamSpec("_P")

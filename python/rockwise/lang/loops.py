@@ -13,7 +13,8 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, Generic, NoReturn, TypeVar
 
-from rockwise.errors import ArgumentError, UnsupportedError
+from rockwise.abi.formulas import MAX_FORMULA_LENGTH
+from rockwise.base.errors import ArgumentError, UnsupportedError
 from rockwise.ir import control
 from rockwise.ir.attributes import set_attributes
 from rockwise.ir.description import host_formula
@@ -28,7 +29,6 @@ from rockwise.lang.locations import here, kernel_frame, located, place_of
 from rockwise.lang.python_flow import check_driven_by_for, check_no_jump_out, variables_around
 from rockwise.lang.views import as_size
 from rockwise.layout.expr import ceil_div
-from rockwise.runtime.formulas import MAX_FORMULA_LENGTH
 
 MAX_SCOPES = 64
 _T = TypeVar("_T")

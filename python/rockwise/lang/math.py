@@ -12,10 +12,10 @@ from typing import Any
 
 from mlir import ir
 
-from rockwise import dtypes
 from rockwise.backend.math.narrow_floats import E2M1, decode
-from rockwise.dtypes import DType, as_dtype
-from rockwise.errors import ArgumentError
+from rockwise.base import dtypes
+from rockwise.base.dtypes import DType, as_dtype
+from rockwise.base.errors import ArgumentError
 from rockwise.ir.number import Number, build, constant, select
 from rockwise.ir.types import dtype_of, element_type, index_type, integer_type, scalar_type, with_element
 from rockwise.lang.locations import located

@@ -7,9 +7,9 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
-from rockwise import dtypes
-from rockwise.dtypes import DType, as_dtype
-from rockwise.errors import ArgumentError
+from rockwise.base import dtypes
+from rockwise.base.dtypes import DType, as_dtype
+from rockwise.base.errors import ArgumentError
 from rockwise.ir import control
 from rockwise.ir.dialect import rock
 from rockwise.ir.kernel_function import KernelFunction

@@ -7,14 +7,14 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
-from rockwise.errors import UnsupportedError
-from rockwise.interception import known_to_pytorch
-from rockwise.kernel import Kernel
+from rockwise.base.errors import UnsupportedError
+from rockwise.base.forks import ForkSafeLock
 from rockwise.python_state import Root, Snapshot, importable_name
 from rockwise.runtime.arrays import read_arrays
-from rockwise.runtime.forks import ForkSafeLock
+from rockwise.runtime.interception import known_to_pytorch
+from rockwise.runtime.kernel import Kernel
 from rockwise.runtime.memory import HOST
-from rockwise.simulation import target_at
+from rockwise.runtime.simulation import target_at
 from rockwise.targets.archs import Arch, find_arch
 
 _MOST_STATES = 8
@@ -90,4 +90,4 @@ def _variant(make: Callable[[Arch], Kernel], place: int, arch: Arch) -> Kernel:
 
 def _arch_for(arguments: tuple[Any, ...]) -> Arch:
     first = next((x for x in arguments if x is not None and not isinstance(x, numbers.Number)), None)
-    return target_at(HOST if first is None else read_arrays([first], ["the first array"])[-1][0].place).arch
+    return target_at(HOST if first is None else read_arrays([first], ["the first array"])[-1][0].device).arch

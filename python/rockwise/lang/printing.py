@@ -8,8 +8,8 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import gpu
 
-from rockwise import dtypes
-from rockwise.errors import ArgumentError
+from rockwise.base import dtypes
+from rockwise.base.errors import ArgumentError
 from rockwise.ir.control import thread_id, unrolled, when
 from rockwise.ir.dialect import rock
 from rockwise.ir.indices import as_index, emit_all_hold

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-from rockwise.errors import ArgumentError
+from rockwise.base.errors import ArgumentError
 from rockwise.lang.locations import is_user_code
 from rockwise.python_state import Root, Snapshot, mentions_in
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from mlir import ir
 
-from rockwise import dtypes
-from rockwise.dtypes import DType
-from rockwise.errors import ArgumentError
+from rockwise.base import dtypes
+from rockwise.base.dtypes import DType
+from rockwise.base.errors import ArgumentError
 from rockwise.ir.control import new_block
 from rockwise.ir.dialect import rock
 from rockwise.ir.kernel_function import KernelFunction

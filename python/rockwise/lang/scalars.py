@@ -14,8 +14,8 @@ from typing import Any
 
 from mlir import ir
 
-from rockwise import dtypes
-from rockwise.dtypes import DType
+from rockwise.base import dtypes
+from rockwise.base.dtypes import DType
 from rockwise.ir.facts import Facts, facts_of
 from rockwise.ir.indices import NO_OVERFLOW
 from rockwise.ir.kernel_function import KernelFunction

@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 import numpy as np
 from mlir import ir
 
-from rockwise.dtypes import DType
-from rockwise.errors import ArgumentError, UnsupportedError
+from rockwise.base.dtypes import DType
+from rockwise.base.errors import ArgumentError, UnsupportedError
 from rockwise.ir import views
 from rockwise.ir.indices import as_index, emit
 from rockwise.ir.number import Number

@@ -2,8 +2,8 @@
 
 Any view of a tensor is such a map, from its own positions to its source's. This one transposes a 2 x 3 matrix:
 
-    >>> transpose = Level.flat([Digit(3, 1), Digit(2, 3)])
-    >>> compose((Level.flat([Digit(2, 1), Digit(3, 2)]),), transpose) == (Level.identity(6),)
+    >>> transpose = StridedMap.flat([SubAxis(3, 1), SubAxis(2, 3)])
+    >>> compose((StridedMap.flat([SubAxis(2, 1), SubAxis(3, 2)]),), transpose) == (StridedMap.identity(6),)
     True
 
 Two maps usually compose into one. Where they do not, as when a transpose is flattened and then sliced, they stay
@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 
-class Digit(NamedTuple):
+class SubAxis(NamedTuple):
     """One digit of a position. The numbers are integers, or in a kernel's description whatever stands for them."""
 
     size: Any
@@ -29,65 +29,65 @@ class Digit(NamedTuple):
     def span(self) -> tuple[int, int]:
         return self.valid or (0, self.size)
 
-    def split(self, inner: int) -> tuple[Digit, Digit] | None:
+    def split(self, inner: int) -> tuple[SubAxis, SubAxis] | None:
         low, high = self.span
         if self.size % inner or low % inner or high % inner:
             return None
         valid = self.valid and (low // inner, high // inner)
-        return Digit(self.size // inner, self.stride * inner, valid), Digit(inner, self.stride)
+        return SubAxis(self.size // inner, self.stride * inner, valid), SubAxis(inner, self.stride)
 
 
 @dataclass(frozen=True)
-class Level:
+class StridedMap:
     """From coordinates to one position. Each coordinate splits into digits, slowest first, which the strides weigh."""
 
-    axes: tuple[tuple[Digit, ...], ...]
+    axes: tuple[tuple[SubAxis, ...], ...]
     offset: Any = 0
 
     @staticmethod
-    def of(axes: Iterable[Iterable[Digit]], offset: int = 0) -> Level:
+    def of(axes: Iterable[Iterable[SubAxis]], offset: int = 0) -> StridedMap:
         """With as few digits as can be, so that equal maps compare equal."""
-        return Level(tuple(map(_coalesced, axes)), offset)
+        return StridedMap(tuple(map(_coalesced, axes)), offset)
 
     @staticmethod
-    def flat(digits: Iterable[Digit], offset: int = 0) -> Level:
-        return Level.of([digits], offset)
+    def flat(digits: Iterable[SubAxis], offset: int = 0) -> StridedMap:
+        return StridedMap.of([digits], offset)
 
     @staticmethod
-    def identity(size: int) -> Level:
-        return Level.flat([Digit(size, 1)])
+    def identity(size: int) -> StridedMap:
+        return StridedMap.flat([SubAxis(size, 1)])
 
     @property
-    def digits(self) -> list[Digit]:
+    def sub_axes(self) -> list[SubAxis]:
         return [digit for axis in self.axes for digit in axis]
 
     @property
     def is_masked(self) -> bool:
-        return any(digit.valid for digit in self.digits)
+        return any(digit.valid for digit in self.sub_axes)
 
     def weights(self) -> list[int]:
         """What each digit counts for in the row-major position of the coordinates."""
-        sizes = [digit.size for digit in self.digits]
+        sizes = [digit.size for digit in self.sub_axes]
         return [math.prod(sizes[place + 1 :]) for place in range(len(sizes))]
 
     def is_permutation_of(self, size: int) -> bool:
         """Whether it reaches each position below `size` exactly once."""
-        by_stride = sorted(self.digits, key=lambda digit: -digit.stride)
-        return Level.flat(by_stride, self.offset) == Level.identity(size)
+        by_stride = sorted(self.sub_axes, key=lambda digit: -digit.stride)
+        return StridedMap.flat(by_stride, self.offset) == StridedMap.identity(size)
 
 
-Indexing: TypeAlias = tuple[Level, ...]  # Top first. All but the first have one axis.
+Indexing: TypeAlias = tuple[StridedMap, ...]  # Top first. All but the first have one axis.
 
 
-def compose(upper: Indexing, *lower: Level) -> Indexing:
+def compose(upper: Indexing, *lower: StridedMap) -> Indexing:
     for level in lower:
         merged = _merged(upper[-1], level)
         upper = (*upper, level) if merged is None else (*upper[:-1], merged)
     return upper
 
 
-def _coalesced(digits: Iterable[Digit]) -> tuple[Digit, ...]:
-    result: list[Digit] = []
+def _coalesced(digits: Iterable[SubAxis]) -> tuple[SubAxis, ...]:
+    result: list[SubAxis] = []
     for digit in digits:
         if digit.valid == (0, digit.size):
             digit = digit._replace(valid=None)
@@ -96,23 +96,23 @@ def _coalesced(digits: Iterable[Digit]) -> tuple[Digit, ...]:
         if result and not digit.valid and result[-1].stride == digit.size * digit.stride:
             outer = result.pop()
             valid = outer.valid and (outer.valid[0] * digit.size, outer.valid[1] * digit.size)
-            digit = Digit(outer.size * digit.size, digit.stride, valid)
+            digit = SubAxis(outer.size * digit.size, digit.stride, valid)
         result.append(digit)
     return tuple(result)
 
 
-def _nowhere(like: Level) -> Level:
+def _nowhere(like: StridedMap) -> StridedMap:
     """A map of the same shape with no valid coordinates."""
     sizes = [math.prod(digit.size for digit in axis) for axis in like.axes]
-    return Level.of([Digit(size, 0, (0, 0) if place == 0 else None)] for place, size in enumerate(sizes))
+    return StridedMap.of([SubAxis(size, 0, (0, 0) if place == 0 else None)] for place, size in enumerate(sizes))
 
 
-def _merged(upper: Level, lower: Level) -> Level | None:
+def _merged(upper: StridedMap, lower: StridedMap) -> StridedMap | None:
     """One level for both. There is one if each upper digit moves a single lower digit, and none of those carries."""
-    if any(low >= high for level in (upper, lower) for low, high in (digit.span for digit in level.digits)):
+    if any(low >= high for level in (upper, lower) for low, high in (digit.span for digit in level.sub_axes)):
         return _nowhere(upper)
-    targets, weights = lower.digits, lower.weights()
-    axes: list[list[tuple[Digit, int | None]]] = []
+    targets, weights = lower.sub_axes, lower.weights()
+    axes: list[list[tuple[SubAxis, int | None]]] = []
     for axis in upper.axes:
         parts = [_moves(digit, targets, weights) for digit in axis]
         if None in parts:
@@ -139,19 +139,21 @@ def _merged(upper: Level, lower: Level) -> Level | None:
             if narrowed[place][0] >= narrowed[place][1]:
                 return _nowhere(upper)
 
-    def lowered(digit: Digit, place: int | None) -> Digit:
+    def lowered(digit: SubAxis, place: int | None) -> SubAxis:
         if place is None:
             return digit._replace(stride=0)
-        return Digit(
+        return SubAxis(
             digit.size, digit.stride // weights[place] * targets[place].stride, narrowed.get(place, digit.valid)
         )
 
     offset = lower.offset + sum(start * target.stride for start, target in zip(starts, targets, strict=True))
     offset -= sum(digit.span[0] * lowered(digit, place).stride for digit, place in moves)
-    return Level.of(([lowered(*move) for move in axis] for axis in axes), offset)
+    return StridedMap.of(([lowered(*move) for move in axis] for axis in axes), offset)
 
 
-def _moves(digit: Digit, targets: Sequence[Digit], weights: Sequence[int]) -> list[tuple[Digit, int | None]] | None:
+def _moves(
+    digit: SubAxis, targets: Sequence[SubAxis], weights: Sequence[int]
+) -> list[tuple[SubAxis, int | None]] | None:
     """The digit in pieces that each move one of the targets, with that target's place."""
     low, high = digit.span
     if digit.stride == 0 or high - low == 1:
@@ -168,7 +170,7 @@ def _moves(digit: Digit, targets: Sequence[Digit], weights: Sequence[int]) -> li
     return None if outer is None else [*outer, (pieces[1], place)]
 
 
-def _within(digit: Digit, step: int, start: int, allowed: tuple[int, int]) -> tuple[int, int]:
+def _within(digit: SubAxis, step: int, start: int, allowed: tuple[int, int]) -> tuple[int, int]:
     """The digit's valid values for which `start + step * (value - first valid one)` is in the allowed range."""
     low, high = digit.span
     near, far = (

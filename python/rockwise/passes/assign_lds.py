@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from rockwise.errors import CompileError
+from rockwise.base.errors import CompileError
 from rockwise.ir.attributes import set_attributes
 from rockwise.ir.dialect import Op
 from rockwise.ir.effects import own_accesses

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from rockwise.errors import UnsupportedError
+from rockwise.base.errors import UnsupportedError
 from rockwise.ir.dialect import rock
 from rockwise.ir.number import Number
 from rockwise.ir.types import integer_type

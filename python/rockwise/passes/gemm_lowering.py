@@ -90,14 +90,14 @@ def _part(registers: ir.Value, shape: Sequence[int], indices: Sequence[Any]) -> 
 
 
 def lower_gemm(op: Op) -> None:
-    tiling, (k, _, pack), sum_type = fma_tiling(op), op.a.type.shape, op.c.type.element_type
+    tiling, (k, _, pack), accumulator_dtype = fma_tiling(op), op.a.type.shape, op.c.type.element_type
     steps = k // op.k_step
     with loop(0, steps) as step:
         slices = []
         for tile, side, length in zip((op.a, op.b), "mn", tiling.thread_tile, strict=True):
             registers = _read(transform(tile, tiling.operand(side, steps, op.k_step, pack)), step)
-            if registers.type.element_type != sum_type:
-                widened = read_registers(registers).cast(sum_type)
-                write_registers(widened, registers := allocate(widened.length, sum_type, REGISTERS))
+            if registers.type.element_type != accumulator_dtype:
+                widened = read_registers(registers).cast(accumulator_dtype)
+                write_registers(widened, registers := allocate(widened.length, accumulator_dtype, REGISTERS))
             slices.append(transform(registers, row_major([op.k_step, length, pack])))
         rock.threadwise_gemm(*slices, transform(buffer_of(op.c), row_major(tiling.thread_tile)))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from rockwise.errors import UnsupportedError
+from rockwise.base.errors import UnsupportedError
 from rockwise.ir.control import choose, loop, unrolled, when
 from rockwise.ir.dialect import Op, rock
 from rockwise.ir.indices import as_index

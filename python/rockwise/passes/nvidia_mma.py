@@ -8,8 +8,8 @@ from __future__ import annotations
 from mlir import ir
 from mlir.dialects import llvm, nvvm
 
-from rockwise import dtypes
-from rockwise.dtypes import DType
+from rockwise.base import dtypes
+from rockwise.base.dtypes import DType
 from rockwise.ir.dialect import Op
 from rockwise.ir.number import Number, build, from_elements
 from rockwise.ir.tilings import instruction_of

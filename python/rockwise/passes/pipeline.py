@@ -9,7 +9,9 @@ from typing import Any, TypeAlias
 from mlir import ir
 from mlir.passmanager import PassManager
 
-from rockwise.errors import ArgumentError
+from rockwise.abi.build import STAGES
+from rockwise.base.errors import ArgumentError
+from rockwise.base.signals import holding_signals
 from rockwise.ir.attributes import get_attribute, set_attributes
 from rockwise.ir.rules.growth import check_growth
 from rockwise.ir.source import compile_error
@@ -36,8 +38,6 @@ from rockwise.passes.sink_gemm_waits import SinkGemmWaits
 from rockwise.passes.specialize_warps import SpecializeWarps
 from rockwise.passes.stage_stores import StageStores
 from rockwise.passes.use_matrix_copies import UseMatrixCopies
-from rockwise.runtime.build import STAGES
-from rockwise.runtime.signals import holding_signals
 
 Step: TypeAlias = "Pass | str | Stage"  # A string is a pipeline of upstream passes.
 
@@ -45,7 +45,7 @@ _SIMPLIFY = "canonicalize,cse"
 _UNROLL = "gpu.module(gpu.func(affine-loop-unroll{unroll-factor=-1 unroll-full-threshold=16384})),lower-affine"
 
 # What leads to each stage from the one before.
-ROAD: dict[str, list[Step]] = {
+PIPELINE: dict[str, list[Step]] = {
     "blockwise": [],
     "threadwise": [
         PipelineLoops(),
@@ -76,7 +76,7 @@ ROAD: dict[str, list[Step]] = {
     "llvm": [LowerToLlvm()],
 }
 
-PASSES: dict[str, type[Pass]] = {x.flag: type(x) for steps in ROAD.values() for x in steps if isinstance(x, Pass)}
+PASSES: dict[str, type[Pass]] = {x.flag: type(x) for steps in PIPELINE.values() for x in steps if isinstance(x, Pass)}
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def run_passes(
             if after_each is not None:
                 after_each(step, module)
         elif STAGES.index(stage_of(module)) < STAGES.index(step.name):
-            run_passes(module, ROAD[step.name], after_each)
+            run_passes(module, PIPELINE[step.name], after_each)
             with module.context, blaming(module.operation):
                 if step.name == "loops":  # Each op now shows its real size, and none is unrolled yet.
                     check_growth(module.operation)

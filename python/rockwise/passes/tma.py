@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 from mlir import ir
 
-from rockwise.dtypes import as_dtype
+from rockwise.abi.description import Formula, Operand
+from rockwise.base.dtypes import as_dtype
 from rockwise.ir.attributes import get_attribute
 from rockwise.ir.description import host_formula, signature_of
 from rockwise.ir.dialect import Op
@@ -27,7 +28,6 @@ from rockwise.layout.maps import Less, locate
 from rockwise.layout.tiles import CHUNK_BYTES, SWIZZLE_WIDTHS, swizzle_address
 from rockwise.layout.transforms import Embed, Unmerge, row_major_strides
 from rockwise.passes.tile_copies import pads_with_zero_bits
-from rockwise.runtime.description import Formula, Operand
 
 MAX_BOX = 256
 MAX_SIZE = 2**30  # Coordinates are signed 32-bit numbers, and a box may hang over the end.

@@ -13,22 +13,22 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from rockwise.dtypes import DType, as_dtype
-from rockwise.errors import ArgumentError, DeviceError
+from rockwise.base.dtypes import DType, as_dtype
+from rockwise.base.errors import ArgumentError, DeviceError
 from rockwise.runtime import dlpack
 from rockwise.runtime.borrowing import Borrowed
 from rockwise.runtime.device_array import DeviceArray, address_and_layout
-from rockwise.runtime.memory import HOST, Layout, Place, layout_of
+from rockwise.runtime.memory import HOST, Device, Layout, layout_of
 from rockwise.runtime.torch_guards import SeenTensors, is_being_recorded
 
-_Read: TypeAlias = tuple["Library", Any, int, tuple[int, ...], tuple[Layout, ...]]
+_Read: TypeAlias = tuple["ArrayAdapter", Any, int, tuple[int, ...], tuple[Layout, ...]]
 
 
 class NoPlainTensorError(ArgumentError):
-    """A PyTorch tensor is more than its memory. `rockwise.interception` then looks for another way to make the call."""
+    """A PyTorch tensor is more than its memory. `interception` then looks for another way to make the call."""
 
 
-class Library:
+class ArrayAdapter:
     """One kind of array. This base class serves any DLPack producer, whose arrays `read_arrays` borrows."""
 
     has_streams = False
@@ -61,7 +61,7 @@ class Library:
         """Of an array from `empty`."""
         return read_array(array, stream)[0]
 
-    def scratch(self, place: Place, size: int) -> tuple[int, Any] | None:
+    def scratch(self, place: Device, size: int) -> tuple[int, Any] | None:
         """The address of bytes for work on the current stream, and their owner, which may be dropped once that work
         is enqueued. None if the library has no such allocator."""
         return None
@@ -74,19 +74,19 @@ class Library:
         return namespace.asarray(result) if isinstance(result, np.ndarray) else namespace.from_dlpack(result)
 
 
-class _NativeLibrary(Library):
+class _NativeAdapter(ArrayAdapter):
     """A library whose `empty` already gives the caller's kind of array."""
 
     def finish(self, like: Any, result: Any) -> Any:
         return result
 
 
-class _Rockwise(_NativeLibrary):
+class _Rockwise(_NativeAdapter):
     def read(self, array: DeviceArray, stream: int) -> tuple[int, Layout]:
         return address_and_layout(array)
 
 
-class _NumPy(_NativeLibrary):
+class _NumPy(_NativeAdapter):
     def context(self, array: Any) -> tuple[Any, ...]:
         return (np.ndarray,)
 
@@ -95,7 +95,7 @@ class _NumPy(_NativeLibrary):
         return address, _from_byte_strides(array.shape, array.strides, array.dtype, HOST, not read_only)
 
 
-class _CuPy(_NativeLibrary):
+class _CuPy(_NativeAdapter):
     has_streams = True
 
     def __init__(self, cupy: Any) -> None:
@@ -103,7 +103,7 @@ class _CuPy(_NativeLibrary):
         self._on_hip = cupy.cuda.runtime.is_hip
 
     def read(self, array: Any, stream: int) -> tuple[int, Layout]:
-        place = Place("hip" if self._on_hip else "cuda", array.device.id)
+        place = Device("hip" if self._on_hip else "cuda", array.device.id)
         return array.data.ptr, _from_byte_strides(array.shape, array.strides, array.dtype, place, True)
 
     def current_stream(self, array: Any) -> int:
@@ -114,7 +114,7 @@ class _CuPy(_NativeLibrary):
             return self._cupy.empty(shape, dtype.numpy)
 
 
-class _PyTorch(_NativeLibrary):
+class _PyTorch(_NativeAdapter):
     has_streams = True
 
     def __init__(self, torch: Any) -> None:
@@ -166,12 +166,12 @@ class _PyTorch(_NativeLibrary):
                 self._seen.remember(arrays, addresses, layouts)
         except (RuntimeError, TypeError, ArgumentError):  # The slower way will say what is wrong, and where.
             return None
-        return self, arrays[0], self._stream_on(layouts[0].place.ordinal), addresses, layouts
+        return self, arrays[0], self._stream_on(layouts[0].device.ordinal), addresses, layouts
 
     def _make_layout(self, shape: Sequence[int], strides: tuple[int, ...], dtype: Any, device: Any) -> Layout:
         if device.type not in ("cpu", "cuda"):
             raise ArgumentError(f"it is on the device '{device}', which is not the host, CUDA or ROCm")
-        place = HOST if device.type == "cpu" else Place("hip" if self._torch.version.hip else "cuda", device.index)
+        place = HOST if device.type == "cpu" else Device("hip" if self._torch.version.hip else "cuda", device.index)
         return layout_of(tuple(shape), strides, as_dtype(dtype), place)
 
     def current_stream(self, array: Any) -> int:
@@ -183,7 +183,7 @@ class _PyTorch(_NativeLibrary):
     def address_of_new(self, array: Any, stream: int) -> int:
         return array.data_ptr()
 
-    def scratch(self, place: Place, size: int) -> tuple[int, Any]:
+    def scratch(self, place: Device, size: int) -> tuple[int, Any]:
         try:
             owner = self._torch.empty(size, dtype=self._torch.uint8, device=place.ordinal)
         except self._torch.OutOfMemoryError:
@@ -191,10 +191,10 @@ class _PyTorch(_NativeLibrary):
         return owner.data_ptr(), owner
 
 
-class _Mixed(Library):
+class _Mixed(ArrayAdapter):
     """Serves one call whose arrays are of several libraries, or are lent through DLPack."""
 
-    def __init__(self, leading: Library, borrowed: Borrowed) -> None:
+    def __init__(self, leading: ArrayAdapter, borrowed: Borrowed) -> None:
         self._borrowed = borrowed
         for name in ("context", "empty", "address_of_new", "scratch", "finish"):
             setattr(self, name, getattr(leading, name))
@@ -203,7 +203,7 @@ class _Mixed(Library):
         libraries = [_library_of(type(array)) for array in written]
         for library, array in zip(libraries, written, strict=True):
             library.launched([array])
-        self._borrowed.give_back(wrote_to_a_capsule=any(type(library) is Library for library in libraries))
+        self._borrowed.give_back(wrote_to_a_capsule=any(type(library) is ArrayAdapter for library in libraries))
 
 
 @functools.cache
@@ -215,7 +215,7 @@ def torch_dtype(dtype: DType) -> Any:
 
 @functools.lru_cache(maxsize=8192)
 def _from_byte_strides(
-    shape: tuple[int, ...], strides: tuple[int, ...], numpy_dtype: np.dtype[Any], place: Place, writable: bool
+    shape: tuple[int, ...], strides: tuple[int, ...], numpy_dtype: np.dtype[Any], place: Device, writable: bool
 ) -> Layout:
     if not numpy_dtype.isnative:
         raise ArgumentError(f"its dtype {numpy_dtype.str} has the other byte order; convert it with .astype()")
@@ -227,7 +227,7 @@ def _from_byte_strides(
     return layout_of(shape, tuple(stride // dtype.bytes for stride in strides), dtype, place, writable)
 
 
-def _find_library(kind: type) -> Library:
+def _find_library(kind: type) -> ArrayAdapter:
     def is_a(module: str, name: str) -> bool:
         return issubclass(kind, getattr(sys.modules.get(module), name, ()))
 
@@ -245,11 +245,11 @@ def _find_library(kind: type) -> Library:
     if is_a("cupy", "ndarray"):
         return _CuPy(sys.modules["cupy"])
     if hasattr(kind, "__dlpack__") and hasattr(kind, "__dlpack_device__"):
-        return Library()
+        return ArrayAdapter()
     raise ArgumentError(f"it is a {kind.__name__}, not an array of NumPy, PyTorch, CuPy or a DLPack producer")
 
 
-_library_of: Callable[[Any], Library] = functools.lru_cache(maxsize=256)(_find_library)
+_library_of: Callable[[Any], ArrayAdapter] = functools.lru_cache(maxsize=256)(_find_library)
 
 
 def read_arrays(arrays: Sequence[Any], names: Sequence[str]) -> _Read:
@@ -269,7 +269,7 @@ def read_arrays(arrays: Sequence[Any], names: Sequence[str]) -> _Read:
         leader, stream = array, library.current_stream(array)
         kind, addresses, layouts, capsules, other_streams = type(leader), [], [], [], set[int]()
         for array in arrays:
-            if type(owner := library if type(array) is kind else _library_of(type(array))) is Library:
+            if type(owner := library if type(array) is kind else _library_of(type(array))) is ArrayAdapter:
                 address, layout, capsule = dlpack.read(array, stream)
                 capsules.append(capsule)
             else:
@@ -281,11 +281,11 @@ def read_arrays(arrays: Sequence[Any], names: Sequence[str]) -> _Read:
     except ArgumentError as error:
         name = next(name for name, other in zip(names, arrays, strict=False) if other is array)
         raise type(error)(f"cannot use {name}: {error}") from None
-    if (capsules or other_streams) and len({layout.place for layout in layouts}) == 1:  # If not, the call will fail.
-        library = _Mixed(library, Borrowed(layouts[0].place, stream, other_streams, capsules))
+    if (capsules or other_streams) and len({layout.device for layout in layouts}) == 1:  # If not, the call will fail.
+        library = _Mixed(library, Borrowed(layouts[0].device, stream, other_streams, capsules))
     return library, leader, stream, tuple(addresses), tuple(layouts)
 
 
 def read_array(array: Any, stream: int) -> tuple[int, Layout]:
-    """The address and the layout of an array from `Library.empty`, which is to be used on `stream`."""
+    """The address and the layout of an array from `ArrayAdapter.empty`, which is to be used on `stream`."""
     return _library_of(type(array)).read(array, stream)

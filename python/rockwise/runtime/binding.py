@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rockwise.dtypes import DType, as_dtype
-from rockwise.errors import ArgumentError
-from rockwise.runtime.description import Operand
-from rockwise.runtime.formulas import evaluate
-from rockwise.runtime.memory import HOST, Layout, Place, overlap, overlaps_itself
+from rockwise.abi.description import Operand
+from rockwise.abi.formulas import evaluate
+from rockwise.base.dtypes import DType, as_dtype
+from rockwise.base.errors import ArgumentError
+from rockwise.runtime.memory import HOST, Device, Layout, overlap, overlaps_itself
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Binding:
     scalars: tuple[str, ...] = ()  # A call's "addresses" are those of the arrays, and then a word for each of these.
 
     @property
-    def place(self) -> Place:
-        return self.layouts[0].place if self.layouts else HOST
+    def device(self) -> Device:
+        return self.layouts[0].device if self.layouts else HOST
 
     @property
     def writes_nothing(self) -> bool:
@@ -99,8 +99,8 @@ def missing_outputs(
 
 
 def check_same_place(labels: Sequence[str], layouts: Sequence[Layout]) -> None:
-    if len({layout.place for layout in layouts}) > 1:
-        places = ", ".join(f"{label} is on {layout.place}" for label, layout in zip(labels, layouts, strict=False))
+    if len({layout.device for layout in layouts}) > 1:
+        places = ", ".join(f"{label} is on {layout.device}" for label, layout in zip(labels, layouts, strict=False))
         raise ArgumentError(f"the arrays must be on one device, but {places}")
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from rockwise.runtime.device import open_device
-from rockwise.runtime.memory import HOST, Place
+from rockwise.runtime.memory import HOST, Device
 
 _releaser = ThreadPoolExecutor(1, "rockwise-dlpack")  # Its thread starts with its first job.
 _held_for_graphs: list[object] = []  # A captured graph may be replayed at any time.
@@ -15,7 +15,7 @@ _held_for_graphs: list[object] = []  # A captured graph may be replayed at any t
 class Borrowed:
     """The other libraries' streams, and the DLPack capsules, which may own their memory."""
 
-    def __init__(self, place: Place, stream: int, other_streams: set[int], capsules: list[object]) -> None:
+    def __init__(self, place: Device, stream: int, other_streams: set[int], capsules: list[object]) -> None:
         """The call's stream waits for what the others hold now."""
         self._stream, self._capsules = stream, capsules
         self._device = None if place == HOST else open_device(place)

@@ -11,10 +11,10 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from rockwise.errors import DeviceError, UnsupportedError
-from rockwise.runtime.build import Build
-from rockwise.runtime.description import Launch
-from rockwise.runtime.device import PackedArguments, TensorMapShape, tensor_map_enumerators
+from rockwise.abi.build import Build
+from rockwise.abi.description import Launch
+from rockwise.base.errors import DeviceError, UnsupportedError
+from rockwise.runtime.context import PackedArguments, TensorMapShape, tensor_map_enumerators
 from rockwise.runtime.driver import FORK_ADVICE, Driver
 from rockwise.targets.archs import ARCHS, Arch
 

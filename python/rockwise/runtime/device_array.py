@@ -8,17 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from rockwise.dtypes import DType, as_dtype
-from rockwise.errors import ArgumentError
+from rockwise.base.dtypes import DType
 from rockwise.runtime import dlpack
-from rockwise.runtime.device import first_gpu, open_device
-from rockwise.runtime.memory import HOST, Layout, Place, as_numpy, layout_of, row_major_strides
+from rockwise.runtime.device import open_device
+from rockwise.runtime.memory import Device, Layout, layout_of, row_major_strides
 
 
 class DeviceArray:
     """A dense array on a GPU, made by `to_device` or returned by a kernel. It works on the default stream."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: DType, place: Place, *, transposed: bool = False) -> None:
+    def __init__(self, shape: tuple[int, ...], dtype: DType, place: Device, *, transposed: bool = False) -> None:
         strides = row_major_strides(shape)
         if transposed:
             *outer, rows, columns = shape
@@ -51,10 +50,10 @@ class DeviceArray:
         raise TypeError("a DeviceArray is on the GPU; call .numpy() to copy it to the host")
 
     def __repr__(self) -> str:
-        return f"DeviceArray(shape={self.shape}, dtype={self._layout.dtype}, device={self._layout.place})"
+        return f"DeviceArray(shape={self.shape}, dtype={self._layout.dtype}, device={self._layout.device})"
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.device_of(self._layout.place)
+        return dlpack.device_of(self._layout.device)
 
     def __dlpack__(
         self,
@@ -73,33 +72,3 @@ class DeviceArray:
 
 def address_and_layout(array: DeviceArray) -> tuple[int, Layout]:
     return array._address, array._layout
-
-
-def to_device(x: Any, *, device: int = 0) -> DeviceArray:
-    """Copies a host array to the GPU with this number.
-
-    The copy is row-major, except that transposed matrices stay transposed: `to_device(w.T)` has the layout "nk".
-    """
-    if isinstance(x, DeviceArray) and x._layout.place.ordinal == device:
-        return x
-    if not isinstance(device, int) or device < 0:
-        raise ArgumentError(f"device must be the number of a GPU, not {device!r}")
-    host = _on_host(x)
-    dtype = as_dtype(host.dtype.newbyteorder("=") if not host.dtype.isnative else host.dtype)
-    transposed = host.ndim >= 2 and min(host.shape[-2:]) > 1 and host.strides[-2] == dtype.bytes != host.strides[-1]
-    array = DeviceArray(host.shape, dtype, first_gpu(device), transposed=transposed)
-    if host.size:
-        stored = np.ascontiguousarray(host.swapaxes(-1, -2) if transposed else host, dtype.numpy)
-        array._device.copy_to_device(array._address, stored.ctypes.data, stored.nbytes)
-    return array
-
-
-def _on_host(x: Any) -> np.ndarray[Any, Any]:
-    if type(x) is np.ndarray or isinstance(x, np.generic):
-        return np.asarray(x)
-    from rockwise.runtime.arrays import read_arrays  # That module makes DeviceArrays, so it imports this one.
-
-    _library, *_, (address,), (layout,) = read_arrays([x], ["x"])
-    if layout.place != HOST:
-        raise ArgumentError(f"to_device takes a host array, and this one is on {layout.place}")
-    return as_numpy(layout, address).copy("K")  # Memory that is lent through DLPack lives as long as the library.

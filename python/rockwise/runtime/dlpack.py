@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from rockwise import dtypes
-from rockwise.errors import ArgumentError
-from rockwise.runtime.memory import HOST, Layout, Place, layout_of, row_major_strides
+from rockwise.base import dtypes
+from rockwise.base.errors import ArgumentError
+from rockwise.runtime.memory import HOST, Device, Layout, layout_of, row_major_strides
 
 _READ_ONLY, _IS_COPIED = 1, 2
 _CPU, _CUDA, _CUDA_PINNED, _ROCM, _ROCM_PINNED, _CUDA_MANAGED = 1, 2, 3, 10, 11, 13
@@ -73,16 +73,16 @@ def _open(capsule: object) -> tuple[_Tensor, int]:
     raise ArgumentError(f"its DLPack capsule, named {name!r}, is used up or of an unknown version")
 
 
-def place_of(array: Any) -> Place:
+def place_of(array: Any) -> Device:
     device_type, ordinal = map(int, array.__dlpack_device__())
     if device_type in (_CPU, _CUDA_PINNED, _ROCM_PINNED):
         return HOST
     if device_type not in (_CUDA, _CUDA_MANAGED, _ROCM):
         raise ArgumentError(f"it is on DLPack device type {device_type}, which is not the host, CUDA or ROCm")
-    return Place("hip" if device_type == _ROCM else "cuda", ordinal)
+    return Device("hip" if device_type == _ROCM else "cuda", ordinal)
 
 
-def device_of(place: Place) -> tuple[int, int]:
+def device_of(place: Device) -> tuple[int, int]:
     """What `__dlpack_device__` returns for an array in this place."""
     return {"host": _CPU, "cuda": _CUDA, "hip": _ROCM}[place.kind], place.ordinal
 
@@ -139,6 +139,6 @@ def export(owner: object, address: int, layout: Layout, max_version: tuple[int, 
     capsule = np.asarray(_Anchor(owner, address, layout)).__dlpack__(**options)
     tensor, _ = _open(capsule)
     tensor.data = address
-    tensor.device_type, tensor.device_id = device_of(layout.place)
+    tensor.device_type, tensor.device_id = device_of(layout.device)
     tensor.code = _TYPE_CODES[layout.dtype]
     return capsule

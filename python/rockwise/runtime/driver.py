@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from rockwise.errors import DeviceError
+from rockwise.base.errors import DeviceError
 
 FORK_ADVICE = "fork before the first use of a GPU, or start processes with multiprocessing's 'spawn' method"
 _SIZE_LIMIT = 1 << 63  # The bindings raise OverflowError some way beyond it.

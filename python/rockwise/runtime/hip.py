@@ -11,10 +11,10 @@ from typing import Any
 
 from hip import hip
 
-from rockwise.errors import ArgumentError, DeviceError, UnsupportedError
-from rockwise.runtime.build import Build
-from rockwise.runtime.description import Launch
-from rockwise.runtime.device import PackedArguments, TensorMapShape
+from rockwise.abi.build import Build
+from rockwise.abi.description import Launch
+from rockwise.base.errors import ArgumentError, DeviceError, UnsupportedError
+from rockwise.runtime.context import PackedArguments, TensorMapShape
 from rockwise.runtime.driver import Driver
 from rockwise.runtime.hip_library import bind_to_process_runtime
 from rockwise.targets.archs import ARCHS, Arch, find_arch

@@ -12,8 +12,8 @@ import os
 import re
 from pathlib import Path
 
-from rockwise.errors import DeviceError
-from rockwise.runtime.forks import ForkSafeLock
+from rockwise.base.errors import DeviceError
+from rockwise.base.forks import ForkSafeLock
 
 _MAPPED_RUNTIME = re.compile(rb" (/.*/libamdhip64[^/\s]*\.so[.\d]*)$", re.MULTILINE)
 _lock = ForkSafeLock()

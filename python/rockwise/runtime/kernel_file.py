@@ -14,10 +14,10 @@ import struct
 import zlib
 from pathlib import Path
 
-from rockwise.errors import ArgumentError
-from rockwise.runtime import records
-from rockwise.runtime.saved_kernel import SavedKernel, check_kernel
-from rockwise.runtime.whole_files import write_whole
+from rockwise.abi.saved_kernel import SavedKernel, check_kernel
+from rockwise.base import records
+from rockwise.base.errors import ArgumentError
+from rockwise.base.whole_files import write_whole
 
 MAGIC = b"ROCKWISE"
 _VERSION = 1

@@ -9,13 +9,13 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from rockwise.dtypes import DType
+from rockwise.base.dtypes import DType
 
 # Views made by slicing are decided in a few steps. Beyond this many, two arrays count as overlapping.
 _MAX_OVERLAP_WORK: Any = 100_000
 
 
-class Place(NamedTuple):
+class Device(NamedTuple):
     """The host, or one GPU."""
 
     kind: Literal["host", "cuda", "hip"]
@@ -25,7 +25,7 @@ class Place(NamedTuple):
         return "the host" if self.kind == "host" else f"{self.kind}:{self.ordinal}"
 
 
-HOST = Place("host")
+HOST = Device("host")
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,7 @@ class Layout:
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # In elements; 0 on an axis of length 1, and on every axis of an empty array.
     dtype: DType
-    place: Place
+    device: Device
     writable: bool = True
 
     @property
@@ -53,12 +53,12 @@ class Layout:
         return sum(x for x in reaches if x < 0), sum(x for x in reaches if x > 0) + self.dtype.bytes
 
     def view(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout:
-        return layout_of(shape, strides, self.dtype, self.place, self.writable)
+        return layout_of(shape, strides, self.dtype, self.device, self.writable)
 
 
 @functools.lru_cache(maxsize=8192)
 def layout_of(
-    shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, place: Place, writable: bool = True
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, place: Device, writable: bool = True
 ) -> Layout:
     """The layout with these strides, less the ones that reach no element: libraries put anything there."""
     is_empty = 0 in shape

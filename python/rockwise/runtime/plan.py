@@ -13,14 +13,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
-from rockwise.dtypes import as_dtype
-from rockwise.errors import ArgumentError, UnsupportedError
-from rockwise.runtime.arrays import Library
+from rockwise.abi.description import WORKSPACE_ALIGNMENT, Argument, Formula, Integer, Launch, Pointer, TensorMap
+from rockwise.abi.formulas import evaluate, names_in
+from rockwise.base.dtypes import as_dtype
+from rockwise.base.errors import ArgumentError, UnsupportedError
+from rockwise.runtime.arrays import ArrayAdapter
 from rockwise.runtime.binding import Binding
-from rockwise.runtime.description import WORKSPACE_ALIGNMENT, Argument, Formula, Integer, Launch, Pointer, TensorMap
-from rockwise.runtime.device import Device, PackedArguments, TensorMapShape, open_device
-from rockwise.runtime.formulas import evaluate, names_in
-from rockwise.runtime.memory import Place
+from rockwise.runtime.context import DeviceContext, PackedArguments, TensorMapShape
+from rockwise.runtime.device import open_device
+from rockwise.runtime.memory import Device
 from rockwise.runtime.variant import Variant, choose_variant
 from rockwise.targets.archs import Arch
 
@@ -32,28 +33,28 @@ _MAX_GRID = (2**31 - 1, 65535, 65535)
 class Plan(Protocol):
     """A kernel that is bound to the layouts of its arrays."""
 
-    def run(self, addresses: tuple[int, ...], stream: int, library: Library | None = None) -> None: ...
+    def run(self, addresses: tuple[int, ...], stream: int, library: ArrayAdapter | None = None) -> None: ...
 
 
 class EmptyPlan:
     """The plan of a call whose outputs have no elements."""
 
-    def run(self, addresses: tuple[int, ...], stream: int, library: Library | None = None) -> None:
+    def run(self, addresses: tuple[int, ...], stream: int, library: ArrayAdapter | None = None) -> None:
         return
 
 
 class DevicePlan:
     def __init__(self, binding: Binding, arch: Arch, variants: Sequence[Variant]) -> None:
         self._binding, self._arch, self._variants = binding, arch, variants
-        self._device = open_device(binding.place)
+        self._device = open_device(binding.device)
         self._steps: dict[Variant, list[_Step]] = {}
         if not self._device.can_run(arch):
             raise UnsupportedError(
-                f"the kernel is compiled for {arch}, which {binding.place} ({self._device.name}) cannot run; "
+                f"the kernel is compiled for {arch}, which {binding.device} ({self._device.name}) cannot run; "
                 f"compile it for {self._device.arch}, or pass host arrays to simulate it"
             )
 
-    def run(self, addresses: tuple[int, ...], stream: int, library: Library | None = None) -> None:
+    def run(self, addresses: tuple[int, ...], stream: int, library: ArrayAdapter | None = None) -> None:
         call = _prepared_call(self, addresses)
         if type(call) is _CallWithWorkspaces:
             call(stream, library)
@@ -72,7 +73,7 @@ class DevicePlan:
         if not description.workspaces:
             return _prepare_steps(self._steps[variant], values)
         workspaces = [(x.name, max(evaluate(x.bytes, values), 1), x.zeroed) for x in description.workspaces]
-        return _CallWithWorkspaces(self._binding.place, workspaces, self._steps[variant], values)
+        return _CallWithWorkspaces(self._binding.device, workspaces, self._steps[variant], values)
 
 
 _prepared_call = functools.lru_cache(maxsize=8192)(DevicePlan.prepare)
@@ -86,14 +87,14 @@ class _CallWithWorkspaces:
     """
 
     def __init__(
-        self, place: Place, workspaces: list[tuple[str, int, bool]], steps: list[_Step], values: _Values
+        self, place: Device, workspaces: list[tuple[str, int, bool]], steps: list[_Step], values: _Values
     ) -> None:
         self._place, self._workspaces, self._steps, self._values = place, workspaces, steps, values
         sizes = (-(-size // WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT for _, size, _ in workspaces)
         *self._offsets, self._size = itertools.accumulate(sizes, initial=0)
         self._is_zeroed = any(zeroed for _, _, zeroed in workspaces)
 
-    def __call__(self, stream: int, library: Library | None = None) -> None:
+    def __call__(self, stream: int, library: ArrayAdapter | None = None) -> None:
         if library is not None and not self._is_zeroed and (scratch := library.scratch(self._place, self._size)):
             _prepared_with_workspaces(self, scratch[0])(stream)
             return
@@ -137,12 +138,12 @@ class _Step:
 
     launch: Launch
     function: Any
-    device: Device
+    device: DeviceContext
     grid: Callable[[_Values], tuple[int, ...]]
     arguments: list[Callable[[_Values], bytes]]
 
     @classmethod
-    def of(cls, launch: Launch, function: Any, device: Device, values: _Values) -> _Step:
+    def of(cls, launch: Launch, function: Any, device: DeviceContext, values: _Values) -> _Step:
         arguments = [_packer(argument, device, values) for argument in launch.arguments]
         return cls(launch, function, device, _folded(launch.grid, values), arguments)
 
@@ -169,7 +170,7 @@ def _folded(formulas: Sequence[Formula], known: _Values) -> Callable[[_Values], 
     return lambda values: once()
 
 
-def _packer(argument: Argument, device: Device, known: _Values) -> Callable[[_Values], bytes]:
+def _packer(argument: Argument, device: DeviceContext, known: _Values) -> Callable[[_Values], bytes]:
     """A function that gives the bytes of an argument."""
     match argument:
         case Pointer(array):
@@ -193,6 +194,6 @@ def _integer_bytes(formula: Formula, number: int, bits: int) -> bytes:
 
 
 @functools.lru_cache(maxsize=8192)
-def _tensor_map_bytes(device: Device, shape: TensorMapShape, address: int) -> bytes:
+def _tensor_map_bytes(device: DeviceContext, shape: TensorMapShape, address: int) -> bytes:
     """Cached apart from the call, because weights stay in place while the other operands move."""
     return device.encode_tensor_map(shape, address)

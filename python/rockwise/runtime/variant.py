@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rockwise.errors import ArgumentError
-from rockwise.runtime.build import Build
-from rockwise.runtime.description import Formula, LaunchDescription, Resources
-from rockwise.runtime.device import Device
-from rockwise.runtime.forks import ForkSafeLock
-from rockwise.runtime.formulas import evaluate, names_in
+from rockwise.abi.build import Build
+from rockwise.abi.description import Formula, LaunchDescription, Resources
+from rockwise.abi.formulas import evaluate, names_in
+from rockwise.base.errors import ArgumentError
+from rockwise.base.forks import ForkSafeLock
+from rockwise.runtime.context import DeviceContext
 from rockwise.targets.archs import Arch
 
-_LOADED: dict[tuple[Device, LaunchDescription, bytes], dict[str, Any]] = {}
+_LOADED: dict[tuple[DeviceContext, LaunchDescription, bytes], dict[str, Any]] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +32,7 @@ class Variant:
     file: str | None = None  # The kernel file that it was loaded from, whose IR may be any text.
     _lock: ForkSafeLock = field(default_factory=ForkSafeLock, init=False, repr=False)
     _made: list[Build] = field(default_factory=list, init=False, repr=False)
-    _functions: dict[Device, dict[str, Any]] = field(default_factory=dict, init=False, repr=False)
+    _functions: dict[DeviceContext, dict[str, Any]] = field(default_factory=dict, init=False, repr=False)
 
     def _ask(self, question: Callable[[Build], Any]) -> Any:
         with self._lock:
@@ -59,7 +59,7 @@ class Variant:
     def resources(self) -> Resources:
         return self._ask(lambda build: build.resources)
 
-    def functions_on(self, device: Device, arch: Arch) -> dict[str, Any]:
+    def functions_on(self, device: DeviceContext, arch: Arch) -> dict[str, Any]:
         """The entry points, loaded once for each device."""
         with self._lock:
             if device not in self._functions:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rockwise.errors import SimulationError
+from rockwise.base.errors import SimulationError
 from rockwise.simulator.lanes import Lanes
 from rockwise.simulator.source import Op
 from rockwise.simulator.values import Array

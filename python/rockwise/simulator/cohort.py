@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rockwise.errors import SimulationError
+from rockwise.base.errors import SimulationError
 from rockwise.simulator.atomics import Handovers
 from rockwise.simulator.barriers import MAX_MBARRIERS, Barriers, CommitGroups
 from rockwise.simulator.lanes import Geometry, Lanes

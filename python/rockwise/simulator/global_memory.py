@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rockwise.errors import ArgumentError
+from rockwise.base.errors import ArgumentError
 from rockwise.simulator.atomics import Combine, ReleaseChain, update_in_order
 from rockwise.simulator.lanes import Lanes
 from rockwise.simulator.ordering import UNFINISHED

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from rockwise.errors import ArgumentError, UnsupportedError
-from rockwise.runtime import description as described
-from rockwise.runtime.description import WORKSPACE_ALIGNMENT
-from rockwise.runtime.formulas import evaluate
+from rockwise.abi import description as described
+from rockwise.abi.description import WORKSPACE_ALIGNMENT
+from rockwise.abi.formulas import evaluate
+from rockwise.base.errors import ArgumentError, UnsupportedError
 from rockwise.simulator.cohort import Cohort
 from rockwise.simulator.global_memory import GlobalMemory
 from rockwise.simulator.lanes import Diverged, Geometry

@@ -13,8 +13,8 @@ import ml_dtypes
 import numpy as np
 from mlir import ir, passmanager
 
-from rockwise import dtypes
-from rockwise.errors import CompileError, Diagnostic, UnsupportedError
+from rockwise.base import dtypes
+from rockwise.base.errors import CompileError, Diagnostic, UnsupportedError
 from rockwise.ir.text_limits import check_text
 from rockwise.ir.trial import try_parsing
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from rockwise.dtypes import as_dtype
-from rockwise.errors import SimulationError, UnsupportedError
-from rockwise.runtime import description
-from rockwise.runtime.formulas import evaluate
+from rockwise.abi import description
+from rockwise.abi.formulas import evaluate
+from rockwise.base.dtypes import as_dtype
+from rockwise.base.errors import SimulationError, UnsupportedError
 from rockwise.simulator.global_memory import GlobalMemory
 from rockwise.simulator.values import Array
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from rockwise.errors import UnsupportedError
+from rockwise.base.errors import UnsupportedError
 from rockwise.simulator.source import Type
 
 Array: TypeAlias = np.ndarray[Any, Any]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rockwise.errors import UnsupportedError
+from rockwise.base.errors import UnsupportedError
 
 DEFAULT_LIMIT = 300_000_000  # A unit is about a microsecond, but is counted, so that every machine agrees.
 WHILE_SHARE = 50  # The trips of a while loop cannot be foreseen, so each run of one gets only this part of the limit.

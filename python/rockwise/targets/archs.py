@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from rockwise.errors import ArgumentError
+from rockwise.base.errors import ArgumentError
 
 KIB = 1024
 MBARRIER_BYTES = 8

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from rockwise import dtypes
-from rockwise.dtypes import DType
+from rockwise.base import dtypes
+from rockwise.base.dtypes import DType
+from rockwise.base.matmul_rules import accumulator_dtype
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.maps import Stack
-from rockwise.product_rules import sum_type
 from rockwise.targets.archs import Arch
 
 Family = Literal["mfma", "wmma", "mma", "wgmma"]
@@ -117,7 +117,9 @@ def _mfma(k_at_32: int, *types: DType, is_tf32: bool = False) -> Iterator[Matrix
         operand = _fragment(lane, {"e": k * size // 64}, "x", "group e")
         result = _fragment(lane, {"block": size * size // 256, "e": 4}, "block group e", "x")
         for a, b in _pairs(types):
-            yield MatrixInstruction("mfma", size, size, k, a, b, sum_type(a), operand, operand, result, is_tf32)
+            yield MatrixInstruction(
+                "mfma", size, size, k, a, b, accumulator_dtype(a), operand, operand, result, is_tf32
+            )
 
 
 def _scaled_mfma() -> Iterator[MatrixInstruction]:
@@ -143,7 +145,7 @@ def _wmma_rdna3() -> Iterator[MatrixInstruction]:
     lane = {"half": 2, "x": 16}
     operand, result = _fragment(lane, {"e": 16}, "x", "e"), _fragment(lane, {"e": 8}, "e half", "x")
     for dtype in (dtypes.f16, dtypes.bf16, dtypes.i8):
-        yield MatrixInstruction("wmma", 16, 16, 16, dtype, dtype, sum_type(dtype), operand, operand, result)
+        yield MatrixInstruction("wmma", 16, 16, 16, dtype, dtype, accumulator_dtype(dtype), operand, operand, result)
 
 
 def _wmma_rdna4() -> Iterator[MatrixInstruction]:
@@ -151,7 +153,7 @@ def _wmma_rdna4() -> Iterator[MatrixInstruction]:
     result = _fragment(lane, {"e": 8}, "half e", "x")
     for a, b in _pairs([dtypes.f16, dtypes.bf16, dtypes.i8, *_OCP_FP8]):
         operand = _fragment(lane, {"run": a.bytes, "e": 8 // a.bytes}, "x", "run half e")
-        yield MatrixInstruction("wmma", 16, 16, 16, a, b, sum_type(a), operand, operand, result)
+        yield MatrixInstruction("wmma", 16, 16, 16, a, b, accumulator_dtype(a), operand, operand, result)
 
 
 def _nvidia_a(dtype: DType, warps: int) -> Fragment:
@@ -167,7 +169,9 @@ def _mma(*types: DType) -> Iterator[MatrixInstruction]:
     for a, b in _pairs(types):
         b_fragment = _fragment({"g": 8, "q": 4}, {"run": 2, "e": 4 // a.bytes}, "g", "run q e")
         fragments = _nvidia_a(a, 1), b_fragment, _nvidia_c(8, 1)
-        yield MatrixInstruction("mma", 16, 8, 32 // a.bytes, a, b, sum_type(a), *fragments, is_tf32=a is dtypes.f32)
+        yield MatrixInstruction(
+            "mma", 16, 8, 32 // a.bytes, a, b, accumulator_dtype(a), *fragments, is_tf32=a is dtypes.f32
+        )
 
 
 def _mma_f64() -> Iterator[MatrixInstruction]:
@@ -181,7 +185,9 @@ def _wgmma() -> Iterator[MatrixInstruction]:
         for n in range(8, 257, 8):
             if a.is_float or n <= 32 or n % 16 == 0:
                 fragments = _nvidia_a(a, 4), None, _nvidia_c(n, 4)
-                yield MatrixInstruction("wgmma", 64, n, 32 // a.bytes, a, b, sum_type(a), *fragments, a is dtypes.f32)
+                yield MatrixInstruction(
+                    "wgmma", 64, n, 32 // a.bytes, a, b, accumulator_dtype(a), *fragments, a is dtypes.f32
+                )
 
 
 _OCP_FP8 = (dtypes.e4m3, dtypes.e5m2)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from rockwise import dtypes
-from rockwise.dtypes import DType
-from rockwise.errors import UnsupportedError
+from rockwise.base import dtypes
+from rockwise.base.dtypes import DType
+from rockwise.base.errors import UnsupportedError
+from rockwise.base.matmul_rules import check_precision
 from rockwise.layout.transforms import LayoutError
-from rockwise.product_rules import check_precision
 from rockwise.targets.archs import Arch
 from rockwise.targets.matrix import MatrixInstruction, instructions
 from rockwise.targets.tiling import AccelTiling

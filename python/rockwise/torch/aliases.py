@@ -10,7 +10,7 @@ import torch
 from torch._functorch._aot_autograd.functional_utils import has_data_mutation, is_fun
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 
-from rockwise.errors import UnsupportedError
+from rockwise.base.errors import UnsupportedError
 from rockwise.torch.examples import hint, shape_of
 
 _aten = torch.ops.aten

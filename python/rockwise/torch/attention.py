@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 import rockwise as rw
-from rockwise.attention_calls import attend
-from rockwise.errors import UnsupportedError
-from rockwise.interception import known_to_pytorch
+from rockwise.base.errors import UnsupportedError
+from rockwise.ops.attention import attend
+from rockwise.runtime.interception import known_to_pytorch
 from rockwise.torch.custom_ops import Op
 from rockwise.torch.dtensors import is_dtensor
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from rockwise.fusion.graph import current_graph
-from rockwise.fusion.tensor import Tensor
-from rockwise.interception import AUTOCAST_OPS
+from rockwise.graph.graph import current_graph
+from rockwise.graph.tensor import Tensor
+from rockwise.runtime.interception import AUTOCAST_OPS
 
 _CASTABLE = (torch.float32, torch.float16, torch.bfloat16)
 _TO_LOWER_PRECISION = ("matmul", "linear", "attention")

@@ -1,4 +1,4 @@
-"""Where `rockwise.interception` sends a call. `torch.compile` traces much of this file, so that part is plain."""
+"""Where `runtime.interception` sends a call. `torch.compile` traces much of this file, so that part is plain."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ import torch
 from torch.utils import _pytree as pytree
 
 import rockwise as rw
-from rockwise.dtypes import as_dtype
-from rockwise.fusion.graph import current_graph
-from rockwise.interception import known_to_pytorch
+from rockwise.base.dtypes import as_dtype
+from rockwise.graph.graph import current_graph
 from rockwise.runtime.arrays import NoPlainTensorError, torch_dtype
+from rockwise.runtime.interception import known_to_pytorch
 from rockwise.torch import dtensors
 from rockwise.torch.attention import ATTENTION, ROW_MAJOR
 from rockwise.torch.autocast import autocast

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 
 import rockwise as rw
-from rockwise import dtypes
-from rockwise.dtypes import DType, as_dtype
-from rockwise.errors import UnsupportedError
-from rockwise.fusion.tensor import Tensor
+from rockwise.base import dtypes
+from rockwise.base.dtypes import DType, as_dtype
+from rockwise.base.errors import UnsupportedError
+from rockwise.graph.tensor import Tensor
 from rockwise.runtime.arrays import torch_dtype
 from rockwise.torch.eager import run_eagerly
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-from rockwise.errors import ArgumentError, UnsupportedError
+from rockwise.base.errors import ArgumentError, UnsupportedError
 from rockwise.torch import reports
 from rockwise.torch.aliases import checking_windows, watch_for_windows
 from rockwise.torch.boundary import boxed, detach_false_views, save_copies_of, updated_inputs, watch_for_views

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from rockwise.errors import UnsupportedError
+from rockwise.base.errors import UnsupportedError
 from rockwise.runtime.torch_guards import is_being_recorded
 from rockwise.torch.dtensors import is_dtensor, needs_gradient
 

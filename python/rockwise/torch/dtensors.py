@@ -10,17 +10,17 @@ from typing import Any
 
 import torch
 
-from rockwise.errors import ArgumentError, UnsupportedError
-from rockwise.fusion.arguments import Arguments
-from rockwise.fusion.graph import Graph
+from rockwise.api.arguments import Arguments
+from rockwise.api.traces import Traces
+from rockwise.base.errors import ArgumentError, UnsupportedError
 from rockwise.fusion.sharded_recipe import ShardedRecipe
-from rockwise.fusion.sharding import Exchange, ShardedGraph, Spread
-from rockwise.fusion.shards import Mesh, Partial, Placement, Placements, Split
-from rockwise.fusion.traces import Traces
+from rockwise.graph.graph import Graph
+from rockwise.graph.sharding import Exchange, ShardedGraph, Spread
+from rockwise.graph.shards import Mesh, Partial, Placement, Placements, Split
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.runtime.arrays import read_arrays
 from rockwise.runtime.memory import row_major_strides
-from rockwise.simulation import target_at
+from rockwise.runtime.simulation import target_at
 
 _REDUCE_OPS = {"sum": "sum", "prod": "product", "max": "max", "min": "min"}
 _REDUCERS = {name: reducer for reducer, name in _REDUCE_OPS.items()}
@@ -51,7 +51,7 @@ def run_on_shards(traces: Traces, arguments: Arguments) -> Any:
     library, leader, _, addresses, layouts = read_arrays(
         shards, [f"the shard of array argument {x}" for x in range(len(shards))]
     )
-    target, aligned = target_at(layouts[0].place), tuple(x % CHUNK_BYTES == 0 for x in addresses)
+    target, aligned = target_at(layouts[0].device), tuple(x % CHUNK_BYTES == 0 for x in addresses)
     redistributed = tuple(x for x, tensor in enumerate(tensors) if tensor is not arguments.arrays[x])
 
     def make_recipe(whole: Graph) -> ShardedRecipe:

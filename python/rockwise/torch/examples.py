@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from rockwise.errors import UnsupportedError
+from rockwise.base.errors import UnsupportedError
 from rockwise.runtime.memory import row_major_strides
 
 

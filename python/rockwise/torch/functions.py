@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 import rockwise as rw
-from rockwise.dtypes import as_dtype
-from rockwise.functions import gradients
-from rockwise.product_rules import result_dtype
+from rockwise.base.dtypes import as_dtype
+from rockwise.base.matmul_rules import result_dtype
+from rockwise.ops import gradients
 from rockwise.runtime.arrays import torch_dtype
 from rockwise.torch.custom_ops import Op
 

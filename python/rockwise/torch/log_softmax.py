@@ -14,8 +14,8 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils.checkpoint import CheckpointPolicy
 
-from rockwise.functions.reductions import Lines
-from rockwise.fusion.tensor import Tensor
+from rockwise.graph.tensor import Tensor
+from rockwise.ops.reductions import Lines
 from rockwise.torch.examples import memory_order, shape_of, value_of
 from rockwise.torch.lowerings import LOWERINGS, Kind
 from rockwise.torch.lowerings.table import Lowering

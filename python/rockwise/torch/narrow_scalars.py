@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rockwise.dtypes import as_dtype
-from rockwise.errors import ArgumentError
+from rockwise.base.dtypes import as_dtype
+from rockwise.base.errors import ArgumentError
 from rockwise.torch.eager import run_eagerly
 from rockwise.torch.examples import shape_of, value_of
 

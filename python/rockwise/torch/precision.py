@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from rockwise import dtypes
-from rockwise.errors import UnsupportedError
+from rockwise.base import dtypes
+from rockwise.base.errors import UnsupportedError
 from rockwise.runtime.arrays import read_array
-from rockwise.simulation import target_at
+from rockwise.runtime.simulation import target_at
 from rockwise.targets.selection import usable_instructions
 from rockwise.torch.eager import run_eagerly
 from rockwise.torch.examples import value_of
@@ -36,4 +36,4 @@ def is_tf32_allowed(device: Any) -> bool:
 
 @functools.cache
 def _place_of(device: Any) -> Any:
-    return run_eagerly(lambda: read_array(torch.empty(1, device=device), 0)[1].place)
+    return run_eagerly(lambda: read_array(torch.empty(1, device=device), 0)[1].device)

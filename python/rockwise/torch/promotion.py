@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rockwise.errors import ArgumentError
-from rockwise.fusion.tensor import Tensor
+from rockwise.base.errors import ArgumentError
+from rockwise.graph.tensor import Tensor
 from rockwise.torch.casts import cast, wrapped
 from rockwise.torch.eager import run_eagerly
 from rockwise.torch.examples import hint, value_of

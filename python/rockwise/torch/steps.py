@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 import rockwise as rw
-from rockwise.fusion import nodes
-from rockwise.fusion.arguments import map_nested
-from rockwise.fusion.tensor import Tensor
+from rockwise.api.arguments import map_nested
+from rockwise.graph import nodes
+from rockwise.graph.tensor import Tensor
 from rockwise.torch.casts import cast
 from rockwise.torch.examples import memory_order, tensors_in, value_of
 from rockwise.torch.lowerings import LOWERINGS

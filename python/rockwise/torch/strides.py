@@ -16,7 +16,7 @@ import torch
 from torch._decomp import decomposition_table
 from torch.utils import _pytree as pytree
 
-from rockwise.errors import UnsupportedError
+from rockwise.base.errors import UnsupportedError
 from rockwise.torch.eager import run_eagerly
 from rockwise.torch.examples import hint, is_dense, memory_order, shape_of, tensors_in
 from rockwise.torch.lowerings import LOWERINGS, Kind

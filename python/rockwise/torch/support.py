@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch._prims_common import clone_preserve_strides
 
-from rockwise.dtypes import as_dtype
-from rockwise.errors import Error, UnsupportedError
-from rockwise.fusion.graph import Graph
-from rockwise.fusion.tensor import Tensor
+from rockwise.base.dtypes import as_dtype
+from rockwise.base.errors import Error, UnsupportedError
+from rockwise.graph.graph import Graph
+from rockwise.graph.tensor import Tensor
 from rockwise.runtime.memory import row_major_strides
 from rockwise.torch.attention import ATTENTION, ATTENTION_BACKWARD
 from rockwise.torch.draws import is_draw

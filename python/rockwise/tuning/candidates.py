@@ -8,16 +8,17 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rockwise.dtypes import as_dtype
-from rockwise.errors import ArgumentError
-from rockwise.kernels.gemm_calls import default_config
-from rockwise.kernels.gemm_choice import promising_configs
-from rockwise.kernels.gemm_config import GemmConfig, tiling_of
-from rockwise.kernels.gemm_model import GemmSizes
+from rockwise.abi.configs import GemmConfig
+from rockwise.base.dtypes import as_dtype
+from rockwise.base.errors import ArgumentError
+from rockwise.kernels.gemm.calls import default_config
+from rockwise.kernels.gemm.choice import promising_configs
+from rockwise.kernels.gemm.config import tiling_of
+from rockwise.kernels.gemm.key import GemmKey
+from rockwise.kernels.gemm.model import GemmSizes
 from rockwise.layout.expr import ceil_div
 from rockwise.targets.archs import Arch
 from rockwise.targets.selection import usable_instructions
-from rockwise.tuning.key import GemmKey
 
 _GROUPS = (1, 4, 16, 32)
 _REGROUPED = 2  # How many of the most promising configs are also tried with each of those groups.

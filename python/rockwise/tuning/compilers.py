@@ -15,14 +15,14 @@ import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
-from rockwise.dtypes import as_dtype
-from rockwise.errors import UnsupportedError, first_line
-from rockwise.kernels.gemm_calls import kernel_for
-from rockwise.kernels.gemm_config import GemmConfig
+from rockwise.abi.configs import GemmConfig
+from rockwise.base.dtypes import as_dtype
+from rockwise.base.errors import UnsupportedError, first_line
+from rockwise.kernels.gemm.calls import kernel_for
+from rockwise.kernels.gemm.key import GemmKey
 from rockwise.runtime.binding import bind
 from rockwise.runtime.variant import choose_variant
 from rockwise.targets.archs import Arch
-from rockwise.tuning.key import GemmKey
 from rockwise.tuning.problems import dense_layouts
 
 _MOST_WORKERS = 16

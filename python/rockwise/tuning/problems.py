@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+from rockwise.api.matmul import key_of_call
+from rockwise.base.dtypes import DType, as_dtype
+from rockwise.base.errors import ArgumentError
+from rockwise.base.matmul_rules import dtype_and_precision, result_dtype
 from rockwise.benchmark.gemm import GEMM_SUITE, GemmProblem
 from rockwise.benchmark.suite import dtype_among, one_of, positive_integer, read_suite, read_text, select
-from rockwise.dtypes import DType, as_dtype
-from rockwise.errors import ArgumentError
-from rockwise.matmul import key_of_call
-from rockwise.product_rules import dtype_and_precision, result_dtype
+from rockwise.kernels.gemm.key import GemmKey
 from rockwise.runtime.memory import HOST, Layout, layout_of
-from rockwise.tuning.key import GemmKey
 
 _FLAG = re.compile(r"--?[A-Za-z]")
 _SIZE_FLAG = re.compile(r"^[^#\n]*(?<![^\s\"])--?[mnk][\s=]+\S", re.MULTILINE | re.IGNORECASE)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from rockwise.abi.configs import GemmConfig
 from rockwise.benchmark.gemm import GemmProblem
 from rockwise.benchmark.gpu import Gpu
 from rockwise.benchmark.timing import Contender, Measurement, measure
-from rockwise.kernels.gemm_calls import kernel_for
-from rockwise.kernels.gemm_config import GemmConfig
+from rockwise.kernels.gemm.calls import kernel_for
+from rockwise.kernels.gemm.key import GemmKey
 from rockwise.targets.archs import Arch
-from rockwise.tuning.key import GemmKey
 
 _FINALISTS = 3
 _LEAST_GAIN = 0.01  # Rounds of one run agree better than two runs do.

@@ -18,15 +18,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rockwise.dtypes import as_dtype
-from rockwise.errors import ArgumentError
-from rockwise.kernels.gemm_config import GemmConfig, tiling_of
-from rockwise.runtime import cache, records
+from rockwise.abi.configs import GemmConfig
+from rockwise.base import cache, records
+from rockwise.base.dtypes import as_dtype
+from rockwise.base.errors import ArgumentError
+from rockwise.base.forks import delaying_forks
+from rockwise.base.whole_files import write_whole
+from rockwise.kernels.gemm.config import tiling_of
+from rockwise.kernels.gemm.key import GemmKey
 from rockwise.runtime.device import find_gpu, open_device
-from rockwise.runtime.forks import delaying_forks
-from rockwise.runtime.whole_files import write_whole
 from rockwise.targets.archs import Arch
-from rockwise.tuning.key import GemmKey
 
 FORMAT, VERSION = "rockwise-tuning", 1
 _MAX_BYTES = 128 << 20

@@ -9,14 +9,15 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from rockwise.abi.configs import GemmConfig
+from rockwise.api.matmul import key_of_call
+from rockwise.base.dtypes import as_dtype
+from rockwise.base.errors import ArgumentError, DeviceError, UnsupportedError
 from rockwise.benchmark.gpu import Gpu, open_gpu
-from rockwise.dtypes import as_dtype
-from rockwise.errors import ArgumentError, DeviceError, UnsupportedError
-from rockwise.kernels.gemm_config import GemmConfig
-from rockwise.matmul import key_of_call
 from rockwise.runtime.arrays import read_arrays
-from rockwise.runtime.device import Device, open_device
-from rockwise.runtime.memory import HOST, Place
+from rockwise.runtime.context import DeviceContext
+from rockwise.runtime.device import open_device
+from rockwise.runtime.memory import HOST, Device
 from rockwise.tuning import store
 from rockwise.tuning.candidates import candidates_for
 from rockwise.tuning.compilers import Compilers
@@ -50,9 +51,9 @@ def tune(
         return list(tune_each(read_problems(a), None, candidates, seconds, progress))
     *_, layouts = read_arrays((a, b) if out is None else (a, b, out), ("a", "b", "out"))
     key = key_of_call(layouts, None if out_dtype is None else as_dtype(out_dtype), precision)
-    if layouts[0].place == HOST:
+    if layouts[0].device == HOST:
         raise DeviceError("tuning needs a GPU, and these arrays are on the host")
-    return list(tune_each([NamedProblem("matmul", "", key)], layouts[0].place.ordinal, candidates, seconds, progress))
+    return list(tune_each([NamedProblem("matmul", "", key)], layouts[0].device.ordinal, candidates, seconds, progress))
 
 
 def tune_each(
@@ -83,7 +84,7 @@ def tune_each(
             yield result
 
 
-def _configs_for(problem: NamedProblem, device: Device, count: int) -> list[GemmConfig]:
+def _configs_for(problem: NamedProblem, device: DeviceContext, count: int) -> list[GemmConfig]:
     """An earlier winner defends its place."""
     try:
         configs = candidates_for(problem.key, device.arch, device.multiprocessors, count)
@@ -93,8 +94,8 @@ def _configs_for(problem: NamedProblem, device: Device, count: int) -> list[Gemm
     return configs if earlier is None or earlier in configs else [*configs, earlier]
 
 
-def _device_of(gpu: Gpu) -> Device:
-    return open_device(Place("hip" if gpu.torch.version.hip else "cuda", gpu.device.index))
+def _device_of(gpu: Gpu) -> DeviceContext:
+    return open_device(Device("hip" if gpu.torch.version.hip else "cuda", gpu.device.index))
 
 
 def _own_random_numbers(gpu: Gpu) -> contextlib.AbstractContextManager[None]:

@@ -2,14 +2,14 @@
 
 import pytest
 
-from rockwise.dtypes import bf16
-from rockwise.kernels.attention.config import Form
+from rockwise.base.dtypes import bf16
+from rockwise.kernels.attention.config import AttentionSpec
 from rockwise.kernels.attention.variants import forward_kernel
 from rockwise.targets.archs import find_arch
 
 
 def kernel_for(arch, size, rows):
-    return forward_kernel(find_arch(arch), Form(dtype=bf16, head_size=size, value_size=size, rows=rows))
+    return forward_kernel(find_arch(arch), AttentionSpec(dtype=bf16, head_size=size, value_size=size, rows=rows))
 
 
 @pytest.mark.parametrize(("size", "rows"), [(128, "some"), (64, "many"), (256, "few")])

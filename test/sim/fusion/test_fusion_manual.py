@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import rockwise as rw
-from rockwise.fusion.tensor import Tensor
+from rockwise.graph.tensor import Tensor
 
 PAGE = (Path(__file__).parents[3] / "docs" / "fusion.md").read_text(encoding="utf-8")
 

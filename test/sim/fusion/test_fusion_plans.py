@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import rockwise as rw
-from rockwise.fusion import visits
+from rockwise.graph import indexed_nodes as visits
 from support.random_graphs import planning_for
 
 
@@ -145,9 +145,9 @@ def test_planning_a_chain_takes_linear_work(name, monkeypatch):
                 x = CHAINS[name](x)
             return x
 
-        steps, operands = [], visits.Visit.operands
+        steps, operands = [], visits.IndexedNode.operands
         with monkeypatch.context() as patch, planning_for("odd"):
-            patch.setattr(visits.Visit, "operands", lambda visit: steps.append(visit) or operands(visit))
+            patch.setattr(visits.IndexedNode, "operands", lambda visit: steps.append(visit) or operands(visit))
             patch.setattr("rockwise.fusion.recipe.Recipe.run", lambda *_: [None])
             rw.fuse(chain)(whole(6, 10))
         return len(steps)

@@ -24,7 +24,7 @@ TYPES = {
 }
 
 
-def sum_type(dtype):
+def accumulator_dtype(dtype):
     return {"f64": "f64", "i8": "i32"}.get(dtype, "f32")
 
 
@@ -35,7 +35,9 @@ def kernel_for(arch, dtype="f16", layout="mk,kn", out_dtype=None, precision=None
     if arch == "sm_90a" and config:  # What the cost model would choose must not matter.
         config = {"cluster": 2, "cluster_along": "m", "persistent": True, "split_k": 1, "swap_operands": False} | config
     options = {"a_layout": a_layout, "b_layout": b_layout, "precision": precision, "config": config or None}
-    return rw.gemm_kernel(dtype=dtype, arch=arch, batch=None, out_dtype=out_dtype or sum_type(dtype), **options)
+    return rw.gemm_kernel(
+        dtype=dtype, arch=arch, batch=None, out_dtype=out_dtype or accumulator_dtype(dtype), **options
+    )
 
 
 def small_kernel(arch, dtype="f16", layout="mk,kn", **options):
@@ -88,7 +90,7 @@ def check_product(multiply, m, n, k, dtype="f16", layout="mk,kn", *, batch=(), o
     """Checks `multiply(a, b, out=c)`, and that it writes nothing but c. Gives the launch."""
     a = operand((*batch, m, k), dtype, 1, transposed="km" in layout, **placement)
     b = operand((*batch, k, n), dtype, 2, transposed="nk" in layout, **placement)
-    c, memory = poisoned((*batch, m, n), out_dtype or sum_type(dtype), **placement)
+    c, memory = poisoned((*batch, m, n), out_dtype or accumulator_dtype(dtype), **placement)
     before = memory.copy()
     with rw.simulate(multiprocessors=sms) as simulation:
         multiply(a, b, out=c)

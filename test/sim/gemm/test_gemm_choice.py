@@ -6,10 +6,10 @@ import random
 import pytest
 
 import rockwise as rw
-from rockwise.dtypes import as_dtype
-from rockwise.kernels.gemm_choice import promising_configs
-from rockwise.kernels.gemm_config import tiling_of
-from rockwise.kernels.gemm_model import GemmSizes
+from rockwise.base.dtypes import as_dtype
+from rockwise.kernels.gemm.choice import promising_configs
+from rockwise.kernels.gemm.config import tiling_of
+from rockwise.kernels.gemm.model import GemmSizes
 from rockwise.runtime.binding import bind
 from rockwise.runtime.variant import choose_variant
 from rockwise.targets.archs import find_arch
@@ -17,7 +17,7 @@ from rockwise.tuning.problems import dense_layouts
 from sim.gemm.checks import LAYOUTS, check_product, small_kernel
 
 HOPPER = find_arch("sm_90a")
-matmul = importlib.import_module("rockwise.matmul")
+matmul = importlib.import_module("rockwise.api.matmul")
 
 
 def all_configs(dtype, precision, layout):

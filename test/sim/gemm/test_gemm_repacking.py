@@ -9,7 +9,7 @@ from sim.gemm.checks import assert_is_product, check_product, kernel_for, operan
 
 @pytest.fixture(autouse=True)
 def _repack_small_operands(monkeypatch):
-    monkeypatch.setattr("rockwise.kernels.gemm.REPACKING_WORK", 20_000)
+    monkeypatch.setattr("rockwise.kernels.gemm.variants.REPACKING_WORK", 20_000)
     monkeypatch.setattr("sim.gemm.checks.kernel_for", kernel_for.__wrapped__)  # Other tests must not get these.
 
 

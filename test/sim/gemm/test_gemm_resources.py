@@ -5,7 +5,7 @@ import pytest
 import rockwise as rw
 from rockwise.cli.main import main
 from rockwise.cli.resource_report import amdgcn_figures
-from rockwise.compiler import Compilation
+from rockwise.compiler.compilation import Compilation
 from sim.gemm.checks import LAYOUTS, variant_named
 
 

@@ -50,7 +50,7 @@ def test_misaligned_and_empty_operands():
 
 
 def test_a_saved_kernel_keeps_its_workspaces(tmp_path, monkeypatch):
-    monkeypatch.setattr("rockwise.kernels.gemm.REPACKING_WORK", 1)
+    monkeypatch.setattr("rockwise.kernels.gemm.variants.REPACKING_WORK", 1)
     config = {"block_m": 32, "block_n": 32, "block_k": 32, "threads": 64, "split_k": 2}
     kernel = rw.gemm_kernel(None, 33, 67, arch="sm_80", config=config).variants[0]
     kernel.save(tmp_path / "gemm.rock")

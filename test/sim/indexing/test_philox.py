@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import rockwise as rw
-from rockwise import dtypes
 from rockwise import lang as rl
+from rockwise.base import dtypes
 from rockwise.kernels import philox
 from rockwise.lang import Tile
 from rockwise.layout.tiles import spread

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import rockwise as rw
 from rockwise import lang as rl
-from rockwise.dtypes import as_dtype
+from rockwise.base.dtypes import as_dtype
 from sim.lang.arrays import poisoned
 
 

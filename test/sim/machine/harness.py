@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from rockwise import simulator
-from rockwise.dtypes import as_dtype
-from rockwise.errors import SimulationError
-from rockwise.runtime.description import Launch, LaunchDescription, Pointer
+from rockwise.abi.description import Launch, LaunchDescription, Pointer
+from rockwise.base.dtypes import as_dtype
+from rockwise.base.errors import SimulationError
 from rockwise.targets.archs import find_arch
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from rockwise import simulator
-from rockwise.errors import ArgumentError, UnsupportedError
-from rockwise.runtime.description import Integer, Launch, LaunchDescription, Pointer, Workspace
+from rockwise.abi.description import Integer, Launch, LaunchDescription, Pointer, Workspace
+from rockwise.base.errors import ArgumentError, UnsupportedError
 from rockwise.targets.archs import find_arch
 from sim.machine.harness import faults, poisoned, random, run
 

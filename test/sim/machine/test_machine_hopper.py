@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from rockwise.dtypes import as_dtype
-from rockwise.runtime.description import TensorMap
+from rockwise.abi.description import TensorMap
+from rockwise.base.dtypes import as_dtype
 from sim.machine.harness import aligned, faults, poisoned, random, run, without
 
 PRELUDE = """%memory = gpu.dynamic_shared_memory : memref<?xi8, #shared>

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from rockwise.dtypes import as_dtype
+from rockwise.base.dtypes import as_dtype
 from sim.machine.harness import aligned, faults, per_lane, poisoned, random, run, without
 
 TABLES = json.loads(gzip.decompress((Path(__file__).parents[2] / "data" / "amd_matrix_layouts.json.gz").read_bytes()))

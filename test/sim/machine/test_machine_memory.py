@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
 
-from rockwise.runtime.description import Workspace
+from rockwise.abi.description import Workspace
 from sim.machine.harness import aligned, faults, poisoned, random, run, without
 
 TILE = "workgroup(%tile: memref<4096xf32, #shared>)"

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from rockwise.abi.description import Integer, Launch, Operand, Pointer
 from rockwise.c_export.source import c_files
 from rockwise.cli.main import main
-from rockwise.kernel import Kernel, saved_form
-from rockwise.runtime.description import Integer, Launch, Operand, Pointer
+from rockwise.runtime.kernel import Kernel, saved_form
 from rockwise.targets.archs import find_arch
 from support.c_tools import ROOT, compile_c, cuda_include, run, tool
 from support.described import DOUBLE_LAUNCH, described_kernel, described_variant

@@ -5,7 +5,7 @@ import pytest
 import rockwise as rw
 from rockwise.cli import archs_command, rock_opt, run_command
 from rockwise.cli.main import main
-from rockwise.simulation import SimulatedPlan
+from rockwise.runtime.simulation import SimulatedPlan
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@ from typing import Literal
 
 import pytest
 
+from rockwise.base.errors import ArgumentError
 from rockwise.cli.fields import format_fields, parse_fields
-from rockwise.errors import ArgumentError
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import rockwise as rw
+from rockwise.base.dtypes import as_dtype, f32
 from rockwise.benchmark.accuracy import compare, expected_product
 from rockwise.benchmark.gemm import GemmProblem
 from rockwise.benchmark.report import Report
 from rockwise.benchmark.timing import Buffers, Contender, Measurement, Workload, measure
-from rockwise.dtypes import as_dtype, f32
 
 generator = np.random.default_rng(0)
 

@@ -24,7 +24,7 @@ from mlir import ir
 
 import rockwise as rw
 from rockwise.cli import optimizer, rock_opt  # noqa: F401  (Loaded here, and not in each child.)
-from rockwise.compiler import assembly
+from rockwise.compiler.compilation import assembly
 from rockwise.ir.attributes import set_attributes
 from rockwise.ir.context import new_context
 from rockwise.ir.dialect import definitions

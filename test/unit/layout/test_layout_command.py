@@ -9,8 +9,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from rockwise.base.errors import ArgumentError
 from rockwise.cli import layout_command
-from rockwise.errors import ArgumentError
 from rockwise.layout.pictures import Cell, Picture
 
 ROOT = Path(__file__).parents[3]

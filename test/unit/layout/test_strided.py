@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from rockwise.layout.strided import Digit, Level, compose
+from rockwise.layout.strided import StridedMap, SubAxis, compose
 
 
 def positions(level):
@@ -45,9 +45,9 @@ def random_view(rng, size):
         taken = taken[rng.randrange(len(taken)) :][: rng.randint(1, length)] if rng.random() < 0.3 else taken
         before, after = rng.choices([0, 1, 2, 4], k=2) if rng.random() < 0.25 else (0, 0)
         valid = before, before + (len(taken) if rng.random() < 0.98 else 0)
-        digits.append(Digit(before + len(taken) + after, taken.step * size, valid))
+        digits.append(SubAxis(before + len(taken) + after, taken.step * size, valid))
         offset += (taken.start - before * taken.step) * size
-    digits += [Digit(rng.randint(1, 3), 0)] * (rng.random() < 0.3)
+    digits += [SubAxis(rng.randint(1, 3), 0)] * (rng.random() < 0.3)
     return rng.sample(digits, len(digits)) if rng.random() < 0.5 else digits, offset
 
 
@@ -58,10 +58,10 @@ def check_chain(seed):
     for is_top in [False] * rng.randint(1, 3) + [True]:
         digits, offset = random_view(rng, size)
         cut = rng.randint(0, len(digits))
-        raw.insert(0, Level((tuple(digits[:cut]), tuple(digits[cut:])) if is_top else (tuple(digits),), offset))
+        raw.insert(0, StridedMap((tuple(digits[:cut]), tuple(digits[cut:])) if is_top else (tuple(digits),), offset))
         if (size := math.prod(digit.size for digit in digits)) > 1000:
             break
-    top, *lower = (Level.of(level.axes, level.offset) for level in raw)
+    top, *lower = (StridedMap.of(level.axes, level.offset) for level in raw)
     composed = compose((top,), *lower)
     assert through(composed) == through(raw), (seed, raw)
     lengths = [[math.prod(digit.size for digit in axis) for axis in level.axes] for level in (composed[0], raw[0])]
@@ -78,23 +78,25 @@ def test_composition_reaches_the_same_positions():
 
 
 def test_equal_maps_compare_equal():
-    assert Level.flat([Digit(2, 12), Digit(1, 99), Digit(3, 4), Digit(4, 1, (0, 4))]) == Level.identity(24)
+    assert StridedMap.flat(
+        [SubAxis(2, 12), SubAxis(1, 99), SubAxis(3, 4), SubAxis(4, 1, (0, 4))]
+    ) == StridedMap.identity(24)
 
 
 @pytest.mark.parametrize(
     ("digits", "offset", "expected"),
     [
-        ([Digit(3, 1), Digit(2, 3)], 0, True),
-        ([Digit(3, 1), Digit(2, 2)], 0, False),
-        ([Digit(3, 1), Digit(2, 0)], 0, False),
-        ([Digit(6, 1)], 1, False),
-        ([Digit(6, 1, (0, 5))], 0, False),
+        ([SubAxis(3, 1), SubAxis(2, 3)], 0, True),
+        ([SubAxis(3, 1), SubAxis(2, 2)], 0, False),
+        ([SubAxis(3, 1), SubAxis(2, 0)], 0, False),
+        ([SubAxis(6, 1)], 1, False),
+        ([SubAxis(6, 1, (0, 5))], 0, False),
     ],
 )
 def test_permutations(digits, offset, expected):
-    assert Level.flat(digits, offset).is_permutation_of(6) == expected
+    assert StridedMap.flat(digits, offset).is_permutation_of(6) == expected
 
 
 def test_a_slice_of_a_flattened_transpose_stays_two_levels():
-    transpose, middle = Level.flat([Digit(3, 1), Digit(2, 3)]), Level.flat([Digit(4, 1)], 1)
+    transpose, middle = StridedMap.flat([SubAxis(3, 1), SubAxis(2, 3)]), StridedMap.flat([SubAxis(4, 1)], 1)
     assert compose((middle,), transpose) == (middle, transpose)

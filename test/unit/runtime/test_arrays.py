@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import rockwise as rw
-from rockwise.errors import ArgumentError
+from rockwise.base.errors import ArgumentError
 from rockwise.runtime import dlpack
 from rockwise.runtime.arrays import read_arrays
 from rockwise.runtime.memory import as_numpy

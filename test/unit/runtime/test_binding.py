@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import rockwise as rw
+from rockwise.abi.description import Operand
 from rockwise.runtime.arrays import read_arrays
 from rockwise.runtime.binding import bind, missing_outputs
-from rockwise.runtime.description import Operand
 from support.described import described_kernel, described_variant
 
 GEMM = (

@@ -13,17 +13,18 @@ import numpy as np
 import pytest
 
 import rockwise as rw
-from rockwise import compiler
 from rockwise.backend import tools, versions
+from rockwise.base import cache
 from rockwise.cli.main import main
-from rockwise.runtime import cache
+from rockwise.compiler import compilation as compiler
 from rockwise.targets.archs import ARCHS
 
 PROGRAM = """
 import hashlib, sys
 import numpy as np
 import rockwise as rw
-from rockwise import compiler, lang as rl
+from rockwise.compiler import compilation as compiler
+from rockwise import lang as rl
 
 lowered, started, run_passes = [], [], compiler.run_passes
 compiler.run_passes = lambda *arguments: (lowered.append(1), run_passes(*arguments))

@@ -21,7 +21,7 @@ system = {system!r}
 {before}
 (driver := load("{package}/lib/libamdhip64.so")).reset(gpus=1)
 try:
-    device.open_device(memory.Place("hip", 0)).allocate(8)
+    device.open_device(memory.Device("hip", 0)).allocate(8)
     print("its own" * len(driver.memory))
 except rw.DeviceError as error:
     print(error)

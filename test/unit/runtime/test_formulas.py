@@ -1,7 +1,7 @@
 import pytest
 
-from rockwise.errors import ArgumentError
-from rockwise.runtime.formulas import evaluate, names_in
+from rockwise.abi.formulas import evaluate, names_in
+from rockwise.base.errors import ArgumentError
 
 VALUES = {"m": 130, "zero": 0, "a.stride0": -8}
 

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import rockwise as rw
+from rockwise.base import cache
 from rockwise.cli.main import main
-from rockwise.runtime import cache
 from rockwise.tuning import store
 from support.processes import environment, in_fork
 

@@ -11,8 +11,8 @@ import pytest
 
 import rockwise as rw
 from rockwise import lang as rl
-from rockwise.runtime.forks import ForkSafeLock
-from rockwise.runtime.signals import holding_signals
+from rockwise.base.forks import ForkSafeLock
+from rockwise.base.signals import holding_signals
 from support.processes import at_once, environment
 
 X = np.random.default_rng(0).standard_normal(64).astype(np.float32)

@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 
 import rockwise as rw
+from rockwise.abi.configs import FusionConfig
+from rockwise.abi.description import Pointer, TensorMap, Workspace
 from rockwise.c_export.source import c_files
-from rockwise.kernel import saved_form
-from rockwise.kernels.segment import FusionConfig
-from rockwise.runtime.description import Pointer, TensorMap, Workspace
+from rockwise.runtime.kernel import saved_form
 from support import stand_in_drivers
 from support.c_tools import GEMM_V1, examples_in, run
 from support.described import DOUBLE_LAUNCH, described_kernel, described_variant

@@ -12,7 +12,7 @@ from hypothesis.extra.numpy import mutually_broadcastable_shapes
 import rockwise as rw
 from rockwise.runtime.memory import as_numpy
 
-module = importlib.import_module("rockwise.matmul")
+module = importlib.import_module("rockwise.api.matmul")
 generator = np.random.default_rng(0)
 
 

@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rockwise.dtypes import f16
+from rockwise.base.dtypes import f16
 from rockwise.runtime.memory import HOST, layout_of, overlap, overlaps_itself
 
 axes = st.lists(st.tuples(st.integers(0, 4), st.integers(-9, 9)), max_size=3)

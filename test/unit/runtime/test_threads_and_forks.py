@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import rockwise as rw
-from rockwise.runtime.forks import ForkSafeLock
-from rockwise.runtime.interning import Interned
+from rockwise.base.forks import ForkSafeLock
+from rockwise.base.interning import Interned
 from support.processes import at_once, in_fork, in_new_process
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from rockwise.errors import ArgumentError
+from rockwise.base.errors import ArgumentError
 from rockwise.targets.archs import ARCHS, find_arch
 
 

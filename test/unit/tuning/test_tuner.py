@@ -11,16 +11,16 @@ import numpy as np
 import pytest
 
 import rockwise as rw
+from rockwise.base import cache
 from rockwise.benchmark.gpu import Gpu
 from rockwise.cli.main import main
-from rockwise.kernels.gemm_calls import kernel_for
-from rockwise.runtime import cache
-from rockwise.runtime.memory import Place, layout_of
+from rockwise.kernels.gemm.calls import kernel_for
+from rockwise.kernels.gemm.key import GemmKey
+from rockwise.runtime.memory import Device, layout_of
 from rockwise.targets.archs import find_arch
 from rockwise.tuning import compilers, search, store, tuner
-from rockwise.tuning.key import GemmKey
 
-matmul = importlib.import_module("rockwise.matmul")
+matmul = importlib.import_module("rockwise.api.matmul")
 DEVICE = SimpleNamespace(name="Paper GPU", arch=find_arch("sm_90a"), multiprocessors=4)
 DEFAULT = rw.GemmConfig(block_m=64, block_n=32, block_k=32, threads=128, stages=2, group=100)
 WRONG, IDLE, BROKEN = 1, 2, 3  # Any other group is the kernel's time in microseconds.
@@ -121,7 +121,7 @@ def test_the_callers_arrays_and_random_numbers_are_left_alone(gpu):
 
 
 def test_later_calls_use_the_winner_and_a_warm_one_does_not_ask(gpu, monkeypatch):
-    configs, place, library = [], Place("cuda"), SimpleNamespace(launched=lambda written: None)
+    configs, place, library = [], Device("cuda"), SimpleNamespace(launched=lambda written: None)
     shapes = [((24, 32), (32, 1)), ((32, 40), (1, 32)), ((24, 40), (40, 1))]
     layouts = tuple(layout_of(*x, matmul.as_dtype("f16"), place) for x in shapes)
     monkeypatch.setattr(matmul, "open_device", lambda place: DEVICE)

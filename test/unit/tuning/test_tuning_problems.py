@@ -4,10 +4,10 @@ import pytest
 
 import rockwise as rw
 from rockwise.cli.main import main
-from rockwise.kernels.gemm_calls import default_config
+from rockwise.kernels.gemm.calls import default_config
+from rockwise.kernels.gemm.key import GemmKey
 from rockwise.targets.archs import find_arch
 from rockwise.tuning.candidates import candidates_for
-from rockwise.tuning.key import GemmKey
 from rockwise.tuning.problems import read_problems
 
 LINE = "-t f16 -g 1 -m 384 -n 768 -k 3072 -transA=false -transB=true"

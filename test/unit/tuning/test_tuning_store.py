@@ -11,9 +11,9 @@ import pytest
 
 import rockwise as rw
 from rockwise.cli.main import main
+from rockwise.kernels.gemm.key import GemmKey
 from rockwise.targets.archs import find_arch
 from rockwise.tuning import store
-from rockwise.tuning.key import GemmKey
 
 VERSION_1 = Path(__file__).parents[2] / "data" / "tuning_store_v1.json"
 HOPPER = find_arch("sm_90a")

@@ -6,13 +6,13 @@ import argparse
 
 import numpy as np
 
+from rockwise.abi.configs import GemmConfig
+from rockwise.base.dtypes import as_dtype
+from rockwise.base.matmul_rules import dtype_and_precision, result_dtype
 from rockwise.benchmark.accuracy import expected_product, representable_in_tf32
 from rockwise.cli.fields import parse_fields
 from rockwise.cli.problems.kind import Array, Example, ProblemKind, random_array, size
-from rockwise.dtypes import as_dtype
-from rockwise.kernel import Kernel
-from rockwise.kernels.gemm_config import GemmConfig
-from rockwise.product_rules import dtype_and_precision, result_dtype
+from rockwise.runtime.kernel import Kernel
 from rockwise.targets.archs import Arch
 
 
@@ -34,7 +34,7 @@ def _add_arguments(parser: argparse.ArgumentParser, needs_sizes: bool) -> None:
 
 def _kernel(options: argparse.Namespace, arch: Arch) -> Kernel:
     dtype, precision = dtype_and_precision(options.dtype, options.precision)
-    from rockwise.kernels.gemm import gemm_kernel
+    from rockwise.kernels.gemm.variants import gemm_kernel
 
     config = parse_fields(GemmConfig, ",".join(options.config), "--config") or None
     return gemm_kernel(

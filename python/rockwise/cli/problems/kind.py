@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from rockwise.base.dtypes import DType
 from rockwise.benchmark.accuracy import Expected
-from rockwise.dtypes import DType
-from rockwise.kernel import Kernel
+from rockwise.runtime.kernel import Kernel
 from rockwise.targets.archs import Arch
 
 Array: TypeAlias = np.ndarray[Any, Any]

@@ -7,10 +7,10 @@ import math
 
 import numpy as np
 
+from rockwise.base.dtypes import DType, as_dtype
 from rockwise.benchmark.accuracy import Expected, expected_near
 from rockwise.cli.problems.kind import Array, Example, ProblemKind, add_array_arguments, axes_of, random_array
-from rockwise.dtypes import DType, as_dtype
-from rockwise.kernel import Kernel
+from rockwise.runtime.kernel import Kernel
 from rockwise.targets.archs import Arch
 
 
@@ -21,13 +21,13 @@ def _add_arguments(parser: argparse.ArgumentParser, needs_sizes: bool) -> None:
 
 
 def _kernel(options: argparse.Namespace, arch: Arch) -> Kernel:
-    from rockwise.kernels.reduce import reduce_kernel
+    from rockwise.kernels.reduction.standalone import reduce_kernel
 
     return reduce_kernel(options.shape, axes_of(options), options.op, options.dtype, arch)
 
 
 def _example(options: argparse.Namespace, generator: np.random.Generator) -> Example:
-    from rockwise.kernels.reduce import canonical_op, result_dtype
+    from rockwise.kernels.reduction.standalone import canonical_op, result_dtype
 
     op, dtype, shape = canonical_op(options.op), as_dtype(options.dtype), options.shape
     reduced = sorted(axis % len(shape) for axis in axes_of(options))

@@ -6,21 +6,21 @@ import argparse
 
 import numpy as np
 
+from rockwise.base.dtypes import as_dtype
 from rockwise.benchmark.accuracy import Expected, expected_near
 from rockwise.cli.problems.kind import Example, ProblemKind, add_array_arguments, axes_of, random_array
-from rockwise.dtypes import as_dtype
-from rockwise.kernel import Kernel
+from rockwise.runtime.kernel import Kernel
 from rockwise.targets.archs import Arch
 
 
 def _kernel(options: argparse.Namespace, arch: Arch) -> Kernel:
-    from rockwise.kernels.reduce import softmax_kernel
+    from rockwise.kernels.reduction.standalone import softmax_kernel
 
     return softmax_kernel(options.shape, axes_of(options), options.dtype, arch)
 
 
 def _example(options: argparse.Namespace, generator: np.random.Generator) -> Example:
-    from rockwise.kernels.reduce import result_dtype
+    from rockwise.kernels.reduction.standalone import result_dtype
 
     dtype, along = as_dtype(options.dtype), tuple(sorted(axis % len(options.shape) for axis in axes_of(options)))
     x, out_dtype = random_array(generator, options.shape, dtype), result_dtype("softmax", dtype)

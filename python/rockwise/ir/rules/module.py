@@ -8,18 +8,18 @@ from typing import Any
 
 from mlir import ir
 
-from rockwise.dtypes import as_dtype
-from rockwise.errors import ArgumentError
+from rockwise.abi.build import STAGES
+from rockwise.abi.description import Integer, LaunchDescription, Operand, TensorMap
+from rockwise.abi.formulas import names_in
+from rockwise.abi.saved_kernel import check_signature
+from rockwise.base import records
+from rockwise.base.dtypes import as_dtype
+from rockwise.base.errors import ArgumentError
 from rockwise.ir.attributes import get_attribute
 from rockwise.ir.description import FORMAT_VERSION, describe, signature_of
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.structure import fail, users, walk
 from rockwise.ir.types import GLOBAL, scalar_type, space_of
-from rockwise.runtime import records
-from rockwise.runtime.build import STAGES
-from rockwise.runtime.description import Integer, LaunchDescription, Operand, TensorMap
-from rockwise.runtime.formulas import names_in
-from rockwise.runtime.saved_kernel import check_signature
 from rockwise.targets.archs import Arch, find_arch
 
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)

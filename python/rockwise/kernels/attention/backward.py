@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
 from rockwise import lang as rl
-from rockwise.kernels.attention.config import AttentionConfig, Form
+from rockwise.kernels.attention.config import AttentionConfig, AttentionSpec
 from rockwise.kernels.attention.launch import Launch, group_size, launching, query_lines
 from rockwise.kernels.attention.levels import (
     RunningLevels,
@@ -21,7 +21,7 @@ from rockwise.kernels.attention.levels import (
     subtract_peaks,
 )
 from rockwise.kernels.attention.scores import Corner, Scores
-from rockwise.lang.program import Program
+from rockwise.lang.module_builder import ModuleBuilder
 from rockwise.layout.tiles import row_major
 
 _ROWS_AT_ONCE = 32
@@ -30,7 +30,9 @@ _ROWS_AT_ONCE = 32
 _Coarse: TypeAlias = Literal["ignored", "branch", "only"]
 
 
-def backward(program: Program, form: Form, for_queries: AttentionConfig, for_keys: AttentionConfig) -> None:
+def backward(
+    program: ModuleBuilder, form: AttentionSpec, for_queries: AttentionConfig, for_keys: AttentionConfig
+) -> None:
     with program.launch("attention_statistics", threads=256, overlaps=True):
         _write_statistics(program, form)
     if not for_keys.peeled or form.mask:
@@ -44,7 +46,11 @@ def backward(program: Program, form: Form, for_queries: AttentionConfig, for_key
 
 
 def _gradients(
-    program: Program, form: Form, for_queries: AttentionConfig, for_keys: AttentionConfig, coarse: _Coarse
+    program: ModuleBuilder,
+    form: AttentionSpec,
+    for_queries: AttentionConfig,
+    for_keys: AttentionConfig,
+    coarse: _Coarse,
 ) -> None:
     suffix = ["coarse"] * (coarse == "only")
     with launching(program, "_".join(["attention_dq", *suffix]), form, for_queries) as launch:
@@ -68,12 +74,12 @@ def _taking(launch: Launch, batch: Any, kv_head: Any, coarse: _Coarse) -> Iterat
         yield coarse == "branch" and has_coarse_rows(launch, batch, kv_head)
 
 
-def _statistics(program: Program) -> rl.View:
+def _statistics(program: ModuleBuilder) -> rl.View:
     """Two lines for each head: the level at which a query's weights sum to 1, and the mean of their gradients."""
     return query_lines(program, "statistics", 2)
 
 
-def _write_statistics(program: Program, form: Form) -> None:
+def _write_statistics(program: ModuleBuilder, form: AttentionSpec) -> None:
     """A head's first block only looks for coarse rows."""
     batches, heads, queries = map(program.size, ("batch", "heads", "queries"))
     batch, head, block = rl.grid(batches, heads, rl.ceil_div(queries, _ROWS_AT_ONCE) + 1)
@@ -159,7 +165,7 @@ def _only_if(condition: Any) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if condition is True else rl.when(condition)
 
 
-def _rows(form: Form, heads: rl.View, values: rl.View, origin: Sequence[Any], count: int) -> list[rl.View]:
+def _rows(form: AttentionSpec, heads: rl.View, values: rl.View, origin: Sequence[Any], count: int) -> list[rl.View]:
     """The same rows of an array as wide as the keys, and of one as wide as the values."""
     return [x.tile((*origin, 0), (count, width)) for x, width in ((heads, form.head_width), (values, form.value_width))]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
-from rockwise.dtypes import DType
+from rockwise.base.dtypes import DType
 from rockwise.layout.expr import ceil_div
 from rockwise.targets.archs import Arch
 
@@ -24,7 +24,7 @@ _PORTABLE_TILES = ((128, 64, 2), (128, 32, 2), (64, 64, 2), (64, 32, 2), (64, 32
 
 
 @dataclass(frozen=True, kw_only=True)
-class Form:
+class AttentionSpec:
     """Lengths, head counts, the causal diagonal and the scale are not here: they are run-time values."""
 
     dtype: DType
@@ -74,7 +74,7 @@ class AttentionConfig:
     instruction: str | None = None
 
 
-def choose_config(arch: Arch, form: Form, goal: Goal, *, is_aligned: bool = True) -> AttentionConfig:
+def choose_config(arch: Arch, form: AttentionSpec, goal: Goal, *, is_aligned: bool = True) -> AttentionConfig:
     if arch.has_tma and arch.has_wgmma and is_aligned and form.dtype.bits == 16:
         return _for_warpgroups(form, goal)
     return _portable(arch, form, goal, is_light=form.rows == "few" or bool(form.dropout) or not is_aligned)
@@ -89,7 +89,7 @@ def choose_splits(config: AttentionConfig, tiles: int, keys: int, multiprocessor
     return max(min(multiprocessors * config.occupancy // max(tiles, 1), keys // _KEYS_WORTH_A_SPLIT, MAX_SPLITS), 1)
 
 
-def _for_warpgroups(form: Form, goal: Goal) -> AttentionConfig:
+def _for_warpgroups(form: AttentionSpec, goal: Goal) -> AttentionConfig:
     width, has_extras = max(form.head_width, form.value_width), bool(form.mask or form.dropout)
     usual = AttentionConfig(block_m=128, block_n=64, threads=256, persistent=True, peeled=not form.dropout)
     if goal == "out" and form.rows == "few":
@@ -114,7 +114,7 @@ def _for_warpgroups(form: Form, goal: Goal) -> AttentionConfig:
     return replace(skewed, block_m=64, threads=128, occupancy=2, alternates=False)
 
 
-def _portable(arch: Arch, form: Form, goal: Goal, *, is_light: bool) -> AttentionConfig:
+def _portable(arch: Arch, form: AttentionSpec, goal: Goal, *, is_light: bool) -> AttentionConfig:
     both = form.head_width + form.value_width
     held = form.head_width if goal == "out" else both
     summed = {"out": form.value_width, "dq": form.head_width, "dk dv": min(both, 2 * _MOST_SUMS)}[goal]

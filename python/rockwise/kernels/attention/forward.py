@@ -6,14 +6,14 @@ import math
 from typing import Any
 
 from rockwise import lang as rl
-from rockwise.kernels.attention.config import MAX_SPLITS, AttentionConfig, Form
+from rockwise.kernels.attention.config import MAX_SPLITS, AttentionConfig, AttentionSpec
 from rockwise.kernels.attention.launch import Launch, for_each_row, launching, share_of, workspace
 from rockwise.kernels.attention.scores import LOWEST, Corner, Scores
 from rockwise.lang.gemm import operand_layout
-from rockwise.lang.program import Program, host_value
+from rockwise.lang.module_builder import ModuleBuilder, host_value
 
 
-def forward(program: Program, form: Form, config: AttentionConfig) -> None:
+def forward(program: ModuleBuilder, form: AttentionSpec, config: AttentionConfig) -> None:
     with launching(program, "attention", form, config) as launch:
         leading = [launch.batches, launch.heads, *[_splits()] * form.is_split]
         for batch, head, *split, row in launch.tiles(leading, launch.queries, longest_last=True):
@@ -99,7 +99,7 @@ class _QueryTile:
 
 
 def _finish(
-    program: Program, form: Form, origin: tuple[Any, ...], sums: rl.Tile, peak: rl.Tile, total: rl.Tile
+    program: ModuleBuilder, form: AttentionSpec, origin: tuple[Any, ...], sums: rl.Tile, peak: rl.Tile, total: rl.Tile
 ) -> None:
     scores = Scores(program, form)
     factor = share_of(total)
@@ -115,14 +115,14 @@ def _splits() -> Any:
     return host_value("splits", min=1, max=MAX_SPLITS)
 
 
-def _parts(program: Program, form: Form) -> list[rl.View]:
+def _parts(program: ModuleBuilder, form: AttentionSpec) -> list[rl.View]:
     """The sums, the peaks and the totals of a split, as (batch, heads, splits, queries, width)."""
     shape = program.size("batch"), program.size("heads"), _splits(), program.size("queries")
     widths = {"sums": form.value_width, "peaks": 1, "totals": 1}
     return [workspace(program, name, (*shape, width)) for name, width in widths.items()]
 
 
-def _combine(program: Program, form: Form) -> None:
+def _combine(program: ModuleBuilder, form: AttentionSpec) -> None:
     """A block merges all the parts of one row, always in the same order."""
     origin = rl.grid(*map(program.size, ("batch", "heads", "queries")))
     views = [x.permute(0, 1, 3, 2, 4).tile((*origin, 0, 0), (MAX_SPLITS, x.shape[-1])) for x in _parts(program, form)]

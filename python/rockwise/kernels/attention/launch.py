@@ -8,19 +8,19 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rockwise import lang as rl
-from rockwise.dtypes import DType, f32
+from rockwise.base.dtypes import DType, f32
 from rockwise.ir.attributes import set_attributes
 from rockwise.ir.description import host_formula
 from rockwise.ir.indices import as_value
 from rockwise.ir.kernel_function import KernelFunction
-from rockwise.kernels.attention.config import AttentionConfig, Form
+from rockwise.kernels.attention.config import AttentionConfig, AttentionSpec
 from rockwise.kernels.attention.scores import Scores
-from rockwise.lang.program import Program, host_value, strided_view
+from rockwise.lang.module_builder import ModuleBuilder, host_value, strided_view
 from rockwise.targets.archs import WARPGROUP
 
 
 @contextlib.contextmanager
-def launching(program: Program, name: str, form: Form, config: AttentionConfig) -> Iterator[Launch]:
+def launching(program: ModuleBuilder, name: str, form: AttentionSpec, config: AttentionConfig) -> Iterator[Launch]:
     with program.launch(name, threads=config.threads, occupancy=config.occupancy, overlaps=True):
         if config.alternates:
             set_attributes(KernelFunction.current().op, {"rock.alternates": True})
@@ -30,7 +30,7 @@ def launching(program: Program, name: str, form: Form, config: AttentionConfig) 
 class Launch:
     """A block holds `block_m` rows of one sequence, and streams the other past them. Each wave has whole rows."""
 
-    def __init__(self, program: Program, form: Form, config: AttentionConfig) -> None:
+    def __init__(self, program: ModuleBuilder, form: AttentionSpec, config: AttentionConfig) -> None:
         self.program, self.form, self.config, self.scores = program, form, config, Scores(program, form)
         self.q, self.k, self.v = map(program.operand, "qkv")
         self.batches, self.heads, self.queries, _ = self.q.shape
@@ -101,14 +101,14 @@ def share_of(total: rl.Tile) -> rl.Tile:
     return rl.where(total == 0, 0.0, rl.fast_reciprocal(total))
 
 
-def workspace(program: Program, name: str, shape: Sequence[Any], dtype: DType = f32) -> rl.View:
+def workspace(program: ModuleBuilder, name: str, shape: Sequence[Any], dtype: DType = f32) -> rl.View:
     """A row-major array."""
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     program.workspace(name, f"{host_formula(as_value(math.prod(shape)))} * {dtype.bytes}")
     return strided_view(name, dtype, shape, strides, len(shape) - 1, is_aligned=True)
 
 
-def query_lines(program: Program, name: str, count: int, dtype: DType = f32) -> rl.View:
+def query_lines(program: ModuleBuilder, name: str, count: int, dtype: DType = f32) -> rl.View:
     """A workspace of `count` lines for each head, with a value for each query. TMA reads whole vectors of 4."""
     queries = rl.ceil_div(program.size("queries"), 4) * 4
     return workspace(program, name, (program.size("batch"), program.size("heads"), count, queries), dtype)

@@ -10,19 +10,19 @@ import math
 from typing import Any
 
 from rockwise import lang as rl
-from rockwise.dtypes import f32, i32
+from rockwise.base.dtypes import f32, i32
 from rockwise.ir.dialect import rock
 from rockwise.ir.number import Number, constant
 from rockwise.ir.types import integer_type, scalar_type
-from rockwise.kernels.attention.config import Form
+from rockwise.kernels.attention.config import AttentionSpec
 from rockwise.kernels.attention.launch import Launch, for_each_row, group_size, query_lines, share_of, workspace
 from rockwise.kernels.attention.scores import LOWEST, Corner, Scores
-from rockwise.lang.program import Program
+from rockwise.lang.module_builder import ModuleBuilder
 
 _ROWS_AT_ONCE = 2048
 
 
-def levels_of(program: Program, form: Form, lse: rl.Tile) -> tuple[rl.Tile, rl.Tile]:
+def levels_of(program: ModuleBuilder, form: AttentionSpec, lse: rl.Tile) -> tuple[rl.Tile, rl.Tile]:
     """The level at which each row's weights sum to 1, and whether it is coarse.
 
     Up to these bounds, its rounding moves a weight by about 1e-4 for 16-bit operands, and 4e-6 for f32.
@@ -31,7 +31,7 @@ def levels_of(program: Program, form: Form, lse: rl.Tile) -> tuple[rl.Tile, rl.T
     return rl.where(sees_keys, level, math.inf), sees_keys & (abs(level) > (1024 if form.dtype.bits == 16 else 64))
 
 
-def flag_coarse_rows(program: Program, form: Form, batch: Any, kv_head: Any) -> None:
+def flag_coarse_rows(program: ModuleBuilder, form: AttentionSpec, batch: Any, kv_head: Any) -> None:
     """Notes whether any head that shares this head of k and v has a coarse row."""
     found, group = rl.full((1, _ROWS_AT_ONCE), False), group_size()
     for member in rl.loop(group):
@@ -47,7 +47,7 @@ def has_coarse_rows(launch: Launch, batch: Any, kv_head: Any) -> Number:
     return Number(rock.global_load(flags, place, constant(1, integer_type(1)), result=scalar_type(f32)).result) > 0
 
 
-def _flags(program: Program) -> rl.View:
+def _flags(program: ModuleBuilder) -> rl.View:
     return workspace(program, "coarse_flags", (program.size("batch"), program.size("kv_heads")))
 
 
@@ -94,7 +94,7 @@ def subtract_peaks(launch: Launch, masked: rl.Tile, corner: Corner) -> None:
     masked.assign(rl.where(rl.coordinates(masked, 1, i32) + corner.key == top, 0.0, below))
 
 
-def _peaks_and_tops(program: Program, origin: tuple[Any, ...], count: int) -> list[rl.View]:
+def _peaks_and_tops(program: ModuleBuilder, origin: tuple[Any, ...], count: int) -> list[rl.View]:
     """As columns. Only heads with coarse rows have them."""
     batch, head, row = origin
     lines = query_lines(program, "peaks", 1), query_lines(program, "tops", 1, i32)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from rockwise import dtypes
 from rockwise import lang as rl
+from rockwise.base import dtypes
 from rockwise.ir.number import build
 from rockwise.kernels import philox
-from rockwise.kernels.attention.config import Form
-from rockwise.lang.program import Program, host_scalar
+from rockwise.kernels.attention.config import AttentionSpec
+from rockwise.lang.module_builder import ModuleBuilder, host_scalar
 from rockwise.lang.register_tiles import elementwise
 
 LOG2_E = math.log2(math.e)
@@ -31,7 +31,7 @@ class Corner(NamedTuple):
 class Scores:
     """Tiles here have queries as rows. A *level* is a score once scaled, and in base 2 if the form folds the scale."""
 
-    def __init__(self, program: Program, form: Form) -> None:
+    def __init__(self, program: ModuleBuilder, form: AttentionSpec) -> None:
         self._form, self._mask = form, program.operand("mask") if form.mask else None
         self._heads, self._queries, self._keys = map(program.size, ("heads", "queries", "keys"))
         self.scale, self._diagonal = program.scalar("scale"), program.scalar("diagonal")

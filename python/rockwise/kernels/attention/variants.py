@@ -6,23 +6,23 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 
-from rockwise.kernel import Kernel
+from rockwise.abi.description import Operand
+from rockwise.base.interning import Interned
 from rockwise.kernels.attention.backward import backward
-from rockwise.kernels.attention.config import Form, choose_config
+from rockwise.kernels.attention.config import AttentionSpec, choose_config
 from rockwise.kernels.attention.forward import forward
-from rockwise.lang.assumptions import SMALL, Assumptions, usual_assumptions
-from rockwise.lang.program import variant
-from rockwise.runtime.description import Operand
-from rockwise.runtime.interning import Interned
+from rockwise.lang.assumptions import MAX_32_BIT_INDEX, Assumptions, usual_assumptions
+from rockwise.lang.module_builder import variant
+from rockwise.runtime.kernel import Kernel
 from rockwise.targets.archs import Arch
 
 _QUERIES, _KEYS = ("batch", "heads", "queries"), ("batch", "kv_heads", "keys")
 _STREAMED = frozenset({"q", "k", "v", "grad"})
-_STATISTICS_FIT = f"2 * batch * heads * (queries + 3) <= {SMALL}"
+_STATISTICS_FIT = f"2 * batch * heads * (queries + 3) <= {MAX_32_BIT_INDEX}"
 
 
 @Interned
-def forward_kernel(arch: Arch, form: Form) -> Kernel:
+def forward_kernel(arch: Arch, form: AttentionSpec) -> Kernel:
     """It takes q, k, v, the optional arrays, out and perhaps lse; and then the scalars."""
     outputs = [Operand("out", form.dtype.name, (*_QUERIES, str(form.value_size)), "output")]
     outputs += [Operand("lse", "f32", _QUERIES, "output")] * form.has_lse
@@ -36,7 +36,7 @@ def forward_kernel(arch: Arch, form: Form) -> Kernel:
 
 
 @Interned
-def backward_kernel(arch: Arch, form: Form) -> Kernel:
+def backward_kernel(arch: Arch, form: AttentionSpec) -> Kernel:
     """It takes q, k, v, grad, out, lse, the optional arrays, dq, dk and dv; and then the scalars."""
     saved = [Operand(name, form.dtype.name, (*_QUERIES, str(form.value_size))) for name in ("grad", "out")]
     saved.append(Operand("lse", "f32", _QUERIES))
@@ -52,12 +52,12 @@ def backward_kernel(arch: Arch, form: Form) -> Kernel:
     return Kernel("attention_backward", arch, signature, variants)
 
 
-def _inputs(form: Form) -> list[Operand]:
+def _inputs(form: AttentionSpec) -> list[Operand]:
     shapes = {"q": (*_QUERIES, form.head_size), "k": (*_KEYS, form.head_size), "v": (*_KEYS, form.value_size)}
     return [Operand(name, form.dtype.name, tuple(map(str, shape))) for name, shape in shapes.items()]
 
 
-def _optional_arrays(form: Form) -> Iterator[Operand]:
+def _optional_arrays(form: AttentionSpec) -> Iterator[Operand]:
     if form.mask:
         yield Operand("mask", form.mask.name, (*_QUERIES, "keys"))
     for name, dtype in zip(("seed", "offset"), form.dropout or (), strict=False):
@@ -65,7 +65,7 @@ def _optional_arrays(form: Form) -> Iterator[Operand]:
             yield Operand(name, dtype.name, ("1", "1"))
 
 
-def _scalars(form: Form) -> Iterator[Operand]:
+def _scalars(form: AttentionSpec) -> Iterator[Operand]:
     """Query i sees the keys up to i + `diagonal`. `boost` makes up for the weights that are dropped."""
     dtypes = {"diagonal": "i64", "scale": "f32"}
     if form.dropout:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import rockwise as rw
-from rockwise import dtypes
-from rockwise.errors import UnsupportedError
-from rockwise.fusion.tensor import Tensor
+from rockwise.base import dtypes
+from rockwise.base.errors import UnsupportedError
+from rockwise.graph.tensor import Tensor
 from rockwise.torch.lowerings.table import Kind, register
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 import rockwise as rw
-from rockwise.errors import UnsupportedError
-from rockwise.fusion.tensor import Tensor
+from rockwise.base.errors import UnsupportedError
+from rockwise.graph.tensor import Tensor
 from rockwise.kernels.segment import Bounds
 from rockwise.torch.lowerings.arrangements import positions
 from rockwise.torch.lowerings.table import Kind, register

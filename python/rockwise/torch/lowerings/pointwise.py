@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import rockwise as rw
-from rockwise.fusion.tensor import Tensor
+from rockwise.graph.tensor import Tensor
 from rockwise.torch.lowerings.table import Kind, register
 
 

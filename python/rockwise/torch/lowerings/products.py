@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import rockwise as rw
-from rockwise.errors import UnsupportedError
-from rockwise.fusion.tensor import Tensor
+from rockwise.base.errors import UnsupportedError
+from rockwise.graph.tensor import Tensor
 from rockwise.torch.lowerings.pointwise import times
 from rockwise.torch.lowerings.table import Kind, register
 

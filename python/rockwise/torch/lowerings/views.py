@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import rockwise as rw
-from rockwise.fusion.tensor import Tensor
+from rockwise.graph.tensor import Tensor
 from rockwise.torch.lowerings.table import Kind, register
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from rockwise.runtime.description import Integer, Operand, Pointer, Workspace
+from rockwise.abi.description import Integer, Operand, Pointer, Workspace
 from support.described import DOUBLE_LAUNCH, described_kernel, described_variant
 from support.recording_drivers import WORKSPACE
 from support.stand_in_drivers import INVALID_CONTEXT, OUT_OF_MEMORY

@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 
 import rockwise as rw
+from rockwise.base.dtypes import as_dtype
 from rockwise.c_export.source import c_files
-from rockwise.dtypes import as_dtype
-from rockwise.kernel import plan_call, saved_form
 from rockwise.runtime.binding import scalar_word
 from rockwise.runtime.device import open_device
-from rockwise.runtime.memory import Place, layout_of
+from rockwise.runtime.kernel import plan_call, saved_form
+from rockwise.runtime.memory import Device, layout_of
 from support import c_tools, stand_in_drivers
 from support.recording_drivers import RecordingCuda, RecordingHip
 
@@ -75,7 +75,7 @@ class Twins:
 
     def compare(self, numbers, arrays, dense=()):
         """Makes one call both ways, and gives the common outcome. Each array is (address, shape, strides)."""
-        place, signature = Place("hip" if self.kernel.arch.startswith("gfx") else "cuda"), self.kernel._signature
+        place, signature = Device("hip" if self.kernel.arch.startswith("gfx") else "cuda"), self.kernel._signature
         layouts = [layout_of(*arrays[x.name][1:], as_dtype(x.dtype), place) for x in signature if x.name in arrays]
         words = [arrays[x.name][0] for x in signature if x.name in arrays]
         words += [scalar_word(x, numbers[x.name]) for x in signature if x.role == "scalar"]

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import replace
 
 import rockwise as rw
-from rockwise.runtime.description import Integer, Launch, Operand, Pointer, Workspace
+from rockwise.abi.description import Integer, Launch, Operand, Pointer, Workspace
 from sim.lang.test_tma import add_bands
 from support.c_tools import GEMM_V1
 from support.described import DOUBLE_LAUNCH, described_kernel, described_variant

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import rockwise as rw
+from rockwise.abi.description import Integer, Operand, TensorMap
 from rockwise.cli.main import main
 from rockwise.runtime.arrays import read_array
-from rockwise.runtime.description import Integer, Operand, TensorMap
 from rockwise.runtime.device import first_gpu, open_device
 from support.described import DOUBLE_LAUNCH, described_kernel, described_variant
 from support.stand_in_drivers import array_at

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import rockwise as rw
+from rockwise.abi.description import Integer, Pointer, Workspace
 from rockwise.runtime.arrays import read_array
-from rockwise.runtime.description import Integer, Pointer, Workspace
 from support.described import DOUBLE_LAUNCH, described_kernel, described_variant
 from support.stand_in_drivers import OUT_OF_MEMORY, array_at
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rockwise as rw
-from rockwise.runtime.description import Integer, Pointer, Workspace
+from rockwise.abi.description import Integer, Pointer, Workspace
 from support.described import DOUBLE_LAUNCH, described_kernel, described_variant
 from support.processes import at_once, in_fork
 from support.stand_in_drivers import OUT_OF_MEMORY

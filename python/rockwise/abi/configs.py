@@ -1,0 +1,70 @@
+"""The choices that shape the library's kernels. Kernel files and tuning stores hold these class and field names."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import typing
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from rockwise.base.errors import ArgumentError
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmConfig:
+    block_m: int
+    block_n: int
+    block_k: int
+    threads: int  # Those that compute. With TMA, a producer warpgroup comes on top.
+    stages: int  # How many k steps LDS holds.
+    split_k: int = 1  # Blocks that share the k of one tile. A second launch adds their sums, in a fixed order.
+    cluster: int = 1  # Blocks that share their tiles of B, or along n those of A.
+    cluster_along: Literal["m", "n"] = "m"
+    occupancy: int = 1  # Blocks that must fit on one multiprocessor.
+    persistent: bool = False
+    group: int = 8  # The height of the bands in which tiles are taken, in clusters.
+    instruction: str = "auto"  # A name or a family from `rockwise layout fragment`, or "fma".
+    waves_m: int = 0  # How many waves, or warpgroups, lie along m. 0 leaves it to the compiler.
+    swap_operands: bool = False
+    k_pack: int = 0  # How much of k a lane reads from LDS at once. 0 leaves it to the compiler.
+    lds_layout: Literal["swizzled", "rotated", "plain"] = "swizzled"
+    transposing_reads: Literal["none", "a", "b", "both"] = "none"  # On gfx950. NVIDIA's are always used.
+    loads: Literal["best", "tma", "async", "registers"] = "best"
+
+    scheduler: ClassVar[str] = "matmul"
+
+    def __post_init__(self) -> None:
+        for name, kind in _field_types().items():
+            value, choices = getattr(self, name), typing.get_args(kind)
+            least = 0 if name in ("waves_m", "k_pack") else 1
+            if value not in choices if choices else type(value) is not kind or (kind is int and value < least):
+                wanted = f"an integer of at least {least}" if kind is int else " or ".join(choices) or kind.__name__
+                raise ArgumentError(f"the config's {name} is {value!r}, but must be {wanted}")
+
+
+@functools.cache
+def _field_types() -> dict[str, Any]:
+    hints = typing.get_type_hints(GemmConfig)
+    return {field.name: hints[field.name] for field in dataclasses.fields(GemmConfig)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class FusionConfig:
+    """How a fused kernel is scheduled. The pairs are for (rows, columns)."""
+
+    scheduler: Literal["pointwise", "transpose", "reduction", "normalization"]
+    threads: int
+    tile: tuple[int, int]
+    threads_along: tuple[int, int]
+    vector: tuple[int, int]  # The block of neighbours that a thread holds.
+    fast_axis: int = 1  # Threads and registers run along it first.
+    through_lds: bool = False  # Whether transposed arrays change threads, and not only registers.
+    is_looped: bool = False  # Whether a row can be longer than the tile. Each pass then reads it again.
+    held_trips: int = 0  # If not 0, the loop has this many trips, and what they read stays in registers.
+    is_split: bool = False  # Whether several blocks share a row. They meet in a workspace, between launches.
+    cluster: int = 1  # How many blocks hold one row in their registers together.
+    occupancy: int = 1
+
+
+SAVED_CONFIGS: dict[str, type] = {kind.__name__: kind for kind in (GemmConfig, FusionConfig)}

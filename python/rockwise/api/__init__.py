@@ -1,0 +1,1 @@
+"""What users call: fused functions, direct calls, tuning and the kernel constructors."""

@@ -1,0 +1,128 @@
+"""`@rw.fuse`.
+
+A call first looks for a recipe, by its arrays' layouts. If it finds none, the function is traced with that call's
+shapes, which is quick. The recipe's kernels take all sizes as arguments, so they are usually ones that exist.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import rockwise
+from rockwise.api.arguments import MAX_ARRAYS, Arguments
+from rockwise.api.explanation import Explanation
+from rockwise.api.traces import Entry, Traces
+from rockwise.base.errors import ArgumentError
+from rockwise.fusion.recipe import Recipe
+from rockwise.graph.graph import current_graph
+from rockwise.layout.tiles import CHUNK_BYTES
+from rockwise.python_state import importable_name
+from rockwise.runtime.arrays import NoPlainTensorError, read_arrays
+from rockwise.runtime.binding import check_same_place
+from rockwise.runtime.interception import known_to_pytorch
+from rockwise.runtime.simulation import target_at
+
+_ARRAY_NAMES = [f"array argument {index}" for index in range(MAX_ARRAYS)]
+_ON_THE_HOST = np.empty(0)  # Leads a call that has no array of its own.
+
+
+class CacheInfo(NamedTuple):
+    """A miss is a call that needed a plan that the function did not have."""
+
+    hits: int
+    misses: int
+
+
+def fuse(function: Callable[..., Any] | None = None, /, *, static: Iterable[str] = ()) -> Any:
+    """Compiles a function of arrays into as few kernels as it can.
+
+    Python ints and floats that are passed to it are run-time values, unless their names are in `static`. It is
+    traced again when any Python state that it may have read has changed.
+    """
+    if function is None:
+        return functools.partial(fuse, static=static)
+    return Fused(function, (static,) if isinstance(static, str) else tuple(static))
+
+
+class Fused:
+    def __init__(self, function: Callable[..., Any], static: tuple[str, ...]) -> None:
+        if not callable(function):
+            raise ArgumentError(f"rw.fuse takes a function, not {function!r}")
+        functools.update_wrapper(self, function, updated=())
+        self._traces, self._static, self._static_names = Traces(function), _static_keys(function, static), static
+
+    @known_to_pytorch
+    def __call__(self, *positional: Any, **named: Any) -> Any:
+        return call_fused(self._traces, positional, named, self._static)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else _Method(self, instance)
+
+    def __reduce__(self) -> Any:
+        """By its name if it has taken the function's, as a decorator does. Its traces stay behind."""
+        return importable_name(self) or (Fused, (self._traces.function, self._static_names))
+
+    def explain(self, *positional: Any, **named: Any) -> Explanation:
+        """Compiles what this call would need, and runs nothing."""
+        return Explanation(_look_up(self._traces, Arguments(positional, named, self._static))[1][0].recipe)
+
+    def cache_info(self) -> CacheInfo:
+        misses = len(self._traces.plans)
+        return CacheInfo(self._traces.calls - misses, misses)
+
+
+def call_fused(
+    traces: Traces, positional: tuple[Any, ...], named: dict[str, Any], static: frozenset[int | str] = frozenset()
+) -> Any:
+    if current_graph.get() is not None:  # It is part of a larger fusion.
+        return traces.function(*positional, **named)
+    arguments = Arguments(positional, named, static)
+    try:
+        (library, leader, stream, addresses), (entry, numbers) = _look_up(traces, arguments)
+    except NoPlainTensorError:
+        if not rockwise.torch.dtensors.can_run_on_shards(arguments.arrays):
+            raise
+    else:
+        outputs = entry.recipe.run(library, leader, stream, addresses, numbers)
+        library.launched([arguments.arrays[index] for index in entry.updated] if entry.updated else ())
+        return entry.results.make(arguments, outputs, numbers)
+    return rockwise.torch.dtensors.run_on_shards(traces, arguments)
+
+
+def _look_up(traces: Traces, arguments: Arguments) -> tuple[tuple[Any, ...], tuple[Entry, Sequence[Any]]]:
+    library, leader, stream, addresses, layouts = read_arrays(arguments.arrays or [_ON_THE_HOST], _ARRAY_NAMES)
+    target, aligned = target_at(layouts[0].device), tuple([x % CHUNK_BYTES == 0 for x in addresses])
+    context = library.context(leader)
+    if (found := traces.find(arguments, kind := (layouts, aligned, target, context))) is None:
+        check_same_place(_ARRAY_NAMES, layouts)
+        make_recipe = functools.partial(Recipe, inputs=layouts, aligned=aligned, place=layouts[0].device, target=target)
+        found = traces.add(arguments, kind, layouts, context[0], make_recipe)
+    return (library, leader, stream, addresses), found
+
+
+class _Method(functools.partial[Any]):
+    """A fused function that is bound to an instance."""
+
+    func: Fused
+
+    def explain(self, *positional: Any, **named: Any) -> Explanation:
+        return self.func.explain(*self.args, *positional, **named)
+
+    def cache_info(self) -> CacheInfo:
+        return self.func.cache_info()
+
+
+def _static_keys(function: Callable[..., Any], names: tuple[str, ...]) -> frozenset[int | str]:
+    """Each static argument by its name, and by its position."""
+    parameters = inspect.signature(function).parameters if names else {}
+    if unknown := [name for name in names if name not in parameters]:
+        raise ArgumentError(f"static names '{unknown[0]}', but the function's parameters are {', '.join(parameters)}")
+    positional = [
+        x for x, each in parameters.items() if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+    ]
+    return frozenset([*names, *(positional.index(name) for name in names if name in positional)])

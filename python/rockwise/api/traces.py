@@ -1,0 +1,172 @@
+"""Traces a function for one call, and keeps what is made of each trace while it holds."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import traceback
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from rockwise.api.arguments import Arguments
+from rockwise.api.results import Makers, Results
+from rockwise.base.errors import ArgumentError, UnsupportedError
+from rockwise.base.forks import ForkSafeLock
+from rockwise.graph.graph import Graph
+from rockwise.graph.index_checks import check_unread_indices
+from rockwise.graph.scalars import HostArithmetic, Scalar, pinned_value
+from rockwise.graph.tensor import Tensor
+from rockwise.lang.locations import is_user_code, kernel_frame, naming_the_line, place_of
+from rockwise.python_state import Root, Snapshot
+from rockwise.runtime.memory import HOST, Layout
+from rockwise.tuning import store
+
+_MOST_ENTRIES = 4096
+_MOST_STATES = 4  # For one kind of call, such as a model's training and evaluation modes.
+_RETRACES_TO_WARN_OF = 3  # A function that fills a cache of its own changes state only at first.
+_WITH_PRODUCTS: weakref.WeakSet[Traces] = weakref.WeakSet()  # Their recipes depend on the tuning store.
+_with_products_lock = ForkSafeLock()  # A weak set raises if it grows while it is read.
+_log = logging.getLogger("rockwise")
+
+
+class Entry(NamedTuple):
+    recipe: Any  # A `Recipe`, or for sharded arrays a `ShardedRecipe`.
+    results: Results
+    arithmetic: HostArithmetic
+    state: Snapshot | None  # None if no code of the user's can have run.
+    updated: tuple[int, ...]  # The array arguments that it writes.
+
+
+class Traces:
+    """Those of one function. `kind` is all that a recipe depends on, but for pinned numbers and Python state.
+
+    Threads share it without a lock, which a fork could leave held: at worst two of them trace the same call.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function, self.calls = function, 0
+        self.plans: set[Any] = set()
+        self._entries: dict[Any, list[Entry]] = {}
+        self._pinned: dict[Any, list[int]] = {}  # For each structure of arguments, the numbers that a trace has used.
+        self._retraces = 0
+
+    def find(self, arguments: Arguments, kind: Hashable) -> tuple[Entry, Sequence[Any]] | None:
+        """The entry, and the values of its host arithmetic for this call."""
+        for entry in self._entries.get(self._key(arguments, kind), ()):
+            if entry.state is not None and not entry.state.holds(self._roots(arguments)):
+                continue
+            if (numbers := entry.arithmetic.evaluate(arguments.numbers)) is not None:
+                self.calls += 1
+                return entry, numbers
+        return None
+
+    def _key(self, arguments: Arguments, kind: Hashable) -> Hashable:
+        known = self._pinned.get(arguments.structure, ()) if self._pinned else ()
+        return arguments.structure, kind, *[(x, repr(arguments.numbers[x])) for x in known]
+
+    def add(
+        self,
+        arguments: Arguments,
+        kind: Hashable,
+        layouts: Sequence[Layout],
+        array_type: type,
+        make_recipe: Callable[[Graph], Any],
+    ) -> tuple[Entry, Sequence[Any]]:
+        state = self._snapshot(arguments)
+        graph = Graph(array_type if state else None, "cpu" if layouts[0].device == HOST else "cuda")
+        arithmetic = HostArithmetic(arguments.numbers)
+        try:
+            results = self._trace(graph, arguments, layouts, arithmetic, state)
+        finally:
+            arithmetic.has_ended = True
+        entry = Entry(make_recipe(graph), results, arithmetic, state, tuple(node.detail for node in graph.updates))
+        if known := sorted(arithmetic.pinned.union(self._pinned.get(arguments.structure, ()))):
+            self._pinned[arguments.structure] = known
+        if max(len(self._entries), len(self._pinned)) >= _MOST_ENTRIES:
+            self._entries = dict(list(self._entries.items())[_MOST_ENTRIES // 4 :])
+            kept = {arguments.structure, *(key[0] for key in list(self._entries))}
+            self._pinned = {key: value for key, value in list(self._pinned.items()) if key in kept}
+        if state and state.unchecked:
+            self._retraces += 1
+            if self._retraces == _RETRACES_TO_WARN_OF:
+                message = "%sthis fused function is traced at each call, since it may read or change %s"
+                _log.warning(message, _place_of_function(self.function), state.unchecked)
+        else:
+            key = self._key(arguments, kind)
+            self._entries[key] = [entry, *self._entries.get(key, ())][:_MOST_STATES]
+        self.plans.add(entry.recipe.structure)
+        self.calls += 1
+        if any(group.product for group in entry.recipe.groups):
+            with _with_products_lock:
+                _WITH_PRODUCTS.add(self)
+            store.on_change(_forget_recipes)
+        return entry, arithmetic.traced_values
+
+    def forget(self) -> None:
+        self._entries = {}
+
+    def _roots(self, arguments: Arguments) -> tuple[Any, ...]:
+        return self.function, *arguments.constants, *arguments.classes
+
+    def _snapshot(self, arguments: Arguments) -> Snapshot | None:
+        is_method = getattr(getattr(self.function, "__code__", None), "co_varnames", ())[:1] == ("self",)
+        roots = [Root(self.function, "the function")]
+        for place, constant in enumerate(arguments.constants):
+            is_self = is_method and not place
+            roots.append(Root(constant, "self" if is_self else f"a {type(constant).__name__}", "self" * is_self))
+        state = Snapshot(roots + [Root(kind, kind.__name__) for kind in arguments.classes])
+        return state if state.has_user_code else None
+
+    def _trace(
+        self,
+        graph: Graph,
+        arguments: Arguments,
+        layouts: Sequence[Layout],
+        arithmetic: HostArithmetic,
+        state: Snapshot | None,
+    ) -> Results:
+        with graph.being_traced(), _naming_the_caller(), naming_the_line():
+            inputs = [
+                Tensor(graph.add_input(index, x.shape, x.dtype, x.strides), is_input=True)
+                for index, x in enumerate(layouts[: len(arguments.arrays)])
+            ]
+            numbers: list[Any] = arithmetic.arguments
+            if state and "type" in state.names.globals and state.names.globals & {"int", "float"}:
+                numbers = list(map(pinned_value, numbers))  # No stand-in can answer `type(p) is float`.
+            positional, named, containers = arguments.rebuilt(inputs, numbers)
+            makers = Makers(graph, inputs, containers, arguments, state.labels if state else {})
+            watching: Any = state.watching(self._roots(arguments)) if state else contextlib.nullcontext([])
+            with watching as changed:
+                returned = self.function(*positional, **named)
+            if changed and (after := self._snapshot(arguments)) and (name := after.name_of_first(Tensor, Scalar)):
+                raise UnsupportedError(
+                    f"this fused function stores a traced value in {name}, where it cannot become an array or a "
+                    "number; return it, or keep it in a dict or a list that is an argument"
+                )
+            results = makers.results(returned)
+            check_unread_indices(graph)
+            return results
+
+
+def _place_of_function(function: Any) -> str:
+    code = getattr(function, "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}: " if code else ""
+
+
+def _forget_recipes() -> None:
+    with _with_products_lock:
+        for traces in _WITH_PRODUCTS:
+            traces.forget()
+
+
+@contextlib.contextmanager
+def _naming_the_caller() -> Iterator[None]:
+    """An eager call traces none of the user's code, so the line to name is the one that made the call."""
+    try:
+        yield
+    except (ArgumentError, UnsupportedError, TypeError) as error:
+        if any(is_user_code(frame) for frame, _ in traceback.walk_tb(error.__traceback__)):
+            raise
+        kind = UnsupportedError if isinstance(error, UnsupportedError) else ArgumentError
+        raise kind(f"{place_of(kernel_frame())}{error}").with_traceback(error.__traceback__) from None

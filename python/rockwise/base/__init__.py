@@ -1,0 +1,1 @@
+"""What every package uses: errors, dtypes, the disk cache and locks."""

@@ -1,0 +1,1 @@
+"""From the text of IR to a binary."""

@@ -1,0 +1,1 @@
+"""The graph of tensor operations that every front end builds."""

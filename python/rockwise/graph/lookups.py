@@ -1,0 +1,104 @@
+"""Gathers and scatters: their nodes, and how a kernel reaches an array when one coordinate is data.
+
+That coordinate becomes one more axis of the access. Views then compose with it as they do with the others.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rockwise.graph import nodes
+from rockwise.graph.graph import Node
+from rockwise.kernels.segment import Bounds
+from rockwise.layout.strided import Indexing, StridedMap, SubAxis, compose
+from rockwise.runtime.memory import row_major_strides
+
+
+class Gathering(NamedTuple):
+    """The `detail` of a gather."""
+
+    axis: int
+    bounds: Bounds
+
+    def __str__(self) -> str:
+        return str(self.axis) + ", filling" * (self.bounds is Bounds.FILL)
+
+
+class Scattering(NamedTuple):
+    """The `detail` of a scatter."""
+
+    axis: int
+    method: str
+    bounds: Bounds
+
+    def __str__(self) -> str:
+        return f"an atomic {self.method} along axis {self.axis}"
+
+
+class _OwnReason:
+    """It equals no other, so no two scatters share the array that they update."""
+
+    def __str__(self) -> str:
+        return "a scatter updates it"
+
+
+class Lookup(NamedTuple):
+    starts: Indexing  # From the flat iteration index to the indexed node's positions, for an index of 0.
+    along: SubAxis  # What the index adds to those.
+    below: tuple[StridedMap, ...]  # From there to offsets in the buffer.
+    elements: int  # How many are moved.
+    bounds: Bounds
+
+    @staticmethod
+    def of(node: Node, indexing: Indexing, buffer: StridedMap) -> Lookup:
+        """For a gather or a scatter that is visited by `indexing`."""
+        indexed, axis = node.inputs[0], node.detail.axis
+        starts = StridedMap.flat(map(SubAxis, node.shape, strides_across(indexed.shape, axis)))
+        along = SubAxis(indexed.shape[axis], row_major_strides(indexed.shape)[axis])
+        below = (*(view.detail for view in nodes.under_views(indexed)[1]), buffer)
+        return Lookup(compose(indexing, starts), along, below, node.size, node.detail.bounds)
+
+    def indexing(self, arrangement: StridedMap) -> Indexing:
+        """From the arrangement's axes and then the index. Each level hands the index on as its slowest digit."""
+        top, *rest = compose((arrangement,), *self.starts)
+        weights = [math.prod(digit.size for digit in level.sub_axes) for level in rest]
+        first, *others = (self.along._replace(stride=weight) for weight in (*weights, self.along.stride))
+        lower = (
+            StridedMap.flat([digit, *level.sub_axes], level.offset) for digit, level in zip(others, rest, strict=True)
+        )
+        return compose((StridedMap.of([*top.axes, [first]], top.offset), *lower), *self.below)
+
+
+def strides_across(shape: tuple[int, ...], axis: int) -> list[int]:
+    """Row-major ones, but with none along the axis."""
+    return [0 if each == axis else stride for each, stride in enumerate(row_major_strides(shape))]
+
+
+def with_length(shape: Sequence[int], axis: int, length: int) -> tuple[int, ...]:
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def gather(source: Node, index: Node, gathering: Gathering) -> Node:
+    """The two have one shape, but for the axis."""
+    if not index.size:
+        return nodes.full(index.shape, 0, source.dtype)
+    return nodes.add("gather", [source, index], index.shape, source.dtype, gathering)
+
+
+def reading_memory(node: Node) -> Node:
+    """A gather can only read views of an array, so any other source is stored first."""
+    source, views = nodes.under_views(node.inputs[0])
+    if source.operation in ("input", "stored"):
+        return node
+    stored = nodes.add("stored", [source], source.shape, source.dtype, "a gather reads it")
+    return gather(nodes.with_views(stored, views), node.inputs[1], node.detail)
+
+
+def scatter(length: int, identity: float, index: Node, values: Node, scattering: Scattering) -> Node:
+    """An array that starts as `identity`, and is then updated atomically. It has `length` along the axis."""
+    start = nodes.full(with_length(index.shape, scattering.axis, length), identity, values.dtype)
+    array = nodes.add("stored", [start], start.shape, start.dtype, _OwnReason())
+    updates = nodes.add("scatter", [array, index, values], index.shape, array.dtype, scattering)
+    return nodes.add("after", [array, updates], array.shape, array.dtype)

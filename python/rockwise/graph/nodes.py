@@ -1,0 +1,181 @@
+"""Adds nodes to the graph being traced, with broadcasting, promotion and the simplifications that sizes allow."""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rockwise.base import dtypes
+from rockwise.base.dtypes import DType
+from rockwise.base.errors import ArgumentError
+from rockwise.graph.graph import Node, current_graph, working_dtype
+from rockwise.graph.scalars import Scalar, current_value, derive
+from rockwise.layout.strided import StridedMap, SubAxis
+from rockwise.runtime.memory import row_major_strides
+
+
+class Literal(NamedTuple):
+    """A number in a node. It is compared by its spelling, which tells 0.0 from -0.0 and finds a NaN equal."""
+
+    spelling: str
+    number: Any
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Literal) and self.spelling == other.spelling
+
+    def __hash__(self) -> int:
+        return hash(self.spelling)
+
+    def __str__(self) -> str:
+        return str(current_value(self.number))
+
+
+def add(operation: str, inputs: Sequence[Node], shape: Sequence[int], dtype: DType, detail: Any = None) -> Node:
+    graph = current_graph.get()
+    assert graph is not None
+    return graph.add(operation, inputs, shape, dtype, detail)
+
+
+def dtype_of_number(number: Any) -> DType:
+    value = current_value(number)
+    return (
+        dtypes.bool_ if isinstance(value, bool) else dtypes.i64 if isinstance(value, numbers.Integral) else dtypes.f32
+    )
+
+
+def scalar(number: Any, dtype: DType) -> Node:
+    """Constants are arguments of the kernel too. That costs nothing, and a size that is used as one then stays free."""
+    if not dtype.is_float:
+        number = derive(bool if dtype is dtypes.bool_ else functools.partial(fitted, dtype), number)
+    spelling = f"slot {number._slot}" if isinstance(number, Scalar) else repr(number)
+    return add("scalar", [], (), dtype, Literal(spelling, number))
+
+
+def fitted(dtype: DType, number: Any) -> int:
+    limits = np.iinfo(dtype.numpy)
+    if not limits.min - 1 < number < limits.max + 1:
+        raise ArgumentError(f"{number} does not fit {dtype}; widen the array with astype")
+    return int(number)
+
+
+def full(shape: Sequence[int], number: Any, dtype: DType) -> Node:
+    return broadcast(cast(scalar(number, dtype), dtype), shape)
+
+
+def position(shape: Sequence[int]) -> Node:
+    return add("position", [], shape, dtypes.i32 if math.prod(shape) < 2**31 else dtypes.i64)
+
+
+def cast(node: Node, dtype: DType) -> Node:
+    return node if node.dtype is dtype and node.is_rounded else add("cast", [node], node.shape, dtype)
+
+
+def convert(node: Node, dtype: DType) -> Node:
+    return node if node.dtype is dtype else add("convert", [node], node.shape, dtype)
+
+
+def common_dtype(operands: Sequence[Any]) -> DType:
+    """A number or a 0-d array never widens an array, but may raise its kind: from bool to integer, or to float."""
+    arrays = [operand for operand in operands if isinstance(operand, Node)]
+    by_priority = (
+        [array.dtype for array in arrays if array.shape],
+        [array.dtype for array in arrays if not array.shape],
+        [dtype_of_number(operand) for operand in operands if not isinstance(operand, Node)],
+    )
+    return max((functools.reduce(dtypes.promote, each, dtypes.bool_) for each in by_priority), key=dtypes.kind_of)
+
+
+def common_shape(operands: Sequence[Any]) -> tuple[int, ...]:
+    shapes = [operand.shape for operand in operands if isinstance(operand, Node)]
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ArgumentError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast") from None
+
+
+def as_node(operand: Any, dtype: DType, shape: Sequence[int]) -> Node:
+    return broadcast(convert(operand, dtype) if isinstance(operand, Node) else scalar(operand, dtype), shape)
+
+
+def pointwise(operation: str, operands: Sequence[Any], dtype: DType, result: DType | None = None) -> Node:
+    """On nodes and numbers, which are first converted to `dtype`."""
+    shape = common_shape(operands)
+    return add(operation, [as_node(operand, dtype, shape) for operand in operands], shape, result or dtype)
+
+
+def strided(node: Node, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Node:
+    """A view, by strides in the node's row-major positions."""
+    level = StridedMap.flat(map(SubAxis, shape, strides), offset)
+    if tuple(shape) == node.shape and (level == StridedMap.identity(node.size) or not node.size):
+        return node
+    return add("view", [node], shape, node.dtype, level)
+
+
+def reshape(node: Node, shape: Sequence[int]) -> Node:
+    return strided(node, shape, row_major_strides(tuple(shape)))
+
+
+def permute(node: Node, axes: Sequence[int]) -> Node:
+    strides = row_major_strides(node.shape)
+    return strided(node, [node.shape[axis] for axis in axes], [strides[axis] for axis in axes])
+
+
+def broadcast(node: Node, shape: Sequence[int]) -> Node:
+    added = len(shape) - len(node.shape)
+    if (
+        added < 0
+        or min(shape, default=0) < 0
+        or any(a not in (1, b) for a, b in zip(node.shape, shape[added:], strict=True))
+    ):
+        raise ArgumentError(
+            f"cannot broadcast the shape {node.shape} to {tuple(shape)}: only an axis of length 1 expands"
+        )
+    strides = [stride * (size > 1) for size, stride in zip(node.shape, row_major_strides(node.shape), strict=True)]
+    return strided(node, shape, [0] * added + strides)
+
+
+def under_views(node: Node) -> tuple[Node, list[Node]]:
+    """The first node that is no view, and the views on it, top first."""
+    views = []
+    while node.operation == "view":
+        views.append(node)
+        node = node.inputs[0]
+    return node, views
+
+
+def with_views(node: Node, views: Sequence[Node]) -> Node:
+    """The node, seen as those views see their own source. They come top first."""
+    for view in reversed(views):
+        node = add("view", [node], view.shape, node.dtype, view.detail)
+    return node
+
+
+def place(node: Node, origin: Sequence[int], background: Node) -> Node:
+    """`background`, with `node` laid over it from `origin`. What falls outside is cropped."""
+    if not node.size or not background.size:
+        return background
+    strides, digits = row_major_strides(node.shape), []
+    for start, length, size, stride in zip(origin, node.shape, background.shape, strides, strict=True):
+        low = min(max(start, 0), size)
+        digits.append(SubAxis(size, stride, (low, max(min(start + length, size), low))))
+    level = StridedMap.flat(digits, -sum(start * stride for start, stride in zip(origin, strides, strict=True)))
+    return add("pad", [node, background], background.shape, node.dtype, level)
+
+
+def as_rows(node: Node, axes: Sequence[int]) -> Node:
+    """A matrix with the `axes` along its rows."""
+    kept = [axis for axis in range(len(node.shape)) if axis not in axes]
+    sizes = [math.prod(node.shape[axis] for axis in group) for group in (kept, axes)]
+    return reshape(permute(node, [*kept, *axes]), sizes)
+
+
+def reduce(reducer: str, inputs: Sequence[Node], members: Sequence[DType]) -> list[Node]:
+    """Along the rows of matrices. It gives one node for each of the tuple's first members."""
+    rows = inputs[0].shape[:1]
+    tuples = add("reduce", inputs, rows, working_dtype(inputs[0].dtype), reducer)
+    return [add("member", [tuples], rows, dtype, number) for number, dtype in enumerate(members)]

@@ -1,0 +1,1 @@
+"""Matrix multiplication, with any pointwise epilogue."""

@@ -1,0 +1,70 @@
+"""The config and the kernel that serve a call of `matmul`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rockwise.abi.configs import GemmConfig
+from rockwise.base.dtypes import as_dtype
+from rockwise.base.interning import Interned
+from rockwise.kernels.gemm import variants as gemm
+from rockwise.kernels.gemm.choice import choose_config
+from rockwise.kernels.gemm.key import GemmKey
+from rockwise.layout.tiles import CHUNK_BYTES
+from rockwise.runtime.kernel import Kernel
+from rockwise.targets.archs import Arch
+
+_COARSE_ROWS = (16, 32, 64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
+
+
+def default_config(problem: GemmKey, arch: Arch, multiprocessors: int) -> GemmConfig:
+    return choose_config(
+        arch,
+        as_dtype(problem.dtype),
+        _rows_to_choose_for(problem),
+        problem.n,
+        problem.k,
+        batch=problem.batch,
+        multiprocessors=multiprocessors,
+        a_layout=problem.a_layout,
+        b_layout=problem.b_layout,
+        precision=problem.precision,
+    )
+
+
+def _rows_to_choose_for(problem: GemmKey) -> int:
+    """Misaligned operands are repacked only in large products, so one config may cost two compiles.
+
+    To keep every m within 12 kernels, the small products share one config, and the large ones at most 11.
+    """
+    b_line = problem.k if problem.b_layout == "nk" else problem.n
+    lines = (b_line, problem.k) if problem.a_layout == "mk" else (b_line,)
+    is_tiny = max(problem.n, problem.k) <= 64  # These have few configs anyway, and some only for a small m.
+    if all(length * as_dtype(problem.dtype).bytes % CHUNK_BYTES == 0 for length in lines) or is_tiny:
+        return problem.m
+    if problem.batch * problem.m * problem.n * problem.k < gemm.REPACKING_WORK:
+        return 64
+    return next((rows for rows in _COARSE_ROWS if rows >= problem.m), problem.m)
+
+
+def kernel_for(problem: GemmKey, arch: Arch, config: GemmConfig | tuple[tuple[str, Any], ...]) -> Kernel:
+    """It takes any sizes, so problems with the same config share it."""
+    return _gemm_kernel(
+        arch, problem.dtype, problem.out_dtype, problem.a_layout, problem.b_layout, problem.precision, config
+    )
+
+
+@Interned
+def _gemm_kernel(
+    arch: Arch, dtype: str, out_dtype: str, a_layout: str, b_layout: str, precision: str | None, config: Any
+) -> Kernel:
+    return gemm.gemm_kernel(
+        dtype=dtype,
+        arch=arch,
+        batch=None,
+        a_layout=a_layout,
+        b_layout=b_layout,
+        out_dtype=out_dtype,
+        precision=precision,
+        config=dict(config) if isinstance(config, tuple) else config,
+    )

@@ -1,0 +1,126 @@
+"""Chooses a GEMM's config from its sizes, without running anything."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from rockwise.abi.configs import GemmConfig
+from rockwise.base import dtypes
+from rockwise.base.dtypes import DType
+from rockwise.kernels.gemm.model import GemmSizes, Machine, Shapes, estimate
+from rockwise.targets.archs import CACHE_LINE_BYTES, Arch
+from rockwise.targets.selection import needs_promotion, usable_instructions
+
+_TINY = 8  # A problem with no size above this gets a thread for each sum.
+_LARGE = 8192  # What a size that is not known counts as.
+_MULTIPROCESSORS = 132
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
+_STAGING_BYTES = 64  # For each thread, so that its wave can store through LDS.
+# A model meets every m up to a few thousand with the same n and k. So those share a few configs, which are chosen
+# to serve all of them well, and powers of two and square results best.
+_MOST_CONFIGS = 12
+_ROWS = (1, 16, 24, 32, 48, 64, 96, 128, 160, 192, *range(256, 1024, 64), *range(1024, 4097, 128))
+
+
+def choose_config(
+    arch: Arch,
+    dtype: DType,
+    m: int | None = None,
+    n: int | None = None,
+    k: int | None = None,
+    *,
+    batch: int | None = 1,
+    multiprocessors: int | None = None,
+    a_layout: str = "mk",
+    b_layout: str = "kn",
+    precision: str | None = None,
+) -> GemmConfig:
+    """A size of None stands for a large one."""
+    instructions, line = usable_instructions(arch, dtype, dtype, precision), CACHE_LINE_BYTES // dtype.bytes
+    is_small = m is not None and n is not None and max(m, n) <= 64
+    if is_small and max(m or 0, n or 0) <= _TINY and k is not None and k <= _TINY:
+        return GemmConfig(block_m=_TINY, block_n=_TINY, block_k=_TINY, threads=64, stages=1, instruction="fma")
+    side = 32 if is_small else 64 if dtype is dtypes.f64 else 128
+    if not instructions:
+        return GemmConfig(block_m=side, block_n=side, block_k=16, threads=64 if is_small else 256, stages=2)
+    if any(instruction.reads_lds for instruction in instructions):
+        pool = _candidates(arch, dtype, a_layout, b_layout, precision)
+        sizes = GemmSizes(batch or 1, *(_LARGE if size is None else max(size, 1) for size in (m, n, k)))
+        return pool.best(sizes, multiprocessors or _MULTIPROCESSORS)
+    if arch.vendor == "nvidia":
+        return GemmConfig(block_m=side, block_n=side, block_k=line, threads=32 if is_small else 128, stages=3)
+    threads = arch.wave_size if is_small else 256
+    return GemmConfig(block_m=side, block_n=side, block_k=line, threads=threads, stages=1, swap_operands=True)
+
+
+def promising_configs(
+    arch: Arch,
+    dtype: DType,
+    sizes: GemmSizes,
+    multiprocessors: int,
+    a_layout: str = "mk",
+    b_layout: str = "kn",
+    precision: str | None = None,
+) -> list[GemmConfig]:
+    """All that the model knows for an arch with wgmma, those that it expects most of first."""
+    pool = _candidates(arch, dtype, a_layout, b_layout, precision)
+    return [pool.configs[number] for number in np.argsort(pool.times(sizes, multiprocessors), kind="stable")]
+
+
+class _Pool:
+    def __init__(self, configs: list[GemmConfig], element_bytes: int, promotes: bool) -> None:
+        self.configs, self._shapes, self._kind = configs, Shapes(configs), (element_bytes, promotes)
+        self._shortlist = functools.lru_cache(maxsize=1024)(self._find_shortlist)
+
+    def times(self, sizes: GemmSizes, multiprocessors: int) -> np.ndarray:
+        element_bytes, promotes = self._kind
+        return estimate(self._shapes, sizes, element_bytes, multiprocessors, Machine(), promotes)
+
+    def best(self, sizes: GemmSizes, multiprocessors: int) -> GemmConfig:
+        pool = self if sizes.m > _ROWS[-1] else self._shortlist(sizes._replace(m=None), multiprocessors)
+        return pool.configs[pool.times(sizes, multiprocessors).argmin()]
+
+    def _find_shortlist(self, sizes: GemmSizes, multiprocessors: int) -> _Pool:
+        """Again and again, it takes the config that gains most over all row counts."""
+        rows = np.array([*_ROWS, min(sizes.n, _ROWS[-1])])[:, None]
+        is_usual = (rows & (rows - 1) == 0) | (rows == sizes.n)
+        times = self.times(sizes._replace(m=rows), multiprocessors)
+        losses = (times / times.min(axis=1, keepdims=True)) ** 2 * np.where(is_usual, 10, 1 + (rows % 256 == 0))
+        chosen, least = [], np.full(rows.shape, np.inf)
+        for _ in range(_MOST_CONFIGS):
+            chosen.append(int(np.minimum(losses, least).sum(axis=0).argmin()))
+            least = np.minimum(losses[:, chosen[-1:]], least)
+        return _Pool([self.configs[number] for number in dict.fromkeys(chosen)], *self._kind)
+
+
+@functools.cache
+def _candidates(arch: Arch, dtype: DType, a_layout: str, b_layout: str, precision: str | None) -> _Pool:
+    promotes = needs_promotion(arch, dtype, precision)
+    configs, most_sums = [], 104 if promotes else 128
+    for tile, lines in itertools.product(_tiles(), (1, 2)):
+        m, n = tile["block_m"], tile["block_n"]
+        # A tile that is contiguous along m or n is loaded in whole swizzled lines.
+        is_whole = not (dtype.bits == 16 and ((a_layout == "km" and m % 64) or (b_layout == "kn" and n % 64)))
+        room = arch.shared_bytes - tile["threads"] * _STAGING_BYTES * (1 if m * n > 128 * 208 else 2) - 256
+        stages = min(room // ((m + n) * lines * CACHE_LINE_BYTES), 8)
+        if is_whole and stages >= 4 and m * n // tile["threads"] <= most_sums:
+            plain = GemmConfig(**tile, block_k=lines * CACHE_LINE_BYTES // dtype.bytes, stages=stages, persistent=True)
+            configs += [dataclasses.replace(plain, split_k=parts) for parts in _SPLITS if parts == 1 or n % 64 == 0]
+            configs += [dataclasses.replace(plain, cluster=2, cluster_along=axis) for axis in ("m", "n") if m >= 64]
+    return _Pool(configs, dtype.bytes, promotes)
+
+
+def _tiles() -> Iterator[dict[str, Any]]:
+    for m, threads, widths in ((64, 128, range(32, 257, 32)), (128, 256, range(32, 257, 16))):
+        yield from ({"block_m": m, "block_n": n, "threads": threads} for n in widths)
+    yield {"block_m": 192, "block_n": 128, "threads": 384}
+    yield {"block_m": 256, "block_n": 128, "threads": 256}
+    # With few rows, the operands swap: wgmma's n can be small, and TMA is slow to fill a tile with zeros.
+    for m, (n, threads) in itertools.product((8, 16, 32), ((64, 128), (128, 128), (256, 256))):
+        yield {"block_m": m, "block_n": n, "threads": threads, "swap_operands": True}

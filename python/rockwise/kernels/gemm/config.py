@@ -1,0 +1,88 @@
+"""Whether a `GemmConfig` fits an arch, and how it splits its tile among waves."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from rockwise.abi.configs import GemmConfig
+from rockwise.base.dtypes import DType
+from rockwise.base.errors import ArgumentError
+from rockwise.base.matmul_rules import accumulator_dtype
+from rockwise.layout.transforms import LayoutError
+from rockwise.targets.archs import MBARRIER_BYTES, Arch
+from rockwise.targets.selection import choose_tiling, needs_promotion, usable_instructions
+from rockwise.targets.tiling import AccelTiling, FmaTiling
+
+MAX_SPLIT = 256
+
+
+def with_fields(default: GemmConfig, config: GemmConfig | Mapping[str, Any] | None) -> GemmConfig:
+    if config is None or isinstance(config, GemmConfig):
+        return config or default
+    names = [field.name for field in dataclasses.fields(GemmConfig)]
+    if not isinstance(config, Mapping):
+        raise ArgumentError(f"config must be a GemmConfig or a dict of its fields, not {config!r}")
+    if unknown := [name for name in config if name not in names]:
+        raise ArgumentError(f"a GEMM config has no field {unknown[0]!r}; its fields are {' '.join(names)}")
+    return dataclasses.replace(default, **config)
+
+
+def tiling_of(config: GemmConfig, arch: Arch, dtype: DType, precision: str | None) -> AccelTiling | None:
+    """As the instructions see it, so transposed if the operands are swapped; None without matrix cores.
+
+    Raises if the config does not fit.
+    """
+    try:
+        return _checked_tiling(config, arch, dtype, precision)
+    except LayoutError as error:
+        raise ArgumentError(f"the config does not fit {dtype} on {arch}: {error}") from None
+
+
+def _checked_tiling(config: GemmConfig, arch: Arch, dtype: DType, precision: str | None) -> AccelTiling | None:
+    candidates = usable_instructions(arch, dtype, dtype, precision)
+    stage_bytes = (config.block_m + config.block_n) * config.block_k * dtype.bytes + 2 * MBARRIER_BYTES * arch.has_tma
+    sums = config.block_m * config.block_n * accumulator_dtype(dtype).bytes // 4 // config.threads
+    sums *= 1 + needs_promotion(arch, dtype, precision)
+    registers = min(arch.registers_per_thread, arch.registers_per_block // config.occupancy // config.threads)
+    limits = (
+        ("threads", config.threads, arch.max_threads),
+        ("parts of k", config.split_k, MAX_SPLIT),
+        ("blocks in a cluster", config.cluster, arch.max_cluster),
+        ("bytes of LDS for its stages", config.stages * stage_bytes, arch.shared_bytes_at(config.occupancy)),
+        ("registers of sums in each thread", sums, registers - 32),
+    )
+    for what, needed, available in limits:
+        if needed > available:
+            raise LayoutError(f"it needs {needed} {what}, but the limit is {available}")
+    if config.transposing_reads != "none" and not (dtype.bits == 16 and arch.has_transposing_read):
+        raise LayoutError("transposing_reads is for 16-bit operands on gfx950")
+    if config.instruction == "fma" or (config.instruction == "auto" and not candidates):
+        FmaTiling(config.block_m, config.block_n, config.threads, (1, 1))
+        if config.block_k % (config.k_pack or 1):
+            raise LayoutError(f"k_pack = {config.k_pack} does not divide block_k = {config.block_k}")
+        return None
+    named = [x for x in candidates if config.instruction in ("auto", x.name, x.family)]
+    if not named:
+        known = " ".join([*(x.name for x in candidates[-4:]), "fma"])
+        raise LayoutError(f"there is no instruction '{config.instruction}'; there are such as {known}")
+    if config.lds_layout != "swizzled" and config.instruction == "auto":
+        named = [x for x in named if not x.reads_lds]
+    if not (deep_enough := [x for x in named if config.block_k % x.k == 0]):
+        raise LayoutError(f"block_k = {config.block_k} is no multiple of {min(x.k for x in named)}")
+    m, n = (config.block_n, config.block_m) if config.swap_operands else (config.block_m, config.block_n)
+    tiling = choose_tiling(deep_enough, m, n, config.threads)
+    if config.waves_m:
+        waves = config.waves_m, config.threads // tiling.instruction.threads // config.waves_m
+        tiling = choose_tiling(deep_enough, m, n, config.threads, waves[::-1] if config.swap_operands else waves)
+    instruction, run = tiling.instruction, tiling.instruction.a.run
+    at_launch = arch.registers_per_block // config.occupancy // (config.threads + instruction.threads)
+    if instruction.reads_lds and instruction.c.elements + 26 > at_launch:  # ptxas ignores what a producer gives up.
+        raise LayoutError(f"{instruction.name} needs more than the {at_launch} registers that a thread starts with")
+    if config.lds_layout != "swizzled" and instruction.reads_lds:
+        raise LayoutError(f"{instruction.name} reads only swizzled tiles")
+    packed, rest = divmod(config.k_pack or run, run)
+    if rest or config.block_k % (packed * instruction.k) or (packed > 1 and not instruction.can_pack):
+        raise LayoutError(f"k_pack = {config.k_pack} does not suit {instruction.name} and block_k = {config.block_k}")
+    return tiling

@@ -1,0 +1,1 @@
+"""Pointwise kernels, with or without a transpose."""

@@ -1,0 +1,1 @@
+"""Reductions, and the work that uses their results on the same row."""

@@ -1,0 +1,264 @@
+"""The kernel for segments that reduce along their columns, and perhaps use the results on every element.
+
+A row that fits the registers of a block, or of a cluster, is read once. A longer one is read in a loop, once for
+each round of reductions that depend on earlier ones, and once more for the outputs. When there are too few rows to
+fill the GPU, blocks share a row: each round is then a launch, and the next one adds up its parts in a fixed order.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from rockwise import lang as rl
+from rockwise.abi.configs import FusionConfig
+from rockwise.base import dtypes
+from rockwise.base.dtypes import DType
+from rockwise.ir.dialect import rock
+from rockwise.ir.indices import as_index
+from rockwise.ir.number import Number
+from rockwise.ir.types import bytes_of
+from rockwise.kernels.evaluation import Evaluation, amount
+from rockwise.kernels.pointwise.body import layout_of
+from rockwise.kernels.reduction.reducers import REDUCERS, Line, Partial, Reducer, weight_for
+from rockwise.kernels.segment import Segment, Write
+from rockwise.lang import Tile, View
+from rockwise.lang.memory import positions
+from rockwise.lang.module_builder import ModuleBuilder, strided_view
+from rockwise.layout.builders import TopDownBuilder
+from rockwise.layout.distribution import Distribution
+from rockwise.layout.tiles import blocked
+
+
+def reduction(program: ModuleBuilder, segment: Segment) -> None:
+    config: FusionConfig = segment.config
+    rounds, launch = _rounds(segment), functools.partial(_launch, program, config)
+    per_row = [write for write in segment.writes if not write.access.indexing[0].axes[1]]
+    per_element = [write for write in segment.writes if write not in per_row]
+    if not config.is_looped:
+        with launch(config.scheduler):
+            _Rows(program, segment).in_registers(rounds, per_row, per_element)
+    elif not config.is_split:
+        with launch(config.scheduler):
+            rows = _Rows(program, segment)
+            for reductions in rounds:
+                rows.finish(rows.accumulate(reductions))
+            rows.store(per_row, per_element)
+    else:
+        for number, reductions in enumerate(rounds):
+            with launch(f"{config.scheduler}_round{number}"):
+                rows = _Rows(program, segment, is_split=True)
+                rows.collect(step for earlier in rounds[:number] for step in earlier)
+                rows.publish(rows.finish(rows.accumulate(reductions)))
+        with launch(f"{config.scheduler}_results"):
+            rows = _Rows(program, segment, is_split=bool(per_element))
+            rows.collect(step for earlier in rounds for step in earlier)
+            rows.store(per_row, per_element)
+
+
+def _launch(program: ModuleBuilder, config: FusionConfig, name: str) -> Any:
+    return program.launch(name, threads=config.threads, cluster=config.cluster, occupancy=config.occupancy)
+
+
+def _rounds(segment: Segment) -> list[list[int]]:
+    """The reduce steps, in groups that need only the groups before them."""
+    depths: list[int] = []
+    rounds: dict[int, list[int]] = {}
+    for number, step in enumerate(segment.steps):
+        depths.append(max((depths[each] for each in step.inputs), default=0) + (step.operation == "reduce"))
+        if step.operation == "reduce":
+            rounds.setdefault(depths[-1], []).append(number)
+    return [rounds[depth] for depth in sorted(rounds)]
+
+
+class _Rows:
+    """One block's rows, and its `part` of their columns."""
+
+    def __init__(self, program: ModuleBuilder, segment: Segment, is_split: bool = False) -> None:
+        self.program, self.segment, self.config = program, segment, segment.config
+        self.layout, (self.height, self.width) = layout_of(self.config), self.config.tile
+        self.rows, self.columns = map(amount, segment.sizes)
+        bands, self.splits = rl.ceil_div(self.rows, self.height), amount(segment.splits)
+        if not is_split:
+            band, self.part, self.parts = rl.grid(bands), rl.cluster_rank(), self.config.cluster
+        elif self.config.fast_axis == 0:  # Blocks that run together should be neighbours in memory.
+            (self.part, band), self.parts = rl.grid(self.splits, bands), self.splits
+        else:
+            (band, self.part), self.parts = rl.grid(bands, self.splits), self.splits
+        self.row = band * self.height
+        self.known: dict[int, Any] = {}  # Values that do not change along a row.
+        self.held: list[dict[int, Tile]] = [{} for _ in range(self.config.held_trips)]
+
+    def in_registers(self, rounds: list[list[int]], per_row: list[Write], per_element: list[Write]) -> None:
+        tile = self._tile_at(0)
+        line = Line(self._validity(0), self.columns, self._run)
+        for reductions in rounds:
+            tile.compute(each for number in reductions for each in self.segment.steps[number].inputs)
+            for number in reductions:
+                inputs = [tile.everywhere(tile.values[each]) for each in self.segment.steps[number].inputs]
+                reducer = self._reducer(number)
+                tile.values[number] = reducer.results(reducer.reduce(inputs, line))
+        tile.store(per_element)
+        self._store_once(tile, per_row)
+
+    def accumulate(self, reductions: list[int]) -> dict[int, Partial]:
+        """One pass over the columns. Each thread keeps its own partial results, so the loop needs no barrier."""
+        inputs = [each for number in reductions for each in self.segment.steps[number].inputs]
+        sums = {number: self._empty_partials(number) for number in reductions}
+        weight = weight_for(self.columns)
+        for tile in self._each_tile(inputs):
+            tile.compute(inputs)
+            line = Line(self._by_thread(self._validity(tile.origin[1])), run=self._run, weight=weight)
+            for number, partials in sums.items():
+                values = [self._by_thread(tile.everywhere(tile.values[x])) for x in self.segment.steps[number].inputs]
+                news = tuple(x.reshape(*partials[0].shape) for x in self._reducer(number).reduce(values, line))
+                self._update(number, partials, news)
+        return sums
+
+    def finish(self, sums: dict[int, Partial]) -> dict[int, Partial]:
+        """Combines the threads' partial results."""
+        finished = {}
+        for number, partials in sums.items():
+            identities = [identity for identity, _ in self._identities(number)]
+            totals = rl.reduce(
+                partials, 1, self._reducer(number).combine, identities, across_cluster=self.config.cluster > 1
+            )
+            finished[number] = tuple(total._in(self.layout.reduced(1)) for total in totals)
+            self.known[number] = self._reducer(number).results(finished[number])
+        return finished
+
+    def publish(self, totals: dict[int, Partial]) -> None:
+        for number, members in totals.items():
+            for member, (total, view) in enumerate(zip(members, self._workspaces(number), strict=True)):
+                size = f"{_formula(self.segment.sizes[0])} * {_formula(self.segment.splits)} * {view.dtype.bytes}"
+                self.program.workspace(_workspace_name(number, member), size)
+                rl.store(total, view.tile((self.row, self.part), (self.height, 1)))
+
+    def collect(self, reductions: Iterable[int]) -> None:
+        """Combines what the blocks of an earlier launch published."""
+        for number in reductions:
+            partials, views = self._empty_partials(number), self._workspaces(number)
+            for part in rl.loop(0, self.splits, partials[0].shape[1]):
+                published = tuple(
+                    rl.load(view.tile((self.row, part), like.shape), like=like, padding=identity)
+                    for view, like, (identity, _) in zip(views, partials, self._identities(number), strict=True)
+                )
+                self._update(number, partials, published)
+            self.finish({number: partials})
+
+    def store(self, per_row: list[Write], per_element: list[Write]) -> None:
+        if per_element:
+            for tile in self._each_tile([write.step for write in per_element]):
+                tile.store(per_element)
+        self._store_once(self._tile_at(0), per_row)
+
+    def _store_once(self, tile: Evaluation, writes: list[Write]) -> None:
+        if writes:
+            with (
+                rl.when(self.part == 0) if self.config.is_split or self.config.cluster > 1 else contextlib.nullcontext()
+            ):
+                tile.store(writes)
+
+    def _each_tile(self, wanted: Sequence[int]) -> Iterator[Evaluation]:
+        """One pass over the block's columns."""
+        self._hoist(wanted)
+        first, stride = self.part * self.width, self.parts * self.width
+        if not self.config.held_trips:
+            for column in rl.loop(first, self.columns, stride):
+                yield self._tile_at(column)
+            return
+        tiles = [self._tile_at(first + trip * stride) for trip in range(self.config.held_trips)]
+        for tile, held in zip(tiles, self.held, strict=True):
+            # Held as they were loaded, narrow elements take half the registers of what is computed from them.
+            tile.values |= {number: _as_if_new(value) for number, value in held.items()}
+            loads = [number for number in tile.needed_for(wanted) if self.segment.steps[number].operation == "load"]
+            held |= zip(loads, tile.compute(loads), strict=True)
+        yield from tiles
+
+    def _tile_at(self, column: Any) -> Evaluation:
+        return Evaluation(self.segment, (self.row, column), self.layout, self.known)
+
+    def _validity(self, column: Any) -> Tile:
+        """Loaded from a view, so that it costs one comparison for each vector."""
+        zeros = TopDownBuilder(row=1, column=as_index(self.columns)).embed("position", None, row=0, column=0).build()
+        view = positions().under(zeros).tile((0, column), (1, self.width))
+        return (rl.load(view, layout=self.layout.reduced(0).stack, padding=-1) == 0)._in(self.layout)
+
+    @property
+    def _run(self) -> int:
+        """How many neighbours along a row a thread holds that the row's end cannot part."""
+        size = self.segment.sizes[1]
+        return math.gcd(self.config.vector[1], size if isinstance(size, int) else size.divisor)
+
+    def _hoist(self, wanted: Sequence[int]) -> None:
+        """Computes ahead of a loop what is the same in all its trips."""
+        tile, steps, fixed = self._tile_at(0), self.segment.steps, set(self.known)
+        for number in sorted(tile.needed_for(wanted)):
+            step = steps[number]
+            moves = step.operation in ("load", "gather") and step.detail.indexing[0].axes[1]
+            if not moves and fixed.issuperset(step.inputs):
+                fixed.add(number)
+        tile.compute(fixed)
+        self.known = tile.values
+
+    @functools.cached_property
+    def _thread_layout(self) -> Distribution:
+        """The tile's registers as (row, thread along the columns, the thread's element)."""
+        config = self.config
+        (row_threads, column_threads), own = config.threads_along, self.width // config.threads_along[1]
+        order = (0, 1, 2) if config.fast_axis == 1 else (2, 1, 0)
+        shape, along, vector = (
+            (self.height, column_threads, own),
+            (row_threads, column_threads, 1),
+            (config.vector[0], 1, 1),
+        )
+        layout = Distribution(blocked(shape, config.threads, along, vector, order, order))
+        assert (layout.table.coordinates[0] == self.layout.table.coordinates[0]).all()
+        return layout
+
+    def _by_thread(self, tile: Tile) -> Tile:
+        return tile._viewed(self._thread_layout)
+
+    def _empty_partials(self, number: int) -> Partial:
+        like = Tile._empty(self._thread_layout.reduced(2), self.segment.steps[number].dtype)
+        like = like.reshape(*like.shape[:2])
+        return tuple(rl.full(like, identity, dtype) for identity, dtype in self._identities(number))
+
+    def _update(self, number: int, partials: Partial, news: Partial) -> None:
+        for partial, value in zip(partials, self._reducer(number).combine(partials, news), strict=True):
+            partial.assign(value)
+
+    def _workspaces(self, number: int) -> list[View]:
+        fast = self.config.fast_axis
+        sizes, strides = (self.rows, self.splits), (self.splits, 1) if fast == 1 else (1, self.rows)
+        dtypes = [dtype for _, dtype in self._identities(number)]
+        return [
+            strided_view(_workspace_name(number, x), dtype, sizes, strides, fast, True)
+            for x, dtype in enumerate(dtypes)
+        ]
+
+    def _reducer(self, number: int) -> Reducer:
+        return REDUCERS[self.segment.steps[number].detail]
+
+    def _identities(self, number: int) -> list[tuple[float, DType]]:
+        steps = self.segment.steps
+        return self._reducer(number).identities([steps[each].dtype for each in steps[number].inputs])
+
+
+def _as_if_new(tile: Tile) -> Tile:
+    """The same values, but no compiler will keep what was computed from them earlier, to use it again."""
+    registers = tile._registers()
+    if tile.dtype.bits >= 32 or tile.dtype is dtypes.bool_ or bytes_of(registers.type) % 4:
+        return tile
+    return Tile._holding(Number(rock.pin(registers, result=registers.type).result), tile._distribution, tile.dtype)
+
+
+def _workspace_name(step: int, member: int) -> str:
+    return f"partials{step}_{member}"
+
+
+def _formula(size: Any) -> str:
+    return str(size) if isinstance(size, int) else f"({size.formula})"

@@ -1,0 +1,209 @@
+"""Traces Python functions into a module of blockwise IR."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+from mlir import ir
+
+from rockwise.abi.description import Formula, Workspace
+from rockwise.base.dtypes import DType, as_dtype
+from rockwise.base.errors import CompileError, Diagnostic, UnsupportedError
+from rockwise.base.signals import holding_signals
+from rockwise.compiler.compilation import Compilation
+from rockwise.ir.attributes import get_attribute, set_attributes
+from rockwise.ir.context import new_context
+from rockwise.ir.description import FORMAT_VERSION, record_fields
+from rockwise.ir.indices import as_index
+from rockwise.ir.kernel_function import KernelFunction
+from rockwise.ir.number import Number
+from rockwise.ir.op_count import counting_ops
+from rockwise.ir.source import compile_error
+from rockwise.ir.structure import body_of
+from rockwise.ir.types import GLOBAL, index_type, integer_type, memref_type, scalar_type
+from rockwise.lang.assumptions import Assumptions, fast_axis
+from rockwise.lang.index_guards import index_guards
+from rockwise.lang.index_tiles import watching_widths
+from rockwise.lang.locations import here, is_user_code, naming_no_ops, naming_the_line
+from rockwise.lang.loops import closing_loops
+from rockwise.lang.scalars import checking_scalars
+from rockwise.lang.views import View
+from rockwise.layout.builders import TopDownBuilder
+from rockwise.layout.tiles import CHUNK_BYTES, axis_names
+from rockwise.passes.pipeline import run_passes
+from rockwise.passes.remove_dead_ops import RemoveDeadOps
+from rockwise.runtime.variant import Variant
+from rockwise.targets.archs import Arch, find_arch
+
+
+class ModuleBuilder:
+    """One variant while it is traced: a module of launches, which run in order."""
+
+    def __init__(self, name: str, arch: Arch, assumptions: Assumptions) -> None:
+        self.arch, self.assumptions, self._workspaces = arch, assumptions, list[Workspace]()
+        self.module = ir.Module.create()
+        with ir.InsertionPoint(self.module.body):
+            self._kernels = ir.Operation.create(
+                "gpu.module", attributes={"sym_name": ir.StringAttr.get("kernels")}, regions=1
+            )
+        self._kernels.regions[0].blocks.append()
+        attributes = {
+            "rock.version": FORMAT_VERSION,
+            "rock.name": name,
+            "rock.arch": arch.name,
+            "rock.index_bits": assumptions.index_bits,
+            "rock.signature": [record_fields(operand) for operand in assumptions.signature],
+            "rock.guards": assumptions.guards(),
+        }
+        if arch.shared_bytes < find_arch(arch.name).shared_bytes:  # The passes know only what the IR says.
+            attributes["rock.max_shared_bytes"] = arch.shared_bytes
+        set_attributes(self.module.operation, attributes)
+
+    @contextlib.contextmanager
+    def launch(
+        self, name: str, *, threads: int, cluster: int = 1, occupancy: int = 1, overlaps: bool = False
+    ) -> Iterator[None]:
+        """Traces one kernel function. It has a single block until its code asks for a grid."""
+        with ir.InsertionPoint(body_of(self._kernels)), here():
+            function = ir.Operation.create("gpu.func", regions=1)
+        attributes: dict[str, Any] = {
+            "sym_name": name,
+            "function_type": ir.TypeAttr.get(ir.FunctionType.get([], [])),
+            "gpu.kernel": True,
+            "known_block_size": ir.DenseI32ArrayAttr.get([threads, 1, 1]),
+        }
+        options = {"rock.cluster": cluster, "rock.occupancy": occupancy}
+        attributes |= {"rock.overlaps": True} if overlaps and self.arch.has_dependent_launch else {}
+        set_attributes(function, attributes | {key: value for key, value in options.items() if value != 1})
+        with ir.InsertionPoint(function.regions[0].blocks.append()), function.location:
+            with closing_loops():
+                yield
+            ir.Operation.create("gpu.return")
+        set_attributes(function, {"rock.grid": get_attribute(function, "rock.grid", (str(cluster), "1", "1"))})
+
+    def size(self, formula: Formula) -> int | Number:
+        if formula.isdigit() and formula != "0":
+            return int(formula)
+        return host_value(formula, **self.assumptions.size_facts(formula))
+
+    def operand(self, name: str) -> View:
+        operand = next(operand for operand in self.assumptions.signature if operand.name == name)
+        is_aligned, fast = name in self.assumptions.aligned, fast_axis(operand)
+
+        def stride(axis: int) -> int | Number:
+            if operand.shape[axis] == "1" or (is_aligned and axis == fast):
+                return int(operand.shape[axis] != "1")
+            return host_value(f"{name}.stride{axis}", **self.assumptions.stride_facts(operand))
+
+        sizes, strides = [self.size(size) for size in operand.shape], list(map(stride, range(len(operand.shape))))
+        view = strided_view(name, as_dtype(operand.dtype), sizes, strides, fast, is_aligned)
+        return view.read_only() if operand.role == "input" else view
+
+    def scalar(self, name: str) -> Number:
+        """An integer is an index."""
+        dtype = next(as_dtype(operand.dtype) for operand in self.assumptions.signature if operand.name == name)
+        return host_scalar(name, dtype) if dtype.is_float else host_value(name)
+
+    def workspace(self, name: str, size: Formula) -> None:
+        """Declares `size` bytes of scratch memory, which `strided_view` can then view. Each launch may declare it."""
+        if all(workspace.name != name for workspace in self._workspaces):
+            self._workspaces.append(Workspace(name, size))
+        set_attributes(self.module.operation, {"rock.workspaces": list(map(record_fields, self._workspaces))})
+
+
+def host_value(formula: Formula, **facts: int) -> Number:
+    """An index that the host computes. The facts are its `min`, `max` and `divisor`."""
+    facts = {name: value for name, value in facts.items() if (name, value) != ("divisor", 1)}
+    return Number(KernelFunction.current().argument(index_type(), value=formula, **facts))
+
+
+def host_scalar(name: str, dtype: DType) -> Number:
+    """A scalar operand of 32 or 64 bits."""
+    return Number(KernelFunction.current().argument(integer_type(dtype.bits), value=name)).bitcast(scalar_type(dtype))
+
+
+def flat_array(array: str, dtype: DType, is_aligned: bool) -> View:
+    """An operand or a workspace, by offsets from its first element."""
+    type_ = memref_type([None], scalar_type(dtype.storage), GLOBAL)
+    return View(
+        KernelFunction.current().argument(type_, array=array, alignment=CHUNK_BYTES if is_aligned else None), dtype
+    )
+
+
+def strided_view(
+    array: str, dtype: DType, sizes: Sequence[Any], strides: Sequence[Any], fast: int, is_aligned: bool
+) -> View:
+    names = axis_names(len(sizes))
+    weights = {names[axis]: as_index(strides[axis]) for axis in sorted(range(len(sizes)), key=fast.__eq__)}
+    builder = TopDownBuilder(**dict(zip(names, map(as_index, sizes), strict=True)))
+    return flat_array(array, dtype, is_aligned).under(builder.embed("offset", None, **weights).build())
+
+
+def trace(
+    name: str, arch: Arch, assumptions: Assumptions, body: Callable[[ModuleBuilder], None], guards_indices: bool = False
+) -> str:
+    """The blockwise IR, with locations. Every kernel is compiled from such text, so its printed IR is all there is."""
+    with holding_signals(unless=is_user_code), new_context(), ir.Location.name(name), naming_the_line():
+        program = ModuleBuilder(name, arch, assumptions)
+        try:
+            with counting_ops(), watching_widths(), checking_scalars() as growing:
+                body(program)
+        except RecursionError as error:
+            message = "the kernel recurses too deeply, or an index depends on too long a chain of ops"
+            raise UnsupportedError(message).with_traceback(error.__traceback__) from None
+        try:
+            program.module.operation.verify()
+        except ir.MLIRError as error:
+            raise _explained(compile_error(error)) from None
+        if guards_indices:
+            guards = (*assumptions.guards(), *index_guards(program.module.operation, growing))
+            set_attributes(program.module.operation, {"rock.guards": guards})
+        run_passes(program.module, [RemoveDeadOps(), "canonicalize,cse", RemoveDeadOps()])
+        return program.module.operation.get_asm(enable_debug_info=True)
+
+
+def variant(
+    name: str,
+    arch: Arch,
+    assumptions: Assumptions,
+    config: object,
+    body: Callable[[ModuleBuilder], None],
+    label: str = "",
+    *,
+    is_the_users: bool = False,
+) -> Variant:
+    """The assumptions of a kernel of the library cover its arithmetic. A user's kernel gets guards for that."""
+    guards_indices = is_the_users and assumptions.index_bits == 32
+
+    def build() -> Compilation:
+        with naming_no_ops():
+            return Compilation(trace(name, arch, assumptions, body, guards_indices))
+
+    guards: Iterable[Formula] = (known := assumptions.guards())
+    if guards_indices:
+        guards = _TracedGuards(known, lambda: made._ask(lambda built: cast(Compilation, built).interface.guards))
+    made: Variant = Variant(label or assumptions.name, guards, config, build)
+    return made
+
+
+@dataclass(frozen=True)
+class _TracedGuards:
+    """Guards of which only the first are known without a trace. A call that fails one of those causes none."""
+
+    known: tuple[Formula, ...]
+    find_all: Callable[[], tuple[Formula, ...]]
+
+    def __iter__(self) -> Iterator[Formula]:
+        yield from self.known
+        yield from self.find_all()[len(self.known) :]
+
+
+def _explained(error: CompileError) -> CompileError:
+    first = error._diagnostics[0]
+    if "does not dominate" not in first.message:
+        return error
+    message = "this uses a value from inside a loop or branch that has ended; make a tile before it, and update that"
+    return CompileError(Diagnostic(message, first.file, first.line, first.column))

@@ -1,0 +1,212 @@
+"""Reading and writing by arrays of indices.
+
+A negative index counts from the end. One that is still out of range is an error, unless `mode` is "fill": then it reads
+as 0, and writes nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rockwise.base import dtypes
+from rockwise.base.errors import ArgumentError, UnsupportedError
+from rockwise.graph import lookups, nodes
+from rockwise.graph.graph import Node, working_dtype
+from rockwise.graph.index_checks import noting_indices
+from rockwise.graph.lookups import Gathering, Scattering, with_length
+from rockwise.graph.scalars import as_integer, is_number
+from rockwise.graph.tensor import Tensor
+from rockwise.kernels.segment import Bounds
+from rockwise.ops import creation, pointwise, reductions, shapes
+from rockwise.ops.base import checked_axis, node_of, operand, tensor_function
+from rockwise.runtime.memory import row_major_strides
+
+_NORM_EPS = 1e-7  # PyTorch's.
+_MODES = {"raise": Bounds.RAISE, "fill": Bounds.FILL}
+
+
+def index_node(index: Any, what: str = "indices") -> Node:
+    is_list = isinstance(index, list | tuple)
+    node = node_of(creation.asarray(index, None if index else dtypes.i64) if is_list else index)
+    if node.dtype.is_float or node.dtype is dtypes.bool_:
+        raise ArgumentError(f"{what} must be integers, not {node.dtype}")
+    return node
+
+
+def _bounds(mode: Any) -> Bounds:
+    if isinstance(mode, Bounds):
+        return mode
+    if not (isinstance(mode, str) and mode in _MODES):
+        raise ArgumentError(f"mode must be 'raise' or 'fill', not {mode!r}")
+    return _MODES[mode]
+
+
+def _gather(source: Node, index: Node, shape: Sequence[int], axis: int, mode: Any) -> Node:
+    """The indices are broadcast to the result's `shape`."""
+    if _reaches_nothing(source, spread := nodes.broadcast(index, shape), axis, mode):
+        return nodes.full(shape, 0, source.dtype)
+    return noting_indices(lookups.gather(source, spread, Gathering(axis, _bounds(mode))), index)
+
+
+def _scatter(length: int, identity: float, index: Node, values: Node, scattering: Scattering) -> Node:
+    result = lookups.scatter(length, identity, index, values, scattering)
+    noting_indices(result.inputs[1], index)
+    return result
+
+
+def _reaches_nothing(indexed: Node, index: Node, axis: int, mode: Any) -> bool:
+    if _bounds(mode) is not Bounds.FILL and index.size and not indexed.shape[axis]:
+        raise ArgumentError(f"every index is out of range for the empty axis {axis} of the shape {indexed.shape}")
+    return not (index.size and indexed.shape[axis])
+
+
+def _flat_or_along(x: Any, axis: Any) -> tuple[Node, int]:
+    node = node_of(x)
+    return (nodes.reshape(node, [node.size]), 0) if axis is None else (node, checked_axis(axis, len(node.shape)))
+
+
+@tensor_function
+def take(x: Any, /, indices: Any, axis: Any = None, *, mode: Any = "raise") -> Any:
+    """The axes of `indices` take the place of `axis`. None indexes the flattened array."""
+    (source, axis), index = _flat_or_along(x, axis), index_node(indices)
+    line = nodes.reshape(index, with_length([1] * len(source.shape), axis, index.size))
+    result = _gather(source, line, with_length(source.shape, axis, index.size), axis, mode)
+    return nodes.reshape(result, (*source.shape[:axis], *index.shape, *source.shape[axis + 1 :]))
+
+
+@tensor_function
+def take_along_axis(x: Any, /, indices: Any, axis: Any = -1, *, mode: Any = "raise") -> Any:
+    """Each line along the axis has its own indices. The other axes broadcast."""
+    (source, axis), index = _flat_or_along(x, axis), index_node(indices)
+    _check_rank(index, source)
+    try:
+        shape = np.broadcast_shapes(with_length(source.shape, axis, 1), index.shape)
+    except ValueError:
+        raise ArgumentError(
+            f"the shapes {source.shape} and {index.shape} of the indices do not broadcast beside axis {axis}"
+        ) from None
+    source = nodes.broadcast(source, with_length(shape, axis, source.shape[axis]))
+    return _gather(source, index, shape, axis, mode)
+
+
+@tensor_function
+def gather(x: Any, /, axis: Any, index: Any, *, mode: Any = "raise") -> Any:
+    """As in PyTorch: the result has the shape of `index`, which does not broadcast."""
+    source, index = node_of(x), index_node(index)
+    axis = checked_axis(axis, len(source.shape))
+    return _gather(_corner(source, index, axis), index, index.shape, axis, mode)
+
+
+@tensor_function
+def scatter(x: Any, /, axis: Any, index: Any, source: Any, *, mode: Any = "raise") -> Any:
+    """A copy of `x`, with `source` written where `gather` would read. Of equal indices, the last wins."""
+    target, axis, index, values = _scatter_operands(x, axis, index, source)
+    if _reaches_nothing(target, index, axis, mode):
+        return target
+    # The greatest of the positions that ask for a place does not depend on the order in which they arrive.
+    positions = nodes.position(with_length([1] * len(index.shape), axis, index.shape[axis]))
+    claims = nodes.broadcast(positions, index.shape)
+    winners = Tensor(_scatter(target.shape[axis], -1, index, claims, Scattering(axis, "max", _bounds(mode))))
+    won = lookups.gather(
+        nodes.cast(values, target.dtype), pointwise.maximum(winners, 0).node, Gathering(axis, Bounds.FILL)
+    )
+    return _over(target, pointwise.where(winners >= 0, won, _corner(target, index, axis)).node)
+
+
+@tensor_function
+def scatter_add(x: Any, /, axis: Any, index: Any, source: Any, *, mode: Any = "raise") -> Any:
+    """As `scatter`, but all elements are added. Floats arrive in no fixed order; narrow ones are summed in f32."""
+    target, axis, index, values = _scatter_operands(x, axis, index, source)
+    if _reaches_nothing(target, index, axis, mode):
+        return target
+    wide = working_dtype(target.dtype) if target.dtype.is_float or target.dtype.bits >= 32 else dtypes.i32
+    values = nodes.convert(nodes.convert(values, target.dtype), wide)
+    sums = _scatter(target.shape[axis], -0.0, index, values, Scattering(axis, "add", _bounds(mode)))
+    return _over(
+        target, nodes.convert(nodes.pointwise("add", [_corner(target, index, axis), sums], wide), target.dtype)
+    )
+
+
+def _scatter_operands(x: Any, axis: Any, index: Any, source: Any) -> tuple[Node, int, Node, Node]:
+    target, index, values = node_of(x), index_node(index), operand(source)
+    axis = checked_axis(axis, len(target.shape))
+    _corner(target, index, axis)  # Raises if the indices do not fit.
+    if not isinstance(values, Node):
+        return target, axis, index, nodes.full(index.shape, values, target.dtype)
+    return target, axis, index, _corner(values, index) if values.shape else nodes.broadcast(values, index.shape)
+
+
+def _check_rank(index: Node, array: Node) -> None:
+    if len(index.shape) != len(array.shape):
+        raise ArgumentError(f"indices of shape {index.shape} need as many axes as the array, of shape {array.shape}")
+
+
+def _corner(array: Node, index: Node, whole_axis: int | None = None) -> Node:
+    """The part of an array that PyTorch pairs with these indices."""
+    _check_rank(index, array)
+    shape = index.shape if whole_axis is None else with_length(index.shape, whole_axis, array.shape[whole_axis])
+    if longer := [axis for axis, (a, b) in enumerate(zip(shape, array.shape, strict=True)) if a > b]:
+        raise ArgumentError(f"indices of shape {index.shape} exceed the shape {array.shape} along axis {longer[0]}")
+    return nodes.strided(array, shape, row_major_strides(array.shape))
+
+
+def _over(array: Node, corner: Node) -> Node:
+    return corner if corner.shape == array.shape else nodes.place(corner, [0] * len(array.shape), array)
+
+
+@tensor_function
+def embedding(
+    index: Any, table: Any, *, padding_idx: Any = None, max_norm: Any = None, norm_type: Any = 2, mode: Any = "raise"
+) -> Any:
+    """Rows of the table, scaled down to `max_norm` if their norm is greater. The table is never changed.
+
+    As in PyTorch, `padding_idx` names a row that gets no gradient, and that is read like any other.
+    """
+    if len(shape := node_of(table).shape) != 2:
+        raise ArgumentError(f"an embedding table has two axes, unlike the shape {shape}")
+    if padding_idx is not None and not -shape[0] <= (row := as_integer(padding_idx, "padding_idx")) < shape[0]:
+        raise ArgumentError(f"padding_idx {row} is out of range for a table of {shape[0]} rows")
+    rows = take(table, index, 0, mode=mode)
+    if max_norm is None or not rows.size:
+        return rows
+    if not rows.dtype.is_float:
+        raise ArgumentError(f"max_norm needs a table of floats, not of {rows.dtype}")
+    norms = _norms(rows, norm_type)
+    scaled = rows * pointwise.where(norms > max_norm, max_norm / (norms + _NORM_EPS), 1)
+    return nodes.convert(scaled.node, rows.dtype)
+
+
+def _norms(rows: Tensor, norm_type: Any) -> Any:
+    """In the working dtype, so that no number beside them is rounded to a narrow one."""
+    if not (is_number(norm_type) and (power := float(norm_type)) > 0):
+        raise ArgumentError(f"norm_type must be a positive number, not {norm_type!r}")
+    sizes = pointwise.abs(nodes.convert(rows.node, working_dtype(rows.dtype)))
+    if power == math.inf:
+        return reductions.max(sizes, -1, keepdims=True)
+    if power == 1:
+        return reductions.sum(sizes, -1, keepdims=True)
+    total = reductions.sum(sizes**power, -1, keepdims=True)
+    return pointwise.sqrt(total) if power == 2 else total ** (1 / power)
+
+
+def subscript_by_tensor(x: Tensor, items: Sequence[Any], *, integers_are_arrays: bool) -> Tensor:
+    """Indexing where one of the items is an integer tensor."""
+    place, *others = (place for place, item in enumerate(items) if isinstance(item, Tensor))
+    if others or items[place].dtype is dtypes.bool_:
+        raise UnsupportedError("only one tensor, of integers, can index a tensor; use rw.take_along_axis or rw.where")
+    sliced = shapes.subscript(x, (*items[:place], slice(None), *items[place + 1 :]))
+    is_integer = [not (item is None or item is Ellipsis or isinstance(item, slice)) for item in items]
+    if any(item is Ellipsis for item in items[:place]):
+        axis = sliced.ndim - 1 - is_integer[place:].count(False)
+    else:
+        axis = is_integer[:place].count(False)
+    result, count = take(sliced, items[place], axis), items[place].ndim
+    # NumPy alone counts an integer as an array too. The axes of arrays come first if anything stands between them.
+    places = [place for place, flag in enumerate(is_integer) if flag]
+    if places[-1] - places[0] < len(places) or not integers_are_arrays:
+        return result
+    return result.permute([*range(axis, axis + count), *range(axis), *range(axis + count, result.ndim)])

@@ -1,0 +1,156 @@
+"""Reductions over any set of axes, with NumPy's arguments."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from rockwise.base import dtypes
+from rockwise.base.dtypes import DType, as_dtype
+from rockwise.base.errors import ArgumentError
+from rockwise.graph import nodes
+from rockwise.graph.graph import Node
+from rockwise.graph.scalars import derive
+from rockwise.graph.tensor import Tensor
+from rockwise.ops import pointwise
+from rockwise.ops.base import as_float, checked_axes, checked_axis, node_of, tensor_function
+
+
+class Lines:
+    """An array, seen as lines along some of its axes."""
+
+    def __init__(self, x: Any, axis: Any, keepdims: bool = True) -> None:
+        self.node = node_of(x)
+        self.axes = sorted(checked_axes(axis, len(self.node.shape)))
+        self.length = math.prod(self.node.shape[each] for each in self.axes)
+        sizes = enumerate(self.node.shape)
+        self.shape = [1 if each in self.axes else size for each, size in sizes if keepdims or each not in self.axes]
+
+    def reduce(self, reducer: str, dtype: DType, if_empty: Sequence[float] | None = None) -> list[Tensor]:
+        """As many members of the reducer's tuple as `if_empty` has values, or the first. `dtype` is the inputs'."""
+        if not self.length:
+            if if_empty is None:
+                raise ArgumentError(f"{reducer} has no result over the empty axes {self.axes} of {self.node.shape}")
+            return [Tensor(nodes.full(self.shape, value, dtype)) for value in if_empty]
+        rows = nodes.as_rows(nodes.convert(self.node, dtype), self.axes)
+        if self.length == 1 and reducer in ("sum", "prod", "max", "min"):
+            members = [rows]
+        elif self.length == 1 and reducer == "welford":
+            members = [rows, nodes.pointwise("sub", [rows, rows], dtype)]
+        elif reducer.startswith("arg"):
+            positions = nodes.broadcast(nodes.position([self.length]), rows.shape)
+            members = nodes.reduce(reducer, [rows, positions], [dtype, positions.dtype])[1:]
+        else:
+            members = nodes.reduce(reducer, [rows], [dtype] * len(if_empty or [0]))
+        return [Tensor(nodes.reshape(member, self.shape)) for member in members]
+
+
+def _widened(dtype: DType) -> DType:
+    """Floats are widened by the kernel."""
+    return dtype if dtype.is_float or dtype.bits >= 32 else dtypes.i32
+
+
+def _accumulate(reducer: str, identity: int, x: Any, axis: Any, dtype: Any, keepdims: bool) -> Node:
+    node = node_of(x) if dtype is None else nodes.cast(node_of(x), as_dtype(dtype))
+    result = node.dtype if node.dtype.is_float or dtype is not None else dtypes.i64
+    return nodes.convert(Lines(node, axis, keepdims).reduce(reducer, _widened(result), [identity])[0].node, result)
+
+
+@tensor_function
+def sum(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    """Narrow floats are summed in f32. Integers and bools give i64."""
+    return _accumulate("sum", 0, x, axis, dtype, keepdims)
+
+
+@tensor_function
+def prod(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    """Its dtypes are those of `sum`."""
+    return _accumulate("prod", 1, x, axis, dtype, keepdims)
+
+
+def _extreme(reducer: str, lines: Lines, if_empty: Sequence[float] | None = None) -> Node:
+    dtype = lines.node.dtype
+    return nodes.convert(lines.reduce(reducer, _widened(dtype), if_empty)[0].node, dtype)
+
+
+@tensor_function
+def max(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """A NaN propagates."""
+    return _extreme("max", Lines(x, axis, keepdims))
+
+
+@tensor_function
+def min(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """A NaN propagates."""
+    return _extreme("min", Lines(x, axis, keepdims))
+
+
+@tensor_function
+def any(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """Whether some element is not 0."""
+    return _extreme("max", Lines(nodes.convert(node_of(x), dtypes.bool_), axis, keepdims), [0])
+
+
+@tensor_function
+def all(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """Whether no element is 0."""
+    return _extreme("min", Lines(nodes.convert(node_of(x), dtypes.bool_), axis, keepdims), [1])
+
+
+def _position_of(reducer: str, x: Any, axis: Any, keepdims: bool) -> Node:
+    node = node_of(x)
+    lines = Lines(node, None if axis is None else checked_axis(axis, len(node.shape)), keepdims)
+    return nodes.convert(lines.reduce(reducer, _widened(node.dtype))[0].node, dtypes.i64)
+
+
+@tensor_function
+def argmax(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """The first position of the greatest element, or of the first NaN."""
+    return _position_of("argmax", x, axis, keepdims)
+
+
+@tensor_function
+def argmin(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """The first position of the least element, or of the first NaN."""
+    return _position_of("argmin", x, axis, keepdims)
+
+
+@tensor_function
+def mean(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    """Integers give f32."""
+    lines = Lines(x if dtype is None else pointwise.astype(x, dtype), axis, keepdims)
+    return lines.reduce("sum", as_float(lines.node.dtype), [0])[0] / lines.length
+
+
+@tensor_function
+def var_mean(x: Any, /, axis: Any = None, *, correction: Any = None, ddof: Any = None, keepdims: bool = False) -> Any:
+    """The variance and the mean, from one pass. The divisor is the count less `correction`, which is 0 by default."""
+    if correction is not None and ddof is not None:
+        raise ArgumentError("give correction or its older name ddof, not both")
+    lines, less = Lines(x, axis, keepdims), next((each for each in (correction, ddof) if each is not None), 0)
+    average, biased = lines.reduce("welford", as_float(lines.node.dtype), [math.nan, math.nan])
+    if correction is None and ddof is None:
+        return biased, average
+    return biased * derive(_correction_factor, lines.length, less), average
+
+
+def _correction_factor(count: int, less: float) -> float:
+    return count / (count - less) if count > less else math.inf
+
+
+@tensor_function
+def var(
+    x: Any, /, axis: Any = None, dtype: Any = None, *, correction: Any = None, ddof: Any = None, keepdims: bool = False
+) -> Any:
+    """As `var_mean` has it."""
+    x = x if dtype is None else pointwise.astype(x, dtype)
+    return var_mean(x, axis, correction=correction, ddof=ddof, keepdims=keepdims)[0]
+
+
+@tensor_function
+def logsumexp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """`log(sum(exp(x)))`, from one pass and without overflow."""
+    lines = Lines(x, axis, keepdims)
+    peak, total = lines.reduce("softmax", as_float(lines.node.dtype), [0, 0])
+    return pointwise.where(pointwise.isinf(peak), peak, peak + pointwise.log(total))

@@ -1,0 +1,96 @@
+"""What launches need from a GPU. `cuda` and `hip` each provide it."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from rockwise.abi.build import Build
+from rockwise.abi.description import Launch
+from rockwise.base import dtypes
+from rockwise.base.dtypes import DType
+from rockwise.targets.archs import Arch
+
+_FLOAT_MAP_TYPES = {dtypes.f16: "FLOAT16", dtypes.bf16: "BFLOAT16", dtypes.f32: "FLOAT32", dtypes.f64: "FLOAT64"}
+
+
+class TensorMapShape(NamedTuple):
+    """A `TensorMap` recipe with its formulas evaluated: all that a TMA descriptor holds but the address."""
+
+    dtype: DType
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle_bytes: int
+
+
+def tensor_map_enumerators(dtype: DType, swizzle_bytes: int) -> tuple[str, str]:
+    """What `cuda.h` calls this data type and this swizzle."""
+    kind = _FLOAT_MAP_TYPES.get(dtype, f"UINT{8 * dtype.bytes}")
+    swizzle = f"{swizzle_bytes}B" if swizzle_bytes else "NONE"
+    return f"CU_TENSOR_MAP_DATA_TYPE_{kind}", f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"
+
+
+class DeviceContext(Hashable, Protocol):
+    """One GPU. Any thread may call any method, whichever device is current there. Streams are raw handles."""
+
+    name: str
+    multiprocessors: int
+
+    @property
+    def arch(self) -> Arch:
+        """The arch that suits this GPU best. Raises if it can run none."""
+
+    def can_run(self, arch: Arch) -> bool: ...
+
+    def load(self, build: Build, arch: Arch) -> dict[str, Any]:
+        """A handle for each entry point. They stay loaded, since a captured graph may use them at any time."""
+
+    def encode_tensor_map(self, shape: TensorMapShape, address: int) -> bytes: ...
+
+    def prepare(
+        self, function: Any, launch: Launch, grid: tuple[int, ...], arguments: PackedArguments
+    ) -> Callable[[int], None]:
+        """A function that launches with these arguments on the stream that it is given, as often as wanted."""
+
+    def allocate_on_stream(self, size: int, stream: int) -> int:
+        """Memory that lives in the stream's order, so neither this nor its release waits or upsets a capture."""
+
+    def zero_on_stream(self, address: int, size: int, stream: int) -> None: ...
+
+    def free_on_stream(self, address: int, stream: int) -> None: ...
+
+    def allocate(self, size: int) -> int: ...
+
+    def free(self, address: int) -> None:
+        """Waits for the work that may use the memory."""
+
+    def copy_to_device(self, address: int, host_address: int, size: int) -> None:
+        """Returns once the data has arrived."""
+
+    def copy_to_host(self, host_address: int, address: int, size: int) -> None:
+        """Copies once all work on the device has ended."""
+
+    def order_streams(self, first: int, second: int) -> None:
+        """Makes later work on the second stream follow what the first holds now."""
+
+    def mark(self, stream: int) -> Callable[[], None]:
+        """A function that waits for what the stream holds now. It must be called once."""
+
+    def is_capturing(self, stream: int) -> bool: ...
+
+
+class PackedArguments:
+    """Kernel arguments in one buffer, each at its natural alignment, as both vendors' kernels expect them."""
+
+    def __init__(self, arguments: Sequence[bytes]) -> None:
+        self.offsets: list[int] = []
+        data = bytearray()
+        for argument in arguments:
+            data += bytes(-len(data) % min(len(argument), 64))
+            self.offsets.append(len(data))
+            data += argument
+        self.size = len(data)
+        self._buffer = (ctypes.c_char * self.size).from_buffer(data)
+        self.address = ctypes.addressof(self._buffer)

@@ -1,0 +1,182 @@
+"""The callable that the compiler returns, and its way to and from a file."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from rockwise.abi.build import STAGES
+from rockwise.abi.description import Operand, Resources
+from rockwise.abi.saved_kernel import SavedKernel
+from rockwise.base.dtypes import DType
+from rockwise.base.errors import ArgumentError
+from rockwise.runtime import kernel_file
+from rockwise.runtime.arrays import ArrayAdapter, read_array, read_arrays
+from rockwise.runtime.binding import bind, missing_outputs, scalar_word
+from rockwise.runtime.interception import known_to_pytorch
+from rockwise.runtime.memory import HOST, Layout
+from rockwise.runtime.plan import DevicePlan, EmptyPlan, Plan
+from rockwise.runtime.saved_variants import from_saved, to_saved
+from rockwise.runtime.simulation import SimulatedPlan
+from rockwise.runtime.variant import Variant
+from rockwise.targets.archs import Arch, find_arch
+
+
+class Kernel:
+    """A compiled kernel: guarded variants, of which a call runs the first that fits its arrays.
+
+    A variant compiles when it is first needed. `ir`, `asm`, `binary`, `config` and `resources` describe the first.
+    """
+
+    def __init__(self, name: str, arch: Arch, signature: tuple[Operand, ...], variants: Sequence[Variant]) -> None:
+        self._name, self._arch, self._signature, self._variants = name, arch, tuple(signature), tuple(variants)
+        self._arrays = tuple(x for x in signature if x.role != "scalar")
+        self._inputs = [x.name for x in signature if x.role != "output"]
+        self._scalars = {self._inputs.index(x.name): x for x in signature if x.role == "scalar"}
+        self._outputs = [x.name for x in signature if x.role == "output"]
+        self._passed = self._inputs + self._outputs
+        self._array_names = [name for position, name in enumerate(self._passed) if position not in self._scalars]
+        self._signature_order = [self._array_names.index(x.name) for x in self._arrays]
+        self._written = [self._array_names.index(x.name) for x in self._arrays if x.role != "input"]
+        self._is_passed_in_order = self._signature_order == sorted(self._signature_order)
+        self._plan = functools.lru_cache(maxsize=1024)(functools.partial(plan_call, self))
+        self._output_types = functools.lru_cache(maxsize=1024)(self._find_output_types)
+
+    @known_to_pytorch
+    def __call__(self, *arrays: Any, out: Any = None) -> Any:
+        """Runs where the arrays are, and returns the outputs: None, one array or a tuple.
+
+        Outputs are allocated, unless they are given as `out=` or after the inputs.
+        """
+        if out is not None:
+            arrays = self._with_outputs(arrays, out)
+        count = len(self._inputs)
+        if not arrays or len(arrays) not in (count, len(self._passed)):
+            outputs = f", then the outputs ({', '.join(self._outputs)}) or none of them" if self._outputs else ""
+            if self._passed or arrays:
+                raise ArgumentError(
+                    f"{self._name} takes ({', '.join(self._inputs)}){outputs}; got {len(arrays)} arrays"
+                )
+            return self._plan(()).run((), 0)
+        results, words = arrays[count:], tuple[int, ...]()
+        if self._scalars:
+            words = tuple(scalar_word(operand, arrays[position]) for position, operand in self._scalars.items())
+            arrays = tuple(array for position, array in enumerate(arrays) if position not in self._scalars)
+        if not arrays:
+            raise ArgumentError(f"{self._name} has no input array to say where it runs, so pass its outputs")
+        library, leader, stream, addresses, layouts = read_arrays(arrays, self._array_names)
+        if len(results) == len(self._outputs):
+            self._run(addresses, layouts, words, stream, library)
+        else:
+            made = [library.empty(leader, shape, dtype) for shape, dtype in self._output_types(layouts)]
+            made_addresses, made_layouts = zip(*(read_array(array, stream) for array in made), strict=True)
+            self._run(addresses + made_addresses, layouts + made_layouts, words, stream, library)
+            results = tuple(library.finish(leader, array) for array in made)
+        library.launched([arrays[place] for place in self._written if place < len(arrays)])
+        return results[0] if len(results) == 1 else results or None
+
+    def _with_outputs(self, inputs: tuple[Any, ...], out: Any) -> tuple[Any, ...]:
+        outputs = out if isinstance(out, tuple) else (out,)
+        if len(inputs) != len(self._inputs) or len(outputs) != len(self._outputs):
+            raise ArgumentError(
+                f"{self._name} takes ({', '.join(self._inputs)}) and out=({', '.join(self._outputs)}); "
+                f"got {len(inputs)} arrays and {len(outputs)} in out="
+            )
+        return inputs + outputs
+
+    def _in_signature_order(self, passed: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(passed[index] for index in self._signature_order)
+
+    def _find_output_types(self, inputs: tuple[Layout, ...]) -> list[tuple[tuple[int, ...], DType]]:
+        return missing_outputs(self._arrays, self._in_signature_order(inputs + (None,) * len(self._outputs)))
+
+    def _run(
+        self,
+        addresses: tuple[int, ...],
+        layouts: tuple[Layout, ...],
+        words: tuple[int, ...],
+        stream: int,
+        library: ArrayAdapter,
+    ) -> None:
+        if not self._is_passed_in_order:
+            addresses, layouts = self._in_signature_order(addresses), self._in_signature_order(layouts)
+        self._plan(layouts).run(addresses + words, stream, library)
+
+    def ir(self, stage: str = "blockwise") -> str:
+        """The IR as text, at "blockwise", "threadwise", "loops", "target" or "llvm"."""
+        if stage not in STAGES:
+            raise ArgumentError(f"unknown stage {stage!r}; the stages are {' '.join(STAGES)}")
+        return self._variants[0].ir(stage)
+
+    @property
+    def asm(self) -> str:
+        """PTX or AMDGCN."""
+        return self._variants[0].asm
+
+    @property
+    def binary(self) -> bytes:
+        """A cubin or an hsaco."""
+        return self._variants[0].binary
+
+    @property
+    def config(self) -> Any:
+        """The tile sizes and other choices, as a frozen dataclass; None for a kernel that has none."""
+        return self._variants[0].config
+
+    @property
+    def arch(self) -> str:
+        return self._arch.name
+
+    @property
+    def resources(self) -> Resources:
+        return self._variants[0].resources
+
+    @functools.cached_property
+    def variants(self) -> tuple[Kernel, ...]:
+        """Each variant as a kernel of its own, which takes only the arrays that its guards allow."""
+        return tuple(Kernel(self._name, self._arch, self._signature, [variant]) for variant in self._variants)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Compiles every variant, and writes a file that `load` reads."""
+        kernel_file.write(path, saved_form(self))
+
+    def __reduce__(self) -> Any:
+        return _restored, (saved_form(self), "that was pickled")
+
+    def __deepcopy__(self, memo: Any) -> Kernel:
+        return self  # It never changes.
+
+    def __repr__(self) -> str:
+        operands = ", ".join(f"{x.name}: {x.dtype}[{', '.join(x.shape)}]" for x in self._signature)
+        return f"<Kernel {self._name}({operands}) for {self._arch}: {', '.join(x.name for x in self._variants)}>"
+
+
+def plan_call(kernel: Kernel, layouts: Sequence[Layout], labels: Sequence[str] | None = None) -> Plan:
+    """The plan for calls on arrays with these layouts, in signature order. Errors call the arrays by `labels`."""
+    binding = bind(kernel._signature, layouts, labels)
+    if binding.writes_nothing:
+        return EmptyPlan()
+    if binding.device == HOST:
+        return SimulatedPlan(kernel, binding, kernel._arch, kernel._variants)
+    return DevicePlan(binding, kernel._arch, kernel._variants)
+
+
+def load(path: str | os.PathLike[str]) -> Kernel:
+    """Reads a file that `Kernel.save` wrote. Running it on a GPU needs neither MLIR nor LLVM."""
+    return _restored(kernel_file.read(path), str(path))
+
+
+def _restored(saved: SavedKernel, path: str) -> Kernel:
+    try:
+        variants = [from_saved(variant, path) for variant in saved.variants]
+    except ArgumentError as error:
+        raise ArgumentError(f"the kernel file {path} is invalid: {error}") from None
+    return Kernel(saved.name, find_arch(saved.arch), saved.signature, variants)
+
+
+def saved_form(kernel: Kernel) -> SavedKernel:
+    """The kernel as plain data, with every variant compiled."""
+    variants = tuple(to_saved(variant, kernel._arch) for variant in kernel._variants)
+    return SavedKernel(kernel._name, kernel._arch.name, kernel._signature, variants)

@@ -1,0 +1,89 @@
+"""Turns a variant into plain data for a file, and back."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+from rockwise.abi.build import STAGES, Build
+from rockwise.abi.configs import SAVED_CONFIGS
+from rockwise.abi.description import Resources
+from rockwise.abi.saved_kernel import SavedIR, SavedVariant
+from rockwise.base import records
+from rockwise.base.errors import ArgumentError, UnsupportedError, needing_compiler
+from rockwise.runtime.variant import Variant
+from rockwise.targets.archs import Arch
+
+
+def to_saved(variant: Variant, arch: Arch) -> SavedVariant:
+    """Compiles whatever the variant has not made yet."""
+    if variant.config is not None and type(variant.config).__name__ not in SAVED_CONFIGS:
+        raise UnsupportedError(f"a kernel file cannot hold a config of type {type(variant.config).__name__}")
+
+    def saved_ir(stage: str) -> SavedIR:
+        return SavedIR(stage, variant.ir(stage), variant.ir(stage, locations=True))
+
+    stages = [saved_ir("target")]
+    for stage in STAGES[: STAGES.index("target")]:
+        with contextlib.suppress(ArgumentError, UnsupportedError):  # The kernel was compiled from a later stage.
+            stages.insert(0, saved_ir(stage))
+            break
+    try:
+        binary, resources = variant.binary, variant.resources
+    except UnsupportedError:
+        if arch.vendor != "nvidia":  # Only PTX can be left for the driver to assemble.
+            raise
+        binary, resources = None, None
+    config = records.encode(variant.config)
+    guards = tuple(variant.guards)
+    return SavedVariant(
+        variant.name, guards, config, variant.description, tuple(stages), variant.asm, binary, resources
+    )
+
+
+def from_saved(saved: SavedVariant, path: str) -> Variant:
+    make_build = functools.partial(_SavedBuild, saved, path)
+    return Variant(saved.name, saved.guards, _decode_config(saved.config), make_build, path)
+
+
+def _decode_config(data: Any) -> object | None:
+    if data is None:
+        return None
+    name = records.record_name(data)
+    if name is None or name not in SAVED_CONFIGS:
+        raise ArgumentError(f"a config has the unknown type {name!r}")
+    return records.decode(SAVED_CONFIGS[name], data, "config")
+
+
+class _SavedBuild:
+    """The `Build` of a loaded variant. Only the IR of a stage that was not saved needs the compiler."""
+
+    def __init__(self, saved: SavedVariant, path: str) -> None:
+        self._saved, self._path = saved, path
+        self.description, self.asm = saved.description, saved.asm
+
+    def ir(self, stage: str, *, locations: bool = False) -> str:
+        for saved in self._saved.stages:
+            if saved.stage == stage:
+                return saved.text_with_locations if locations else saved.text
+        return self._recompiled.ir(stage, locations=locations)
+
+    @functools.cached_property
+    def _recompiled(self) -> Build:
+        with needing_compiler(f"IR of a stage that {self._path} does not hold"):
+            from rockwise.compiler.compilation import Compilation
+
+        return Compilation(self._saved.stages[0].text_with_locations, filename=self._path, isolated=True)
+
+    @property
+    def binary(self) -> bytes:
+        if self._saved.binary is None:
+            raise UnsupportedError(f"{self._path} was saved where there was no ptxas, so it holds PTX but no cubin")
+        return self._saved.binary
+
+    @property
+    def resources(self) -> Resources:
+        if self._saved.resources is None:
+            raise UnsupportedError(f"{self._path} was saved where there was no ptxas, which counts the registers")
+        return self._saved.resources

@@ -1,0 +1,122 @@
+"""Runs kernels on host arrays, in the simulator."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from rockwise.base.errors import ArgumentError, needing_compiler
+from rockwise.runtime.arrays import ArrayAdapter
+from rockwise.runtime.binding import Binding
+from rockwise.runtime.device import open_device
+from rockwise.runtime.memory import HOST, Device, as_numpy
+from rockwise.runtime.variant import Variant, choose_variant
+from rockwise.targets.archs import Arch, find_arch
+
+if TYPE_CHECKING:
+    from rockwise.runtime.kernel import Kernel
+
+
+@dataclass(frozen=True)
+class SimulatedLaunch:
+    kernel: Kernel
+    variant: str  # The name of the variant that ran.
+    bank_conflicts: int
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """What `simulate` gives: the launches made inside its block, in order."""
+
+    launches: list[SimulatedLaunch] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Settings:
+    arch: Arch
+    multiprocessors: int
+    work_limit: int | None
+    records: tuple[Simulation, ...]  # One for each enclosing `simulate` block.
+
+
+DEFAULT_ARCH, _DEFAULT_MULTIPROCESSORS = "sm_90a", 4
+_OUTSIDE_ANY_BLOCK = Settings(find_arch(DEFAULT_ARCH), _DEFAULT_MULTIPROCESSORS, None, ())
+_settings = ContextVar("rockwise.simulate", default=_OUTSIDE_ANY_BLOCK)
+
+
+def current_settings() -> Settings:
+    return _settings.get()
+
+
+class Target(NamedTuple):
+    arch: Arch
+    multiprocessors: int
+    device: str | None  # The GPU's name, under which the tuning store keeps its results.
+
+
+def target_at(place: Device) -> Target:
+    """What to compile for, to run on arrays in this place."""
+    if place == HOST:
+        settings = _settings.get()
+        return Target(settings.arch, settings.multiprocessors, None)
+    device = open_device(place)
+    return Target(device.arch, device.multiprocessors, device.name)
+
+
+@contextlib.contextmanager
+def simulate(
+    arch: str = DEFAULT_ARCH, *, multiprocessors: int = _DEFAULT_MULTIPROCESSORS, work_limit: int | None = None
+) -> Iterator[Simulation]:
+    """Sets how calls on host arrays are simulated in this thread or task, and records their launches.
+
+    `arch` is for tensor functions; a `Kernel` keeps its own. `multiprocessors` is small by default, so that
+    persistent loops wrap. `work_limit` replaces the limit above which a launch is refused as too slow.
+    """
+    _check_positive("multiprocessors", multiprocessors)
+    if work_limit is not None:
+        _check_positive("work_limit", work_limit)
+    simulation = Simulation()
+    token = _settings.set(
+        Settings(find_arch(arch), multiprocessors, work_limit, (*_settings.get().records, simulation))
+    )
+    try:
+        yield simulation
+    finally:
+        _settings.reset(token)
+
+
+def _check_positive(name: str, value: object) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+        raise ArgumentError(f"{name} must be a positive integer, not {value!r}")
+
+
+@dataclass(frozen=True)
+class SimulatedPlan:
+    """The plan of a call on host arrays."""
+
+    kernel: Kernel
+    binding: Binding
+    arch: Arch
+    variants: Sequence[Variant]
+
+    def run(self, addresses: tuple[int, ...], stream: int, library: ArrayAdapter | None = None) -> None:
+        settings, binding = current_settings(), self.binding
+        binding.check_addresses(addresses)
+        values = binding.values_at(addresses, settings.multiprocessors)
+        variant = choose_variant(self.variants, values)
+        arrays = {
+            operand.name: as_numpy(layout, address)
+            for operand, layout, address in zip(binding.signature, binding.layouts, addresses, strict=False)
+        }
+        with needing_compiler("a call on host arrays runs in the simulator, which"):
+            from rockwise import simulator
+
+        target_ir = variant.ir("target", locations=True)
+        reports = simulator.run(
+            target_ir, variant.description, self.arch, arrays, values, work_limit=settings.work_limit, file=variant.file
+        )
+        for simulation in settings.records:
+            simulation.launches.extend(SimulatedLaunch(self.kernel, variant.name, x.bank_conflicts) for x in reports)
