@@ -8,7 +8,7 @@ import operator
 from mlir import ir
 
 from rockwise.ir.control import when
-from rockwise.ir.dialect import Op
+from rockwise.ir.dialect import RockOp
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, select
 from rockwise.ir.structure import before, walk
@@ -25,7 +25,7 @@ def lower_index_checks(kernel: KernelFunction) -> None:
         by_block.setdefault(op.block, []).append(op)
     for checks in by_block.values():
         # The accesses are masked anyway. So one branch, at the last check, serves for all.
-        if conditions := [_is_in_range(op) for op in checks if Op(op).asserts]:
+        if conditions := [_is_in_range(op) for op in checks if RockOp(op).asserts]:
             with before(checks[-1]):
                 _assert(functools.reduce(operator.and_, conditions), can_print)
         for op in checks:
@@ -34,7 +34,7 @@ def lower_index_checks(kernel: KernelFunction) -> None:
 
 def _is_in_range(op: ir.Operation) -> Number:
     with before(op):
-        index = Number((check := Op(op)).index)
+        index = Number((check := RockOp(op)).index)
         length = Number(check.length).cast(index.type)
         position = select(index < 0, index + length, index)  # As the access has it, so that LLVM computes it once.
         is_inside = (position >= 0) & (position < length)

@@ -75,7 +75,7 @@ def _read_definition(op: ir.Operation) -> Definition:
     )
 
 
-class Op:
+class RockOp:
     """A rock op, with its operands, attributes and regions as Python attributes.
 
     An absent optional operand is None, a variadic one is a list, and a region is its block. A name that Python
@@ -120,7 +120,7 @@ class Op:
 
 
 class _Builders:
-    def __getattr__(self, name: str) -> Callable[..., Op]:
+    def __getattr__(self, name: str) -> Callable[..., RockOp]:
         if (definition := definitions().get(f"rock.{name}")) is None:
             raise AttributeError(f"the rock dialect has no op '{name}'")
         return functools.partial(_build, definition)
@@ -129,7 +129,7 @@ class _Builders:
 rock = _Builders()
 
 
-def _build(definition: Definition, *operands: Any, result: ir.Type | None = None, **named: Any) -> Op:
+def _build(definition: Definition, *operands: Any, result: ir.Type | None = None, **named: Any) -> RockOp:
     count_op()
     given = dict(zip(definition.operands, operands, strict=False))
     given |= {name.removesuffix("_"): value for name, value in named.items()}
@@ -143,7 +143,7 @@ def _build(definition: Definition, *operands: Any, result: ir.Type | None = None
         attributes[SEGMENTS] = ir.DenseI32ArrayAttr.get([len(group) for group in groups])
     values = [value for group in groups for value in group]
     results = [] if result is None else [result]
-    return Op(ir.Operation.create(definition.name, results, values, attributes, regions=len(definition.regions)))
+    return RockOp(ir.Operation.create(definition.name, results, values, attributes, regions=len(definition.regions)))
 
 
 def _is_same(value: Any, default: Any) -> bool:

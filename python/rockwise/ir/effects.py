@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mlir import ir
 
-from rockwise.ir.dialect import Op, definitions
+from rockwise.ir.dialect import RockOp, definitions
 from rockwise.ir.structure import walk
 from rockwise.ir.views import buffer_of
 
@@ -30,7 +30,7 @@ def own_accesses(op: ir.Operation) -> list[Access]:
     if op.name not in definitions():
         memrefs = [operand for operand in op.operands if isinstance(operand.type, ir.MemRefType)]
         return [Access(buffer_of(memref), op.name not in _READERS, op) for memref in memrefs]
-    view = Op(op)
+    view = RockOp(op)
     roles = [(name, False) for name in view.definition.reads] + [(name, True) for name in view.definition.writes]
     operands = [(getattr(view, name), is_write) for name, is_write in roles]
     return [Access(buffer_of(operand), is_write, op) for operand, is_write in operands if operand is not None]

@@ -6,22 +6,22 @@ from typing import NamedTuple
 
 from mlir import ir
 
-from rockwise.ir.dialect import Op
+from rockwise.ir.dialect import RockOp
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.targets.matrix import MatrixInstruction, instructions
 from rockwise.targets.tiling import AccelTiling, FmaTiling
 
 
-def instruction_of(op: Op) -> MatrixInstruction:
+def instruction_of(op: RockOp) -> MatrixInstruction:
     return instructions(KernelFunction.around(op.operation).arch)[op.instruction]
 
 
-def accel_tiling(op: Op) -> AccelTiling:
+def accel_tiling(op: RockOp) -> AccelTiling:
     instruction, (m, n) = instruction_of(op), op.c.type.shape
     return AccelTiling(instruction, m, n, op.waves, max(op.k_pack // instruction.a.run, 1))
 
 
-def fma_tiling(op: Op) -> FmaTiling:
+def fma_tiling(op: RockOp) -> FmaTiling:
     m, n = op.c.type.shape
     return FmaTiling(m, n, KernelFunction.around(op.operation).threads, op.per_thread)
 
@@ -33,6 +33,6 @@ class Member(NamedTuple):
     outputs: list[ir.Value]
 
 
-def reduction_members(op: Op) -> list[Member]:
+def reduction_members(op: RockOp) -> list[Member]:
     slots = [[getattr(op, role + suffix) for role in ("source", "dest", "extra")] for suffix in ("", "1", "2")]
     return [Member(source, [x for x in outputs if x is not None]) for source, *outputs in slots if source is not None]

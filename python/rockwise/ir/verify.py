@@ -10,7 +10,7 @@ from mlir import ir
 from rockwise.abi.build import STAGES
 from rockwise.base.errors import ArgumentError, CompileError, Diagnostic, UnsupportedError
 from rockwise.ir.attributes import from_attribute, get_attribute
-from rockwise.ir.dialect import SEGMENTS, Op, definitions
+from rockwise.ir.dialect import SEGMENTS, RockOp, definitions
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.rules import blockwise, instructions, threadwise, views  # noqa: F401  (They register the rules.)
 from rockwise.ir.rules.checks import RULES, require
@@ -43,7 +43,7 @@ def verify_module(module: ir.Module) -> None:
                 continue
             try:
                 with blaming(op):
-                    _verify_op(Op(op), stage)
+                    _verify_op(RockOp(op), stage)
             except CompileError as error:
                 found += error._diagnostics
                 faulty.add(op)
@@ -65,7 +65,7 @@ def blaming(op: ir.Operation) -> Iterator[None]:
         raise CompileError(diagnostic(location, f"'{name}' op depends on too long a chain of ops")) from None
 
 
-def _verify_op(op: Op, stage: int) -> None:
+def _verify_op(op: RockOp, stage: int) -> None:
     operation, definition = op.operation, op.definition
     require(op, STAGES.index(definition.stage) >= stage, f"cannot appear after the {definition.stage} stage")
     kernel = KernelFunction.around(operation)
@@ -95,7 +95,7 @@ def _verify_op(op: Op, stage: int) -> None:
     RULES[operation.name](op)
 
 
-def _verify_attributes(op: Op) -> None:
+def _verify_attributes(op: RockOp) -> None:
     definition, attributes = op.definition, op.operation.attributes
     for item in (attributes[position] for position in range(len(attributes))):
         name, value = item.name, from_attribute(item.attr)

@@ -13,7 +13,7 @@ from mlir.dialects import vector
 
 from rockwise.base.dtypes import DType
 from rockwise.ir.control import filling, new_block
-from rockwise.ir.dialect import Op, rock
+from rockwise.ir.dialect import RockOp, rock
 from rockwise.ir.facts import lift
 from rockwise.ir.indices import as_index, as_value
 from rockwise.ir.kernel_function import KernelFunction
@@ -58,7 +58,7 @@ class View:
     def of(cls, value: ir.Value) -> View:
         stack: Stack = ()
         while (op := defining_op(value)) is not None and op.name == "rock.transform":
-            stack, value = stack + bind_symbols(Op(op).maps, Op(op).symbols), op.operands[0]
+            stack, value = stack + bind_symbols(RockOp(op).maps, RockOp(op).symbols), op.operands[0]
             check_depth(stack)
         if not stack:
             stack = TopDownBuilder(offset=shape_of(value.type)[0] or _LONGEST).build()
@@ -117,7 +117,7 @@ class RegisterTile:
 
     @classmethod
     def of(cls, value: ir.Value) -> RegisterTile:
-        op = Op(owner_of(value))
+        op = RockOp(owner_of(value))
         return cls(op.registers, Distribution(op.maps))
 
 

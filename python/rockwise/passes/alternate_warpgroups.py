@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from mlir import ir
 
 from rockwise.ir.control import thread_id, wave_id, when
-from rockwise.ir.dialect import Op, rock
+from rockwise.ir.dialect import RockOp, rock
 from rockwise.ir.effects import accesses
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import constant, select
@@ -54,12 +54,12 @@ class AlternateWarpgroups(KernelPass):
 def _writes_lds(kernel: KernelFunction) -> bool:
     """That would take a barrier, at which the warpgroup whose turn it is might wait for one that waits for it."""
     buffers = {x.buffer for x in accesses(kernel.op) if x.is_write and space_of(x.buffer.type) == LDS}
-    return not all(Op(buffer.owner.operation).synchronized for buffer in buffers)
+    return not all(RockOp(buffer.owner.operation).synchronized for buffer in buffers)
 
 
 def _runs(kernel: KernelFunction) -> list[tuple[ir.Operation, ir.Operation]]:
     """The first and the last of GEMMs that start with no wait or branch between them."""
-    gemms = [op for op in walk(kernel.op, "rock.blockwise_gemm_accel") if Op(op).async_]
+    gemms = [op for op in walk(kernel.op, "rock.blockwise_gemm_accel") if RockOp(op).async_]
     runs = []
     for block in dict.fromkeys(gemm.block for gemm in gemms):
         marks = [op for op in children(block) if op in gemms or op.name == "rock.async_wait" or len(op.regions)]

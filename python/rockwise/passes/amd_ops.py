@@ -6,7 +6,7 @@ from mlir import ir
 from mlir.dialects import amdgpu, gpu, llvm, rocdl, scf, vector
 
 from rockwise.ir.control import filling, thread_id
-from rockwise.ir.dialect import Op
+from rockwise.ir.dialect import RockOp
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, constant
 from rockwise.ir.tilings import instruction_of
@@ -18,7 +18,7 @@ def from_first_lane(word: Number) -> Number:
     return Number(rocdl.readfirstlane(word.type, word.value))
 
 
-def _barrier(op: Op) -> None:
+def _barrier(op: RockOp) -> None:
     """A wave runs in lockstep, so it needs no instruction: only a fence, to keep LLVM from reordering accesses."""
     if op.global_ or (op.scope != "wave" and KernelFunction.current().arch.barrier_waits_for_loads):
         gpu.barrier()
@@ -28,7 +28,7 @@ def _barrier(op: Op) -> None:
         llvm.fence(llvm.AtomicOrdering.acq_rel, syncscope="wavefront")
 
 
-def _mma(op: Op) -> Number:
+def _mma(op: RockOp) -> Number:
     instruction = instruction_of(op)
     shape = instruction.m, instruction.n, instruction.k
     a, b = Number(op.a), Number(op.b)
@@ -42,7 +42,7 @@ def _mma(op: Op) -> Number:
     return Number(amdgpu.MFMAOp(*shape, a.value, b.value, op.c, reducePrecision=instruction.is_tf32).result)
 
 
-def _async_copy(op: Op) -> None:
+def _async_copy(op: RockOp) -> None:
     """The hardware takes one LDS address for the wave, and adds each lane's share. It has no way to write zeros."""
     type_ = vector_type(op.width, op.dest.type.element_type)
     lane = thread_id() % KernelFunction.current().arch.wave_size
@@ -54,7 +54,7 @@ def _async_copy(op: Op) -> None:
         vector.store(constant(0, type_).value, op.dest, [op.dest_offset], alignment=bytes_of(type_))
 
 
-def _wait_for_copies(op: Op) -> None:
+def _wait_for_copies(op: RockOp) -> None:
     amdgpu.MemoryCounterWaitOp(load=0)
 
 

@@ -8,7 +8,7 @@ from mlir import ir
 
 from rockwise.base.errors import CompileError
 from rockwise.ir.attributes import set_attributes
-from rockwise.ir.dialect import Op
+from rockwise.ir.dialect import RockOp
 from rockwise.ir.effects import own_accesses
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.structure import ancestors, diagnostic, walk
@@ -51,7 +51,7 @@ def free_lds_bytes(kernel: KernelFunction) -> int:
 
 @dataclass
 class _Buffer:
-    alloc: Op
+    alloc: RockOp
     size: int
     offset: int
     first: int  # Its lifetime, as positions of ops.
@@ -84,7 +84,7 @@ def _lifetimes(kernel: KernelFunction) -> list[_Buffer]:
     buffers: dict[ir.Value, _Buffer] = {}
     for number, op in enumerate(ops):
         if op.name == "rock.alloc" and space_of(op.results[0].type) == LDS:
-            alloc = Op(op)
+            alloc = RockOp(op)
             lifetime = (0, len(ops)) if alloc.synchronized else (len(ops), number)
             buffers[alloc.result] = _Buffer(alloc, bytes_of(alloc.result.type), alloc.offset, *lifetime)
             continue
@@ -101,7 +101,7 @@ def _finished_at(op: ir.Operation, ops: list[ir.Operation], position: int) -> in
     if op.name != "rock.threadwise_gemm_accel":
         return position
     waits = (x for x in range(position, len(ops)) if ops[x].name == "rock.async_wait")
-    return next((x for x in waits if Op(ops[x]).kind == "gemm" and not Op(ops[x]).pending), position)
+    return next((x for x in waits if RockOp(ops[x]).kind == "gemm" and not RockOp(ops[x]).pending), position)
 
 
 def _round_up(number: int, multiple: int) -> int:

@@ -8,13 +8,16 @@ from typing import ClassVar, TypeAlias
 
 from mlir import ir
 
-from rockwise.ir.dialect import Op
+from rockwise.ir.dialect import RockOp
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number
 from rockwise.ir.structure import before, walk
 from rockwise.ir.verify import blaming
 
-Lowering: TypeAlias = Callable[[Op], Number | None]  # Builds an op's replacement, and gives its result if it has one.
+# Builds an op's replacement, and gives its result if it has one.
+Lowering: TypeAlias = Callable[[RockOp], Number | None]
+    [RockOp], Number | None
+]  # Builds an op's replacement, and gives its result if it has one.
 
 
 class Pass(ABC):
@@ -41,7 +44,7 @@ def lower_ops(kernel: KernelFunction, lowerings: Mapping[str, Lowering]) -> None
     """Replaces each rock op that has a lowering, outer ops first. The names are without the dialect's prefix."""
     for op in walk(kernel.op, *(f"rock.{name}" for name in lowerings)):
         with before(op), blaming(op):
-            result = lowerings[op.name.removeprefix("rock.")](Op(op))
+            result = lowerings[op.name.removeprefix("rock.")](RockOp(op))
         replace(op, result)
 
 

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from rockwise.ir.control import loop, thread_id, unrolled, when
-from rockwise.ir.dialect import Op, rock
+from rockwise.ir.dialect import RockOp, rock
 from rockwise.ir.indices import as_index, emit
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, constant_vector
@@ -46,13 +46,13 @@ class BlockwiseToThreadwise(KernelPass):
         lower_ops(kernel, {"blockwise_fill": _lower_fill})  # Reductions make fills.
 
 
-def _lower_loop(op: Op) -> None:
+def _lower_loop(op: RockOp) -> None:
     with loop(0, op.count) as step:
         op.body.arguments[0].replace_all_uses_with(step.value)
         inline_block(op.body)
 
 
-def _lower_fill(op: Op) -> None:
+def _lower_fill(op: RockOp) -> None:
     value, length = Number(op.value), length_of(op.dest.type)
     if not value.is_vector:
         value = value.splat(math.gcd(length, CHUNK_BYTES // bytes_of(value.type)))
@@ -62,7 +62,7 @@ def _lower_fill(op: Op) -> None:
         rock.in_bounds_store(value, op.dest, offset)
 
 
-def _lower_iota(op: Op) -> None:
+def _lower_iota(op: RockOp) -> None:
     tile, element = RegisterTile.of(op.dest), op.dest.type.element_type
 
     def coordinate(register: Number | int) -> Number:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mlir import ir
 
-from rockwise.ir.dialect import Op
+from rockwise.ir.dialect import RockOp
 from rockwise.ir.effects import is_pure
 from rockwise.ir.facts import Agreement, agreement_on
 from rockwise.ir.indices import as_index
@@ -18,11 +18,11 @@ from rockwise.passes.tma import plan_tile_load
 from rockwise.targets.archs import WARPGROUP
 
 
-def loads_of(channel: Op) -> list[Op]:
-    return [Op(op) for op in children(channel.loads) if op.name == "rock.blockwise_load_tile"]
+def loads_of(channel: RockOp) -> list[RockOp]:
+    return [RockOp(op) for op in children(channel.loads) if op.name == "rock.blockwise_load_tile"]
 
 
-def buffers_of(channel: Op) -> list[ir.Value]:
+def buffers_of(channel: RockOp) -> list[ir.Value]:
     return [buffer_of(load.dest) for load in loads_of(channel)]
 
 
@@ -49,7 +49,7 @@ def can_recompute(value: ir.Value, scope: ir.Operation, known: dict[ir.Value, bo
     return known[value]
 
 
-def uses_tma(channel: Op, kernel: KernelFunction) -> bool:
+def uses_tma(channel: RockOp, kernel: KernelFunction) -> bool:
     """It needs room for a producer warpgroup, and that must be able to find its way here on its own."""
     fits = kernel.threads % WARPGROUP == 0 and kernel.threads + WARPGROUP <= kernel.arch.max_threads
     has_producer = kernel.arch.has_tma and kernel.arch.has_mbarriers and kernel.arch.has_register_budgets

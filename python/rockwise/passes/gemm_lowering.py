@@ -8,7 +8,7 @@ from typing import Any
 from mlir import ir
 
 from rockwise.ir.control import loop, thread_id, unrolled, wave_id
-from rockwise.ir.dialect import Op, rock
+from rockwise.ir.dialect import RockOp, rock
 from rockwise.ir.indices import as_index
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.tilings import accel_tiling, fma_tiling
@@ -22,7 +22,7 @@ from rockwise.targets.tiling import AccelTiling
 _Fragments = Callable[[Any, Any], ir.Value]  # From (repeat, packed) to one instruction's operand.
 
 
-def lower_gemm_accel(op: Op) -> None:
+def lower_gemm_accel(op: RockOp) -> None:
     tiling = accel_tiling(op)
     instruction, (m_repeats, n_repeats) = tiling.instruction, tiling.repeats
     k = op.a.type.shape[1] * instruction.a_type.per_storage
@@ -65,7 +65,7 @@ def _lds_fragments(tile: ir.Value, side: str, tiling: AccelTiling, steps: int, s
     return lambda repeat, _: transform(split, selected(list(sizes.values()), list(map(as_index, (wave, repeat, step)))))
 
 
-def _scales(op: Op, side: str, tiling: AccelTiling, k: int, step: Any) -> _Fragments:
+def _scales(op: RockOp, side: str, tiling: AccelTiling, k: int, step: Any) -> _Fragments:
     tile = op.a_scale if side == "m" else transform(op.b_scale, permuted(op.b_scale.type.shape, (1, 0)))
     registers = _read_step(tile, tiling.scales(side, k), k // tiling.k_step, step)
     return lambda repeat, _: _part(registers, [registers.type.shape[0], 1], [repeat])
@@ -89,7 +89,7 @@ def _part(registers: ir.Value, shape: Sequence[int], indices: Sequence[Any]) -> 
     return transform(registers, selected(shape, list(map(as_index, indices))) + row_major(shape))
 
 
-def lower_gemm(op: Op) -> None:
+def lower_gemm(op: RockOp) -> None:
     tiling, (k, _, pack), accumulator_dtype = fma_tiling(op), op.a.type.shape, op.c.type.element_type
     steps = k // op.k_step
     with loop(0, steps) as step:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from mlir import ir
 
 from rockwise.ir.control import thread_id, unrolled
-from rockwise.ir.dialect import Op, rock
+from rockwise.ir.dialect import RockOp, rock
 from rockwise.ir.indices import as_index, as_number
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, select
@@ -19,14 +19,14 @@ from rockwise.layout.maps import Stack
 from rockwise.layout.tiles import selected
 
 
-def lower_gather(op: Op) -> None:
+def lower_gather(op: RockOp) -> None:
     source, dest = View.of(op.source), RegisterTile.of(op.dest)
     with _each_vector(op, source, dest.distribution.stack) as (type_, offset, valid, register):
         value = rock.global_load(source.buffer, offset, valid, result=type_, padding=op.padding).result
         rock.in_bounds_store(value, dest.registers, register)
 
 
-def lower_scatter(op: Op) -> None:
+def lower_scatter(op: RockOp) -> None:
     source, dest = RegisterTile.of(op.source), View.of(op.dest)
     with _each_vector(op, dest, source.distribution.owners.stack) as (type_, offset, valid, register):
         value = rock.in_bounds_load(source.registers, register, result=type_).result
@@ -34,7 +34,7 @@ def lower_scatter(op: Op) -> None:
 
 
 @contextlib.contextmanager
-def _each_vector(op: Op, memory: View, held: Stack) -> Iterator[tuple[ir.Type, Number, Number, Number | int]]:
+def _each_vector(op: RockOp, memory: View, held: Stack) -> Iterator[tuple[ir.Type, Number, Number, Number | int]]:
     """Gives the vector's type, its offset in memory, whether that is valid, and its first register."""
     indices, length = RegisterTile.of(op.indices), as_number(memory.shape[0])
 

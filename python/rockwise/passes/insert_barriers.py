@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mlir import ir
 
-from rockwise.ir.dialect import Op, rock
+from rockwise.ir.dialect import RockOp, rock
 from rockwise.ir.effects import Access, accesses
 from rockwise.ir.facts import Agreement, convergence_at
 from rockwise.ir.kernel_function import KernelFunction
@@ -53,12 +53,12 @@ class _Summary:
 
 class _Placer:
     def __init__(self, kernel: KernelFunction) -> None:
-        allocs = [Op(op) for op in walk(kernel.op, "rock.alloc") if space_of(op.results[0].type) == LDS]
+        allocs = [RockOp(op) for op in walk(kernel.op, "rock.alloc") if space_of(op.results[0].type) == LDS]
         self.spans = {x.result: (x.offset, x.offset + bytes_of(x.result.type)) for x in allocs if not x.synchronized}
         everything = [access for access in accesses(kernel.op) if access.buffer in self.spans] if self.spans else []
         self.copied = {_Touch(access.buffer, True) for access in everything if _is_async_copy(access)}
         gemms = [access for access in everything if access.op.name in _GEMMS]
-        self.multiplied = {_Touch(x.buffer, False) for x in gemms if instruction_of(Op(x.op)).reads_lds}
+        self.multiplied = {_Touch(x.buffer, False) for x in gemms if instruction_of(RockOp(x.op)).reads_lds}
 
     def place(self, block: ir.Block, incoming: frozenset[_Touch] = frozenset()) -> _Summary:
         summary = _Summary(pending=set(incoming))
@@ -76,7 +76,7 @@ class _Placer:
 
     def _summarize(self, op: ir.Operation) -> _Summary:
         if op.name == "gpu.barrier" or (
-            op.name == "rock.lds_barrier" and Op(op).scope != "wave" and not Op(op).relaxed
+            op.name == "rock.lds_barrier" and RockOp(op).scope != "wave" and not RockOp(op).relaxed
         ):
             return _Summary(has_barrier=True)
         blocks = blocks_of(op) if op.name in (*_LOOPS, "scf.if") else []
@@ -93,7 +93,7 @@ class _Placer:
                 if not _is_async_copy(access):
                     summary.pending.add(_Touch(access.buffer, access.is_write))
         if op.name == "rock.async_wait":
-            summary.pending = set({"copy": self.copied, "gemm": self.multiplied}.get(Op(op).kind, ()))
+            summary.pending = set({"copy": self.copied, "gemm": self.multiplied}.get(RockOp(op).kind, ()))
         if any(touch.is_write and _Touch(touch.buffer, False) in self.multiplied for touch in summary.pending):
             _fence_after(op)
         return summary
@@ -110,13 +110,13 @@ class _Placer:
 
 
 def _is_async_copy(access: Access) -> bool:
-    is_load = access.op.name == "rock.blockwise_load_tile" and Op(access.op).async_
+    is_load = access.op.name == "rock.blockwise_load_tile" and RockOp(access.op).async_
     return access.is_write and (is_load or access.op.name in ("rock.threadwise_copy_async", "rock.async_copy"))
 
 
 def _fence_after(op: ir.Operation) -> None:
     siblings = children(op.block)
     following = siblings[siblings.index(op) + 1]
-    if following.name != "rock.async_fence" or Op(following).kind != "lds":
+    if following.name != "rock.async_fence" or RockOp(following).kind != "lds":
         with after(op):
             rock.async_fence()

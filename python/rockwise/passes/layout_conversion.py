@@ -8,7 +8,7 @@ from mlir import ir
 from mlir.dialects import gpu
 
 from rockwise.ir.control import thread_id
-from rockwise.ir.dialect import Op
+from rockwise.ir.dialect import RockOp
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, constant, from_elements
 from rockwise.ir.types import LDS, REGISTERS, dtype_of, element_type, index_type, integer_type
@@ -20,7 +20,7 @@ from rockwise.layout.tiles import CHUNK_BYTES, broadcast, row_major, swizzled, w
 from rockwise.passes.tile_copies import read_tile, write_tile
 
 
-def lower_convert_layout(op: Op) -> None:
+def lower_convert_layout(op: RockOp) -> None:
     source, dest = RegisterTile.of(op.source), RegisterTile.of(op.dest)
     write_registers(convert(read_registers(source.registers), source.distribution, dest.distribution), dest.registers)
 

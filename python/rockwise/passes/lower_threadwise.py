@@ -10,7 +10,7 @@ from mlir import ir
 
 from rockwise.base.errors import UnsupportedError
 from rockwise.ir.control import choose, loop, unrolled, when
-from rockwise.ir.dialect import Op, rock
+from rockwise.ir.dialect import RockOp, rock
 from rockwise.ir.indices import as_index
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, constant, fma, from_elements
@@ -50,7 +50,7 @@ class LowerThreadwise(KernelPass):
 
 
 @contextlib.contextmanager
-def _each_vector(op: Op, memory: View, registers: View, width: int) -> Iterator[tuple[Number, Number, Number]]:
+def _each_vector(op: RockOp, memory: View, registers: View, width: int) -> Iterator[tuple[Number, Number, Number]]:
     """Gives the vector's offset in memory, whether that is valid, and its offset in the registers."""
     length, leading = memory.shape[-1], len(op.indices)
     if registers.locate([expr.variable("element", below=length)]).conditions:
@@ -66,7 +66,7 @@ def _with_leading_axes(registers: View, count: int) -> Stack:
     return TopDownBuilder(**names, element=registers.shape[0]).ignore(*names).build() + registers.stack
 
 
-def _lower_read(op: Op) -> None:
+def _lower_read(op: RockOp) -> None:
     source, dest = View.of(op.source), View.of(op.dest)
     width, most = source.vector_width(len(op.indices)), dest.vector_width(0)
     repeats = min(source.repeat_width(len(op.indices)), most) if width == 1 else 1  # A broadcast is read once.
@@ -80,7 +80,7 @@ def _lower_read(op: Op) -> None:
         rock.in_bounds_store(value.pick([0] * repeats) if repeats > 1 else value, dest.buffer, register)
 
 
-def _lower_write(op: Op) -> None:
+def _lower_write(op: RockOp) -> None:
     source, dest = View.of(op.source), View.of(op.dest)
     type_ = vector_type(min(dest.vector_width(len(op.indices)), source.vector_width(0)), op.dest.type.element_type)
     with _each_vector(op, dest, source, length_of(type_)) as (offset, valid, register):
@@ -92,14 +92,14 @@ def _lower_write(op: Op) -> None:
                 rock.in_bounds_store(value, dest.buffer, offset)
 
 
-def _lower_async_copy(op: Op) -> None:
+def _lower_async_copy(op: RockOp) -> None:
     source, dest, ones = View.of(op.source), View.of(op.dest), [1] * len(op.indices)
     domains = [(view.stack, [*op.indices, 0]) for view in (source, dest)]
     with transforming_for(domains, [*ones, source.shape[-1]], [*ones, op.width]) as (offsets, valid), when(valid[1]):
         rock.async_copy(source.buffer, offsets[0], dest.buffer, offsets[1], valid[0], width=op.width)
 
 
-def _lower_fill(op: Op) -> None:
+def _lower_fill(op: RockOp) -> None:
     value, length = Number(op.value), length_of(op.dest.type)
     if View.of(op.dest).space == REGISTERS:
         repeated = value.pick([i % value.length for i in range(length)]) if value.is_vector else value.splat(length)
@@ -109,7 +109,7 @@ def _lower_fill(op: Op) -> None:
             rock.in_bounds_store(value, op.dest, offset)
 
 
-def _lower_gemm(op: Op) -> None:
+def _lower_gemm(op: RockOp) -> None:
     """A row of C at a time, so that packed multiply-adds can serve."""
     a, b, c = View.of(op.a), View.of(op.b), View.of(op.c)
     (steps, rows, pack), columns, element = a.shape, c.shape[1], op.c.type.element_type
@@ -124,7 +124,7 @@ def _lower_gemm(op: Op) -> None:
             _store_run(fma(b_row, scalar(a, k, m, p), _load_run(c_row)), c_row)
 
 
-def _lower_gemm_accel(op: Op) -> None:
+def _lower_gemm_accel(op: RockOp) -> None:
     operands, options = {}, {}
     for name in ("a", "b", "c", "a_scale", "b_scale"):
         if (value := getattr(op, name)) is None:

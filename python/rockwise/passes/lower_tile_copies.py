@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from mlir import ir
 
 from rockwise.ir.control import thread_id
-from rockwise.ir.dialect import Op, rock
+from rockwise.ir.dialect import RockOp, rock
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.structure import fail
 from rockwise.ir.types import REGISTERS
@@ -44,7 +44,7 @@ class LowerTileCopies(KernelPass):
         remove_dead_ops(kernel.body)
 
 
-def _lower_load(op: Op) -> None:
+def _lower_load(op: RockOp) -> None:
     kernel, options = KernelFunction.current(), op.options("padding", "cache")
     if is_register_tile(op.dest):
         read_tile(op.source, RegisterTile.of(op.dest), **options)
@@ -59,7 +59,7 @@ def _lower_load(op: Op) -> None:
         write_tile(_rearranged(tile, staging.lds_side), op.dest)
 
 
-def _lower_store(op: Op) -> None:
+def _lower_store(op: RockOp) -> None:
     if is_register_tile(op.source):
         tile = RegisterTile.of(op.source)
     else:

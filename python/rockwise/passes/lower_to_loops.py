@@ -11,7 +11,7 @@ from mlir import ir
 from mlir.dialects import arith, memref, vector
 
 from rockwise.ir.control import choose, loop, unrolled, when
-from rockwise.ir.dialect import Op
+from rockwise.ir.dialect import RockOp
 from rockwise.ir.indices import as_index, emit, emit_all_hold, may_cancel
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, constant, constant_vector, select
@@ -48,7 +48,7 @@ class LowerToLoops(KernelPass):
         lower_ops(kernel, {"iota_buffer": lambda op: None})
 
 
-def _lower_transforming_for(op: Op) -> None:
+def _lower_transforming_for(op: RockOp) -> None:
     with contextlib.ExitStack() as nest:
         steps: list[Index] = []
         loops = []
@@ -97,26 +97,26 @@ def _with_hoisted_part(index: Index, outer_loop: ir.Operation) -> Index:
     return expr.variable(start.value, bounds=expr.bounds(Expr(fixed))) + (index - Expr(fixed))
 
 
-def _hints(op: Op, buffer: ir.Value, type_: ir.Type) -> dict[str, Any]:
+def _hints(op: RockOp, buffer: ir.Value, type_: ir.Type) -> dict[str, Any]:
     if space_of(buffer.type) == REGISTERS:
         return {}
     is_streamed = "cache" in op.definition.defaults and op.cache == "stream"
     return {"alignment": math.gcd(bytes_of(type_), CHUNK_BYTES)} | ({"nontemporal": True} if is_streamed else {})
 
 
-def _load(op: Op) -> Number:
+def _load(op: RockOp) -> Number:
     type_ = vector_type(length_of(op.result.type), element_type(op.result.type))
     value = Number(vector.load(type_, op.source, [op.offset], **_hints(op, op.source, type_)))
     return value if type_ == op.result.type else value.element(0)
 
 
-def _store(op: Op) -> None:
+def _store(op: RockOp) -> None:
     value = Number(op.value)
     value = value if value.is_vector else value.splat(1)
     vector.store(value.value, op.dest, [op.offset], **_hints(op, op.dest, value.type))
 
 
-def _lower_global_load(op: Op) -> Number:
+def _lower_global_load(op: RockOp) -> Number:
     if is_iota(op.source):
         element, type_ = op.source.type.element_type, op.result.type
         positions = Number(op.offset).cast(element)
@@ -126,7 +126,7 @@ def _lower_global_load(op: Op) -> Number:
     return choose(Number(op.valid), lambda: _load(op), constant(op.padding, op.result.type))
 
 
-def _lower_global_store(op: Op) -> None:
+def _lower_global_store(op: RockOp) -> None:
     value = Number(op.value)
     with when(Number(op.valid)):
         if op.method == "set":

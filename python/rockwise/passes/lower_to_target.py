@@ -8,7 +8,7 @@ from mlir import ir
 from mlir.dialects import memref
 
 from rockwise.ir.control import thread_id
-from rockwise.ir.dialect import Op
+from rockwise.ir.dialect import RockOp
 from rockwise.ir.indices import as_value
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, build
@@ -46,7 +46,7 @@ class LowerToTarget(KernelPass):
                 fail(op, f"has no lowering to {kernel.arch} at this stage; the passes ahead of this one must run first")
 
 
-def _lower_alloc(op: Op) -> Number:
+def _lower_alloc(op: RockOp) -> Number:
     if space_of(op.result.type) != LDS or op.offset < 0:
         fail(op.operation, "has no place yet; run --rock-assign-lds and --rock-promote-registers first")
     shared: ir.Value = build("gpu.dynamic_shared_memory", memref_type([None], integer_type(8), LDS)).value

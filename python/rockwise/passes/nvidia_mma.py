@@ -10,7 +10,7 @@ from mlir.dialects import llvm, nvvm
 
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
-from rockwise.ir.dialect import Op
+from rockwise.ir.dialect import RockOp
 from rockwise.ir.number import Number, build, from_elements
 from rockwise.ir.tilings import instruction_of
 from rockwise.ir.types import element_type, integer_type
@@ -27,7 +27,7 @@ def unpack(struct: Number, member: ir.Type, count: int) -> list[Number]:
     return [Number(llvm.extractvalue(member, struct.value, [position])) for position in range(count)]
 
 
-def lower_mma(op: Op) -> Number:
+def lower_mma(op: RockOp) -> Number:
     instruction, a, b, c = instruction_of(op), Number(op.a), Number(op.b), Number(op.c)
     if not instruction.reads_lds:
         return _mma_sync(instruction, a, b, c)
@@ -50,7 +50,7 @@ def lower_mma(op: Op) -> Number:
     return _cast(Number(sums), c.type)
 
 
-def lower_pin(op: Op) -> Number:
+def lower_pin(op: RockOp) -> Number:
     value = Number(op.value)
     if value.constant is not None:
         return value

@@ -7,7 +7,7 @@ import math
 from mlir import ir
 from mlir.dialects import llvm, nvvm
 
-from rockwise.ir.dialect import Op
+from rockwise.ir.dialect import RockOp
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, build, constant, from_elements, select
 from rockwise.ir.types import LDS, bytes_of, dtype_of, element_type, integer_type, space_of
@@ -45,7 +45,7 @@ def from_first_lane(word: Number) -> Number:
     return Number(nvvm.shfl_sync(word.type, _word(_ALL_LANES), word.value, _word(0), _word(31), nvvm.ShflKind.idx))
 
 
-def _barrier(op: Op) -> None:
+def _barrier(op: RockOp) -> None:
     kernel = KernelFunction.current()
     if op.scope == "wave":
         nvvm.bar_warp_sync(_word(_ALL_LANES))
@@ -58,7 +58,7 @@ def _barrier(op: Op) -> None:
         ir.Operation.create("gpu.barrier")
 
 
-def _commit(op: Op) -> None:
+def _commit(op: RockOp) -> None:
     commits = {
         "copy": nvvm.cp_async_commit_group,
         "store": nvvm.cp_async_bulk_commit_group,
@@ -67,25 +67,25 @@ def _commit(op: Op) -> None:
     commits[op.kind]()
 
 
-def _wait(op: Op) -> None:
+def _wait(op: RockOp) -> None:
     if op.kind == "store":
         nvvm.cp_async_bulk_wait_group(op.pending, read=True)
     else:
         (nvvm.cp_async_wait_group if op.kind == "copy" else nvvm.wgmma_wait_group_sync_aligned)(op.pending)
 
 
-def _fence(op: Op) -> None:
+def _fence(op: RockOp) -> None:
     if op.kind == "lds":
         nvvm.fence_proxy(attribute("proxy_kind<async.shared>"), space=attribute("shared_space<cta>"))
     else:
         (nvvm.wgmma_fence_aligned if op.kind == "gemm" else nvvm.fence_mbarrier_init)()
 
 
-def _mbarrier_init(op: Op) -> None:
+def _mbarrier_init(op: RockOp) -> None:
     nvvm.mbarrier_init(_address(op.barriers, op.index), _word(op.count))
 
 
-def _mbarrier_arrive(op: Op) -> None:
+def _mbarrier_arrive(op: RockOp) -> None:
     barrier = _address(op.barriers, op.index)
     if op.bytes:
         nvvm.MBarrierArriveExpectTxOp(None, barrier, _word(op.bytes))
@@ -95,15 +95,15 @@ def _mbarrier_arrive(op: Op) -> None:
         )
 
 
-def _mbarrier_wait(op: Op) -> None:
+def _mbarrier_wait(op: RockOp) -> None:
     nvvm.mbarrier_try_wait_parity(_address(op.barriers, op.index), _word(op.parity), _word(_SUSPEND_TICKS))
 
 
-def _set_registers(op: Op) -> None:
+def _set_registers(op: RockOp) -> None:
     nvvm.setmaxregister(op.count, nvvm.SetMaxRegisterAction[op.action])
 
 
-def _descriptor(op: Op) -> Number:
+def _descriptor(op: RockOp) -> Number:
     """The address field has 14 bits. All of LDS fits in them, so adding chunks never carries into the next."""
     word, wide = integer_type(32), integer_type(64)
     base = Number(llvm.ptrtoint(word, _address(op.source))).shift_right_unsigned(4) & 0x3FFF
@@ -111,29 +111,29 @@ def _descriptor(op: Op) -> Number:
     return low.cast(wide, unsigned=True) | (op.stride // CHUNK_BYTES << 32 | _SWIZZLE_CODES[op.swizzle] << 62)
 
 
-def _matrix_form(op: Op) -> tuple[ir.Attribute, ...]:
+def _matrix_form(op: RockOp) -> tuple[ir.Attribute, ...]:
     layout = attribute(f"mma_layout<{'col' if op.transposed else 'row'}>")
     return layout, attribute("ld_st_matrix_shape<m = 8, n = 8>"), attribute("ld_st_matrix_elt_type<b16>")
 
 
-def _matrix_load(op: Op) -> Number:
+def _matrix_load(op: RockOp) -> Number:
     count, word = bytes_of(op.result.type) // 4, integer_type(32)
     result = word if count == 1 else llvm.StructType.get_literal([word] * count)
     loaded = Number(nvvm.ldmatrix(result, _address(op.source, op.offset), count, *_matrix_form(op)))
     return from_elements([loaded] if count == 1 else unpack(loaded, word, count)).bitcast(element_type(op.result.type))
 
 
-def _matrix_store(op: Op) -> None:
+def _matrix_store(op: RockOp) -> None:
     words = Number(op.value).bitcast(integer_type(32)).elements()
     nvvm.stmatrix(_address(op.dest, op.offset), [word.value for word in words], *_matrix_form(op))
 
 
-def _peer_store(op: Op) -> None:
+def _peer_store(op: RockOp) -> None:
     address = nvvm.mapa(_in_cluster_space(), _address(op.dest, op.offset), _word(op.rank))
     llvm.store(op.value, address, alignment=math.gcd(bytes_of(op.value.type), CHUNK_BYTES))
 
 
-def _async_copy(op: Op) -> None:
+def _async_copy(op: RockOp) -> None:
     size, valid = op.width * dtype_of(op.source.type).bytes, Number(op.valid)
     copied = None if valid.constant else select(valid, Number(_word(size)), 0).value
     modifier = nvvm.LoadCacheModifierKind.CG if size == CHUNK_BYTES else nvvm.LoadCacheModifierKind.CA
@@ -141,7 +141,7 @@ def _async_copy(op: Op) -> None:
     nvvm.CpAsyncOp(dest, source, size, modifier, cpSize=copied)
 
 
-def _tma_load(op: Op) -> None:
+def _tma_load(op: RockOp) -> None:
     everyone = 2 ** KernelFunction.current().cluster - 1
     nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp(
         llvm.addrspacecast(_in_cluster_space(), _address(op.dest, op.offset)),
@@ -153,17 +153,17 @@ def _tma_load(op: Op) -> None:
     )
 
 
-def _tma_store(op: Op) -> None:
+def _tma_store(op: RockOp) -> None:
     coordinates = [_word(coordinate) for coordinate in op.coordinates]
     nvvm.CpAsyncBulkTensorSharedCTAToGlobalOp(op.tensor_map, _address(op.source, op.offset), coordinates)
 
 
-def _await_launch(op: Op) -> None:
+def _await_launch(op: RockOp) -> None:
     nvvm.griddepcontrol(nvvm.GridDepActionKind.wait)
     nvvm.griddepcontrol(nvvm.GridDepActionKind.launch_dependents)
 
 
-def _tma_prefetch(op: Op) -> None:
+def _tma_prefetch(op: RockOp) -> None:
     nvvm.PrefetchOp(op.tensor_map, tensormap=True)
 
 

@@ -39,13 +39,13 @@ from rockwise.passes.specialize_warps import SpecializeWarps
 from rockwise.passes.stage_stores import StageStores
 from rockwise.passes.use_matrix_copies import UseMatrixCopies
 
-Step: TypeAlias = "Pass | str | Stage"  # A string is a pipeline of upstream passes.
+PassSpec: TypeAlias = "Pass | str | Stage"  # A string is a pipeline of upstream passes.
 
 _SIMPLIFY = "canonicalize,cse"
 _UNROLL = "gpu.module(gpu.func(affine-loop-unroll{unroll-factor=-1 unroll-full-threshold=16384})),lower-affine"
 
 # What leads to each stage from the one before.
-PIPELINE: dict[str, list[Step]] = {
+PIPELINE: dict[str, list[PassSpec]] = {
     "blockwise": [],
     "threadwise": [
         PipelineLoops(),
@@ -89,7 +89,7 @@ class Stage:
     name: str
 
 
-def steps_to(stage: str) -> list[Step]:
+def steps_to(stage: str) -> list[PassSpec]:
     if stage not in STAGES:
         raise ArgumentError(f"unknown stage {stage!r}; the stages are {' '.join(STAGES)}")
     return [Stage(name) for name in STAGES[1 : STAGES.index(stage) + 1]]
@@ -100,7 +100,7 @@ def stage_of(module: ir.Module) -> str:
 
 
 def run_passes(
-    module: ir.Module, steps: Sequence[Step], after_each: Callable[[Any, ir.Module], None] | None = None
+    module: ir.Module, steps: Sequence[PassSpec], after_each: Callable[[Any, ir.Module], None] | None = None
 ) -> None:
     for step in steps:
         if not isinstance(step, Stage):

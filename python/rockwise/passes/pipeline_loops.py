@@ -8,7 +8,7 @@ from mlir import ir
 
 from rockwise.ir.attributes import set_attributes
 from rockwise.ir.control import when
-from rockwise.ir.dialect import Op, rock
+from rockwise.ir.dialect import RockOp, rock
 from rockwise.ir.indices import as_number
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number
@@ -35,27 +35,31 @@ class PipelineLoops(KernelPass):
     def run(self, kernel: KernelFunction) -> None:
         _fit_depths(kernel)
         for loop in walk(kernel.op, "rock.pipelined_loop"):
-            channels = [Op(op) for op in children(Op(loop).body) if op.name == "rock.channel"]
+            channels = [RockOp(op) for op in children(RockOp(loop).body) if op.name == "rock.channel"]
             channels = [x for x in channels if not uses_tma(x, kernel) and _can_run_ahead(x, loop)]
             asynchronous = [channel for channel in channels if _can_be_async(channel, kernel)]
             if asynchronous:
                 depth = min(channel.depth for channel in asynchronous)
                 # AMD can wait only for all of its copies, so it has one step in flight.
-                _Pipeline(Op(loop), asynchronous, depth if kernel.arch.async_copy_bytes else 2).copy_asynchronously()
+                _Pipeline(
+                    RockOp(loop), asynchronous, depth if kernel.arch.async_copy_bytes else 2
+                ).copy_asynchronously()
             if rest := [channel for channel in channels if channel not in asynchronous]:
-                _Pipeline(Op(loop), rest, min(2, *(channel.depth for channel in rest))).copy_through_registers(kernel)
+                _Pipeline(RockOp(loop), rest, min(2, *(channel.depth for channel in rest))).copy_through_registers(
+                    kernel
+                )
         for op in walk(kernel.op, "rock.channel"):
-            if not uses_tma(Op(op), kernel):
+            if not uses_tma(RockOp(op), kernel):
                 with before(op):
-                    inline_block(Op(op).loads)
+                    inline_block(RockOp(op).loads)
                 op.erase()
         remove_dead_ops(kernel.body)
 
 
 def _fit_depths(kernel: KernelFunction) -> None:
     """Takes slots from the deepest rings until all fit in LDS."""
-    rings: dict[str | int, list[Op]] = {}
-    for position, channel in enumerate(map(Op, walk(kernel.op, "rock.channel"))):
+    rings: dict[str | int, list[RockOp]] = {}
+    for position, channel in enumerate(map(RockOp, walk(kernel.op, "rock.channel"))):
         rings.setdefault(channel.ring or position, []).append(channel)
     ringed = [buffer for group in rings.values() for channel in group for buffer in buffers_of(channel)]
     others = [op.results[0] for op in walk(kernel.op, "rock.alloc") if op.results[0] not in ringed]
@@ -63,7 +67,7 @@ def _fit_depths(kernel: KernelFunction) -> None:
         bytes_of(x.type) for x in others if space_of(x.type) == LDS
     )
 
-    def size(channel: Op) -> int:
+    def size(channel: RockOp) -> int:
         barriers = 2 * MBARRIER_BYTES * kernel.arch.has_tma
         return channel.depth * (sum(bytes_of(buffer.type) for buffer in buffers_of(channel)) + barriers)
 
@@ -75,11 +79,11 @@ def _fit_depths(kernel: KernelFunction) -> None:
             set_attributes(channel.operation, {"depth": depth - 1})
 
 
-def _can_run_ahead(channel: Op, loop: ir.Operation) -> bool:
+def _can_run_ahead(channel: RockOp, loop: ir.Operation) -> bool:
     return all(can_recompute(view, loop) for load in loads_of(channel) for view in (load.source, load.dest))
 
 
-def _can_be_async(channel: Op, kernel: KernelFunction) -> bool:
+def _can_be_async(channel: RockOp, kernel: KernelFunction) -> bool:
     # Direct-to-LDS cannot transpose and is narrow on gfx942, so it is used only when asked for.
     wanted = channel.mechanism in ("tma", "async") or (channel.mechanism == "best" and kernel.arch.async_copy_bytes)
     return bool(wanted) and channel.depth > 1 and all(plan_async_copy(load, kernel) for load in loads_of(channel))
@@ -88,7 +92,7 @@ def _can_be_async(channel: Op, kernel: KernelFunction) -> bool:
 class _Pipeline:
     """Channels of one loop that move together. Step s uses slot `s % depth` of each ring."""
 
-    def __init__(self, loop: Op, channels: list[Op], depth: int) -> None:
+    def __init__(self, loop: RockOp, channels: list[RockOp], depth: int) -> None:
         self.loop, self.channels, self.depth = loop, channels, depth
         self.step, self.count = Number(loop.body.arguments[0]), Number(loop.count)
         self.loads = [load for channel in channels for load in loads_of(channel)]

@@ -10,7 +10,7 @@ from typing import TypeAlias
 from mlir import ir
 
 from rockwise.ir.control import block_id, thread_id, unrolled, when
-from rockwise.ir.dialect import Op, rock
+from rockwise.ir.dialect import RockOp, rock
 from rockwise.ir.indices import as_index, emit, emit_all_hold
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, concatenate, constant, from_elements, select
@@ -38,7 +38,7 @@ _METHODS = {
 }
 
 
-def lower_reduce(op: Op) -> None:
+def lower_reduce(op: RockOp) -> None:
     members, source = reduction_members(op), RegisterTile.of(op.source).distribution
     plan = plan_reduction(source, op.axis, KernelFunction.current().arch.wave_size)
     values = [read_registers(buffer_of(member.source)) for member in members]
@@ -149,7 +149,7 @@ def _validity(distribution: Distribution) -> Number:
     return read_registers(flags)
 
 
-def _identities(op: Op, values: _Tuple) -> _Tuple:
+def _identities(op: RockOp, values: _Tuple) -> _Tuple:
     """Scalars that leave any value as it is: the sum of -0.0 and -0.0 is -0.0, and `maxnum` ignores a NaN."""
     types = [element_type(value.type) for value in values]
     if op.method == "region":
@@ -162,7 +162,7 @@ def _identities(op: Op, values: _Tuple) -> _Tuple:
     return [constant(table[op.method], types[0])]
 
 
-def _combiner(op: Op) -> _Combine:
+def _combiner(op: RockOp) -> _Combine:
     if op.method != "region":
         return lambda left, right: [_METHODS[op.method](left[0], right[0])]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from mlir import ir
 
 from rockwise.ir.attributes import set_attributes
-from rockwise.ir.dialect import Op, rock
+from rockwise.ir.dialect import RockOp, rock
 from rockwise.ir.effects import accesses, conflict
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number
@@ -33,11 +33,11 @@ class SinkGemmWaits(KernelPass):
 
 
 def _can_be_async(op: ir.Operation) -> bool:
-    return op.name == "rock.blockwise_gemm_accel" and not Op(op).async_ and instruction_of(Op(op)).reads_lds
+    return op.name == "rock.blockwise_gemm_accel" and not RockOp(op).async_ and instruction_of(RockOp(op)).reads_lds
 
 
 def _sink_in(block: ir.Block) -> None:
-    running: list[Op] = []
+    running: list[RockOp] = []
     ops = children(block)
     for op in ops:
         needed = [position for position, gemm in enumerate(running) if op is ops[-1] or _must_wait(op, gemm)]
@@ -46,7 +46,7 @@ def _sink_in(block: ir.Block) -> None:
             with before(op):
                 _wait(finished, running)
         if _can_be_async(op):
-            gemm = Op(op)
+            gemm = RockOp(op)
             with before(op):
                 _pin([gemm.a, gemm.c], running)
             set_attributes(op, {"async": True})
@@ -58,28 +58,28 @@ def _sink_in(block: ir.Block) -> None:
                 _sink_in(inner)
 
 
-def _must_wait(op: ir.Operation, gemm: Op) -> bool:
+def _must_wait(op: ir.Operation, gemm: RockOp) -> bool:
     if op.name in _BARRIERS or (len(op.regions) and op.name not in ("rock.channel", "rock.blockwise_broadcast_reduce")):
         return True
     theirs = accesses(op)
-    if op.name == gemm.operation.name and Op(op).instruction == gemm.instruction and Op(op).waves == gemm.waves:
+    if op.name == gemm.operation.name and RockOp(op).instruction == gemm.instruction and RockOp(op).waves == gemm.waves:
         # The hardware chains instructions of one shape on one accumulator.
         accumulator = buffer_of(gemm.c)
-        if buffer_of(Op(op).c) == accumulator and buffer_of(Op(op).a) != accumulator:
+        if buffer_of(RockOp(op).c) == accumulator and buffer_of(RockOp(op).a) != accumulator:
             theirs = [access for access in theirs if access.buffer != accumulator]
     return conflict(theirs, accesses(gemm.operation))
 
 
-def _gemms_to_carry(loop: ir.Operation) -> list[Op]:
-    body = children(Op(loop).body)[:-1]
-    gemms = [Op(op) for op in body if _can_be_async(op)]
+def _gemms_to_carry(loop: ir.Operation) -> list[RockOp]:
+    body = children(RockOp(loop).body)[:-1]
+    gemms = [RockOp(op) for op in body if _can_be_async(op)]
     # A slot is released only after the next step has started, so a ring of one would deadlock.
-    others = [op for op in body if op.name != "rock.channel" or Op(op).depth == 1]
+    others = [op for op in body if op.name != "rock.channel" or RockOp(op).depth == 1]
     is_free = not any(is_inside(buffer_of(gemm.c), loop) or _must_wait(op, gemm) for gemm in gemms for op in others)
     return gemms if is_free else []
 
 
-def _carry(loop: ir.Operation, gemms: list[Op]) -> None:
+def _carry(loop: ir.Operation, gemms: list[RockOp]) -> None:
     for gemm in gemms:
         set_attributes(gemm.operation, {"async": True})
     with after(gemms[-1].operation):
@@ -88,12 +88,12 @@ def _carry(loop: ir.Operation, gemms: list[Op]) -> None:
         _wait(gemms, [])
 
 
-def _wait(finished: list[Op], running: list[Op]) -> None:
+def _wait(finished: list[RockOp], running: list[RockOp]) -> None:
     rock.async_wait(kind="gemm", pending=len(running))
     _pin([gemm.c for gemm in finished], running)
 
 
-def _pin(tiles: list[ir.Value], running: list[Op]) -> None:
+def _pin(tiles: list[ir.Value], running: list[RockOp]) -> None:
     busy = [buffer_of(tile) for gemm in running for tile in (gemm.a, gemm.c)]
     for registers in dict.fromkeys(buffer_of(tile) for tile in tiles if is_register_tile(tile)):
         if registers not in busy:

@@ -10,7 +10,7 @@ from mlir.dialects import scf
 
 from rockwise.ir.attributes import set_attributes
 from rockwise.ir.control import block_id, elected, thread_id, wave_id, when
-from rockwise.ir.dialect import Op, rock
+from rockwise.ir.dialect import RockOp, rock
 from rockwise.ir.effects import accesses
 from rockwise.ir.facts import Agreement, convergence_at
 from rockwise.ir.indices import as_index
@@ -56,7 +56,7 @@ class SpecializeWarps(KernelPass):
     flag = "rock-specialize-warps"
 
     def run(self, kernel: KernelFunction) -> None:
-        channels = [Op(op) for op in walk(kernel.op, "rock.channel")]
+        channels = [RockOp(op) for op in walk(kernel.op, "rock.channel")]
         if not channels:
             return
         for channel in channels:
@@ -72,10 +72,10 @@ class SpecializeWarps(KernelPass):
         set_attributes(roles, {"rock.roles": True})
         consumer, producer = _fill_roles(roles, work)
         for op, ring in zip(walk(consumer, "rock.channel"), rings, strict=True):
-            _consume(Op(op), ring)
+            _consume(RockOp(op), ring)
         _keep_only_channels(body_of(producer))
         for op, ring, planned in zip(walk(producer, "rock.channel"), rings, plans, strict=True):
-            _produce(Op(op), ring, planned, kernel)
+            _produce(RockOp(op), ring, planned, kernel)
         _share_out_registers(consumer, producer, kernel)
         with before(consumer):
             inline_block(body_of(consumer))
@@ -107,13 +107,13 @@ class _Cursor:
 
 
 class _Ring:
-    def __init__(self, channel: Op, blocks: int, wave_size: int) -> None:
+    def __init__(self, channel: RockOp, blocks: int, wave_size: int) -> None:
         self.depth, self.blocks, self.wave_size = channel.depth, blocks, wave_size
         self.buffers = [allocate_ring(buffer, self.depth, synchronized=True) for buffer in buffers_of(channel)]
         self.full, self.empty = (allocate(self.depth, integer_type(64), LDS, synchronized=True) for _ in range(2))
         self.acquired, self.released = _Cursor(self.depth), _Cursor(self.depth)
 
-    def take_slot(self, channel: Op) -> tuple[Number, Number]:
+    def take_slot(self, channel: RockOp) -> tuple[Number, Number]:
         """Moves the channel's buffers into the next slot."""
         buffers = buffers_of(channel)
         allocs = [owner_of(buffer) for buffer in buffers]
@@ -138,9 +138,9 @@ class _Ring:
             rock.mbarrier_arrive(self.empty, slot, lane if self.blocks > 1 else None)
 
 
-def _make_rings(channels: list[Op], kernel: KernelFunction) -> list[_Ring]:
+def _make_rings(channels: list[RockOp], kernel: KernelFunction) -> list[_Ring]:
     """The ring of each channel."""
-    groups: dict[str | int, list[Op]] = {}
+    groups: dict[str | int, list[RockOp]] = {}
     for position, channel in enumerate(channels):
         groups.setdefault(channel.ring or position, []).append(channel)
     rings = {}
@@ -156,7 +156,7 @@ def _make_rings(channels: list[Op], kernel: KernelFunction) -> list[_Ring]:
     return [rings[channel.ring or position] for position, channel in enumerate(channels)]
 
 
-def _plan(load: Op, kernel: KernelFunction) -> TileLoad:
+def _plan(load: RockOp, kernel: KernelFunction) -> TileLoad:
     plan = plan_tile_load(load, kernel)
     assert plan is not None
     return plan
@@ -201,7 +201,7 @@ def _keep_only_channels(block: ir.Block) -> None:
             op.erase()
 
 
-def _produce(channel: Op, ring: _Ring, plans: list[TileLoad], kernel: KernelFunction) -> None:
+def _produce(channel: RockOp, ring: _Ring, plans: list[TileLoad], kernel: KernelFunction) -> None:
     pairs = zip(loads_of(channel), plans, strict=True)
     loads = [(load, replace(plan, window=_plan(load, kernel).window)) for load, plan in pairs]  # The producer's values.
     slot, parity = ring.take_slot(channel)
@@ -211,7 +211,7 @@ def _produce(channel: Op, ring: _Ring, plans: list[TileLoad], kernel: KernelFunc
         expected = sum(math.prod(x.dest.type.shape) * bytes_of(x.dest.type.element_type) for x, _ in loads)
         rock.mbarrier_arrive(ring.full, slot, bytes=expected)
         for load, plan in loads:
-            dest, share = View.of(Op(load.operation).dest), plan.boxes // plan.senders
+            dest, share = View.of(RockOp(load.operation).dest), plan.boxes // plan.senders
             tensor_map = plan.window.tensor_map(kernel, plan.width, plan.lines, plan.swizzle_bytes)
             first = as_index(block_id() % plan.senders) * share
             with load.operation.location:
@@ -227,7 +227,7 @@ def _produce(channel: Op, ring: _Ring, plans: list[TileLoad], kernel: KernelFunc
     channel.operation.erase()
 
 
-def _consume(channel: Op, ring: _Ring) -> None:
+def _consume(channel: RockOp, ring: _Ring) -> None:
     block, buffers = children(channel.operation.block), buffers_of(channel)
     readers = [(op, x.op) for op in block if op != channel.operation for x in accesses(op) if x.buffer in buffers]
     _release_after(readers[-1][0] if readers else channel.operation, block, ring)
@@ -251,7 +251,7 @@ def _release_after(reader: ir.Operation, block: list[ir.Operation], ring: _Ring)
         with after(wait):
             ring.release()
     else:  # It is carried: the next step's wait covers it, or for the last step the one after the loop.
-        loop = Op(parent_of(reader))
+        loop = RockOp(parent_of(reader))
         with after(_covering_wait(later + block)), when(Number(loop.body.arguments[0]) > 0):
             ring.release()
         outside = children(loop.operation.block)
@@ -260,15 +260,15 @@ def _release_after(reader: ir.Operation, block: list[ir.Operation], ring: _Ring)
 
 
 def _is_wgmma(op: ir.Operation) -> bool:
-    return op.name == "rock.blockwise_gemm_accel" and instruction_of(Op(op)).reads_lds
+    return op.name == "rock.blockwise_gemm_accel" and instruction_of(RockOp(op)).reads_lds
 
 
 def _is_async_gemm(op: ir.Operation) -> bool:
-    return op.name == "rock.blockwise_gemm_accel" and Op(op).async_
+    return op.name == "rock.blockwise_gemm_accel" and RockOp(op).async_
 
 
 def _is_gemm_wait(op: ir.Operation) -> bool:
-    return op.name == "rock.async_wait" and Op(op).kind == "gemm"
+    return op.name == "rock.async_wait" and RockOp(op).kind == "gemm"
 
 
 def _covering_wait(ops: list[ir.Operation]) -> ir.Operation | None:
@@ -276,7 +276,7 @@ def _covering_wait(ops: list[ir.Operation]) -> ir.Operation | None:
     started = 0
     for op in ops:
         started += _is_async_gemm(op)
-        if _is_gemm_wait(op) and Op(op).pending <= started:
+        if _is_gemm_wait(op) and RockOp(op).pending <= started:
             return op
     return None
 

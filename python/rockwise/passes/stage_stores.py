@@ -9,7 +9,7 @@ import numpy as np
 from mlir import ir
 
 from rockwise.ir.control import elected, thread_id, unrolled, wave_id, when
-from rockwise.ir.dialect import Op, rock
+from rockwise.ir.dialect import RockOp, rock
 from rockwise.ir.effects import accesses
 from rockwise.ir.facts import Agreement, agreement_on
 from rockwise.ir.indices import as_index
@@ -44,7 +44,9 @@ class StageStores(KernelPass):
     def run(self, kernel: KernelFunction) -> None:
         if not kernel.arch.has_tma or kernel.threads % kernel.arch.wave_size:
             return
-        stores = [Op(op) for op in walk(kernel.op, "rock.blockwise_store_tile") if _is_scattered(Op(op), kernel)]
+        stores = [
+            RockOp(op) for op in walk(kernel.op, "rock.blockwise_store_tile") if _is_scattered(RockOp(op), kernel)
+        ]
         for position, store in enumerate(stores):
             budget, dest = free_lds_bytes(kernel) // (len(stores) - position), View.of(store.dest)
             window = _window_for(store, kernel)
@@ -60,7 +62,7 @@ class StageStores(KernelPass):
                 store.operation.erase()
 
 
-def _is_scattered(store: Op, kernel: KernelFunction) -> bool:
+def _is_scattered(store: RockOp, kernel: KernelFunction) -> bool:
     """Whether a wave's store would write runs of less than a sector or two."""
     if not is_register_tile(store.source) or space_of(store.dest.type) != GLOBAL or store.method != "set":
         return False
@@ -72,7 +74,7 @@ def _is_scattered(store: Op, kernel: KernelFunction) -> bool:
     return len(set(lines.tolist())) >= _MANY_LINES
 
 
-def _window_for(store: Op, kernel: KernelFunction) -> Window | None:
+def _window_for(store: RockOp, kernel: KernelFunction) -> Window | None:
     dest = View.of(store.dest)
     if (window := find_window(dest, kernel)) is None:
         return None
@@ -126,7 +128,7 @@ def _plan_pieces(
     return None
 
 
-def _store_in_pieces(store: Op, window: Window | None, pieces: _Pieces, kernel: KernelFunction) -> None:
+def _store_in_pieces(store: RockOp, window: Window | None, pieces: _Pieces, kernel: KernelFunction) -> None:
     tile, wave_size, element = RegisterTile.of(store.source), kernel.arch.wave_size, store.source.type.element_type
     distribution, length = tile.distribution, tile.distribution.registers // pieces.count
     width, lines = pieces.shape[pieces.inner_axis], pieces.shape[1 - pieces.inner_axis]

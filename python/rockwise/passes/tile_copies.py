@@ -9,7 +9,7 @@ from typing import Any
 from mlir import ir
 
 from rockwise.ir.control import thread_id
-from rockwise.ir.dialect import Op, rock
+from rockwise.ir.dialect import RockOp, rock
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.views import RegisterTile, View, transform
 from rockwise.layout import expr
@@ -56,7 +56,7 @@ class AsyncCopy:
     width: int
 
 
-def plan_async_copy(load: Op, kernel: KernelFunction) -> AsyncCopy | None:
+def plan_async_copy(load: RockOp, kernel: KernelFunction) -> AsyncCopy | None:
     """None if the arch cannot make this copy to LDS without registers."""
     source, dest, arch = View.of(load.source), View.of(load.dest), kernel.arch
     axis = source.fastest_axis()
@@ -85,7 +85,7 @@ def plan_async_copy(load: Op, kernel: KernelFunction) -> AsyncCopy | None:
     return AsyncCopy(Distribution(stack), width)
 
 
-def pads_with_zero_bits(load: Op) -> bool:
+def pads_with_zero_bits(load: RockOp) -> bool:
     return load.padding == 0 and math.copysign(1, load.padding) > 0
 
 

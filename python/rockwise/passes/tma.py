@@ -13,7 +13,7 @@ from rockwise.abi.description import Formula, Operand
 from rockwise.base.dtypes import as_dtype
 from rockwise.ir.attributes import get_attribute
 from rockwise.ir.description import host_formula, signature_of
-from rockwise.ir.dialect import Op
+from rockwise.ir.dialect import RockOp
 from rockwise.ir.facts import Agreement, agreement_on, convergence_at
 from rockwise.ir.indices import as_number
 from rockwise.ir.kernel_function import KernelFunction
@@ -140,7 +140,7 @@ class TileLoad:
         return rows * columns // (self.lines * self.width)
 
 
-def plan_tile_load(load: Op, kernel: KernelFunction) -> TileLoad | None:
+def plan_tile_load(load: RockOp, kernel: KernelFunction) -> TileLoad | None:
     window, dest = find_window(View.of(load.source), kernel), View.of(load.dest)
     if window is None or not pads_with_zero_bits(load):
         return None

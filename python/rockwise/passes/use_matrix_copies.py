@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rockwise.ir.control import unrolled
-from rockwise.ir.dialect import Op, rock
+from rockwise.ir.dialect import RockOp, rock
 from rockwise.ir.facts import Agreement, agreement_on, convergence_at
 from rockwise.ir.indices import as_index
 from rockwise.ir.kernel_function import KernelFunction
@@ -35,11 +35,11 @@ class UseMatrixCopies(KernelPass):
     def run(self, kernel: KernelFunction) -> None:
         for op in walk(kernel.op, "rock.threadwise_read_into", "rock.threadwise_write_all"):
             is_load = op.name == "rock.threadwise_read_into"
-            views = [View.of(Op(op).source), View.of(Op(op).dest)]
+            views = [View.of(RockOp(op).source), View.of(RockOp(op).dest)]
             memory, registers = views if is_load else views[::-1]
-            if memory.space == LDS and (pattern := _recognize(Op(op), memory, registers, kernel, is_load)):
+            if memory.space == LDS and (pattern := _recognize(RockOp(op), memory, registers, kernel, is_load)):
                 with before(op):
-                    _emit(Op(op), pattern, memory, registers, kernel.arch.wave_size, is_load)
+                    _emit(RockOp(op), pattern, memory, registers, kernel.arch.wave_size, is_load)
                 op.erase()
 
 
@@ -93,7 +93,7 @@ def _patterns(arch: Arch, element_bytes: int, elements: int, is_load: bool) -> l
     return found
 
 
-def _recognize(op: Op, memory: View, registers: View, kernel: KernelFunction, is_load: bool) -> _Pattern | None:
+def _recognize(op: RockOp, memory: View, registers: View, kernel: KernelFunction, is_load: bool) -> _Pattern | None:
     wave_size, elements, element_bytes = kernel.arch.wave_size, memory.shape[-1], memory.dtype.bytes
     widest = memory.vector_width(len(memory.shape) - 1)
     patterns = [x for x in _patterns(kernel.arch, element_bytes, elements, is_load) if x.length > widest]
@@ -118,7 +118,7 @@ def _recognize(op: Op, memory: View, registers: View, kernel: KernelFunction, is
     return None
 
 
-def _emit(op: Op, pattern: _Pattern, memory: View, registers: View, wave_size: int, is_load: bool) -> None:
+def _emit(op: RockOp, pattern: _Pattern, memory: View, registers: View, wave_size: int, is_load: bool) -> None:
     thread, type_ = as_index(op.indices[0]), vector_type(pattern.length, memory.buffer.type.element_type)
     lane, element = pattern.supplies(thread % wave_size)
     with unrolled(memory.shape[-1] // pattern.length) as counter:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mlir import ir
 
-from rockwise.ir.dialect import Op
+from rockwise.ir.dialect import RockOp
 from rockwise.ir.effects import accesses, is_pure
 from rockwise.ir.facts import Agreement, agreement_on, convergence_at
 from rockwise.ir.rules.checks import (
@@ -30,7 +30,7 @@ from rockwise.targets.matrix import SCALE_BLOCK
 MAX_DEPTH = 32
 
 
-def require_convergence(op: Op) -> None:
+def require_convergence(op: RockOp) -> None:
     is_converged = convergence_at(op.operation) >= Agreement.BLOCK or _is_producer_loop(op.operation)
     require(
         op, is_converged, "must be reached by the whole block, but a branch or loop around it depends on the thread"
@@ -45,19 +45,19 @@ def _is_producer_loop(op: ir.Operation) -> bool:
     )
 
 
-def _require_copy(op: Op, source: tuple[int, ...], dest: tuple[int, ...]) -> None:
+def _require_copy(op: RockOp, source: tuple[int, ...], dest: tuple[int, ...]) -> None:
     require(op, source == dest, f"copies a tile of shape {list(source)} to one of shape {list(dest)}")
     require_same_element(op, "source", "dest")
     require(op, space_of(op.source.type) != space_of(op.dest.type), "copies only between different address spaces")
 
 
-def _require_distribution(op: Op, name: str, wanted: Distribution) -> None:
+def _require_distribution(op: RockOp, name: str, wanted: Distribution) -> None:
     matches = RegisterTile.of(getattr(op, name)).distribution.matches(wanted)
     require(op, matches, f"needs '{name}' in the distribution that its tiling gives; use rock.convert_layout")
 
 
 @rule("blockwise_load_tile")
-def _load_tile(op: Op) -> None:
+def _load_tile(op: RockOp) -> None:
     _require_copy(op, require_tile(op, "source", GLOBAL, LDS), require_tile(op, "dest", LDS, REGISTERS))
     if op.async_:
         arch = kernel_of(op).arch
@@ -66,12 +66,12 @@ def _load_tile(op: Op) -> None:
 
 
 @rule("blockwise_store_tile")
-def _store_tile(op: Op) -> None:
+def _store_tile(op: RockOp) -> None:
     _require_copy(op, require_tile(op, "source", REGISTERS, LDS), require_tile(op, "dest", LDS, GLOBAL))
     require_store_method(op)
 
 
-def _require_indexed_copy(op: Op, view: str, tile: str) -> None:
+def _require_indexed_copy(op: RockOp, view: str, tile: str) -> None:
     slabs, shape = require_view(op, view, GLOBAL), require_tile(op, tile, REGISTERS)
     require(op, slabs[1:] == shape, f"needs '{view}' to have one axis to index, and then the shape {list(shape)}")
     require_same_element(op, "source", "dest")
@@ -85,32 +85,32 @@ def _require_indexed_copy(op: Op, view: str, tile: str) -> None:
 
 
 @rule("blockwise_gather")
-def _gather(op: Op) -> None:
+def _gather(op: RockOp) -> None:
     _require_indexed_copy(op, "source", "dest")
 
 
 @rule("blockwise_scatter")
-def _scatter(op: Op) -> None:
+def _scatter(op: RockOp) -> None:
     _require_indexed_copy(op, "dest", "source")
     require_store_method(op)
 
 
 @rule("blockwise_fill")
-def _fill(op: Op) -> None:
+def _fill(op: RockOp) -> None:
     require_flat_buffer(op, "dest", LDS)
     require_divides(op, op.value, op.dest)
     require_same_element(op, "dest", "value")
 
 
 @rule("blockwise_iota")
-def _iota(op: Op) -> None:
+def _iota(op: RockOp) -> None:
     rank = len(require_tile(op, "dest", REGISTERS))
     require(op, 0 <= op.axis < rank, f"has axis {op.axis}, but the tile has rank {rank}")
     require(op, str(op.dest.type.element_type) in ("i32", "i64", "index"), "needs a tile of i32, i64 or index")
 
 
 @rule("convert_layout")
-def _convert_layout(op: Op) -> None:
+def _convert_layout(op: RockOp) -> None:
     source, dest = require_tile(op, "source", REGISTERS), require_tile(op, "dest", REGISTERS)
     broadcasts = len(source) == len(dest) and all(a in (1, b) for a, b in zip(source, dest, strict=True))
     require(op, broadcasts, f"cannot broadcast the shape {list(source)} to {list(dest)}")
@@ -118,7 +118,7 @@ def _convert_layout(op: Op) -> None:
 
 
 @rule("blockwise_gemm_accel")
-def _gemm_accel(op: Op) -> None:
+def _gemm_accel(op: RockOp) -> None:
     instruction = require_instruction(op)
     a = require_tile(op, "a", LDS, REGISTERS, rank=2)
     b = require_tile(op, "b", *([LDS] if instruction.reads_lds else [LDS, REGISTERS]), rank=2)
@@ -146,7 +146,7 @@ def _gemm_accel(op: Op) -> None:
 
 
 @rule("blockwise_gemm")
-def _gemm(op: Op) -> None:
+def _gemm(op: RockOp) -> None:
     a, b = require_tile(op, "a", LDS, rank=3), require_tile(op, "b", LDS, rank=3)
     m, n = require_tile(op, "c", REGISTERS, rank=2)
     require(op, a[1] == m and b == (a[0], n, a[2]), f"cannot add {list(a)} x {list(b)} to {[m, n]}")
@@ -161,7 +161,7 @@ def _gemm(op: Op) -> None:
 
 
 @rule("blockwise_broadcast_reduce")
-def _reduce(op: Op) -> None:
+def _reduce(op: RockOp) -> None:
     shape, members = require_tile(op, "source", REGISTERS), reduction_members(op)
     require(op, 0 <= op.axis < len(shape), f"has axis {op.axis}, but the tile has rank {len(shape)}")
     reduced = (*shape[: op.axis], 1, *shape[op.axis + 1 :])
@@ -198,15 +198,15 @@ def _reduce(op: Op) -> None:
 
 
 @rule("pipelined_loop")
-def _pipelined_loop(op: Op) -> None:
+def _pipelined_loop(op: RockOp) -> None:
     require(op, agreement_on(op.count) >= Agreement.BLOCK, "needs a count that is the same in every thread")
 
 
 @rule("channel")
-def _channel(op: Op) -> None:
+def _channel(op: RockOp) -> None:
     require(op, 1 <= op.depth <= MAX_DEPTH, f"needs a depth from 1 to {MAX_DEPTH}, not {op.depth}")
     body = children(op.loads)[:-1]
-    loads = [Op(each) for each in body if each.name == "rock.blockwise_load_tile"]
+    loads = [RockOp(each) for each in body if each.name == "rock.blockwise_load_tile"]
     only_loads = all(
         is_pure(each) and each.name != "rock.alloc" for each in body if each.name != "rock.blockwise_load_tile"
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 from mlir import ir
 
-from rockwise.ir.dialect import Op
+from rockwise.ir.dialect import RockOp
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.structure import fail
 from rockwise.ir.types import GLOBAL, LDS, REGISTERS, Space, element_type, length_of, shape_of, space_of
@@ -18,33 +18,33 @@ from rockwise.layout.maps import Stack, TransformMap, check_stack
 from rockwise.targets.matrix import MatrixInstruction, instructions
 
 MAX_REGISTERS = 4096  # Elements per thread. Far more than any arch has, but small enough to unroll.
-RULES: dict[str, Callable[[Op], None]] = {}
+RULES: dict[str, Callable[[RockOp], None]] = {}
 _SPACE_NAMES = {GLOBAL: "global memory", LDS: "LDS", REGISTERS: "registers"}
 
 
-def rule(*names: str) -> Callable[[Callable[[Op], None]], Callable[[Op], None]]:
-    def register(check: Callable[[Op], None]) -> Callable[[Op], None]:
+def rule(*names: str) -> Callable[[Callable[[RockOp], None]], Callable[[RockOp], None]]:
+    def register(check: Callable[[RockOp], None]) -> Callable[[RockOp], None]:
         RULES.update({f"rock.{name}": check for name in names})
         return check
 
     return register
 
 
-def require(op: Op, holds: object, message: str) -> None:
+def require(op: RockOp, holds: object, message: str) -> None:
     if not holds:
         fail(op.operation, message)
 
 
-def kernel_of(op: Op) -> KernelFunction:
+def kernel_of(op: RockOp) -> KernelFunction:
     return KernelFunction.around(op.operation)
 
 
-def require_feature(op: Op, feature: str, what: str) -> None:
+def require_feature(op: RockOp, feature: str, what: str) -> None:
     arch = kernel_of(op).arch
     require(op, getattr(arch, feature), f"needs {what}, which {arch} does not have")
 
 
-def require_view(op: Op, name: str, *spaces: Space, rank: int | None = None) -> tuple[Any, ...]:
+def require_view(op: RockOp, name: str, *spaces: Space, rank: int | None = None) -> tuple[Any, ...]:
     """A buffer or a view, in one of these spaces. Gives its shape."""
     value = getattr(op, name)
     require(op, not is_register_tile(value), f"takes a buffer or a view for '{name}', not a register tile")
@@ -56,14 +56,14 @@ def require_view(op: Op, name: str, *spaces: Space, rank: int | None = None) -> 
     return shape_of(value.type)
 
 
-def require_flat_buffer(op: Op, name: str, *spaces: Space) -> None:
+def require_flat_buffer(op: RockOp, name: str, *spaces: Space) -> None:
     require_view(op, name, *spaces, rank=1)
     producer = getattr(op, name).owner
     is_view = not isinstance(producer, ir.Block) and producer.operation.name == "rock.transform"
     require(op, not is_view, f"takes a buffer for '{name}', not a view of one")
 
 
-def require_tile(op: Op, name: str, *spaces: Space, rank: int | None = None) -> tuple[int, ...]:
+def require_tile(op: RockOp, name: str, *spaces: Space, rank: int | None = None) -> tuple[int, ...]:
     """A register tile, or a static view in one of the other spaces. Gives its shape."""
     value = getattr(op, name)
     if space_of(value.type) == REGISTERS and REGISTERS in spaces:
@@ -77,12 +77,12 @@ def require_tile(op: Op, name: str, *spaces: Space, rank: int | None = None) -> 
     return tuple(value.type.shape)
 
 
-def require_same_element(op: Op, *names: str) -> None:
+def require_same_element(op: RockOp, *names: str) -> None:
     types = [str(element_type(getattr(op, name).type)) for name in names]
     require(op, len(set(types)) == 1, f"needs one element type for {' and '.join(names)}, not {' and '.join(types)}")
 
 
-def require_divides(op: Op, value: ir.Value, buffer: ir.Value) -> None:
+def require_divides(op: RockOp, value: ir.Value, buffer: ir.Value) -> None:
     """For an op that repeats a scalar or a vector over a buffer."""
     require(op, buffer.type.has_static_shape, "needs a buffer of static length")
     require_scalar_or_vector(op, value)
@@ -90,12 +90,12 @@ def require_divides(op: Op, value: ir.Value, buffer: ir.Value) -> None:
     require(op, lengths[1] % lengths[0] == 0, "has a vector of {} elements, which does not divide {}".format(*lengths))
 
 
-def require_scalar_or_vector(op: Op, value: ir.Value) -> None:
+def require_scalar_or_vector(op: RockOp, value: ir.Value) -> None:
     is_vector = isinstance(value.type, ir.VectorType) and value.type.rank == 1 and not value.type.scalable
     require(op, is_vector or not isinstance(value.type, ir.ShapedType), f"takes a scalar or a vector, not {value.type}")
 
 
-def require_stack(op: Op, stack: Stack, symbols: int) -> None:
+def require_stack(op: RockOp, stack: Stack, symbols: int) -> None:
     is_stack = isinstance(stack, tuple) and all(isinstance(layer, TransformMap) for layer in stack)
     require(op, is_stack, "takes a stack as an array of #rock.map")
     check_stack(stack)
@@ -103,14 +103,14 @@ def require_stack(op: Op, stack: Stack, symbols: int) -> None:
         require(op, int(str(unknown)[1:]) < symbols, f"uses the symbol {unknown}, but has {symbols} symbol operands")
 
 
-def require_store_method(op: Op) -> None:
+def require_store_method(op: RockOp) -> None:
     if op.method != "set":
         require(op, space_of(op.dest.type) == GLOBAL, f"can store by '{op.method}' only to global memory")
         element, types = str(op.dest.type.element_type), ("f64", "f32", "i32", "i64")
         require(op, element in types, f"can store by '{op.method}' only the types {' '.join(types)}, not {element}")
 
 
-def require_instruction(op: Op) -> MatrixInstruction:
+def require_instruction(op: RockOp) -> MatrixInstruction:
     arch = kernel_of(op).arch
     known = instructions(arch)
     examples = " ".join([name for name in known if name.endswith("_f16")][-3:])
@@ -122,7 +122,7 @@ def require_instruction(op: Op) -> MatrixInstruction:
     return instruction
 
 
-def require_operand_types(op: Op, instruction: MatrixInstruction) -> None:
+def require_operand_types(op: RockOp, instruction: MatrixInstruction) -> None:
     for name, dtype in zip("abc", (instruction.a_type, instruction.b_type, instruction.c_type), strict=True):
         found, wanted = str(element_type(getattr(op, name).type)), dtype.storage.mlir
         require(op, found == wanted, f"needs {wanted} elements in '{name}' for {instruction.name}, not {found}")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from mlir import ir
 
 from rockwise.ir.attributes import get_attribute
-from rockwise.ir.dialect import Op
+from rockwise.ir.dialect import RockOp
 from rockwise.ir.facts import facts_of
 from rockwise.ir.op_count import MAX_OPS
 from rockwise.ir.structure import ancestors, blocks_of, body_of, children, fail, walk
@@ -42,13 +42,13 @@ def check_growth(module: ir.Operation) -> None:
     _Sizes(module).of(module)
 
 
-def trips_of(loop: Op) -> int:
+def trips_of(loop: RockOp) -> int:
     return math.prod(-(-bound // stride) for bound, stride in zip(loop.bounds, loop.strides, strict=True))
 
 
 def _copies_of_body(op: ir.Operation) -> int:
-    if op.name == "rock.transforming_for" and not Op(op).rolled:
-        return trips_of(Op(op))
+    if op.name == "rock.transforming_for" and not RockOp(op).rolled:
+        return trips_of(RockOp(op))
     if op.name == "affine.for":
         low, high, _ = facts_of(body_of(op).arguments[0])
         if high - low < MAX_UNROLLED * (step := get_attribute(op, "step")):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rockwise.ir.dialect import Op
+from rockwise.ir.dialect import RockOp
 from rockwise.ir.rules.checks import (
     kernel_of,
     require,
@@ -24,13 +24,13 @@ _FEATURES = {
 
 
 @rule("lds_barrier")
-def _barrier(op: Op) -> None:
+def _barrier(op: RockOp) -> None:
     if op.scope == "cluster":
         require_feature(op, "has_clusters", "clusters")
 
 
 @rule("async_commit", "async_wait", "async_fence")
-def _asynchrony(op: Op) -> None:
+def _asynchrony(op: RockOp) -> None:
     arch = kernel_of(op).arch
     pending = op.pending if op.operation.name == "rock.async_wait" else 0
     require(op, pending >= 0, "cannot leave fewer than 0 groups pending")
@@ -44,23 +44,23 @@ def _asynchrony(op: Op) -> None:
 
 
 @rule("elect", "tma_prefetch", "await_launch")
-def _feature_only(op: Op) -> None:
+def _feature_only(op: RockOp) -> None:
     require_feature(op, *_FEATURES[op.operation.name])
 
 
 @rule("check_index")
-def _check_index(op: Op) -> None:
+def _check_index(op: RockOp) -> None:
     """The definition says all that there is to check."""
 
 
 @rule("pin")
-def _pin(op: Op) -> None:
+def _pin(op: RockOp) -> None:
     require_feature(op, "has_wgmma", "asynchronous matrix instructions")
     require(op, op.value.type.rank == 1 and bytes_of(op.value.type) % 4 == 0, "takes a vector of whole registers")
 
 
 @rule("mbarrier_init", "mbarrier_arrive", "mbarrier_wait")
-def _mbarrier(op: Op) -> None:
+def _mbarrier(op: RockOp) -> None:
     require_feature(op, "has_mbarriers", "mbarriers")
     require_flat_buffer(op, "barriers", LDS)
     require(op, str(op.barriers.type.element_type) == "i64", "needs 'barriers' of i64")
@@ -72,13 +72,13 @@ def _mbarrier(op: Op) -> None:
 
 
 @rule("set_registers")
-def _set_registers(op: Op) -> None:
+def _set_registers(op: RockOp) -> None:
     require_feature(op, "has_register_budgets", "register budgets")
     require(op, op.count in range(24, 257, 8), "needs a multiple of 8 from 24 to 256")
 
 
 @rule("mma")
-def _mma(op: Op) -> None:
+def _mma(op: RockOp) -> None:
     instruction = require_instruction(op)
     for name in "abc":
         fragment, dtype = getattr(instruction, name), getattr(instruction, f"{name}_type")
@@ -90,7 +90,7 @@ def _mma(op: Op) -> None:
 
 
 @rule("matrix_descriptor")
-def _descriptor(op: Op) -> None:
+def _descriptor(op: RockOp) -> None:
     require_feature(op, "has_wgmma", "wgmma")
     require_flat_buffer(op, "source", LDS)
     require(op, op.swizzle in (0, 32, 64, 128), "needs a swizzle of 0, 32, 64 or 128 bytes")
@@ -99,7 +99,7 @@ def _descriptor(op: Op) -> None:
 
 
 @rule("matrix_load", "matrix_store")
-def _matrix_copy(op: Op) -> None:
+def _matrix_copy(op: RockOp) -> None:
     is_load, arch = op.operation.name == "rock.matrix_load", kernel_of(op).arch
     buffer, value = ("source", op.result) if is_load else ("dest", op.value)
     require_flat_buffer(op, buffer, LDS)
@@ -114,7 +114,7 @@ def _matrix_copy(op: Op) -> None:
 
 
 @rule("peer_store")
-def _peer_store(op: Op) -> None:
+def _peer_store(op: RockOp) -> None:
     require_feature(op, "has_clusters", "clusters")
     require_flat_buffer(op, "dest", LDS)
     type_ = op.value.type
@@ -122,7 +122,7 @@ def _peer_store(op: Op) -> None:
 
 
 @rule("async_copy")
-def _async_copy(op: Op) -> None:
+def _async_copy(op: RockOp) -> None:
     require_flat_buffer(op, "source", GLOBAL)
     require_flat_buffer(op, "dest", LDS)
     require_same_element(op, "source", "dest")
@@ -130,7 +130,7 @@ def _async_copy(op: Op) -> None:
 
 
 @rule("tma_load", "tma_store")
-def _tma(op: Op) -> None:
+def _tma(op: RockOp) -> None:
     require_feature(op, "has_tma", "TMA")
     for name in ("dest", "barriers") if op.operation.name == "rock.tma_load" else ("source",):
         require_flat_buffer(op, name, LDS)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rockwise.ir.dialect import Op
+from rockwise.ir.dialect import RockOp
 from rockwise.ir.rules.checks import (
     MAX_REGISTERS,
     kernel_of,
@@ -23,7 +23,7 @@ from rockwise.ir.types import GLOBAL, LDS, REGISTERS, dtype_of, index_type, inte
 from rockwise.ir.views import View
 
 
-def _require_line(op: Op, view: str, registers: str) -> None:
+def _require_line(op: RockOp, view: str, registers: str) -> None:
     shape = require_view(op, view, GLOBAL, LDS, REGISTERS)
     (length,) = require_view(op, registers, REGISTERS, rank=1)
     require(op, length is None or length <= MAX_REGISTERS, f"moves {length} registers; the limit is {MAX_REGISTERS}")
@@ -34,18 +34,18 @@ def _require_line(op: Op, view: str, registers: str) -> None:
 
 
 @rule("threadwise_read_into")
-def _read_into(op: Op) -> None:
+def _read_into(op: RockOp) -> None:
     _require_line(op, "source", "dest")
 
 
 @rule("threadwise_write_all")
-def _write_all(op: Op) -> None:
+def _write_all(op: RockOp) -> None:
     _require_line(op, "dest", "source")
     require_store_method(op)
 
 
 @rule("threadwise_copy_async")
-def _copy_async(op: Op) -> None:
+def _copy_async(op: RockOp) -> None:
     source, dest = require_view(op, "source", GLOBAL), require_view(op, "dest", LDS)
     require(op, source == dest and None not in source, "needs two views of one static shape")
     require(op, len(op.indices) == len(source) - 1, f"needs {len(source) - 1} indices, not {len(op.indices)}")
@@ -55,21 +55,21 @@ def _copy_async(op: Op) -> None:
     require(op, min(widths) >= op.width, f"has width {op.width}, but its views allow only {min(widths)}")
 
 
-def require_async_width(op: Op) -> None:
+def require_async_width(op: RockOp) -> None:
     arch, size = kernel_of(op).arch, op.width * dtype_of(op.source.type).bytes
     widths = arch.async_copy_bytes + arch.direct_to_lds_bytes
     require(op, size in widths, f"copies {size} bytes at once, but {arch} can copy {list(widths)}")
 
 
 @rule("fill")
-def _fill(op: Op) -> None:
+def _fill(op: RockOp) -> None:
     require_flat_buffer(op, "dest", REGISTERS, LDS)
     require_divides(op, op.value, op.dest)
     require_same_element(op, "dest", "value")
 
 
 @rule("threadwise_gemm")
-def _gemm(op: Op) -> None:
+def _gemm(op: RockOp) -> None:
     a, b = require_view(op, "a", REGISTERS, rank=3), require_view(op, "b", REGISTERS, rank=3)
     m, n = require_view(op, "c", REGISTERS, rank=2)
     agree = None not in a + b and a[1] == m and b == (a[0], n, a[2])
@@ -78,7 +78,7 @@ def _gemm(op: Op) -> None:
 
 
 @rule("threadwise_gemm_accel")
-def _gemm_accel(op: Op) -> None:
+def _gemm_accel(op: RockOp) -> None:
     instruction = require_instruction(op)
     require_operand_types(op, instruction)
     for name, rows in (("a", instruction.m), ("b", instruction.n), ("c", None)):
@@ -97,7 +97,7 @@ def _gemm_accel(op: Op) -> None:
 
 
 @rule("transforming_for")
-def _transforming_for(op: Op) -> None:
+def _transforming_for(op: RockOp) -> None:
     rank = len(op.bounds)
     are_positive = len(op.strides) == rank and min(op.bounds + op.strides, default=0) > 0
     require(op, are_positive, "needs a positive bound and a positive stride for each dimension")
@@ -116,7 +116,7 @@ def _transforming_for(op: Op) -> None:
 
 
 @rule("in_bounds_load", "global_load")
-def _load(op: Op) -> None:
+def _load(op: RockOp) -> None:
     require_flat_buffer(op, "source", *([GLOBAL] if "global" in op.operation.name else [REGISTERS, LDS]))
     require_scalar_or_vector(op, op.result)
     same = dtype_of(op.result.type) is dtype_of(op.source.type)
@@ -124,7 +124,7 @@ def _load(op: Op) -> None:
 
 
 @rule("in_bounds_store", "global_store")
-def _store(op: Op) -> None:
+def _store(op: RockOp) -> None:
     is_global = "global" in op.operation.name
     require_flat_buffer(op, "dest", *([GLOBAL] if is_global else [REGISTERS, LDS]))
     require_scalar_or_vector(op, op.value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mlir import ir
 
-from rockwise.ir.dialect import Op
+from rockwise.ir.dialect import RockOp
 from rockwise.ir.effects import accesses
 from rockwise.ir.rules.checks import (
     MAX_REGISTERS,
@@ -27,7 +27,7 @@ _PASSING_ON = ("scf.", "cf.", "affine.yield", "func.")
 
 
 @rule("alloc")
-def _alloc(op: Op) -> None:
+def _alloc(op: RockOp) -> None:
     type_, arch = op.result.type, kernel_of(op).arch
     require(op, space_of(type_) != GLOBAL, "allocates only LDS or registers")
     is_flat = type_.rank == 1 and type_.has_static_shape and type_.shape[0] > 0
@@ -48,19 +48,19 @@ def _alloc(op: Op) -> None:
 
 
 @rule("iota_buffer")
-def _iota_buffer(op: Op) -> None:
+def _iota_buffer(op: RockOp) -> None:
     type_ = op.result.type
     is_endless = shape_of(type_) == (None,) and space_of(type_) == GLOBAL
     require(op, is_endless and str(type_.element_type) in ("i32", "i64"), "is a global memref<?xi32> or memref<?xi64>")
     for access in accesses(kernel_of(op).op):
         is_plain_load = access.op.name in ("rock.threadwise_read_into", "rock.global_load") or (
-            access.op.name == "rock.blockwise_load_tile" and space_of(Op(access.op).dest.type) == REGISTERS
+            access.op.name == "rock.blockwise_load_tile" and space_of(RockOp(access.op).dest.type) == REGISTERS
         )
         require(op, access.buffer != op.result or is_plain_load, "can only be loaded into registers")
 
 
 @rule("transform")
-def _transform(op: Op) -> None:
+def _transform(op: RockOp) -> None:
     require_view(op, "source", GLOBAL, LDS, REGISTERS)
     result = op.result.type
     require_stack(op, op.maps, len(op.symbols))
@@ -77,7 +77,7 @@ def _transform(op: Op) -> None:
 
 
 @rule("distribute")
-def _distribute(op: Op) -> None:
+def _distribute(op: RockOp) -> None:
     require_flat_buffer(op, "registers", REGISTERS)
     require_stack(op, op.maps, 0)
     wanted = kernel_of(op).threads, *shape_of(op.registers.type)
