@@ -16,8 +16,6 @@ from rockwise.ir.verify import blaming
 
 # Builds an op's replacement, and gives its result if it has one.
 Lowering: TypeAlias = Callable[[RockOp], Number | None]
-    [RockOp], Number | None
-]  # Builds an op's replacement, and gives its result if it has one.
 
 
 class Pass(ABC):
