@@ -20,6 +20,7 @@ from rockwise.ir.number import Number, build, constant, select
 from rockwise.ir.types import dtype_of, element_type, index_type, integer_type, scalar_type, with_element
 from rockwise.lang.locations import located
 from rockwise.lang.register_tiles import Tile, convert, elementwise
+from rockwise.lang.scalars import absolute, power
 
 
 def _apply(function: Callable[..., Number], *operands: Any, needs_float: bool = True, **options: Any) -> Any:
@@ -85,10 +86,6 @@ def _predicate(name: str, doc: str) -> Callable[[Any], Any]:
     return _function(name, doc, test, result=dtypes.bool_)
 
 
-def _abs(x: Number) -> Number:
-    return _op("math.absf" if x.is_float else "math.absi", x)
-
-
 def _fast_reciprocal(x: Number) -> Number:
     return _approximate_op("arith.divf", x.like(1), x)
 
@@ -96,7 +93,7 @@ def _fast_reciprocal(x: Number) -> Number:
 def _sigmoid(x: Number) -> Number:
     """The exponential is at most 1, so nothing overflows, and the far left keeps its digits."""
     wide = x.cast(ir.F32Type.get()) if dtype_of(x.type).bits < 32 else x
-    decay = _op("math.exp", -_abs(wide))
+    decay = _op("math.exp", -absolute(wide))
     right = _fast_reciprocal(1 + decay)
     return select(wide < 0, decay * right, right).cast(element_type(x.type))
 
@@ -115,7 +112,7 @@ tanh = _function("tanh", "The hyperbolic tangent.")
 erf = _function("erf", "The error function.")
 erfc = _function("erfc", "`1 - erf(x)`, accurate for large x.")
 sigmoid = _function("sigmoid", "`1 / (1 + exp(-x))`.", _sigmoid)
-abs = _function("abs", "The magnitude. That of the most negative integer wraps around.", _abs, needs_float=False)
+abs = _function("abs", "The magnitude. That of the most negative integer wraps around.", absolute, needs_float=False)
 floor = _rounding("floor", "math.floor", "Rounds down.")
 ceil = _rounding("ceil", "math.ceil", "Rounds up.")
 trunc = _rounding("trunc", "math.trunc", "Rounds towards 0.")
@@ -133,10 +130,6 @@ fast_reciprocal = _function("fast_reciprocal", f"`1 / x` {_ONE_INSTRUCTION}", _f
 @located
 def pow(base: Any, exponent: Any) -> Any:
     """Floats follow C's `pow`. A power of integers wraps around, and a negative one is truncated towards 0."""
-
-    def power(x: Number, y: Number) -> Number:
-        return _op("math.powf" if x.is_float else "math.ipowi", x, y)
-
     return _apply(power, base, exponent, needs_float=False, is_exact=True)
 
 

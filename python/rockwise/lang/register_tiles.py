@@ -24,14 +24,17 @@ from rockwise.ir.types import REGISTERS, dtype_of, index_type, scalar_type, vect
 from rockwise.ir.views import allocate, buffer_of, distribute, read_registers, write_registers
 from rockwise.lang.index_tiles import Sample, any_below, any_of, given_dtype, guarded, has_samples, width_is_known
 from rockwise.lang.locations import is_user_code, located
-from rockwise.lang.scalars import divide, fitted, is_in_combine, is_narrowed, shift_left, shift_right
+from rockwise.lang.scalars import absolute, divide, fitted, is_in_combine, is_narrowed, power, shift_left, shift_right
 from rockwise.lang.views import checked_axis, checked_permutation, static_shape, unpacked, with_size_inferred
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.tiles import along_lines, reshaped
 
 
-def _forms(apply: Callable[[Any, Any], Tile]) -> tuple[Callable[..., Any], ...]:
+def _arithmetic(function: Callable[[Any, Any], Number], **options: Any) -> tuple[Callable[..., Any], ...]:
     """The plain, the reflected and the in-place form of an operator."""
+
+    def apply(left: Any, right: Any) -> Tile:
+        return elementwise(function, left, right, **options)
 
     def plain(self: Tile, other: Any) -> Any:
         return apply(self, other) if _is_operand(other) else NotImplemented
@@ -46,16 +49,6 @@ def _forms(apply: Callable[[Any, Any], Tile]) -> tuple[Callable[..., Any], ...]:
         return self.assign(result)
 
     return plain, reflected, in_place
-
-
-def _arithmetic(function: Callable[[Any, Any], Number], **options: Any) -> tuple[Callable[..., Any], ...]:
-    return _forms(lambda left, right: elementwise(function, left, right, **options))
-
-
-def _power(base: Any, exponent: Any) -> Tile:
-    from rockwise.lang.math import pow  # That module builds on this one.
-
-    return pow(base, exponent)
 
 
 def _comparison(function: Callable[[Any, Any], Number]) -> Callable[..., Any]:
@@ -171,7 +164,7 @@ class Tile:
     __truediv__, __rtruediv__, __itruediv__ = _arithmetic(operator.truediv, needs_float=True)
     __floordiv__, __rfloordiv__, __ifloordiv__ = _on_integers(functools.partial(divide, operator.floordiv))
     __mod__, __rmod__, __imod__ = _on_integers(functools.partial(divide, operator.mod))
-    __pow__, __rpow__, __ipow__ = _forms(_power)
+    __pow__, __rpow__, __ipow__ = _arithmetic(power, is_exact=True)
     __and__, __rand__, __iand__ = _arithmetic(operator.and_, is_logical=True)
     __or__, __ror__, __ior__ = _arithmetic(operator.or_, is_logical=True)
     __xor__, __rxor__, __ixor__ = _arithmetic(operator.xor, is_logical=True)
@@ -188,9 +181,7 @@ class Tile:
         return self.like(self)
 
     def __abs__(self) -> Tile:
-        from rockwise.lang.math import abs
-
-        return abs(self)
+        return elementwise(absolute, self)
 
     def __invert__(self) -> Tile:
         return elementwise(operator.invert, self, is_logical=True)

@@ -19,7 +19,7 @@ from rockwise.base.dtypes import DType
 from rockwise.ir.facts import Facts, facts_of
 from rockwise.ir.indices import NO_OVERFLOW
 from rockwise.ir.kernel_function import KernelFunction
-from rockwise.ir.number import Number, scalar_operators, select
+from rockwise.ir.number import Number, build, scalar_operators, select
 from rockwise.ir.structure import enclosing, insertion_op
 from rockwise.ir.types import element_type, index_type, integer_type
 from rockwise.lang.locations import here, is_user_code, kernel_frame
@@ -133,6 +133,14 @@ def divide(function: Callable[[Number, Number], Number], left: Number, right: Nu
     is_special = (right == 0) | (right == -1)
     result = function(left, select(is_special, 1, right))
     return result if function is operator.mod else select(is_special, left * right, result)
+
+
+def power(base: Number, exponent: Number) -> Number:
+    return build("math.powf" if base.is_float else "math.ipowi", base.type, base, exponent)
+
+
+def absolute(value: Number) -> Number:
+    return build("math.absf" if value.is_float else "math.absi", value.type, value)
 
 
 def shift_left(value: Number, amount: Number) -> Number:

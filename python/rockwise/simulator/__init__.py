@@ -1,7 +1,8 @@
 """Runs the `target` stage of a kernel on host arrays, lane by lane, and checks it for faults.
 
-    source, program     the IR, read once and compiled to closures; `ops/` has one entry for each op
-    launch, cohort      clusters that behave alike run together, and their threads split into strands
+    source, functions   the IR, read once and compiled to closures; `ops/` defines each op
+    launch, cohort      clusters that behave alike run together
+    strand, scheduler   their threads split into strands, which take turns
     ordering, barriers  happens-before, and the things that create it
     *_memory            data, and the shadow state that finds races and uninitialised reads
 

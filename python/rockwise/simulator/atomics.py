@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from rockwise.simulator.clusters import ActiveThreads, ClusterSet
 from rockwise.simulator.values import Array
-
-if TYPE_CHECKING:
-    from rockwise.simulator.cohort import Cohort, Strand
 
 Combine: TypeAlias = Callable[[Array, Array], Array]
 
@@ -70,13 +68,13 @@ class Prefix(NamedTuple):
 class Handovers:
     """Release and acquire, for one cohort. A fence then an atomic releases; an atomic then a fence acquires."""
 
-    def __init__(self, cohort: Cohort) -> None:
+    def __init__(self, cohort: ClusterSet) -> None:
         self._cohort = cohort
         self._released: dict[int, tuple[Array, int]] = {}  # By thread id: what it knew at its last fence, and when.
         self._seen: dict[int, list[Prefix]] = defaultdict(list)  # By thread id, since that fence.
         self._acquired: dict[int, list[tuple[int, int, Prefix]]] = defaultdict(list)  # By cluster: thread, time.
 
-    def fence(self, strand: Strand, releases: bool, acquires: bool) -> None:
+    def fence(self, strand: ActiveThreads, releases: bool, acquires: bool) -> None:
         cohort, now = self._cohort, strand.tick()
         geometry = cohort.geometry
         ids = cohort.active(strand.lanes, cohort.thread_ids)

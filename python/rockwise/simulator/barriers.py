@@ -4,20 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from rockwise.base.errors import SimulationError
+from rockwise.simulator.clusters import MAX_MBARRIERS, ActiveThreads, ClusterSet
+from rockwise.simulator.footprints import Footprint
 from rockwise.simulator.lanes import Lanes
-from rockwise.simulator.source import Op
+from rockwise.simulator.source import ParsedOp
 from rockwise.simulator.values import Array
 
-if TYPE_CHECKING:
-    from rockwise.simulator.cohort import Cohort, Strand
-    from rockwise.simulator.shared_memory import Footprint
-
-MAX_MBARRIERS = 96  # For each block; each one has a place in every clock.
 _MAX_COUNT = (1 << 20) - 1
 
 
@@ -53,7 +50,7 @@ class MBarrier:
 
 
 class Barriers:
-    def __init__(self, cohort: Cohort) -> None:
+    def __init__(self, cohort: ClusterSet) -> None:
         self._cohort, self._ordering, self._geometry = cohort, cohort.ordering, cohort.geometry
         self.held = np.zeros(self._geometry.threads, bool)  # Those that wait at a barrier of their block.
         self._meetings: dict[tuple[int, int], _Meeting] = {}  # By block and barrier id.
@@ -63,8 +60,8 @@ class Barriers:
         self._fenced: dict[Lanes, Array] = {}  # The clock of the latest release fence that these threads passed.
         self._visitors = np.zeros((self._geometry.blocks, self._ordering.nobody), np.int32)
 
-    def arrive(self, strand: Strand, lanes: Lanes, block: int, name: int, expected: int, waits: bool) -> None:
-        """Threads of one block reach one of its barriers."""
+    def arrive(self, strand: ActiveThreads, lanes: Lanes, block: int, name: int, expected: int, waits: bool) -> bool:
+        """Threads of one block reach one of its barriers. Tells whether the whole cluster has now met there."""
         clock = self._ordering.release(lanes, strand.tick())
         meeting = self._meetings.setdefault((block, name), _Meeting(expected, clock))
         meeting.clock = np.maximum(meeting.clock, clock)
@@ -76,19 +73,19 @@ class Barriers:
         if waits:
             meeting.waiting.append(lanes)
             self.held |= lanes.row
-        if meeting.arrived == expected:
-            del self._meetings[block, name]
-            for waiting in meeting.waiting:
-                self._ordering.acquire(waiting, meeting.clock)
-                self.held[waiting.threads] = False
-            if sum(waiting.count for waiting in meeting.waiting) == self._geometry.everyone.count:
-                self._cohort.shared.forget_ordered_reads()
+        if meeting.arrived < expected:
+            return False
+        del self._meetings[block, name]
+        for waiting in meeting.waiting:
+            self._ordering.acquire(waiting, meeting.clock)
+            self.held[waiting.threads] = False
+        return sum(waiting.count for waiting in meeting.waiting) == self._geometry.everyone.count
 
-    def fence_for_cluster(self, strand: Strand) -> None:
+    def fence_for_cluster(self, strand: ActiveThreads) -> None:
         if self._geometry.blocks > 1:
             self._fenced[strand.lanes] = self._ordering.release(strand.lanes, strand.tick())
 
-    def arrive_in_cluster(self, strand: Strand, is_relaxed: bool) -> None:
+    def arrive_in_cluster(self, strand: ActiveThreads, is_relaxed: bool) -> None:
         """A relaxed arrival releases only what came before a fence."""
         for (_, turn), lanes in strand.lanes.group_by(self._cluster_arrivals[None]):
             if is_relaxed and self._geometry.blocks > 1:
@@ -104,11 +101,11 @@ class Barriers:
         arrivals = self._cluster_arrivals
         return (arrivals > arrivals[self._geometry.exists].min()) | (arrivals == 0)
 
-    def leave_cluster_barrier(self, strand: Strand) -> None:
+    def leave_cluster_barrier(self, strand: ActiveThreads) -> None:
         for (_, turns), lanes in strand.lanes.group_by(self._cluster_arrivals[None]):
             self._ordering.acquire(lanes, self._cluster_clocks[turns - 1])
 
-    def create(self, strand: Strand, thread: int, address: int, count: int) -> None:
+    def create(self, strand: ActiveThreads, thread: int, address: int, count: int) -> None:
         if not 1 <= count <= _MAX_COUNT:
             raise strand.fault("deadlock", thread, f"gives an mbarrier the count {count}, outside 1 to {_MAX_COUNT}")
         geometry = self._geometry
@@ -116,11 +113,12 @@ class Barriers:
             engine = self._mbarriers[address].engine
         elif len(self._mbarriers) < MAX_MBARRIERS * geometry.blocks:
             engine = geometry.threads + geometry.warpgroups + len(self._mbarriers)
+            self._cohort.engine_names[engine] = f"a copy counted by {self.name(address)}"
         else:
             raise strand.op.unsupported(f"it follows at most {MAX_MBARRIERS} mbarriers in a block")
         self._mbarriers[address] = MBarrier(engine, count, (thread, strand.tick()), self._ordering.blank())
 
-    def find(self, strand: Strand, lanes: Lanes, address: int) -> MBarrier:
+    def find(self, strand: ActiveThreads, lanes: Lanes, address: int) -> MBarrier:
         """The mbarrier at an address, which these threads must know to have been set up."""
         barrier = self._mbarriers.get(address)
         if barrier is not None and lanes in barrier.informed:
@@ -136,7 +134,7 @@ class Barriers:
         barrier.informed.add(lanes)
         return barrier
 
-    def signal(self, strand: Strand, lanes: Lanes, address: int, arrivals: int, expected_bytes: int) -> None:
+    def signal(self, strand: ActiveThreads, lanes: Lanes, address: int, arrivals: int, expected_bytes: int) -> None:
         """Each of the threads arrives `arrivals` times, and announces so many bytes."""
         barrier, now = self.find(strand, lanes, address), strand.tick()
         if arrivals * lanes.count > barrier.pending:
@@ -144,7 +142,7 @@ class Barriers:
             raise strand.fault("race", lanes.threads[-1], problem)
         if arrivals:
             barrier.clock = np.maximum(barrier.clock, self._ordering.release(lanes, now))
-        self.visit(address // self._cohort.shared.block_stride, lanes.threads, now)
+        self.visit(address // self._cohort.launch.shared_stride, lanes.threads, now)
         barrier.advance(arrivals * lanes.count, expected_bytes * lanes.count)
 
     def deliver(self, barrier: MBarrier, block: int, copied_bytes: int, now: int) -> None:
@@ -153,7 +151,7 @@ class Barriers:
         self.visit(block, barrier.engine, now)
         barrier.advance(0, -copied_bytes)
 
-    def pass_phase(self, strand: Strand, lanes: Lanes, address: int) -> None:
+    def pass_phase(self, strand: ActiveThreads, lanes: Lanes, address: int) -> None:
         barrier = self._mbarriers[address]
         # A parity names every second phase. Unless the threads know that the one before is over, they may pass early.
         if barrier.phase > 1 and (barrier.completed_before > self._ordering.release(lanes, strand.tick())).any():
@@ -164,7 +162,7 @@ class Barriers:
             raise strand.fault("race", lanes.threads[0], problem)
         self._ordering.acquire(lanes, barrier.completed)
 
-    def check_untouched(self, strand: Strand, write: Footprint) -> None:
+    def check_untouched(self, strand: ActiveThreads, write: Footprint) -> None:
         for address in self._mbarriers:
             if write.low < address + 8 and address < write.high:
                 starts = write.units * write.unit
@@ -187,16 +185,13 @@ class Barriers:
                 raise SimulationError("deadlock", f"{cohort.name_block(block)} may leave before {visit}")
 
     def name(self, address: int) -> str:
-        block, offset = divmod(address, self._cohort.shared.block_stride)
+        block, offset = divmod(address, self._cohort.launch.shared_stride)
         return f"the mbarrier at byte {offset}" + (f" of rank {block}" if self._geometry.blocks > 1 else "")
-
-    def name_engine(self, engine: int) -> str:
-        return next(f"a copy counted by {self.name(at)}" for at, x in self._mbarriers.items() if x.engine == engine)
 
 
 @dataclass
 class Unfinished:
-    op: Op
+    op: ParsedOp
     threads: Array
     groups: Array  # For each thread, how many groups it had committed before.
     finish: Callable[[Array], None]  # Takes a mask over `threads`.
@@ -210,7 +205,7 @@ class CommitGroups:
         self._committed = np.zeros(threads, int)
         self.unfinished: list[Unfinished] = []
 
-    def begin(self, op: Op, threads: Array, finish: Callable[[Array], None]) -> None:
+    def begin(self, op: ParsedOp, threads: Array, finish: Callable[[Array], None]) -> None:
         self.unfinished.append(Unfinished(op, threads, self._committed[threads], finish, np.ones(len(threads), bool)))
 
     def commit(self, lanes: Lanes) -> None:

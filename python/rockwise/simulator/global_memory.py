@@ -6,18 +6,17 @@ import functools
 import math
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from rockwise.base.errors import ArgumentError
 from rockwise.simulator.atomics import Combine, ReleaseChain, update_in_order
+from rockwise.simulator.cohort import Cohort
 from rockwise.simulator.lanes import Lanes
 from rockwise.simulator.ordering import UNFINISHED
+from rockwise.simulator.strand import Strand
 from rockwise.simulator.values import Array, Pointer
-
-if TYPE_CHECKING:
-    from rockwise.simulator.cohort import Cohort, Strand
 
 _TIME_BITS = 32  # A stamp is a thread id above a time; 0 stands for no access.
 _TIME_MASK = (1 << _TIME_BITS) - 1

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from rockwise.simulator.lanes import Geometry, Lanes
-from rockwise.simulator.source import Op
+from rockwise.simulator.source import ParsedOp
 from rockwise.simulator.values import Array
 
 UNFINISHED = 1 << 30  # Added to the time of an access that no wait has covered yet, so that no clock reaches it.
@@ -25,11 +25,11 @@ class Timeline:
     def __init__(self) -> None:
         self._ops: list[Any] = [None]
 
-    def tick(self, op: Op) -> int:
+    def tick(self, op: ParsedOp) -> int:
         self._ops.append(op)
         return len(self._ops) - 1
 
-    def op_at(self, time: int) -> Op:
+    def op_at(self, time: int) -> ParsedOp:
         return self._ops[time % UNFINISHED]
 
     def is_atomic(self, times: Array) -> Array:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from rockwise.base.errors import UnsupportedError
+from rockwise.simulator.cohort import Cohort
 from rockwise.simulator.lanes import Lanes
+from rockwise.simulator.strand import Strand
 from rockwise.simulator.values import Array, Pointer, spread
-
-if TYPE_CHECKING:
-    from rockwise.simulator.cohort import Cohort, Strand
 
 MAX_PRIVATE_BYTES = 512 << 10  # No GPU gives a thread more.
 

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from rockwise.simulator.source import Op, Value
+from rockwise.simulator.source import ParsedOp, Value
 
 Range: TypeAlias = tuple[int, int]  # Both ends are included.
 _MOST_THREADS = 1024
@@ -15,7 +15,7 @@ _GROWING = {"arith.addi": operator.add, "arith.subi": operator.sub, "arith.muli"
 
 
 @functools.lru_cache(maxsize=32)
-def ops_that_fit(function: Op, arguments: tuple[tuple[Value, int], ...], blocks: int) -> frozenset[Op]:
+def ops_that_fit(function: ParsedOp, arguments: tuple[tuple[Value, int], ...], blocks: int) -> frozenset[ParsedOp]:
     """The sums, differences and products that cannot overflow in a grid of so many blocks."""
     known: dict[Value, Range] = {value: (number, number) for value, number in arguments}
     fitting = set()
@@ -38,7 +38,7 @@ def _whole(value: Value) -> Range:
     return -(1 << value.type.bits - 1), (1 << value.type.bits - 1) - 1
 
 
-def _range_of(op: Op, operands: Sequence[Range], blocks: int) -> Range | None:
+def _range_of(op: ParsedOp, operands: Sequence[Range], blocks: int) -> Range | None:
     """Of the op's last result, if it does not wrap."""
     if op.name in _GROWING:
         corners = [_GROWING[op.name](left, right) for left in operands[0] for right in operands[1]]

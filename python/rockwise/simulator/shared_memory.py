@@ -3,53 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from rockwise.simulator.atomics import Combine, update_in_order
 from rockwise.simulator.banks import count_conflicts
+from rockwise.simulator.barriers import Barriers
+from rockwise.simulator.clusters import ActiveThreads, ClusterSet
+from rockwise.simulator.footprints import BASE_ADDRESS, CHUNK, Footprint
 from rockwise.simulator.lanes import Lanes
 from rockwise.simulator.ordering import UNFINISHED
 from rockwise.simulator.values import Array, Pointer, spread
 
-if TYPE_CHECKING:
-    from rockwise.simulator.cohort import Cohort, Strand
-
-BASE_ADDRESS = 1024  # Where a block's memory starts, as on Hopper.
-CHUNK = 16  # The widest access, in bytes.
 _MAX_FOOTPRINTS = 8192
 _NO_FENCE = "no proxy fence lies between them"
 
 
-class Footprint:
-    """Who touches which bytes. Loops and blocks repeat a few of these, so each is checked and costed once.
-
-    `addresses` has one row for each thread, or a single row that all of them touch. Each starts `unit` bytes.
-    """
-
-    def __init__(self, lanes: Lanes, addresses: Array, unit: int) -> None:
-        self.lanes, self.threads, self.unit = lanes, lanes.threads[:, None], unit
-        self.units = addresses // unit
-        self.low, self.high = int(addresses.min()), int(addresses.max()) + unit
-        self.conflicts = 0
-        self.overlaps_itself = False
-        self.units_by_thread = self.units  # With rows for idle threads too.
-        self.visits_peers = False
-        self._cells = {unit: self.units}
-
-    def cells(self, grain: int) -> Array:
-        if grain not in self._cells:
-            parts = self.unit // grain
-            self._cells[grain] = (self.units[..., None] * parts + np.arange(parts)).reshape(len(self.units), -1)
-        return self._cells[grain]
-
-
 class SharedMemory:
-    def __init__(self, cohort: Cohort, block_bytes: int) -> None:
-        self._cohort, self._ordering = cohort, cohort.ordering
-        self.block_bytes = block_bytes
-        self.block_stride = -(-max(block_bytes, 1) // BASE_ADDRESS) * BASE_ADDRESS
+    def __init__(self, cohort: ClusterSet, barriers: Barriers) -> None:
+        self._cohort, self._ordering, self._barriers = cohort, cohort.ordering, barriers
+        self.block_bytes, self.block_stride = cohort.launch.shared_bytes, cohort.launch.shared_stride
+        self.bank_conflicts = 0
         size = self.block_stride * cohort.geometry.blocks
         data = np.zeros((cohort.size, size), np.uint8)
         self._units = {unit: data.view(f"V{unit}") for unit in (1, 2, 4, 8, 16)}
@@ -63,16 +38,16 @@ class SharedMemory:
     def address_of(self, pointer: Pointer) -> Array:
         return pointer.offset + BASE_ADDRESS
 
-    def load(self, strand: Strand, pointer: Pointer, width: int, alignment: int, lanes: Lanes) -> Array:
+    def load(self, strand: ActiveThreads, pointer: Pointer, width: int, alignment: int, lanes: Lanes) -> Array:
         footprint = self._lane_footprint(strand, pointer, width, alignment, lanes, is_write=False)
         self.note_read(strand, footprint, footprint.threads, strand.tick())
         return self._units[footprint.unit].take(footprint.units_by_thread, axis=1).view(np.uint8)
 
-    def store(self, strand: Strand, pointer: Pointer, data: Array, alignment: int, lanes: Lanes) -> None:
+    def store(self, strand: ActiveThreads, pointer: Pointer, data: Array, alignment: int, lanes: Lanes) -> None:
         self._store(strand, pointer, data, alignment, lanes, strand.tick())
 
     def begin_store(
-        self, strand: Strand, pointer: Pointer, data: Array, alignment: int, lanes: Lanes
+        self, strand: ActiveThreads, pointer: Pointer, data: Array, alignment: int, lanes: Lanes
     ) -> Callable[[Array], None]:
         """A store that lasts until the function returned is called, with a mask over `lanes.threads`."""
         op, footprint = strand.op, self._store(strand, pointer, data, alignment, lanes, strand.tick() + UNFINISHED)
@@ -82,7 +57,9 @@ class SharedMemory:
 
         return finish
 
-    def _store(self, strand: Strand, pointer: Pointer, data: Array, alignment: int, lanes: Lanes, at: int) -> Footprint:
+    def _store(
+        self, strand: ActiveThreads, pointer: Pointer, data: Array, alignment: int, lanes: Lanes, at: int
+    ) -> Footprint:
         footprint = self._lane_footprint(strand, pointer, data.shape[2], alignment, lanes, is_write=True)
         self.note_write(strand, footprint, footprint.threads, at)
         if not lanes.is_all and data.shape[1] > 1:
@@ -97,7 +74,7 @@ class SharedMemory:
             raise strand.fault("race", lanes.threads[row], f"writes {place} while {rival} writes another value there")
         return footprint
 
-    def update(self, strand: Strand, pointer: Pointer, operand: Array, combine: Combine) -> Array:
+    def update(self, strand: ActiveThreads, pointer: Pointer, operand: Array, combine: Combine) -> Array:
         cohort, lanes, width = self._cohort, strand.lanes, operand.itemsize
         footprint = self._lane_footprint(strand, pointer, width, width, lanes, is_write=True)
         self._check_writers(strand, footprint, "updates", is_atomic=True)
@@ -124,7 +101,7 @@ class SharedMemory:
             footprint = known[key] = build()
         return footprint
 
-    def locate(self, strand: Strand, pointer: Pointer, width: int, alignment: int, lanes: Lanes) -> Array:
+    def locate(self, strand: ActiveThreads, pointer: Pointer, width: int, alignment: int, lanes: Lanes) -> Array:
         """The checked address of each thread's access, counted from the start of the cluster's memory."""
         geometry = self._cohort.geometry
         offset, begin, end = (lanes.pick(x) for x in (pointer.offset, pointer.begin, pointer.end))
@@ -144,7 +121,7 @@ class SharedMemory:
         return block * self.block_stride + offset
 
     def _lane_footprint(
-        self, strand: Strand, pointer: Pointer, width: int, alignment: int, lanes: Lanes, is_write: bool
+        self, strand: ActiveThreads, pointer: Pointer, width: int, alignment: int, lanes: Lanes, is_write: bool
     ) -> Footprint:
         cohort = self._cohort
 
@@ -163,14 +140,16 @@ class SharedMemory:
 
         place = [lanes.common(x).tobytes() for x in pointer[1:] if x is not None]
         footprint = self.remembered((lanes, width, alignment, is_write, *place), build)
-        cohort.bank_conflicts += footprint.conflicts * cohort.size
+        self.bank_conflicts += footprint.conflicts * cohort.size
         if footprint.visits_peers:
             blocks = footprint.units[:, 0] * footprint.unit // self.block_stride
             for block in np.unique(blocks).tolist():
-                cohort.barriers.visit(block, lanes.threads[blocks == block], strand.tick() + 1)
+                self._barriers.visit(block, lanes.threads[blocks == block], strand.tick() + 1)
         return footprint
 
-    def note_read(self, strand: Strand, footprint: Footprint, agents: Any, time: int, by_proxy: bool = False) -> None:
+    def note_read(
+        self, strand: ActiveThreads, footprint: Footprint, agents: Any, time: int, by_proxy: bool = False
+    ) -> None:
         self._check_writers(strand, footprint, "reads", by_proxy)
         self._reads[footprint] = agents, time
         if not by_proxy:
@@ -184,7 +163,7 @@ class SharedMemory:
 
     def note_write(
         self,
-        strand: Strand,
+        strand: ActiveThreads,
         footprint: Footprint,
         agents: Any,
         time: int,
@@ -192,13 +171,13 @@ class SharedMemory:
         by_proxy: bool = False,
     ) -> None:
         cells = self._check_writers(strand, footprint, "writes", by_proxy, is_atomic)
-        self._cohort.barriers.check_untouched(strand, footprint)
+        self._barriers.check_untouched(strand, footprint)
         self._check_readers(strand, footprint, cells)
         if by_proxy:
             self._check_readers(strand, footprint, cells, fenced=True)
         self._writer[cells], self._written_at[cells] = agents, time
 
-    def _check_readers(self, strand: Strand, write: Footprint, cells: Array, fenced: bool = False) -> None:
+    def _check_readers(self, strand: ActiveThreads, write: Footprint, cells: Array, fenced: bool = False) -> None:
         reads = self._plain_reads if fenced else self._reads
         nearby = [(read, *by) for read, by in reads.items() if write.low < read.high and read.low < write.high]
         if not nearby:
@@ -226,7 +205,7 @@ class SharedMemory:
         }
 
     def _check_writers(
-        self, strand: Strand, footprint: Footprint, verb: str, by_proxy: bool = False, is_atomic: bool = False
+        self, strand: ActiveThreads, footprint: Footprint, verb: str, by_proxy: bool = False, is_atomic: bool = False
     ) -> Array:
         """Raises unless the last write of each cell happens before this access. Returns the cells."""
         if footprint.unit < self._grain:
@@ -251,7 +230,7 @@ class SharedMemory:
         raise self._race(strand, thread, verb, cell, writer, time, "write")
 
     def _race(
-        self, strand: Strand, thread: int, verb: str, cell: int, agent: int, time: int, noun: str, why: str = ""
+        self, strand: ActiveThreads, thread: int, verb: str, cell: int, agent: int, time: int, noun: str, why: str = ""
     ) -> Exception:
         earlier = f"the {noun} by {self._cohort.name_agent(agent)} in {self._cohort.timeline.op_at(time)}"
         is_async = time >= UNFINISHED or agent >= self._cohort.geometry.threads

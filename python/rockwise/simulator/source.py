@@ -39,17 +39,17 @@ class Value:
     """An SSA value. It is also the key of its register."""
 
     type: Type
-    producer: Op | None = None  # For a block argument, the op that owns the block.
-    users: list[Op] = field(default_factory=list)
+    producer: ParsedOp | None = None  # For a block argument, the op that owns the block.
+    users: list[ParsedOp] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Block:
     arguments: list[Value]
-    ops: list[Op]
+    ops: list[ParsedOp]
 
 
-class Op:
+class ParsedOp:
     def __init__(self, module: Any, handle: Any, operands: list[Value]) -> None:
         self._module, self._handle = module, handle  # The handle dangles once its module is collected.
         self.name: str = handle.name
@@ -88,7 +88,7 @@ class Op:
         ends = np.cumsum(self.attribute("operandSegmentSizes")).tolist()
         return [slice(begin, end) for begin, end in zip([0, *ends], ends, strict=False)]
 
-    def walk(self) -> Iterator[Op]:
+    def walk(self) -> Iterator[ParsedOp]:
         yield self
         for block in self.blocks:
             for op in block.ops:
@@ -142,7 +142,7 @@ def parse_type(text: str, index_bits: int = 64) -> Type:
     raise UnsupportedError(f"the simulator has no values of type {text}")
 
 
-def read_kernels(text: str, file: str | None = None) -> dict[str, Op]:
+def read_kernels(text: str, file: str | None = None) -> dict[str, ParsedOp]:
     """Each `gpu.func` by name, with its affine ops lowered to arith and scf. Text from a `file` may be anything."""
     pipeline = "builtin.module(lower-affine)" if "affine." in text else ""
     if file is not None:
@@ -173,12 +173,12 @@ def _functions(module: Any) -> Iterator[Any]:
 class _Reader:
     def __init__(self, module: Any) -> None:
         self._module = module
-        self._index_bits = Op(module, module.operation, []).attribute("rock.index_bits", 64)
+        self._index_bits = ParsedOp(module, module.operation, []).attribute("rock.index_bits", 64)
         self._values: dict[Any, Value] = {}
         self._types: dict[Any, Type] = {}
 
-    def read(self, handle: Any) -> Op:
-        op = Op(self._module, handle, [self._values[operand] for operand in handle.operands])
+    def read(self, handle: Any) -> ParsedOp:
+        op = ParsedOp(self._module, handle, [self._values[operand] for operand in handle.operands])
         for operand in op.operands:
             operand.users.append(op)
         for region in handle.regions:
@@ -190,7 +190,7 @@ class _Reader:
         op.results = [self._define(result, op) for result in handle.results]
         return op
 
-    def _define(self, handle: Any, producer: Op) -> Value:
+    def _define(self, handle: Any, producer: ParsedOp) -> Value:
         if (known := self._types.get(handle.type)) is None:
             try:
                 known = self._types[handle.type] = parse_type(str(handle.type), self._index_bits)

@@ -9,16 +9,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from rockwise.simulator.source import Op, Value
+from rockwise.simulator.source import ParsedOp, Value
+from rockwise.simulator.strand import Action, Registers, Strand
 from rockwise.simulator.values import ZERO, Array, unsigned
-
-if TYPE_CHECKING:
-    from rockwise.simulator.cohort import Strand
-    from rockwise.simulator.program import Registers, Step
 
 _Test: TypeAlias = Callable[[Array, Array, Array], Array]  # From the operands and the result to the bad lanes.
 _GROWING = {"arith.addi": np.add, "arith.subi": np.subtract, "arith.muli": np.multiply}
@@ -26,7 +23,7 @@ _DIVISIONS = {f"arith.{name}" for name in ("divsi", "divui", "remsi", "remui", "
 _SHIFTS = ("arith.shli", "arith.shrsi", "arith.shrui")
 
 
-def _test_for(op: Op) -> _Test | None:
+def _test_for(op: ParsedOp) -> _Test | None:
     """None for an op whose result is always defined."""
     if not (op.name in _GROWING or op.name in _DIVISIONS or op.name in _SHIFTS) or op.type.shape or op.type.bits < 8:
         return None
@@ -50,22 +47,22 @@ def _test_for(op: Op) -> _Test | None:
     return lambda left, right, result: np.abs(compute(left, right, dtype=np.float64) - result) > 2.0**62
 
 
-def _cause(op: Op) -> str:
+def _cause(op: ParsedOp) -> str:
     if op.name in _DIVISIONS:
         return "divides by 0, or the lowest integer by -1"
     return f"{'shifts beyond' if op.name in _SHIFTS else 'overflows'} {op.type.bits} bits"
 
 
-def _checking_fit(op: Op, step: Step) -> Step:
+def _checking_fit(op: ParsedOp, action: Action) -> Action:
     """A scalar that is marked to fit a tile's dtype is reported at once, since marks do not follow elements."""
     flags = op.attribute("overflowFlags", "") if op.name == "arith.trunci" and not op.type.shape else ""
     if "nsw" not in flags and "nuw" not in flags:
-        return step
+        return action
     is_signed = "nsw" in flags
     message = f"narrows an integer that does not fit {'i' if is_signed else 'u'}{op.type.bits}"
 
     def checking(strand: Strand, registers: Registers) -> None:
-        step(strand, registers)
+        action(strand, registers)
         narrow = registers[op.results[0]]
         bad = ((narrow if is_signed else unsigned(narrow)) != registers[op.operands[0]]) & strand.lanes.mask
         if np.count_nonzero(bad):
@@ -76,17 +73,17 @@ def _checking_fit(op: Op, step: Step) -> Step:
 
 
 class Marks:
-    """Makes the steps that keep the marks of one function. It must be shown the ops in order."""
+    """Makes the actions that keep the marks of one function. It must be shown the ops in order."""
 
     def __init__(self) -> None:
         self._registers: dict[Value, Value] = {}  # The one for the mark of each value that may have any.
 
-    def around(self, op: Op, step: Step) -> Step:
-        """The step of a pure op, which also marks its results."""
-        step = _checking_fit(op, step)
+    def around(self, op: ParsedOp, action: Action) -> Action:
+        """The action of a pure op, which also marks its results."""
+        action = _checking_fit(op, action)
         test, sources = _test_for(op), [self._registers.get(x) for x in op.operands]
         if test is None and not any(sources):
-            return step
+            return action
         targets = [self._registers.setdefault(result, Value(result.type)) for result in op.results]
 
         def pass_on(registers: Registers, own: Array = ZERO) -> None:
@@ -98,7 +95,7 @@ class Marks:
             registers.update(dict.fromkeys(targets, mark))
 
         def passing(strand: Strand, registers: Registers) -> None:
-            step(strand, registers)
+            action(strand, registers)
             if strand.cohort.has_marks:
                 pass_on(registers)
 
@@ -107,7 +104,7 @@ class Marks:
         (left, right), (result,) = op.operands, op.results
 
         def testing(strand: Strand, registers: Registers) -> None:
-            step(strand, registers)
+            action(strand, registers)
             cohort = strand.cohort
             bad = None if op in cohort.launch.fitting else test(registers[left], registers[right], registers[result])
             if bad is not None and np.count_nonzero(bad) and np.count_nonzero(bad := bad & strand.lanes.mask):
@@ -118,7 +115,7 @@ class Marks:
 
         return testing
 
-    def checks(self, op: Op) -> list[Step]:
+    def checks(self, op: ParsedOp) -> list[Action]:
         """What must run ahead of an op that acts on its operands."""
         if not (sources := [self._registers[value] for value in op.operands if value in self._registers]):
             return []

@@ -12,6 +12,6 @@ from rockwise.simulator.ops import (  # noqa: F401
     vectors,
     wgmma,
 )
-from rockwise.simulator.ops.table import DEFINITIONS, Wait
+from rockwise.simulator.ops.table import DEFINITIONS
 
-__all__ = ["DEFINITIONS", "Wait"]
+__all__ = ["DEFINITIONS"]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rockwise.simulator.ops.table import functions, pure
-from rockwise.simulator.source import Op
+from rockwise.simulator.source import ParsedOp
 from rockwise.simulator.values import Array, blend, from_bytes, poison, to_bytes, unsigned
 
 
@@ -89,7 +89,7 @@ functions({"arith.negf": np.negative, "arith.select": _select})
 
 
 @pure("arith.constant", "llvm.mlir.constant", lane_work=0)
-def _constant(op: Op) -> Any:
+def _constant(op: ParsedOp) -> Any:
     written, type = op.attribute("value"), op.type
     if not isinstance(written, np.ndarray):
         elements = np.array(written).astype(type.dtype).ravel()
@@ -102,7 +102,7 @@ def _constant(op: Op) -> Any:
 
 
 @pure("ub.poison", "llvm.mlir.poison", "llvm.mlir.undef", "llvm.mlir.zero", lane_work=0)
-def _filler(op: Op) -> Any:
+def _filler(op: ParsedOp) -> Any:
     if op.type.is_address:
         raise op.unsupported("it has no pointers that point nowhere")
     value = np.zeros_like(poison(op.type)) if op.name == "llvm.mlir.zero" else poison(op.type)
@@ -113,7 +113,7 @@ _ORDERINGS = [np.less, np.less_equal, np.greater, np.greater_equal]
 
 
 @pure("arith.cmpi")
-def _compare_integers(op: Op) -> Any:
+def _compare_integers(op: ParsedOp) -> Any:
     predicate = op.attribute("predicate")
     if predicate < 2:
         return [np.equal, np.not_equal][predicate]
@@ -137,7 +137,7 @@ _ORDERED: list[Callable[[Array, Array], Array]] = [
 
 
 @pure("arith.cmpf")
-def _compare_floats(op: Op) -> Any:
+def _compare_floats(op: ParsedOp) -> Any:
     if (predicate := op.attribute("predicate")) < 8:
         return _ORDERED[predicate]
     opposite = _ORDERED[[6, 5, 4, 3, 2, 1, 7, 0][predicate - 8]]
@@ -145,7 +145,7 @@ def _compare_floats(op: Op) -> Any:
 
 
 @pure("arith.extsi", "arith.trunci", "arith.index_cast", "arith.sitofp", "arith.extf", "arith.truncf", lane_work=3)
-def _convert(op: Op) -> Any:
+def _convert(op: ParsedOp) -> Any:
     dtype = op.type.dtype
     if op.attribute("roundingmode", 0) != 0:
         raise op.unsupported("it rounds only to the nearest even")
@@ -157,7 +157,7 @@ def _convert(op: Op) -> Any:
 
 
 @pure("arith.extui", "arith.index_castui", "arith.uitofp")
-def _convert_unsigned(op: Op) -> Any:
+def _convert_unsigned(op: ParsedOp) -> Any:
     dtype, bits = op.type.dtype, op.operands[0].type.bits
     if op.type.bits == 1:
         return _convert(op)
@@ -165,7 +165,7 @@ def _convert_unsigned(op: Op) -> Any:
 
 
 @pure("arith.fptosi", "arith.fptoui", lane_work=8)
-def _to_integer(op: Op) -> Any:
+def _to_integer(op: ParsedOp) -> Any:
     """Out of range, the result is poison in the IR. Both vendors saturate, and give 0 for NaN."""
     dtype = op.type.dtype
     if op.type.bits == 1:
@@ -180,7 +180,7 @@ def _to_integer(op: Op) -> Any:
 
 
 @pure("arith.bitcast", "vector.bitcast", "llvm.bitcast", lane_work=0.2)
-def _bitcast(op: Op) -> Any:
+def _bitcast(op: ParsedOp) -> Any:
     source, result = op.operands[0].type, op.type
     if source.is_address:
         return lambda pointer: pointer
@@ -200,7 +200,7 @@ def _bitcast(op: Op) -> Any:
 
 
 @pure("builtin.unrealized_conversion_cast", takes_in_flight=True, lane_work=0)
-def _same_value(op: Op) -> Any:
+def _same_value(op: ParsedOp) -> Any:
     if len(op.operands) == len(op.results) == 1:
         source, result = op.operands[0].type, op.type
         if (source.is_address and result.is_address) or (source.dtype, source.shape) == (result.dtype, result.shape):

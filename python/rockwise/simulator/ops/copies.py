@@ -8,22 +8,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from rockwise.simulator.footprints import CHUNK, Footprint
 from rockwise.simulator.lanes import Lanes
 from rockwise.simulator.ops.memory import indexing, shared_memory_of
 from rockwise.simulator.ops.synchronisation import by_mbarrier, predicated, remembered_groups
 from rockwise.simulator.ops.table import effect
 from rockwise.simulator.ordering import UNFINISHED
-from rockwise.simulator.shared_memory import CHUNK, Footprint
-from rockwise.simulator.source import Op, parse_type
+from rockwise.simulator.source import ParsedOp, parse_type
+from rockwise.simulator.strand import Strand
 from rockwise.simulator.tensor_maps import TensorMap, swizzle
 from rockwise.simulator.values import ZERO, Array, Pointer
-
-if TYPE_CHECKING:
-    from rockwise.simulator.cohort import Strand
 
 _BOX_ALIGNMENT = 128
 
@@ -34,7 +32,7 @@ def _begin_copy(strand: Strand, target: Pointer, data: Array, alignment: int) ->
 
 
 @effect("nvvm.cp.async.shared.global", work=80, lane_work=80)
-def _cp_async(op: Op) -> Any:
+def _cp_async(op: ParsedOp) -> Any:
     size = op.attribute("size")
 
     def copy(strand: Strand, target: Pointer, source: Pointer, valid: Array | None = None) -> None:
@@ -51,12 +49,12 @@ def _cp_async(op: Op) -> Any:
 
 
 @effect("nvvm.cp.async.commit.group", work=2)
-def _commit_copies(op: Op) -> Any:
+def _commit_copies(op: ParsedOp) -> Any:
     return lambda strand: strand.cohort.copies.commit(strand.lanes)
 
 
 @effect("nvvm.cp.async.wait.group", "amdgpu.memory_counter_wait", "rocdl.s.waitcnt", work=60)
-def _wait_for_copies(op: Op) -> Any:
+def _wait_for_copies(op: ParsedOp) -> Any:
     left = op.attribute("n", op.attribute("load"))
     if (bits := op.attribute("bitfield")) is not None:
         left = bits & 15 | (bits >> 14 & 3) << 4
@@ -64,7 +62,7 @@ def _wait_for_copies(op: Op) -> Any:
 
 
 @effect("amdgpu.gather_to_lds", work=100, lane_work=80)
-def _gather_to_lds(op: Op) -> Any:
+def _gather_to_lds(op: ParsedOp) -> Any:
     source, source_indices, target, target_indices = op.segments()
     find_source, find_target = (indexing(op, op.operands[x.start].type) for x in (source, target))
     width = parse_type(op.attribute("transferType")).bytes
@@ -120,13 +118,13 @@ def _box(strand: Strand, issuer: Lanes, tensor: TensorMap, pointer: Pointer, ran
     return shared.remembered((issuer, tensor, rank, *place), build)
 
 
-def _check_tiled(op: Op) -> None:
+def _check_tiled(op: ParsedOp) -> None:
     if op.keyword("mode", "tile") != "tile":
         raise op.unsupported("it knows only the tile mode")
 
 
 @effect("nvvm.cp.async.bulk.tensor.shared.cluster.global", work=200, lane_work=40)
-def _tma_load(op: Op) -> Any:
+def _tma_load(op: ParsedOp) -> Any:
     _check_tiled(op)
     _, _, coordinates, mbarrier, _, multicast, _, predicate = op.segments()
 
@@ -149,7 +147,7 @@ def _tma_load(op: Op) -> Any:
                 box = _box(strand, issuer, tensor, target, rank)
                 block, now = box.low // stride, strand.tick()
                 barrier = cohort.barriers.find(strand, issuer, block * stride + address % stride)
-                cohort.shared.note_write(strand, box, barrier.engine, now, by_proxy=not cohort.launch.program.is_stored)
+                cohort.shared.note_write(strand, box, barrier.engine, now, by_proxy=not cohort.launch.is_stored)
                 cohort.shared.put(box, data.reshape(cohort.size, 1, -1))
                 cohort.barriers.deliver(barrier, block, tensor.bytes, now)
 
@@ -157,7 +155,7 @@ def _tma_load(op: Op) -> Any:
 
 
 @effect("nvvm.cp.async.bulk.tensor.global.shared.cta", writes=0, work=200, lane_work=60)
-def _tma_store(op: Op) -> Any:
+def _tma_store(op: ParsedOp) -> Any:
     _check_tiled(op)
     _, _, coordinates, _, predicate = op.segments()
 
@@ -184,7 +182,7 @@ def _tma_store(op: Op) -> Any:
 
 
 @effect("nvvm.cp.async.bulk.commit.group", work=4)
-def _commit_stores(op: Op) -> Any:
+def _commit_stores(op: ParsedOp) -> Any:
     def commit(strand: Strand) -> None:
         strand.cohort.bulk_reads.commit(strand.lanes)
         strand.cohort.bulk_writes.commit(strand.lanes)
@@ -193,7 +191,7 @@ def _commit_stores(op: Op) -> Any:
 
 
 @effect("nvvm.cp.async.bulk.wait_group")
-def _wait_for_stores(op: Op) -> Any:
+def _wait_for_stores(op: ParsedOp) -> Any:
     left, reads_only = op.attribute("group"), op.attribute("read")
 
     def wait(strand: Strand) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from rockwise.simulator.ops.matrix import PTX_TYPES, mma_sync
 from rockwise.simulator.ops.table import effect
 from rockwise.simulator.ops.wgmma import Wgmma
-from rockwise.simulator.source import Op
+from rockwise.simulator.source import ParsedOp
 
 _TYPE = f"({'|'.join(PTX_TYPES)})"
 
@@ -39,7 +39,7 @@ _INSTRUCTIONS = [
 ]
 
 
-def _find(op: Op) -> tuple[_Instruction, tuple[str, ...]]:
+def _find(op: ParsedOp) -> tuple[_Instruction, tuple[str, ...]]:
     text = op.attribute("asm_string").strip()
     for instruction in _INSTRUCTIONS:
         if match := re.fullmatch(instruction.pattern, text):
@@ -54,6 +54,6 @@ def _find(op: Op) -> tuple[_Instruction, tuple[str, ...]]:
     work=60,
     lane_work=5,
 )
-def _inline(op: Op) -> Any:
+def _inline(op: ParsedOp) -> Any:
     instruction, groups = _find(op)
     return instruction.build(*groups)

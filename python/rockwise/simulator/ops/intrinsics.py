@@ -10,7 +10,7 @@ import numpy as np
 
 from rockwise.simulator.ops.arithmetic import BINARY
 from rockwise.simulator.ops.table import functions, pure
-from rockwise.simulator.source import Op
+from rockwise.simulator.source import ParsedOp
 from rockwise.simulator.values import Array, unsigned
 
 
@@ -107,7 +107,7 @@ pure("vector.fma", "llvm.intr.fma", lane_work=8)(lambda op: fused_multiply_add)
 
 
 @pure("llvm.call_intrinsic", lane_work=8)
-def _call(op: Op) -> Any:
+def _call(op: ParsedOp) -> Any:
     name = op.attribute("intrin")
     if (exact := re.fullmatch(r"llvm\.(\w+)(\.(v\d+)?(b?f|i)\d+)?", name)) and exact[1] in _EXACT:
         return _EXACT[exact[1]]

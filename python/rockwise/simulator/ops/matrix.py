@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -15,11 +15,9 @@ from rockwise.simulator.fragments import Fragment, Layouts
 from rockwise.simulator.ops.intrinsics import flush_subnormals
 from rockwise.simulator.ops.memory import indexing, shared_memory_of
 from rockwise.simulator.ops.table import effect
-from rockwise.simulator.source import Op
+from rockwise.simulator.source import ParsedOp
+from rockwise.simulator.strand import Strand
 from rockwise.simulator.values import Array, Pointer, from_bytes, join, spread, to_bytes
-
-if TYPE_CHECKING:
-    from rockwise.simulator.cohort import Strand
 
 PTX_TYPES: dict[str, np.dtype[Any]] = {
     "f16": np.dtype(np.float16),
@@ -94,7 +92,7 @@ def mma_sync(m: int, k: int, a_type: str, b_type: str, saturates: bool = False) 
 
 
 @effect("nvvm.mma.sync", converges="wave", work=30, lane_work=20)
-def _mma_sync(op: Op) -> Any:
+def _mma_sync(op: ParsedOp) -> Any:
     (m, n, k), parts = map(int, re.findall(r"= (\d+)", op.attribute("shape"))), op.segments()
     implied = {"vector<2xf16>": "f16", "f64": "f64"}.get(op.operands[0].type.text, "tf32")
     a_type, b_type = (op.keyword(f"multiplicand{x}PtxType", implied) for x in "AB")
@@ -109,7 +107,7 @@ def _mma_sync(op: Op) -> Any:
     return run
 
 
-def _mfma_shape(op: Op) -> tuple[int, int]:
+def _mfma_shape(op: ParsedOp) -> tuple[int, int]:
     if op.attribute("m") not in (16, 32) or op.attribute("m") != op.attribute("n") or op.attribute("blocks", 1) != 1:
         raise op.unsupported("it knows only single blocks of 16 x 16 and 32 x 32")
     if op.attribute("cbsz") or op.attribute("abid") or op.keyword("blgp") != "none":
@@ -118,7 +116,7 @@ def _mfma_shape(op: Op) -> tuple[int, int]:
 
 
 @effect("amdgpu.mfma", converges="wave", lane_work=14)
-def _mfma(op: Op) -> Any:
+def _mfma(op: ParsedOp) -> Any:
     (size, k), element = _mfma_shape(op), op.operands[0].type
     is_packed = element.dtype.kind == "i" and element.bits > 8  # Bytes, in one wide integer.
     layouts = fragments.mfma(size, k, 8 if is_packed else element.bits)
@@ -137,7 +135,7 @@ def _mfma(op: Op) -> Any:
 
 
 @effect("amdgpu.scaled_mfma", converges="wave", work=60, lane_work=100)
-def _scaled_mfma(op: Op) -> Any:
+def _scaled_mfma(op: ParsedOp) -> Any:
     size, k = _mfma_shape(op)
     operands = [fragments.mfma_operand(size, k, x.type.bits) for x in op.operands[:2]]
     scales, bytes_chosen = fragments.mfma_operand(size, k // 32, 8), [op.attribute(f"scalesIdx{x}") for x in "AB"]
@@ -155,7 +153,7 @@ def _scaled_mfma(op: Op) -> Any:
 
 
 @effect("amdgpu.wmma", converges="wave", lane_work=14)
-def _wmma(op: Op) -> Any:
+def _wmma(op: ParsedOp) -> Any:
     k, element = op.attribute("k"), op.operands[0].type
     repeats = element.shape == (k,)
     layouts = fragments.wmma(k, element.bits, repeats)
@@ -181,7 +179,7 @@ def _wmma(op: Op) -> Any:
 
 
 @effect("amdgpu.transpose_load", converges="wave", work=25, lane_work=8)
-def _transpose_load(op: Op) -> Any:
+def _transpose_load(op: ParsedOp) -> Any:
     find, type = indexing(op, op.operands[0].type), op.type
     if type.bits not in (8, 16):
         raise op.unsupported("it transposes only 8-bit and 16-bit elements")
@@ -196,7 +194,7 @@ def _transpose_load(op: Op) -> Any:
     return load
 
 
-def _matrix_order(op: Op, count: int) -> Array:
+def _matrix_order(op: ParsedOp, count: int) -> Array:
     """For each 16-bit element that a warp holds, its place among the rows that the warp's lanes point at."""
     if op.keyword("eltType") != "b16" or "m = 8, n = 8" not in op.attribute("shape"):
         raise op.unsupported("it moves only 8 x 8 matrices of 16-bit elements")
@@ -211,7 +209,7 @@ def _row_lanes(strand: Strand, count: int) -> Any:
 
 
 @effect("nvvm.ldmatrix", converges="wave", work=25, lane_work=10)
-def _ldmatrix(op: Op) -> Any:
+def _ldmatrix(op: ParsedOp) -> Any:
     count, type = op.attribute("num"), op.type
     order = _matrix_order(op, count)
 
@@ -224,7 +222,7 @@ def _ldmatrix(op: Op) -> Any:
 
 
 @effect("nvvm.stmatrix", converges="wave", work=60, lane_work=60)
-def _stmatrix(op: Op) -> Any:
+def _stmatrix(op: ParsedOp) -> Any:
     count = len(op.operands) - 1
     order = np.resize(np.argsort(_matrix_order(op, count)), 256)
 

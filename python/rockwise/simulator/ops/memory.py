@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from rockwise.simulator.footprints import BASE_ADDRESS
 from rockwise.simulator.ops.arithmetic import BINARY
 from rockwise.simulator.ops.table import effect, pure
 from rockwise.simulator.private_memory import PrivateMemory
-from rockwise.simulator.shared_memory import BASE_ADDRESS, SharedMemory
-from rockwise.simulator.source import Op, Type, parse_type
+from rockwise.simulator.shared_memory import SharedMemory
+from rockwise.simulator.source import ParsedOp, Type, parse_type
+from rockwise.simulator.strand import Strand
 from rockwise.simulator.values import ZERO, Array, Pointer, from_bytes, to_bytes, uniform
-
-if TYPE_CHECKING:
-    from rockwise.simulator.cohort import Strand
 
 _DYNAMIC_INDEX = -(1 << 31)
 
 
-def indexing(op: Op, memref: Type) -> Callable[[Strand, Pointer, Sequence[Array]], Pointer]:
+def indexing(op: ParsedOp, memref: Type) -> Callable[[Strand, Pointer, Sequence[Array]], Pointer]:
     """The function that finds an element of a memref, or that leaves an LLVM pointer as it is."""
     if memref.bits == 4 or -1 in memref.shape[1:]:
         raise op.unsupported(f"it cannot index {memref.text}")
@@ -40,7 +39,7 @@ def indexing(op: Op, memref: Type) -> Callable[[Strand, Pointer, Sequence[Array]
     return find
 
 
-def _alignment(op: Op, moved: Type) -> int:
+def _alignment(op: ParsedOp, moved: Type) -> int:
     natural = 1 << (moved.bytes - 1).bit_length() if op.name.startswith("llvm.") else moved.dtype.itemsize
     if op.attribute("ordering", 0) != 0:
         raise op.unsupported("of the atomic accesses, it knows only read-modify-write")
@@ -48,7 +47,7 @@ def _alignment(op: Op, moved: Type) -> int:
 
 
 @effect("memref.load", "vector.load", "llvm.load", work=30, lane_work=8)
-def _load(op: Op) -> Any:
+def _load(op: ParsedOp) -> Any:
     find, type, alignment = indexing(op, op.operands[0].type), op.type, _alignment(op, op.type)
     width = type.bytes
 
@@ -59,7 +58,7 @@ def _load(op: Op) -> Any:
 
 
 @effect("memref.store", "vector.store", "llvm.store", writes=1, work=60, lane_work=12)
-def _store(op: Op) -> Any:
+def _store(op: ParsedOp) -> Any:
     find, alignment = indexing(op, op.operands[1].type), _alignment(op, op.operands[0].type)
 
     def store(strand: Strand, value: Array, base: Pointer, *indices: Array) -> None:
@@ -76,18 +75,18 @@ RELEASING, ACQUIRING = (5, 6, 7), (4, 6, 7)
 _ACQUIRE_AND_RELEASE = 6  # What memref.atomic_rmw is lowered to.
 
 
-def is_device_wide(op: Op) -> bool:
+def is_device_wide(op: ParsedOp) -> bool:
     return op.attribute("syncscope", "").removesuffix("-one-as") in ("", "one-as", "agent", "device")
 
 
-def _combiner(op: Op, kinds: str, number: int) -> Any:
+def _combiner(op: ParsedOp, kinds: str, number: int) -> Any:
     if (combine := _COMBINERS.get(dict(enumerate(kinds.split())).get(number, ""))) is None or op.type.shape:
         raise op.unsupported("it does not know this kind of atomic update")
     return combine
 
 
 @effect("memref.atomic_rmw", writes=1, work=150, lane_work=200)
-def _memref_atomic(op: Op) -> Any:
+def _memref_atomic(op: ParsedOp) -> Any:
     find, combine = indexing(op, op.operands[1].type), _combiner(op, _MEMREF_KINDS, op.attribute("kind"))
 
     def update(strand: Strand, operand: Array, base: Pointer, *indices: Array) -> Array:
@@ -97,7 +96,7 @@ def _memref_atomic(op: Op) -> Any:
 
 
 @effect("llvm.atomicrmw", writes=0, work=150, lane_work=200)
-def _llvm_atomic(op: Op) -> Any:
+def _llvm_atomic(op: ParsedOp) -> Any:
     combine = _combiner(op, _LLVM_KINDS, op.attribute("bin_op"))
     ordering = op.attribute("ordering") if is_device_wide(op) else 0
     return lambda strand, pointer, operand: _update(strand, pointer, operand, combine, ordering)
@@ -115,7 +114,7 @@ def _update(strand: Strand, pointer: Pointer, operand: Array, combine: Any, orde
 
 
 @effect("gpu.dynamic_shared_memory", work=2)
-def _dynamic_shared_memory(op: Op) -> Any:
+def _dynamic_shared_memory(op: ParsedOp) -> Any:
     def find(strand: Strand) -> Pointer:
         launch = strand.cohort.launch
         begin = uniform(launch.dynamic_start)
@@ -125,7 +124,7 @@ def _dynamic_shared_memory(op: Op) -> Any:
 
 
 @pure("memref.view", lane_work=0)
-def _view(op: Op) -> Any:
+def _view(op: ParsedOp) -> Any:
     if -1 in op.type.shape:
         raise op.unsupported("a view needs a static shape")
     size = op.type.bytes
@@ -138,7 +137,7 @@ def _view(op: Op) -> Any:
 
 
 @effect("memref.alloca")
-def _allocate(op: Op) -> Any:
+def _allocate(op: ParsedOp) -> Any:
     if op.operands or "workgroup" in op.type.text:
         raise op.unsupported("it allocates only private memory of a static size")
     return lambda strand: Pointer(PrivateMemory(strand.cohort, op.type.bytes))
@@ -153,12 +152,12 @@ def _allocate(op: Op) -> Any:
     "llvm.addrspacecast",
     lane_work=0,
 )
-def _same_address(op: Op) -> Any:
+def _same_address(op: ParsedOp) -> Any:
     return lambda pointer, *sizes: pointer
 
 
 @pure("llvm.getelementptr")
-def _element_pointer(op: Op) -> Any:
+def _element_pointer(op: ParsedOp) -> Any:
     (index, *deeper), size = op.attribute("rawConstantIndices"), uniform(parse_type(op.attribute("elem_type")).bytes)
     if deeper:
         raise op.unsupported("it takes a single index")
@@ -168,7 +167,7 @@ def _element_pointer(op: Op) -> Any:
 
 
 @pure("llvm.ptrtoint")
-def _to_address(op: Op) -> Any:
+def _to_address(op: ParsedOp) -> Any:
     def convert(pointer: Pointer) -> Array:
         if isinstance(pointer.memory, PrivateMemory) or pointer.block is not None:
             raise op.unsupported("only global memory and a block's own shared memory have numbered addresses")
@@ -178,7 +177,7 @@ def _to_address(op: Op) -> Any:
 
 
 @effect("llvm.inttoptr", work=2)
-def _from_address(op: Op) -> Any:
+def _from_address(op: ParsedOp) -> Any:
     if op.type.text != "!llvm.ptr<3>":
         raise op.unsupported("it makes pointers from integers only in shared memory")
 
@@ -190,7 +189,7 @@ def _from_address(op: Op) -> Any:
 
 
 @effect("rock.check_index", work=4, lane_work=1)
-def _check_index(op: Op) -> Any:
+def _check_index(op: ParsedOp) -> Any:
     wraps = op.attribute("non_negative") is None
 
     def check(strand: Strand, index: Array, length: Array, valid: Any = True) -> None:
@@ -201,7 +200,7 @@ def _check_index(op: Op) -> Any:
 
 
 @pure("nvvm.mapa")
-def _map_to_peer(op: Op) -> Any:
+def _map_to_peer(op: ParsedOp) -> Any:
     return lambda pointer, rank: pointer._replace(block=rank.astype(np.int64))
 
 

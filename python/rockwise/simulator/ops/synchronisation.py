@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from rockwise.simulator.lanes import Lanes
 from rockwise.simulator.ops.memory import ACQUIRING, RELEASING, is_device_wide, shared_memory_of
-from rockwise.simulator.ops.table import Wait, effect
+from rockwise.simulator.ops.table import effect
 from rockwise.simulator.ops.threads import check_members
-from rockwise.simulator.source import Op
+from rockwise.simulator.source import ParsedOp
+from rockwise.simulator.strand import Strand, Wait
 from rockwise.simulator.values import ZERO, Array, Pointer, uniform
-
-if TYPE_CHECKING:
-    from rockwise.simulator.cohort import Strand
 
 _ONE = uniform(1)
 _NAMED_BARRIERS = 16
@@ -45,11 +43,12 @@ def _arrive(strand: Strand, name: Array = ZERO, count: Array | None = None, wait
         if not 0 <= number < _NAMED_BARRIERS or (count is not None and threads % cohort.geometry.wave_size):
             problem = f"names barrier {number} for {threads} threads, but there are 16, and they count whole warps"
             raise strand.fault("deadlock", lanes.threads[0], problem)
-        cohort.barriers.arrive(strand, lanes, block, number, threads, waits)
+        if cohort.barriers.arrive(strand, lanes, block, number, threads, waits):
+            cohort.shared.forget_ordered_reads()
 
 
 @effect("gpu.barrier", "rocdl.barrier", converges="wave", work=40)
-def _full_barrier(op: Op) -> Any:
+def _full_barrier(op: ParsedOp) -> Any:
     def arrive(strand: Strand) -> None:
         cohort = strand.cohort
         if cohort.ordering.lockstep:  # On AMD it drains the loads into LDS, and covers global memory.
@@ -61,7 +60,7 @@ def _full_barrier(op: Op) -> Any:
 
 
 @effect("amdgpu.lds_barrier", "rocdl.s.barrier", "nvvm.barrier0", "nvvm.barrier", converges="wave", work=40)
-def _barrier(op: Op) -> Any:
+def _barrier(op: ParsedOp) -> Any:
     if op.results:
         raise op.unsupported("it has no barriers that reduce")
     if op.name == "nvvm.barrier" and op.attribute("operandSegmentSizes")[:2] == [0, 1]:
@@ -70,14 +69,14 @@ def _barrier(op: Op) -> Any:
 
 
 @effect("nvvm.barrier.arrive", converges="wave", work=40)
-def _barrier_arrive(op: Op) -> Any:
+def _barrier_arrive(op: ParsedOp) -> Any:
     if len(op.operands) == 1:
         return lambda strand, count: _arrive(strand, ZERO, count, waits=False)
     return lambda strand, name, count: _arrive(strand, name, count, waits=False)
 
 
 @effect("nvvm.bar.warp.sync", converges="wave")
-def _warp_barrier(op: Op) -> Any:
+def _warp_barrier(op: ParsedOp) -> Any:
     def meet(strand: Strand, members: Array) -> None:
         check_members(strand, members)
         for _, lanes in remembered_groups(strand, members):
@@ -87,30 +86,30 @@ def _warp_barrier(op: Op) -> Any:
 
 
 @effect("nvvm.cluster.arrive", "nvvm.cluster.arrive.relaxed", work=80)
-def _cluster_arrive(op: Op) -> Any:
+def _cluster_arrive(op: ParsedOp) -> Any:
     return lambda strand: strand.cohort.barriers.arrive_in_cluster(strand, op.name.endswith("relaxed"))
 
 
 @effect("nvvm.fence.mbarrier.init")
-def _mbarrier_fence(op: Op) -> Any:
+def _mbarrier_fence(op: ParsedOp) -> Any:
     return lambda strand: strand.cohort.barriers.fence_for_cluster(strand)
 
 
 @effect("nvvm.cluster.wait", work=80)
-def _cluster_wait(op: Op) -> Any:
+def _cluster_wait(op: ParsedOp) -> Any:
     wait = Wait(lambda strand: strand.cohort.barriers.held_by_cluster(), lambda strand: "threads that never arrive")
     return wait, lambda strand: strand.cohort.barriers.leave_cluster_barrier(strand)
 
 
 @effect("nvvm.fence.proxy")
-def _proxy_fence(op: Op) -> Any:
+def _proxy_fence(op: ParsedOp) -> Any:
     if op.keyword("kind") not in ("async", "async.shared"):
         return None
     return lambda strand: strand.cohort.ordering.fence(strand.lanes, strand.tick())
 
 
 @effect("llvm.fence", "nvvm.memory.barrier", work=100, lane_work=100)
-def _memory_fence(op: Op) -> Any:
+def _memory_fence(op: ParsedOp) -> Any:
     ordering = op.attribute("ordering", 7)
     if is_device_wide(op) and op.keyword("scope", "gpu") in ("gpu", "sys"):
 
@@ -160,7 +159,7 @@ def predicated(strand: Strand, predicate: Sequence[Array]) -> Lanes:
 
 
 @effect("nvvm.mbarrier.init")
-def _mbarrier_init(op: Op) -> Any:
+def _mbarrier_init(op: ParsedOp) -> Any:
     def create(strand: Strand, pointer: Pointer, count: Array, *predicate: Array) -> None:
         for address, arrivals, lanes in by_mbarrier(strand, predicated(strand, predicate), pointer, count):
             strand.cohort.barriers.create(strand, int(lanes.threads[0]), address, arrivals)
@@ -169,7 +168,7 @@ def _mbarrier_init(op: Op) -> Any:
 
 
 @effect("nvvm.mbarrier.arrive", "nvvm.mbarrier.arrive.expect_tx", "nvvm.mbarrier.expect_tx", work=40)
-def _mbarrier_signal(op: Op) -> Any:
+def _mbarrier_signal(op: ParsedOp) -> Any:
     counts_bytes, arrives = op.name.endswith("expect_tx"), "arrive" in op.name
 
     def signal(strand: Strand, pointer: Pointer, amount: Array = _ONE, *predicate: Array) -> Array:
@@ -182,7 +181,7 @@ def _mbarrier_signal(op: Op) -> Any:
 
 
 @effect("nvvm.mbarrier.try_wait.parity", work=60)
-def _mbarrier_wait(op: Op) -> Any:
+def _mbarrier_wait(op: ParsedOp) -> Any:
     def unfinished(strand: Strand, pointer: Pointer, parity: Array) -> list[tuple[int, Lanes]]:
         find, groups = strand.cohort.barriers.find, by_mbarrier(strand, strand.lanes, pointer, parity)
         return [(at, lanes) for at, wanted, lanes in groups if find(strand, lanes, at).phase % 2 == wanted % 2]

@@ -1,6 +1,6 @@
 """The table of ops.
 
-An entry is a function from the op, as it stands in the IR, to the function that executes it:
+A definition is a function from the op, as it stands in the IR, to the function that executes it:
 
     @pure("arith.negf")
     def _negate(op):
@@ -16,26 +16,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from rockwise.simulator.source import Op
-from rockwise.simulator.values import Array
+from rockwise.simulator.source import ParsedOp
 
-Builder: TypeAlias = Callable[[Op], Any]
-
-
-@dataclass(frozen=True)
-class Wait:
-    """Both functions take the strand and the op's operands."""
-
-    holds: Callable[..., Array]  # A mask of the threads that may not go on yet.
-    explain: Callable[..., str]  # What they wait for.
+Builder: TypeAlias = Callable[[ParsedOp], Any]
 
 
 @dataclass(frozen=True)
 class Definition:
     build: Builder
     is_pure: bool
-    converges: Callable[[Op], str]  # "wave" or "warpgroup", if their threads execute it together.
-    takes_in_flight: Callable[[Op], bool]  # Whether it may be given an accumulator that a wgmma is still writing.
+    converges: Callable[[ParsedOp], str]  # "wave" or "warpgroup", if their threads execute it together.
+    takes_in_flight: Callable[[ParsedOp], bool]  # Whether it may be given an accumulator that a wgmma is still writing.
     writes: int | None  # The operand that points at global memory that it may write.
     work: float  # Once, and for each element in each lane; see `work.py`.
     lane_work: float
@@ -46,14 +37,14 @@ DEFINITIONS: dict[str, Definition] = {}
 
 def effect(
     *names: str,
-    converges: str | Callable[[Op], str] = "",
-    takes_in_flight: bool | Callable[[Op], bool] = False,
+    converges: str | Callable[[ParsedOp], str] = "",
+    takes_in_flight: bool | Callable[[ParsedOp], bool] = False,
     writes: int | None = None,
     work: float = 20,
     lane_work: float = 0,
     is_pure: bool = False,
 ) -> Callable[[Builder], Builder]:
-    def per_op(option: Any) -> Callable[[Op], Any]:
+    def per_op(option: Any) -> Callable[[ParsedOp], Any]:
         return option if callable(option) else lambda op: option
 
     def enter(build: Builder) -> Builder:

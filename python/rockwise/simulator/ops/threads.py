@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from rockwise.simulator.cohort import Cohort
 from rockwise.simulator.ops.table import effect
-from rockwise.simulator.source import Op
+from rockwise.simulator.source import ParsedOp
+from rockwise.simulator.strand import Strand
 from rockwise.simulator.values import Array, blend, poison, spread, uniform, unsigned
-
-if TYPE_CHECKING:
-    from rockwise.simulator.cohort import Cohort, Strand
 
 
 def _digit(number: Array, shape: tuple[int, int, int], axis: int) -> Array:
@@ -54,7 +53,7 @@ _IDS: list[tuple[str, str, Callable[[Cohort, int], Array]]] = [
 
 def _enter_id(name: str, register: str, read: Callable[[Cohort, int], Array]) -> None:
     @effect(f"gpu.{name}", *(f"nvvm.read.ptx.sreg.{register}{axis}" for axis in ("", ".x", ".y", ".z")), work=4)
-    def build(op: Op) -> Any:
+    def build(op: ParsedOp) -> Any:
         axis = "xyz".index(op.name[-1] if op.name[-2] == "." else op.keyword("dimension", "x"))
         return lambda strand: read(strand.cohort, axis).astype(op.type.dtype)
 
@@ -63,7 +62,7 @@ for _row in _IDS:
     _enter_id(*_row)
 
 
-def _from_lane(strand: Strand, op: Op, value: Array, lane: Array) -> Array:
+def _from_lane(strand: Strand, op: ParsedOp, value: Array, lane: Array) -> Array:
     """What each thread reads from a lane of its wave. An idle lane gives poison."""
     geometry, mask = strand.cohort.geometry, strand.lanes.mask
     source = geometry.wave_of * geometry.wave_size + lane % geometry.wave_size
@@ -89,7 +88,7 @@ _MOVES: dict[str, Callable[[Array, Array], Array]] = {
 
 
 @effect("gpu.shuffle", converges="wave", work=10, lane_work=3)
-def _shuffle(op: Op) -> Any:
+def _shuffle(op: ParsedOp) -> Any:
     move = _MOVES[op.keyword("mode")]
 
     def shuffle(strand: Strand, value: Array, offset: Array, width: Array) -> tuple[Array, Array]:
@@ -102,7 +101,7 @@ def _shuffle(op: Op) -> Any:
 
 
 @effect("nvvm.shfl.sync", converges="wave", lane_work=3)
-def _ptx_shuffle(op: Op) -> Any:
+def _ptx_shuffle(op: ParsedOp) -> Any:
     kind = op.keyword("kind")
 
     def shuffle(strand: Strand, members: Array, value: Array, offset: Array, control: Array) -> Array:
@@ -132,17 +131,17 @@ def _first_lane(strand: Strand) -> Array:
 
 
 @effect("rocdl.readfirstlane", lane_work=3)
-def _read_first_lane(op: Op) -> Any:
+def _read_first_lane(op: ParsedOp) -> Any:
     return lambda strand, value: _from_lane(strand, op, value, _first_lane(strand))
 
 
 @effect("rocdl.readlane", lane_work=3)
-def _read_lane(op: Op) -> Any:
+def _read_lane(op: ParsedOp) -> Any:
     return lambda strand, value, lane: _from_lane(strand, op, value, lane)
 
 
 @effect("nvvm.elect.sync", converges="wave", work=6)
-def _elect(op: Op) -> Any:
+def _elect(op: ParsedOp) -> Any:
     def elect(strand: Strand, members: Array = uniform(-1)) -> Array:  # noqa: B008
         check_members(strand, members)
         return _first_lane(strand) == strand.cohort.geometry.lane_of
@@ -154,7 +153,7 @@ _CONVERSION = re.compile(r"%([-+ #0]*\d*(?:\.\d+)?)[hlzjt]*([a-zA-Z%])")
 
 
 @effect("gpu.printf", lane_work=4000)
-def _print(op: Op) -> Any:
+def _print(op: ParsedOp) -> Any:
     text = op.attribute("format")
     letters = [letter for _, letter in _CONVERSION.findall(text) if letter != "%"]
     if len(letters) != len(op.operands) or not set(letters) <= set("diuxXocfFeEgG"):

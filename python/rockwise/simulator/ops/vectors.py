@@ -10,7 +10,7 @@ import numpy as np
 
 from rockwise.simulator.ops.arithmetic import BINARY
 from rockwise.simulator.ops.table import effect, pure
-from rockwise.simulator.source import Op
+from rockwise.simulator.source import ParsedOp
 from rockwise.simulator.values import Array, join, spread
 
 EXTRACTIONS = ("vector.extract", "vector.extract_strided_slice", "llvm.extractvalue")  # Each makes a copy.
@@ -18,7 +18,7 @@ INSERTIONS = {"vector.insert": 1, "vector.insert_strided_slice": 1, "llvm.insert
 _LANES = (slice(None), slice(None))
 
 
-def _static_index(op: Op, part_shape: tuple[int, ...]) -> tuple[Any, ...]:
+def _static_index(op: ParsedOp, part_shape: tuple[int, ...]) -> tuple[Any, ...]:
     if "strided_slice" not in op.name:
         return (*_LANES, *op.attribute("static_position", op.attribute("position")))
     offsets = op.attribute("offsets")
@@ -27,7 +27,7 @@ def _static_index(op: Op, part_shape: tuple[int, ...]) -> tuple[Any, ...]:
     return (*_LANES, *offsets[:dropped], *ranges)
 
 
-def _chosen(op: Op, vector: Array, position: Array) -> Array:
+def _chosen(op: ParsedOp, vector: Array, position: Array) -> Array:
     """A mask of the element at a position that is known only at run time."""
     if vector.ndim != 3:
         raise op.unsupported("it takes run-time positions only in vectors of rank 1")
@@ -35,7 +35,7 @@ def _chosen(op: Op, vector: Array, position: Array) -> Array:
 
 
 @pure(*EXTRACTIONS)
-def _extract(op: Op) -> Any:
+def _extract(op: ParsedOp) -> Any:
     if len(op.operands) == 1:
         index = _static_index(op, op.type.shape)
         return lambda vector: vector[index].copy()
@@ -46,7 +46,7 @@ def _extract(op: Op) -> Any:
     return extract
 
 
-def insertion(op: Op, may_overwrite: bool) -> Callable[..., Array]:
+def insertion(op: ParsedOp, may_overwrite: bool) -> Callable[..., Array]:
     if len(op.operands) > 2:
         return lambda part, vector, position: np.where(_chosen(op, vector, position), part[..., None], vector)
     index = _static_index(op, op.operands[1 - INSERTIONS[op.name]].type.shape)
@@ -65,7 +65,7 @@ pure(*INSERTIONS, lane_work=8)(functools.partial(insertion, may_overwrite=False)
 
 
 @pure("vector.from_elements", lane_work=2)
-def _from_elements(op: Op) -> Any:
+def _from_elements(op: ParsedOp) -> Any:
     shape = op.type.shape
 
     def build(*elements: Array) -> Array:
@@ -76,7 +76,7 @@ def _from_elements(op: Op) -> Any:
 
 
 @pure("vector.to_elements")
-def _to_elements(op: Op) -> Any:
+def _to_elements(op: ParsedOp) -> Any:
     def split(vector: Array) -> Any:
         elements = np.moveaxis(vector.reshape(*vector.shape[:2], -1), 2, 0)
         return elements if len(elements) > 1 else elements[0]
@@ -85,7 +85,7 @@ def _to_elements(op: Op) -> Any:
 
 
 @pure("vector.broadcast")
-def _broadcast(op: Op) -> Any:
+def _broadcast(op: ParsedOp) -> Any:
     shape, source = op.type.shape, op.operands[0].type.shape
     padded = (1,) * (len(shape) - len(source)) + source
 
@@ -98,13 +98,13 @@ def _broadcast(op: Op) -> Any:
 
 
 @pure("vector.shape_cast", lane_work=0)
-def _reshape(op: Op) -> Any:
+def _reshape(op: ParsedOp) -> Any:
     shape = op.type.shape
     return lambda vector: vector.reshape(vector.shape[:2] + shape)
 
 
 @pure("vector.shuffle", lane_work=2)
-def _shuffle(op: Op) -> Any:
+def _shuffle(op: ParsedOp) -> Any:
     picks, row = np.array(op.attribute("mask")), op.type.shape[1:]
 
     def shuffle(first: Array, second: Array) -> Array:
@@ -115,13 +115,13 @@ def _shuffle(op: Op) -> Any:
 
 
 @pure("vector.step", lane_work=0)
-def _step(op: Op) -> Any:
+def _step(op: ParsedOp) -> Any:
     value = np.arange(op.type.shape[0], dtype=op.type.dtype)[None, None]
     return lambda: value
 
 
 @effect("vector.reduction", work=8, lane_work=8, is_pure=True)
-def _reduce(op: Op) -> Any:
+def _reduce(op: ParsedOp) -> Any:
     kind = op.keyword("kind")
     combine = BINARY.get(kind) or BINARY[kind + ("i" if op.type.dtype.kind in "ib" else "f")]
     return lambda vector, *start: functools.reduce(combine, [*start, *np.moveaxis(vector, 2, 0)])

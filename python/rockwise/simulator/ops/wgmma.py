@@ -5,22 +5,20 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from rockwise.simulator import fragments
+from rockwise.simulator.footprints import BASE_ADDRESS, CHUNK, Footprint
 from rockwise.simulator.lanes import WARPGROUP, Lanes
 from rockwise.simulator.ops.matrix import PTX_TYPES, accumulate, widen
 from rockwise.simulator.ops.synchronisation import remembered_groups
 from rockwise.simulator.ops.table import effect
-from rockwise.simulator.shared_memory import BASE_ADDRESS, CHUNK, Footprint
-from rockwise.simulator.source import Op
+from rockwise.simulator.source import ParsedOp
+from rockwise.simulator.strand import Strand
 from rockwise.simulator.tensor_maps import swizzle
 from rockwise.simulator.values import Array, InFlight, spread, to_bytes, uniform
-
-if TYPE_CHECKING:
-    from rockwise.simulator.cohort import Strand
 
 _K_BYTES = 32
 _SWIZZLE_BYTES = (0, 128, 64, 32)
@@ -129,7 +127,7 @@ class Wgmma:
 
 
 @effect("nvvm.wgmma.mma_async", converges="warpgroup", takes_in_flight=True, work=150, lane_work=8)
-def _mma_async(op: Op) -> Any:
+def _mma_async(op: ParsedOp) -> Any:
     a_type, b_type = op.keyword("typeA"), op.keyword("typeB")
     if {a_type, b_type} - PTX_TYPES.keys():
         raise op.unsupported(f"it does not know products of {a_type} and {b_type}")
@@ -145,7 +143,7 @@ def _mma_async(op: Op) -> Any:
 
 
 @effect("nvvm.wgmma.fence.aligned", converges="warpgroup", work=2)
-def _fence(op: Op) -> Any:
+def _fence(op: ParsedOp) -> Any:
     def fence(strand: Strand) -> None:
         for cores, _ in _warpgroups(strand):
             cores.is_fenced = True
@@ -154,7 +152,7 @@ def _fence(op: Op) -> Any:
 
 
 @effect("nvvm.wgmma.commit.group.sync.aligned", converges="warpgroup", work=2)
-def _commit(op: Op) -> Any:
+def _commit(op: ParsedOp) -> Any:
     def commit(strand: Strand) -> None:
         for cores, _ in _warpgroups(strand):
             cores.groups.append(cores.last_issue)
@@ -163,7 +161,7 @@ def _commit(op: Op) -> Any:
 
 
 @effect("nvvm.wgmma.wait.group.sync.aligned", converges="warpgroup")
-def _wait(op: Op) -> Any:
+def _wait(op: ParsedOp) -> Any:
     left = op.attribute("group")
 
     def wait(strand: Strand) -> None:
@@ -188,7 +186,7 @@ def settle(strand: Strand, accumulator: InFlight) -> Array:
     return accumulator.value
 
 
-def accumulator_types(function: Op) -> set[str]:
+def accumulator_types(function: ParsedOp) -> set[str]:
     """The types of the values that may be in flight."""
     ops = [op for op in function.walk() if op.results]
     products = [op.type for op in ops if "wgmma" in op.name or op.name == "llvm.inline_asm"]

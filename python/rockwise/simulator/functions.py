@@ -10,56 +10,35 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from rockwise.simulator.ops import DEFINITIONS, Wait
+from rockwise.simulator.ops import DEFINITIONS
 from rockwise.simulator.ops.vectors import EXTRACTIONS, INSERTIONS, insertion
 from rockwise.simulator.ops.wgmma import accumulator_types, settle
-from rockwise.simulator.source import Block, Op, Value, parse_type, read_kernels
+from rockwise.simulator.source import Block, ParsedOp, Value, parse_type, read_kernels
+from rockwise.simulator.strand import Action, Registers, Segment, Strand, Wait
 from rockwise.simulator.undefined import Marks
 from rockwise.simulator.values import InFlight, to_bytes, unsigned
 
-if TYPE_CHECKING:
-    from rockwise.simulator.cohort import Strand
-
-Registers: TypeAlias = dict[Value, Any]
-Step: TypeAlias = Callable[["Strand", Registers], None]
 _FREE_EVERY = 8  # Dead registers are dropped in batches, which keeps the arrays in the cache at little cost.
 
 
-@dataclass(eq=False)
-class Segment:
-    number: int
-    steps: list[Step] = field(default_factory=list)
-    converges: str = ""  # "wave" or "warpgroup", if it starts with an op that they execute as one.
-    wait: Wait | None = None  # What threads wait for before they enter.
-    op: Op | None = None  # The op that converges or waits.
-    condition: Value | None = None
-    following: Segment | None = None  # None ends the thread.
-    otherwise: Segment | None = None  # For threads whose condition is false.
-    fixed_work: float = 5
-    lane_work: float = 0
-
-
-class Program:
-    def __init__(self, function: Op, is_stored: bool) -> None:
-        self.function = function
-        # A kernel file must run as it was saved, and its TMA loads may lack the proxy fence after plain loads.
-        self.is_stored = is_stored
-        self.arguments = function.blocks[0].arguments
-        self.written = _written_arguments(function)
-        self.segments = _Compiler(function).segments
+class CompiledFunction:
+    def __init__(self, op: ParsedOp) -> None:
+        self.op = op
+        self.arguments = op.blocks[0].arguments
+        self.written = _written_arguments(op)
+        self.segments = _Compiler(op).segments
 
 
 @functools.lru_cache(maxsize=32)
-def load_programs(text: str, file: str | None = None) -> dict[str, Program]:
-    return {name: Program(function, file is not None) for name, function in read_kernels(text, file).items()}
+def load_functions(text: str, file: str | None = None) -> dict[str, CompiledFunction]:
+    return {name: CompiledFunction(op) for name, op in read_kernels(text, file).items()}
 
 
-def _written_arguments(function: Op) -> set[Value]:
+def _written_arguments(function: ParsedOp) -> set[Value]:
     """The arguments that an op may write through."""
     reached: set[Value] = set()
     work = [
@@ -78,11 +57,11 @@ def _written_arguments(function: Op) -> set[Value]:
 
 
 class _Compiler:
-    def __init__(self, function: Op) -> None:
+    def __init__(self, function: ParsedOp) -> None:
         self.segments = [Segment(0)]
         self._accumulators = accumulator_types(function)
         self._fresh: set[Value] = set()  # Vectors that an insertion has made in the current segment.
-        self._nest: list[Op] = []  # The branches and loops around the current op.
+        self._nest: list[ParsedOp] = []  # The branches and loops around the current op.
         self._marks = Marks()
         self._block(function.blocks[0])
 
@@ -94,11 +73,11 @@ class _Compiler:
         self._fresh.clear()
         return segment
 
-    def _emit(self, step: Step) -> None:
-        self.segments[-1].steps.append(step)
+    def _emit(self, action: Action) -> None:
+        self.segments[-1].actions.append(action)
 
-    def _check_use(self, op: Op) -> None:
-        self.segments[-1].steps += self._marks.checks(op)
+    def _check_use(self, op: ParsedOp) -> None:
+        self.segments[-1].actions += self._marks.checks(op)
 
     def _block(self, block: Block, targets: Sequence[Value] = ()) -> None:
         """Compiles the ops, and moves what the block yields to `targets`."""
@@ -121,7 +100,7 @@ class _Compiler:
         if dead := dead + dying[block.ops[-1]]:
             self._emit(_free(dead))
 
-    def _op(self, op: Op, dying: list[Value]) -> None:
+    def _op(self, op: ParsedOp, dying: list[Value]) -> None:
         if control := {"scf.if": self._if, "scf.for": self._for, "scf.while": self._while}.get(op.name):
             self._check_use(op)
             self._nest.append(op)
@@ -146,19 +125,21 @@ class _Compiler:
                 segment = self._begin()
                 segment.wait, segment.op = phase, op
             elif phase is not None:
-                self._emit(self._marks.around(op, _pure_step(op, phase)) if definition.is_pure else _step(op, phase))
+                self._emit(
+                    self._marks.around(op, _pure_action(op, phase)) if definition.is_pure else _action(op, phase)
+                )
         width = max((math.prod(x.type.shape) for x in op.results or op.operands if not x.type.is_address), default=1)
         self.segments[-1].fixed_work += definition.work
         self.segments[-1].lane_work += definition.lane_work * (1 if op.name in INSERTIONS else width)
 
-    def _may_overwrite(self, op: Op, dying: list[Value]) -> bool:
+    def _may_overwrite(self, op: ParsedOp, dying: list[Value]) -> bool:
         """Whether an insertion may reuse its vector, so that a chain of them copies a large one only once."""
         vector = op.operands[INSERTIONS[op.name]]
         is_private = vector in self._fresh and all(x is op or x.name in EXTRACTIONS for x in vector.users)
         self._fresh.add(op.results[0])
         return is_private and vector in dying
 
-    def _if(self, op: Op) -> None:
+    def _if(self, op: ParsedOp) -> None:
         branch = self.segments[-1]
         branch.condition = op.operands[0]
         self._begin()
@@ -170,7 +151,7 @@ class _Compiler:
             self._begin()
         end_of_then.following = self.segments[-1]
 
-    def _for(self, op: Op) -> None:
+    def _for(self, op: ParsedOp) -> None:
         lower, upper, step, *initial = op.operands
         counter, *carried = op.blocks[0].arguments
         goes_on, entry = Value(parse_type("i1")), self.segments[-1]
@@ -198,7 +179,7 @@ class _Compiler:
             registers[goes_on] = as_compared(value) < as_compared(registers[upper])
             strand.repeat_loop(op, enclosing)
 
-        entry.steps.append(enter)
+        entry.actions.append(enter)
         self._emit(repeat)
         self.segments[-1].fixed_work += 4
         self.segments[-1].following = header
@@ -206,7 +187,7 @@ class _Compiler:
         self._emit(_move(op.results, carried))
         self._emit(_free([counter, *carried, goes_on]))
 
-    def _while(self, op: Op) -> None:
+    def _while(self, op: ParsedOp) -> None:
         before, after = op.blocks
         goes_on = Value(parse_type("i1"))
         self._emit(_move(before.arguments, op.operands))
@@ -231,22 +212,22 @@ class _Compiler:
         self._emit(_free([*before.arguments, *after.arguments, goes_on]))
 
 
-def _move(targets: Sequence[Value], sources: Sequence[Value]) -> Step:
+def _move(targets: Sequence[Value], sources: Sequence[Value]) -> Action:
     return lambda strand, registers: registers.update(zip(targets, [registers[x] for x in sources], strict=True))
 
 
-def _free(values: Sequence[Value]) -> Step:
-    def step(strand: Strand, registers: Registers) -> None:
+def _free(values: Sequence[Value]) -> Action:
+    def action(strand: Strand, registers: Registers) -> None:
         for value in values:
             registers.pop(value, None)
 
-    return step
+    return action
 
 
-def _check_progress(loop: Op, before: Sequence[Value], after: Sequence[Value]) -> Step:
+def _check_progress(loop: ParsedOp, before: Sequence[Value], after: Sequence[Value]) -> Action:
     """A loop that neither writes nor waits is endless once a trip leaves its values as they were."""
 
-    def step(strand: Strand, registers: Registers) -> None:
+    def action(strand: Strand, registers: Registers) -> None:
         for old, new in ((registers[x], registers[y]) for x, y in zip(before, after, strict=True)):
             if old is not new and (
                 not isinstance(old, np.ndarray)
@@ -256,40 +237,40 @@ def _check_progress(loop: Op, before: Sequence[Value], after: Sequence[Value]) -
         strand.op = loop
         strand.check("deadlock", strand.lanes.mask, "is in an endless loop")
 
-    return step
+    return action
 
 
-def _settle(op: Op, operand: Value) -> Step:
-    def step(strand: Strand, registers: Registers) -> None:
+def _settle(op: ParsedOp, operand: Value) -> Action:
+    def action(strand: Strand, registers: Registers) -> None:
         if isinstance(registers[operand], InFlight):
             strand.op = op
             registers[operand] = settle(strand, registers[operand])
 
-    return step
+    return action
 
 
-def _pure_step(op: Op, function: Callable[..., Any]) -> Step:
-    """Most steps are these, so the common shapes avoid building argument lists."""
+def _pure_action(op: ParsedOp, function: Callable[..., Any]) -> Action:
+    """Most actions are these, so the common shapes avoid building argument lists."""
     match op.operands, op.results:
         case [only], [result]:
 
-            def step(strand: Strand, registers: Registers) -> None:
+            def action(strand: Strand, registers: Registers) -> None:
                 registers[result] = function(registers[only])
 
         case [left, right], [result]:
 
-            def step(strand: Strand, registers: Registers) -> None:
+            def action(strand: Strand, registers: Registers) -> None:
                 registers[result] = function(registers[left], registers[right])
 
         case _:
-            return _step(op, lambda strand, *operands: function(*operands))
-    return step
+            return _action(op, lambda strand, *operands: function(*operands))
+    return action
 
 
-def _step(op: Op, function: Callable[..., Any]) -> Step:
+def _action(op: ParsedOp, function: Callable[..., Any]) -> Action:
     operands, results = op.operands, op.results
 
-    def step(strand: Strand, registers: Registers) -> None:
+    def action(strand: Strand, registers: Registers) -> None:
         strand.op = op
         outcome = function(strand, *[registers[x] for x in operands])
         if len(results) == 1:
@@ -297,4 +278,4 @@ def _step(op: Op, function: Callable[..., Any]) -> Step:
         elif results:
             registers.update(zip(results, outcome, strict=True))
 
-    return step
+    return action
