@@ -31,8 +31,16 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.fixture(autouse=True)
+def _compile_in_this_process(request, monkeypatch):
+    """The other cores run other tests, and a worker would not see what a test has patched."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("ROCKWISE_COMPILE_WORKERS", "1")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
+    """A test that patches what a trace or a pass reads needs a cache of its own, since no key shows the patch."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ROCKWISE_CACHE_DIR", os.fspath(tmp_path_factory.mktemp("cache")))
         yield

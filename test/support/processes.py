@@ -50,3 +50,11 @@ def in_fork(job):
         os._exit(0)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     assert status == 0, "the child hangs" if status == -signal.SIGALRM else f"the child ended with status {status}"
+
+
+def abort_a_worker_on_24_columns(build):
+    """What to ask of a build, here because a worker cannot import the file of a test."""
+    if '"24"' in build.ir("blockwise"):
+        assert "pytest" not in sys.modules, "this is no worker"
+        os.abort()
+    _ = build.asm

@@ -14,6 +14,7 @@ from rockwise.base import cache
 from rockwise.base.forks import delaying_forks
 
 _answers: dict[str, bytes] = {}
+_modified: dict[Path, int] = {}
 
 
 def _sources() -> str:
@@ -25,8 +26,17 @@ def _sources() -> str:
             if name.endswith((".py", ".pyc", ".mlir")) and not name.startswith("."):
                 path = Path(parent, name)
                 with contextlib.suppress(FileNotFoundError, PermissionError):  # Then it is no part of what runs.
+                    _modified[path] = path.stat().st_mtime_ns
                     parts += [os.fsencode(path).removeprefix(os.fsencode(package)), path.read_bytes()]
     return cache.key_of(*parts)
+
+
+def are_sources_edited() -> bool:
+    """Since `COMPILER` was computed."""
+    try:
+        return any(os.stat(path).st_mtime_ns != time for path, time in _modified.items())
+    except OSError:
+        return True
 
 
 def _mlir() -> str:

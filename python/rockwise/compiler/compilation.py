@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
@@ -13,8 +11,9 @@ from typing import TYPE_CHECKING, TypeVar
 from rockwise.abi.build import STAGES
 from rockwise.abi.description import Formula, LaunchDescription, Operand, Resources
 from rockwise.backend import codegen, tools, versions
-from rockwise.base import cache, records
+from rockwise.base import cache
 from rockwise.base.errors import ArgumentError
+from rockwise.compiler.products import Products
 from rockwise.ir.attributes import get_attribute
 from rockwise.ir.context import new_context
 from rockwise.ir.description import describe, describe_plain_kernel, signature_of
@@ -66,30 +65,27 @@ class Compilation:
     """
 
     def __init__(
-        self, text: str, arch: str | None = None, filename: str = "<string>", *, isolated: bool = False
+        self,
+        text: str,
+        arch: str | None = None,
+        filename: str = "<string>",
+        *,
+        isolated: bool = False,
+        products: Products | None = None,
     ) -> None:
-        self._isolated = isolated
+        self._isolated, self._products = isolated, products or Products()
         self._lowering = functools.cache(lambda: _Lowering(text, arch, filename, isolated))
         self._key = cache.key_of(versions.COMPILER, text, repr(arch), filename)
-        self._texts: dict[tuple[str, bool], str] = {}
         # Only IR that has passed the verifier ever gets this entry, so faults in the IR show here.
         self.interface = self._kept(_Interface, lambda: self._lowering().interface, "interface")
         self.arch = find_arch(self.interface.arch)
         self._key = cache.key_of(self._key, repr(self.arch))
 
     def _kept(self, kind: type[_Product], make: Callable[[], _Product], *label: str | bytes) -> _Product:
-        key = cache.key_of(self._key, *label)
-        if (data := cache.read(key)) is not None:
-            with contextlib.suppress(ValueError):
-                return records.decode(kind, json.loads(data), "entry")
-        product = make()
-        cache.write(key, json.dumps(records.encode(product)).encode())
-        return product
+        return self._products.get(cache.key_of(self._key, *label), kind, make)
 
     def ir(self, stage: str, *, locations: bool = False) -> str:
-        if (form := (stage, locations)) not in self._texts:
-            self._texts[form] = self._kept(str, lambda: self._lowering().ir(stage, locations=locations), repr(form))
-        return self._texts[form]
+        return self._kept(str, lambda: self._lowering().ir(stage, locations=locations), repr((stage, locations)))
 
     @functools.cached_property
     def description(self) -> LaunchDescription:

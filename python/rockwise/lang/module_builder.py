@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -14,6 +15,7 @@ from rockwise.base.dtypes import DType, as_dtype
 from rockwise.base.errors import CompileError, Diagnostic, UnsupportedError
 from rockwise.base.signals import holding_signals
 from rockwise.compiler.compilation import Compilation
+from rockwise.compiler.source import Source
 from rockwise.ir.attributes import get_attribute, set_attributes
 from rockwise.ir.context import new_context
 from rockwise.ir.description import FORMAT_VERSION, record_fields
@@ -175,17 +177,22 @@ def variant(
     *,
     is_the_users: bool = False,
 ) -> Variant:
-    """The assumptions of a kernel of the library cover its arithmetic. A user's kernel gets guards for that."""
+    """The assumptions of a kernel of the library cover its arithmetic. A user's kernel gets guards for that.
+
+    A `body` of the library is traced once for all processes, unless it is a closure or holds a user's code. So it may
+    read only its own fields and arguments, and the constants of our modules.
+    """
     guards_indices = is_the_users and assumptions.index_bits == 32
+    source = Source(functools.partial(trace, name, arch, assumptions, body, guards_indices), is_the_users=is_the_users)
 
     def build() -> Compilation:
         with naming_no_ops():
-            return Compilation(trace(name, arch, assumptions, body, guards_indices))
+            return source.build()
 
     guards: Iterable[Formula] = (known := assumptions.guards())
     if guards_indices:
         guards = _TracedGuards(known, lambda: made._ask(lambda built: cast(Compilation, built).interface.guards))
-    made: Variant = Variant(label or assumptions.name, guards, config, build)
+    made: Variant = Variant(label or assumptions.name, guards, config, build, source=source)
     return made
 
 
