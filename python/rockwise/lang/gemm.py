@@ -1,4 +1,4 @@
-"""Matrix products of tiles."""
+"""Matmuls of tiles."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ from rockwise.layout.tiles import CHUNK_BYTES, swizzled, widest_swizzle
 from rockwise.targets.selection import choose_tiling, needs_promotion, usable_instructions, with_k_dividing
 from rockwise.targets.tiling import FMA_GROUP_SIDE, FMA_GROUPS, AccelTiling, FmaTiling
 
-_PROMOTION_INTERVAL = 128  # Of k. Hopper's fp8 sums keep about 14 bits, which is enough for this many products.
+_PROMOTION_INTERVAL = 128  # Of k. Hopper's fp8 accumulators keep about 14 bits, which is enough for this many products.
 
 
 @dataclass(frozen=True)
-class _Recipe:
-    """How an accumulator's products are computed. With `is_swapped` the instructions compute its transpose."""
+class _MatmulChoice:
+    """How an accumulator's matmuls are computed. With `is_swapped` the instructions compute its transpose."""
 
     tiling: AccelTiling | FmaTiling
     operand_types: tuple[DType, DType]
@@ -43,12 +43,12 @@ class _Recipe:
 
 
 class Accumulator(Tile):
-    """A tile that `gemm` can add products to."""
+    """A tile that `gemm` can add to."""
 
-    def __init__(self, recipe: _Recipe) -> None:
-        dtype, distribution = accumulator_dtype(recipe.operand_types[0]), recipe.distribution
+    def __init__(self, choice: _MatmulChoice) -> None:
+        dtype, distribution = accumulator_dtype(choice.operand_types[0]), choice.distribution
         super().__init__(new_register_tile(distribution, register_type(dtype)), distribution, dtype)
-        self._recipe = recipe
+        self._choice = choice
         self.assign(0)
 
 
@@ -76,7 +76,7 @@ def accumulator(
     a, b = map(as_dtype, operands if isinstance(operands, tuple) else (operands, operands))
     candidates = usable_instructions(kernel.arch, a, b, precision, scaled=scaled)
     if instruction == "fma" or not (candidates or instruction):
-        return Accumulator(_Recipe(_fma_tiling(shape, kernel.threads, accumulator_dtype(a)), (a, b)))
+        return Accumulator(_MatmulChoice(_fma_tiling(shape, kernel.threads, accumulator_dtype(a)), (a, b)))
     if swap_operands is None:
         swap_operands = kernel.arch.vendor == "amd"
     if swap_operands:
@@ -90,7 +90,7 @@ def accumulator(
         candidates = named
     tiling = choose_tiling(candidates, shape[0], shape[1], kernel.threads, waves)
     promotes = needs_promotion(kernel.arch, a, precision)
-    return Accumulator(_Recipe(tiling, (a, b), swap_operands, k_pack, promotes))
+    return Accumulator(_MatmulChoice(tiling, (a, b), swap_operands, k_pack, promotes))
 
 
 def _fma_tiling(shape: Sequence[int], threads: int, dtype: DType) -> FmaTiling:
@@ -102,12 +102,12 @@ def _fma_tiling(shape: Sequence[int], threads: int, dtype: DType) -> FmaTiling:
 def operand_layout(into: Accumulator, view: View, k_axis: int, transposing_reads: bool = False) -> Stack:
     """The LDS layout that `into` reads best. It follows global memory where the readers can transpose."""
     arch, axis = KernelFunction.current().arch, k_axis
-    if isinstance(into._recipe.tiling, FmaTiling):
+    if isinstance(into._choice.tiling, FmaTiling):
         axis = 1 - k_axis
     elif view.dtype.bits == 16 and (arch.has_matrix_load or (transposing_reads and arch.has_transposing_read)):
-        axis, instruction = view._resolved.fastest_axis(), into._recipe.tiling.instruction
+        axis, instruction = view._resolved.fastest_axis(), into._choice.tiling.instruction
         if instruction.reads_lds and axis != k_axis:  # Each instruction's part must be made of whole slabs.
-            part = instruction.m if (k_axis == 1) != into._recipe.is_swapped else instruction.n
+            part = instruction.m if (k_axis == 1) != into._choice.is_swapped else instruction.n
             return swizzled(view.shape, axis, view.dtype.bytes, widest_swizzle(part * view.dtype.bytes))
     return default_layout(view.shape, view.dtype, axis)
 
@@ -125,25 +125,25 @@ def gemm(
 ) -> None:
     """`into += a @ b`, for tiles in LDS or in registers. A scaled accumulator takes a scale for each 32 of k."""
     k = _check_operands(a, b, into)
-    recipe = into._recipe
+    choice = into._choice
     if any(isinstance(operand, View) and not operand._is_shared for operand in (a, b)):
         raise ArgumentError("gemm takes tiles in LDS or in registers; prefetch or load them first")
-    if recipe.promotes:
+    if choice.promotes:
         _gemm_with_promotion(a, b, into, k)
-    elif isinstance(recipe.tiling, FmaTiling):
-        _gemm_by_fma(_in_lds(a, into, 1), _in_lds(b, into, 0), into, recipe.tiling, k)
-    elif recipe.is_swapped:
+    elif isinstance(choice.tiling, FmaTiling):
+        _gemm_by_fma(_in_lds(a, into, 1), _in_lds(b, into, 0), into, choice.tiling, k)
+    elif choice.is_swapped:
         scales = [scale and scale.T for scale in (b_scale, a_scale)]
-        _gemm_accel(b.T, a.T, into.T, into, recipe.tiling, k, scales)
+        _gemm_accel(b.T, a.T, into.T, into, choice.tiling, k, scales)
     else:
-        _gemm_accel(a, b, into, into, recipe.tiling, k, [a_scale, b_scale])
+        _gemm_accel(a, b, into, into, choice.tiling, k, [a_scale, b_scale])
 
 
 def _check_operands(a: Any, b: Any, into: Any) -> int:
     """Gives k."""
     if not (isinstance(a, View | Tile) and isinstance(b, View | Tile) and isinstance(into, Accumulator)):
         raise ArgumentError(f"expected two tiles and an accumulator, not {a!r}, {b!r} and {into!r}")
-    if (a.dtype, b.dtype) != (types := into._recipe.operand_types):
+    if (a.dtype, b.dtype) != (types := into._choice.operand_types):
         raise ArgumentError(f"the accumulator is for {types[0]} x {types[1]}, not {a.dtype} x {b.dtype}; use astype")
     (m, n), are_static = into.shape, all(isinstance(size, int) for size in a.shape + b.shape)
     k = a.shape[-1] * a.dtype.per_storage
@@ -155,7 +155,7 @@ def _check_operands(a: Any, b: Any, into: Any) -> int:
 def _in_lds(operand: View | Tile, into: Accumulator, k_axis: int) -> View:
     if isinstance(operand, View):
         return operand
-    is_fma = isinstance(into._recipe.tiling, FmaTiling)
+    is_fma = isinstance(into._choice.tiling, FmaTiling)
     store(operand, copy := shared(operand.shape, operand.dtype, contiguous_axis=1 - k_axis if is_fma else k_axis))
     return copy
 
@@ -163,7 +163,7 @@ def _in_lds(operand: View | Tile, into: Accumulator, k_axis: int) -> View:
 def _gemm_with_promotion(a: View | Tile, b: View | Tile, into: Accumulator, k: int) -> None:
     depth = max(size for size in range(32, _PROMOTION_INTERVAL + 1, 32) if k % size == 0 or size == 32)
     for start in range(0, k, depth):
-        partial = Accumulator(replace(into._recipe, promotes=False))
+        partial = Accumulator(replace(into._choice, promotes=False))
         if k <= depth:
             gemm(a, b, partial)
         else:
@@ -173,7 +173,7 @@ def _gemm_with_promotion(a: View | Tile, b: View | Tile, into: Accumulator, k: i
 
 
 def _gemm_by_fma(a: View, b: View, into: Accumulator, tiling: FmaTiling, k: int) -> None:
-    pack = into._recipe.k_pack or 1
+    pack = into._choice.k_pack or 1
     if k % pack:
         raise ArgumentError(f"k_pack = {pack} does not divide k = {k}")
 
@@ -191,7 +191,7 @@ def _gemm_accel(
     instruction = tiling.instruction
     if k % instruction.k:
         instruction = with_k_dividing(instruction, KernelFunction.current().arch, k)
-    tiling = _with_k_packing(replace(tiling, instruction=instruction), a, b, k, into._recipe.k_pack)
+    tiling = _with_k_packing(replace(tiling, instruction=instruction), a, b, k, into._choice.k_pack)
     if isinstance(a, Tile):
         a = a._in(tiling.a(k))
     if isinstance(b, Tile):

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from rockwise import lang as rl
 from rockwise.abi.configs import GemmConfig
 from rockwise.abi.description import Operand
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
+from rockwise.kernels.gemm.body import TiledGemm, TileReader, store_to_c
 from rockwise.lang.assumptions import Assumptions
 from rockwise.lang.gemm import operand_layout
 from rockwise.lang.math import unpack_e2m1
-from rockwise.lang.module_builder import ModuleBuilder, strided_view, variant
+from rockwise.lang.module_builder import ModuleBuilder, variant
+from rockwise.lang.workspaces import workspace_array
 from rockwise.layout.tiles import row_major
 from rockwise.runtime.kernel import Kernel
 from rockwise.targets.archs import Arch
@@ -57,48 +60,79 @@ def scaled_gemm_kernel(arch: Arch, a: ScaledOperand, b: ScaledOperand, *, is_sma
     side, threads = (32, arch.wave_size) if is_small else (128 if is_native else 64, 256 if is_native else 128)
     # Scales are seldom made of whole chunks, so no variant counts on it.
     inputs = frozenset(name for name, operand in (("a", a), ("b", b)) if not operand.needs_packing)
-    variants = []
+    loads, update, variants = _ScaledLoads(a, b), _ScaledUpdate((a.dtype, b.dtype), is_native), []
     for aligned, bits in dict.fromkeys([(inputs | {"c"}, 32), (inputs, 32), (frozenset(), 32), (frozenset(), 64)]):
         block_k = 128 if is_native and aligned >= inputs else 64
         config = GemmConfig(block_m=side, block_n=side, block_k=block_k, threads=threads, stages=1)
-        body = functools.partial(_scaled_gemm, config=config, operands=(a, b), is_native=is_native)
+        body = TiledGemm(config, loads, update, store_to_c, "scaled_gemm", overlaps=False)
         variants.append(variant("scaled_gemm", arch, Assumptions(signature, aligned, bits), config, body))
     return Kernel("scaled_gemm", arch, signature, variants)
 
 
-def _scaled_gemm(
-    program: ModuleBuilder, config: GemmConfig, operands: tuple[ScaledOperand, ...], is_native: bool
-) -> None:
-    for name, lines, operand in zip("ab", "mn", operands, strict=True):
-        if operand.needs_packing:
-            _pack(program, name, lines)
-    shape, blocks = (config.block_m, config.block_n), config.block_k // SCALE_BLOCK
-    with program.launch("scaled_gemm", threads=config.threads):
+@dataclass(frozen=True)
+class _ScaledLoads:
+    """Loads tiles of a, b and their scales, in that order. Each has k as its last axis."""
+
+    a: ScaledOperand
+    b: ScaledOperand
+
+    def prepare(self, builder: ModuleBuilder) -> None:
+        for name, lines, operand in zip("ab", "mn", (self.a, self.b), strict=True):
+            if operand.needs_packing:
+                _pack(builder, name, lines)
+
+    def result_shape(self, builder: ModuleBuilder) -> Sequence[Any]:
+        return builder.size("m"), builder.size("n")
+
+    def reader(self, builder: ModuleBuilder, config: GemmConfig) -> TileReader:
         a, b = (
-            _packed_copy(program, name, lines, dtypes.e2m1) if operand.needs_packing else program.operand(name)
-            for name, lines, operand in zip("ab", "mn", operands, strict=True)
+            _packed_copy(builder, name, lines, dtypes.e2m1) if operand.needs_packing else builder.operand(name)
+            for name, lines, operand in zip("ab", "mn", (self.a, self.b), strict=True)
         )
-        a_scale, b_scale, c = map(program.operand, ("a_scale", "b_scale", "c"))
-        for row, column in rl.tiles(c.shape, shape, persistent=False):
-            sums = rl.accumulator(shape, (a.dtype, b.dtype) if is_native else dtypes.bf16, scaled=is_native)
-            for step in rl.pipelined(rl.ceil_div(a_scale.shape[1], blocks)):
+        return _ScaledReader((a, b), (builder.operand("a_scale"), builder.operand("b_scale")), config)
 
-                def cut(view: rl.View, line: object, lines: int, length: int) -> rl.View:
-                    return view.tile((line, step * length), (lines, length))  # noqa: B023 - it is called at once
 
-                # Past the edge the data is zero, and a scale's bits are too, which is 2^-127 and not NaN.
-                data = [
-                    cut(view, line, lines, config.block_k // view.dtype.per_storage)
-                    for view, line, lines in ((a, row, config.block_m), (b, column, config.block_n))
-                ]
-                scales = [cut(a_scale, row, config.block_m, blocks), cut(b_scale, column, config.block_n, blocks)]
-                layouts = [operand_layout(sums, x, k_axis=1) for x in data] + [row_major(x.shape) for x in scales]
-                a_tile, b_tile, a_scales, b_scales = rl.prefetch(*data, *scales, depth=config.stages, layouts=layouts)
-                if is_native:
-                    rl.gemm(a_tile, b_tile.T, sums, a_scale=a_scales, b_scale=b_scales.T)
-                else:
-                    _multiply_then_scale(_as_bf16(a_tile), a_scales, _as_bf16(b_tile), b_scales, sums)
-            rl.store(sums, c.tile((row, column), shape))
+@dataclass(frozen=True)
+class _ScaledReader:
+    data: tuple[rl.View, rl.View]
+    scales: tuple[rl.View, rl.View]
+    config: GemmConfig
+
+    @property
+    def steps(self) -> Any:
+        return rl.ceil_div(self.scales[0].shape[1], self.config.block_k // SCALE_BLOCK)
+
+    def load(self, accumulator: rl.Accumulator, origin: Sequence[Any], step: Any) -> Sequence[rl.View]:
+        def cut(view: rl.View, side: int, length: int) -> rl.View:
+            return view.tile((origin[side], step * length), (accumulator.shape[side], length))
+
+        # Past the edge the data is zero, and a scale's bits are too, which is 2^-127 and not NaN.
+        config = self.config
+        data = [cut(view, side, config.block_k // view.dtype.per_storage) for side, view in enumerate(self.data)]
+        scales = [cut(view, side, config.block_k // SCALE_BLOCK) for side, view in enumerate(self.scales)]
+        layouts = [operand_layout(accumulator, x, k_axis=1) for x in data] + [row_major(x.shape) for x in scales]
+        return rl.prefetch(*data, *scales, depth=config.stages, layouts=layouts, mechanism=config.loads)
+
+
+@dataclass(frozen=True)
+class _ScaledUpdate:
+    operand_dtypes: tuple[DType, DType]
+    is_native: bool  # Whether the matrix cores apply the scales.
+
+    @property
+    def accumulator_dtype(self) -> DType:
+        return dtypes.f32
+
+    def zeros(self, builder: ModuleBuilder, config: GemmConfig) -> rl.Accumulator:
+        operands = self.operand_dtypes if self.is_native else dtypes.bf16
+        return rl.accumulator((config.block_m, config.block_n), operands, scaled=self.is_native)
+
+    def add(self, accumulator: rl.Accumulator, tiles: Sequence[rl.View]) -> None:
+        a, b, a_scale, b_scale = tiles
+        if self.is_native:
+            rl.gemm(a, b.T, accumulator, a_scale=a_scale, b_scale=b_scale.T)
+        else:
+            _multiply_then_scale(_as_bf16(a), a_scale, _as_bf16(b), b_scale, accumulator)
 
 
 def _as_bf16(tile: rl.View) -> rl.View:
@@ -111,16 +145,18 @@ def _as_bf16(tile: rl.View) -> rl.View:
     return widened
 
 
-def _multiply_then_scale(a: rl.View, a_scale: rl.View, b: rl.View, b_scale: rl.View, sums: rl.Accumulator) -> None:
-    """A scaled operand may lie outside f32 when the product does not, so the scales go on each block's sums."""
-    m, n = sums.shape
+def _multiply_then_scale(
+    a: rl.View, a_scale: rl.View, b: rl.View, b_scale: rl.View, accumulator: rl.Accumulator
+) -> None:
+    """A scaled operand may lie outside f32 when the result does not, so the scales go on each block's partial sums."""
+    m, n = accumulator.shape
     for block in rl.loop(a_scale.shape[1]):
         partial, start = rl.accumulator((m, n), dtypes.bf16), (0, block * SCALE_BLOCK)
         rl.gemm(a.tile(start, (m, SCALE_BLOCK)), b.tile(start, (n, SCALE_BLOCK)).T, partial)
-        a_low, a_high = _halves(rl.load(a_scale.tile((0, block), (m, 1)), like=sums))
-        b_low, b_high = _halves(rl.load(b_scale.tile((0, block), (n, 1)).T, like=sums))
+        a_low, a_high = _halves(rl.load(a_scale.tile((0, block), (m, 1)), like=accumulator))
+        b_low, b_high = _halves(rl.load(b_scale.tile((0, block), (n, 1)).T, like=accumulator))
         # Neither factor overflows, and the first product lies midway between the sum and the result.
-        sums += partial * (a_low.like(sums) * b_high) * (a_high.like(sums) * b_low)
+        accumulator += partial * (a_low.like(accumulator) * b_high) * (a_high.like(accumulator) * b_low)
 
 
 def _halves(scale: rl.Tile) -> tuple[rl.Tile, rl.Tile]:
@@ -130,18 +166,17 @@ def _halves(scale: rl.Tile) -> tuple[rl.Tile, rl.Tile]:
     return rl.where(biased == 255, float("nan"), low), high
 
 
-def _pack(program: ModuleBuilder, name: str, lines: str) -> None:
+def _pack(builder: ModuleBuilder, name: str, lines: str) -> None:
     """A launch that copies an e2m1 operand to a workspace, two to a byte."""
-    program.workspace(f"packed_{name}", f"{lines} * blocks * {SCALE_BLOCK // 2}")
     height, pairs = _PACKING_TILE
-    with program.launch(f"pack_{name}", threads=128):
-        source, dest = program.operand(name), _packed_copy(program, name, lines, dtypes.u8)
+    with builder.launch(f"pack_{name}", threads=128):
+        source, dest = builder.operand(name), _packed_copy(builder, name, lines, dtypes.u8)
         for line, pair in rl.tiles(dest.shape, _PACKING_TILE, persistent=False):
             nibbles = source.tile((line, 2 * pair), (height, 2 * pairs)).reshape(height, pairs, 2).permute(2, 0, 1)
             even = rl.load(nibbles[0])
             rl.store(even & 15 | rl.load(nibbles[1], like=even) << 4, dest.tile((line, pair), _PACKING_TILE))
 
 
-def _packed_copy(program: ModuleBuilder, name: str, lines: str, dtype: DType) -> rl.View:
-    pairs = program.size("blocks") * (SCALE_BLOCK // 2)
-    return strided_view(f"packed_{name}", dtype, (program.size(lines), pairs), (pairs, 1), fast=1, is_aligned=True)
+def _packed_copy(builder: ModuleBuilder, name: str, lines: str, dtype: DType) -> rl.View:
+    pairs = builder.size("blocks") * (SCALE_BLOCK // 2)
+    return workspace_array(builder, f"packed_{name}", dtype, (builder.size(lines), pairs))
