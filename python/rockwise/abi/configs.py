@@ -18,7 +18,7 @@ class GemmConfig:
     block_k: int
     threads: int  # Those that compute. With TMA, a producer warpgroup comes on top.
     stages: int  # How many k steps LDS holds.
-    split_k: int = 1  # Blocks that share the k of one tile. A second launch adds their sums, in a fixed order.
+    split_k: int = 1  # Blocks that share the k of one tile. A second launch adds their partial sums, in a fixed order.
     cluster: int = 1  # Blocks that share their tiles of B, or along n those of A.
     cluster_along: Literal["m", "n"] = "m"
     occupancy: int = 1  # Blocks that must fit on one multiprocessor.
@@ -67,4 +67,27 @@ class FusionConfig:
     occupancy: int = 1
 
 
-SAVED_CONFIGS: dict[str, type] = {kind.__name__: kind for kind in (GemmConfig, FusionConfig)}
+@dataclass(frozen=True, kw_only=True)
+class AttentionConfig:
+    block_m: int  # The rows that a block holds.
+    block_n: int  # The rows of the other sequence that it takes in each step.
+    threads: int
+    stages: int = 2
+    held_stages: int = 1  # With 2, the next tile's rows arrive while this one still needs its own.
+    occupancy: int = 1
+    persistent: bool = False
+    peeled: bool = False  # Steps that cross the diagonal or the end of the keys get a loop of their own.
+    overlap_softmax: bool = False  # A step's softmax runs during the second matmul of the step before.
+    ping_pong: bool = False  # Warpgroups take turns at the matrix cores.
+    instruction: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionBackwardConfig:
+    dq: AttentionConfig  # A block holds queries.
+    dk_dv: AttentionConfig  # A block holds keys.
+
+
+SAVED_CONFIGS: dict[str, type] = {
+    kind.__name__: kind for kind in (GemmConfig, FusionConfig, AttentionConfig, AttentionBackwardConfig)
+}

@@ -93,11 +93,11 @@ def kernel(
     if unknown := sorted(names_in(requires or "1") - known):
         raise ArgumentError(f"{place}: requires reads '{unknown[0]}', which is no size or scalar of {name}")
 
-    def body(state: Snapshot, program: ModuleBuilder) -> None:
-        blocks = min(cluster, program.arch.max_cluster)
-        entry = f"{name}_" if name in program.arch.reserved_names else name
-        with program.launch(entry, threads=threads, cluster=blocks, occupancy=occupancy):
-            arguments = [program.scalar(x.name) if x.role == "scalar" else program.operand(x.name) for x in signature]
+    def body(state: Snapshot, builder: ModuleBuilder) -> None:
+        blocks = min(cluster, builder.arch.max_cluster)
+        entry = f"{name}_" if name in builder.arch.reserved_names else name
+        with builder.launch(entry, threads=threads, cluster=blocks, occupancy=occupancy):
+            arguments = [builder.scalar(x.name) if x.role == "scalar" else builder.operand(x.name) for x in signature]
             with state.watching([function]):
                 result = function(*arguments)
             if result is not None:

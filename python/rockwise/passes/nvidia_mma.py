@@ -46,8 +46,8 @@ def lower_mma(op: RockOp) -> Number:
         f"mma_layout<{'col' if op.a_mn_major else 'row'}>",
         f"mma_layout<{'row' if op.b_mn_major else 'col'}>",
     )
-    sums = nvvm.wgmma_mma_async(struct, _cast(c, struct).value, a.value, b.value, *map(attribute, attributes))
-    return _cast(Number(sums), c.type)
+    result = nvvm.wgmma_mma_async(struct, _cast(c, struct).value, a.value, b.value, *map(attribute, attributes))
+    return _cast(Number(result), c.type)
 
 
 def lower_pin(op: RockOp) -> Number:
@@ -82,7 +82,7 @@ def _mma_sync(instruction: MatrixInstruction, a: Number, b: Number, c: Number) -
         return [x.value for x in (fragment if dtype is dtypes.f64 else fragment.bitcast(integer_type(32))).elements()]
 
     member = element_type(c.type)
-    sums = nvvm.MmaOp(
+    mma = nvvm.MmaOp(
         llvm.StructType.get_literal([member] * c.length),
         attribute(f"shape<m = {instruction.m}, n = {instruction.n}, k = {instruction.k}>"),
         attribute("mma_layout<row>"),
@@ -94,7 +94,7 @@ def _mma_sync(instruction: MatrixInstruction, a: Number, b: Number, c: Number) -
         multiplicandAPtxType=attribute(f"mma_type<{names[0]}>"),
         multiplicandBPtxType=attribute(f"mma_type<{names[1]}>"),
     )
-    return from_elements(unpack(Number(sums.result), member, c.length))
+    return from_elements(unpack(Number(mma.result), member, c.length))
 
 
 def _inline_ptx(text: str, constraints: str, *operands: Number, result: ir.Type | None = None) -> Number:

@@ -48,7 +48,7 @@ class Window:
 
     def tensor_map(self, kernel: KernelFunction, width: int, lines: int, swizzle_bytes: int) -> ir.Value:
         """The kernel argument for boxes of this size."""
-        recipe = {
+        fields = {
             "array": kernel.meaning(ir.BlockArgument(self.view.buffer).arg_number)["array"],
             "dtype": self.view.dtype.name,
             "sizes": [host_formula(size) for size in self.sizes],
@@ -56,7 +56,7 @@ class Window:
             "box": [width, lines] + [1] * (len(self.sizes) - 2),
             "swizzle_bytes": swizzle_bytes,
         }
-        return kernel.argument(ir.Type.parse("!llvm.ptr"), tensor_map=recipe)
+        return kernel.argument(ir.Type.parse("!llvm.ptr"), tensor_map=fields)
 
     def coordinates(self, kernel: KernelFunction, position: Sequence[Index]) -> list[Number]:
         """Of the box that starts at this position in the tile."""

@@ -21,11 +21,11 @@ def swizzle(address: Array, width: int) -> Array:
 
 
 class TensorMap:
-    def __init__(self, recipe: description.TensorMap, memory: GlobalMemory, values: Mapping[str, int]) -> None:
-        self.memory, self.box, self.swizzle_bytes = memory, recipe.box, recipe.swizzle_bytes
-        self.element_bytes = as_dtype(recipe.dtype).bytes
-        self.sizes = [evaluate(formula, values) for formula in recipe.sizes]
-        self._strides = [evaluate(formula, values) * self.element_bytes for formula in recipe.strides]
+    def __init__(self, described: description.TensorMap, memory: GlobalMemory, values: Mapping[str, int]) -> None:
+        self.memory, self.box, self.swizzle_bytes = memory, described.box, described.swizzle_bytes
+        self.element_bytes = as_dtype(described.dtype).bytes
+        self.sizes = [evaluate(formula, values) for formula in described.sizes]
+        self._strides = [evaluate(formula, values) * self.element_bytes for formula in described.strides]
         self.row_bytes = self.box[0] * self.element_bytes
         self.rows = math.prod(self.box[1:])
         self.bytes = self.rows * self.row_bytes

@@ -34,7 +34,7 @@ def test_persistent_blocks_pair_long_and_short_tiles():
 def test_two_or_three_warpgroups_take_turns(shape):
     with rw.simulate("sm_90a", multiprocessors=2) as sim:
         check(shape, "bf16", causal=True, backward=False)
-    assert sim.launches[0].kernel.config.alternates
+    assert sim.launches[0].kernel.config.ping_pong
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
+from rockwise.abi.configs import AttentionConfig
 from rockwise.base.dtypes import DType
 from rockwise.layout.expr import ceil_div
 from rockwise.targets.archs import Arch
@@ -12,12 +13,12 @@ from rockwise.targets.archs import Arch
 MAX_HEAD_SIZE = 256
 MAX_SPLITS = 64
 
-# What a launch sums up. For "dk dv" a block holds keys and streams queries; for the others it is the reverse.
-Goal: TypeAlias = Literal["out", "dq", "dk dv"]
+# What a launch computes. For "dk dv" a block holds keys and streams queries; for the others it is the reverse.
+Output: TypeAlias = Literal["out", "dq", "dk dv"]
 Rows: TypeAlias = Literal["few", "some", "many"]  # Of queries in each head.
 
 _HEAD_STEP = 32  # The widest of AMD's instructions. TMA and masked loads pad the rest with zeros.
-_MOST_SUMS = 128  # In each thread.
+_MAX_ACCUMULATOR_REGISTERS = 128  # In each thread.
 _KEYS_WORTH_A_SPLIT = 256
 # (block_m, block_n, stages), from the fastest to the smallest.
 _PORTABLE_TILES = ((128, 64, 2), (128, 32, 2), (64, 64, 2), (64, 32, 2), (64, 32, 1), (32, 16, 1), (16, 8, 1))
@@ -56,28 +57,13 @@ class AttentionSpec:
 
     @property
     def sums_dk_and_dv_apart(self) -> bool:
-        return self.head_width + self.value_width > 2 * _MOST_SUMS
+        return self.head_width + self.value_width > 2 * _MAX_ACCUMULATOR_REGISTERS
 
 
-@dataclass(frozen=True, kw_only=True)
-class AttentionConfig:
-    block_m: int  # The rows that a block holds.
-    block_n: int  # The rows of the other sequence that it takes in each step.
-    threads: int
-    stages: int = 2
-    held_stages: int = 1  # With 2, the next tile's rows arrive while this one still needs its own.
-    occupancy: int = 1
-    persistent: bool = False
-    peeled: bool = False  # Steps that cross the diagonal or the end of the keys get a loop of their own.
-    skewed: bool = False  # A step's softmax runs while the matrix cores sum the values of the step before.
-    alternates: bool = False  # Warpgroups take turns at the matrix cores.
-    instruction: str | None = None
-
-
-def choose_config(arch: Arch, form: AttentionSpec, goal: Goal, *, is_aligned: bool = True) -> AttentionConfig:
-    if arch.has_tma and arch.has_wgmma and is_aligned and form.dtype.bits == 16:
-        return _for_warpgroups(form, goal)
-    return _portable(arch, form, goal, is_light=form.rows == "few" or bool(form.dropout) or not is_aligned)
+def choose_config(arch: Arch, spec: AttentionSpec, output: Output, *, is_aligned: bool = True) -> AttentionConfig:
+    if arch.has_tma and arch.has_wgmma and is_aligned and spec.dtype.bits == 16:
+        return _for_warpgroups(spec, output)
+    return _portable(arch, spec, output, is_light=spec.rows == "few" or bool(spec.dropout) or not is_aligned)
 
 
 def classify_rows(queries: int) -> Rows:
@@ -89,40 +75,42 @@ def choose_splits(config: AttentionConfig, tiles: int, keys: int, multiprocessor
     return max(min(multiprocessors * config.occupancy // max(tiles, 1), keys // _KEYS_WORTH_A_SPLIT, MAX_SPLITS), 1)
 
 
-def _for_warpgroups(form: AttentionSpec, goal: Goal) -> AttentionConfig:
-    width, has_extras = max(form.head_width, form.value_width), bool(form.mask or form.dropout)
-    usual = AttentionConfig(block_m=128, block_n=64, threads=256, persistent=True, peeled=not form.dropout)
-    if goal == "out" and form.rows == "few":
+def _for_warpgroups(spec: AttentionSpec, output: Output) -> AttentionConfig:
+    width, has_extras = max(spec.head_width, spec.value_width), bool(spec.mask or spec.dropout)
+    usual = AttentionConfig(block_m=128, block_n=64, threads=256, persistent=True, peeled=not spec.dropout)
+    if output == "out" and spec.rows == "few":
         return replace(usual, block_m=64, threads=128, occupancy=2 if width <= 128 else 1, peeled=False)
-    if goal != "out" and width > 128:
+    if output != "out" and width > 128:
         return replace(usual, block_n=32)
     if has_extras:  # Their addresses and random numbers take registers.
-        return replace(usual, block_n=32 if form.dropout or goal == "dk dv" or width > 128 else 64)
-    if goal != "out":
+        return replace(usual, block_n=32 if spec.dropout or output == "dk dv" or width > 128 else 64)
+    if output != "out":
         return replace(
-            usual, block_n=128 if width <= 64 and goal == "dq" else 64, stages=3, held_stages=1 + (width <= 64)
+            usual, block_n=128 if width <= 64 and output == "dq" else 64, stages=3, held_stages=1 + (width <= 64)
         )
-    skewed = replace(usual, skewed=True, alternates=True)
+    overlapped = replace(usual, overlap_softmax=True, ping_pong=True)
     if width > 128:
-        return skewed
-    skewed = replace(skewed, block_n=128, held_stages=2)
+        return overlapped
+    overlapped = replace(overlapped, block_n=128, held_stages=2)
     if width > 64:
-        return skewed
-    # The softmax now takes longer than the products. Long sequences get a third warpgroup, and others finer tiles.
-    if form.rows == "many":
-        return replace(skewed, block_m=192, threads=384)
-    return replace(skewed, block_m=64, threads=128, occupancy=2, alternates=False)
+        return overlapped
+    # The softmax now takes longer than the matmuls. Long sequences get a third warpgroup, and others finer tiles.
+    if spec.rows == "many":
+        return replace(overlapped, block_m=192, threads=384)
+    return replace(overlapped, block_m=64, threads=128, occupancy=2, ping_pong=False)
 
 
-def _portable(arch: Arch, form: AttentionSpec, goal: Goal, *, is_light: bool) -> AttentionConfig:
-    both = form.head_width + form.value_width
-    held = form.head_width if goal == "out" else both
-    summed = {"out": form.value_width, "dq": form.head_width, "dk dv": min(both, 2 * _MOST_SUMS)}[goal]
+def _portable(arch: Arch, spec: AttentionSpec, output: Output, *, is_light: bool) -> AttentionConfig:
+    both = spec.head_width + spec.value_width
+    held = spec.head_width if output == "out" else both
+    summed = {"out": spec.value_width, "dq": spec.head_width, "dk dv": min(both, 2 * _MAX_ACCUMULATOR_REGISTERS)}[
+        output
+    ]
     for block_m, block_n, stages in _PORTABLE_TILES:
         threads = max(min(block_m // 16, 4) * arch.wave_size, 64)
         elements = block_m * held + stages * block_n * both + 2 * block_m * block_n  # Weights may pass through LDS.
-        registers = block_m * (summed + block_n * (1 if goal == "out" else 2)) // threads
-        fits = elements * form.dtype.bytes + 2048 <= arch.shared_bytes and registers <= _MOST_SUMS + 32
+        registers = block_m * (summed + block_n * (1 if output == "out" else 2)) // threads
+        fits = elements * spec.dtype.bytes + 2048 <= arch.shared_bytes and registers <= _MAX_ACCUMULATOR_REGISTERS + 32
         if fits and not (is_light and block_m * block_n > 64 * 32):
             break
     if arch.vendor == "amd" and arch.wave_size == 32 and both > 128:  # WMMA's operands take more registers.

@@ -1,4 +1,4 @@
-"""Attention: two matrix products around a softmax that is kept up to date as the keys go by."""
+"""Attention: two matmuls around a softmax that is kept up to date as the keys go by."""
 
 from __future__ import annotations
 
@@ -6,127 +6,136 @@ import math
 from typing import Any
 
 from rockwise import lang as rl
-from rockwise.kernels.attention.config import MAX_SPLITS, AttentionConfig, AttentionSpec
-from rockwise.kernels.attention.launch import Launch, for_each_row, launching, share_of, workspace
+from rockwise.abi.configs import AttentionConfig
+from rockwise.base.dtypes import f32
+from rockwise.kernels.attention.config import MAX_SPLITS, AttentionSpec
+from rockwise.kernels.attention.schedule import Schedule, for_each_row, reciprocal_or_zero, scheduled_launch
 from rockwise.kernels.attention.scores import LOWEST, Corner, Scores
 from rockwise.lang.gemm import operand_layout
 from rockwise.lang.module_builder import ModuleBuilder, host_value
+from rockwise.lang.workspaces import workspace_array
 
 
-def forward(program: ModuleBuilder, form: AttentionSpec, config: AttentionConfig) -> None:
-    with launching(program, "attention", form, config) as launch:
-        leading = [launch.batches, launch.heads, *[_splits()] * form.is_split]
-        for batch, head, *split, row in launch.tiles(leading, launch.queries, longest_last=True):
-            _QueryTile(launch, batch, head, row).run(*split)
-    if form.is_split:
-        with program.launch("attention_combine", threads=256, overlaps=True):
-            _combine(program, form)
+def forward(builder: ModuleBuilder, spec: AttentionSpec, config: AttentionConfig) -> None:
+    with scheduled_launch(builder, "attention", spec, config) as schedule:
+        leading = [schedule.batches, schedule.heads, *[_splits()] * spec.is_split]
+        for batch, head, *split, row in schedule.tiles(leading, schedule.queries, longest_last=True):
+            _QueryTile(schedule, batch, head, row).run(*split)
+    if spec.is_split:
+        with builder.launch("attention_combine", threads=256, overlaps=True):
+            _combine(builder, spec)
 
 
 class _QueryTile:
-    """`sums` and `totals` are relative to `peak`, the highest score so far. Keys are taken from the last block down."""
+    """The accumulator and the row sums are relative to `row_max` so far. Keys are taken from the last block down."""
 
-    def __init__(self, launch: Launch, batch: Any, head: Any, row: Any) -> None:
-        self.launch, self.form, self.config, self.scores = launch, launch.form, launch.config, launch.scores
-        self.batch, self.head, self.kv_head, self.row = batch, head, head // launch.group, row
-        self.sums = launch.accumulator(self.form.value_width)
-        self.peak = for_each_row(self.sums, LOWEST)
-        self.totals = rl.full(self._partial_sums(launch.accumulator(self.config.block_n)), 0)
-        queries = launch.q.tile((batch, head, row, 0), (self.config.block_m, self.form.head_width))
+    def __init__(self, schedule: Schedule, batch: Any, head: Any, row: Any) -> None:
+        self.schedule, self.spec, self.config, self.scores = schedule, schedule.spec, schedule.config, schedule.scores
+        self.batch, self.head, self.kv_head, self.row = batch, head, head // schedule.group, row
+        self.accumulator = schedule.accumulator(self.spec.value_width)
+        self.row_max = for_each_row(self.accumulator, LOWEST)
+        self.row_sums = rl.full(self._partial_sums(schedule.accumulator(self.config.block_n)), 0)
+        queries = schedule.q.tile((batch, head, row, 0), (self.config.block_m, self.spec.head_width))
         (self.queries,) = rl.prefetch(queries, depth=self.config.held_stages)
 
     def run(self, split: Any = None) -> None:
-        (whole, stop), start = self.launch.key_blocks(self.row), 0
+        (whole, stop), start = self.schedule.key_blocks(self.row), 0
         if split is not None:
             share = rl.ceil_div(stop, _splits())
             start, stop = split * share, stop.minimum((split + 1) * share)
         stop = stop.maximum(start + 1)  # A tile that sees no keys still takes a step, in which all are hidden.
-        (self._skewed if self.config.skewed else self._in_order)(start, whole, stop)
-        program, place = self.launch.program, (self.batch, self.head)
-        total = rl.sum(self.totals).like(self.peak)
+        (self._overlapped if self.config.overlap_softmax else self._in_order)(start, whole, stop)
+        builder, place = self.schedule.builder, (self.batch, self.head)
+        row_sum = rl.sum(self.row_sums).like(self.row_max)
         if split is None:
-            _finish(program, self.form, (*place, self.row), self.sums, self.peak, total)
+            _finish(builder, self.spec, (*place, self.row), self.accumulator, self.row_max, row_sum)
         else:
-            for tile, parts in zip((self.sums, self.peak, total), _parts(program, self.form), strict=True):
+            for tile, parts in zip((self.accumulator, self.row_max, row_sum), _parts(builder, self.spec), strict=True):
                 rl.store(tile, parts.tile((*place, split, self.row, 0), tile.shape))
 
     def _in_order(self, start: Any, whole: Any, stop: Any) -> None:
-        for step, is_edge in self.launch.steps(0, stop - whole, stop - start):
+        for step, is_edge in self.schedule.steps(0, stop - whole, stop - start):
             block = stop - 1 - step
-            weights, decay = self._softmax(self._products(block), block, is_edge)
-            self.sums *= decay
-            self._add_values(weights.astype(self.form.dtype), block)
+            weights, decay = self._softmax(self._qk(block), block, is_edge)
+            self.accumulator *= decay
+            self._add_values(weights.astype(self.spec.dtype), block)
 
-    def _skewed(self, start: Any, whole: Any, stop: Any) -> None:
-        waiting = self._softmax(self._products(stop - 1), stop - 1, True)[0].astype(self.form.dtype)
-        for step, is_edge in self.launch.steps(1, stop - whole, stop - start):
+    def _overlapped(self, start: Any, whole: Any, stop: Any) -> None:
+        waiting = self._softmax(self._qk(stop - 1), stop - 1, True)[0].astype(self.spec.dtype)
+        for step, is_edge in self.schedule.steps(1, stop - whole, stop - start):
             block = stop - 1 - step
-            products = self._products(block)
+            qk = self._qk(block)
             self._add_values(waiting, block + 1)
-            weights, decay = self._softmax(products, block, is_edge)
-            self.sums *= decay
+            weights, decay = self._softmax(qk, block, is_edge)
+            self.accumulator *= decay
             waiting.assign(weights)
         self._add_values(waiting, start)
 
-    def _products(self, block: Any) -> rl.Tile:
-        keys = self._block_of(self.launch.k, block, self.form.head_width)
-        return self.launch.product(self.queries, *rl.prefetch(keys, depth=self.config.stages, ring="keys"))
+    def _qk(self, block: Any) -> rl.Tile:
+        keys = self._block_of(self.schedule.k, block, self.spec.head_width)
+        return self.schedule.matmul(self.queries, *rl.prefetch(keys, depth=self.config.stages, ring="keys"))
 
     def _add_values(self, weights: rl.Tile, block: Any) -> None:
-        values = self._block_of(self.launch.v, block, self.form.value_width)
-        layouts = [operand_layout(self.sums, values, 0)]
-        rl.gemm(weights, rl.prefetch(values, depth=self.config.stages, layouts=layouts, ring="values")[0], self.sums)
+        values = self._block_of(self.schedule.v, block, self.spec.value_width)
+        layouts = [operand_layout(self.accumulator, values, 0)]
+        (values,) = rl.prefetch(values, depth=self.config.stages, layouts=layouts, ring="values")
+        rl.gemm(weights, values, self.accumulator)
 
     def _block_of(self, array: rl.View, block: Any, width: int) -> rl.View:
         return array.tile((self.batch, self.kv_head, block * self.config.block_n, 0), (self.config.block_n, width))
 
-    def _softmax(self, products: rl.Tile, block: Any, is_edge: Any) -> tuple[rl.Tile, rl.Tile]:
-        """A block's weights, and the factor that brings earlier sums to the new peak."""
+    def _softmax(self, qk: rl.Tile, block: Any, is_edge: Any) -> tuple[rl.Tile, rl.Tile]:
+        """A block's weights, and the factor that rescales earlier sums to the new max."""
         corner = Corner(self.batch, self.head, self.row, block * self.config.block_n)
-        scores = self.scores.masked(products, corner, is_edge)
-        peak = rl.maximum(self.peak, rl.max(scores, ignore_nan=True))  # A NaN shows in its weight.
-        weights, decay = self.scores.weights_below(scores, peak), self.scores.decay(self.peak, peak)
-        self.peak.assign(peak)
-        self.totals.assign(rl.fma(self.totals, decay, self._partial_sums(weights)))
-        return rl.where(self.scores.kept(scores, corner), weights, 0.0) if self.form.dropout else weights, decay
+        scores = self.scores.masked(qk, corner, is_edge)
+        row_max = rl.maximum(self.row_max, rl.max(scores, ignore_nan=True))  # A NaN shows in its weight.
+        weights, decay = self.scores.weights_below(scores, row_max), self.scores.decay(self.row_max, row_max)
+        self.row_max.assign(row_max)
+        self.row_sums.assign(rl.fma(self.row_sums, decay, self._partial_sums(weights)))
+        return rl.where(self.scores.kept(scores, corner), weights, 0.0) if self.spec.dropout else weights, decay
 
     def _partial_sums(self, weights: rl.Tile) -> rl.Tile:
         """wgmma deals the pairs of a row out to four lanes. Each keeps a sum of its own, so a step needs no shuffle."""
-        if not self.config.skewed:
+        if not self.config.overlap_softmax:
             return rl.sum(weights)
         rows, columns = weights.shape
         return rl.sum(rl.sum(weights.reshape(rows, columns // 8, 4, 2), 1), 3).reshape(rows, 4)
 
 
 def _finish(
-    program: ModuleBuilder, form: AttentionSpec, origin: tuple[Any, ...], sums: rl.Tile, peak: rl.Tile, total: rl.Tile
+    builder: ModuleBuilder,
+    spec: AttentionSpec,
+    origin: tuple[Any, ...],
+    accumulator: rl.Tile,
+    row_max: rl.Tile,
+    row_sum: rl.Tile,
 ) -> None:
-    scores = Scores(program, form)
-    factor = share_of(total)
-    out = program.operand("out").tile((*origin, 0), sums.shape)
-    rl.store(sums * (factor * scores.boost if form.dropout else factor), out)
-    if form.has_lse:
-        above_peak = rl.fast_log2(total * rl.fast_reciprocal(scores.weights_below(peak, peak)))
-        lse = rl.fma(above_peak, math.log(2), scores.nats(peak))
-        rl.store(lse.T, program.operand("lse").tile(origin, lse.T.shape))
+    scores = Scores(builder, spec)
+    factor = reciprocal_or_zero(row_sum)
+    out = builder.operand("out").tile((*origin, 0), accumulator.shape)
+    rl.store(accumulator * (factor * scores.dropout_scale if spec.dropout else factor), out)
+    if spec.has_lse:
+        above_max = rl.fast_log2(row_sum * rl.fast_reciprocal(scores.weights_below(row_max, row_max)))
+        lse = rl.fma(above_max, math.log(2), scores.in_nats(row_max))
+        rl.store(lse.T, builder.operand("lse").tile(origin, lse.T.shape))
 
 
 def _splits() -> Any:
     return host_value("splits", min=1, max=MAX_SPLITS)
 
 
-def _parts(program: ModuleBuilder, form: AttentionSpec) -> list[rl.View]:
-    """The sums, the peaks and the totals of a split, as (batch, heads, splits, queries, width)."""
-    shape = program.size("batch"), program.size("heads"), _splits(), program.size("queries")
-    widths = {"sums": form.value_width, "peaks": 1, "totals": 1}
-    return [workspace(program, name, (*shape, width)) for name, width in widths.items()]
+def _parts(builder: ModuleBuilder, spec: AttentionSpec) -> list[rl.View]:
+    """The accumulator, row max and row sum of each split, as (batch, heads, splits, queries, width)."""
+    shape = builder.size("batch"), builder.size("heads"), _splits(), builder.size("queries")
+    widths = {"accumulators": spec.value_width, "row_maxes": 1, "row_sums": 1}
+    return [workspace_array(builder, name, f32, (*shape, width)) for name, width in widths.items()]
 
 
-def _combine(program: ModuleBuilder, form: AttentionSpec) -> None:
+def _combine(builder: ModuleBuilder, spec: AttentionSpec) -> None:
     """A block merges all the parts of one row, always in the same order."""
-    origin = rl.grid(*map(program.size, ("batch", "heads", "queries")))
-    views = [x.permute(0, 1, 3, 2, 4).tile((*origin, 0, 0), (MAX_SPLITS, x.shape[-1])) for x in _parts(program, form)]
-    sums = rl.load(views[0])
-    peaks, totals = rl.load(views[1], like=sums, padding=LOWEST), rl.load(views[2], like=sums)
-    shares = Scores(program, form).decay(peaks, peak := rl.max(peaks, 0))
-    _finish(program, form, origin, rl.sum(sums * shares, 0), peak, rl.sum(totals * shares, 0))
+    origin = rl.grid(*map(builder.size, ("batch", "heads", "queries")))
+    views = [x.permute(0, 1, 3, 2, 4).tile((*origin, 0, 0), (MAX_SPLITS, x.shape[-1])) for x in _parts(builder, spec)]
+    accumulator = rl.load(views[0])
+    row_maxes, row_sums = rl.load(views[1], like=accumulator, padding=LOWEST), rl.load(views[2], like=accumulator)
+    shares = Scores(builder, spec).decay(row_maxes, row_max := rl.max(row_maxes, 0))
+    _finish(builder, spec, origin, rl.sum(accumulator * shares, 0), row_max, rl.sum(row_sums * shares, 0))

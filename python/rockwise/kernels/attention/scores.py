@@ -1,4 +1,4 @@
-"""From products of queries and keys to weights: the scale, the masks and the dropout."""
+"""From `q @ k.T` to weights: the scale, the masks and the dropout."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from rockwise.lang.module_builder import ModuleBuilder, host_scalar
 from rockwise.lang.register_tiles import elementwise
 
 LOG2_E = math.log2(math.e)
-LOWEST = -float.fromhex("0x1.fffffep127")  # Where a running peak starts: -inf minus -inf would be NaN.
+LOWEST = -float.fromhex("0x1.fffffep127")  # Where a running max starts: -inf minus -inf would be NaN.
 _MANTISSA_BITS = 23
 _EXPONENT_MASK = 0xFF << _MANTISSA_BITS
 
@@ -29,15 +29,19 @@ class Corner(NamedTuple):
 
 
 class Scores:
-    """Tiles here have queries as rows. A *level* is a score once scaled, and in base 2 if the form folds the scale."""
+    """Tiles here have queries as rows. If the spec folds the scale, scores lack it, and scaled scores are in base 2."""
 
-    def __init__(self, program: ModuleBuilder, form: AttentionSpec) -> None:
-        self._form, self._mask = form, program.operand("mask") if form.mask else None
-        self._heads, self._queries, self._keys = map(program.size, ("heads", "queries", "keys"))
-        self.scale, self._diagonal = program.scalar("scale"), program.scalar("diagonal")
-        self.levels_per_nat = LOG2_E if form.folds_scale else 1.0
-        if form.dropout:
-            self._program, self._dropout, self.boost = program, program.scalar("dropout"), program.scalar("boost")
+    def __init__(self, builder: ModuleBuilder, spec: AttentionSpec) -> None:
+        self._spec, self._mask = spec, builder.operand("mask") if spec.mask else None
+        self._heads, self._queries, self._keys = map(builder.size, ("heads", "queries", "keys"))
+        self.scale, self._diagonal = builder.scalar("scale"), builder.scalar("diagonal")
+        self.lse_scale = LOG2_E if spec.folds_scale else 1.0
+        if spec.dropout:
+            self._builder, self._dropout, self.dropout_scale = (
+                builder,
+                builder.scalar("dropout"),
+                builder.scalar("dropout_scale"),
+            )
 
     def keys_seen_by(self, query: Any) -> Any:
         return rl.maximum(rl.minimum(query + (self._diagonal + 1), self._keys), 0)
@@ -45,9 +49,9 @@ class Scores:
     def first_query_to_see(self, key: Any) -> Any:
         return rl.maximum(key - self._diagonal, 0)
 
-    def masked(self, products: rl.Tile, corner: Corner, is_edge: Any) -> rl.Tile:
+    def masked(self, qk: rl.Tile, corner: Corner, is_edge: Any) -> rl.Tile:
         """The scores, with -inf for hidden keys. `is_edge` tells, at compile time or later, if any may be too late."""
-        scores = products if self._form.folds_scale else products * self.scale
+        scores = qk if self._spec.folds_scale else qk * self.scale
         if self._mask is not None:
             mask = rl.load(self._mask.tile(corner, scores.shape), like=scores)
             scores = scores + mask if mask.dtype.is_float else rl.where(mask, scores, -math.inf)
@@ -64,49 +68,51 @@ class Scores:
         seen = self.keys_seen_by(_coordinates(scores, 0) + corner.query) - corner.key - first
         return rl.where(columns - first < seen, scores, -math.inf)
 
-    def level(self, scores: rl.Tile) -> rl.Tile:
-        return scores * (self.scale * LOG2_E) if self._form.folds_scale else scores
+    def scaled(self, scores: rl.Tile) -> rl.Tile:
+        return scores * (self.scale * LOG2_E) if self._spec.folds_scale else scores
 
-    def nats(self, scores: rl.Tile) -> rl.Tile:
-        return scores * self.scale if self._form.folds_scale else scores
+    def in_nats(self, scores: rl.Tile) -> rl.Tile:
+        return scores * self.scale if self._spec.folds_scale else scores
 
-    def log(self, total: rl.Tile) -> rl.Tile:
+    def log(self, row_sum: rl.Tile) -> rl.Tile:
         """The inverse of `exp`."""
-        return rl.fast_log2(total) if self._form.folds_scale else rl.fast_log2(total) * math.log(2)
+        return rl.fast_log2(row_sum) if self._spec.folds_scale else rl.fast_log2(row_sum) * math.log(2)
 
-    def exp(self, levels: rl.Tile) -> rl.Tile:
-        return rl.fast_exp2(levels if self._form.folds_scale else levels * LOG2_E)
+    def exp(self, scaled: rl.Tile) -> rl.Tile:
+        return rl.fast_exp2(scaled if self._spec.folds_scale else scaled * LOG2_E)
 
-    def weights(self, scores: rl.Tile, level: rl.Tile) -> rl.Tile:
-        """The exponentials of the scores, relative to a level for each row."""
-        return self.exp(rl.fma(scores, self.scale * LOG2_E, -level) if self._form.folds_scale else scores - level)
+    def weights(self, scores: rl.Tile, scaled_lse: rl.Tile) -> rl.Tile:
+        """The exponentials of the scores, relative to each row's scaled log-sum-exp."""
+        return self.exp(
+            rl.fma(scores, self.scale * LOG2_E, -scaled_lse) if self._spec.folds_scale else scores - scaled_lse
+        )
 
-    def weights_below(self, scores: rl.Tile, peak: rl.Tile) -> rl.Tile:
+    def weights_below(self, scores: rl.Tile, row_max: rl.Tile) -> rl.Tile:
         """The exponentials of the scores, times a factor for each row that puts that of its max between 2^-8 and 2^8.
 
-        Where the scale is folded, the factor comes from the rounding of the max's level, and cancels in the softmax.
+        Where the scale is folded, the factor comes from the rounding of the scaled max, and cancels in the softmax.
         """
-        if not self._form.folds_scale:
-            return self.exp(scores - peak)
-        scale = self._row_scale(peak)
-        return self.exp(rl.fma(scores, scale, -(peak * scale)))
+        if not self._spec.folds_scale:
+            return self.exp(scores - row_max)
+        scale = self._row_scale(row_max)
+        return self.exp(rl.fma(scores, scale, -(row_max * scale)))
 
-    def decay(self, earlier: rl.Tile, peak: rl.Tile) -> rl.Tile:
+    def decay(self, earlier: rl.Tile, row_max: rl.Tile) -> rl.Tile:
         """What turns the `weights_below` an earlier max into those below this one."""
-        if not self._form.folds_scale:
-            return self.exp(earlier - peak)
-        scale = self._row_scale(peak)
-        return self.exp(earlier * scale - peak * scale)
+        if not self._spec.folds_scale:
+            return self.exp(earlier - row_max)
+        scale = self._row_scale(row_max)
+        return self.exp(earlier * scale - row_max * scale)
 
-    def _row_scale(self, peak: rl.Tile) -> rl.Tile:
+    def _row_scale(self, row_max: rl.Tile) -> rl.Tile:
         """The scale in base 2, but no more than the power of two that brings a row's max to between 2^27 and 2^28.
 
-        Beyond that, the rounding of its level would take f16 weights out of range, and a power of two rounds nothing.
-        Neighbouring f32 scores are then 16 levels apart, so under either scale only the max and its ties count.
+        Beyond that, the rounding of the scaled max would take f16 weights out of range. A power of two rounds nothing.
+        Neighbouring scaled scores are then 16 apart, so under either scale only the max and its ties count.
         """
         # Positive floats are ordered as their bits are. As an unsigned integer, this may also exceed the largest.
-        bound = (~rl.bitcast(peak, "i32") & _EXPONENT_MASK) + (26 << _MANTISSA_BITS)
-        usual = rl.bitcast(rl.full(peak, self.scale * LOG2_E), "i32")
+        bound = (~rl.bitcast(row_max, "i32") & _EXPONENT_MASK) + (26 << _MANTISSA_BITS)
+        usual = rl.bitcast(rl.full(row_max, self.scale * LOG2_E), "i32")
         return rl.bitcast(elementwise(lambda x, y: build("arith.minui", x.type, x, y), bound, usual), "f32")
 
     def kept(self, scores: rl.Tile, corner: Corner) -> rl.Tile:
@@ -114,12 +120,15 @@ class Scores:
         head = rl.full(rows := _coordinates(scores, 0, "i64"), corner.batch) * self._heads + corner.head
         starts = (head * self._queries + corner.query + rows) * self._keys + corner.key
         positions = rl.coordinates(scores, 1, "i64") + starts
-        return philox.uniform(positions, self._word("seed", scores), self._word("offset", scores)) >= self._dropout
+        return (
+            philox.uniform(positions, self._random_state("seed", scores), self._random_state("offset", scores))
+            >= self._dropout
+        )
 
-    def _word(self, name: str, like: rl.Tile) -> Any:
-        if next(x.role for x in self._program.assumptions.signature if x.name == name) == "scalar":
+    def _random_state(self, name: str, like: rl.Tile) -> Any:
+        if next(x.role for x in self._builder.assumptions.signature if x.name == name) == "scalar":
             return host_scalar(name, dtypes.i64)
-        return rl.load(self._program.operand(name), like=like).astype("i64").like(like)
+        return rl.load(self._builder.operand(name), like=like).astype("i64").like(like)
 
 
 def _coordinates(tile: rl.Tile, axis: int, dtype: Any = None) -> rl.Tile:

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 
+from rockwise.abi.configs import AttentionBackwardConfig
 from rockwise.abi.description import Operand
 from rockwise.base.interning import Interned
 from rockwise.kernels.attention.backward import backward
@@ -22,56 +23,56 @@ _STATISTICS_FIT = f"2 * batch * heads * (queries + 3) <= {MAX_32_BIT_INDEX}"
 
 
 @Interned
-def forward_kernel(arch: Arch, form: AttentionSpec) -> Kernel:
+def forward_kernel(arch: Arch, spec: AttentionSpec) -> Kernel:
     """It takes q, k, v, the optional arrays, out and perhaps lse; and then the scalars."""
-    outputs = [Operand("out", form.dtype.name, (*_QUERIES, str(form.value_size)), "output")]
-    outputs += [Operand("lse", "f32", _QUERIES, "output")] * form.has_lse
-    splits = [Operand("splits", "i64", (), "scalar")] * form.is_split
-    signature = (*_inputs(form), *_optional_arrays(form), *outputs, *splits, *_scalars(form))
+    outputs = [Operand("out", spec.dtype.name, (*_QUERIES, str(spec.value_size)), "output")]
+    outputs += [Operand("lse", "f32", _QUERIES, "output")] * spec.has_lse
+    splits = [Operand("splits", "i64", (), "scalar")] * spec.is_split
+    signature = (*_inputs(spec), *_optional_arrays(spec), *outputs, *splits, *_scalars(spec))
     variants = []
     for case, is_aligned in _cases(signature):
-        chosen = choose_config(arch, form, "out", is_aligned=is_aligned)
-        variants.append(variant("attention", arch, case, chosen, functools.partial(forward, form=form, config=chosen)))
+        chosen = choose_config(arch, spec, "out", is_aligned=is_aligned)
+        variants.append(variant("attention", arch, case, chosen, functools.partial(forward, spec=spec, config=chosen)))
     return Kernel("attention", arch, signature, variants)
 
 
 @Interned
-def backward_kernel(arch: Arch, form: AttentionSpec) -> Kernel:
+def backward_kernel(arch: Arch, spec: AttentionSpec) -> Kernel:
     """It takes q, k, v, grad, out, lse, the optional arrays, dq, dk and dv; and then the scalars."""
-    saved = [Operand(name, form.dtype.name, (*_QUERIES, str(form.value_size))) for name in ("grad", "out")]
+    saved = [Operand(name, spec.dtype.name, (*_QUERIES, str(spec.value_size))) for name in ("grad", "out")]
     saved.append(Operand("lse", "f32", _QUERIES))
-    gradients = [Operand(f"d{x.name}", x.dtype, x.shape, "output") for x in _inputs(form)]
-    signature = (*_inputs(form), *saved, *_optional_arrays(form), *gradients, *_scalars(form))
+    gradients = [Operand(f"d{x.name}", x.dtype, x.shape, "output") for x in _inputs(spec)]
+    signature = (*_inputs(spec), *saved, *_optional_arrays(spec), *gradients, *_scalars(spec))
     variants = []
     for case, is_aligned in _cases(signature):
-        choose = functools.partial(choose_config, arch, form, is_aligned=is_aligned)
-        for_queries, for_keys = chosen = choose("dq"), choose("dk dv")
-        body = functools.partial(backward, form=form, for_queries=for_queries, for_keys=for_keys)
+        choose = functools.partial(choose_config, arch, spec, is_aligned=is_aligned)
+        chosen = AttentionBackwardConfig(dq=choose("dq"), dk_dv=choose("dk dv"))
+        body = functools.partial(backward, spec=spec, config=chosen)
         fitting = dataclasses.replace(case, requirements=(_STATISTICS_FIT,) if case.index_bits == 32 else ())
         variants.append(variant("attention_backward", arch, fitting, chosen, body))
     return Kernel("attention_backward", arch, signature, variants)
 
 
-def _inputs(form: AttentionSpec) -> list[Operand]:
-    shapes = {"q": (*_QUERIES, form.head_size), "k": (*_KEYS, form.head_size), "v": (*_KEYS, form.value_size)}
-    return [Operand(name, form.dtype.name, tuple(map(str, shape))) for name, shape in shapes.items()]
+def _inputs(spec: AttentionSpec) -> list[Operand]:
+    shapes = {"q": (*_QUERIES, spec.head_size), "k": (*_KEYS, spec.head_size), "v": (*_KEYS, spec.value_size)}
+    return [Operand(name, spec.dtype.name, tuple(map(str, shape))) for name, shape in shapes.items()]
 
 
-def _optional_arrays(form: AttentionSpec) -> Iterator[Operand]:
-    if form.mask:
-        yield Operand("mask", form.mask.name, (*_QUERIES, "keys"))
-    for name, dtype in zip(("seed", "offset"), form.dropout or (), strict=False):
+def _optional_arrays(spec: AttentionSpec) -> Iterator[Operand]:
+    if spec.mask:
+        yield Operand("mask", spec.mask.name, (*_QUERIES, "keys"))
+    for name, dtype in zip(("seed", "offset"), spec.dropout or (), strict=False):
         if dtype:
             yield Operand(name, dtype.name, ("1", "1"))
 
 
-def _scalars(form: AttentionSpec) -> Iterator[Operand]:
-    """Query i sees the keys up to i + `diagonal`. `boost` makes up for the weights that are dropped."""
+def _scalars(spec: AttentionSpec) -> Iterator[Operand]:
+    """Query i sees the keys up to i + `diagonal`. `dropout_scale` makes up for the weights that are dropped."""
     dtypes = {"diagonal": "i64", "scale": "f32"}
-    if form.dropout:
+    if spec.dropout:
         # These are 64 plain bits. As an i64 they would be indices, and a large seed would slow the kernel down.
-        words = {name: "f64" for name, array in zip(("seed", "offset"), form.dropout, strict=True) if not array}
-        dtypes |= {"dropout": "f32", "boost": "f32", **words}
+        integers = {name: "f64" for name, array in zip(("seed", "offset"), spec.dropout, strict=True) if not array}
+        dtypes |= {"dropout": "f32", "dropout_scale": "f32", **integers}
     return (Operand(name, dtype, (), "scalar") for name, dtype in dtypes.items())
 
 

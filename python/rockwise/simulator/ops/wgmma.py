@@ -189,7 +189,7 @@ def settle(strand: Strand, accumulator: InFlight) -> Array:
 def accumulator_types(function: ParsedOp) -> set[str]:
     """The types of the values that may be in flight."""
     ops = [op for op in function.walk() if op.results]
-    products = [op.type for op in ops if "wgmma" in op.name or op.name == "llvm.inline_asm"]
-    forms = {(type.dtype, math.prod(type.shape)) for type in products}
+    accumulators = [op.type for op in ops if "wgmma" in op.name or op.name == "llvm.inline_asm"]
+    shapes = {(type.dtype, math.prod(type.shape)) for type in accumulators}
     casts = [op.type for op in ops if op.name == "builtin.unrealized_conversion_cast"]
-    return {type.text for type in products + casts if (type.dtype, math.prod(type.shape)) in forms}
+    return {type.text for type in accumulators + casts if (type.dtype, math.prod(type.shape)) in shapes}

@@ -8,31 +8,35 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rockwise import lang as rl
+from rockwise.abi.configs import AttentionConfig
 from rockwise.base.dtypes import DType, f32
 from rockwise.ir.attributes import set_attributes
 from rockwise.ir.description import host_formula
 from rockwise.ir.indices import as_value
 from rockwise.ir.kernel_function import KernelFunction
-from rockwise.kernels.attention.config import AttentionConfig, AttentionSpec
+from rockwise.kernels.attention.config import AttentionSpec
 from rockwise.kernels.attention.scores import Scores
-from rockwise.lang.module_builder import ModuleBuilder, host_value, strided_view
+from rockwise.lang.module_builder import ModuleBuilder, host_value
+from rockwise.lang.workspaces import workspace_array
 from rockwise.targets.archs import WARPGROUP
 
 
 @contextlib.contextmanager
-def launching(program: ModuleBuilder, name: str, form: AttentionSpec, config: AttentionConfig) -> Iterator[Launch]:
-    with program.launch(name, threads=config.threads, occupancy=config.occupancy, overlaps=True):
-        if config.alternates:
+def scheduled_launch(
+    builder: ModuleBuilder, name: str, spec: AttentionSpec, config: AttentionConfig
+) -> Iterator[Schedule]:
+    with builder.launch(name, threads=config.threads, occupancy=config.occupancy, overlaps=True):
+        if config.ping_pong:
             set_attributes(KernelFunction.current().op, {"rock.alternates": True})
-        yield Launch(program, form, config)
+        yield Schedule(builder, spec, config)
 
 
-class Launch:
+class Schedule:
     """A block holds `block_m` rows of one sequence, and streams the other past them. Each wave has whole rows."""
 
-    def __init__(self, program: ModuleBuilder, form: AttentionSpec, config: AttentionConfig) -> None:
-        self.program, self.form, self.config, self.scores = program, form, config, Scores(program, form)
-        self.q, self.k, self.v = map(program.operand, "qkv")
+    def __init__(self, builder: ModuleBuilder, spec: AttentionSpec, config: AttentionConfig) -> None:
+        self.builder, self.spec, self.config, self.scores = builder, spec, config, Scores(builder, spec)
+        self.q, self.k, self.v = map(builder.operand, "qkv")
         self.batches, self.heads, self.queries, _ = self.q.shape
         _, self.kv_heads, self.keys, _ = self.k.shape
         self.group = group_size()
@@ -76,14 +80,14 @@ class Launch:
         return first // self.config.block_n, rl.ceil_div(last, self.config.block_n)
 
     def accumulator(self, width: int) -> rl.Accumulator:
-        config, arch = self.config, self.program.arch
+        config, arch = self.config, self.builder.arch
         wave = WARPGROUP if arch.has_wgmma else arch.wave_size
         waves = config.threads // wave, 1
-        return rl.accumulator((config.block_m, width), self.form.dtype, waves=waves, instruction=config.instruction)
+        return rl.accumulator((config.block_m, width), self.spec.dtype, waves=waves, instruction=config.instruction)
 
-    def product(self, held: rl.View, streamed: rl.View) -> rl.Accumulator:
-        rl.gemm(held, streamed.T, sums := self.accumulator(self.config.block_n))
-        return sums
+    def matmul(self, held: rl.View, streamed: rl.View) -> rl.Accumulator:
+        rl.gemm(held, streamed.T, accumulator := self.accumulator(self.config.block_n))
+        return accumulator
 
 
 def group_size() -> Any:
@@ -96,22 +100,15 @@ def for_each_row(tile: rl.Tile, value: float) -> rl.Tile:
     return rl.Tile._empty(tile._distribution.reduced(1), f32).assign(value)
 
 
-def share_of(total: rl.Tile) -> rl.Tile:
+def reciprocal_or_zero(row_sum: rl.Tile) -> rl.Tile:
     """1 over each row's sum of weights, or 0 for a row that sees no key."""
-    return rl.where(total == 0, 0.0, rl.fast_reciprocal(total))
+    return rl.where(row_sum == 0, 0.0, rl.fast_reciprocal(row_sum))
 
 
-def workspace(program: ModuleBuilder, name: str, shape: Sequence[Any], dtype: DType = f32) -> rl.View:
-    """A row-major array."""
-    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    program.workspace(name, f"{host_formula(as_value(math.prod(shape)))} * {dtype.bytes}")
-    return strided_view(name, dtype, shape, strides, len(shape) - 1, is_aligned=True)
-
-
-def query_lines(program: ModuleBuilder, name: str, count: int, dtype: DType = f32) -> rl.View:
+def query_lines(builder: ModuleBuilder, name: str, count: int, dtype: DType = f32) -> rl.View:
     """A workspace of `count` lines for each head, with a value for each query. TMA reads whole vectors of 4."""
-    queries = rl.ceil_div(program.size("queries"), 4) * 4
-    return workspace(program, name, (program.size("batch"), program.size("heads"), count, queries), dtype)
+    queries = rl.ceil_div(builder.size("queries"), 4) * 4
+    return workspace_array(builder, name, dtype, (builder.size("batch"), builder.size("heads"), count, queries))
 
 
 def _digits(number: Any, sizes: Sequence[Any]) -> list[Any]:
