@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import os
+import functools
+import resource
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
 from mlir import ir
 from mlir.dialects.llvm import translate_module_to_llvmir
 
+from rockwise.base import workers
 from rockwise.base.errors import CompileError, Diagnostic, UnsupportedError
-from rockwise.base.forks import ForkSafeLock, delaying_forks
+from rockwise.base.forks import ForkSafeLock
 from rockwise.base.signals import holding_signals
 from rockwise.ir.attributes import get_attribute
 from rockwise.ir.structure import body_of, children, fail, walk
@@ -49,24 +48,23 @@ def emit_object(llvm_ir: str, arch: Arch, *, isolated: bool) -> bytes:
 
 
 def _emit(llvm_ir: str, form: str, arch: Arch, isolated: bool) -> bytes:
-    """LLVM ends its process on much that IR written by hand can hold, so such IR gets a process of its own."""
-    job = form, _TRIPLES[arch.vendor], arch.name, f"+ptx{arch.ptx_version}" if arch.vendor == "nvidia" else ""
-    if isolated:
-        return _emit_in_new_process(llvm_ir, job, arch)
+    """LLVM ends its process on much that IR written by hand can hold, so such IR gets a worker of its own."""
+    features = f"+ptx{arch.ptx_version}" if arch.vendor == "nvidia" else ""
+    job = functools.partial(_run_llvm, llvm_ir, form, _TRIPLES[arch.vendor], arch.name, features)
+    if not isolated:
+        return job()
+    with workers.needed_because("LLVM has to compile this IR"):
+        result = workers.run_alone(job, [__name__, f"{__package__}.emission"], {resource.RLIMIT_CPU: MAX_LLVM_SECONDS})
+    if not isinstance(result, workers.Failure):
+        return result
+    if result.status == -signal.SIGXCPU:
+        raise CompileError(Diagnostic(f"LLVM takes over the limit of {MAX_LLVM_SECONDS} seconds; unroll less"))
+    said = result.said.strip()[:1000] or f"it ended with status {result.status}"
+    raise CompileError(Diagnostic(f"LLVM cannot compile this kernel for {arch}: {said}"))
+
+
+def _run_llvm(*arguments: str) -> bytes:
     with _lock, holding_signals():
         from rockwise.backend import emission  # Loading LLVM takes longer than all the rest of a hit in the cache.
 
-        return emission.emit(llvm_ir, *job)
-
-
-def _emit_in_new_process(llvm_ir: str, job: tuple[str, ...], arch: Arch) -> bytes:
-    command = [sys.executable, "-P", str(Path(__file__).with_name("emission.py")), str(MAX_LLVM_SECONDS), *job]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    with delaying_forks:  # A child that inherited the pipes would keep them open.
-        done = subprocess.run(command, input=llvm_ir.encode(), env=environment, capture_output=True)
-    if done.returncode == -signal.SIGXCPU:
-        raise CompileError(Diagnostic(f"LLVM takes over the limit of {MAX_LLVM_SECONDS} seconds; unroll less"))
-    if done.returncode:
-        said = done.stderr.decode(errors="replace").strip()[:1000] or f"it ended with status {done.returncode}"
-        raise CompileError(Diagnostic(f"LLVM cannot compile this kernel for {arch}: {said}"))
-    return done.stdout
+        return emission.emit(*arguments)

@@ -16,7 +16,7 @@ import socket
 import subprocess
 import sys
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 from typing import Any, TypeVar
@@ -49,6 +49,15 @@ class Failure:
 
 class NoWorkerError(UnsupportedError):
     """No process can be started. The message is the end of a sentence that says why one is needed."""
+
+
+@contextlib.contextmanager
+def needed_because(reason: str) -> Iterator[None]:
+    """For jobs that this process must not run itself."""
+    try:
+        yield
+    except NoWorkerError as error:
+        raise UnsupportedError(f"{reason} in another process, but {error}") from None
 
 
 def worker_count() -> int:

@@ -16,7 +16,7 @@ from rockwise.compiler.source import Source, traced
 
 Need: TypeAlias = Callable[[Build], object]  # Asks a build for the products that are wanted. It has to pickle.
 
-_PACKAGES_OF_A_TRACE = ("rockwise.lang", "rockwise.ops", "rockwise.kernels", "rockwise.runtime.variant")
+_PACKAGES_OF_A_TRACE = ("rockwise.lang", "rockwise.ops", "rockwise.kernels")
 
 
 def start_workers() -> None:

@@ -27,7 +27,7 @@ def parse_module(
 ) -> ir.Module:
     """Only MLIR's own checks run. `first_line` is the line of the file at which `text` starts.
 
-    With `isolated`, another process tries the text first.
+    With `isolated`, a worker tries the text first.
     """
     text = "\n" * (first_line - 1) + text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     check_text(text, filename)

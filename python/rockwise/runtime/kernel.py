@@ -178,5 +178,5 @@ def _restored(saved: SavedKernel, path: str) -> Kernel:
 
 def saved_form(kernel: Kernel) -> SavedKernel:
     """The kernel as plain data, with every variant compiled."""
-    variants = tuple(to_saved(variant, kernel._arch) for variant in kernel._variants)
+    variants = to_saved(kernel._variants, kernel._arch)
     return SavedKernel(kernel._name, kernel._arch.name, kernel._signature, variants)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from rockwise.abi.build import STAGES, Build
@@ -12,34 +13,44 @@ from rockwise.abi.description import Resources
 from rockwise.abi.saved_kernel import SavedIR, SavedVariant
 from rockwise.base import records
 from rockwise.base.errors import ArgumentError, UnsupportedError, needing_compiler
-from rockwise.runtime.variant import Variant
+from rockwise.runtime.variant import Variant, compile_for, for_gpu
 from rockwise.targets.archs import Arch
 
 
-def to_saved(variant: Variant, arch: Arch) -> SavedVariant:
-    """Compiles whatever the variant has not made yet."""
-    if variant.config is not None and type(variant.config).__name__ not in SAVED_CONFIGS:
-        raise UnsupportedError(f"a kernel file cannot hold a config of type {type(variant.config).__name__}")
+def to_saved(variants: Sequence[Variant], arch: Arch) -> tuple[SavedVariant, ...]:
+    """Compiles whatever the variants have not made yet."""
+    for config in (variant.config for variant in variants):
+        if config is not None and type(config).__name__ not in SAVED_CONFIGS:
+            raise UnsupportedError(f"a kernel file cannot hold a config of type {type(config).__name__}")
+    compile_for(_for_a_file, variants)
+    return tuple(_saved(variant, arch) for variant in variants)
 
+
+def _for_a_file(build: Build) -> None:
+    _stages(build)
+    for_gpu(build)
+
+
+def _stages(build: Build) -> tuple[SavedIR, ...]:
     def saved_ir(stage: str) -> SavedIR:
-        return SavedIR(stage, variant.ir(stage), variant.ir(stage, locations=True))
+        return SavedIR(stage, build.ir(stage), build.ir(stage, locations=True))
 
-    stages = [saved_ir("target")]
+    target = saved_ir("target")
     for stage in STAGES[: STAGES.index("target")]:
         with contextlib.suppress(ArgumentError, UnsupportedError):  # The kernel was compiled from a later stage.
-            stages.insert(0, saved_ir(stage))
-            break
+            return saved_ir(stage), target
+    return (target,)
+
+
+def _saved(variant: Variant, arch: Arch) -> SavedVariant:
     try:
         binary, resources = variant.binary, variant.resources
     except UnsupportedError:
         if arch.vendor != "nvidia":  # Only PTX can be left for the driver to assemble.
             raise
         binary, resources = None, None
-    config = records.encode(variant.config)
-    guards = tuple(variant.guards)
-    return SavedVariant(
-        variant.name, guards, config, variant.description, tuple(stages), variant.asm, binary, resources
-    )
+    config, guards, stages = records.encode(variant.config), tuple(variant.guards), _stages(variant)
+    return SavedVariant(variant.name, guards, config, variant.description, stages, variant.asm, binary, resources)
 
 
 def from_saved(saved: SavedVariant, path: str) -> Variant:

@@ -110,6 +110,7 @@ def compile_for(need: Need, variants: Iterable[Variant]) -> None:
 
 def compile_apart(variants: Sequence[Variant], on_result: Callable[[int, Failure | None], None]) -> None:
     """As `compile_together` for traced variants, but always in workers, and a failure is reported and not raised."""
+    from rockwise.base import workers
     from rockwise.compiler import pool
 
     missing = []
@@ -119,7 +120,8 @@ def compile_apart(variants: Sequence[Variant], on_result: Callable[[int, Failure
         else:
             missing.append(number)
     sources = [_source_of(variants[number]) for number in missing]
-    pool.compile_in_workers(sources, for_gpu, lambda place, failure: on_result(missing[place], failure))
+    with workers.needed_because("these kernels have to compile"):
+        pool.compile_in_workers(sources, for_gpu, lambda place, failure: on_result(missing[place], failure))
 
 
 def _meet(variant: Variant, need: Need) -> None:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import numbers
 import os
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rockwise.abi.configs import GemmConfig
 from rockwise.api.matmul import key_of_call
 from rockwise.base.dtypes import as_dtype
 from rockwise.base.errors import ArgumentError, DeviceError, UnsupportedError
+from rockwise.base.progress import progress_bar
 from rockwise.benchmark.gpu import Gpu, open_gpu
 from rockwise.runtime.arrays import read_arrays
 from rockwise.runtime.context import DeviceContext
@@ -20,12 +22,9 @@ from rockwise.runtime.device import open_device
 from rockwise.runtime.memory import HOST, Device
 from rockwise.tuning import store
 from rockwise.tuning.candidates import candidates_for
-from rockwise.tuning.compilers import Compilers
+from rockwise.tuning.compiling import compile_candidates
 from rockwise.tuning.problems import NamedProblem, read_problems
 from rockwise.tuning.search import TuningResult, search
-
-if TYPE_CHECKING:
-    from rich.progress import Progress
 
 DEFAULT_CANDIDATES, DEFAULT_SECONDS = 32, 3.0
 
@@ -65,18 +64,15 @@ def tune_each(
     if not isinstance(seconds, numbers.Real) or not 0 < seconds < math.inf:
         raise ArgumentError(f"seconds must be above 0, not {seconds!r}")
     store.check_writable()
-    with open_gpu(ordinal) as gpu, _own_random_numbers(gpu), contextlib.closing(Compilers()) as compilers:
+    with open_gpu(ordinal) as gpu, _own_random_numbers(gpu):
         device = _device_of(gpu)
         # A dtype that this GPU lacks shows before any time is spent.
         plans = [(problem, _configs_for(problem, device, count)) for problem in problems]
         for number, ((name, _, key), configs) in enumerate(plans, 1):
-            with _progress_bar(shows_progress) as bar:
-                title, errors = f"{name} ({number} of {len(plans)})", {}
+            with progress_bar(shows_progress) as bar:
+                title = f"{name} ({number} of {len(plans)})"
                 task = bar.add_task(f"{title}: compiling", total=len(configs))
-                for config, reason in compilers.compile(key, device.arch, configs):
-                    bar.advance(task)
-                    if reason is not None:
-                        errors[config] = reason
+                errors = compile_candidates(key, device.arch, configs, functools.partial(bar.advance, task))
                 bar.update(task, description=f"{title}: checking and timing", refresh=True)
                 result = TuningResult(name, key, search(gpu, device.arch, key, configs, errors, seconds))
             if (winner := result.winner) is not None and winner.microseconds is not None:
@@ -101,14 +97,3 @@ def _device_of(gpu: Gpu) -> DeviceContext:
 def _own_random_numbers(gpu: Gpu) -> contextlib.AbstractContextManager[None]:
     """Filling the scratch arrays must not change what the caller's seeded program draws next."""
     return gpu.torch.random.fork_rng(devices=[gpu.device.index])
-
-
-def _progress_bar(is_wanted: bool) -> Progress:
-    # `rockwise --help` imports this module too, and rich is slow to load.
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
-    console = Console(stderr=True)
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    is_shown = is_wanted and (console.is_terminal or console.is_jupyter)
-    return Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=not is_shown)

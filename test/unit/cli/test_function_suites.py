@@ -157,7 +157,7 @@ def test_workers_compile_each_row_and_launch_nothing(monkeypatch, capsys):
     monkeypatch.setattr(torch.compiler, "reset", lambda: None)
     monkeypatch.setattr(precompile, "_load_inductor", lambda: inductor)
     monkeypatch.setattr(precompile, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
-    monkeypatch.setattr(precompile.os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
+    monkeypatch.setenv("ROCKWISE_COMPILE_WORKERS", "2")
     precompile.precompile(PaperGpu(), [FusionProblem(f"p{x}", "", "bias_gelu", (x, 40), "bf16") for x in (7, 9)])
     assert compiled == [(7, 40), (9, 40)]
     assert capsys.readouterr().err.splitlines()[1:] == ["p7 was not compiled ahead: RuntimeError: no Triton"]

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import rockwise as rw
+from rockwise.base import workers
 from rockwise.ir import trial
 from support.processes import at_once, in_fork
 
@@ -36,9 +37,9 @@ def tells_fatal_from_sound():
 
 @pytest.fixture
 def new_server():
-    trial._server.stop()
+    workers.stop()
     yield
-    trial._server.stop()
+    workers.stop()
 
 
 @pytest.mark.parametrize("attribute", FATAL)
@@ -61,7 +62,7 @@ def test_the_number_of_a_result_has_a_limit(gap):
 def test_our_own_text_and_hits_in_the_cache_are_not_tried(monkeypatch, tmp_path):
     monkeypatch.setenv("ROCKWISE_CACHE_DIR", str(tmp_path))
     target = rw.compile_mlir(PLAIN, "sm_80").ir("target")
-    monkeypatch.setattr(trial._server, "ask", lambda request: pytest.fail("the text was tried"))
+    monkeypatch.setattr(workers, "run_alone", lambda *_: pytest.fail("the text was tried"))
     assert rw.compile_mlir(PLAIN, "sm_80").ir("target") == target
     sums = rw.reduce_kernel(shape=(2, 64), axes=(1,), op="sum", dtype="f32", arch="sm_80")
     assert sums(np.ones((2, 64), np.float32)).ravel().tolist() == [64, 64]
@@ -69,7 +70,7 @@ def test_our_own_text_and_hits_in_the_cache_are_not_tried(monkeypatch, tmp_path)
 
 def test_a_server_that_has_ended_is_replaced():
     tells_fatal_from_sound()
-    process, _ = trial._server._running
+    process, _ = workers._server._running
     os.kill(process.pid, signal.SIGKILL)
     tells_fatal_from_sound()
     assert process.returncode == -signal.SIGKILL
@@ -77,10 +78,10 @@ def test_a_server_that_has_ended_is_replaced():
 
 def test_threads_and_forks_get_their_own_answers():
     at_once(*[tells_fatal_from_sound] * 4)
-    running = trial._server._running
+    running = workers._server._running
     in_fork(tells_fatal_from_sound)
     tells_fatal_from_sound()
-    assert trial._server._running is running
+    assert workers._server._running is running
 
 
 def test_an_interrupt_leaves_no_answer_behind(monkeypatch):
@@ -101,7 +102,7 @@ def test_a_server_that_cannot_run(program, message, new_server, monkeypatch):
         trial.try_parsing(holding(1), "sound.mlir")
 
 
-def test_text_that_takes_too_long(new_server, monkeypatch):
+def test_text_that_takes_too_long(monkeypatch):
     monkeypatch.setattr(trial, "MAX_PARSER_SECONDS", 1)
     doubling = "".join(f"#a{level + 1} = [#a{level}, #a{level}]\n" for level in range(60))
     with pytest.raises(rw.CompileError, match="over the limit of 1 seconds"):

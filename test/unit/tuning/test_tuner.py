@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib
 import itertools
+import os
 import sys
 from types import SimpleNamespace
 
@@ -11,14 +12,16 @@ import numpy as np
 import pytest
 
 import rockwise as rw
-from rockwise.base import cache
+from rockwise.base import workers
 from rockwise.benchmark.gpu import Gpu
 from rockwise.cli.main import main
+from rockwise.compiler import compilation
 from rockwise.kernels.gemm.calls import kernel_for
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.runtime.memory import Device, layout_of
 from rockwise.targets.archs import find_arch
-from rockwise.tuning import compilers, search, store, tuner
+from rockwise.tuning import search, store, tuner
+from rockwise.tuning.compiling import compile_candidates
 
 matmul = importlib.import_module("rockwise.api.matmul")
 DEVICE = SimpleNamespace(name="Paper GPU", arch=find_arch("sm_90a"), multiprocessors=4)
@@ -57,12 +60,8 @@ class PaperGpu(Gpu):
         return lambda *arrays: launch(*arrays) if self.graph is None else self.graph.append(lambda: launch(*arrays))
 
 
-class PaperCompilers:
-    def compile(self, problem, arch, configs):
-        return [(config, "no luck" if config.group == BROKEN else None) for config in configs]
-
-    def close(self):
-        pass
+def compile_on_paper(problem, arch, configs, on_done):
+    return {config: "no luck" for config in configs if config.group == BROKEN}
 
 
 @pytest.fixture
@@ -76,7 +75,7 @@ def gpu(monkeypatch):
         "open_gpu": lambda ordinal: contextlib.nullcontext(gpu),
         "open_device": lambda place: DEVICE,
         "HOST": None,
-        "Compilers": PaperCompilers,
+        "compile_candidates": compile_on_paper,
         "candidates_for": lambda *_: [dataclasses.replace(DEFAULT, group=group) for group in gpu.groups],
     }.items():
         monkeypatch.setattr(tuner, name, stand_in)
@@ -161,20 +160,17 @@ def test_a_terminal_shows_progress(gpu, monkeypatch, capsys):
     assert "matmul (1 of 1): checking and timing" in capsys.readouterr().err
 
 
-def test_workers_fill_the_disk_cache_and_outlive_a_failure(tmp_path, monkeypatch):
+def test_workers_compile_the_candidates_and_outlive_a_failure(tmp_path, monkeypatch):
     monkeypatch.setenv("ROCKWISE_CACHE_DIR", str(tmp_path))
     key, unfit = GemmKey(1, 24, 40, 32, "f16", "f16", "mk", "nk", None), dataclasses.replace(DEFAULT, stages=99)
-    with contextlib.closing(compilers.Compilers()) as pool:
-        reasons = dict(pool.compile(key, DEVICE.arch, [DEFAULT, unfit]))
-        assert reasons[DEFAULT] is None and reasons[unfit].startswith("ArgumentError: the config does not fit")
-        for worker in pool._workers:
-            if worker._process is not None:
-                worker._process.kill()
-        assert dict(pool.compile(key, DEVICE.arch, [unfit])) == {unfit: "the compiler's process ended with status -9"}
-        assert dict(pool.compile(key, DEVICE.arch, [unfit])) == {unfit: reasons[unfit]}
-    written = {entry.path for entry in cache.entries()}
+    fatal, ticks = dataclasses.replace(DEFAULT, group=DEFAULT.group + 1), []
+    run_all = workers.run_all
+    monkeypatch.setattr(workers, "run_all", lambda jobs, *rest: run_all([os.abort, *jobs[1:]], *rest))
+    monkeypatch.setattr(compilation, "run_passes", None)
+    reasons = compile_candidates(key, DEVICE.arch, [unfit, fatal, DEFAULT], lambda: ticks.append(1))
+    assert reasons.pop(unfit).startswith("ArgumentError: the config does not fit")
+    assert reasons == {fatal: "the compiler's process ended with status -6"} and len(ticks) == 3
     assert kernel_for(key, DEVICE.arch, DEFAULT).binary.startswith(b"\x7fELF")
-    assert written == {entry.path for entry in cache.entries()}
 
 
 def test_without_a_gpu(monkeypatch, capsys):
