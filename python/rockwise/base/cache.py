@@ -16,11 +16,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from rockwise.base.whole_files import UNFINISHED_NAME, write_whole
+
 SIZE_LIMIT = 1 << 30
 _SHARD_DIGITS = 2  # Each shard keeps to its share of the limit, so a write lists only a few hundred files.
 _CHECKSUM_BYTES = 32
 _SHARD_NAME = re.compile(r"[0-9a-f]*")
-_FILE_NAME = re.compile(r"[0-9a-f]{64}\.(entry|[0-9a-f]{16}\.partial)")
+_FILE_NAME = re.compile(rf"[0-9a-f]{{64}}\.entry|{UNFINISHED_NAME.pattern}")
 
 
 class Entry(NamedTuple):
@@ -65,14 +67,9 @@ def read(key: str) -> bytes | None:
 
 def write(key: str, value: bytes) -> None:
     path, body = _path_of(key), zlib.compress(value, 1)
-    partial = path.with_suffix(f".{os.urandom(8).hex()}.partial")
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(_checksum(key, body) + body)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        write_whole({path: _checksum(key, body) + body}, durable=False)
         _evict_around(path)
 
 

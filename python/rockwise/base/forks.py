@@ -7,14 +7,16 @@ guards, such as a module that is being lowered, would stay half made. So a fork 
 from __future__ import annotations
 
 import functools
-import importlib
+import itertools
 import logging  # noqa: F401  (Its fork hook takes a lock. Registered before ours, it runs after our wait.)
 import os
 import sys
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 _PACKAGE = __name__.partition(".")[0]
@@ -101,11 +103,16 @@ os.register_at_fork(before=_forks.before, after_in_parent=_forks.in_parent, afte
 
 
 def _is_importing_elsewhere() -> bool:
-    """Most of us and of MLIR loads on first use, under a lock on each module. Python has no public way to ask."""
-    locks = getattr(getattr(importlib, "_bootstrap", None), "_module_locks", {}).copy()
-    ours = (lock() for name, lock in locks.items() if name.partition(".")[0] in (_PACKAGE, "mlir"))
-    others = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
-    return not others.isdisjoint(getattr(lock, "owner", None) for lock in ours)
+    """Most of us and of MLIR loads on first use, under a lock on each module that the child could never take."""
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    return any(map(_is_importing, frames.values()))
+
+
+def _is_importing(innermost: FrameType) -> bool:
+    """Whether our code has called for an import, or an import is running our code."""
+    packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in traceback.walk_stack(innermost))
+    return any(set(call) in ({"importlib", _PACKAGE}, {"importlib", "mlir"}) for call in itertools.pairwise(packages))
 
 
 def _renew_property_locks() -> None:

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import errno
 import os
-import secrets
+import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
+UNFINISHED_NAME = re.compile(r"\.[0-9a-f]{16}\.tmp")  # A writer that is killed leaves such a file.
 
-def write_whole(contents: Mapping[Path, bytes]) -> None:
-    """No file is replaced until all are on the disk. An `OSError` names the path as it was given."""
+
+def write_whole(contents: Mapping[Path, bytes], *, durable: bool = True) -> None:
+    """No file is replaced until all are written. An `OSError` names the path as it was given.
+
+    Unless `durable`, it does not wait for the disk, so a power cut may leave a damaged file.
+    """
     finished: dict[Path, Path] = {}
     try:
         for path, data in contents.items():
@@ -20,12 +25,13 @@ def write_whole(contents: Mapping[Path, bytes]) -> None:
                 continue
             if path.exists() and not os.access(path, os.W_OK):
                 raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-            temporary = Path(os.path.realpath(path)).with_name(f".{secrets.token_hex(8)}.tmp")
+            temporary = Path(os.path.realpath(path)).with_name(f".{os.urandom(8).hex()}.tmp")
             with temporary.open("xb") as file:
                 finished[path] = temporary
                 file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
             if path.exists():
                 shutil.copymode(path, temporary)
         for path, temporary in finished.items():

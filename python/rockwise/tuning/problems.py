@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -18,7 +19,8 @@ from rockwise.kernels.gemm.key import GemmKey
 from rockwise.runtime.memory import HOST, Layout, layout_of
 
 _FLAG = re.compile(r"--?[A-Za-z]")
-_SIZE_FLAG = re.compile(r"^[^#\n]*(?<![^\s\"])--?[mnk][\s=]+\S", re.MULTILINE | re.IGNORECASE)
+_SIZE_FLAG = re.compile(r"^[^#\n]*(?<![^\s\"])(?:--?|[\u2010-\u2015\u2212])[mnk][\s=]+\S", re.MULTILINE | re.IGNORECASE)
+_TYPOGRAPHY = re.compile("[\u2010-\u2015\u2212\u2018-\u201f]")  # What a word processor makes of dashes and quotes.
 _ALIASES = {"groupsize": "g", "dtype": "t", "out_dtype": "out_datatype", "c_dtype": "out_datatype", "op": "operation"}
 # These say how rocmlir-gen builds or checks a kernel, and nothing about the problem.
 _IGNORED = ("arch", "num_cu", "num_chiplets", "perf_config", "kernel_repeats", "ph", "pv", "pr", "rand", "rand_type")
@@ -34,7 +36,6 @@ def read_problems(path: str | os.PathLike[str], only: Sequence[str] = ()) -> lis
     """Each distinct problem once. `only` holds patterns of names or classes."""
     path = os.fspath(path)
     text = "" if path == GEMM_SUITE.name else read_text(Path(path))
-    text = re.sub("[\u2010-\u2015\u2212]", "-", text)  # A word processor lengthens the dash of a flag.
     if _SIZE_FLAG.search(text):
         problems = _from_flags(text, path)
     else:
@@ -87,7 +88,9 @@ def _from_flags(text: str, path: str) -> list[NamedProblem]:
 
 def _flags_in(line: str) -> dict[str, str]:
     """A value follows `=` or a space, and a flag with none is true."""
-    words = re.sub("[=\"'\u2018\u2019\u201c\u201d]", " ", line).split()
+    if found := _TYPOGRAPHY.search(line):
+        raise ArgumentError(f"the line holds '{found[0]}' ({unicodedata.name(found[0])}); type a plain - or \" instead")
+    words = re.sub("[=\"']", " ", line).split()
     if words and words[0].endswith("rocmlir-gen"):
         words.pop(0)
     flags: dict[str, str] = {}

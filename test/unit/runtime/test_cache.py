@@ -166,7 +166,7 @@ def test_a_read_only_folder_still_serves(work, monkeypatch):
     asm = row_sums().asm
     work.clear()
     monkeypatch.setattr(os, "utime", refuse)
-    monkeypatch.setattr(Path, "write_bytes", refuse)
+    monkeypatch.setattr(Path, "mkdir", refuse)
     assert row_sums().asm == asm and not work
     assert (row_sums()(X) == X.sum(1)).all()
 

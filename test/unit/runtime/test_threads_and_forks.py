@@ -159,6 +159,20 @@ def test_a_fork_waits_for_an_import_of_ours(tmp_path, monkeypatch):
     del sys.modules["rockwise.slow"], rw.slow
 
 
+def test_a_fork_waits_while_a_module_of_ours_is_still_sought(tmp_path, monkeypatch):
+    (tmp_path / "late.py").write_text("late_name = 1\n")
+    monkeypatch.setattr(rw, "__path__", [*rw.__path__, str(tmp_path)])
+    monkeypatch.setitem(rw._LAZY, "late_name", "late")
+
+    def work(pause):
+        finder = types.SimpleNamespace(find_spec=lambda *_: (pause(), time.sleep(0.05), None)[2])
+        monkeypatch.setattr(sys, "meta_path", [finder, *sys.meta_path])
+        rw.late_name  # noqa: B018
+
+    fork_during(work, lambda: sys.modules["rockwise.late"].late_name)
+    del sys.modules["rockwise.late"], rw.late, rw.late_name
+
+
 def test_a_cached_property_that_another_thread_computes_at_a_fork():
     from rockwise.layout.expr import Expr, variable
 

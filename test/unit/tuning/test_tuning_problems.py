@@ -27,7 +27,7 @@ def keys_in(tmp_path, content):
         f"# BERT\r\n\r\n{LINE}  # again:\r\n{LINE}\r\n".encode("utf-16"),
         "./bin/rocmlir-gen --operation gemm --arch gfx942:xnack- -t=f16 -m=384 \\\n -n 768 --k 3072 -transB -pv",
         "-T HALF -out_datatype f16 -transA false -transB TRUE -M 384 -N 768 -K 3072",
-        LINE.replace(" -", "\u00a0\u2013"),
+        LINE.replace(" -", "\u00a0-"),
         "-t f16 -m 768 -n 384 -k 3072 -transB -transC",  # The transposed product, with a row-major result.
         "m,n,k,dtype,b_layout\n384,768,3072,f16,nk\n",
         "\ufeffMy shapes;;;;\r\n;;;;\r\nM;N;K;DType;B_Layout\r\n\r\n384;768;3072;FP16;NK\r\n",
@@ -54,6 +54,8 @@ def test_other_flags(tmp_path):
         (LINE.replace("f16", "fp8"), "-t is 'fp8', which means another type on each arch"),
         (LINE.replace("384", "-384"), "-m is '-384', which is not a whole number above 0"),
         (LINE.replace("true", "maybe"), "-transb is 'maybe', which is none of true false"),
+        (LINE.replace(" -", " \u2013"), r"the line holds '\u2013' \(EN DASH\)"),
+        (LINE.replace("f16", "\u201cf16\u201d"), "the line holds .*LEFT DOUBLE QUOTATION MARK"),
         ("My shapes", "'My' is no flag"),
     ],
 )
