@@ -48,23 +48,19 @@ def emit_object(llvm_ir: str, arch: Arch, *, isolated: bool) -> bytes:
 
 
 def _emit(llvm_ir: str, form: str, arch: Arch, isolated: bool) -> bytes:
-    """LLVM ends its process on much that IR written by hand can hold, so such IR gets a worker of its own."""
+    """LLVM ends its process on much that IR written by hand can hold, so such IR goes to a worker."""
     features = f"+ptx{arch.ptx_version}" if arch.vendor == "nvidia" else ""
-    job = functools.partial(_run_llvm, llvm_ir, form, _TRIPLES[arch.vendor], arch.name, features)
-    if not isolated:
-        return job()
+    with _lock, holding_signals():
+        from rockwise.backend import emission  # Loading LLVM takes longer than all the rest of a hit in the cache.
+
+        job = functools.partial(emission.emit, llvm_ir, form, _TRIPLES[arch.vendor], arch.name, features)
+        if not isolated:
+            return job()
     with workers.needed_because("LLVM has to compile this IR"):
-        result = workers.run_alone(job, [__name__, f"{__package__}.emission"], {resource.RLIMIT_CPU: MAX_LLVM_SECONDS})
+        result = workers.run_one(job, [emission.__name__], {resource.RLIMIT_CPU: MAX_LLVM_SECONDS})
     if not isinstance(result, workers.Failure):
         return result
     if result.status == -signal.SIGXCPU:
         raise CompileError(Diagnostic(f"LLVM takes over the limit of {MAX_LLVM_SECONDS} seconds; unroll less"))
     said = result.said.strip()[:1000] or f"it ended with status {result.status}"
     raise CompileError(Diagnostic(f"LLVM cannot compile this kernel for {arch}: {said}"))
-
-
-def _run_llvm(*arguments: str) -> bytes:
-    with _lock, holding_signals():
-        from rockwise.backend import emission  # Loading LLVM takes longer than all the rest of a hit in the cache.
-
-        return emission.emit(*arguments)

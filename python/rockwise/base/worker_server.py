@@ -14,7 +14,7 @@ import pickle
 import resource
 import signal
 import socket
-import sys
+import time
 from collections.abc import Callable, Iterable
 from multiprocessing.connection import wait
 from typing import NoReturn
@@ -24,7 +24,7 @@ from rockwise.base.workers import Channel, Failure
 _MOST_SAID = 1000  # Bytes of what a worker prints, which are kept to explain its crash.
 
 
-def _serve(idle_seconds: float, modules: Iterable[str]) -> None:
+def serve(idle_seconds: float, modules: Iterable[str]) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # So the system reaps the supervisors.
     signal.signal(signal.SIGXCPU, signal.SIG_DFL)  # The caller may have left it ignored.
     _limit(resource.RLIMIT_CORE, 0)
@@ -96,12 +96,15 @@ def _work(jobs: Channel, idle_seconds: float) -> None:
             os.chdir(folder)
         if cores:
             os.sched_setaffinity(0, cores)
+        usual = {kind: resource.getrlimit(kind) for kind in limits}
         for kind, most in limits.items():
-            _limit(kind, most)
+            _limit(kind, most + round(time.process_time()) if kind == resource.RLIMIT_CPU else most)
         try:
             result = pickle.loads(job)()
         except Exception as error:
             result = Failure(str(error), raised=type(error).__name__)
+        for kind, pair in usual.items():
+            resource.setrlimit(kind, pair)
         jobs.send(result)
 
 
@@ -109,7 +112,3 @@ def _limit(kind: int, wanted: int) -> None:
     most = resource.getrlimit(kind)[1]
     with contextlib.suppress(ValueError, OSError):  # Not every system can limit memory.
         resource.setrlimit(kind, (wanted if most == resource.RLIM_INFINITY else min(wanted, most), most))
-
-
-if __name__ == "__main__":
-    _serve(float(sys.argv[1]), sys.argv[2:])

@@ -2,6 +2,9 @@
 
 The pools of `multiprocessing` would import the caller's script again, and are lost when one worker aborts. These
 workers are forked from the process of `worker_server.py`. All end with the caller, or after a while without work.
+
+With its jobs, a caller names the modules to import before the fork. Unless "rockwise" is among them, the package's own
+`__init__` is not run, since it takes longer than all that a job on IR text needs.
 """
 
 from __future__ import annotations
@@ -29,6 +32,11 @@ IDLE_SECONDS = 60
 _MOST_WORKERS = 16
 _TICK_SECONDS = 0.2
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+_PACKAGE = __name__.partition(".")[0]
+_WITHOUT_INIT = f"""
+import importlib.util, sys
+sys.modules[{_PACKAGE!r}] = importlib.util.module_from_spec(importlib.util.find_spec({_PACKAGE!r}))
+"""
 _Result = TypeVar("_Result")
 
 
@@ -77,15 +85,16 @@ def start(modules: Sequence[str]) -> None:
 
 
 def are_ready() -> bool:
-    """Whether a job would start at once."""
-    return any(not worker.has_ended() for worker in _idle.copy()) or _server.is_ready()
+    """Whether a job that needs the whole package would start at once."""
+    return any(x.is_whole and not x.has_ended() for x in _idle.copy()) or (_server.is_ready() and _server.is_whole)
 
 
-def run_alone(job: Callable[[], _Result], modules: Sequence[str], limits: Mapping[int, int]) -> _Result | Failure:
-    """In a worker that does nothing else. `limits` are those of the module `resource`."""
-    with delaying_forks, contextlib.closing(_server.fork(modules)) as worker:
-        worker.give(job, limits)
-        return worker.result()
+def run_one(job: Callable[[], _Result], modules: Sequence[str], limits: Mapping[int, int]) -> _Result | Failure:
+    """It does not wait for other threads' jobs. `limits` are those of the module `resource`, for this job alone."""
+    results: dict[int, _Result | Failure] = {}
+    with delaying_forks:
+        _run([job], modules, limits, results.__setitem__, lambda: None)
+    return results[0]
 
 
 def run_all(
@@ -95,31 +104,44 @@ def run_all(
     on_tick: Callable[[], None] = lambda: None,
 ) -> None:
     """Side by side. `on_result` gets each job's number as it ends, and `on_tick` is called several times a second."""
+    with _taking_turns:
+        _run(jobs, modules, {}, on_result, on_tick)
+
+
+def _run(
+    jobs: Sequence[Callable[[], _Result]],
+    modules: Sequence[str],
+    limits: Mapping[int, int],
+    on_result: Callable[[int, _Result | Failure], None],
+    on_tick: Callable[[], None],
+) -> None:
     waiting, count = collections.deque(range(len(jobs))), worker_count()
     busy: dict[Any, tuple[_Worker, int]] = {}
-    with _taking_turns:
-        try:
-            while waiting or busy:
-                while waiting and len(busy) < count:
-                    worker, number = _idle_worker() or _server.fork(modules), waiting.popleft()
-                    busy[worker.jobs.socket] = worker, number
-                    worker.give(jobs[number], {})
-                for ready in wait(list(busy), _TICK_SECONDS):
-                    worker, number = busy[ready]
-                    result = worker.result()
-                    del busy[ready]
-                    if not isinstance(result, Failure) or result.raised is not None:
-                        _idle.append(worker)
-                    else:
-                        worker.close()
-                        if result.status == 0 and worker.jobs_given > 1:  # It had been idle, and left as the job came.
-                            waiting.appendleft(number)
-                            continue
-                    on_result(number, result)
-                on_tick()
-        finally:
-            for worker, _ in busy.values():  # After a Ctrl-C, nobody is left to read their results.
-                worker.close()
+
+    def give(worker: _Worker, number: int) -> None:
+        busy[worker.jobs.socket] = worker, number
+        worker.give(jobs[number], limits)
+
+    try:
+        while waiting or busy:
+            while waiting and len(busy) < count:
+                give(_idle_worker(modules) or _server.fork(modules), waiting.popleft())
+            for ready in wait(list(busy), _TICK_SECONDS):
+                worker, number = busy[ready]
+                result = worker.result()
+                del busy[ready]
+                if not isinstance(result, Failure) or result.raised is not None:
+                    _idle.append(worker)
+                else:
+                    worker.close()
+                    if worker.jobs_given > 1 and result.status != -signal.SIGXCPU:
+                        give(_server.fork(modules), number)  # An earlier job may be to blame, or the time since.
+                        continue
+                on_result(number, result)
+            on_tick()
+    finally:
+        for worker, _ in busy.values():  # After a Ctrl-C, nobody is left to read their results.
+            worker.close()
 
 
 def stop() -> None:
@@ -154,8 +176,8 @@ class Channel:
 class _Worker:
     """Closing the lifeline ends it. If it ends by itself, the lifeline says how."""
 
-    def __init__(self, jobs: Channel, lifeline: Channel) -> None:
-        self.jobs, self._lifeline, self.jobs_given = jobs, lifeline, 0
+    def __init__(self, jobs: Channel, lifeline: Channel, is_whole: bool) -> None:
+        self.jobs, self._lifeline, self.is_whole, self.jobs_given = jobs, lifeline, is_whole, 0
         _workers.add(self)
 
     def give(self, job: Callable[[], object], limits: Mapping[int, int]) -> None:
@@ -188,12 +210,15 @@ class _Server:
     def __init__(self) -> None:
         self._lock = ForkSafeLock()
         self._running: tuple[subprocess.Popen[bytes], Channel] | None = None
-        self._has_loaded = False
+        self._has_loaded = self.is_whole = False
 
     def start(self, modules: Sequence[str]) -> Channel:
         with self._lock:
             self.is_ready()  # It forgets a server that has ended.
-            self._running = self._running or _spawn(modules)
+            if _PACKAGE in modules and not self.is_whole:
+                self.stop()
+            if self._running is None:
+                self._running, self.is_whole = _spawn(modules), _PACKAGE in modules
             return self._running[1]
 
     def is_ready(self, timeout: float | None = 0) -> bool:
@@ -222,7 +247,7 @@ class _Server:
             (jobs, their_jobs), (lifeline, their_lifeline) = socket.socketpair(), socket.socketpair()
         except OSError as error:
             raise NoWorkerError(f"none starts: {error}") from None
-        worker, has_answered = _Worker(Channel(jobs), Channel(lifeline)), False
+        worker, has_answered = _Worker(Channel(jobs), Channel(lifeline), self.is_whole), False
         try:
             with their_jobs, their_lifeline, contextlib.suppress(EOFError, ConnectionError):
                 rights = b"".join(x.fileno().to_bytes(4, sys.byteorder) for x in (their_jobs, their_lifeline))
@@ -245,7 +270,8 @@ class _Server:
 
 
 def _spawn(modules: Sequence[str]) -> tuple[subprocess.Popen[bytes], Channel]:
-    command = [sys.executable, "-P", "-m", f"{__package__}.worker_server", str(IDLE_SECONDS), *modules]
+    serve = f"from {__package__}.worker_server import serve; serve({IDLE_SECONDS}, {list(modules)})"
+    command = [sys.executable, "-P", "-c", serve if _PACKAGE in modules else _WITHOUT_INIT + serve]
     settings = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
     settings["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     try:
@@ -265,11 +291,11 @@ def _spawn(modules: Sequence[str]) -> tuple[subprocess.Popen[bytes], Channel]:
     return process, Channel(ours)
 
 
-def _idle_worker() -> _Worker | None:
-    while _idle:
-        if not (worker := _idle.pop()).has_ended():
-            return worker
-        worker.close()
+def _idle_worker(modules: Sequence[str]) -> _Worker | None:
+    with contextlib.suppress(IndexError):
+        while (worker := _idle.pop()).has_ended() or (_PACKAGE in modules and not worker.is_whole):
+            worker.close()
+        return worker
     return None
 
 

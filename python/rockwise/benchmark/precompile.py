@@ -18,7 +18,7 @@ from rockwise.base.errors import first_line
 from rockwise.base.workers import worker_count
 from rockwise.benchmark.computation import FunctionProblem, compiled_afresh
 from rockwise.benchmark.gpu import Gpu
-from rockwise.runtime.variant import compile_apart
+from rockwise.runtime.variant import Variant, compile_apart
 
 _MOST_WORKERS = 16  # Each has a context and one row's inputs on the GPU.
 
@@ -55,7 +55,7 @@ def compile_row(problem: FunctionProblem, device: str) -> None:
 
 
 def _compile_ours(gpu: Gpu, problems: Sequence[FunctionProblem]) -> None:
-    names, variants = [], []
+    names, variants = list[str](), list[Variant]()
 
     def report(number: int, failure: object) -> None:
         if failure is not None:

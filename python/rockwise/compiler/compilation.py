@@ -61,7 +61,7 @@ class _Assembled:
 class Compilation:
     """The `Build` of one variant. Each product is made when first asked for, unless the disk cache has it.
 
-    `isolated` is for text that Rockwise did not write: a worker tries to parse it first, and another runs LLVM.
+    `isolated` is for text that Rockwise did not write: workers try to parse it first, and run LLVM.
     """
 
     def __init__(

@@ -75,4 +75,4 @@ class _Job:
 def _modules() -> list[str]:
     """What the workers will need, as far as this process can tell from what it has needed itself."""
     traced_with = [name for name in sys.modules.copy() if name.startswith(_PACKAGES_OF_A_TRACE)]
-    return [__name__, "rockwise.backend.emission", *traced_with]
+    return ["rockwise", __name__, "rockwise.backend.emission", *traced_with]

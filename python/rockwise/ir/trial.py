@@ -24,7 +24,7 @@ def try_parsing(text: str, filename: str, *, knows_rock: bool = True, pipeline: 
     """
     limits = {resource.RLIMIT_CPU: MAX_PARSER_SECONDS, resource.RLIMIT_AS: MAX_PARSER_BYTES}
     with workers.needed_because("MLIR has to read this IR"):
-        failure = workers.run_alone(functools.partial(_read, text, pipeline, knows_rock), [__name__], limits)
+        failure = workers.run_one(functools.partial(_read, text, pipeline, knows_rock), [__name__], limits)
     if failure is None:
         return
     if failure.status == -signal.SIGXCPU:

@@ -62,7 +62,7 @@ def test_the_number_of_a_result_has_a_limit(gap):
 def test_our_own_text_and_hits_in_the_cache_are_not_tried(monkeypatch, tmp_path):
     monkeypatch.setenv("ROCKWISE_CACHE_DIR", str(tmp_path))
     target = rw.compile_mlir(PLAIN, "sm_80").ir("target")
-    monkeypatch.setattr(workers, "run_alone", lambda *_: pytest.fail("the text was tried"))
+    monkeypatch.setattr(workers, "run_one", lambda *_: pytest.fail("the text was tried"))
     assert rw.compile_mlir(PLAIN, "sm_80").ir("target") == target
     sums = rw.reduce_kernel(shape=(2, 64), axes=(1,), op="sum", dtype="f32", arch="sm_80")
     assert sums(np.ones((2, 64), np.float32)).ravel().tolist() == [64, 64]

@@ -2,7 +2,7 @@
 
 import functools
 import os
-import select
+import resource
 import signal
 import subprocess
 import sys
@@ -15,9 +15,10 @@ from rockwise.base import workers
 from support.processes import PATIENCE, at_once, environment, in_fork
 
 WITH_A_LONG_JOB = """
-import functools
+import functools, os, signal, time
 from rockwise.base import workers
-workers.run_alone(functools.partial(exec, "import time; pipe = open('pipe', 'w'); time.sleep(999)"), [], {})
+print(workers.run_one(os.getpid, [], {}), flush=True)
+workers.run_all([functools.partial(time.sleep, 999)], [], print, lambda: os.kill(os.getpid(), signal.SIGKILL))
 """
 
 
@@ -74,6 +75,12 @@ def test_workers_are_kept_and_follow_the_callers_settings(monkeypatch, tmp_path)
     assert set(results_of(os.getpid, os.getpid)) == before and len(before) == 2
 
 
+def test_a_limit_holds_for_one_job():
+    seconds = functools.partial(resource.getrlimit, resource.RLIMIT_CPU)
+    assert 1000 <= workers.run_one(seconds, [], {resource.RLIMIT_CPU: 1000})[0] < 2000
+    assert workers.run_one(seconds, [], {}) == seconds()
+
+
 def test_threads_and_forks_get_their_own_results():
     at_once(*(functools.partial(check_squares, start) for start in range(4)))
     before = set(results_of(os.getpid, os.getpid))
@@ -99,13 +106,11 @@ def test_idle_processes_end_and_are_replaced(monkeypatch):
         (worker,) = results_of(os.getpid)
     assert workers._server._running[0].wait(PATIENCE) == 0
     wait_for_end(worker)
-    assert not workers.are_ready()
     check_squares()
 
 
-def test_a_busy_worker_ends_with_a_caller_that_is_killed(tmp_path):
-    os.mkfifo(tmp_path / "pipe")
+def test_a_busy_worker_ends_with_a_caller_that_is_killed():
     command = [sys.executable, "-c", WITH_A_LONG_JOB]
-    with subprocess.Popen(command, cwd=tmp_path, env=environment()) as caller, (tmp_path / "pipe").open() as pipe:
-        caller.kill()
-        assert select.select([pipe], [], [], PATIENCE)[0] and pipe.read() == ""  # The worker held the other end.
+    done = subprocess.run(command, env=environment(), stdout=subprocess.PIPE, timeout=PATIENCE)
+    assert done.returncode == -signal.SIGKILL
+    wait_for_end(int(done.stdout))
