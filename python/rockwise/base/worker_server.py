@@ -24,7 +24,7 @@ from rockwise.base.workers import Channel, Failure
 _MOST_SAID = 1000  # Bytes of what a worker prints, which are kept to explain its crash.
 
 
-def serve(idle_seconds: float, modules: Iterable[str]) -> None:
+def serve(idle_seconds: float, modules: Iterable[str]) -> NoReturn:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # So the system reaps the supervisors.
     signal.signal(signal.SIGXCPU, signal.SIG_DFL)  # The caller may have left it ignored.
     _limit(resource.RLIMIT_CORE, 0)
@@ -45,6 +45,7 @@ def serve(idle_seconds: float, modules: Iterable[str]) -> None:
             caller.send(None)
     with contextlib.suppress(ChildProcessError):
         os.wait()  # For all of them, since a container may have nothing that reaps orphans.
+    os._exit(0)  # The caller may be waiting, and Python takes long to shut down.
 
 
 def _load(modules: Iterable[str]) -> None:

@@ -31,6 +31,7 @@ from rockwise.base.forks import ForkSafeLock, delaying_forks
 IDLE_SECONDS = 60
 _MOST_WORKERS = 16
 _TICK_SECONDS = 0.2
+_ENDING_SECONDS = 0.5
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 _PACKAGE = __name__.partition(".")[0]
 _WITHOUT_INIT = f"""
@@ -150,6 +151,7 @@ def stop() -> None:
         worker.close()
     _idle.clear()
     _server.stop()
+    _server.wait_for_ends()
 
 
 class Channel:
@@ -210,7 +212,8 @@ class _Server:
     def __init__(self) -> None:
         self._lock = ForkSafeLock()
         self._running: tuple[subprocess.Popen[bytes], Channel] | None = None
-        self._has_loaded = self.is_whole = False
+        self._has_loaded = self._has_forked = self.is_whole = False
+        self._ending: list[subprocess.Popen[bytes]] = []
 
     def start(self, modules: Sequence[str]) -> Channel:
         with self._lock:
@@ -248,6 +251,7 @@ class _Server:
         except OSError as error:
             raise NoWorkerError(f"none starts: {error}") from None
         worker, has_answered = _Worker(Channel(jobs), Channel(lifeline), self.is_whole), False
+        self._has_forked = True
         try:
             with their_jobs, their_lifeline, contextlib.suppress(EOFError, ConnectionError):
                 rights = b"".join(x.fileno().to_bytes(4, sys.byteorder) for x in (their_jobs, their_lifeline))
@@ -265,7 +269,18 @@ class _Server:
         if running is not None:
             process, channel = running
             channel.close()
-            process.kill()  # In a fork, the server is no child of ours, so this finds it ended and sends nothing.
+            if not self._has_forked:  # Otherwise it stays to reap its workers.
+                process.kill()  # In a fork, the server is no child of ours, so this finds it ended and sends nothing.
+            self._ending = [x for x in (*self._ending, process) if x.poll() is None]
+        self._has_forked = False
+
+    def wait_for_ends(self) -> None:
+        """Of the servers that were stopped, which is a moment after their workers have been closed."""
+        while self._ending:
+            process = self._ending.pop()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_ENDING_SECONDS)
+            process.kill()
             process.wait()
 
 

@@ -73,7 +73,7 @@ def test_a_server_that_has_ended_is_replaced():
     process, _ = workers._server._running
     os.kill(process.pid, signal.SIGKILL)
     tells_fatal_from_sound()
-    assert process.returncode == -signal.SIGKILL
+    assert process.wait() == -signal.SIGKILL and workers._server._running[0] is not process
 
 
 def test_threads_and_forks_get_their_own_answers():
