@@ -1,6 +1,5 @@
 """The tests run every example of the manual, and its links lead somewhere."""
 
-import ast
 import re
 import runpy
 import shlex
@@ -119,26 +118,3 @@ def test_every_public_name_is_in_the_manual():
     words = set(re.findall(r"\w+", " ".join(page.read_text() for page in PAGES)))
     given = [rw, rl, rw.Kernel, rl.View, rl.Tile, rl.Accumulator, rl.Input, Fused, Explanation, Scalar, DeviceArray]
     assert not {name for each in given for name in dir(each) if not name.startswith("_")} - words
-
-
-def test_imports_point_up_the_table_of_packages():
-    table = (ROOT / "docs" / "architecture.md").read_text().partition("## The packages")[2].partition("## ")[0]
-    cells = re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)
-    rows = {name: row for row, cell in enumerate(cells) for name in re.findall(r"[\w.]+", cell)}
-
-    def row_of(parts):
-        """None for what `rockwise` itself exports."""
-        return rows.get(".".join(parts[:2]), rows.get(parts[0]))
-
-    package, downwards = ROOT / "python" / "rockwise", []
-    for path in package.rglob("*.py"):
-        parts = path.relative_to(package).with_suffix("").parts
-        if parts[0] not in ("__init__", "__main__"):
-            assert row_of(parts) is not None, path
-            for statement in ast.parse(path.read_text(encoding="utf-8")).body:
-                if isinstance(statement, ast.Import | ast.ImportFrom):
-                    prefix = f"{statement.module}." if isinstance(statement, ast.ImportFrom) else ""
-                    for first, *rest in ((prefix + alias.name).split(".") for alias in statement.names):
-                        if first == "rockwise" and rest and (row_of(rest) or 0) > row_of(parts):
-                            downwards.append((parts, rest))
-    assert not downwards

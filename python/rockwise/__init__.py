@@ -6,9 +6,7 @@ Most names load on first use, so that running a saved kernel imports neither MLI
 import importlib as _importlib
 import typing as _typing
 
-from rockwise.api.matmul import matmul
 from rockwise.base.errors import ArgumentError, CompileError, DeviceError, Error, SimulationError, UnsupportedError
-from rockwise.ops.scaled_matmul import scaled_matmul
 from rockwise.runtime.kernel import Kernel, load
 from rockwise.runtime.simulation import simulate
 from rockwise.runtime.transfers import to_device
@@ -17,27 +15,24 @@ from rockwise.targets.archs import archs
 __version__ = "0.2.0"  # pyproject.toml and the CMake package read this line.
 
 _NAMES_BY_MODULE = {
-    "ops.attention": "attention attention_backward",
-    "api.mlir": "compile_mlir",
-    "ops.creation": "arange asarray eye full",
-    "ops.indexing": "embedding gather scatter scatter_add take take_along_axis",
-    "ops.losses": "cross_entropy",
-    "ops.normalizations": "layer_norm log_softmax rms_norm softmax",
-    "ops.pointwise": (
+    "abi.configs": "GemmConfig",
+    "api.functions": (
+        "attention attention_backward linear scaled_matmul "
+        "arange asarray eye full "
+        "embedding gather index_copy scatter scatter_add take take_along_axis "
+        "cross_entropy layer_norm log_softmax rms_norm softmax "
         "abs add astype bitcast bitwise_and bitwise_invert bitwise_left_shift bitwise_or bitwise_right_shift "
         "bitwise_xor ceil clip cos divide equal erf exp exp2 expm1 floor floor_divide gelu greater greater_equal "
         "isinf isnan less less_equal log log1p log2 logical_and logical_not logical_or logical_xor maximum minimum "
-        "multiply negative not_equal pow relu remainder round rsqrt sigmoid silu sin sqrt subtract tanh trunc where"
-    ),
-    "ops.matmul": "linear",
-    "ops.random": "dropout normal uniform",
-    "ops.reductions": "all any argmax argmin logsumexp max mean min prod sum var var_mean",
-    "ops.shapes": (
+        "multiply negative not_equal pow relu remainder round rsqrt sigmoid silu sin sqrt subtract tanh trunc where "
+        "dropout normal uniform "
+        "all any argmax argmin logsumexp max mean min prod sum var var_mean "
         "ascontiguousarray broadcast_to concat expand_dims flip pad permute_dims repeat reshape squeeze stack tile"
     ),
     "api.fuse": "fuse",
-    "kernels.gemm.variants": "gemm_kernel",
-    "abi.configs": "GemmConfig",
+    "api.gemm_kernel": "gemm_kernel",
+    "api.matmul": "matmul",
+    "api.mlir": "compile_mlir",
     "kernels.reduction.standalone": "reduce_kernel",
     "tuning.store": "use_tuning_store",
     "tuning.tuner": "tune",
@@ -55,8 +50,6 @@ __all__ = [
     "archs",
     "kernel",
     "load",
-    "matmul",
-    "scaled_matmul",
     "simulate",
     "to_device",
 ]

@@ -1,6 +1,5 @@
 """The tuner, with real workers, graphs and events."""
 
-import importlib
 import subprocess
 import sys
 
@@ -9,11 +8,12 @@ import pytest
 
 import rockwise as rw
 from rockwise.cli.main import main
+from rockwise.runtime.program import Program
 from rockwise.tuning import store
 from support.products import assert_is_product, operand, poisoned
+from support.programs import first_kernel_of
 
 pytestmark = pytest.mark.gpu
-matmul = importlib.import_module("rockwise.api.matmul")
 QUICKLY = {"candidates": 6, "seconds": 0.2}
 
 
@@ -35,9 +35,9 @@ def test_arrays_are_left_alone_and_later_calls_use_the_winner(torch, arch, store
     assert len(result.candidates) == 6 and all(x.microseconds for x in result.candidates), result
     assert result.winner.microseconds <= result.default.microseconds
 
-    (entry,), configs, plan_call = store.read(store_file), [], matmul.plan_call
+    (entry,), configs, launch = store.read(store_file), [], Program.launch
     monkeypatch.setattr(
-        matmul, "plan_call", lambda kernel, *rest: configs.append(kernel.config) or plan_call(kernel, *rest)
+        Program, "launch", lambda x, *rest: configs.append(first_kernel_of(x).config) or launch(x, *rest)
     )
     assert_is_product(rw.matmul(a, b, out=c), a, b)
     assert configs == [entry.config] == [result.winner.config]

@@ -161,8 +161,8 @@ def test_a_mask_of_positions_becomes_the_causal_flag(first_query, is_padded, exp
         mask = torch.arange(9)[None] <= (torch.arange(5) + first_query)[:, None]
         return F.scaled_dot_product_attention(q, k, k, (mask & keeps if is_padded else mask).expand(2, 1, 5, 9))
 
-    seen, rewrite = [], compilation.with_regions_fused
-    monkeypatch.setattr(compilation, "with_regions_fused", lambda *x: seen.append(x[0].code) or rewrite(*x))
+    seen, rewrite = [], compilation.AtenGraph
+    monkeypatch.setattr(compilation, "AtenGraph", lambda *x: seen.append(x[0].code) or rewrite(*x))
     assert_compiles_as_eager(function, torch.randn(2, 1, 5, 16), torch.randn(2, 1, 9, 16), torch.arange(9) != 1)
     assert expected in seen[0] if expected else "bottom-right" not in seen[0] and "top-left" not in seen[0]
 
@@ -214,16 +214,12 @@ def test_the_examples_of_the_manual_run(monkeypatch):
     exec("\n".join(blocks), {"__name__": "page"})
 
 
-def test_a_long_epilogue_is_a_kernel_of_its_own():
-    def function(x, w):
-        peaks = x.max(1).values
-        h, total = peaks @ w, peaks.sum(0)
-        return 0.5 * h * (1 + (0.8 * (h + 0.04 * h**3)).tanh()), total
+def test_the_result_of_attention_can_be_updated_where_eager_mode_allows_it():
+    def function(q, k):
+        return F.scaled_dot_product_attention(q, k, k).add_(1)
 
-    with rw.simulate() as simulation:
-        assert_compiles_as_eager(function, torch.randn(5, 3, 16), torch.randn(16, 8))
-    schedulers = [launch.kernel.config.scheduler for launch in simulation.launches]
-    assert sorted(schedulers) == ["matmul", "pointwise", "reduction", "reduction"]
+    k = torch.randn(1, 2, 8, 5).mT.requires_grad_()  # These strides send eager mode to its plain matmuls.
+    assert_compiles_as_eager(function, torch.randn(1, 2, 4, 8, requires_grad=True), k)
 
 
 def test_attention_under_torch_func_stays_with_pytorch():

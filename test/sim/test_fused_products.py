@@ -8,9 +8,9 @@ import pytest
 
 import rockwise as rw
 from rockwise.api import fuse
-from rockwise.fusion import scheduling
-from rockwise.fusion.recipe import Recipe
+from rockwise.kernels.gemm import family
 from rockwise.kernels.gemm.key import GemmKey
+from rockwise.runtime.program import Program
 from rockwise.runtime.simulation import Target
 from rockwise.targets.archs import find_arch
 from rockwise.tuning import store
@@ -39,8 +39,8 @@ def check(function, *arrays, arch="sm_90a", kernels=None):
 
 
 def with_config(monkeypatch, **fields):
-    choose = scheduling.default_config
-    monkeypatch.setattr(scheduling, "default_config", lambda *x: dataclasses.replace(choose(*x), **fields))
+    choose = family.default_config
+    monkeypatch.setattr(family, "default_config", lambda *x: dataclasses.replace(choose(*x), **fields))
 
 
 @pytest.mark.parametrize(("arch", "n"), [("sm_90a", 136), ("sm_90a", 77), ("gfx942", 136), ("sm_80", 77)])
@@ -125,7 +125,7 @@ def test_a_float_bias_on_integers_keeps_its_fraction():
 
 @pytest.mark.parametrize(("n", "k"), [(4096, 4096), (3072, 768)])
 def test_every_row_count_shares_twelve_kernels(monkeypatch, n, k):
-    monkeypatch.setattr(Recipe, "run", lambda *_: [None])
+    monkeypatch.setattr(Program, "run", lambda *_: [None])
     layer = rw.fuse(lambda x, w, bias, residual: rw.gelu(rw.linear(x, w, bias)) + residual)
     x, w, residual = (np.empty(shape, np.float16) for shape in ((4096, k), (n, k), (4096, n)))
     with rw.simulate(multiprocessors=132):

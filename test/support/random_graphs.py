@@ -16,7 +16,7 @@ import ml_dtypes
 import numpy as np
 
 import rockwise as rw
-from rockwise.fusion import abstraction, scheduling
+from rockwise.kernels import abstraction, scheduling
 from rockwise.runtime import arrays
 
 FLOATS = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32, "f64": np.float64}
@@ -389,7 +389,7 @@ def poisoned_outputs():
 
     def tensor(*arguments):
         if (result := new_tensor(*arguments)).numel():
-            result.view(-1).view(sys.modules["torch"].uint8).fill_(POISON)
+            result.untyped_storage().fill_(POISON)
         return result
 
     with mock.patch.object(arrays.ArrayAdapter, "empty", array), mock.patch.object(arrays._PyTorch, "empty", tensor):

@@ -7,16 +7,19 @@ process, so the tests that load these have a process of their own.
 
 import ctypes
 import importlib.util
+import itertools
 import struct
 import subprocess
 import sys
 import threading
 from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 
 INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, INVALID_IMAGE, INVALID_CONTEXT = 1, 2, 100, 200, 201
+CAPTURE_UNSUPPORTED = 900
 
 
 def read(address, layout):
@@ -65,6 +68,40 @@ class Driver:
         self.memory, self.functions = {}, [None]
         self.capturing, self.work_has_ended = set(), threading.Event()
         self.work_has_ended.set()
+        self.graphs, self.next_handle = {}, itertools.count(1).__next__
+
+    def create_graph(self, result):
+        self.graphs[handle := self.next_handle()] = SimpleNamespace(nodes={}, edges={})
+        write(result, "Q", handle)
+
+    def add_node(self, result, graph, dependencies, count, parameters):
+        """The driver copies the arguments now."""
+        self.graphs[graph].nodes[node := self.next_handle()] = self.read_node(parameters)
+        self.graphs[graph].edges |= {(earlier, node): "plain" for earlier in read(dependencies, f"{count}Q")}
+        write(result, "Q", node)
+
+    def instantiate(self, result, graph):
+        nodes, edges = self.graphs[graph].nodes, self.graphs[graph].edges
+        assert sorted(edges) == list(itertools.pairwise(nodes)), "the nodes are no chain"
+        self.graphs[handle := self.next_handle()] = SimpleNamespace(nodes=dict(nodes), edges=edges)
+        self.log.append(("instantiate", *edges.values()))
+        write(result, "Q", handle)
+
+    def update_node(self, executable, node, parameters):
+        assert node in self.graphs[executable].nodes
+        self.graphs[executable].nodes[node] = self.read_node(parameters)
+        self.log.append(("update",))
+
+    def replay(self, executable, stream):
+        if stream in self.capturing:
+            return CAPTURE_UNSUPPORTED
+        self.log.append(("replay", stream))
+        for entry, arguments in list(self.graphs[executable].nodes.values()):
+            self.kernels[entry][1](*arguments)
+        return None
+
+    def destroy_graph(self, handle):
+        self.graphs.pop(handle, None)  # That of an earlier test is gone already.
 
     def allocate(self, result, size):
         block = np.full(size + 256, 0xFF, np.uint8)
@@ -179,6 +216,42 @@ class Cuda(Driver):
             return INVALID_VALUE
         return self.launch(function, (gx, gy, gz, x, y, z, shared_bytes), stream, read_arguments)
 
+    def read_node(self, parameters):
+        function, *_, pointers, extra, kernel, context = read(parameters, "Q7I4x4Q")
+        assert not (extra or kernel or context) and self.capture_mode == 2
+        entry, _ = self.functions[function]
+        layouts = self.kernels[entry][0]
+        return entry, [read(x, y)[0] for x, y in zip(read(pointers, f"{len(layouts)}Q"), layouts, strict=True)]
+
+    def cuGraphCreate(self, result: c_void_p, flags: c_uint):
+        self.create_graph(result)
+
+    def cuGraphAddKernelNode_v2(
+        self, result: c_void_p, graph: c_size_t, dependencies: c_size_t, count: c_size_t, parameters: c_size_t
+    ):
+        self.add_node(result, graph, dependencies, count, parameters)
+
+    def cuGraphAddDependencies_v2(
+        self, graph: c_size_t, first: c_size_t, second: c_size_t, data: c_size_t, count: c_size_t
+    ):
+        assert count == 1 and read(data, "8B") == (1, 0, 1, 0, 0, 0, 0, 0)
+        self.graphs[graph].edges[read(first, "Q")[0], read(second, "Q")[0]] = "programmatic"
+
+    def cuGraphInstantiateWithFlags(self, result: c_void_p, graph: c_size_t, flags: c_size_t):
+        self.instantiate(result, graph)
+
+    def cuGraphExecKernelNodeSetParams_v2(self, executable: c_size_t, node: c_size_t, parameters: c_size_t):
+        self.update_node(executable, node, parameters)
+
+    def cuGraphLaunch(self, executable: c_size_t, stream: c_size_t):
+        assert self.contexts
+        return self.replay(executable, stream)
+
+    def cuGraphDestroy(self, graph: c_size_t):
+        self.destroy_graph(graph)
+
+    cuGraphExecDestroy = cuGraphDestroy
+
     def cuTensorMapEncodeTiled(
         self, result: c_void_p, dtype: c_int, rank: c_uint, address: c_size_t, sizes: c_void_p, strides: c_void_p,
         box: c_void_p, steps: c_void_p, interleave: c_int, swizzle: c_int, promotion: c_int, fill: c_int,
@@ -288,6 +361,23 @@ class Hip(Driver):
         self.argument_buffers.append(data := ctypes.string_at(buffer, read(size, "Q")[0]))
         shape = gx, gy, gz, x, y, z, shared_bytes
         self.launch(function, shape, stream, lambda layouts: struct.unpack_from("@" + "".join(layouts), data))
+
+    def read_node(self, parameters):
+        *_, extra, function, _, _, _, pointers, _ = read(parameters, "3I4x2Q3I4xQI")
+        _, buffer, _, size, _ = read(extra, "5Q")
+        assert not pointers
+        entry, _ = self.functions[function]
+        return entry, struct.unpack_from(
+            "@" + "".join(self.kernels[entry][0]), ctypes.string_at(buffer, read(size, "Q")[0])
+        )
+
+    hipGraphCreate, hipGraphAddKernelNode = Cuda.cuGraphCreate, Cuda.cuGraphAddKernelNode_v2
+    hipGraphInstantiateWithFlags = Cuda.cuGraphInstantiateWithFlags
+    hipGraphExecKernelNodeSetParams = Cuda.cuGraphExecKernelNodeSetParams_v2
+    hipGraphDestroy = hipGraphExecDestroy = Cuda.cuGraphDestroy
+
+    def hipGraphLaunch(self, executable: c_size_t, stream: c_size_t):
+        return self.replay(executable, stream)
 
     def hipMalloc(self, result: c_void_p, size: c_size_t):
         self.allocate(result, size)

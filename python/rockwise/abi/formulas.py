@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from rockwise.base.errors import ArgumentError
+from rockwise.base.symbolic import applied, ceil_div, is_symbolic, is_zero, maximum, minimum
 
 # A number, a name, or an operation's name and then its operands.
 Term: TypeAlias = "int | str | tuple[str, *tuple[Term, ...]]"
@@ -34,12 +35,14 @@ def _reciprocal(divisor: int) -> int:
 
 _OPERATIONS: dict[str, Callable[..., int]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod")},
-    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-    "min": min,
-    "max": max,
-    "ceil_div": lambda a, b: -(-a // b),
-    "reciprocal": _reciprocal,
-    "reciprocal_shift": _reciprocal_shift,
+    **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")},
+    "eq": lambda a, b: is_zero(a - b) if is_symbolic((a, b)) else a == b,
+    "ne": lambda a, b: not is_zero(a - b) if is_symbolic((a, b)) else a != b,
+    "min": minimum,
+    "max": maximum,
+    "ceil_div": ceil_div,
+    "reciprocal": functools.partial(applied, _reciprocal),
+    "reciprocal_shift": functools.partial(applied, _reciprocal_shift),
 }
 _OPERATORS: dict[type, str] = {
     ast.Add: "add",

@@ -1,49 +1,46 @@
-"""What `explain` tells of a plan."""
+"""What `explain` tells of a program."""
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
-from rockwise.abi.formulas import evaluate
-from rockwise.fusion.recipe import CalleeLaunch, Launch, Recipe
-from rockwise.runtime.binding import bind
-from rockwise.runtime.variant import choose_variant
+from rockwise.fusion.compiled_graph import CompiledGraph
+from rockwise.graph.op import Kind
 
 
 class Explanation:
     """The kernels of one call. It prints as a table, with the reason for each cut below."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
-        self.kernels = [launch.kernel for launch in recipe.launches]
-        self.workspace_bytes = recipe.temporary_bytes + sum(
-            _compile(x, recipe.target.multiprocessors) for x in recipe.launches
-        )
+    def __init__(self, compiled: CompiledGraph, numbers: Sequence[int]) -> None:
+        self._compiled = compiled
+        self.kernels: list[Any] = [call.kernel for call in compiled.calls()]
+        self.workspace_bytes = compiled.program.workspace_bytes(numbers)
 
     @property
     def graph(self) -> str:
         """The traced graph, one node to a line."""
-        return str(self._recipe.graph)
+        return str(self._compiled.graph)
 
     def to_dot(self) -> str:
         """The graph for Graphviz."""
-        return self._recipe.graph.to_dot()
+        return self._compiled.graph.to_dot()
 
     def __str__(self) -> str:
-        recipe, rows = self._recipe, [("kernel", "scheduler", "sizes", "writes", "config")]
-        for number, (group, kernel) in enumerate(zip(recipe.groups, self.kernels, strict=True)):
+        compiled, rows = self._compiled, [("kernel", "scheduler", "sizes", "writes", "config")]
+        for number, ((group, *_), kernel) in enumerate(zip(compiled.kernels, self.kernels, strict=True)):
+            if group.anchor is not None and group.anchor.kind is Kind.OPAQUE:
+                rows.append((str(number), group.anchor.op.name, "", repr(group.anchor), ""))
+                continue
             sizes = " x ".join(map(str, group.sizes or (group.length,)))
-            writes = ", ".join(f"{visit.node!r} ({destination.kind})" for visit, destination in group.writes)
-            name, fields = (
-                (group.callee.name, "") if group.callee else (kernel.config.scheduler, _fields(kernel.config))
-            )
-            rows.append((str(number), name, sizes, writes, fields))
+            writes = ", ".join(dict.fromkeys(repr(store.array) for _, store in group.writes))
+            rows.append((str(number), kernel.config.scheduler, sizes, writes, _fields(kernel.config)))
         widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
         lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
-        stored = {visit.node for group in recipe.groups for visit, _ in group.writes}
-        lines += [f"cut at {node}: {reason}" for node, reason in recipe.cuts.items() if node in stored]
-        return "\n".join([*lines, f"{recipe.target.arch}, {self.workspace_bytes} bytes of workspace"])
+        cuts = sorted(compiled.partition.stored.items(), key=lambda cut: cut[0].number)
+        lines += [f"cut at {node}: {reason}" for node, reason in cuts if node not in compiled.graph.outputs]
+        return "\n".join([*lines, f"{compiled.target.arch}, {self.workspace_bytes} bytes of workspace"])
 
     __repr__ = __str__
 
@@ -52,14 +49,3 @@ def _fields(config: Any) -> str:
     """Those that differ from their defaults."""
     values = ((field, getattr(config, field.name)) for field in dataclasses.fields(config) if field.name != "scheduler")
     return " ".join(f"{field.name}={value}".replace(" ", "") for field, value in values if value != field.default)
-
-
-def _compile(launch: Launch | CalleeLaunch, multiprocessors: int) -> int:
-    """Compiles the variant that the call would take, and gives the bytes of its workspaces."""
-    kernel, buffers = launch.kernel, launch.buffers
-    addresses = [buffer.shift + (0 if buffer.is_aligned else buffer.layout.dtype.bytes) for buffer in buffers]
-    binding = bind(kernel._signature, [buffer.layout for buffer in buffers])
-    values = binding.values_at([*addresses, *launch.words], multiprocessors)
-    variant = choose_variant(kernel._variants, values)
-    variant.asm  # noqa: B018 - compiles it
-    return sum(evaluate(workspace.bytes, values) for workspace in variant.description.workspaces)

@@ -1,7 +1,7 @@
 """`@rw.fuse`.
 
-A call first looks for a recipe, by its arrays' layouts. If it finds none, the function is traced with that call's
-shapes, which is quick. The recipe's kernels take all sizes as arguments, so they are usually ones that exist.
+A call first looks for a program, by its arrays' layouts. If it finds none, the function is traced with that call's
+shapes, which is quick. The program's kernels take all sizes as arguments, so they are usually ones that exist.
 """
 
 from __future__ import annotations
@@ -13,18 +13,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import rockwise
 from rockwise.api.arguments import MAX_ARRAYS, Arguments
 from rockwise.api.explanation import Explanation
-from rockwise.api.traces import Entry, Traces
+from rockwise.api.traces import Trace, Traces
 from rockwise.base.errors import ArgumentError
-from rockwise.fusion.recipe import Recipe
-from rockwise.graph.graph import current_graph
+from rockwise.fusion.compiled_graph import CompiledGraph
+from rockwise.graph.graph import Graph, current_graph
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.python_state import importable_name
 from rockwise.runtime.arrays import NoPlainTensorError, read_arrays
 from rockwise.runtime.binding import check_same_place
-from rockwise.runtime.interception import known_to_pytorch
+from rockwise.runtime.interception import known_to_pytorch, pytorch_support
+from rockwise.runtime.program import InputArray
 from rockwise.runtime.simulation import target_at
 
 _ARRAY_NAMES = [f"array argument {index}" for index in range(MAX_ARRAYS)]
@@ -69,7 +69,8 @@ class Fused:
 
     def explain(self, *positional: Any, **named: Any) -> Explanation:
         """Compiles what this call would need, and runs nothing."""
-        return Explanation(_look_up(self._traces, Arguments(positional, named, self._static))[1][0].recipe)
+        (*_, addresses, _), trace, values = look_up(self._traces, Arguments(positional, named, self._static))
+        return Explanation(trace.compiled, [*addresses, *trace.compiled.scalar_arguments(values)])
 
     def cache_info(self) -> CacheInfo:
         misses = len(self._traces.plans)
@@ -77,32 +78,41 @@ class Fused:
 
 
 def call_fused(
-    traces: Traces, positional: tuple[Any, ...], named: dict[str, Any], static: frozenset[int | str] = frozenset()
+    traces: Traces,
+    positional: tuple[Any, ...],
+    named: dict[str, Any],
+    static: frozenset[int | str] = frozenset(),
+    labels: Sequence[str] = _ARRAY_NAMES,
 ) -> Any:
     if current_graph.get() is not None:  # It is part of a larger fusion.
         return traces.function(*positional, **named)
     arguments = Arguments(positional, named, static)
     try:
-        (library, leader, stream, addresses), (entry, numbers) = _look_up(traces, arguments)
+        read, trace, values = look_up(traces, arguments, labels)
     except NoPlainTensorError:
-        if not rockwise.torch.dtensors.can_run_on_shards(arguments.arrays):
+        if not pytorch_support().dtensors.can_run_on_shards(arguments.arrays):
             raise
     else:
-        outputs = entry.recipe.run(library, leader, stream, addresses, numbers)
-        library.launched([arguments.arrays[index] for index in entry.updated] if entry.updated else ())
-        return entry.results.make(arguments, outputs, numbers)
-    return rockwise.torch.dtensors.run_on_shards(traces, arguments)
+        return trace.results.make(arguments, trace.run(arguments, read, values), values)
+    return pytorch_support().dtensors.run_on_shards(traces, arguments)
 
 
-def _look_up(traces: Traces, arguments: Arguments) -> tuple[tuple[Any, ...], tuple[Entry, Sequence[Any]]]:
-    library, leader, stream, addresses, layouts = read_arrays(arguments.arrays or [_ON_THE_HOST], _ARRAY_NAMES)
-    target, aligned = target_at(layouts[0].device), tuple([x % CHUNK_BYTES == 0 for x in addresses])
-    context = library.context(leader)
+def look_up(
+    traces: Traces, arguments: Arguments, labels: Sequence[str] = _ARRAY_NAMES, **settings: Any
+) -> tuple[tuple[Any, ...], Trace, Sequence[Any]]:
+    """What `read_arrays` gives, the trace, and the values of its arithmetic. `settings` go to `CompiledGraph`."""
+    adapter, leader, _, addresses, layouts = read = read_arrays(arguments.arrays or [_ON_THE_HOST], labels)
+    target, aligned = target_at(device := layouts[0].device), tuple([x % CHUNK_BYTES == 0 for x in addresses])
+    context = adapter.context(leader)
     if (found := traces.find(arguments, kind := (layouts, aligned, target, context))) is None:
-        check_same_place(_ARRAY_NAMES, layouts)
-        make_recipe = functools.partial(Recipe, inputs=layouts, aligned=aligned, place=layouts[0].device, target=target)
-        found = traces.add(arguments, kind, layouts, context[0], make_recipe)
-    return (library, leader, stream, addresses), found
+        check_same_place(labels, layouts)
+        inputs = list(map(InputArray, labels, layouts))
+
+        def compile_graph(graph: Graph) -> CompiledGraph:
+            return CompiledGraph(graph, inputs, aligned, device, target, **settings)
+
+        found = traces.add(arguments, kind, layouts, context[0], compile_graph)
+    return read, *found
 
 
 class _Method(functools.partial[Any]):

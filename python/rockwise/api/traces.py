@@ -13,33 +13,45 @@ from rockwise.api.arguments import Arguments
 from rockwise.api.results import Makers, Results
 from rockwise.base.errors import ArgumentError, UnsupportedError
 from rockwise.base.forks import ForkSafeLock
+from rockwise.fusion.compiled_graph import CompiledGraph
+from rockwise.graph import nodes
 from rockwise.graph.graph import Graph
 from rockwise.graph.index_checks import check_unread_indices
 from rockwise.graph.scalars import HostArithmetic, Scalar, pinned_value
 from rockwise.graph.tensor import Tensor
 from rockwise.lang.locations import is_user_code, kernel_frame, naming_the_line, place_of
+from rockwise.ops.kernel_calls import call_kernel
 from rockwise.python_state import Root, Snapshot
 from rockwise.runtime.memory import HOST, Layout
+from rockwise.runtime.simulation import target_at
+from rockwise.runtime.tracing import KernelTracer, tracing_kernels
 from rockwise.tuning import store
 
-_MOST_ENTRIES = 4096
+_MOST_TRACES = 4096
 _MOST_STATES = 4  # For one kind of call, such as a model's training and evaluation modes.
 _RETRACES_TO_WARN_OF = 3  # A function that fills a cache of its own changes state only at first.
-_WITH_PRODUCTS: weakref.WeakSet[Traces] = weakref.WeakSet()  # Their recipes depend on the tuning store.
-_with_products_lock = ForkSafeLock()  # A weak set raises if it grows while it is read.
+_TUNABLE: weakref.WeakSet[Traces] = weakref.WeakSet()  # Their programs depend on the tuning store.
+_tunable_lock = ForkSafeLock()  # A weak set raises if it grows while it is read.
 _log = logging.getLogger("rockwise")
 
 
-class Entry(NamedTuple):
-    recipe: Any  # A `Recipe`, or for sharded arrays a `ShardedRecipe`.
+class Trace(NamedTuple):
+    compiled: CompiledGraph
     results: Results
     arithmetic: HostArithmetic
     state: Snapshot | None  # None if no code of the user's can have run.
-    updated: tuple[int, ...]  # The array arguments that it writes.
+
+    def run(self, arguments: Arguments, read: tuple[Any, ...], values: Sequence[Any]) -> list[Any]:
+        """Gives the graph's outputs. `read` is what `read_arrays` gave, and `values` are those of the arithmetic."""
+        (adapter, leader, stream, addresses, _), compiled = read, self.compiled
+        numbers = [*addresses, *compiled.scalar_arguments(values)]
+        outputs = compiled.program.run(list(arguments.arrays), numbers, stream, adapter, leader)
+        adapter.launched([arguments.arrays[index] for index in compiled.updated] if compiled.updated else ())
+        return [adapter.finish(leader, output) for output in outputs]
 
 
 class Traces:
-    """Those of one function. `kind` is all that a recipe depends on, but for pinned numbers and Python state.
+    """Those of one function. `kind` is all that a program depends on, but for pinned numbers and Python state.
 
     Threads share it without a lock, which a fork could leave held: at worst two of them trace the same call.
     """
@@ -47,18 +59,18 @@ class Traces:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function, self.calls = function, 0
         self.plans: set[Any] = set()
-        self._entries: dict[Any, list[Entry]] = {}
+        self._traces: dict[Any, list[Trace]] = {}
         self._pinned: dict[Any, list[int]] = {}  # For each structure of arguments, the numbers that a trace has used.
         self._retraces = 0
 
-    def find(self, arguments: Arguments, kind: Hashable) -> tuple[Entry, Sequence[Any]] | None:
-        """The entry, and the values of its host arithmetic for this call."""
-        for entry in self._entries.get(self._key(arguments, kind), ()):
-            if entry.state is not None and not entry.state.holds(self._roots(arguments)):
+    def find(self, arguments: Arguments, kind: Hashable) -> tuple[Trace, Sequence[Any]] | None:
+        """The trace, and the values of its host arithmetic for this call."""
+        for trace in self._traces.get(self._key(arguments, kind), ()):
+            if trace.state is not None and not trace.state.holds(self._roots(arguments)):
                 continue
-            if (numbers := entry.arithmetic.evaluate(arguments.numbers)) is not None:
+            if (numbers := trace.arithmetic.evaluate(arguments.numbers)) is not None:
                 self.calls += 1
-                return entry, numbers
+                return trace, numbers
         return None
 
     def _key(self, arguments: Arguments, kind: Hashable) -> Hashable:
@@ -71,8 +83,8 @@ class Traces:
         kind: Hashable,
         layouts: Sequence[Layout],
         array_type: type,
-        make_recipe: Callable[[Graph], Any],
-    ) -> tuple[Entry, Sequence[Any]]:
+        compile_graph: Callable[[Graph], CompiledGraph],
+    ) -> tuple[Trace, Sequence[Any]]:
         state = self._snapshot(arguments)
         graph = Graph(array_type if state else None, "cpu" if layouts[0].device == HOST else "cuda")
         arithmetic = HostArithmetic(arguments.numbers)
@@ -80,12 +92,12 @@ class Traces:
             results = self._trace(graph, arguments, layouts, arithmetic, state)
         finally:
             arithmetic.has_ended = True
-        entry = Entry(make_recipe(graph), results, arithmetic, state, tuple(node.detail for node in graph.updates))
+        trace = Trace(compile_graph(graph), results, arithmetic, state)
         if known := sorted(arithmetic.pinned.union(self._pinned.get(arguments.structure, ()))):
             self._pinned[arguments.structure] = known
-        if max(len(self._entries), len(self._pinned)) >= _MOST_ENTRIES:
-            self._entries = dict(list(self._entries.items())[_MOST_ENTRIES // 4 :])
-            kept = {arguments.structure, *(key[0] for key in list(self._entries))}
+        if max(len(self._traces), len(self._pinned)) >= _MOST_TRACES:
+            self._traces = dict(list(self._traces.items())[_MOST_TRACES // 4 :])
+            kept = {arguments.structure, *(key[0] for key in list(self._traces))}
             self._pinned = {key: value for key, value in list(self._pinned.items()) if key in kept}
         if state and state.unchecked:
             self._retraces += 1
@@ -94,17 +106,17 @@ class Traces:
                 _log.warning(message, _place_of_function(self.function), state.unchecked)
         else:
             key = self._key(arguments, kind)
-            self._entries[key] = [entry, *self._entries.get(key, ())][:_MOST_STATES]
-        self.plans.add(entry.recipe.structure)
+            self._traces[key] = [trace, *self._traces.get(key, ())][:_MOST_STATES]
+        self.plans.add(tuple(call.kernel for call in trace.compiled.calls()))
         self.calls += 1
-        if any(group.product for group in entry.recipe.groups):
-            with _with_products_lock:
-                _WITH_PRODUCTS.add(self)
-            store.on_change(_forget_recipes)
-        return entry, arithmetic.traced_values
+        if any(x.family.tuning_key(x.problem) for x in trace.compiled.kernels):
+            with _tunable_lock:
+                _TUNABLE.add(self)
+            store.on_change(_forget_tuned_traces)
+        return trace, arithmetic.traced_values
 
     def forget(self) -> None:
-        self._entries = {}
+        self._traces = {}
 
     def _roots(self, arguments: Arguments) -> tuple[Any, ...]:
         return self.function, *arguments.constants, *arguments.classes
@@ -126,9 +138,10 @@ class Traces:
         arithmetic: HostArithmetic,
         state: Snapshot | None,
     ) -> Results:
-        with graph.being_traced(), _naming_the_caller(), naming_the_line():
+        tracer = KernelTracer(target_at(layouts[0].device).arch, call_kernel)
+        with graph.being_traced(), _naming_the_caller(), naming_the_line(), tracing_kernels(tracer):
             inputs = [
-                Tensor(graph.add_input(index, x.shape, x.dtype, x.strides), is_input=True)
+                Tensor(nodes.argument(index, x.shape, x.dtype, x.strides), is_input=True)
                 for index, x in enumerate(layouts[: len(arguments.arrays)])
             ]
             numbers: list[Any] = arithmetic.arguments
@@ -154,9 +167,9 @@ def _place_of_function(function: Any) -> str:
     return f"{code.co_filename}:{code.co_firstlineno}: " if code else ""
 
 
-def _forget_recipes() -> None:
-    with _with_products_lock:
-        for traces in _WITH_PRODUCTS:
+def _forget_tuned_traces() -> None:
+    with _tunable_lock:
+        for traces in _TUNABLE:
             traces.forget()
 
 

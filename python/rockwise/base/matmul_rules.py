@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
-
-import numpy as np
+from typing import Any
 
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType, as_dtype
@@ -45,10 +45,19 @@ def matmul_shape(a: tuple[int, ...], b: tuple[int, ...], a_dtype: DType, b_dtype
     b_rows, *columns = b[-2:]
     if a[-1] != b_rows:
         raise ArgumentError(f"{shapes}: a has k = {a[-1]}, but b has k = {b_rows}")
-    try:
-        return (*np.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *columns)
-    except ValueError:
-        raise ArgumentError(f"{shapes}: the batch axes {a[:-2]} and {b[:-2]} do not broadcast") from None
+    if (batch := broadcast_shapes(a[:-2], b[:-2])) is None:
+        raise ArgumentError(f"{shapes}: the batch axes {a[:-2]} and {b[:-2]} do not broadcast")
+    return (*batch, *a[-2:-1], *columns)
+
+
+def broadcast_shapes(*shapes: Sequence[Any]) -> tuple[Any, ...] | None:
+    """None if they do not broadcast. Unlike NumPy's, it takes symbolic sizes."""
+    result = []
+    for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        if len(others := {size for size in sizes if size != 1}) > 1:
+            return None
+        result.append(others.pop() if others else 1)
+    return tuple(reversed(result))
 
 
 def layouts_of(a_strides: Sequence[int], b_strides: Sequence[int]) -> tuple[str, str]:

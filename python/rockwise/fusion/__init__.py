@@ -1,1 +1,1 @@
-"""The front end of `@rw.fuse`: tracing to a graph, cutting it into segments, and scheduling each as a kernel."""
+"""From a graph to a `Program`: rewrites, the partitioner, and the arrays that its kernels need."""

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from rockwise.base import dtypes
 from rockwise.base.errors import UnsupportedError
 from rockwise.graph import nodes
 from rockwise.graph.graph import Graph, Node, reachable
 from rockwise.graph.operands import strides_of_view
+from rockwise.graph.primitives import CAST, GATHER, INPUT, VIEW, PartialUpdate
 from rockwise.runtime.memory import row_major_strides
 
 _UPDATE = "update"
@@ -65,8 +65,9 @@ class Storage:
                 storage._view = None
                 break
             value, storage = view.put_back(view.source._node, value), view.source
-        if storage.input is not None:  # A node of its own, so that it can be stored apart from what it copies.
-            value = self.graph.updates[storage.input] = nodes.add("cast", [value], value.shape, value.dtype, _UPDATE)
+        if storage.input is not None:
+            is_partial = isinstance(value.op, PartialUpdate) and value.inputs[0] is storage._node
+            value = self.graph.updates[storage.input] = value if is_partial else as_update(value)
         storage._node = value
 
     def _forget(self) -> None:
@@ -101,7 +102,7 @@ class Storage:
         def has_strides(strides: Sequence[int]) -> bool:
             shape = whole._first.shape
             for node in (node for part in parts if part._view for node in part._view.nodes):
-                if (found := strides_of_view(node.shape, [node.detail], shape, strides)) is None:
+                if (found := strides_of_view(node.shape, [node.attrs], shape, strides)) is None:
                     return False
                 shape, strides = node.shape, found[0]
             return True
@@ -109,22 +110,27 @@ class Storage:
         if not self._first.size:
             return None
         if whole.input is not None:
-            return view if has_strides(self.graph.input_strides[whole.input]) else None
+            return view if has_strides(whole.input.attrs.strides) else None
         if has_strides(row_major_strides(tuple(2 * size + 1 for size in whole._first.shape))):  # No axes can merge.
             return view
-        if not _is_surely_row_major(whole._first, self.graph):
+        if not _is_surely_row_major(whole._first):
             return view._replace(is_ambiguous=True)
         return view if has_strides(row_major_strides(whole._first.shape)) else None
 
 
-def _is_surely_row_major(node: Node, graph: Graph) -> bool:
+def as_update(value: Node) -> Node:
+    """A node of its own, so that it can be stored apart from what it copies."""
+    return nodes.add(CAST, [value], value.shape, value.dtype, _UPDATE)
+
+
+def _is_surely_row_major(node: Node) -> bool:
     """In NumPy and in PyTorch, a result takes the order of its axes in memory from its operands."""
     for each in reachable([node]):
-        if each.operation == "gather":  # NumPy puts the axes of a subscript first in memory.
+        if each.op is GATHER:  # NumPy puts the axes of a subscript first in memory.
             return False
-        if each.operation in ("input", "view"):
-            is_input = each.operation == "input"
-            axes = zip(each.shape, graph.input_strides[each], strict=True) if is_input else each.detail.sub_axes
+        if each.op in (INPUT, VIEW):
+            is_input = each.op is INPUT
+            axes = zip(each.shape, each.attrs.strides, strict=True) if is_input else each.attrs.sub_axes
             steps = [abs(stride) for size, stride, *_ in axes if size > 1 and stride]
             if steps != sorted(steps, reverse=True):
                 return False
@@ -137,33 +143,3 @@ def put_back_reshaped(whole: Node, part: Node) -> Node:
 
 def put_back_permuted(axes: Sequence[int], whole: Node, part: Node) -> Node:
     return nodes.permute(part, sorted(range(len(axes)), key=axes.__getitem__))
-
-
-def put_back_sliced(ranges: Sequence[range], whole: Node, part: Node) -> Node:
-    """`ranges` are the positions that the part has along each axis."""
-    if not part.size:
-        return whole
-    lengths, steps = [len(x) for x in ranges], [abs(x.step) if len(x) > 1 else 1 for x in ranges]
-    strides = [
-        stride if x.step > 0 else -stride for x, stride in zip(ranges, row_major_strides(tuple(lengths)), strict=True)
-    ]
-    offset = sum((1 - length) * stride for length, stride in zip(lengths, strides, strict=True) if stride < 0)
-    # Each element is repeated up to the next one, and the repeats are then masked.
-    axes = [
-        x for n, stride, step in zip(lengths, strides, steps, strict=True) for x in ((n, stride), (step, 0)) if x[0] > 1
-    ]
-    spread = nodes.strided(part, [size for size, _ in axes], [stride for _, stride in axes], offset)
-    spread = nodes.reshape(spread, [length * step for length, step in zip(lengths, steps, strict=True)])
-    origin = [min(x[0], x[-1]) for x in ranges]
-    if spread.shape == whole.shape == tuple(lengths):
-        return spread
-    result = nodes.place(spread, origin, whole)
-    for axis, (start, step) in enumerate(zip(origin, steps, strict=True)):
-        if step > 1:
-            places = nodes.position([size if each == axis else 1 for each, size in enumerate(whole.shape)])
-            phases = nodes.pointwise("mod", [places, step], places.dtype)
-            is_taken = nodes.pointwise("eq", [phases, start % step], places.dtype, dtypes.bool_)
-            result = nodes.add(
-                "where", [nodes.broadcast(is_taken, whole.shape), result, whole], whole.shape, whole.dtype
-            )
-    return result

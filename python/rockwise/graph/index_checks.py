@@ -6,12 +6,15 @@ import math
 
 from rockwise.graph import lookups, nodes
 from rockwise.graph.graph import Graph, Node, current_graph
-from rockwise.kernels.segment import Bounds
+from rockwise.graph.op import Kind
+from rockwise.graph.primitives import COPY, GATHER, PAD, SCATTER, Bounds, Gathering
+
+_READ_MEMORY = (Kind.CONTRACTION, Kind.OPAQUE)
 
 
 def noting_indices(lookup: Node, indices: Node) -> Node:
     """For a gather or a scatter, and its indices before they were broadcast."""
-    if lookup.detail.bounds is not Bounds.FILL and (graph := current_graph.get()) is not None:
+    if lookup.attrs.bounds is not Bounds.FILL and (graph := current_graph.get()) is not None:
         graph.checked_indices[lookup] = indices
     return lookup
 
@@ -21,24 +24,23 @@ def check_unread_indices(graph: Graph) -> None:
     whole = _computed_whole(graph) if graph.checked_indices else set()
     for lookup, indices in graph.checked_indices.items():
         if lookup not in whole:
-            column, length = nodes.reshape(indices, [indices.size, 1]), lookup.inputs[0].shape[lookup.detail.axis]
+            column, length = nodes.reshape(indices, [indices.size, 1]), lookup.inputs[0].shape[lookup.attrs.axis]
             copies = nodes.broadcast(column, [indices.size, length])
-            graph.outputs.append(lookups.gather(copies, column, lookups.Gathering(1, lookup.detail.bounds)))
+            graph.outputs.append(lookups.gather(copies, column, Gathering(1, lookup.attrs.bounds)))
 
 
 def _computed_whole(graph: Graph) -> set[Node]:
     """The nodes of which some kernel is sure to compute every element."""
     live = graph.live_nodes()
     whole = {*graph.outputs, *graph.updates.values()}
-    whole |= {node for node in live if node.operation in ("stored", "scatter")}
+    whole |= {node for node in live if node.op in (COPY, SCATTER)}
+    whole |= {nodes.under_views(x)[0] for node in live if node.kind in _READ_MEMORY for x in node.inputs}
     for node in reversed(live):
         if node in whole and node.size:
-            reads_all = node.operation != "gather" and (
-                node.operation not in ("view", "pad") or _covers_its_input(node)
-            )
-            whole.update(node.inputs[:1] * reads_all + node.inputs[1:] * (node.operation != "pad"))
+            reads_all = node.op is not GATHER and (node.kind is not Kind.VIEW or _covers_its_input(node))
+            whole.update(node.inputs[:1] * reads_all + node.inputs[1:] * (node.op is not PAD))
     return whole
 
 
 def _covers_its_input(view: Node) -> bool:
-    return math.prod(x.span[1] - x.span[0] for x in view.detail.sub_axes if x.stride) == view.inputs[0].size
+    return math.prod(x.span[1] - x.span[0] for x in view.attrs.sub_axes if x.stride) == view.inputs[0].size

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from rockwise.graph.graph import Node
 from rockwise.graph.nodes import under_views
+from rockwise.graph.op import Kind
+from rockwise.graph.primitives import GATHER, OVERWRITE, PAD, SCATTER, VIEW
 from rockwise.layout.strided import Indexing, StridedMap, compose
 
 
@@ -18,24 +20,17 @@ class IndexedNode(NamedTuple):
 
     def operands(self) -> list[IndexedNode]:
         node, indexing = self
-        match node.operation:
-            case "view":
-                return [IndexedNode(node.inputs[0], compose(indexing, node.detail))]
-            case "pad":
-                return [
-                    IndexedNode(node.inputs[0], compose(indexing, node.detail)),
-                    IndexedNode(node.inputs[1], indexing),
-                ]
-            case "gather" | "scatter":  # Any element of that array may be meant, so it has no indexing.
-                return [
-                    IndexedNode(under_views(node.inputs[0])[0], ()),
-                    *(IndexedNode(each, indexing) for each in node.inputs[1:]),
-                ]
-            case "after":
-                return [IndexedNode(node.inputs[0], indexing), IndexedNode(node.inputs[1], ())]
-            case "reduce":  # Its rows and columns are the kernel's.
-                return [IndexedNode.whole(each) for each in node.inputs]
-        return [IndexedNode(each, indexing) for each in node.inputs]
+        if node.op is VIEW or node.op is PAD:
+            background = [IndexedNode(each, indexing) for each in node.inputs[1:]]
+            return [IndexedNode(node.inputs[0], compose(indexing, node.attrs)), *background]
+        if node.op is GATHER or node.op is SCATTER:  # Any element of that array may be meant, so it has no indexing.
+            array = IndexedNode(under_views(node.inputs[0])[0], ())
+            return [array, *(IndexedNode(each, indexing) for each in node.inputs[1:])]
+        if node.op is OVERWRITE:
+            return [IndexedNode(node.inputs[1], indexing)]
+        if node.kind is Kind.REDUCTION:  # Its rows and columns are the kernel's.
+            return [IndexedNode.whole(each) for each in node.inputs]
+        return [IndexedNode(each, indexing) for each in node.inputs if node.kind is Kind.POINTWISE]
 
     @staticmethod
     def whole(node: Node) -> IndexedNode:
@@ -46,17 +41,16 @@ class IndexedNode(NamedTuple):
         return len(self.indexing) == 1 and self.indexing[0].is_permutation_of(self.node.size)
 
 
-def walk(root: IndexedNode, is_leaf: Callable[[IndexedNode], bool]) -> dict[IndexedNode, list[IndexedNode] | None]:
-    """Each visit with its operands, or with None for a leaf; operands before their users. The root is never a leaf."""
-    order: dict[IndexedNode, list[IndexedNode] | None] = {}
-    pending = [(root, root.operands())]
+def walk(
+    root: IndexedNode, is_load: Callable[[IndexedNode], bool], found: dict[IndexedNode, list[IndexedNode] | None]
+) -> None:
+    """Adds all that the root needs to `found`, each with its operands or with None for a load, and operands first."""
+    pending = [(root, [root])]
     while pending:
-        _, operands = pending[-1]
-        missing = next((operand for operand in operands if operand not in order), None)
+        missing = next((operand for operand in pending[-1][1] if operand not in found), None)
         if missing is None:
-            order[pending.pop()[0]] = operands
-        elif is_leaf(missing):
-            order[missing] = None
+            found.setdefault(*pending.pop())
+        elif is_load(missing):
+            found[missing] = None
         else:
             pending.append((missing, missing.operands()))
-    return order

@@ -11,37 +11,9 @@ from typing import NamedTuple
 
 from rockwise.graph import nodes
 from rockwise.graph.graph import Node
-from rockwise.kernels.segment import Bounds
+from rockwise.graph.primitives import GATHER, OVERWRITE, SCATTER, Bounds, Gathering, Scattering
 from rockwise.layout.strided import Indexing, StridedMap, SubAxis, compose
 from rockwise.runtime.memory import row_major_strides
-
-
-class Gathering(NamedTuple):
-    """The `detail` of a gather."""
-
-    axis: int
-    bounds: Bounds
-
-    def __str__(self) -> str:
-        return str(self.axis) + ", filling" * (self.bounds is Bounds.FILL)
-
-
-class Scattering(NamedTuple):
-    """The `detail` of a scatter."""
-
-    axis: int
-    method: str
-    bounds: Bounds
-
-    def __str__(self) -> str:
-        return f"an atomic {self.method} along axis {self.axis}"
-
-
-class _OwnReason:
-    """It equals no other, so no two scatters share the array that they update."""
-
-    def __str__(self) -> str:
-        return "a scatter updates it"
 
 
 class Lookup(NamedTuple):
@@ -54,19 +26,20 @@ class Lookup(NamedTuple):
     @staticmethod
     def of(node: Node, indexing: Indexing, buffer: StridedMap) -> Lookup:
         """For a gather or a scatter that is visited by `indexing`."""
-        indexed, axis = node.inputs[0], node.detail.axis
+        indexed, axis = node.inputs[0], node.attrs.axis
         starts = StridedMap.flat(map(SubAxis, node.shape, strides_across(indexed.shape, axis)))
         along = SubAxis(indexed.shape[axis], row_major_strides(indexed.shape)[axis])
-        below = (*(view.detail for view in nodes.under_views(indexed)[1]), buffer)
-        return Lookup(compose(indexing, starts), along, below, node.size, node.detail.bounds)
+        below = (*(view.attrs for view in nodes.under_views(indexed)[1]), buffer)
+        return Lookup(compose(indexing, starts), along, below, node.size, node.attrs.bounds)
 
     def indexing(self, arrangement: StridedMap) -> Indexing:
-        """From the arrangement's axes and then the index. Each level hands the index on as its slowest digit."""
+        """From the arrangement's axes and then the index. Each map hands the index on as its slowest sub-axis."""
         top, *rest = compose((arrangement,), *self.starts)
-        weights = [math.prod(digit.size for digit in level.sub_axes) for level in rest]
+        weights = [math.prod(sub_axis.size for sub_axis in level.sub_axes) for level in rest]
         first, *others = (self.along._replace(stride=weight) for weight in (*weights, self.along.stride))
         lower = (
-            StridedMap.flat([digit, *level.sub_axes], level.offset) for digit, level in zip(others, rest, strict=True)
+            StridedMap.flat([sub_axis, *level.sub_axes], level.offset)
+            for sub_axis, level in zip(others, rest, strict=True)
         )
         return compose((StridedMap.of([*top.axes, [first]], top.offset), *lower), *self.below)
 
@@ -84,21 +57,12 @@ def gather(source: Node, index: Node, gathering: Gathering) -> Node:
     """The two have one shape, but for the axis."""
     if not index.size:
         return nodes.full(index.shape, 0, source.dtype)
-    return nodes.add("gather", [source, index], index.shape, source.dtype, gathering)
-
-
-def reading_memory(node: Node) -> Node:
-    """A gather can only read views of an array, so any other source is stored first."""
-    source, views = nodes.under_views(node.inputs[0])
-    if source.operation in ("input", "stored"):
-        return node
-    stored = nodes.add("stored", [source], source.shape, source.dtype, "a gather reads it")
-    return gather(nodes.with_views(stored, views), node.inputs[1], node.detail)
+    return nodes.add(GATHER, [source, index], index.shape, source.dtype, gathering)
 
 
 def scatter(length: int, identity: float, index: Node, values: Node, scattering: Scattering) -> Node:
     """An array that starts as `identity`, and is then updated atomically. It has `length` along the axis."""
     start = nodes.full(with_length(index.shape, scattering.axis, length), identity, values.dtype)
-    array = nodes.add("stored", [start], start.shape, start.dtype, _OwnReason())
-    updates = nodes.add("scatter", [array, index, values], index.shape, array.dtype, scattering)
-    return nodes.add("after", [array, updates], array.shape, array.dtype)
+    array = nodes.copy(start, "a scatter updates it", is_unique=True)
+    updates = nodes.add(SCATTER, [array, index, values], index.shape, array.dtype, scattering)
+    return nodes.add(OVERWRITE, [array, updates], array.shape, array.dtype)

@@ -13,7 +13,24 @@ import numpy as np
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
 from rockwise.base.errors import ArgumentError
-from rockwise.graph.graph import Node, current_graph, working_dtype
+from rockwise.base.matmul_rules import broadcast_shapes
+from rockwise.base.symbolic import Size
+from rockwise.graph.graph import Node, traced_graph, working_dtype
+from rockwise.graph.op import Op
+from rockwise.graph.primitives import (
+    CAST,
+    CONVERT,
+    COPY,
+    INPUT,
+    MEMBER,
+    PAD,
+    POSITION,
+    SCALAR,
+    VIEW,
+    Argument,
+    Copy,
+    Reduction,
+)
 from rockwise.graph.scalars import Scalar, current_value, derive
 from rockwise.layout.strided import StridedMap, SubAxis
 from rockwise.runtime.memory import row_major_strides
@@ -32,13 +49,23 @@ class Literal(NamedTuple):
         return hash(self.spelling)
 
     def __str__(self) -> str:
-        return str(current_value(self.number))
+        return str(current_value(self.number)) if type(self.number) is Scalar else self.spelling
+
+    @staticmethod
+    def of(number: Any) -> Literal:
+        return Literal(f"slot {number._slot}" if type(number) is Scalar else repr(number), number)
 
 
-def add(operation: str, inputs: Sequence[Node], shape: Sequence[int], dtype: DType, detail: Any = None) -> Node:
-    graph = current_graph.get()
-    assert graph is not None
-    return graph.add(operation, inputs, shape, dtype, detail)
+def add(op: Op, inputs: Sequence[Node], shape: Sequence[Size], dtype: DType, attrs: Any = None) -> Node:
+    return traced_graph().add(op, inputs, shape, dtype, attrs)
+
+
+def argument(position: int, shape: Sequence[Size], dtype: DType, strides: tuple[Size, ...] | None) -> Node:
+    return add(INPUT, [], shape, dtype, Argument(position, strides))
+
+
+def copy(node: Node, reason: str, strides: tuple[Size, ...] | None = None, *, is_unique: bool = False) -> Node:
+    return add(COPY, [node], node.shape, node.dtype, Copy(reason, strides, object() if is_unique else None))
 
 
 def dtype_of_number(number: Any) -> DType:
@@ -51,9 +78,8 @@ def dtype_of_number(number: Any) -> DType:
 def scalar(number: Any, dtype: DType) -> Node:
     """Constants are arguments of the kernel too. That costs nothing, and a size that is used as one then stays free."""
     if not dtype.is_float:
-        number = derive(bool if dtype is dtypes.bool_ else functools.partial(fitted, dtype), number)
-    spelling = f"slot {number._slot}" if isinstance(number, Scalar) else repr(number)
-    return add("scalar", [], (), dtype, Literal(spelling, number))
+        number = derive(bool, number) if dtype is dtypes.bool_ else derive(fitted, dtype, number)
+    return add(SCALAR, [], (), dtype, Literal.of(number))
 
 
 def fitted(dtype: DType, number: Any) -> int:
@@ -68,15 +94,15 @@ def full(shape: Sequence[int], number: Any, dtype: DType) -> Node:
 
 
 def position(shape: Sequence[int]) -> Node:
-    return add("position", [], shape, dtypes.i32 if math.prod(shape) < 2**31 else dtypes.i64)
+    return add(POSITION, [], shape, dtypes.i32 if math.prod(shape) < 2**31 else dtypes.i64)
 
 
 def cast(node: Node, dtype: DType) -> Node:
-    return node if node.dtype is dtype and node.is_rounded else add("cast", [node], node.shape, dtype)
+    return node if node.dtype is dtype and node.is_rounded else add(CAST, [node], node.shape, dtype)
 
 
 def convert(node: Node, dtype: DType) -> Node:
-    return node if node.dtype is dtype else add("convert", [node], node.shape, dtype)
+    return node if node.dtype is dtype else add(CONVERT, [node], node.shape, dtype)
 
 
 def common_dtype(operands: Sequence[Any]) -> DType:
@@ -92,20 +118,19 @@ def common_dtype(operands: Sequence[Any]) -> DType:
 
 def common_shape(operands: Sequence[Any]) -> tuple[int, ...]:
     shapes = [operand.shape for operand in operands if isinstance(operand, Node)]
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise ArgumentError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast") from None
+    if (shape := broadcast_shapes(*shapes)) is None:
+        raise ArgumentError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
+    return shape
 
 
 def as_node(operand: Any, dtype: DType, shape: Sequence[int]) -> Node:
     return broadcast(convert(operand, dtype) if isinstance(operand, Node) else scalar(operand, dtype), shape)
 
 
-def pointwise(operation: str, operands: Sequence[Any], dtype: DType, result: DType | None = None) -> Node:
+def pointwise(op: Op, operands: Sequence[Any], dtype: DType, result: DType | None = None) -> Node:
     """On nodes and numbers, which are first converted to `dtype`."""
     shape = common_shape(operands)
-    return add(operation, [as_node(operand, dtype, shape) for operand in operands], shape, result or dtype)
+    return add(op, [as_node(operand, dtype, shape) for operand in operands], shape, result or dtype)
 
 
 def strided(node: Node, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Node:
@@ -113,7 +138,7 @@ def strided(node: Node, shape: Sequence[int], strides: Sequence[int], offset: in
     level = StridedMap.flat(map(SubAxis, shape, strides), offset)
     if tuple(shape) == node.shape and (level == StridedMap.identity(node.size) or not node.size):
         return node
-    return add("view", [node], shape, node.dtype, level)
+    return add(VIEW, [node], shape, node.dtype, level)
 
 
 def reshape(node: Node, shape: Sequence[int]) -> Node:
@@ -129,7 +154,7 @@ def broadcast(node: Node, shape: Sequence[int]) -> Node:
     added = len(shape) - len(node.shape)
     if (
         added < 0
-        or min(shape, default=0) < 0
+        or any(size < 0 for size in shape)
         or any(a not in (1, b) for a, b in zip(node.shape, shape[added:], strict=True))
     ):
         raise ArgumentError(
@@ -142,7 +167,7 @@ def broadcast(node: Node, shape: Sequence[int]) -> Node:
 def under_views(node: Node) -> tuple[Node, list[Node]]:
     """The first node that is no view, and the views on it, top first."""
     views = []
-    while node.operation == "view":
+    while node.op is VIEW:
         views.append(node)
         node = node.inputs[0]
     return node, views
@@ -151,7 +176,7 @@ def under_views(node: Node) -> tuple[Node, list[Node]]:
 def with_views(node: Node, views: Sequence[Node]) -> Node:
     """The node, seen as those views see their own source. They come top first."""
     for view in reversed(views):
-        node = add("view", [node], view.shape, node.dtype, view.detail)
+        node = add(VIEW, [node], view.shape, node.dtype, view.attrs)
     return node
 
 
@@ -159,12 +184,12 @@ def place(node: Node, origin: Sequence[int], background: Node) -> Node:
     """`background`, with `node` laid over it from `origin`. What falls outside is cropped."""
     if not node.size or not background.size:
         return background
-    strides, digits = row_major_strides(node.shape), []
+    strides, sub_axes = row_major_strides(node.shape), []
     for start, length, size, stride in zip(origin, node.shape, background.shape, strides, strict=True):
         low = min(max(start, 0), size)
-        digits.append(SubAxis(size, stride, (low, max(min(start + length, size), low))))
-    level = StridedMap.flat(digits, -sum(start * stride for start, stride in zip(origin, strides, strict=True)))
-    return add("pad", [node, background], background.shape, node.dtype, level)
+        sub_axes.append(SubAxis(size, stride, (low, max(min(start + length, size), low))))
+    level = StridedMap.flat(sub_axes, -sum(start * stride for start, stride in zip(origin, strides, strict=True)))
+    return add(PAD, [node, background], background.shape, node.dtype, level)
 
 
 def as_rows(node: Node, axes: Sequence[int]) -> Node:
@@ -174,8 +199,8 @@ def as_rows(node: Node, axes: Sequence[int]) -> Node:
     return reshape(permute(node, [*kept, *axes]), sizes)
 
 
-def reduce(reducer: str, inputs: Sequence[Node], members: Sequence[DType]) -> list[Node]:
+def reduce(op: Reduction, inputs: Sequence[Node], members: Sequence[DType]) -> list[Node]:
     """Along the rows of matrices. It gives one node for each of the tuple's first members."""
     rows = inputs[0].shape[:1]
-    tuples = add("reduce", inputs, rows, working_dtype(inputs[0].dtype), reducer)
-    return [add("member", [tuples], rows, dtype, number) for number, dtype in enumerate(members)]
+    tuples = add(op, inputs, rows, working_dtype(inputs[0].dtype))
+    return [add(MEMBER, [tuples], rows, dtype, number) for number, dtype in enumerate(members)]

@@ -1,36 +1,47 @@
-"""The two operands of a matrix product. A GEMM reads them straight from memory, as batches of strided matrices."""
+"""Where a node's elements lie in memory. A GEMM or an opaque kernel reads its operands from there, by strides."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from rockwise.base.symbolic import Size
 from rockwise.graph import nodes
 from rockwise.graph.graph import Node
+from rockwise.graph.opaque import RESULT
+from rockwise.graph.primitives import COPY, INPUT, OVERWRITE, PartialUpdate
 from rockwise.layout.strided import StridedMap, SubAxis, compose
 from rockwise.runtime.memory import row_major_strides
 
 
-class Factor(NamedTuple):
-    source: Node  # An input, or a node that is stored.
-    strides: tuple[int, ...]
-    offset: int
+def strides_in_memory(node: Node) -> tuple[Size, ...]:
+    """Those that it has, or would have if it were stored."""
+    while node.op is OVERWRITE or isinstance(node.op, PartialUpdate):
+        node = node.inputs[0]
+    if node.op is RESULT:
+        given = node.inputs[0].attrs.results[node.attrs].strides
+    else:
+        given = node.attrs.strides if node.op in (INPUT, COPY) else None
+    return row_major_strides(node.shape) if given is None else given
 
 
-def as_factor(node: Node, source_strides: Sequence[int] | None = None) -> Factor | None:
-    """None if no strides describe the node. Its source is row-major, unless its strides are given."""
+def strides_and_offset(node: Node) -> tuple[tuple[Size, ...], Size] | None:
+    """Within the memory of the first node below it that is no view. None if no strides describe it."""
     source, views = nodes.under_views(node)
-    strides = source_strides or row_major_strides(source.shape)
-    found = strides_of_view(node.shape, [view.detail for view in views], source.shape, strides)
-    return found and Factor(source, *found)
+    return strides_of_view(node.shape, [view.attrs for view in views], source.shape, strides_in_memory(source))
 
 
 def strides_of_view(
-    shape: tuple[int, ...], levels: Sequence[StridedMap], source_shape: Sequence[int], source_strides: Sequence[int]
-) -> tuple[tuple[int, ...], int] | None:
-    """With the offset. The levels come top first."""
-    axes = StridedMap.of([digit] for digit in map(SubAxis, shape, row_major_strides(shape)))
-    level, *rest = compose((axes,), *levels, StridedMap.flat(map(SubAxis, source_shape, source_strides)))
-    if rest or any(len(digits) > 1 for digits in level.axes):
+    shape: tuple[Size, ...], maps: Sequence[StridedMap], source_shape: Sequence[Size], source_strides: Sequence[Size]
+) -> tuple[tuple[Size, ...], Size] | None:
+    """With the offset. The maps come top first."""
+    axes = StridedMap.of([axis] for axis in map(SubAxis, shape, row_major_strides(shape)))
+    whole, *rest = compose((axes,), *maps, StridedMap.flat(map(SubAxis, source_shape, source_strides)))
+    if rest or any(len(sub_axes) > 1 for sub_axes in whole.axes):
         return None
-    return tuple(digits[0].stride if digits else 0 for digits in level.axes), level.offset
+    return tuple(sub_axes[0].stride if sub_axes else 0 for sub_axes in whole.axes), whole.offset
+
+
+def as_operand(node: Node) -> Node:
+    """The same views, on a node that is rounded to its dtype, as it will be in memory."""
+    source, views = nodes.under_views(node)
+    return nodes.with_views(nodes.cast(source, source.dtype), views)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from rockwise.base.errors import ArgumentError
+from rockwise.base.symbolic import Size, Symbolic, applied, example, is_integer, is_symbolic
 
 _CONTAINS = dis.opmap["CONTAINS_OP"]
 
@@ -143,11 +144,14 @@ class Scalar:
 def derive(function: Callable[..., Any], *operands: Any) -> Any:
     """`function` of numbers, some of which may be run-time ones."""
     traced = next((operand for operand in operands if type(operand) is Scalar), None)
-    return function(*operands) if traced is None else traced._arithmetic.apply(function, operands)
+    if traced is not None:
+        return traced._arithmetic.apply(function, operands)
+    value = function(*map(example, operands))
+    return applied(function, *operands, gives_float=isinstance(value, float)) if is_symbolic(operands) else value
 
 
 def current_value(number: Any) -> Any:
-    return number._value if type(number) is Scalar else number
+    return number._value if type(number) is Scalar else example(number)
 
 
 def value_among(values: Sequence[Any], number: Any) -> Any:
@@ -160,10 +164,12 @@ def pinned_value(number: Any) -> Any:
 
 
 def is_number(value: Any) -> bool:
-    return type(value) is Scalar or isinstance(value, numbers.Real)
+    return type(value) in (Scalar, Symbolic) or isinstance(value, numbers.Real)
 
 
-def as_integer(value: Any, what: str) -> int:
+def as_integer(value: Any, what: str) -> Size:
+    if type(value) is Symbolic and is_integer(value):
+        return value
     try:
         return operator.index(value)
     except TypeError:

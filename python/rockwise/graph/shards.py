@@ -1,6 +1,6 @@
 """How an array is spread over a mesh of devices, and what a view makes of that.
 
-A split is a digit of the elements' row-major positions, not an axis. That is why it survives a reshape: (6, 4) split
+Sharding is tracked on a factor of the flat index, and not on an axis, so it survives reshapes: (6, 4) split
 in two along its rows has the weight 12, and so has the same array as (2, 3, 4) or as (24,).
 
     >>> mesh = Mesh(sizes=(2,), coordinates=(0,))
@@ -90,31 +90,36 @@ class Mesh(NamedTuple):
         self, level: StridedMap, shape: Sequence[int], placements: Placements
     ) -> tuple[StridedMap, Placements] | None:
         """The same view of this device's shard, and where its elements are. None if it needs another's elements."""
-        digits, offset = list(zip(level.sub_axes, level.weights(), strict=True)), level.offset
+        sub_axes, offset = list(zip(level.sub_axes, level.weights(), strict=True)), level.offset
         for weight, count, mesh_axis in self.splits(placements):
             period = weight * count
-            place = next((x for x, (digit, _) in enumerate(digits) if _holds_split(digit, weight, period)), None)
+            place = next(
+                (x for x, (sub_axis, _) in enumerate(sub_axes) if _holds_split(sub_axis, weight, period)), None
+            )
             if place is None:
                 return None
-            digit, own_weight = digits[place]
-            (outer, whole), inner = digit.split(period // digit.stride), SubAxis(weight // digit.stride, digit.stride)  # type: ignore[misc]
-            digits[place : place + 1] = [(outer, own_weight * whole.size), (inner, own_weight)]
-            # The other digits must move by whole periods, or stay within one device's run of elements.
-            periods, start = divmod(offset + _first_position(digits), period)
-            moves = [(x.span[1] - x.span[0] - 1) * x.stride for x, _ in digits if x.stride % period]
+            sub_axis, own_weight = sub_axes[place]
+            outer, whole = sub_axis.split(period // sub_axis.stride)  # type: ignore[misc]
+            inner = SubAxis(weight // sub_axis.stride, sub_axis.stride)
+            sub_axes[place : place + 1] = [(outer, own_weight * whole.size), (inner, own_weight)]
+            # The other sub-axes must move by whole periods, or stay within one device's run of elements.
+            periods, start = divmod(offset + _first_position(sub_axes), period)
+            moves = [(x.span[1] - x.span[0] - 1) * x.stride for x, _ in sub_axes if x.stride % period]
             if start + sum(min(x, 0) for x in moves) < 0 or start + sum(max(x, 0) for x in moves) >= weight:
                 return None
             if self.axis_of(shape, own_weight * inner.size, count) is None:
                 return None
-            digits = [(x if x.stride % period else x._replace(stride=x.stride // count), w) for x, w in digits]
-            offset = periods * weight + start - _first_position(digits)
+            sub_axes = [(x if x.stride % period else x._replace(stride=x.stride // count), w) for x, w in sub_axes]
+            offset = periods * weight + start - _first_position(sub_axes)
             placements = with_placement(placements, mesh_axis, Split(own_weight * inner.size))
-        return StridedMap.flat((digit for digit, _ in digits), offset), placements
+        return StridedMap.flat((sub_axis for sub_axis, _ in sub_axes), offset), placements
 
 
-def _holds_split(digit: SubAxis, weight: int, period: int) -> bool:
-    return digit.stride > 0 and weight % digit.stride == 0 and digit.split(period // digit.stride) is not None
+def _holds_split(sub_axis: SubAxis, weight: int, period: int) -> bool:
+    return (
+        sub_axis.stride > 0 and weight % sub_axis.stride == 0 and sub_axis.split(period // sub_axis.stride) is not None
+    )
 
 
-def _first_position(digits: Sequence[tuple[SubAxis, int]]) -> int:
-    return sum(digit.span[0] * digit.stride for digit, _ in digits)
+def _first_position(sub_axes: Sequence[tuple[SubAxis, int]]) -> int:
+    return sum(sub_axis.span[0] * sub_axis.stride for sub_axis, _ in sub_axes)

@@ -8,16 +8,16 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-import rockwise
 from rockwise.base.dtypes import DType, kind_of
 from rockwise.base.errors import ArgumentError, UnsupportedError
 from rockwise.graph import nodes
 from rockwise.graph.aliasing import Storage, View, put_back_reshaped
-from rockwise.graph.graph import Node, current_graph
+from rockwise.graph.graph import Node, current_graph, traced_graph
 from rockwise.graph.impersonation import callers_dtype, is_pytorch, is_testing_a_type
 from rockwise.graph.scalars import as_integer, is_number
 from rockwise.lang.locations import is_user_code
 
+FUNCTIONS: dict[str, Callable[..., Any]] = {}  # By name. `rockwise.ops` writes them on tensors, and enters them here.
 _NAMES_OF_UFUNCS = {"power": "pow", "left_shift": "bitwise_left_shift", "right_shift": "bitwise_right_shift"}
 
 
@@ -26,8 +26,7 @@ class _MissingMethodError(UnsupportedError, AttributeError):
 
 
 def _function(name: str) -> Callable[..., Any]:
-    """The functions are written on tensors, so a method looks its own up when it is called."""
-    return lambda self, *positional, **named: _as_result(getattr(rockwise, name)(self, *positional, **named))
+    return lambda self, *positional, **named: _as_result(FUNCTIONS[name](self, *positional, **named))
 
 
 def _as_result(tensor: Tensor) -> Tensor:
@@ -41,7 +40,7 @@ def _operator(name: str) -> tuple[Callable[..., Any], Callable[..., Any], Callab
     plain = _function(name)
     return (
         plain,
-        lambda self, other: _as_result(getattr(rockwise, name)(other, self)),
+        lambda self, other: _as_result(FUNCTIONS[name](other, self)),
         lambda self, other: plain(self, other) if self._is_numpy_scalar else self._update(plain(self, other)),
     )
 
@@ -71,8 +70,7 @@ class Tensor:
     __slots__ = ("_dtype", "_is_a_pair_in_pytorch", "_is_numpy_scalar", "_is_view", "_shape", "_storage")
 
     def __init__(self, node: Node, view: View | None = None, *, is_input: bool = False) -> None:
-        graph = current_graph.get()
-        assert graph is not None
+        graph = traced_graph()
         self._storage, self._shape, self._dtype = Storage(graph, node, view, is_input=is_input), node.shape, node.dtype
         self._is_view, self._is_numpy_scalar, self._is_a_pair_in_pytorch = view is not None, False, False
 
@@ -122,7 +120,14 @@ class Tensor:
     def copy_(self, value: Any) -> Tensor:
         """Updates the array in place. Its views see the new values, and so does the caller if it is an argument."""
         if not (isinstance(value, Tensor) and value.node is self.node):  # As at the end of `x[i] += 1`.
-            self._storage.write(rockwise.broadcast_to(rockwise.asarray(value, dtype=self.dtype), self.shape).node)
+            self._storage.write(
+                FUNCTIONS["broadcast_to"](FUNCTIONS["asarray"](value, dtype=self.dtype), self.shape).node
+            )
+        return self
+
+    def index_copy_(self, axis: int, index: Any, source: Any) -> Tensor:
+        """Writes the slices of `source` along the axis to these places. Of equal indices, the last wins."""
+        self._storage.write(FUNCTIONS["index_copy"](self, axis, index, source).node)
         return self
 
     def _update(self, value: Tensor) -> Tensor:
@@ -139,9 +144,7 @@ class Tensor:
         return self.permute(*(axes or [range(self.ndim)[::-1]]))
 
     def swapaxes(self, first: int, second: int) -> Tensor:
-        from rockwise.ops.shapes import swapped_axes
-
-        return self.permute(swapped_axes(first, second, self.ndim))
+        return FUNCTIONS["swapaxes"](self, first, second)
 
     def flatten(self) -> Tensor:
         """A view in PyTorch, and a copy in NumPy."""
@@ -152,7 +155,7 @@ class Tensor:
             raise ArgumentError(
                 "repeat tiles the array in PyTorch, but repeats each element in NumPy; use rw.tile, rw.repeat, or axis="
             )
-        return rockwise.repeat(self, *positional, **named)
+        return FUNCTIONS["repeat"](self, *positional, **named)
 
     def __getitem__(self, index: Any) -> Tensor:
         if self._is_a_pair_in_pytorch and is_number(index):
@@ -166,16 +169,14 @@ class Tensor:
 
     def __setitem__(self, index: Any, value: Any) -> None:
         if any(isinstance(item, Tensor) for item in _items_of(index)):
-            raise UnsupportedError("a tensor cannot say where to assign; use x.copy_(...) with rw.where or rw.scatter")
-        self._part(index).copy_(value)
+            FUNCTIONS["assign_by_tensor"](self, _items_of(index), value, integers_are_arrays=not self._is_pytorchs)
+        else:
+            self._part(index).copy_(value)
 
     def _part(self, index: Any) -> Tensor:
-        from rockwise.ops.indexing import subscript_by_tensor
-        from rockwise.ops.shapes import subscript
-
         if not any(isinstance(item, Tensor) for item in _items_of(index)):
-            return subscript(self, index)
-        return subscript_by_tensor(self, _items_of(index), integers_are_arrays=not self._is_pytorchs)
+            return FUNCTIONS["subscript"](self, index)
+        return FUNCTIONS["subscript_by_tensor"](self, _items_of(index), integers_are_arrays=not self._is_pytorchs)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -249,8 +250,8 @@ class Tensor:
         # This is how `np.float32(2) * x` arrives. For a comparison, NumPy first makes a 0-d array of the number.
         number = operands[0][()] if isinstance(operands[0], np.ndarray) else operands[0]
         name = _NAMES_OF_UFUNCS.get(function.__name__, function.__name__)
-        if method == "__call__" and not options and isinstance(number, np.generic) and name in rockwise.__all__:
-            return getattr(rockwise, name)(number, *operands[1:])
+        if method == "__call__" and not options and isinstance(number, np.generic) and name in FUNCTIONS:
+            return FUNCTIONS[name](number, *operands[1:])
         raise _foreign(f"np.{function.__name__}")
 
     def __array_function__(self, function: Any, *_: Any) -> NoReturn:

@@ -1,4 +1,4 @@
-"""Computes a segment's steps on one tile."""
+"""Computes a spec's steps on one tile."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from typing import Any
 from rockwise import lang as rl
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType, as_dtype
+from rockwise.graph.op import Kind
+from rockwise.graph.primitives import GATHER, MEMBER, SCALAR, SCATTER, Bounds
 from rockwise.ir.dialect import rock
 from rockwise.ir.indices import as_index
 from rockwise.ir.number import Number
-from rockwise.kernels import philox
-from rockwise.kernels.operations import OPERATIONS
-from rockwise.kernels.segment import Access, Amount, Bounds, Segment, Step, Write
+from rockwise.kernels.spec import LOAD, Access, KernelSize, KernelSpec, Step, Write
 from rockwise.lang import Tile, View
 from rockwise.lang.assumptions import MAX_32_BIT_INDEX
 from rockwise.lang.indexing import gather_from, scatter_to
@@ -30,7 +30,7 @@ from rockwise.layout.maps import Stack
 from rockwise.layout.strided import StridedMap, SubAxis
 
 
-def amount(value: Amount) -> Any:
+def size_value(value: KernelSize) -> Any:
     """In the kernel that is being traced."""
     if isinstance(value, int):
         return value
@@ -41,25 +41,28 @@ def amount(value: Amount) -> Any:
 
 
 def _length(level: StridedMap, axis: int) -> Index:
-    return math.prod(as_index(amount(digit.size)) for digit in level.axes[axis])
+    return math.prod(as_index(size_value(sub_axis.size)) for sub_axis in level.axes[axis])
 
 
 def _as_stack(level: StridedMap, lower_size: Index | None) -> Stack:
     builder = TopDownBuilder(**{f"axis{axis}": _length(level, axis) for axis in range(len(level.axes))})
-    digits: dict[str, SubAxis] = {}
+    sub_axes: dict[str, SubAxis] = {}
     for axis, parts in enumerate(level.axes):
         if len(parts) > 1:
             names = [f"axis{axis}_{place}" for place in range(len(parts))]
             builder.merge(
-                f"axis{axis}", **{x: as_index(amount(part.size)) for x, part in zip(names, parts, strict=True)}
+                f"axis{axis}", **{x: as_index(size_value(part.size)) for x, part in zip(names, parts, strict=True)}
             )
-        digits |= dict(zip(names if len(parts) > 1 else [f"axis{axis}"], parts or [SubAxis(1, 0)], strict=True))
-    if len(digits) > len(level.axes):
+        sub_axes |= dict(zip(names if len(parts) > 1 else [f"axis{axis}"], parts or [SubAxis(1, 0)], strict=True))
+    if len(sub_axes) > len(level.axes):
         builder.below()
-    offset, weights = as_index(amount(level.offset)), {x: as_index(amount(digit.stride)) for x, digit in digits.items()}
-    for name, digit in digits.items():
-        if digit.valid:
-            size, low, high = (as_index(amount(number)) for number in (digit.size, *digit.valid))
+    offset, weights = (
+        as_index(size_value(level.offset)),
+        {x: as_index(size_value(sub_axis.stride)) for x, sub_axis in sub_axes.items()},
+    )
+    for name, sub_axis in sub_axes.items():
+        if sub_axis.valid:
+            size, low, high = (as_index(size_value(number)) for number in (sub_axis.size, *sub_axis.valid))
             builder.pad(name, low, size - high)
             offset += low * weights[name]
     if offset != 0:
@@ -91,20 +94,20 @@ class Evaluation:
 
     def __init__(
         self,
-        segment: Segment,
+        spec: KernelSpec,
         origin: Sequence[Any],
         layout: Distribution,
         known: dict[int, Any] | None = None,
         transposed_layout: Distribution | None = None,
     ) -> None:
-        self.segment, self.origin, self.layout = segment, origin, layout
+        self.spec, self.origin, self.layout = spec, origin, layout
         self.values, self._transposed_layout = dict(known or {}), transposed_layout
-        self._dtypes = {operand.name: as_dtype(operand.dtype) for operand in segment.signature}
+        self._dtypes = {operand.name: as_dtype(operand.dtype) for operand in spec.signature}
 
     def compute(self, wanted: Iterable[int]) -> list[Any]:
         """Loads come first, so that they are all in flight together."""
-        wanted, steps = list(wanted), self.segment.steps
-        for number in sorted(self.needed_for(wanted), key=lambda x: (steps[x].operation != "load", x)):
+        wanted, steps = list(wanted), self.spec.steps
+        for number in sorted(self.needed_for(wanted), key=lambda x: (steps[x].op is not LOAD, x)):
             self.values[number] = self._evaluate(steps[number])
         return [self.values[number] for number in wanted]
 
@@ -113,7 +116,7 @@ class Evaluation:
         while pending:
             if (number := pending.pop()) not in needed and number not in self.values:
                 needed.add(number)
-                pending += self.segment.steps[number].inputs
+                pending += self.spec.steps[number].inputs
         return needed
 
     def store(self, writes: Sequence[Write], *, finishes_first: bool = False) -> None:
@@ -124,7 +127,7 @@ class Evaluation:
         for (step, access), value in zip(writes, values, strict=True):
             view, layout = self._window(access, None)
             if access.index_run:
-                (indices, values), method = value, self.segment.steps[step].detail
+                (indices, values), method = value, self.spec.steps[step].attrs
                 runs = self._runs(access.index_run)
                 scatter_to(values._in(layout), view, indices, runs, method=method, **_checks(access))
             else:
@@ -147,45 +150,30 @@ class Evaluation:
 
     def _evaluate(self, step: Step) -> Any:
         inputs = [self.values[number] for number in step.inputs]
-        match step.operation:
-            case "load":
-                view, layout = self._window(step.detail, step.dtype)
-                tile = rl.load(view, layout=layout.stack, padding=0 if step.detail.array else -1)
-                return tile._in(self.layout_of(tile.shape))
-            case "gather":
-                view, layout = self._window(step.detail, step.dtype)
-                return gather_from(view, inputs[0], layout, self._runs(step.detail.index_run), **_checks(step.detail))
-            case "scatter":
-                return tuple(inputs)
-            case "random":
-                return self._draw(step, *inputs)
-            case "scalar" | "amount":
-                is_named = step.operation == "scalar"
-                value = host_scalar(step.detail, self._dtypes[step.detail]) if is_named else amount(step.detail)
-                return Tile._empty(self.layout_of((1, 1)), step.dtype).assign(value)
-            case "member":
-                return inputs[0][step.detail]
-            case "cast":
-                return inputs[0].astype(step.dtype)
-            case "bitcast":
-                return rl.bitcast(inputs[0], step.dtype)
-        layout = self.layout_of([max(tile.shape[axis] for tile in inputs) for axis in range(2)])
-        return OPERATIONS[step.operation](*(tile._in(layout) for tile in inputs))
+        if step.op is LOAD:
+            view, layout = self._window(step.attrs, step.dtype)
+            tile = rl.load(view, layout=layout.stack, padding=0 if step.attrs.array else -1)
+            return tile._in(self.layout_of(tile.shape))
+        if step.op is GATHER:
+            view, layout = self._window(step.attrs, step.dtype)
+            return gather_from(view, inputs[0], layout, self._runs(step.attrs.index_run), **_checks(step.attrs))
+        if step.op is SCATTER:
+            return tuple(inputs)
+        if step.op is MEMBER:
+            return inputs[0][step.attrs]
+        if step.op.kind is Kind.SOURCE:
+            value = host_scalar(step.attrs, self._dtypes[step.attrs]) if step.op is SCALAR else size_value(step.attrs)
+            return Tile._empty(self.layout_of((1, 1)), step.dtype).assign(value)
+        layout, attrs = self.layout_of([max(tile.shape[axis] for tile in inputs) for axis in range(2)]), step.attrs
+        if (run := step.op.run_length) > 1:
+            runs = self._runs(run if attrs else 1)
+            attrs = runs.index(run) if run in runs else None
+        return step.op.emit([tile._in(layout) for tile in inputs], step.dtype, attrs)
 
     def _runs(self, length: int) -> list[int]:
         """For each axis, how much of an aligned run along the fast one is sure to be aligned in the tile too."""
-        fast = getattr(self.segment.config, "fast_axis", 1)  # A product's is its columns.
+        fast = getattr(self.spec.config, "fast_axis", 1)  # A product's is its columns.
         return [math.gcd(length, size) if axis == fast else 1 for axis, size in enumerate(self.layout.shape)]
-
-    def _draw(self, step: Step, *operands: Tile) -> Tile:
-        layout = self.layout_of([max(tile.shape[axis] for tile in operands) for axis in range(2)])
-        places, seed, offset = (tile._in(layout) for tile in operands)
-        runs = self._runs(philox.WORDS if step.detail.shares_blocks else 1)
-        axis = runs.index(philox.WORDS) if philox.WORDS in runs else None
-        if step.detail.distribution == "normal":
-            return philox.normal(places, seed, offset, step.dtype, runs_along=axis)
-        draw = philox.uniform if step.detail.distribution == "uniform" else philox.random_bits
-        return draw(places, seed, offset, runs_along=axis)
 
     def _window(self, access: Access, dtype: DType | None) -> tuple[View, Distribution]:
         levels = access.indexing
@@ -195,7 +183,7 @@ class Evaluation:
             base = flat_array(access.array, self._dtypes[access.array], access.is_aligned)
         sizes = [_length(level, 0) for level in levels[1:]]
         view = base.under(functools.reduce(tuple.__add__, map(_as_stack, levels, [*sizes, None])))
-        varies = [bool(digits) for digits in levels[0].axes[: len(self.origin)]]
+        varies = [bool(sub_axes) for sub_axes in levels[0].axes[: len(self.origin)]]
         origin = [start if changes else 0 for start, changes in zip(self.origin, varies, strict=True)]
         shape = [size if changes else 1 for size, changes in zip(self.layout.shape, varies[-2:], strict=True)]
         window = _tile_for_each_index(view, origin, shape) if access.index_run else view.tile(origin, shape)

@@ -15,6 +15,7 @@ from rockwise.runtime.interception import known_to_pytorch
 from rockwise.runtime.kernel import Kernel
 from rockwise.runtime.memory import HOST
 from rockwise.runtime.simulation import target_at
+from rockwise.runtime.tracing import current_tracer
 from rockwise.targets.archs import Arch, find_arch
 
 _MOST_STATES = 8
@@ -89,5 +90,7 @@ def _variant(make: Callable[[Arch], Kernel], place: int, arch: Arch) -> Kernel:
 
 
 def _arch_for(arguments: tuple[Any, ...]) -> Arch:
+    if (tracer := current_tracer.get()) is not None:
+        return tracer.arch
     first = next((x for x in arguments if x is not None and not isinstance(x, numbers.Number)), None)
     return target_at(HOST if first is None else read_arrays([first], ["the first array"])[-1][0].device).arch

@@ -1,4 +1,4 @@
-"""Strided maps between row-major positions, and their composition when all sizes are known.
+"""Strided maps between row-major positions, and their composition.
 
 Any view of a tensor is such a map, from its own positions to its source's. This one transposes a 2 x 3 matrix:
 
@@ -7,7 +7,7 @@ Any view of a tensor is such a map, from its own positions to its source's. This
     True
 
 Two maps usually compose into one. Where they do not, as when a transpose is flattened and then sliced, they stay
-as levels, and a kernel divides once more.
+apart, and a kernel divides once more.
 """
 
 from __future__ import annotations
@@ -17,9 +17,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+from rockwise.base.symbolic import divides, example
+
 
 class SubAxis(NamedTuple):
-    """One digit of a position. The numbers are integers, or in a kernel's description whatever stands for them."""
+    """One factor of an axis. The numbers are integers, or in a kernel's description whatever stands for them."""
 
     size: Any
     stride: Any
@@ -31,7 +33,7 @@ class SubAxis(NamedTuple):
 
     def split(self, inner: int) -> tuple[SubAxis, SubAxis] | None:
         low, high = self.span
-        if self.size % inner or low % inner or high % inner:
+        if not all(divides(inner, number) for number in (self.size, low, high)):
             return None
         valid = self.valid and (low // inner, high // inner)
         return SubAxis(self.size // inner, self.stride * inner, valid), SubAxis(inner, self.stride)
@@ -39,19 +41,19 @@ class SubAxis(NamedTuple):
 
 @dataclass(frozen=True)
 class StridedMap:
-    """From coordinates to one position. Each coordinate splits into digits, slowest first, which the strides weigh."""
+    """From coordinates to one position. Each splits into sub-axes, slowest first, which the strides weigh."""
 
     axes: tuple[tuple[SubAxis, ...], ...]
     offset: Any = 0
 
     @staticmethod
     def of(axes: Iterable[Iterable[SubAxis]], offset: int = 0) -> StridedMap:
-        """With as few digits as can be, so that equal maps compare equal."""
+        """With as few sub-axes as can be, so that equal maps compare equal."""
         return StridedMap(tuple(map(_coalesced, axes)), offset)
 
     @staticmethod
-    def flat(digits: Iterable[SubAxis], offset: int = 0) -> StridedMap:
-        return StridedMap.of([digits], offset)
+    def flat(sub_axes: Iterable[SubAxis], offset: int = 0) -> StridedMap:
+        return StridedMap.of([sub_axes], offset)
 
     @staticmethod
     def identity(size: int) -> StridedMap:
@@ -59,20 +61,26 @@ class StridedMap:
 
     @property
     def sub_axes(self) -> list[SubAxis]:
-        return [digit for axis in self.axes for digit in axis]
+        return [sub_axis for axis in self.axes for sub_axis in axis]
 
     @property
     def is_masked(self) -> bool:
-        return any(digit.valid for digit in self.sub_axes)
+        return any(sub_axis.valid for sub_axis in self.sub_axes)
+
+    def __str__(self) -> str:
+        parts = [
+            f"{x.size}:{x.stride}" + (f" valid {x.valid[0]}..{x.valid[1]}" if x.valid else "") for x in self.sub_axes
+        ]
+        return f"[{', '.join(parts)}]" + (f" + {self.offset}" if self.offset != 0 else "")
 
     def weights(self) -> list[int]:
-        """What each digit counts for in the row-major position of the coordinates."""
-        sizes = [digit.size for digit in self.sub_axes]
+        """What each sub-axis counts for in the row-major position of the coordinates."""
+        sizes = [sub_axis.size for sub_axis in self.sub_axes]
         return [math.prod(sizes[place + 1 :]) for place in range(len(sizes))]
 
     def is_permutation_of(self, size: int) -> bool:
         """Whether it reaches each position below `size` exactly once."""
-        by_stride = sorted(self.sub_axes, key=lambda digit: -digit.stride)
+        by_stride = sorted(self.sub_axes, key=lambda sub_axis: -example(sub_axis.stride))
         return StridedMap.flat(by_stride, self.offset) == StridedMap.identity(size)
 
 
@@ -86,40 +94,42 @@ def compose(upper: Indexing, *lower: StridedMap) -> Indexing:
     return upper
 
 
-def _coalesced(digits: Iterable[SubAxis]) -> tuple[SubAxis, ...]:
+def _coalesced(sub_axes: Iterable[SubAxis]) -> tuple[SubAxis, ...]:
     result: list[SubAxis] = []
-    for digit in digits:
-        if digit.valid == (0, digit.size):
-            digit = digit._replace(valid=None)
-        if digit.size == 1 and not digit.valid:
+    for sub_axis in sub_axes:
+        if sub_axis.valid == (0, sub_axis.size):
+            sub_axis = sub_axis._replace(valid=None)
+        if sub_axis.size == 1 and not sub_axis.valid:
             continue
-        if result and not digit.valid and result[-1].stride == digit.size * digit.stride:
+        if result and not sub_axis.valid and result[-1].stride == sub_axis.size * sub_axis.stride:
             outer = result.pop()
-            valid = outer.valid and (outer.valid[0] * digit.size, outer.valid[1] * digit.size)
-            digit = SubAxis(outer.size * digit.size, digit.stride, valid)
-        result.append(digit)
+            valid = outer.valid and (outer.valid[0] * sub_axis.size, outer.valid[1] * sub_axis.size)
+            sub_axis = SubAxis(outer.size * sub_axis.size, sub_axis.stride, valid)
+        result.append(sub_axis)
     return tuple(result)
 
 
 def _nowhere(like: StridedMap) -> StridedMap:
     """A map of the same shape with no valid coordinates."""
-    sizes = [math.prod(digit.size for digit in axis) for axis in like.axes]
+    sizes = [math.prod(sub_axis.size for sub_axis in axis) for axis in like.axes]
     return StridedMap.of([SubAxis(size, 0, (0, 0) if place == 0 else None)] for place, size in enumerate(sizes))
 
 
 def _merged(upper: StridedMap, lower: StridedMap) -> StridedMap | None:
-    """One level for both. There is one if each upper digit moves a single lower digit, and none of those carries."""
-    if any(low >= high for level in (upper, lower) for low, high in (digit.span for digit in level.sub_axes)):
+    """One map for both. There is one if each upper sub-axis moves a single lower one, and none of those carries."""
+    if any(low >= high for level in (upper, lower) for low, high in (sub_axis.span for sub_axis in level.sub_axes)):
         return _nowhere(upper)
     targets, weights = lower.sub_axes, lower.weights()
     axes: list[list[tuple[SubAxis, int | None]]] = []
     for axis in upper.axes:
-        parts = [_moves(digit, targets, weights) for digit in axis]
+        parts = [_moves(sub_axis, targets, weights) for sub_axis in axis]
         if None in parts:
             return None
         axes.append([move for part in parts for move in part or ()])
     moves = [move for axis in axes for move in axis]
-    first = upper.offset + sum(digit.span[0] * digit.stride for digit, _ in moves)  # Of the first valid coordinates.
+    first = upper.offset + sum(
+        sub_axis.span[0] * sub_axis.stride for sub_axis, _ in moves
+    )  # Of the first valid coordinates.
     starts = [first // weight % target.size for target, weight in zip(targets, weights, strict=True)]
     ranges = []  # Each target's least and greatest value. They mean nothing unless no target at all carries.
     for place, start in enumerate(starts):
@@ -129,7 +139,7 @@ def _merged(upper: StridedMap, lower: StridedMap) -> StridedMap | None:
         return None
     narrowed: dict[int, tuple[int, int]] = {}
     for place, (target, start, (low, high)) in enumerate(zip(targets, starts, ranges, strict=True)):
-        movers = [digit for digit, moved in moves if moved == place]
+        movers = [sub_axis for sub_axis, moved in moves if moved == place]
         if high < target.span[0] or low >= target.span[1]:
             return _nowhere(upper)
         if low < target.span[0] or high >= target.span[1]:
@@ -139,40 +149,42 @@ def _merged(upper: StridedMap, lower: StridedMap) -> StridedMap | None:
             if narrowed[place][0] >= narrowed[place][1]:
                 return _nowhere(upper)
 
-    def lowered(digit: SubAxis, place: int | None) -> SubAxis:
+    def lowered(sub_axis: SubAxis, place: int | None) -> SubAxis:
         if place is None:
-            return digit._replace(stride=0)
+            return sub_axis._replace(stride=0)
         return SubAxis(
-            digit.size, digit.stride // weights[place] * targets[place].stride, narrowed.get(place, digit.valid)
+            sub_axis.size,
+            sub_axis.stride // weights[place] * targets[place].stride,
+            narrowed.get(place, sub_axis.valid),
         )
 
     offset = lower.offset + sum(start * target.stride for start, target in zip(starts, targets, strict=True))
-    offset -= sum(digit.span[0] * lowered(digit, place).stride for digit, place in moves)
+    offset -= sum(sub_axis.span[0] * lowered(sub_axis, place).stride for sub_axis, place in moves)
     return StridedMap.of(([lowered(*move) for move in axis] for axis in axes), offset)
 
 
 def _moves(
-    digit: SubAxis, targets: Sequence[SubAxis], weights: Sequence[int]
+    sub_axis: SubAxis, targets: Sequence[SubAxis], weights: Sequence[int]
 ) -> list[tuple[SubAxis, int | None]] | None:
-    """The digit in pieces that each move one of the targets, with that target's place."""
-    low, high = digit.span
-    if digit.stride == 0 or high - low == 1:
-        return [(digit, None)]
-    place = next((place for place, weight in enumerate(weights) if weight <= abs(digit.stride)), None)
-    if place is None or digit.stride % weights[place]:
+    """The sub-axis in pieces that each move one of the targets, with that target's place."""
+    low, high = sub_axis.span
+    if sub_axis.stride == 0 or high - low == 1:
+        return [(sub_axis, None)]
+    place = next((place for place, weight in enumerate(weights) if weight <= abs(sub_axis.stride)), None)
+    if place is None or not divides(weights[place], sub_axis.stride):
         return None
-    step, size = abs(digit.stride) // weights[place], targets[place].size
+    step, size = abs(sub_axis.stride) // weights[place], targets[place].size
     if (high - low - 1) * step < size:
-        return [(digit, place)]
-    if place == 0 or size % step or (pieces := digit.split(size // step)) is None:
+        return [(sub_axis, place)]
+    if place == 0 or not divides(step, size) or (pieces := sub_axis.split(size // step)) is None:
         return None
     outer = _moves(pieces[0], targets, weights)
     return None if outer is None else [*outer, (pieces[1], place)]
 
 
-def _within(digit: SubAxis, step: int, start: int, allowed: tuple[int, int]) -> tuple[int, int]:
-    """The digit's valid values for which `start + step * (value - first valid one)` is in the allowed range."""
-    low, high = digit.span
+def _within(sub_axis: SubAxis, step: int, start: int, allowed: tuple[int, int]) -> tuple[int, int]:
+    """The sub-axis's valid values for which `start + step * (value - first valid one)` is in the allowed range."""
+    low, high = sub_axis.span
     near, far = (
         (allowed[0] - start, allowed[1] - 1 - start) if step > 0 else (start - allowed[1] + 1, start - allowed[0])
     )

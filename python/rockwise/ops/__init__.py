@@ -1,1 +1,20 @@
-"""The tensor functions. Each runs at once on arrays, as a small fusion, or joins the graph inside `@rw.fuse`."""
+"""The definitions of ops, and the functions that build their nodes. All of these work on traced tensors.
+
+`rockwise.api.functions` makes each callable on arrays too.
+"""
+
+from rockwise.ops import (  # noqa: F401  (Each enters its functions in the table that tensors use.)
+    attention,
+    creation,
+    indexing,
+    kernel_calls,
+    losses,
+    matmul,
+    normalizations,
+    pointwise,
+    random,
+    reductions,
+    scaled_matmul,
+    shapes,
+    updates,
+)

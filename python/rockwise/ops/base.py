@@ -8,15 +8,13 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from rockwise.api.fuse import call_fused
-from rockwise.api.traces import Traces
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
 from rockwise.base.errors import ArgumentError, UnsupportedError
 from rockwise.graph import nodes
 from rockwise.graph.graph import Node
 from rockwise.graph.scalars import as_integers, is_number
-from rockwise.graph.tensor import Tensor
+from rockwise.graph.tensor import FUNCTIONS, Tensor
 from rockwise.runtime.interception import known_to_pytorch
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -32,14 +30,8 @@ def tensor_function(function: _Function) -> _Function:
             return tuple(Tensor(x) if isinstance(x, Node) else x for x in result)
         return Tensor(result) if isinstance(result, Node) else result
 
-    traces = Traces(traced)
-
-    @known_to_pytorch
-    @functools.wraps(function)
-    def call(*positional: Any, **named: Any) -> Any:
-        return call_fused(traces, positional, named)
-
-    return cast(_Function, call)
+    FUNCTIONS[function.__name__] = known_to_pytorch(traced)  # So that a tensor's methods follow autocast.
+    return cast(_Function, traced)
 
 
 def operand(value: Any) -> Any:

@@ -13,23 +13,23 @@ import numpy as np
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType, as_dtype
 from rockwise.base.errors import ArgumentError
+from rockwise.base.symbolic import ceil_div, is_integer
 from rockwise.graph import nodes
-from rockwise.graph.calls import Bound, Callee
-from rockwise.graph.graph import Node, current_graph, working_dtype
+from rockwise.graph.graph import Node, working_dtype
+from rockwise.graph.opaque import Call, Opaque, ResultType
 from rockwise.graph.scalars import as_integers, derive, is_number, pinned_value
 from rockwise.graph.tensor import Tensor
-from rockwise.kernels.words import WORDS, words_kernel
 from rockwise.ops import pointwise, shapes
 from rockwise.ops.base import node_of, operand, tensor_function
-from rockwise.runtime.kernel import plan_call
-from rockwise.runtime.memory import Layout
-from rockwise.runtime.simulation import Target
 
+WORDS = Opaque("asarray")  # It writes its scalar arguments to an array.
+WORDS_PER_CALL = 256  # A kernel has room for about 4 KB of arguments.
 _MOST_STACKED = 16  # So few numbers fuse into the kernel that uses them.
 
 
 def checked_shape(shape: Any) -> tuple[int, ...]:
-    if min(sizes := as_integers(shape, "a size"), default=0) < 0:
+    sizes = as_integers(shape, "a size")
+    if any(size < 0 for size in sizes):
         raise ArgumentError(f"the shape {sizes} has a negative size")
     return sizes
 
@@ -48,15 +48,14 @@ def _flattened(values: Sequence[Any]) -> tuple[list[int], list[Any]]:
 
 def _vector_of(numbers: Sequence[Any], asked: Any) -> Node:
     """The numbers travel as the arguments of kernels, as any scalar does."""
-    dtype, graph = _dtype(asked, nodes.common_dtype(numbers)), current_graph.get()
-    assert graph is not None
+    dtype = _dtype(asked, nodes.common_dtype(numbers))
     as_word: Any = (
         _bits if dtype.is_float else bool if dtype is dtypes.bool_ else functools.partial(nodes.fitted, dtype)
     )
-    words, parts = [derive(as_word, x) for x in numbers] + [0] * (-len(numbers) % WORDS), []
-    for start in range(0, len(words), WORDS):
-        callee = Callee("asarray", [((WORDS,), dtypes.i64)], _bind_words, words[start : start + WORDS], 0)
-        parts += callee.called_on(graph, [])
+    words, parts = [derive(as_word, x) for x in numbers] + [0] * (-len(numbers) % WORDS_PER_CALL), []
+    for start in range(0, len(words), WORDS_PER_CALL):
+        scalars = tuple((nodes.Literal.of(x), dtypes.i64) for x in words[start : start + WORDS_PER_CALL])
+        parts += WORDS([], Call((ResultType((WORDS_PER_CALL,), dtypes.i64),), None, scalars))
     vector = shapes.concat(parts)[: len(numbers)]
     if dtype.is_float:
         return nodes.cast(nodes.cast(pointwise.bitcast(vector, dtypes.f64).node, working_dtype(dtype)), dtype)
@@ -65,10 +64,6 @@ def _vector_of(numbers: Sequence[Any], asked: Any) -> Node:
 
 def _bits(number: float) -> int:
     return struct.unpack("q", struct.pack("d", number))[0]
-
-
-def _bind_words(layouts: tuple[Layout, ...], target: Target) -> Bound:
-    return Bound(kernel := words_kernel(target.arch), layouts, plan_call(kernel, layouts), ())
 
 
 @tensor_function
@@ -101,10 +96,10 @@ def arange(start: Any = None, stop: Any = None, step: Any = 1, dtype: Any = None
     if not all(map(is_number, numbers)):
         raise ArgumentError("arange takes Python numbers, since a result's shape cannot depend on data")
     start, stop, step = map(pinned_value, numbers)
-    if step == 0 or not all(map(math.isfinite, (start, stop, step))):
+    if step == 0 or not all(is_integer(x) or math.isfinite(x) for x in (start, stop, step)):
         raise ArgumentError(f"arange needs finite numbers and a step other than 0, not {start}, {stop} and {step}")
-    is_whole = all(isinstance(number, int) for number in (start, stop, step))
-    length = len(range(start, stop, step)) if is_whole else max(math.ceil((stop - start) / step), 0)
+    is_whole = all(map(is_integer, (start, stop, step)))
+    length = max(ceil_div(stop - start, step) if is_whole else math.ceil((stop - start) / step), 0)
     result = _dtype(dtype, dtypes.i64 if is_whole else dtypes.f32)
     working = dtypes.i64 if is_whole else dtypes.f64 if not result.is_float else working_dtype(result)
     return nodes.cast((Tensor(nodes.convert(nodes.position([length]), working)) * step + start).node, result)

@@ -10,18 +10,17 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from rockwise.base import dtypes
 from rockwise.base.errors import ArgumentError, UnsupportedError
+from rockwise.base.matmul_rules import broadcast_shapes
 from rockwise.graph import lookups, nodes
 from rockwise.graph.graph import Node, working_dtype
 from rockwise.graph.index_checks import noting_indices
-from rockwise.graph.lookups import Gathering, Scattering, with_length
+from rockwise.graph.lookups import with_length
+from rockwise.graph.primitives import Bounds, Gathering, Scattering
 from rockwise.graph.scalars import as_integer, is_number
 from rockwise.graph.tensor import Tensor
-from rockwise.kernels.segment import Bounds
-from rockwise.ops import creation, pointwise, reductions, shapes
+from rockwise.ops import creation, pointwise, reductions, shapes, updates
 from rockwise.ops.base import checked_axis, node_of, operand, tensor_function
 from rockwise.runtime.memory import row_major_strides
 
@@ -83,12 +82,10 @@ def take_along_axis(x: Any, /, indices: Any, axis: Any = -1, *, mode: Any = "rai
     """Each line along the axis has its own indices. The other axes broadcast."""
     (source, axis), index = _flat_or_along(x, axis), index_node(indices)
     _check_rank(index, source)
-    try:
-        shape = np.broadcast_shapes(with_length(source.shape, axis, 1), index.shape)
-    except ValueError:
+    if (shape := broadcast_shapes(with_length(source.shape, axis, 1), index.shape)) is None:
         raise ArgumentError(
             f"the shapes {source.shape} and {index.shape} of the indices do not broadcast beside axis {axis}"
-        ) from None
+        )
     source = nodes.broadcast(source, with_length(shape, axis, source.shape[axis]))
     return _gather(source, index, shape, axis, mode)
 
@@ -126,9 +123,17 @@ def scatter_add(x: Any, /, axis: Any, index: Any, source: Any, *, mode: Any = "r
     wide = working_dtype(target.dtype) if target.dtype.is_float or target.dtype.bits >= 32 else dtypes.i32
     values = nodes.convert(nodes.convert(values, target.dtype), wide)
     sums = _scatter(target.shape[axis], -0.0, index, values, Scattering(axis, "add", _bounds(mode)))
-    return _over(
-        target, nodes.convert(nodes.pointwise("add", [_corner(target, index, axis), sums], wide), target.dtype)
-    )
+    return _over(target, nodes.convert(pointwise.ADD.node([_corner(target, index, axis), sums], wide), target.dtype))
+
+
+@tensor_function
+def index_copy(x: Any, /, axis: Any, index: Any, source: Any, *, mode: Any = "raise") -> Any:
+    """A copy of `x`, with the slices of `source` along the axis at the places that a vector of indices names."""
+    target, index = node_of(x), index_node(index)
+    if len(index.shape) > 1:
+        raise ArgumentError(f"index_copy takes a vector of indices, not the shape {index.shape}")
+    gathering = Gathering(checked_axis(axis, len(target.shape)), _bounds(mode))
+    return updates.with_rows(target, nodes.reshape(index, [index.size]), node_of(source), gathering)
 
 
 def _scatter_operands(x: Any, axis: Any, index: Any, source: Any) -> tuple[Node, int, Node, Node]:
@@ -193,8 +198,27 @@ def _norms(rows: Tensor, norm_type: Any) -> Any:
     return pointwise.sqrt(total) if power == 2 else total ** (1 / power)
 
 
+@tensor_function
 def subscript_by_tensor(x: Tensor, items: Sequence[Any], *, integers_are_arrays: bool) -> Tensor:
     """Indexing where one of the items is an integer tensor."""
+    sliced, axis, index, order = _taken_apart(x, items, integers_are_arrays)
+    return Tensor(nodes.permute(take(sliced, index, axis).node, order))
+
+
+@tensor_function
+def assign_by_tensor(x: Tensor, items: Sequence[Any], value: Any, *, integers_are_arrays: bool) -> None:
+    sliced, axis, index, order = _taken_apart(x, items, integers_are_arrays)
+    shape = (*sliced.shape[:axis], *index.shape, *sliced.shape[axis + 1 :])
+    given = creation.asarray(value, x.dtype).node
+    extra = max(len(given.shape) - len(shape), 0)  # Both libraries drop leading axes of length 1.
+    given = nodes.reshape(given, given.shape[extra:]) if math.prod(given.shape[:extra]) == 1 else given
+    values = nodes.permute(nodes.broadcast(given, [shape[each] for each in order]), [*map(order.index, sorted(order))])
+    rows = nodes.reshape(values, with_length(sliced.shape, axis, index.size))
+    sliced.index_copy_(axis, index.reshape(index.size), Tensor(rows))
+
+
+def _taken_apart(x: Tensor, items: Sequence[Any], integers_are_arrays: bool) -> tuple[Tensor, int, Tensor, list[int]]:
+    """The view that the other items give, its axis that the tensor indexes, the tensor, and the result's axes."""
     place, *others = (place for place, item in enumerate(items) if isinstance(item, Tensor))
     if others or items[place].dtype is dtypes.bool_:
         raise UnsupportedError("only one tensor, of integers, can index a tensor; use rw.take_along_axis or rw.where")
@@ -204,9 +228,9 @@ def subscript_by_tensor(x: Tensor, items: Sequence[Any], *, integers_are_arrays:
         axis = sliced.ndim - 1 - is_integer[place:].count(False)
     else:
         axis = is_integer[:place].count(False)
-    result, count = take(sliced, items[place], axis), items[place].ndim
+    count, order = items[place].ndim, list(range(sliced.ndim - 1 + items[place].ndim))
     # NumPy alone counts an integer as an array too. The axes of arrays come first if anything stands between them.
     places = [place for place, flag in enumerate(is_integer) if flag]
-    if places[-1] - places[0] < len(places) or not integers_are_arrays:
-        return result
-    return result.permute([*range(axis, axis + count), *range(axis), *range(axis + count, result.ndim)])
+    if places[-1] - places[0] >= len(places) and integers_are_arrays:
+        order = [*order[axis : axis + count], *order[:axis], *order[axis + count :]]
+    return sliced, axis, items[place], order

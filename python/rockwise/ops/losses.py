@@ -9,11 +9,11 @@ from rockwise.base.errors import ArgumentError
 from rockwise.graph import nodes
 from rockwise.graph.graph import working_dtype
 from rockwise.graph.lookups import with_length
+from rockwise.graph.primitives import Bounds
 from rockwise.graph.tensor import Tensor
-from rockwise.kernels.segment import Bounds
 from rockwise.ops import indexing, pointwise, reductions
 from rockwise.ops.base import node_of, tensor_function
-from rockwise.ops.reductions import Lines
+from rockwise.ops.reductions import SOFTMAX, Lines
 
 
 @tensor_function
@@ -40,8 +40,8 @@ def cross_entropy(logits: Any, labels: Any, *, ignore_index: Any = -100, reducti
     counts = label != ignore_index
     # A padding label of -1 must not pass for the last class.
     picked = indexing.take_along_axis(wide, pointwise.where(counts, label, 0), axis, mode=Bounds.RAISE_IF_NEGATIVE)
-    peak, total = Lines(wide, axis).reduce("softmax", wide.dtype, [0, 0])
-    losses = pointwise.where(counts, peak - picked + pointwise.log(total), 0).reshape(classes.shape)
+    row_max, row_sum = Lines(wide, axis).reduce(SOFTMAX, wide.dtype, [0, 0])
+    losses = pointwise.where(counts, row_max - picked + pointwise.log(row_sum), 0).reshape(classes.shape)
     if reduction != "none":
         losses = reductions.sum(losses)
     if reduction == "mean":

@@ -9,7 +9,7 @@ from rockwise.graph import nodes
 from rockwise.graph.tensor import Tensor
 from rockwise.ops import pointwise, reductions
 from rockwise.ops.base import as_float, checked_axes, node_of, tensor_function
-from rockwise.ops.reductions import Lines
+from rockwise.ops.reductions import SOFTMAX, Lines
 
 
 def _as_floats(x: Any) -> Tensor:
@@ -21,16 +21,16 @@ def _as_floats(x: Any) -> Tensor:
 def softmax(x: Any, /, axis: Any = -1) -> Any:
     """A row of -inf gives NaN."""
     x = _as_floats(x)
-    peak, total = Lines(x, axis).reduce("softmax", x.dtype, [0, 0])
-    return Tensor(nodes.pointwise("softmax_weight", [(x - peak).node], x.dtype)) * (1 / total)
+    row_max, row_sum = Lines(x, axis).reduce(SOFTMAX, x.dtype, [0, 0])
+    return pointwise.SOFTMAX_WEIGHT(x - row_max) * (1 / row_sum)
 
 
 @tensor_function
 def log_softmax(x: Any, /, axis: Any = -1) -> Any:
     """`x - logsumexp(x)`"""
     x = _as_floats(x)
-    peak, total = Lines(x, axis).reduce("softmax", x.dtype, [0, 0])
-    return x - peak - pointwise.log(total)
+    row_max, row_sum = Lines(x, axis).reduce(SOFTMAX, x.dtype, [0, 0])
+    return x - row_max - pointwise.log(row_sum)
 
 
 @tensor_function

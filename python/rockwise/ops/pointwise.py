@@ -3,34 +3,24 @@
 from __future__ import annotations
 
 import builtins
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from rockwise import lang as rl
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType, as_dtype
 from rockwise.base.errors import ArgumentError
 from rockwise.graph import nodes
 from rockwise.graph.graph import Node
+from rockwise.graph.primitives import BITCAST
 from rockwise.graph.scalars import Scalar, derive, is_number
 from rockwise.graph.tensor import Tensor
+from rockwise.ops import pointwise_math
 from rockwise.ops.base import as_float, node_of, operand, tensor_function
-
-_MODULAR = ("add", "sub", "mul", "and", "or", "xor")  # Their results wrap, so a number may wrap too: `u8 + -1`.
-
-
-def _is_integer(dtype: DType) -> bool:
-    return not dtype.is_float and dtype is not dtypes.bool_
-
-
-def _wrapped(number: int, dtype: DType) -> int:
-    least = np.iinfo(dtype.numpy).min
-    return (number - least) % 2**dtype.bits + least
-
-
-def _any_dtype(dtype: DType) -> DType:
-    return dtype
+from rockwise.ops.pointwise_op import Pointwise, is_integer
 
 
 def _no_bool(dtype: DType) -> DType:
@@ -45,20 +35,30 @@ def _no_float(dtype: DType) -> DType:
     return dtype
 
 
-def _define(
-    name: str, operation: str, count: int, dtype_for: Callable[[DType], DType], result: DType | None = None
-) -> Callable[..., Any]:
-    def apply(*values: Any) -> Node:
-        operands = [operand(value) for value in values]
-        dtype = dtype_for(nodes.common_dtype(operands))
-        if operation in _MODULAR and _is_integer(dtype):
-            operands = [x if isinstance(x, Node) else derive(_wrapped, x, dtype) for x in operands]
-        return nodes.pointwise(operation, operands, dtype, result)
-
-    return _named(name, (lambda x, /: apply(x)) if count == 1 else (lambda x1, x2, /: apply(x1, x2)))
+def _as_bool(dtype: DType) -> DType:
+    return dtypes.bool_
 
 
-def _comparison(name: str, operation: str) -> Callable[..., Any]:
+def _integers(dtype: DType) -> DType:
+    return _no_bool(_no_float(dtype))
+
+
+def _unary(op: Pointwise) -> Callable[..., Any]:
+    return _named(op.name, lambda x, /: op(x))
+
+
+def _binary(op: Pointwise) -> Callable[..., Any]:
+    return _named(op.name, lambda x1, x2, /: op(x1, x2))
+
+
+def _of_floats(name: str, instructions: int, **options: Any) -> Callable[..., Any]:
+    """For a function that the kernel language has under the same name."""
+    return _unary(Pointwise(name, getattr(rl, name), dtype=as_float, instructions=instructions, **options))
+
+
+def _comparison(name: str, emit: Callable[..., Any]) -> Callable[..., Any]:
+    op = Pointwise(name, emit, result=dtypes.bool_)
+
     def compare(x1: Any, x2: Any, /) -> Node:
         operands = [operand(x1), operand(x2)]
         dtype = nodes.common_dtype(operands)
@@ -66,7 +66,7 @@ def _comparison(name: str, operation: str) -> Callable[..., Any]:
             operands = [x if isinstance(x, Node) else nodes.full((), x, dtype) for x in operands]
         elif not all(isinstance(x, Node) and (x.shape or x.dtype is dtype) for x in operands):  # It may not fit.
             dtype = dtypes.i64
-        return nodes.pointwise(operation, operands, dtype, dtypes.bool_)
+        return op.node(operands, dtype)
 
     return _named(name, compare)
 
@@ -77,33 +77,56 @@ def _named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return tensor_function(function)
 
 
-add, multiply = _define("add", "add", 2, _any_dtype), _define("multiply", "mul", 2, _any_dtype)
-subtract, negative = _define("subtract", "sub", 2, _no_bool), _define("negative", "neg", 1, _no_bool)
-divide = _define("divide", "truediv", 2, as_float)
-floor_divide, remainder = _define("floor_divide", "floordiv", 2, _no_bool), _define("remainder", "mod", 2, _no_bool)
-maximum, minimum = (_define(name, name, 2, _any_dtype) for name in ("maximum", "minimum"))
-abs, relu, floor, ceil, round, trunc = (
-    _define(x, x, 1, _any_dtype) for x in ["abs", "relu", "floor", "ceil", "round", "trunc"]
-)
-exp, exp2, expm1, log, log2, log1p = (
-    _define(x, x, 1, as_float) for x in ["exp", "exp2", "expm1", "log", "log2", "log1p"]
-)
-sqrt, rsqrt, sin, cos, tanh, erf = (_define(x, x, 1, as_float) for x in ["sqrt", "rsqrt", "sin", "cos", "tanh", "erf"])
-sigmoid = _define("sigmoid", "sigmoid", 1, as_float)
-isnan, isinf = (_define(name, name, 1, as_float, dtypes.bool_) for name in ("isnan", "isinf"))
+ADD = Pointwise("add", operator.add, linear_in=[(0, 1)], wraps=True)
+SUBTRACT = Pointwise("subtract", operator.sub, dtype=_no_bool, linear_in=[(0, 1)], wraps=True)
+MULTIPLY = Pointwise("multiply", operator.mul, linear_in=[(0,), (1,)], wraps=True)
+DIVIDE = Pointwise("divide", operator.truediv, dtype=as_float, instructions=4, linear_in=[(0,)])
+WHERE = Pointwise("where", rl.where, instructions=1.5)
+SOFTMAX_WEIGHT = Pointwise("softmax_weight", pointwise_math.softmax_weight, instructions=2)
+_POW = Pointwise("pow", rl.pow, dtype=_no_bool, instructions=40)
+_GELU = Pointwise("gelu", pointwise_math.gelu, dtype=as_float, instructions=14)
+_GELU_BY_TANH = Pointwise("gelu_by_tanh", pointwise_math.gelu_by_tanh, dtype=as_float, instructions=12)
 
-less, less_equal = _comparison("less", "lt"), _comparison("less_equal", "le")
-greater, greater_equal = _comparison("greater", "gt"), _comparison("greater_equal", "ge")
-equal, not_equal = _comparison("equal", "eq"), _comparison("not_equal", "ne")
+add, subtract, multiply, divide = map(_binary, (ADD, SUBTRACT, MULTIPLY, DIVIDE))
+negative = _unary(Pointwise("negative", operator.neg, dtype=_no_bool, linear_in=[(0,)]))
+floor_divide = _binary(Pointwise("floor_divide", pointwise_math.floor_divide, dtype=_no_bool, instructions=20))
+remainder = _binary(Pointwise("remainder", pointwise_math.remainder, dtype=_no_bool, instructions=20))
+maximum, minimum = _binary(Pointwise("maximum", rl.maximum)), _binary(Pointwise("minimum", rl.minimum))
+relu = _unary(Pointwise("relu", pointwise_math.relu, keeps_zero=True))
+abs = _unary(Pointwise("abs", rl.abs, keeps_zero=True))
+floor, ceil, round, trunc = (
+    _unary(Pointwise(name, getattr(rl, name), keeps_zero=True)) for name in ("floor", "ceil", "round", "trunc")
+)
+exp = _of_floats("exp", 6)
+exp2 = _of_floats("exp2", 4)
+expm1 = _of_floats("expm1", 14)
+log = _of_floats("log", 14)
+log2 = _of_floats("log2", 14)
+log1p = _of_floats("log1p", 18)
+sqrt = _of_floats("sqrt", 6, keeps_zero=True)
+rsqrt = _of_floats("rsqrt", 4)
+sin = _of_floats("sin", 24, keeps_zero=True)
+cos = _of_floats("cos", 24)
+tanh = _of_floats("tanh", 10, keeps_zero=True)
+erf = _of_floats("erf", 12)
+sigmoid = _of_floats("sigmoid", 8)
+isnan, isinf = (_of_floats(name, 2, result=dtypes.bool_) for name in ("isnan", "isinf"))
 
-bitwise_and, bitwise_or, bitwise_xor = (_define(f"bitwise_{x}", x, 2, _no_float) for x in ("and", "or", "xor"))
-bitwise_invert = _define("bitwise_invert", "invert", 1, _no_float)
-bitwise_left_shift = _define("bitwise_left_shift", "lshift", 2, lambda dtype: _no_bool(_no_float(dtype)))
-bitwise_right_shift = _define("bitwise_right_shift", "rshift", 2, lambda dtype: _no_bool(_no_float(dtype)))
+less, less_equal = _comparison("less", operator.lt), _comparison("less_equal", operator.le)
+greater, greater_equal = _comparison("greater", operator.gt), _comparison("greater_equal", operator.ge)
+equal, not_equal = _comparison("equal", operator.eq), _comparison("not_equal", operator.ne)
+
+_LOGIC = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
+bitwise_and, bitwise_or, bitwise_xor = (
+    _binary(Pointwise(f"bitwise_{name}", emit, dtype=_no_float, wraps=True)) for name, emit in _LOGIC.items()
+)
+bitwise_invert = _unary(Pointwise("bitwise_invert", operator.invert, dtype=_no_float))
+bitwise_left_shift = _binary(Pointwise("bitwise_left_shift", operator.lshift, dtype=_integers))
+bitwise_right_shift = _binary(Pointwise("bitwise_right_shift", operator.rshift, dtype=_integers))
 logical_and, logical_or, logical_xor = (
-    _define(f"logical_{x}", x, 2, lambda dtype: dtypes.bool_) for x in ("and", "or", "xor")
+    _binary(Pointwise(f"logical_{name}", emit, dtype=_as_bool)) for name, emit in _LOGIC.items()
 )
-logical_not = _define("logical_not", "invert", 1, lambda dtype: dtypes.bool_)
+logical_not = _unary(Pointwise("logical_not", operator.invert, dtype=_as_bool))
 
 
 @tensor_function
@@ -114,7 +137,7 @@ def pow(x1: Any, x2: Any, /) -> Any:
     if isinstance(base, Node) and not isinstance(exponent, Node | Scalar) and exponent in (2, 3):
         x = Tensor(nodes.convert(base, dtype))
         return x * x if exponent == 2 else x * x * x
-    return nodes.pointwise("pow", operands, dtype)
+    return _POW.node(operands, dtype)
 
 
 @tensor_function
@@ -123,14 +146,14 @@ def where(condition: Any, x1: Any, x2: Any, /) -> Any:
     flag, *choices = operands = [operand(value) for value in (condition, x1, x2)]
     dtype, shape = nodes.common_dtype(choices), nodes.common_shape(operands)
     inputs = [nodes.as_node(flag, dtypes.bool_, shape), *(nodes.as_node(x, dtype, shape) for x in choices)]
-    return nodes.add("where", inputs, shape, dtype)
+    return nodes.add(WHERE, inputs, shape, dtype)
 
 
 @tensor_function
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Any:
     """A bound of None is no bound. A NaN propagates."""
     result = Tensor(node_of(x))
-    if _is_integer(dtype := nodes.common_dtype([operand(each) for each in (x, min, max) if each is not None])):
+    if is_integer(dtype := nodes.common_dtype([operand(each) for each in (x, min, max) if each is not None])):
         limits = np.iinfo(dtype.numpy)  # A bound beyond these never applies.
         min = derive(builtins.max, min, limits.min) if is_number(min) else min
         max = derive(builtins.min, max, limits.max) if is_number(max) else max
@@ -150,13 +173,12 @@ def gelu(x: Any, /, *, approximate: bool | str = False) -> Any:
     """By the error function, or with `approximate` by tanh."""
     if approximate not in (False, True, "none", "tanh"):
         raise ArgumentError(f"approximate must be True or False, not {approximate!r}")
-    node = node_of(x)
-    return nodes.pointwise("gelu_by_tanh" if approximate in (True, "tanh") else "gelu", [node], as_float(node.dtype))
+    return (_GELU_BY_TANH if approximate in (True, "tanh") else _GELU)(node_of(x))
 
 
 @tensor_function
 def astype(x: Any, dtype: Any, /) -> Any:
-    """It always rounds, even inside a fusion, where 16-bit values otherwise keep f32's digits."""
+    """It always rounds, even inside a fusion, where 16-bit values are otherwise kept in f32."""
     return operand(nodes.cast(node_of(x), as_dtype(dtype)))
 
 
@@ -183,4 +205,4 @@ def bitcast(x: Any, dtype: Any, /) -> Any:
 
 
 def _same_width(node: Node, dtype: DType) -> Node:
-    return nodes.cast(node, dtype) if node.dtype is dtype else nodes.add("bitcast", [node], node.shape, dtype)
+    return nodes.cast(node, dtype) if node.dtype is dtype else nodes.add(BITCAST, [node], node.shape, dtype)

@@ -3,18 +3,49 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType, as_dtype
 from rockwise.base.errors import ArgumentError
 from rockwise.graph import nodes
-from rockwise.graph.graph import Node
+from rockwise.graph.graph import Node, working_dtype
+from rockwise.graph.primitives import Reduction
 from rockwise.graph.scalars import derive
 from rockwise.graph.tensor import Tensor
-from rockwise.ops import pointwise
+from rockwise.ops import pointwise, reducers
 from rockwise.ops.base import as_float, checked_axes, checked_axis, node_of, tensor_function
+
+_Combine: TypeAlias = Callable[[Tensor, str], Tensor]
+
+
+class _WithIndices(Reduction):
+    has_indices = True
+
+
+class _MeanAndVariance(Reduction):
+    def of_one_element(self, rows: Tensor) -> Sequence[Tensor]:
+        return [rows, rows - rows]
+
+    def across_devices(self, members: Sequence[Tensor], parts: int, combined: _Combine) -> Sequence[Any]:
+        own_mean, variance = members
+        shares = own_mean.astype(dtypes.f64) / parts  # In f64, so that the mean of equal means rounds to that number.
+        mean = Tensor(nodes.convert(combined(shares, "sum").astype(working_dtype(own_mean.dtype)).node, own_mean.dtype))
+        return [(mean, None), (variance / parts + (own_mean - mean) / parts * (own_mean - mean), "sum")]
+
+
+class _MaxAndSumOfExponentials(Reduction):
+    def across_devices(self, members: Sequence[Tensor], parts: int, combined: _Combine) -> Sequence[Any]:
+        own_max, row_sum = members
+        row_max = combined(own_max, "max")
+        return [(row_max, None), (row_sum * pointwise.exp(own_max - row_max), "sum")]
+
+
+SUM, PROD = Reduction("sum", reducers.SUM, "sum"), Reduction("prod", reducers.PROD, "prod")
+MAX, MIN = Reduction("max", reducers.MAX, "max"), Reduction("min", reducers.MIN, "min")
+ARGMAX, ARGMIN = _WithIndices("argmax", reducers.ARGMAX), _WithIndices("argmin", reducers.ARGMIN)
+WELFORD, SOFTMAX = _MeanAndVariance("welford", reducers.WELFORD), _MaxAndSumOfExponentials("softmax", reducers.SOFTMAX)
 
 
 class Lines:
@@ -27,18 +58,16 @@ class Lines:
         sizes = enumerate(self.node.shape)
         self.shape = [1 if each in self.axes else size for each, size in sizes if keepdims or each not in self.axes]
 
-    def reduce(self, reducer: str, dtype: DType, if_empty: Sequence[float] | None = None) -> list[Tensor]:
+    def reduce(self, reducer: Reduction, dtype: DType, if_empty: Sequence[float] | None = None) -> list[Tensor]:
         """As many members of the reducer's tuple as `if_empty` has values, or the first. `dtype` is the inputs'."""
         if not self.length:
             if if_empty is None:
                 raise ArgumentError(f"{reducer} has no result over the empty axes {self.axes} of {self.node.shape}")
             return [Tensor(nodes.full(self.shape, value, dtype)) for value in if_empty]
         rows = nodes.as_rows(nodes.convert(self.node, dtype), self.axes)
-        if self.length == 1 and reducer in ("sum", "prod", "max", "min"):
-            members = [rows]
-        elif self.length == 1 and reducer == "welford":
-            members = [rows, nodes.pointwise("sub", [rows, rows], dtype)]
-        elif reducer.startswith("arg"):
+        if self.length == 1 and (simple := reducer.of_one_element(Tensor(rows))):
+            members = [member.node for member in simple]
+        elif reducer.has_indices:
             positions = nodes.broadcast(nodes.position([self.length]), rows.shape)
             members = nodes.reduce(reducer, [rows, positions], [dtype, positions.dtype])[1:]
         else:
@@ -51,7 +80,7 @@ def _widened(dtype: DType) -> DType:
     return dtype if dtype.is_float or dtype.bits >= 32 else dtypes.i32
 
 
-def _accumulate(reducer: str, identity: int, x: Any, axis: Any, dtype: Any, keepdims: bool) -> Node:
+def _accumulate(reducer: Reduction, identity: int, x: Any, axis: Any, dtype: Any, keepdims: bool) -> Node:
     node = node_of(x) if dtype is None else nodes.cast(node_of(x), as_dtype(dtype))
     result = node.dtype if node.dtype.is_float or dtype is not None else dtypes.i64
     return nodes.convert(Lines(node, axis, keepdims).reduce(reducer, _widened(result), [identity])[0].node, result)
@@ -60,16 +89,16 @@ def _accumulate(reducer: str, identity: int, x: Any, axis: Any, dtype: Any, keep
 @tensor_function
 def sum(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     """Narrow floats are summed in f32. Integers and bools give i64."""
-    return _accumulate("sum", 0, x, axis, dtype, keepdims)
+    return _accumulate(SUM, 0, x, axis, dtype, keepdims)
 
 
 @tensor_function
 def prod(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     """Its dtypes are those of `sum`."""
-    return _accumulate("prod", 1, x, axis, dtype, keepdims)
+    return _accumulate(PROD, 1, x, axis, dtype, keepdims)
 
 
-def _extreme(reducer: str, lines: Lines, if_empty: Sequence[float] | None = None) -> Node:
+def _extreme(reducer: Reduction, lines: Lines, if_empty: Sequence[float] | None = None) -> Node:
     dtype = lines.node.dtype
     return nodes.convert(lines.reduce(reducer, _widened(dtype), if_empty)[0].node, dtype)
 
@@ -77,28 +106,28 @@ def _extreme(reducer: str, lines: Lines, if_empty: Sequence[float] | None = None
 @tensor_function
 def max(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
     """A NaN propagates."""
-    return _extreme("max", Lines(x, axis, keepdims))
+    return _extreme(MAX, Lines(x, axis, keepdims))
 
 
 @tensor_function
 def min(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
     """A NaN propagates."""
-    return _extreme("min", Lines(x, axis, keepdims))
+    return _extreme(MIN, Lines(x, axis, keepdims))
 
 
 @tensor_function
 def any(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
     """Whether some element is not 0."""
-    return _extreme("max", Lines(nodes.convert(node_of(x), dtypes.bool_), axis, keepdims), [0])
+    return _extreme(MAX, Lines(nodes.convert(node_of(x), dtypes.bool_), axis, keepdims), [0])
 
 
 @tensor_function
 def all(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
     """Whether no element is 0."""
-    return _extreme("min", Lines(nodes.convert(node_of(x), dtypes.bool_), axis, keepdims), [1])
+    return _extreme(MIN, Lines(nodes.convert(node_of(x), dtypes.bool_), axis, keepdims), [1])
 
 
-def _position_of(reducer: str, x: Any, axis: Any, keepdims: bool) -> Node:
+def _position_of(reducer: Reduction, x: Any, axis: Any, keepdims: bool) -> Node:
     node = node_of(x)
     lines = Lines(node, None if axis is None else checked_axis(axis, len(node.shape)), keepdims)
     return nodes.convert(lines.reduce(reducer, _widened(node.dtype))[0].node, dtypes.i64)
@@ -107,20 +136,20 @@ def _position_of(reducer: str, x: Any, axis: Any, keepdims: bool) -> Node:
 @tensor_function
 def argmax(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
     """The first position of the greatest element, or of the first NaN."""
-    return _position_of("argmax", x, axis, keepdims)
+    return _position_of(ARGMAX, x, axis, keepdims)
 
 
 @tensor_function
 def argmin(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
     """The first position of the least element, or of the first NaN."""
-    return _position_of("argmin", x, axis, keepdims)
+    return _position_of(ARGMIN, x, axis, keepdims)
 
 
 @tensor_function
 def mean(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     """Integers give f32."""
     lines = Lines(x if dtype is None else pointwise.astype(x, dtype), axis, keepdims)
-    return lines.reduce("sum", as_float(lines.node.dtype), [0])[0] / lines.length
+    return lines.reduce(SUM, as_float(lines.node.dtype), [0])[0] / lines.length
 
 
 @tensor_function
@@ -129,7 +158,7 @@ def var_mean(x: Any, /, axis: Any = None, *, correction: Any = None, ddof: Any =
     if correction is not None and ddof is not None:
         raise ArgumentError("give correction or its older name ddof, not both")
     lines, less = Lines(x, axis, keepdims), next((each for each in (correction, ddof) if each is not None), 0)
-    average, biased = lines.reduce("welford", as_float(lines.node.dtype), [math.nan, math.nan])
+    average, biased = lines.reduce(WELFORD, as_float(lines.node.dtype), [math.nan, math.nan])
     if correction is None and ddof is None:
         return biased, average
     return biased * derive(_correction_factor, lines.length, less), average
@@ -152,5 +181,5 @@ def var(
 def logsumexp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
     """`log(sum(exp(x)))`, from one pass and without overflow."""
     lines = Lines(x, axis, keepdims)
-    peak, total = lines.reduce("softmax", as_float(lines.node.dtype), [0, 0])
-    return pointwise.where(pointwise.isinf(peak), peak, peak + pointwise.log(total))
+    row_max, row_sum = lines.reduce(SOFTMAX, as_float(lines.node.dtype), [0, 0])
+    return pointwise.where(pointwise.isinf(row_max), row_max, row_max + pointwise.log(row_sum))

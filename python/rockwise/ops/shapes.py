@@ -8,13 +8,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from rockwise.base.errors import ArgumentError, UnsupportedError
+from rockwise.base.symbolic import Size, ceil_div
 from rockwise.graph import nodes
-from rockwise.graph.aliasing import put_back_permuted, put_back_reshaped, put_back_sliced
+from rockwise.graph.aliasing import put_back_permuted, put_back_reshaped
 from rockwise.graph.graph import Node, current_graph
 from rockwise.graph.scalars import as_integer, as_integers, is_number
 from rockwise.graph.tensor import Tensor, view_of
 from rockwise.layout.strided import StridedMap, SubAxis
 from rockwise.ops.base import checked_axes, checked_axis, node_of, operand, tensor_function
+from rockwise.ops.updates import Span, with_slice
 from rockwise.runtime.memory import row_major_strides
 
 # Each element of a join tests every part, so a long list is first joined in short runs.
@@ -26,7 +28,7 @@ def reshape(x: Any, /, shape: Any) -> Any:
     """One size may be -1."""
     node, asked = node_of(x), as_integers(shape, "a size")
     known = math.prod(size for size in asked if size != -1)
-    is_sound = asked.count(-1) <= 1 and min(asked, default=0) >= -1 and (known or -1 not in asked)
+    is_sound = asked.count(-1) <= 1 and all(size >= -1 for size in asked) and (known or -1 not in asked)
     sizes = [node.size // known if size == -1 else size for size in asked] if is_sound else [-1]
     if math.prod(sizes) != node.size:
         raise ArgumentError(f"cannot reshape {node.shape}, which has {node.size} elements, to {asked}")
@@ -43,10 +45,11 @@ def permute_dims(x: Any, /, axes: Any = None) -> Any:
     return view_of(x, nodes.permute(node, order), functools.partial(put_back_permuted, order))
 
 
-def swapped_axes(first: Any, second: Any, rank: int) -> list[int]:
-    order, first, second = list(range(rank)), checked_axis(first, rank), checked_axis(second, rank)
+@tensor_function
+def swapaxes(x: Tensor, first: Any, second: Any) -> Tensor:
+    order, first, second = list(range(x.ndim)), checked_axis(first, x.ndim), checked_axis(second, x.ndim)
     order[first], order[second] = second, first
-    return order
+    return permute_dims(x, order)
 
 
 @tensor_function
@@ -135,7 +138,7 @@ def concat(arrays: Sequence[Any], /, axis: Any = 0) -> Any:
     parts = [nodes.convert(part, dtype) for part in parts]
     while len(parts) > _MOST_PARTS:
         runs = [_joined(parts[start : start + _RUN_OF_PARTS], axis) for start in range(0, len(parts), _RUN_OF_PARTS)]
-        parts = [nodes.add("stored", [run], run.shape, dtype, "a kernel can join only a few arrays") for run in runs]
+        parts = [nodes.copy(run, "a kernel can join only a few arrays") for run in runs]
     return _joined(parts, axis)
 
 
@@ -180,12 +183,13 @@ def pad(x: Any, /, widths: Any, *, value: Any = 0) -> Any:
     if len(pairs) != len(node.shape) or any(len(pair) != 2 for pair in pairs):
         raise ArgumentError(f"the widths {pairs} are not a (before, after) pair for each axis of {node.shape}")
     shape = [before + size + after for size, (before, after) in zip(node.shape, pairs, strict=True)]
-    if min(shape, default=0) < 0:
+    if any(size < 0 for size in shape):
         raise ArgumentError(f"the widths {pairs} crop more than the shape {node.shape} has")
     fill = nodes.cast(nodes.as_node(operand(value), node.dtype, ()), node.dtype)
     return nodes.place(node, [before for before, _ in pairs], nodes.broadcast(fill, shape))
 
 
+@tensor_function
 def subscript(x: Tensor, index: Any) -> Tensor:
     """NumPy's basic indexing."""
     node, items = x.node, list(index) if isinstance(index, tuple) else [index]
@@ -198,27 +202,36 @@ def subscript(x: Tensor, index: Any) -> Tensor:
     gap = ellipses[0] if ellipses else len(items)
     items[gap : gap + 1] = [slice(None)] * missing
     axes, shape, strides, offset = zip(node.shape, row_major_strides(node.shape), strict=True), [], [], 0
-    ranges: list[range] = []
+    spans: list[Span] = []
     for item in items:
         size, stride = (1, 0) if item is None else next(axes)
         if item is None or isinstance(item, slice):
-            taken = range(1) if item is None else _sliced(size, item)
-            shape.append(len(taken))
+            taken = Span(0, 1, 1) if item is None else _sliced(size, item)
+            shape.append(taken.length)
             strides.append(taken.step * stride)
             offset += taken.start * stride
-            ranges += [] if item is None else [taken]
+            spans += [] if item is None else [taken]
         elif -size <= (position := as_integer(item, "an index")) < size:
-            offset += position % size * stride
-            ranges.append(range(position % size, position % size + 1))
+            spans.append(Span(position + size if position < 0 else position, 1, 1))
+            offset += spans[-1].start * stride
         else:
             raise ArgumentError(f"the index {position} is out of range for an axis of length {size}")
-    return view_of(x, nodes.strided(node, shape, strides, offset), functools.partial(put_back_sliced, ranges))
+    return view_of(x, nodes.strided(node, shape, strides, offset), functools.partial(with_slice, spans))
 
 
-def _sliced(size: int, item: slice) -> range:
+def _sliced(size: Size, item: slice) -> Span:
+    """As `range(size)[item]`, which takes no symbolic size."""
     start, stop, step = (
         x if x is None else as_integer(x, "a slice's bound") for x in (item.start, item.stop, item.step)
     )
     if step == 0:
         raise ArgumentError("a slice's step cannot be 0")
-    return range(size)[start:stop:step]
+    step = 1 if step is None else step
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def clamped(bound: Size, default: Size) -> Size:
+        return default if bound is None else min(max(bound + size if bound < 0 else bound, low), high)
+
+    first, last = (low, high) if step > 0 else (high, low)
+    start, stop = clamped(start, first), clamped(stop, last)
+    return Span(start, step, max(ceil_div(stop - start if step > 0 else start - stop, abs(step)), 0))

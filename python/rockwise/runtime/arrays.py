@@ -52,8 +52,8 @@ class ArrayAdapter:
         """The raw handle of the stream that the caller works on, on this array's device."""
         return 0
 
-    def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
-        """A new row-major array in the same place as `like`."""
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] | None = None) -> Any:
+        """A new array on the device of `like`. Only PyTorch's are ever asked for strides that are not row-major."""
         place = dlpack.place_of(like)
         return np.empty(shape, dtype.numpy) if place == HOST else DeviceArray(shape, dtype, place)
 
@@ -109,7 +109,7 @@ class _CuPy(_NativeAdapter):
     def current_stream(self, array: Any) -> int:
         return self._cupy.cuda.get_current_stream(array.device.id).ptr
 
-    def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] | None = None) -> Any:
         with self._cupy.cuda.Device(like.device.id):
             return self._cupy.empty(shape, dtype.numpy)
 
@@ -171,14 +171,15 @@ class _PyTorch(_NativeAdapter):
     def _make_layout(self, shape: Sequence[int], strides: tuple[int, ...], dtype: Any, device: Any) -> Layout:
         if device.type not in ("cpu", "cuda"):
             raise ArgumentError(f"it is on the device '{device}', which is not the host, CUDA or ROCm")
-        place = HOST if device.type == "cpu" else Device("hip" if self._torch.version.hip else "cuda", device.index)
-        return layout_of(tuple(shape), strides, as_dtype(dtype), place)
+        return layout_of(tuple(shape), strides, as_dtype(dtype), torch_device(device))
 
     def current_stream(self, array: Any) -> int:
         return self._stream_on(array.get_device()) if array.is_cuda else 0
 
-    def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
-        return self._torch.empty(shape, dtype=torch_dtype(dtype), device=like.device)
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] | None = None) -> Any:
+        if strides is None:
+            return self._torch.empty(shape, dtype=torch_dtype(dtype), device=like.device)
+        return self._torch.empty_strided(shape, strides, dtype=torch_dtype(dtype), device=like.device)
 
     def address_of_new(self, array: Any, stream: int) -> int:
         return array.data_ptr()
@@ -200,10 +201,15 @@ class _Mixed(ArrayAdapter):
             setattr(self, name, getattr(leading, name))
 
     def launched(self, written: Sequence[Any]) -> None:
-        libraries = [_library_of(type(array)) for array in written]
+        libraries = [adapter_of(type(array)) for array in written]
         for library, array in zip(libraries, written, strict=True):
             library.launched([array])
         self._borrowed.give_back(wrote_to_a_capsule=any(type(library) is ArrayAdapter for library in libraries))
+
+
+def torch_device(device: Any) -> Device:
+    """For a `torch.device` of the host or of a GPU."""
+    return HOST if device.type == "cpu" else Device("hip" if sys.modules["torch"].version.hip else "cuda", device.index)
 
 
 @functools.cache
@@ -227,7 +233,7 @@ def _from_byte_strides(
     return layout_of(shape, tuple(stride // dtype.bytes for stride in strides), dtype, place, writable)
 
 
-def _find_library(kind: type) -> ArrayAdapter:
+def _find_adapter(kind: type) -> ArrayAdapter:
     def is_a(module: str, name: str) -> bool:
         return issubclass(kind, getattr(sys.modules.get(module), name, ()))
 
@@ -249,7 +255,7 @@ def _find_library(kind: type) -> ArrayAdapter:
     raise ArgumentError(f"it is a {kind.__name__}, not an array of NumPy, PyTorch, CuPy or a DLPack producer")
 
 
-_library_of: Callable[[Any], ArrayAdapter] = functools.lru_cache(maxsize=256)(_find_library)
+adapter_of: Callable[[Any], ArrayAdapter] = functools.lru_cache(maxsize=256)(_find_adapter)
 
 
 def read_arrays(arrays: Sequence[Any], names: Sequence[str]) -> _Read:
@@ -259,17 +265,17 @@ def read_arrays(arrays: Sequence[Any], names: Sequence[str]) -> _Read:
     and the kind of its results. The caller keeps the library until it has told it of the launch.
     """
     try:
-        if plain := (library := _library_of(type(array := arrays[0]))).read_plain(arrays):
+        if plain := (library := adapter_of(type(array := arrays[0]))).read_plain(arrays):
             return plain
         for array in arrays:
-            if (library := _library_of(type(array))).has_streams:
+            if (library := adapter_of(type(array))).has_streams:
                 break
         else:
-            library = _library_of(type(array := arrays[0]))
+            library = adapter_of(type(array := arrays[0]))
         leader, stream = array, library.current_stream(array)
         kind, addresses, layouts, capsules, other_streams = type(leader), [], [], [], set[int]()
         for array in arrays:
-            if type(owner := library if type(array) is kind else _library_of(type(array))) is ArrayAdapter:
+            if type(owner := library if type(array) is kind else adapter_of(type(array))) is ArrayAdapter:
                 address, layout, capsule = dlpack.read(array, stream)
                 capsules.append(capsule)
             else:
@@ -288,4 +294,4 @@ def read_arrays(arrays: Sequence[Any], names: Sequence[str]) -> _Read:
 
 def read_array(array: Any, stream: int) -> tuple[int, Layout]:
     """The address and the layout of an array from `ArrayAdapter.empty`, which is to be used on `stream`."""
-    return _library_of(type(array)).read(array, stream)
+    return adapter_of(type(array)).read(array, stream)

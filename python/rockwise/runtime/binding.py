@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from rockwise.abi.description import Operand
 from rockwise.abi.formulas import evaluate
 from rockwise.base.dtypes import DType, as_dtype
 from rockwise.base.errors import ArgumentError
+from rockwise.base.symbolic import Size, current_guards, maximum
 from rockwise.runtime.memory import HOST, Device, Layout, overlap, overlaps_itself
 
 
@@ -35,15 +36,11 @@ class Binding:
         written = [x for operand, x in zip(self.signature, self.layouts, strict=True) if operand.role != "input"]
         return bool(written) and all(layout.is_empty for layout in written)
 
-    def values_at(self, addresses: Sequence[int], multiprocessors: int) -> dict[str, int]:
+    def values_at(self, addresses: Sequence[Size], multiprocessors: int) -> dict[str, Size]:
         """The value of every name that a formula may use, but for those of workspaces."""
         values = {**self.values, "multiprocessors": multiprocessors}
         names = [f"{operand.name}.address" for operand in self.signature]
         return values | dict(zip([*names, *self.scalars], addresses, strict=True))
-
-    def check_addresses(self, addresses: Sequence[int]) -> None:
-        roles = [operand.role for operand in self.signature]
-        check_addresses(self.labels, roles, self.layouts, addresses[: len(roles)])
 
 
 def bind(signature: tuple[Operand, ...], layouts: Sequence[Layout], labels: Sequence[str] | None = None) -> Binding:
@@ -63,7 +60,7 @@ def bind(signature: tuple[Operand, ...], layouts: Sequence[Layout], labels: Sequ
         full_layouts.append(full)
         values.update({f"{operand.name}.stride{axis}": stride for axis, stride in enumerate(full.strides)})
         low, high = full.byte_range
-        values[f"{operand.name}.span"] = max((high - low) // full.dtype.bytes, 1)
+        values[f"{operand.name}.span"] = maximum((high - low) // full.dtype.bytes, 1)
     return Binding(signature, tuple(full_layouts), values, labels, scalars)
 
 
@@ -76,6 +73,10 @@ def scalar_word(operand: Operand, value: object) -> int:
         )
     if not dtype.is_float:
         return int(value)  # type: ignore[call-overload]
+    return float_bits(dtype, value)
+
+
+def float_bits(dtype: DType, value: Any) -> int:
     with np.errstate(over="ignore"):
         return int(np.array(value, dtype.numpy).view(f"i{dtype.bytes}"))
 
@@ -105,7 +106,7 @@ def check_same_place(labels: Sequence[str], layouts: Sequence[Layout]) -> None:
 
 
 def check_writable(label: str, layout: Layout) -> None:
-    if overlaps_itself(layout):
+    if overlaps_itself(layout.at(current_guards().examples) if layout.is_symbolic else layout):
         raise ArgumentError(
             f"{label} is written, but with shape {layout.shape} and strides {layout.strides} "
             "some of its elements share memory"
@@ -127,13 +128,27 @@ def check_addresses(
                 f"{label} starts at {address:#x}, which is no multiple of its {layout.dtype.bytes}-byte elements; "
                 "pass a copy"
             )
-    for (label, role, layout, address), (other, other_role, *other_array) in itertools.combinations(arrays, 2):
+    if all(role == "input" for role in roles):
+        return
+    for first, second in sorted(_with_ranges_that_meet(layouts, addresses)):
+        (label, role, layout, address), (other, other_role, *other_array) = arrays[first], arrays[second]
         # A plain gpu.func does not say what it writes, so all its operands are inout, and `add(x, x, y)` is fair.
         if role == other_role == "input" or (role == other_role == "inout" and [layout, address] == other_array):
             continue
         if overlap(layout, address, *other_array):  # type: ignore[arg-type]
             written, read = (label, other) if other_role == "input" else (other, label)
             raise ArgumentError(f"{written} is written, but overlaps {read} in memory; pass a separate array")
+
+
+def _with_ranges_that_meet(layouts: Sequence[Layout], addresses: Sequence[int]) -> Iterator[list[int]]:
+    ranges = [
+        (x + layout.byte_range[0], x + layout.byte_range[1]) for layout, x in zip(layouts, addresses, strict=True)
+    ]
+    earlier: list[int] = []
+    for number in sorted(range(len(ranges)), key=ranges.__getitem__):
+        earlier = [x for x in earlier if ranges[x][1] > ranges[number][0]]
+        yield from (sorted((x, number)) for x in earlier)
+        earlier.append(number)
 
 
 class _Sizes:
@@ -156,8 +171,8 @@ class _Sizes:
         for formula in operand.shape:
             if formula.isidentifier() and formula not in self.values:
                 raise ArgumentError(f"no input gives the size {formula} of {operand.name}, so pass it with out=")
-        shape = tuple(int(evaluate(formula, self.values)) for formula in operand.shape)  # A comparison gives a bool.
-        if min(shape, default=0) < 0:
+        shape = tuple(0 + evaluate(formula, self.values) for formula in operand.shape)  # A comparison gives a bool.
+        if any(size < 0 for size in shape):
             raise ArgumentError(f"{_declared(operand)} would have the negative shape {shape}")
         return shape
 

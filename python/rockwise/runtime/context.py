@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
+import enum
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -10,8 +10,10 @@ from rockwise.abi.build import Build
 from rockwise.abi.description import Launch
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
+from rockwise.base.symbolic import Size
 from rockwise.targets.archs import Arch
 
+TENSOR_MAP_BYTES = 128
 _FLOAT_MAP_TYPES = {dtypes.f16: "FLOAT16", dtypes.bf16: "BFLOAT16", dtypes.f32: "FLOAT32", dtypes.f64: "FLOAT64"}
 
 
@@ -32,6 +34,49 @@ def tensor_map_enumerators(dtype: DType, swizzle_bytes: int) -> tuple[str, str]:
     return f"CU_TENSOR_MAP_DATA_TYPE_{kind}", f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"
 
 
+class Field(enum.Enum):
+    """The value of an integer field is its size in bytes."""
+
+    INT32 = 4
+    INT64 = 8
+    STREAM = "the stream of the call"
+    POINTER = "an address, given in bytes from the start of the record"
+
+
+class ArgumentBlock(NamedTuple):
+    """Where the arguments of a launch lie, in bytes from the start of its record."""
+
+    start: int
+    size: int
+    offsets: Sequence[int]
+
+
+class PackedLaunch(NamedTuple):
+    """Its arguments and then its record lie at these offsets in a buffer."""
+
+    launch: Launch
+    function: Any
+    start: int
+    record: int
+
+
+class Packed(NamedTuple):
+    """All that the driver reads for the launches of one call. It never changes, so threads can share it."""
+
+    buffer: Any
+    address: int
+    launches: Sequence[PackedLaunch]
+
+
+class LaunchGraph(Protocol):
+    """A chain of launches that the driver replays at once."""
+
+    def launch(self, stream: int) -> None: ...
+
+    def update(self, packed: Packed, launches: Sequence[int]) -> None:
+        """These launches take their grids and arguments from `packed`. Replays that are under way keep theirs."""
+
+
 class DeviceContext(Hashable, Protocol):
     """One GPU. Any thread may call any method, whichever device is current there. Streams are raw handles."""
 
@@ -49,10 +94,18 @@ class DeviceContext(Hashable, Protocol):
 
     def encode_tensor_map(self, shape: TensorMapShape, address: int) -> bytes: ...
 
-    def prepare(
-        self, function: Any, launch: Launch, grid: tuple[int, ...], arguments: PackedArguments
-    ) -> Callable[[int], None]:
-        """A function that launches with these arguments on the stream that it is given, as often as wanted."""
+    def check_grid(self, launch: Launch, grid: Sequence[int]) -> None:
+        """Raises if the vendor has a limit of its own that the grid exceeds."""
+
+    def launch_record(
+        self, launch: Launch, function: Any, grid: Sequence[Size], arguments: ArgumentBlock
+    ) -> Sequence[tuple[Field, Size]]:
+        """The fields of the structures that the driver takes for a launch. Each lies at its natural alignment."""
+
+    def launcher(self, packed: Packed, stream: int) -> Callable[[Any], None]:
+        """A function that makes the launches one by one, as often as wanted. It ignores its argument."""
+
+    def build_graph(self, packed: Packed) -> LaunchGraph: ...
 
     def allocate_on_stream(self, size: int, stream: int) -> int:
         """Memory that lives in the stream's order, so neither this nor its release waits or upsets a capture."""
@@ -80,17 +133,5 @@ class DeviceContext(Hashable, Protocol):
 
     def is_capturing(self, stream: int) -> bool: ...
 
-
-class PackedArguments:
-    """Kernel arguments in one buffer, each at its natural alignment, as both vendors' kernels expect them."""
-
-    def __init__(self, arguments: Sequence[bytes]) -> None:
-        self.offsets: list[int] = []
-        data = bytearray()
-        for argument in arguments:
-            data += bytes(-len(data) % min(len(argument), 64))
-            self.offsets.append(len(data))
-            data += argument
-        self.size = len(data)
-        self._buffer = (ctypes.c_char * self.size).from_buffer(data)
-        self.address = ctypes.addressof(self._buffer)
+    def may_be_capturing(self, stream: int) -> bool:
+        """The same, but quick, and true also where the driver refuses to say."""

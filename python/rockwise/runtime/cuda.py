@@ -5,8 +5,11 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import struct
 import threading
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from ctypes import c_void_p
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -14,14 +17,23 @@ from cuda.bindings import driver as cu
 from rockwise.abi.build import Build
 from rockwise.abi.description import Launch
 from rockwise.base.errors import DeviceError, UnsupportedError
-from rockwise.runtime.context import PackedArguments, TensorMapShape, tensor_map_enumerators
+from rockwise.base.symbolic import Size
+from rockwise.runtime.context import (
+    TENSOR_MAP_BYTES,
+    ArgumentBlock,
+    Field,
+    Packed,
+    TensorMapShape,
+    tensor_map_enumerators,
+)
 from rockwise.runtime.driver import FORK_ADVICE, Driver
 from rockwise.targets.archs import ARCHS, Arch
 
-_TENSOR_MAP_BYTES = 128
+# A launch's record has a CUlaunchConfig, a CUDA_KERNEL_NODE_PARAMS, a CUlaunchAttribute and pointers to the arguments.
+_NODE_AT, _ATTRIBUTE_AT, _PARAMETERS_AT = 56, 128, 200
+_PROGRAMMATIC_EDGE = struct.pack("3B5x", 1, 0, 1)  # A CUgraphEdgeData: from the programmatic port, and of that type.
 # A wider one fetches lines that nobody needs when rows do not start on cache lines.
 _L2_PROMOTION = cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B
-_MOST_STREAMS = 64
 _KEPT_WORKSPACE_BYTES = 256 << 20  # Without this, the pool returns its memory at every synchronisation.
 
 
@@ -40,17 +52,25 @@ _call = _driver.call
 
 
 @functools.cache
-def _entry_points() -> tuple[Any, Any]:
-    """For the two calls of every launch. Converting their arguments in the bindings would cost a fifth of a call.
+def _library(*, waits: bool) -> Any:
+    """For the calls of every launch, which the bindings would slow down by converting their arguments.
 
-    The first never waits, so it keeps the interpreter's lock.
+    A function that never waits keeps the interpreter's lock.
     """
-    return ctypes.PyDLL("libcuda.so.1").cuCtxGetCurrent, ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
+    return (ctypes.CDLL if waits else ctypes.PyDLL)("libcuda.so.1")
+
+
+def _call_directly(name: str, *arguments: Any) -> None:
+    """An integer is passed as a 64-bit word."""
+    _driver.check_process()
+    words = [c_void_p(x) if isinstance(x, int) else x for x in arguments]
+    if status := getattr(_library(waits=True), name)(*words):
+        raise _driver.failure(cu.CUresult(status), name)
 
 
 class _ThisThread(threading.local):
     def __init__(self) -> None:
-        self.context = (ctypes.c_void_p * 1)()
+        self.context, self.capture_status = (c_void_p * 1)(), (ctypes.c_int * 1)()
 
 
 _this_thread = _ThisThread()
@@ -73,6 +93,7 @@ class CudaDevice:
         self._ordinal = ordinal
         self._device = _call(cu.cuDeviceGet, ordinal)
         self._context = _call(cu.cuDevicePrimaryCtxRetain, self._device)
+        self._handle = int(self._context)
         self._capability = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
         self._shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.name = _call(cu.cuDeviceGetName, 256, self._device).split(b"\0")[0].decode()
@@ -153,30 +174,81 @@ class CudaDevice:
 
     def encode_tensor_map(self, shape: TensorMapShape, address: int) -> bytes:
         kind, swizzle = tensor_map_enumerators(shape.dtype, shape.swizzle_bytes)
-        with self._current():
-            status, tensor_map = cu.cuTensorMapEncodeTiled(
-                getattr(cu.CUtensorMapDataType, kind),
-                len(shape.sizes),
-                address,
-                [cu.cuuint64_t(size) for size in shape.sizes],
-                # The bindings pass an empty list as a null pointer, which the driver refuses even for rank 1.
-                [cu.cuuint64_t(stride * shape.dtype.bytes % 2**64) for stride in shape.strides or (0,)],
-                [cu.cuuint32_t(length) for length in shape.box],
-                [cu.cuuint32_t(1) for _ in shape.box],
-                cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                getattr(cu.CUtensorMapSwizzle, swizzle),
-                _L2_PROMOTION,
-                cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-            )
-        if int(status):
-            raise _driver.failure(status, f"encoding {shape} at {address:#x}")
-        return ctypes.string_at(tensor_map.getPtr(), _TENSOR_MAP_BYTES)
+        rank, memory = len(shape.sizes), ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
+        start = -ctypes.addressof(memory) % TENSOR_MAP_BYTES
+        status = self._in_context(
+            _library(waits=False).cuTensorMapEncodeTiled,
+            ctypes.byref(memory, start),
+            int(getattr(cu.CUtensorMapDataType, kind)),
+            rank,
+            c_void_p(address),
+            (ctypes.c_uint64 * rank)(*shape.sizes),
+            (ctypes.c_uint64 * rank)(*[stride * shape.dtype.bytes for stride in shape.strides]),
+            (ctypes.c_uint32 * rank)(*shape.box),
+            (ctypes.c_uint32 * rank)(*[1] * rank),
+            int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+            int(getattr(cu.CUtensorMapSwizzle, swizzle)),
+            int(_L2_PROMOTION),
+            int(cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        )
+        if status:
+            raise _driver.failure(cu.CUresult(status), f"encoding {shape} at {address:#x}")
+        return memory.raw[start : start + TENSOR_MAP_BYTES]
 
-    def prepare(
-        self, function: Any, launch: Launch, grid: tuple[int, ...], arguments: PackedArguments
-    ) -> Callable[[int], None]:
+    def _in_context(self, function: Callable[..., int], *arguments: Any) -> int:
+        """Quicker than `_current` where the context is current already."""
         _driver.check_process()
-        return _PreparedLaunch(self, function, launch, grid, arguments).enqueue
+        _library(waits=False).cuCtxGetCurrent(current := _this_thread.context)
+        if current[0] == self._handle:
+            return function(*arguments)
+        with self._current():
+            return function(*arguments)
+
+    def check_grid(self, launch: Launch, grid: Sequence[int]) -> None:
+        return
+
+    def launch_record(
+        self, launch: Launch, function: Any, grid: Sequence[Size], arguments: ArgumentBlock
+    ) -> Sequence[tuple[Field, Size]]:
+        """A kernel declares its own cluster size."""
+        shape, null = [(Field.INT32, x) for x in (*grid, *launch.block, launch.shared_bytes)], (Field.INT64, 0)
+        config = [*shape, (Field.STREAM, 0), (Field.POINTER, _ATTRIBUTE_AT), (Field.INT64, int(launch.starts_early))]
+        node = [(Field.INT64, int(function)), *shape, (Field.POINTER, _PARAMETERS_AT), null, null, null]
+        early_start = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute = [(Field.INT64, int(early_start)), (Field.INT64, 1), *[null] * 7]
+        return [*config, *node, *attribute, *((Field.POINTER, offset) for offset in arguments.offsets)]
+
+    def launcher(self, packed: Packed, stream: int) -> Callable[[Any], None]:
+        _driver.check_process()
+        get_context, launch, own = (
+            _library(waits=False).cuCtxGetCurrent,
+            _library(waits=True).cuLaunchKernelEx,
+            self._handle,
+        )
+        calls = [
+            (c_void_p(at := packed.address + x.record), c_void_p(int(x.function)), c_void_p(at + _PARAMETERS_AT), x)
+            for x in packed.launches
+        ]
+
+        def launch_all(_: Any) -> None:
+            get_context(current := _this_thread.context)
+            if is_foreign := current[0] != own:
+                _call(cu.cuCtxPushCurrent, self._context)
+            try:
+                for config, function, parameters, each in calls:
+                    if status := launch(config, function, parameters, None):
+                        grid = struct.unpack_from("3I", packed.buffer, each.record)
+                        shape = f"grid {grid} and block {each.launch.block}"
+                        raise _driver.failure(cu.CUresult(status), f"launching {each.launch.entry} with {shape}")
+            finally:
+                if is_foreign:
+                    cu.cuCtxPopCurrent()
+
+        return launch_all
+
+    def build_graph(self, packed: Packed) -> _Graph:
+        with self._outside_capture():
+            return _Graph(self, packed)
 
     @functools.cached_property
     def _pool(self) -> Any:
@@ -251,49 +323,43 @@ class CudaDevice:
         with self._current():
             return bool(int(_call(cu.cuStreamIsCapturing, stream)))
 
+    def may_be_capturing(self, stream: int) -> bool:
+        ask, answer = _library(waits=False).cuStreamIsCapturing, _this_thread.capture_status
+        return bool(self._in_context(ask, c_void_p(stream), answer) or answer[0])
 
-_stream_object = functools.lru_cache(maxsize=256)(cu.CUstream)
+
+class _Graph:
+    def __init__(self, device: CudaDevice, packed: Packed) -> None:
+        self._device, self._nodes = device, [c_void_p() for _ in packed.launches]
+        graph, self._executable = c_void_p(), c_void_p()  # Updates name the nodes of the graph, so it stays too.
+        weakref.finalize(self, _destroy_graph, device, graph, self._executable).atexit = False
+        _call_directly("cuGraphCreate", ctypes.byref(graph), 0)
+        previous = None
+        for node, each in zip(map(ctypes.byref, self._nodes), packed.launches, strict=True):
+            overlaps = previous is not None and each.launch.starts_early
+            waits_for = (None, 0) if overlaps or previous is None else (previous, 1)
+            _call_directly("cuGraphAddKernelNode_v2", node, graph, *waits_for, packed.address + each.record + _NODE_AT)
+            if overlaps:
+                _call_directly("cuGraphAddDependencies_v2", graph, previous, node, _PROGRAMMATIC_EDGE, 1)
+            previous = node
+        _call_directly("cuGraphInstantiateWithFlags", ctypes.byref(self._executable), graph, 0)
+
+    def launch(self, stream: int) -> None:
+        if status := self._device._in_context(_library(waits=True).cuGraphLaunch, self._executable, c_void_p(stream)):
+            raise _driver.failure(cu.CUresult(status), f"launching a graph of {len(self._nodes)} kernels")
+
+    def update(self, packed: Packed, launches: Sequence[int]) -> None:
+        set_parameters, start = _library(waits=True).cuGraphExecKernelNodeSetParams_v2, packed.address + _NODE_AT
+        with self._device._outside_capture():
+            for number in launches:
+                parameters = c_void_p(start + packed.launches[number].record)
+                if status := set_parameters(self._executable, self._nodes[number], parameters):
+                    raise _driver.failure(cu.CUresult(status), "updating a graph")
 
 
-class _PreparedLaunch:
-    """Everything that a launch takes, with a config for each stream. A kernel declares its own cluster size."""
-
-    def __init__(
-        self, device: CudaDevice, function: Any, launch: Launch, grid: tuple[int, ...], arguments: PackedArguments
-    ) -> None:
-        self._device, self._context, self._entry = device, int(device._context), launch.entry
-        self._arguments = arguments  # The driver reads this buffer, through the pointers, at every launch.
-        self._pointers = (ctypes.c_void_p * len(arguments.offsets))(*(arguments.address + x for x in arguments.offsets))
-        self._parameters = ctypes.addressof(self._pointers) if arguments.offsets else 0
-        self._get_context, self._launch = _entry_points()
-        self._function, self._shape = function, (*grid, *launch.block, launch.shared_bytes)
-        self._starts_early, self._configs = launch.starts_early, dict[int, Any]()
-
-    def enqueue(self, stream: int) -> None:
-        arguments, _ = self._configs.get(stream) or self._config_for(stream)
-        self._get_context(current := _this_thread.context)
-        if current[0] == self._context:
-            status = self._launch(*arguments)
-        else:
-            with self._device._current():
-                status = self._launch(*arguments)
-        if status:
-            shape = f"grid {self._shape[:3]} and block {self._shape[3:6]}"
-            raise _driver.failure(cu.CUresult(status), f"launching {self._entry} with {shape}")
-
-    def _config_for(self, stream: int) -> Any:
-        """The arguments of the launch, and the config that they point into."""
-        config = cu.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = self._shape[:3]
-        config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = self._shape[3:]
-        config.hStream = _stream_object(stream)
-        if self._starts_early:
-            attribute = cu.CUlaunchAttribute()
-            attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            attribute.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [attribute], 1
-        if len(self._configs) >= _MOST_STREAMS:
-            self._configs.clear()
-        pointers = config.getPtr(), int(self._function), self._parameters, 0
-        entry = self._configs[stream] = tuple(map(ctypes.c_void_p, pointers)), config
-        return entry
+def _destroy_graph(device: CudaDevice, graph: c_void_p, executable: c_void_p) -> None:
+    """The driver lets a replay that is under way end first. An error in a finalizer has no one to go to."""
+    with contextlib.suppress(DeviceError), device._outside_capture():
+        for name, handle in (("cuGraphExecDestroy", executable), ("cuGraphDestroy", graph)):
+            if handle:
+                _call_directly(name, handle)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import struct
 import sys
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from hip import hip
@@ -14,7 +16,8 @@ from hip import hip
 from rockwise.abi.build import Build
 from rockwise.abi.description import Launch
 from rockwise.base.errors import ArgumentError, DeviceError, UnsupportedError
-from rockwise.runtime.context import PackedArguments, TensorMapShape
+from rockwise.base.symbolic import Size
+from rockwise.runtime.context import ArgumentBlock, Field, Packed, TensorMapShape
 from rockwise.runtime.driver import Driver
 from rockwise.runtime.hip_library import bind_to_process_runtime
 from rockwise.targets.archs import ARCHS, Arch, find_arch
@@ -22,6 +25,8 @@ from rockwise.targets.archs import ARCHS, Arch, find_arch
 # The markers of hipModuleLaunchKernel's `extra` list, and two flags: macros in the C header.
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 3
 _EVENT_BLOCKING_SYNC, _EVENT_DISABLE_TIMING = 1, 2
+# A launch's record has a hipKernelNodeParams, the `extra` list, and the size of the arguments.
+_GRID_AT, _EXTRA_AT, _SIZE_AT = 32, 64, 104
 
 
 def _explain(status: Any) -> str:
@@ -85,15 +90,39 @@ class HipDevice:
     def encode_tensor_map(self, shape: TensorMapShape, address: int) -> bytes:
         raise UnsupportedError(f"{self.name} has no tensor maps")
 
-    def prepare(
-        self, function: Any, launch: Launch, grid: tuple[int, ...], arguments: PackedArguments
-    ) -> Callable[[int], None]:
+    def check_grid(self, launch: Launch, grid: Sequence[int]) -> None:
         if any(blocks * threads >= 2**32 for blocks, threads in zip(grid, launch.block, strict=True)):
             raise UnsupportedError(
                 f"{launch.entry} needs {grid} blocks of {launch.block} threads, and HIP counts threads in 32 bits"
             )
+
+    def launch_record(
+        self, launch: Launch, function: Any, grid: Sequence[Size], arguments: ArgumentBlock
+    ) -> Sequence[tuple[Field, Size]]:
+        node = [(Field.INT32, x) for x in launch.block] + [(Field.POINTER, _EXTRA_AT), (Field.INT64, int(function))]
+        node += [(Field.INT32, x) for x in grid] + [(Field.INT64, 0), (Field.INT64, launch.shared_bytes)]
+        extra = [(Field.INT64, _BUFFER_POINTER), (Field.POINTER, arguments.start)]
+        extra += [(Field.INT64, _BUFFER_SIZE), (Field.POINTER, _SIZE_AT), (Field.INT64, _END)]
+        return [*node, *extra, (Field.INT64, arguments.size)]
+
+    def launcher(self, packed: Packed, stream: int) -> Callable[[Any], None]:
         _driver.check_process()
-        return _PreparedLaunch(self, function, launch, grid, arguments).enqueue
+        grids = [struct.unpack_from("3I", packed.buffer, each.record + _GRID_AT) for each in packed.launches]
+
+        def launch_all(_: Any) -> None:
+            with contextlib.nullcontext() if hip.hipGetDevice()[1] == self._ordinal else self._current():
+                for (launch, function, _start, record), grid in zip(packed.launches, grids, strict=True):
+                    shape, extra = (*grid, *launch.block, launch.shared_bytes), packed.address + record + _EXTRA_AT
+                    (status,) = hip.hipModuleLaunchKernel(function, *shape, stream, None, extra)
+                    if int(status):
+                        action = f"launching {launch.entry} with grid {grid} and block {launch.block}"
+                        raise _driver.failure(status, action)
+
+        return launch_all
+
+    def build_graph(self, packed: Packed) -> _Graph:
+        with self._current():
+            return _Graph(self, packed)
 
     def allocate_on_stream(self, size: int, stream: int) -> int:
         with self._current():
@@ -155,26 +184,35 @@ class HipDevice:
         with self._current():
             return bool(int(_call(hip.hipStreamIsCapturing, stream)))
 
+    def may_be_capturing(self, stream: int) -> bool:
+        try:
+            return self.is_capturing(stream)
+        except DeviceError:
+            return True
 
-class _PreparedLaunch:
-    """Everything that `hipModuleLaunchKernel` takes but the stream."""
 
-    def __init__(
-        self, device: HipDevice, function: Any, launch: Launch, grid: tuple[int, ...], arguments: PackedArguments
-    ) -> None:
-        self._device, self._entry = device, launch.entry
-        self._arguments, self._size = arguments, ctypes.c_size_t(arguments.size)  # `extra` points into these.
-        self._extra = (ctypes.c_void_p * 5)(
-            _BUFFER_POINTER, arguments.address, _BUFFER_SIZE, ctypes.addressof(self._size), _END
-        )
-        self._shape = (function, *grid, *launch.block, launch.shared_bytes)
+class _Graph:
+    def __init__(self, device: HipDevice, packed: Packed) -> None:
+        self._device, self._nodes, graph = device, list[Any](), _call(hip.hipGraphCreate, 0)
+        weakref.finalize(self, _destroy, hip.hipGraphDestroy, graph).atexit = False
+        for each in packed.launches:
+            previous = (ctypes.c_void_p * 1)(*map(int, self._nodes[-1:]))
+            waits_for = (ctypes.addressof(previous), 1) if self._nodes else (None, 0)
+            self._nodes.append(_call(hip.hipGraphAddKernelNode, graph, *waits_for, packed.address + each.record))
+        self._executable = _call(hip.hipGraphInstantiateWithFlags, graph, 0)
+        weakref.finalize(self, _destroy, hip.hipGraphExecDestroy, self._executable).atexit = False
 
-    def enqueue(self, stream: int) -> None:
-        if hip.hipGetDevice()[1] == self._device._ordinal:
-            (status,) = hip.hipModuleLaunchKernel(*self._shape, stream, None, ctypes.addressof(self._extra))
-        else:
-            with self._device._current():
-                (status,) = hip.hipModuleLaunchKernel(*self._shape, stream, None, ctypes.addressof(self._extra))
-        if int(status):
-            shape = f"grid {self._shape[1:4]} and block {self._shape[4:7]}"
-            raise _driver.failure(status, f"launching {self._entry} with {shape}")
+    def launch(self, stream: int) -> None:
+        with self._device._current():
+            _call(hip.hipGraphLaunch, self._executable, stream)
+
+    def update(self, packed: Packed, launches: Sequence[int]) -> None:
+        with self._device._current():
+            for number in launches:
+                parameters = packed.address + packed.launches[number].record
+                _call(hip.hipGraphExecKernelNodeSetParams, self._executable, self._nodes[number], parameters)
+
+
+def _destroy(function: Any, handle: Any) -> None:
+    with contextlib.suppress(DeviceError):  # An error in a finalizer has no one to go to.
+        _call(function, handle)

@@ -10,11 +10,10 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-import rockwise
 from rockwise.runtime.arrays import NoPlainTensorError
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_package: Any = rockwise
+_package: Any = sys.modules["rockwise"]
 _SAME_NAME = "matmul linear layer_norm rms_norm exp expm1 log log2 log1p rsqrt sum prod logsumexp"
 # The ATen op whose rule for autocast each function follows.
 AUTOCAST_OPS = {name: name for name in _SAME_NAME.split()} | {
@@ -24,6 +23,10 @@ AUTOCAST_OPS = {name: name for name in _SAME_NAME.split()} | {
     "pow": "pow.Tensor_Tensor",
     "softmax": "softmax.int",
 }
+
+
+def pytorch_support() -> Any:
+    return _package.torch
 
 
 def known_to_pytorch(function: _Function) -> _Function:

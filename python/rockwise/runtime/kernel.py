@@ -12,26 +12,28 @@ from rockwise.abi.description import Operand, Resources
 from rockwise.abi.saved_kernel import SavedKernel
 from rockwise.base.dtypes import DType
 from rockwise.base.errors import ArgumentError
+from rockwise.base.symbolic import symbol
 from rockwise.runtime import kernel_file
-from rockwise.runtime.arrays import ArrayAdapter, read_array, read_arrays
-from rockwise.runtime.binding import bind, missing_outputs, scalar_word
+from rockwise.runtime.arrays import read_array, read_arrays
+from rockwise.runtime.binding import missing_outputs, scalar_word
 from rockwise.runtime.interception import known_to_pytorch
-from rockwise.runtime.memory import HOST, Layout
-from rockwise.runtime.plan import DevicePlan, EmptyPlan, Plan
+from rockwise.runtime.kernel_call import ArrayView, KernelCall, KernelChoice, KernelCode, KernelStep
+from rockwise.runtime.memory import Layout
+from rockwise.runtime.program import InputArray, Program
 from rockwise.runtime.saved_variants import from_saved, to_saved
-from rockwise.runtime.simulation import SimulatedPlan
+from rockwise.runtime.tracing import current_tracer
 from rockwise.runtime.variant import Variant
 from rockwise.targets.archs import Arch, find_arch
 
 
-class Kernel:
+class Kernel(KernelCode):
     """A compiled kernel: guarded variants, of which a call runs the first that fits its arrays.
 
     A variant compiles when it is first needed. `ir`, `asm`, `binary`, `config` and `resources` describe the first.
     """
 
     def __init__(self, name: str, arch: Arch, signature: tuple[Operand, ...], variants: Sequence[Variant]) -> None:
-        self._name, self._arch, self._signature, self._variants = name, arch, tuple(signature), tuple(variants)
+        super().__init__(name, arch, signature, variants)
         self._arrays = tuple(x for x in signature if x.role != "scalar")
         self._inputs = [x.name for x in signature if x.role != "output"]
         self._scalars = {self._inputs.index(x.name): x for x in signature if x.role == "scalar"}
@@ -40,8 +42,7 @@ class Kernel:
         self._array_names = [name for position, name in enumerate(self._passed) if position not in self._scalars]
         self._signature_order = [self._array_names.index(x.name) for x in self._arrays]
         self._written = [self._array_names.index(x.name) for x in self._arrays if x.role != "input"]
-        self._is_passed_in_order = self._signature_order == sorted(self._signature_order)
-        self._plan = functools.lru_cache(maxsize=1024)(functools.partial(plan_call, self))
+        self._program = functools.lru_cache(maxsize=1024)(self._make_program)
         self._output_types = functools.lru_cache(maxsize=1024)(self._find_output_types)
 
     @known_to_pytorch
@@ -59,7 +60,9 @@ class Kernel:
                 raise ArgumentError(
                     f"{self._name} takes ({', '.join(self._inputs)}){outputs}; got {len(arrays)} arrays"
                 )
-            return self._plan(()).run((), 0)
+            return self._program(()).launch((), 0, None, None)
+        if (tracer := current_tracer.get()) is not None:
+            return tracer.call(self, arrays)
         results, words = arrays[count:], tuple[int, ...]()
         if self._scalars:
             words = tuple(scalar_word(operand, arrays[position]) for position, operand in self._scalars.items())
@@ -68,11 +71,11 @@ class Kernel:
             raise ArgumentError(f"{self._name} has no input array to say where it runs, so pass its outputs")
         library, leader, stream, addresses, layouts = read_arrays(arrays, self._array_names)
         if len(results) == len(self._outputs):
-            self._run(addresses, layouts, words, stream, library)
+            self._program(layouts).launch(addresses + words, stream, library, leader)
         else:
             made = [library.empty(leader, shape, dtype) for shape, dtype in self._output_types(layouts)]
             made_addresses, made_layouts = zip(*(read_array(array, stream) for array in made), strict=True)
-            self._run(addresses + made_addresses, layouts + made_layouts, words, stream, library)
+            self._program(layouts + made_layouts).launch(addresses + made_addresses + words, stream, library, leader)
             results = tuple(library.finish(leader, array) for array in made)
         library.launched([arrays[place] for place in self._written if place < len(arrays)])
         return results[0] if len(results) == 1 else results or None
@@ -92,17 +95,23 @@ class Kernel:
     def _find_output_types(self, inputs: tuple[Layout, ...]) -> list[tuple[tuple[int, ...], DType]]:
         return missing_outputs(self._arrays, self._in_signature_order(inputs + (None,) * len(self._outputs)))
 
-    def _run(
-        self,
-        addresses: tuple[int, ...],
-        layouts: tuple[Layout, ...],
-        words: tuple[int, ...],
-        stream: int,
-        library: ArrayAdapter,
-    ) -> None:
-        if not self._is_passed_in_order:
-            addresses, layouts = self._in_signature_order(addresses), self._in_signature_order(layouts)
-        self._plan(layouts).run(addresses + words, stream, library)
+    def _make_program(self, layouts: tuple[Layout, ...]) -> Program:
+        """Its slots are the arrays as they are passed, and then the scalars."""
+        order, symbols = self._signature_order, [f"scalar{number}" for number in range(len(self._scalars))]
+        call = KernelCall(self, [ArrayView(x, layouts[x]) for x in order], list(map(symbol, symbols)))
+        step = KernelStep(KernelChoice(lambda: call), tuple(range(len(layouts))), tuple(symbols))
+        inputs = {
+            x: InputArray(operand.name, layouts[x], operand.role)
+            for x, operand in zip(order, self._arrays, strict=True)
+        }
+        return Program(
+            call.binding.device,
+            [] if call.binding.writes_nothing else [step],
+            len(layouts) + len(symbols),
+            inputs,
+            symbols={name: len(layouts) + number for number, name in enumerate(symbols)},
+            uses_graphs=False,
+        )
 
     def ir(self, stage: str = "blockwise") -> str:
         """The IR as text, at "blockwise", "threadwise", "loops", "target" or "llvm"."""
@@ -151,16 +160,6 @@ class Kernel:
     def __repr__(self) -> str:
         operands = ", ".join(f"{x.name}: {x.dtype}[{', '.join(x.shape)}]" for x in self._signature)
         return f"<Kernel {self._name}({operands}) for {self._arch}: {', '.join(x.name for x in self._variants)}>"
-
-
-def plan_call(kernel: Kernel, layouts: Sequence[Layout], labels: Sequence[str] | None = None) -> Plan:
-    """The plan for calls on arrays with these layouts, in signature order. Errors call the arrays by `labels`."""
-    binding = bind(kernel._signature, layouts, labels)
-    if binding.writes_nothing:
-        return EmptyPlan()
-    if binding.device == HOST:
-        return SimulatedPlan(kernel, binding, kernel._arch, kernel._variants)
-    return DevicePlan(binding, kernel._arch, kernel._variants)
 
 
 def load(path: str | os.PathLike[str]) -> Kernel:

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from rockwise.base.dtypes import DType
+from rockwise.base.symbolic import Size, Values, evaluator, is_symbolic, maximum, minimum
 
 # Views made by slicing are decided in a few steps. Beyond this many, two arrays count as overlapping.
 _MAX_OVERLAP_WORK: Any = 100_000
@@ -30,7 +31,7 @@ HOST = Device("host")
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """All that a launch plan depends on. It hashes by identity, which is fast; `layout_of` reuses instances."""
+    """All that a program depends on. It hashes by identity, which is fast; `layout_of` reuses instances."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # In elements; 0 on an axis of length 1, and on every axis of an empty array.
@@ -45,25 +46,36 @@ class Layout:
     @functools.cached_property
     def byte_range(self) -> tuple[int, int]:
         """The half-open range of bytes that the elements lie in, relative to the first element."""
-        if self.is_empty:
+        if any(type(size) is int and not size for size in self.shape):
             return 0, 0
-        reaches = [
-            (size - 1) * stride * self.dtype.bytes for size, stride in zip(self.shape, self.strides, strict=True)
-        ]
-        return sum(x for x in reaches if x < 0), sum(x for x in reaches if x > 0) + self.dtype.bytes
+        ends = [(size - 1) * stride * self.dtype.bytes for size, stride in zip(self.shape, self.strides, strict=True)]
+        return sum(minimum(x, 0) for x in ends), sum(maximum(x, 0) for x in ends) + self.dtype.bytes
 
-    def view(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout:
-        return layout_of(shape, strides, self.dtype, self.device, self.writable)
+    @functools.cached_property
+    def is_symbolic(self) -> bool:
+        return is_symbolic(self.shape + self.strides)
+
+    def at(self, values: Values) -> Layout:
+        """For these values of its symbolic sizes."""
+        if not self.is_symbolic:
+            return self
+        shape, strides = (tuple([evaluator(x)(values) for x in part]) for part in (self.shape, self.strides))
+        return Layout(shape, strides, self.dtype, self.device, self.writable)
+
+    def view(self, shape: tuple[Size, ...], strides: tuple[Size, ...]) -> Layout:
+        # A cached answer would leave no guards.
+        make = layout_of.__wrapped__ if is_symbolic(shape + strides) else layout_of
+        return make(shape, strides, self.dtype, self.device, self.writable)
 
 
 @functools.lru_cache(maxsize=8192)
 def layout_of(
-    shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, place: Device, writable: bool = True
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, device: Device, writable: bool = True
 ) -> Layout:
     """The layout with these strides, less the ones that reach no element: libraries put anything there."""
     is_empty = 0 in shape
     used = tuple(0 if size == 1 or is_empty else stride for size, stride in zip(shape, strides, strict=True))
-    return Layout(shape, used, dtype, place, writable)
+    return Layout(shape, used, dtype, device, writable)
 
 
 def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from rockwise.base.errors import ArgumentError, needing_compiler
-from rockwise.runtime.arrays import ArrayAdapter
-from rockwise.runtime.binding import Binding
+from rockwise.base.symbolic import Size, current_guards, example
+from rockwise.runtime.binding import check_addresses
 from rockwise.runtime.device import open_device
+from rockwise.runtime.kernel_call import KernelCall, KernelCode
 from rockwise.runtime.memory import HOST, Device, as_numpy
-from rockwise.runtime.variant import Variant, choose_variant
+from rockwise.runtime.variant import Variant
 from rockwise.targets.archs import Arch, find_arch
-
-if TYPE_CHECKING:
-    from rockwise.runtime.kernel import Kernel
 
 
 @dataclass(frozen=True)
 class SimulatedLaunch:
-    kernel: Kernel
+    kernel: KernelCode
     variant: str  # The name of the variant that ran.
     bank_conflicts: int
 
@@ -93,30 +91,20 @@ def _check_positive(name: str, value: object) -> None:
         raise ArgumentError(f"{name} must be a positive integer, not {value!r}")
 
 
-@dataclass(frozen=True)
-class SimulatedPlan:
-    """The plan of a call on host arrays."""
+def run_simulated(call: KernelCall, variant: Variant, values: Mapping[str, Size]) -> None:
+    """Any symbols take the values of the current examples."""
+    settings, binding = current_settings(), call.binding
+    values = {name: example(value) for name, value in values.items()}
+    layouts = [layout.at(current_guards().examples) for layout in binding.layouts]
+    addresses = [values[f"{operand.name}.address"] for operand in binding.signature]
+    check_addresses(binding.labels, [operand.role for operand in binding.signature], layouts, addresses)
+    arrays = dict(zip((x.name for x in binding.signature), map(as_numpy, layouts, addresses), strict=True))
+    with needing_compiler("a call on host arrays runs in the simulator, which"):
+        from rockwise import simulator
 
-    kernel: Kernel
-    binding: Binding
-    arch: Arch
-    variants: Sequence[Variant]
-
-    def run(self, addresses: tuple[int, ...], stream: int, library: ArrayAdapter | None = None) -> None:
-        settings, binding = current_settings(), self.binding
-        binding.check_addresses(addresses)
-        values = binding.values_at(addresses, settings.multiprocessors)
-        variant = choose_variant(self.variants, values)
-        arrays = {
-            operand.name: as_numpy(layout, address)
-            for operand, layout, address in zip(binding.signature, binding.layouts, addresses, strict=False)
-        }
-        with needing_compiler("a call on host arrays runs in the simulator, which"):
-            from rockwise import simulator
-
-        target_ir = variant.ir("target", locations=True)
-        reports = simulator.run(
-            target_ir, variant.description, self.arch, arrays, values, work_limit=settings.work_limit, file=variant.file
-        )
-        for simulation in settings.records:
-            simulation.launches.extend(SimulatedLaunch(self.kernel, variant.name, x.bank_conflicts) for x in reports)
+    target_ir, arch = variant.ir("target", locations=True), call.kernel._arch
+    reports = simulator.run(
+        target_ir, variant.description, arch, arrays, values, work_limit=settings.work_limit, file=variant.file
+    )
+    for simulation in settings.records:
+        simulation.launches.extend(SimulatedLaunch(call.kernel, variant.name, x.bank_conflicts) for x in reports)

@@ -9,8 +9,8 @@ import torch
 
 import rockwise as rw
 from rockwise.base.errors import UnsupportedError
+from rockwise.graph.tensor import Tensor
 from rockwise.ops.attention import attend
-from rockwise.runtime.interception import known_to_pytorch
 from rockwise.torch.custom_ops import Op
 from rockwise.torch.dtensors import is_dtensor
 
@@ -20,7 +20,6 @@ _OPTIONS = (
     "SymInt? seed, SymInt? offset, Tensor? seed_array, Tensor? offset_array, int[] order"
 )
 ROW_MAJOR = [0, 1, 2, 3]
-_attend = known_to_pytorch(attend)
 
 
 def _empty(like: Any, shape: Sequence[Any], order: Sequence[int]) -> Any:
@@ -40,19 +39,31 @@ def _named(mask: Any, causal: Any, scale: Any, dropout: float, *counters: Any) -
     return {"mask": mask, "causal": causal or False, "scale": scale, "dropout": dropout, "seed": seed, "offset": offset}
 
 
-def _forward(q: Any, k: Any, v: Any, *options: Any) -> tuple[Any, ...]:
-    if options[-1] == ROW_MAJOR or is_dtensor(q):
-        return rw.attention(q, k, v, **_named(*options), return_lse=True)
-    return _attend(
-        {"q": q, "k": k, "v": v}, **_named(*options), has_lse=True, results=_empty_results(q, k, v, *options)
+def _in_order(arrays: dict[str, Any], order: Sequence[int], **options: Any) -> list[Any]:
+    """A fused function gives row-major arrays, so those of four axes come with their axes in this order."""
+    return [x.permute(order) if x.ndim == 4 else x for x in attend(arrays, **options, has_lse=True, order=order)]
+
+
+_in_order_on_arrays = rw.fuse(_in_order, static="order")
+
+
+def _attend(arrays: dict[str, Any], *options: Any) -> tuple[Any, ...]:
+    order = ROW_MAJOR if is_dtensor(arrays["q"]) else list(options[-1])
+    if isinstance(arrays["q"], Tensor):
+        return attend(arrays, **_named(*options), has_lse=True, order=order)
+    results = _in_order_on_arrays(arrays, tuple(order), **_named(*options))
+    # Without `detach` it would be a view, which autograd lets no one update.
+    return tuple(
+        x.permute([*map(order.index, ROW_MAJOR)]).detach() if x.ndim == 4 and order != ROW_MAJOR else x for x in results
     )
 
 
+def _forward(q: Any, k: Any, v: Any, *options: Any) -> tuple[Any, ...]:
+    return _attend({"q": q, "k": k, "v": v}, *options)
+
+
 def _backward(grad: Any, q: Any, k: Any, v: Any, out: Any, lse: Any, *options: Any) -> tuple[Any, ...]:
-    if options[-1] == ROW_MAJOR or is_dtensor(q):
-        return rw.attention_backward(grad, q, k, v, out, lse, **_named(*options))
-    arrays = {"q": q, "k": k, "v": v, "grad": grad, "out": out, "lse": lse}
-    return _attend(arrays, **_named(*options), has_lse=True, results=_empty_gradients(grad, q, k, v, *options))
+    return _attend({"q": q, "k": k, "v": v, "grad": grad, "out": out, "lse": lse}, *options)
 
 
 def _gradients(grads: Sequence[Any], wanted: Sequence[bool], *saved: Any) -> Sequence[Any]:

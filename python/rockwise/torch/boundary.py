@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -76,26 +76,3 @@ def save_copies_of(inputs: Collection[str], forward: Any, num_fwd_outputs: int) 
 
 def _shares_memory(node: Any) -> bool:
     return _is_view(node) or node.target is _aten._unsafe_view.default
-
-
-def boxed(module: Any) -> Callable[[list[Any]], Any]:
-    """The function takes its inputs out of a list, so that each, like any other value, is freed after its last use."""
-    graph = module.graph
-    placeholders = graph.find_nodes(op="placeholder")
-    with graph.inserting_before(next(iter(graph.nodes))):
-        box = graph.placeholder("boxed_inputs")
-        for position, node in enumerate(placeholders):
-            if node.users:
-                node.replace_all_uses_with(graph.call_function(operator.getitem, (box, position)))
-        graph.call_method("clear", (box,))
-    for node in placeholders:
-        graph.erase_node(node)
-    module.recompile()
-    forward = module.forward
-
-    def run(inputs: list[Any]) -> Any:
-        with torch._C._DisableAutocast():  # The graph holds its casts already.
-            return forward(inputs)
-
-    run._boxed_call = True  # type: ignore[attr-defined]
-    return run

@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import math
 import sys
+import weakref
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,16 +15,20 @@ import torch
 from rockwise.api.arguments import Arguments
 from rockwise.api.traces import Traces
 from rockwise.base.errors import ArgumentError, UnsupportedError
-from rockwise.fusion.sharded_recipe import ShardedRecipe
+from rockwise.fusion.compiled_graph import CompiledGraph
+from rockwise.fusion.rewrites import with_updates_as_values
 from rockwise.graph.graph import Graph
 from rockwise.graph.sharding import Exchange, ShardedGraph, Spread
 from rockwise.graph.shards import Mesh, Partial, Placement, Placements, Split
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.runtime.arrays import read_arrays
 from rockwise.runtime.memory import row_major_strides
+from rockwise.runtime.program import InputArray
 from rockwise.runtime.simulation import target_at
 
 _REDUCE_OPS = {"sum": "sum", "prod": "product", "max": "max", "min": "min"}
+_OUTPUTS = weakref.WeakKeyDictionary[CompiledGraph, list[Spread]]()  # How the results of each are sharded.
+_device_mesh = ContextVar[Any]("rockwise.device_mesh")  # A program that held it would keep its process groups alive.
 _REDUCERS = {name: reducer for reducer, name in _REDUCE_OPS.items()}
 
 
@@ -48,31 +54,38 @@ def run_on_shards(traces: Traces, arguments: Arguments) -> Any:
     mesh = Mesh(tuple(device_mesh.shape), tuple(device_mesh.get_coordinate()))
     tensors, placements = zip(*(_evenly_spread(tensor, mesh) for tensor in arguments.arrays), strict=True)
     shards = [_local(tensor) for tensor in tensors]
-    library, leader, _, addresses, layouts = read_arrays(
-        shards, [f"the shard of array argument {x}" for x in range(len(shards))]
-    )
+    labels = [f"the shard of array argument {x}" for x in range(len(shards))]
+    adapter, leader, stream, addresses, layouts = read_arrays(shards, labels)
     target, aligned = target_at(layouts[0].device), tuple(x % CHUNK_BYTES == 0 for x in addresses)
     redistributed = tuple(x for x, tensor in enumerate(tensors) if tensor is not arguments.arrays[x])
 
-    def make_recipe(whole: Graph) -> ShardedRecipe:
-        if lost := [node.detail for node in whole.updates if node.detail in redistributed]:
+    def compile_graph(whole: Graph) -> CompiledGraph:
+        if lost := [node.attrs.position for node in whole.updates if node.attrs.position in redistributed]:
             raise UnsupportedError(
                 f"array argument {lost[0]} cannot be updated in place: only even shards and copies can, "
                 f"and it has the shape {tuple(tensors[lost[0]].shape)} and {arguments.arrays[lost[0]].placements}"
             )
-        sharded = ShardedGraph(whole, mesh, list(zip(layouts, placements, strict=True)))
-        return ShardedRecipe(sharded, layouts, aligned, target)
+        exchange, spread = functools.partial(_exchange, mesh), list(zip(layouts, placements, strict=True))
+        sharded = ShardedGraph(with_updates_as_values(whole), mesh, spread, exchange)
+        inputs = list(map(InputArray, labels, layouts))
+        compiled = CompiledGraph(sharded.graph, inputs, aligned, layouts[0].device, target)
+        _OUTPUTS[compiled] = sharded.outputs
+        return compiled
 
-    kind = layouts, aligned, target, library.context(leader), mesh, placements, redistributed
+    kind = layouts, aligned, target, adapter.context(leader), mesh, placements, redistributed
     if (found := traces.find(arguments, kind)) is None:
         shapes = [tuple(tensor.shape) for tensor in tensors]
         wholes = [x.view(shape, row_major_strides(shape)) for x, shape in zip(layouts, shapes, strict=True)]
-        found = traces.add(arguments, kind, wholes, torch.Tensor, make_recipe)
-    entry, numbers = found
-    outputs = entry.recipe.run(shards, numbers, functools.partial(_exchange, device_mesh, mesh))
-    results = [_as_dtensor(x, y, device_mesh, mesh) for x, y in zip(outputs, entry.recipe.outputs, strict=True)]
-    library.launched([array for index in entry.updated for array in (arguments.arrays[index], shards[index])])
-    return entry.results.make(arguments, results, numbers)
+        found = traces.add(arguments, kind, wholes, torch.Tensor, compile_graph)
+    (compiled, results, *_), values = found
+    numbers, token = [*addresses, *compiled.scalar_arguments(values)], _device_mesh.set(device_mesh)
+    try:
+        outputs = compiled.program.run(list(shards), numbers, stream, adapter, leader)
+    finally:
+        _device_mesh.reset(token)
+    outputs = [_as_dtensor(x, y, device_mesh, mesh) for x, y in zip(outputs, _OUTPUTS[compiled], strict=True)]
+    adapter.launched([array for index in compiled.updated for array in (arguments.arrays[index], shards[index])])
+    return results.make(arguments, outputs, values)
 
 
 def _common_mesh(arrays: Sequence[Any]) -> Any:
@@ -136,12 +149,13 @@ def _as_dtensor(local: Any, spread: Spread, device_mesh: Any, mesh: Mesh) -> Any
     return _library().DTensor.from_local(local, device_mesh, placements, shape=torch.Size(spread.shape), stride=strides)
 
 
-def _exchange(device_mesh: Any, mesh: Mesh, exchange: Exchange, local: Any) -> Any:
+def _exchange(mesh: Mesh, exchange: Exchange, local: Any) -> Any:
     """DTensor knows only shards of an axis, so it sees a shape in which each split is an axis of its own."""
+    device_mesh = _device_mesh.get()
     shape, rest = list[int](), math.prod(exchange.before.shape)
     for weight, count, _ in mesh.splits(exchange.before.placements):
         shape, rest = [*shape, rest // (weight * count), count], weight
     before = exchange.before._replace(shape=(*shape, rest))
     sent = _as_dtensor(local.view(mesh.local_shape(before.shape, before.placements)), before, device_mesh, mesh)
     received = _local(sent.redistribute(placements=_placements(exchange.after, before.shape, mesh)))
-    return received.contiguous().view(exchange.after.node.shape)
+    return received.contiguous().view(mesh.local_shape(exchange.after.shape, exchange.after.placements))

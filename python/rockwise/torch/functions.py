@@ -10,7 +10,7 @@ import torch
 import rockwise as rw
 from rockwise.base.dtypes import as_dtype
 from rockwise.base.matmul_rules import result_dtype
-from rockwise.ops import gradients
+from rockwise.ops import layer_gradients as gradients
 from rockwise.runtime.arrays import torch_dtype
 from rockwise.torch.custom_ops import Op
 

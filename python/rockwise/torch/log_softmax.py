@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils.checkpoint import CheckpointPolicy
 
 from rockwise.graph.tensor import Tensor
-from rockwise.ops.reductions import Lines
+from rockwise.ops.reductions import SOFTMAX, Lines
 from rockwise.torch.examples import memory_order, shape_of, value_of
 from rockwise.torch.lowerings import LOWERINGS, Kind
 from rockwise.torch.lowerings.table import Lowering
@@ -31,12 +31,12 @@ def _max_and_sum(x: torch.Tensor, axis: int) -> tuple[torch.Tensor, torch.Tensor
 
 
 def _lower_max_and_sum(x: Tensor, axis: int) -> list[Tensor]:
-    return Lines(x, axis).reduce("softmax", x.dtype, [0, 0])
+    return Lines(x, axis).reduce(SOFTMAX, x.dtype, [0, 0])
 
 
 torch.library.custom_op("rockwise::softmax_max_and_sum", _max_and_sum, mutates_args=()).register_fake(_max_and_sum)
 _MAX_AND_SUM = torch.ops.rockwise.softmax_max_and_sum.default
-LOWERINGS[_MAX_AND_SUM] = Lowering(Kind.MEMORY, _lower_max_and_sum)
+LOWERINGS[_MAX_AND_SUM] = Lowering(Kind.OTHER, _lower_max_and_sum)
 
 
 def recompute_wide_log_softmax(joint: Any) -> None:

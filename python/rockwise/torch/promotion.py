@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rockwise.base.errors import ArgumentError
+from rockwise.graph.scalars import derive
 from rockwise.graph.tensor import Tensor
 from rockwise.torch.casts import cast, wrapped
 from rockwise.torch.eager import run_eagerly
@@ -66,8 +67,8 @@ def converted(value: Any, dtype: Any, device: Any) -> Any:
     if dtype is None:
         return value
     if isinstance(dtype, _Checked | Scalar):
-        return dtype.convert(value)
-    return cast(value, dtype, device) if isinstance(value, Tensor) else wrapped(value, dtype)
+        return derive(type(dtype).convert, dtype, value)
+    return cast(value, dtype, device) if isinstance(value, Tensor) else derive(wrapped, value, dtype)
 
 
 def _common_dtype(node: Any) -> Any:

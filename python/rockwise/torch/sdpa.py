@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from rockwise.kernels.attention.config import MAX_HEAD_SIZE
+from rockwise.ops.attention import MAX_HEAD_SIZE
 from rockwise.torch.attention import ATTENTION, ROW_MAJOR
 from rockwise.torch.custom_ops import is_transformed
 from rockwise.torch.dtensors import is_dtensor
@@ -29,10 +29,17 @@ def replace_attention(module: Any) -> None:
                 if result.ndim == 4 and not is_dtensor(result) and _has_hints(result):
                     node.target = _attention
                     node.update_kwarg("order", list(memory_order(result) or ROW_MAJOR))
+                    node.update_kwarg("may_be_updated", result.requires_grad and not _is_saved(result))
             elif node.target is functional.multi_head_attention_forward:
                 node.target = _multi_head_attention()
         if isinstance(each, torch.fx.GraphModule):
             each.recompile()
+
+
+def _is_saved(result: Any) -> bool:
+    """PyTorch's fused kernels save their result for the backward pass, as ours does. Its plain matmuls do not."""
+    steps = [result.grad_fn, *(x for x, _ in result.grad_fn.next_functions)] if result.grad_fn else []
+    return any("Attention" in x.name() for x in steps if x is not None)
 
 
 def _has_hints(tensor: Any) -> bool:
@@ -61,6 +68,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     order: list[int] = _LENGTH_FIRST,
+    may_be_updated: bool = False,
 ) -> Any:
     q, k, v, mask = map(_autocast, (query, key, value, attn_mask))
     if not _is_supported(q, k, v, mask, enable_gqa):
@@ -68,7 +76,8 @@ def _attention(
         return functional.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)
     seed = torch.randint(2**62, (), device=q.device) if dropout_p else None
     causal = "top-left" if is_causal else None
-    return ATTENTION.overload(q, k, v, mask, causal, scale, dropout_p, None, 0, seed, None, list(order))[0]
+    result = ATTENTION.overload(q, k, v, mask, causal, scale, dropout_p, None, 0, seed, None, list(order))[0]
+    return result.clone() if may_be_updated else result
 
 
 def _autocast(x: Any) -> Any:

@@ -95,7 +95,7 @@ def _may_be_traced_wrongly(op: Any) -> bool:
     if getattr(op, "namespace", None) != "aten" or op.is_view or op._schema.is_mutable or _NOT_RUN & set(op.tags):
         return False
     if op in LOWERINGS:
-        return LOWERINGS[op].kind in (Kind.POINTWISE, Kind.MEMORY)
+        return LOWERINGS[op].kind in (Kind.POINTWISE, Kind.OTHER)
     return op in decomposition_table or _Tag.pointwise in op.tags
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import operator
 from typing import Any
 
@@ -10,91 +11,142 @@ from torch._prims_common import clone_preserve_strides
 
 from rockwise.base.dtypes import as_dtype
 from rockwise.base.errors import Error, UnsupportedError
+from rockwise.base.symbolic import assuming
+from rockwise.graph import nodes
 from rockwise.graph.graph import Graph
 from rockwise.graph.tensor import Tensor
 from rockwise.runtime.memory import row_major_strides
 from rockwise.torch.attention import ATTENTION, ATTENTION_BACKWARD
 from rockwise.torch.draws import is_draw
-from rockwise.torch.examples import hint, is_dense, shape_of, tensors_in, value_of
+from rockwise.torch.examples import is_dense, tensors_in, value_of
+from rockwise.torch.lowered_node import LoweredNode
 from rockwise.torch.lowerings import LOWERINGS, Kind
 from rockwise.torch.replay import generator_state
-from rockwise.torch.steps import Step
+from rockwise.torch.sizes import SYMBOLIC_TYPES, Sizes
 
-WHOLE_KERNELS = {op.overload: op.run for op in (ATTENTION, ATTENTION_BACKWARD)}  # Ours, but called as they stand.
+# Where one of these cannot join the graph, as with a symbolic head size, the host makes a direct call of it.
+DIRECT_CALLS = {op.overload: op.run for op in (ATTENTION, ATTENTION_BACKWARD)}
 
 
 class Support:
-    """`kinds` has the nodes that can be fused. `refusals` has the others that compute a tensor, with the reasons."""
+    """`lowered` has the nodes that kernels compute. `refusals` has the others that compute a tensor, with the reasons.
 
-    def __init__(self, graph: Any) -> None:
-        self.kinds: dict[Any, Kind] = {}
+    `views` are those of the lowered nodes that PyTorch makes for itself when it needs them. `updates` are the nodes
+    that end the graph by copying a new value into an input.
+    """
+
+    def __init__(self, graph: Any, sizes: Sizes) -> None:
+        self.lowered: dict[Any, LoweredNode] = {}
         self.refusals: dict[Any, str] = {}
-        self._has_gpu = any(x.is_cuda for node in graph.nodes for x in tensors_in(value_of(node)))
-        self._has_mutation = any(x.target._schema.is_mutable for x in graph.nodes if hasattr(x.target, "_schema"))
+        self.views: set[Any] = set()
         calls = [node for node in graph.nodes if node.op == "call_function"]
-        for node in reversed([node for node in calls if node.target is not operator.getitem]):
-            try:
-                self.kinds[node] = self._kind_of(node)
-            except Error as error:
-                if _computes(node):
-                    self.refusals[node] = str(error)
-            else:
-                self.kinds |= {x: self.kinds[node] for x in node.users if x.target is operator.getitem}
+        results = [x for node in calls for x in tensors_in(value_of(node))]
+        has_gpu = any(x.is_cuda for node in graph.nodes for x in tensors_in(value_of(node)))
+        counts = collections.Counter(x.device for x in results if x.is_cuda)
+        self.device = counts.most_common(1)[0][0] if counts else None if has_gpu else torch.device("cpu")
+        self._sizes, final_copies = sizes, _final_copies(calls)
+        self._has_mutation = any(_is_mutation(node) for node in calls if node not in final_copies)
+        self.updates = [] if self._has_mutation else [node for node in final_copies if self._can_update(node, calls)]
+        with assuming(sizes.examples):
+            for node in reversed([x for x in calls if x.target is not operator.getitem and x not in self.updates]):
+                self._decide(node)
 
-    def _kind_of(self, node: Any) -> Kind:
+    def _decide(self, node: Any) -> None:
+        try:
+            self.lowered[node], is_view = self._lower(node)
+        except Error as error:
+            if _computes(node):
+                self.refusals[node] = str(error)
+        else:
+            items = [x for x in node.users if x.target is operator.getitem]
+            self.lowered |= {x: LoweredNode(x) for x in items}
+            self.views.update([node, *items] if is_view else ())
+
+    def _lower(self, node: Any) -> tuple[LoweredNode, bool]:
         if node.target not in LOWERINGS:
             raise UnsupportedError("it draws from PyTorch's generator" if is_draw(node) else "Rockwise has no such op")
         if self._has_mutation:
             raise UnsupportedError("its graph writes in place, so no op may be moved")
         kind, results = LOWERINGS[node.target].kind, tensors_in(value_of(node))
         operands = [x for each in node.all_input_nodes for x in tensors_in(value_of(each))]
-        if not results or any(x.layout != torch.strided or x.is_neg() for x in operands + results):
+        if not results or not all(map(_is_plain, operands + results)):
             raise UnsupportedError("it has no plain strided tensors")
         device = results[0].device
-        if any(x.device != device and not _is_host_number(x) for x in operands):
+        if any(x.device != device and not is_host_number(x) for x in operands):
             raise UnsupportedError("it copies between devices")
-        if self._has_gpu and kind in (Kind.POINTWISE, Kind.CREATION) and all(map(_is_host_number, operands + results)):
+        if device != self.device:
+            if (
+                self.device is None
+                or kind in (Kind.OTHER, Kind.MATMUL)
+                or not all(map(is_host_number, operands + results))
+            ):
+                raise UnsupportedError(f"it runs on the device '{device if device.type == 'cuda' else device.type}'")
             kind = Kind.VIEW  # Such as a float attribute of a module. Each kernel repeats the arithmetic.
-        elif device.type != ("cuda" if self._has_gpu else "cpu"):
-            raise UnsupportedError(f"it runs on the device '{device.type}'")
-        _try_lowering(node)
+        lowered = self._try_lowering(node)
         if kind is not Kind.VIEW and not all(map(is_dense, results)) and self._is_seen_outside(node):
             raise UnsupportedError("its result has gaps in memory")
-        return kind
+        return lowered, kind is Kind.VIEW
 
     def _is_seen_outside(self, node: Any) -> bool:
-        return any(x not in self.kinds or (self.kinds[x] is Kind.VIEW and self._is_seen_outside(x)) for x in node.users)
+        users = [x for x in node.users if x not in self.updates and not self._sizes.knows(value_of(x))]
+        return any(x not in self.lowered or (x in self.views and self._is_seen_outside(x)) for x in users)
+
+    def _try_lowering(self, node: Any) -> LoweredNode:
+        def stand_in(each: Any) -> Any:
+            if not isinstance(value := value_of(each), torch.Tensor):
+                if not isinstance(value, (int, float, *SYMBOLIC_TYPES)):
+                    raise UnsupportedError("an operand is neither a tensor nor a number")
+                return self._sizes.of(value)
+            shape, _ = self._sizes.all_of(value.shape), self._sizes.all_of(value.stride())
+            position = node.all_input_nodes.index(each)
+            return Tensor(nodes.argument(position, shape, as_dtype(value.dtype), row_major_strides(shape)))
+
+        wanted = [(self._sizes.all_of(x.shape), as_dtype(x.dtype)) for x in tensors_in(value_of(node))]
+        with Graph().being_traced():
+            try:
+                result = (lowered := LoweredNode(node)).trace(stand_in)
+            except (TypeError, LookupError, ZeroDivisionError, AttributeError) as error:
+                raise UnsupportedError(f"Rockwise does not take these arguments ({error})") from None
+        if (found := [(x.shape, x.dtype) for x in (result if isinstance(result, list) else [result])]) != wanted:
+            raise UnsupportedError(f"Rockwise would give {found} for these arguments, and PyTorch {wanted}")
+        return lowered
+
+    def _can_update(self, copy: Any, calls: list[Any]) -> bool:
+        """Not if the result of an op that stays with PyTorch shares its memory, and would change too early."""
+        target, value = map(value_of, copy.args[:2])
+        if not (isinstance(value, torch.Tensor) and _is_plain(target) and _is_plain(value)):
+            return False
+        try:
+            kinds = {(self._sizes.all_of(x.shape), as_dtype(x.dtype), x.device) for x in (target, value)}
+            self._sizes.all_of(target.stride() + value.stride())
+        except Error:
+            return False
+        others = [x for x in calls if x.target not in LOWERINGS and x.target is not operator.getitem and x is not copy]
+        is_aliased = any(torch._C._is_alias_of(x, target) for node in others for x in tensors_in(value_of(node)))
+        return len(kinds) == 1 and target.device == self.device and not is_aliased
 
 
-def _is_host_number(tensor: Any) -> bool:
+def _final_copies(calls: list[Any]) -> list[Any]:
+    copies = [x for x in calls if x.target is torch.ops.aten.copy_.default and x.args[0].op == "placeholder"]
+    is_read_later = any(user.op != "output" and user > x for x in copies for user in (*x.users, *x.args[0].users))
+    return [] if is_read_later or len({x.args[0] for x in copies}) < len(copies) else copies
+
+
+def _is_mutation(node: Any) -> bool:
+    return hasattr(node.target, "_schema") and node.target._schema.is_mutable
+
+
+def _is_plain(tensor: Any) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_neg()
+
+
+def is_host_number(tensor: Any) -> bool:
     return tensor.ndim == 0 and tensor.device.type == "cpu"
 
 
 def _computes(node: Any) -> bool:
-    if node.target in (*WHOLE_KERNELS, clone_preserve_strides, generator_state) or getattr(
-        node.target, "is_view", False
-    ):
+    if node.target in (*DIRECT_CALLS, clone_preserve_strides, generator_state, torch.ops.aten.copy_.default):
+        return False
+    if getattr(node.target, "is_view", False):
         return False
     return bool(tensors_in(value_of(node))) or node.target is torch.ops.aten._local_scalar_dense.default
-
-
-def _try_lowering(node: Any) -> None:
-    graph = Graph()
-
-    def stand_in(position: int, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            if not isinstance(number := hint(value), int | float):
-                raise UnsupportedError("an operand is neither a tensor nor a number")
-            return number
-        shape = shape_of(value)
-        return Tensor(graph.add_input(position, shape, as_dtype(value.dtype), row_major_strides(shape)))
-
-    wanted = [(shape_of(x), as_dtype(x.dtype)) for x in tensors_in(value_of(node))]
-    with graph.being_traced():
-        operands = [stand_in(position, value_of(each)) for position, each in enumerate(node.all_input_nodes)]
-        try:
-            result = Step.of(node, {each: x for x, each in enumerate(node.all_input_nodes)}).run(operands)
-        except (TypeError, LookupError, ZeroDivisionError, AttributeError) as error:
-            raise UnsupportedError(f"Rockwise does not take these arguments ({error})") from None
-    if (found := [(x.shape, x.dtype) for x in (result if isinstance(result, list) else [result])]) != wanted:
-        raise UnsupportedError(f"Rockwise would give {found} for these arguments, and PyTorch {wanted}")

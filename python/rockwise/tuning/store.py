@@ -33,6 +33,7 @@ FORMAT, VERSION = "rockwise-tuning", 1
 _MAX_BYTES = 128 << 20
 
 _named: Path | None = None
+_generation = 0
 _listeners: set[Callable[[], object]] = set()
 
 
@@ -59,6 +60,11 @@ def use_tuning_store(path: str | os.PathLike[str] | None) -> None:
 
 def location() -> Path:
     return _named or cache.folder() / "tuning.json"
+
+
+def generation() -> int:
+    """It changes whenever `tuned_config` may answer differently."""
+    return _generation
 
 
 def on_change(listener: Callable[[], object]) -> None:
@@ -158,6 +164,8 @@ def _usable(path: Path) -> dict[tuple[GemmKey, str], list[Entry]]:
 
 
 def _announce_change() -> None:
+    global _generation
+    _generation += 1
     _usable.cache_clear()
     for listener in list(_listeners):
         listener()

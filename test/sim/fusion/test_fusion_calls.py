@@ -194,7 +194,7 @@ TRACED_MISTAKES = [
     (lambda x: x[2], ARGUMENT, "index 2 is out of range"),
     (lambda x: x[x > 0], UNSUPPORTED, "index"),
     (lambda x: x.transpose(0, 1), ARGUMENT, "swaps in PyTorch"),
-    (lambda x: x.__setitem__(x > 0, 1), UNSUPPORTED, "where to assign"),
+    (lambda x: x.__setitem__(x > 0, 1), UNSUPPORTED, "one tensor, of integers"),
     (lambda x: x.sum() in {0, 1}, ARGUMENT, "cannot be a key"),
     (lambda x: getattr(x, "strides", None), UNSUPPORTED, "no 'strides'"),
     (lambda x: x.astype("i32").__iadd__(0.5), ARGUMENT, "does not fit"),

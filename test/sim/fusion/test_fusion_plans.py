@@ -111,7 +111,7 @@ def test_transposes_of_short_axes(shape, axes):
 def test_any_number_of_rows_needs_few_plans(width, arch):
     function, x, weight = rw.fuse(rw.rms_norm), untouchable(2000, width), untouchable(width)
     with rw.simulate(arch, multiprocessors=132), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("rockwise.fusion.recipe.Recipe.run", lambda *_: [None])
+        patch.setattr("rockwise.runtime.program.Program.run", lambda *_: [None])
         for rows in [*range(1, 170), *range(170, 2001, 61)]:
             function(x[:rows], weight)
     assert function.cache_info().misses <= 4
@@ -121,7 +121,7 @@ def test_explain_gives_the_reason_for_a_cut():
     plan = rw.fuse(lambda x: x - x.sum(0) + x.sum(1, keepdims=True)).explain(whole(20, 30))
     assert (len(plan.kernels), plan.workspace_bytes) == (2, 30 * 4)
     assert "along other axes" in str(plan)
-    assert plan.graph.count("reduce(") == plan.to_dot().count(" reduce") == 2
+    assert plan.graph.count("sum(") == plan.to_dot().count(" sum") == 2
 
 
 def test_two_reductions_of_one_shape_share_a_pass():
@@ -148,7 +148,7 @@ def test_planning_a_chain_takes_linear_work(name, monkeypatch):
         steps, operands = [], visits.IndexedNode.operands
         with monkeypatch.context() as patch, planning_for("odd"):
             patch.setattr(visits.IndexedNode, "operands", lambda visit: steps.append(visit) or operands(visit))
-            patch.setattr("rockwise.fusion.recipe.Recipe.run", lambda *_: [None])
+            patch.setattr("rockwise.runtime.program.Program.run", lambda *_: [None])
             rw.fuse(chain)(whole(6, 10))
         return len(steps)
 

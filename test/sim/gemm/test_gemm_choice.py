@@ -1,14 +1,16 @@
 """The configs that Hopper's cost model chooses among. No test here depends on which one it prefers."""
 
-import importlib
 import random
 
 import pytest
 
 import rockwise as rw
 from rockwise.base.dtypes import as_dtype
+from rockwise.base.matmul_rules import layouts_of
+from rockwise.kernels.gemm.calls import default_config, kernel_for
 from rockwise.kernels.gemm.choice import promising_configs
 from rockwise.kernels.gemm.config import tiling_of
+from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.model import GemmSizes
 from rockwise.runtime.binding import bind
 from rockwise.runtime.variant import choose_variant
@@ -17,7 +19,6 @@ from rockwise.tuning.problems import dense_layouts
 from sim.gemm.checks import LAYOUTS, check_product, small_kernel
 
 HOPPER = find_arch("sm_90a")
-matmul = importlib.import_module("rockwise.api.matmul")
 
 
 def all_configs(dtype, precision, layout):
@@ -49,18 +50,15 @@ def test_candidates_with_the_most_sums_do_not_spill(dtype, precision, layout):
     ("n", "k", "layout"),
     [(4096, 4096, "mk,nk"), (50257, 768, "mk,nk"), (1025, 257, "mk,kn")],
 )
-def test_every_m_to_4096_needs_at_most_12_kernels(n, k, layout, monkeypatch):
+def test_every_m_to_4096_needs_at_most_12_kernels(n, k, layout):
     """Each variant is a compile of its own."""
     variants, f16 = set(), as_dtype("f16")
 
-    def record(kernel, layouts, labels):
-        values = bind(kernel._signature, layouts).values_at((256, 256, 256), 132)
-        variants.add(choose_variant(kernel._variants, values))
-
-    monkeypatch.setattr(matmul, "plan_call", record)
     for m in range(1, 4097):
         layouts = dense_layouts((1, m, n, k), f16, f16, (*layout.split(","), "mn"))
-        matmul._plan.__wrapped__(tuple(layouts), None, None, None, (HOPPER, 132))
+        key = GemmKey.of((1, m, n, k), f16, f16, *layouts_of(layouts[0].strides, layouts[1].strides), None)
+        kernel = kernel_for(key, HOPPER, default_config(key, HOPPER, 132))
+        variants.add(choose_variant(kernel._variants, bind(kernel._signature, layouts).values_at((256, 256, 256), 132)))
     assert 0 < len(variants) <= 12
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rockwise as rw
-from rockwise.fusion import recipe
+from rockwise.fusion import rewrites
 from support.indexing_cases import BF16, log_softmax, wide
 
 along = rw.take_along_axis
@@ -26,6 +26,7 @@ def shared_producer(x, i):
     return along(y, i, 1) + 1, along(y, i[:1], 0)
 
 
+CHECK_OF_ALL_INDICES = "view i64[16, 6] on 1 by i64[16, 1]"  # For a gather of which only a part is read.
 CASES = {
     "cast": ((4, 6), (4, 2), lambda x, i: along(x.astype("f32"), i, 1) * 2, ["input bf16[4, 6] on 1 by i64[4, 2]"]),
     "chain, as an output": (
@@ -50,7 +51,7 @@ CASES = {
         (4, 6),
         (4, 4),
         lambda x, i: along(rw.abs(along(x.astype("f32"), i, 1)), i[:, :2], 1),
-        ["input bf16[4, 6] on 1 by i64[4, 4]", "stored bf16[4, 4] on 1 by i64[4, 2]"],
+        ["input bf16[4, 6] on 1 by i64[4, 4]", "gather bf16[4, 4] on 1 by i64[4, 2]", CHECK_OF_ALL_INDICES],
     ),
     "feeding the index": (
         (4, 6),
@@ -59,8 +60,8 @@ CASES = {
         ["input i64[4, 4] on 1 by i64[4, 2]", "input bf16[4, 6] on 1 by i32[4, 2]"],
     ),
     "slice and number": ((5, 6), (4, 2), lambda x, i: along((x * 3)[1:], i, 1), ["view bf16[4, 6] on 1 by i64[4, 2]"]),
-    "larger index": ((4, 6), (4, 7), lambda x, i: along(x.astype("f32"), i, 1), ["stored f32[4, 6] on 1 by i64[4, 7]"]),
-    "two operands": ((4, 6), (4, 2), lambda x, i: along(x + x[::-1], i, 1), ["stored bf16[4, 6] on 1 by i64[4, 2]"]),
+    "larger index": ((4, 6), (4, 7), lambda x, i: along(x.astype("f32"), i, 1), ["cast f32[4, 6] on 1 by i64[4, 7]"]),
+    "two operands": ((4, 6), (4, 2), lambda x, i: along(x + x[::-1], i, 1), ["add bf16[4, 6] on 1 by i64[4, 2]"]),
 }
 
 
@@ -77,10 +78,10 @@ def test_the_graph_changes_and_the_bits_do_not(random, name):
         ]
 
     graph, bits = run()
-    with mock.patch.object(recipe, "move_gathers_earlier", lambda graph: None):
+    with mock.patch.object(rewrites, "moved_earlier", lambda gather: gather):
         unmoved, unmoved_bits = run()
     assert gathers_of(graph) == expected
-    assert "stored" in unmoved and not any(gather.startswith("input") for gather in gathers_of(unmoved))
+    assert not any(gather.startswith("input") for gather in gathers_of(unmoved))
     assert bits == unmoved_bits
 
 

@@ -4,9 +4,9 @@ import pytest
 import rockwise as rw
 from rockwise import lang as rl
 from rockwise.base import dtypes
-from rockwise.kernels import philox
 from rockwise.lang import Tile
 from rockwise.layout.tiles import spread
+from rockwise.ops import philox
 from support import philox as reference
 
 

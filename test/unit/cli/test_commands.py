@@ -5,7 +5,7 @@ import pytest
 import rockwise as rw
 from rockwise.cli import archs_command, rock_opt, run_command
 from rockwise.cli.main import main
-from rockwise.runtime.simulation import SimulatedPlan
+from rockwise.runtime import launch_stage
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ def test_gen_reduce_and_softmax(rockwise):
 def test_run_reduce_and_softmax(rockwise, monkeypatch, flags, title):
     status, output, _ = rockwise(f"run {flags}")
     assert status == 0 and output.startswith(title) and "PASS" in output
-    monkeypatch.setattr(SimulatedPlan, "run", lambda *arguments: None)
+    monkeypatch.setattr(launch_stage, "run_simulated", lambda *arguments: None)
     assert rockwise(f"run {flags}")[0] == 1
 
 
@@ -84,7 +84,7 @@ def test_run_refuses_too_much_work_and_names_its_flag(rockwise):
 
 
 def test_run_fails_when_the_kernel_writes_nothing(rockwise, monkeypatch):
-    monkeypatch.setattr(SimulatedPlan, "run", lambda *arguments: None)
+    monkeypatch.setattr(launch_stage, "run_simulated", lambda *arguments: None)
     status, output, _ = rockwise("run gemm -m 3 -n 5 -k 7")
     assert status == 1 and "FAIL: 15 of 15 elements are wrong" in output
 

@@ -6,7 +6,7 @@ import pytest
 import rockwise as rw
 from rockwise.abi.description import Operand
 from rockwise.runtime.arrays import read_arrays
-from rockwise.runtime.binding import bind, missing_outputs
+from rockwise.runtime.binding import bind, check_addresses, missing_outputs
 from support.described import described_kernel, described_variant
 
 GEMM = (
@@ -71,7 +71,7 @@ def test_an_output_may_interleave_with_an_input_but_not_overlap_it():
 
     def check(a):
         *_, addresses, found = read_arrays((a, b, c), "abc")
-        bind(GEMM, found).check_addresses(addresses)
+        check_addresses("abc", [operand.role for operand in GEMM], found, addresses)
 
     check(memory.view(np.float16)[:, 16:20])
     with pytest.raises(rw.ArgumentError, match="c is written, but overlaps a in memory"):

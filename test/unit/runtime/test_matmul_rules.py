@@ -1,7 +1,5 @@
 """How `matmul` maps NumPy's rules onto one batched kernel. Where many shapes are drawn, NumPy stands in for it."""
 
-import importlib
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -10,9 +8,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import rockwise as rw
+from rockwise.runtime import launch_stage
 from rockwise.runtime.memory import as_numpy
 
-module = importlib.import_module("rockwise.api.matmul")
 generator = np.random.default_rng(0)
 
 
@@ -22,24 +20,21 @@ def small_integers(*shape, dtype=np.float16):
 
 @pytest.fixture(scope="class")
 def launches():
-    """Replaces the kernel with NumPy, and collects the batch, m, n and k of each launch."""
-    seen = []
+    """Replaces the plain GEMM with NumPy, and collects the batch, m, n and k of each such launch."""
+    seen, simulate = [], launch_stage.run_simulated
 
-    class Plan:
-        def __init__(self, kernel, layouts, labels):
-            self.layouts = layouts
-
-        def run(self, addresses, stream, library=None):
-            a, b, c = map(as_numpy, self.layouts, addresses)
-            seen.append((*c.shape, a.shape[2]))
-            c[...] = np.einsum("bmk,bkn->bmn", a.astype(np.float64), b.astype(np.float64))
+    def run(call, variant, values):
+        if [operand.name for operand in call.kernel._signature] != ["a", "b", "c"]:
+            return simulate(call, variant, values)
+        a, b, c = (
+            as_numpy(view.layout, values[f"{name}.address"]) for view, name in zip(call.views, "abc", strict=True)
+        )
+        seen.append((*c.shape, a.shape[2]))
+        c[...] = np.einsum("bmk,bkn->bmn", a.astype(np.float64), b.astype(np.float64))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(module, "plan_call", Plan)
-        patch.setattr(module, "_choose_kernel", lambda *arguments: None)
-        module._plan.cache_clear()
+        patch.setattr(launch_stage, "run_simulated", run)
         yield seen
-    module._plan.cache_clear()
 
 
 @st.composite
@@ -68,7 +63,7 @@ class TestAgainstNumPy:
             ((2, 3, 5, 4), (4, 6), [(1, 30, 6, 4)]),
             ((2, 3, 5, 4), (2, 3, 4, 6), [(6, 5, 6, 4)]),
             ((2, 3, 5, 4), (2, 1, 4, 6), [(2, 15, 6, 4)]),
-            ((2, 1, 5, 4), (1, 3, 4, 6), [(3, 5, 6, 4)] * 2),
+            ((2, 1, 5, 4), (1, 3, 4, 6), [(6, 5, 6, 4)]),
         ],
     )
     def test_batch_axes_fold_into_few_launches(self, launches, a_shape, b_shape, expected):
@@ -116,7 +111,9 @@ def test_the_simulator_runs_the_chosen_arch_and_records_each_launch():
     with rw.simulate("sm80") as outer, rw.simulate("gfx942") as inner:
         c = rw.matmul(a, b, out=np.full((2, 3, 8, 8), np.nan, np.float16))
     np.testing.assert_array_equal(c, a.astype(np.float64) @ b.astype(np.float64))
-    assert [launch.kernel.arch for launch in inner.launches] == ["gfx942"] * 2
+    assert [launch.kernel.arch for launch in inner.launches] == [
+        "gfx942"
+    ] * 2  # One copies both operands, to give them one batch axis.
     assert outer.launches == inner.launches
 
 

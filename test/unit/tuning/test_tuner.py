@@ -19,9 +19,12 @@ from rockwise.compiler import compilation
 from rockwise.kernels.gemm.calls import kernel_for
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.runtime.memory import Device, layout_of
+from rockwise.runtime.program import Program
+from rockwise.runtime.simulation import Target
 from rockwise.targets.archs import find_arch
 from rockwise.tuning import search, store, tuner
 from rockwise.tuning.compiling import compile_candidates
+from support.programs import first_kernel_of
 
 matmul = importlib.import_module("rockwise.api.matmul")
 DEVICE = SimpleNamespace(name="Paper GPU", arch=find_arch("sm_90a"), multiprocessors=4)
@@ -123,9 +126,9 @@ def test_later_calls_use_the_winner_and_a_warm_one_does_not_ask(gpu, monkeypatch
     configs, place, library = [], Device("cuda"), SimpleNamespace(launched=lambda written: None)
     shapes = [((24, 32), (32, 1)), ((32, 40), (1, 32)), ((24, 40), (40, 1))]
     layouts = tuple(layout_of(*x, matmul.as_dtype("f16"), place) for x in shapes)
-    monkeypatch.setattr(matmul, "open_device", lambda place: DEVICE)
+    monkeypatch.setattr(matmul, "target_at", lambda _: Target(DEVICE.arch, DEVICE.multiprocessors, DEVICE.name))
     monkeypatch.setattr(matmul, "read_arrays", lambda *_: (library, None, 0, (0, 0, 0), layouts))
-    monkeypatch.setattr(matmul, "plan_call", lambda kernel, *_: SimpleNamespace(run=lambda *_: configs.append(kernel)))
+    monkeypatch.setattr(Program, "launch", lambda program, *_: configs.append(first_kernel_of(program)))
     rw.matmul(0, 0, out=0)
     winner = tune(gpu, 100, 80).winner.config
     rw.matmul(0, 0, out=0)

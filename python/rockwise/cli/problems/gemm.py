@@ -34,7 +34,7 @@ def _add_arguments(parser: argparse.ArgumentParser, needs_sizes: bool) -> None:
 
 def _kernel(options: argparse.Namespace, arch: Arch) -> Kernel:
     dtype, precision = dtype_and_precision(options.dtype, options.precision)
-    from rockwise.kernels.gemm.variants import gemm_kernel
+    from rockwise.api.gemm_kernel import gemm_kernel
 
     config = parse_fields(GemmConfig, ",".join(options.config), "--config") or None
     return gemm_kernel(

@@ -10,7 +10,6 @@ from rockwise.base.dtypes import DType
 from rockwise.layout.expr import ceil_div
 from rockwise.targets.archs import Arch
 
-MAX_HEAD_SIZE = 256
 MAX_SPLITS = 64
 
 # What a launch computes. For "dk dv" a block holds keys and streams queries; for the others it is the reverse.

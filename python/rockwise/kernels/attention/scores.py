@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from rockwise import lang as rl
 from rockwise.base import dtypes
 from rockwise.ir.number import build
-from rockwise.kernels import philox
 from rockwise.kernels.attention.config import AttentionSpec
 from rockwise.lang.module_builder import ModuleBuilder, host_scalar
 from rockwise.lang.register_tiles import elementwise
+from rockwise.ops import philox
 
 LOG2_E = math.log2(math.e)
 LOWEST = -float.fromhex("0x1.fffffep127")  # Where a running max starts: -inf minus -inf would be NaN.

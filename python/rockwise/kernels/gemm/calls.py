@@ -1,19 +1,19 @@
-"""The config and the kernel that serve a call of `matmul`."""
+"""The config and the kernel that serve a matmul with no epilogue."""
 
 from __future__ import annotations
-
-from typing import Any
 
 from rockwise.abi.configs import GemmConfig
 from rockwise.base.dtypes import as_dtype
 from rockwise.base.interning import Interned
-from rockwise.kernels.gemm import variants as gemm
+from rockwise.kernels.gemm import variants
+from rockwise.kernels.gemm.body import Gemm
 from rockwise.kernels.gemm.choice import choose_config
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.runtime.kernel import Kernel
 from rockwise.targets.archs import Arch
 
+ANY_SIZES = {name: name for name in ("batch", "m", "n", "k")}
 _COARSE_ROWS = (16, 32, 64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
 
 
@@ -42,29 +42,21 @@ def _rows_to_choose_for(problem: GemmKey) -> int:
     is_tiny = max(problem.n, problem.k) <= 64  # These have few configs anyway, and some only for a small m.
     if all(length * as_dtype(problem.dtype).bytes % CHUNK_BYTES == 0 for length in lines) or is_tiny:
         return problem.m
-    if problem.batch * problem.m * problem.n * problem.k < gemm.REPACKING_WORK:
+    if problem.batch * problem.m * problem.n * problem.k < variants.REPACKING_WORK:
         return 64
     return next((rows for rows in _COARSE_ROWS if rows >= problem.m), problem.m)
 
 
-def kernel_for(problem: GemmKey, arch: Arch, config: GemmConfig | tuple[tuple[str, Any], ...]) -> Kernel:
+def kernel_for(problem: GemmKey, arch: Arch, config: GemmConfig) -> Kernel:
     """It takes any sizes, so problems with the same config share it."""
-    return _gemm_kernel(
-        arch, problem.dtype, problem.out_dtype, problem.a_layout, problem.b_layout, problem.precision, config
+    return _plain_kernel(
+        arch, problem.dtype, problem.out_dtype, (problem.a_layout, problem.b_layout), problem.precision, config
     )
 
 
 @Interned
-def _gemm_kernel(
-    arch: Arch, dtype: str, out_dtype: str, a_layout: str, b_layout: str, precision: str | None, config: Any
+def _plain_kernel(
+    arch: Arch, dtype: str, out_dtype: str, layouts: tuple[str, str], precision: str | None, config: GemmConfig
 ) -> Kernel:
-    return gemm.gemm_kernel(
-        dtype=dtype,
-        arch=arch,
-        batch=None,
-        a_layout=a_layout,
-        b_layout=b_layout,
-        out_dtype=out_dtype,
-        precision=precision,
-        config=dict(config) if isinstance(config, tuple) else config,
-    )
+    body = Gemm(config, as_dtype(dtype), precision)
+    return variants.plain_kernel(body, arch, ANY_SIZES, layouts, as_dtype(out_dtype), keeps_config=True)

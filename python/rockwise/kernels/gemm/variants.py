@@ -1,9 +1,8 @@
-"""`gemm_kernel`, and the variants that together take any operands."""
+"""The variants of a GEMM, which together take any operands."""
 
 from __future__ import annotations
 
 import dataclasses
-import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,79 +10,36 @@ from rockwise.abi.configs import GemmConfig
 from rockwise.abi.description import Operand
 from rockwise.abi.formulas import evaluate, names_in
 from rockwise.base import dtypes
-from rockwise.base.dtypes import DType, as_dtype
+from rockwise.base.dtypes import DType
 from rockwise.base.errors import ArgumentError, UnsupportedError
-from rockwise.base.matmul_rules import dtype_and_precision, result_dtype
 from rockwise.kernels.gemm.body import Gemm
-from rockwise.kernels.gemm.choice import choose_config
-from rockwise.kernels.gemm.config import tiling_of, with_fields
-from rockwise.kernels.gemm.key import GemmKey
+from rockwise.kernels.gemm.config import tiling_of
 from rockwise.lang.assumptions import MAX_32_BIT_INDEX, Assumptions, usual_assumptions
 from rockwise.lang.module_builder import variant
 from rockwise.runtime.kernel import Kernel
 from rockwise.runtime.variant import Variant
-from rockwise.targets.archs import Arch, find_arch
-from rockwise.tuning.store import tuned_config
+from rockwise.targets.archs import Arch
 
 _MOST_PREFETCHED = 48  # Elements that a thread can hold beside its sums, when each takes a register of its own.
 _MOST_THREADS = 256  # With more, each has fewer registers.
 REPACKING_WORK = 1 << 25  # From this many products on, two more launches cost less than slow loads.
 
 
-def gemm_kernel(
-    m: int | None = None,
-    n: int | None = None,
-    k: int | None = None,
-    dtype: Any = "f16",
-    arch: str | Arch = "sm_90a",
-    *,
-    batch: int | None = 1,
-    a_layout: str = "mk",
-    b_layout: str = "kn",
-    out_dtype: Any = None,
-    precision: str | None = None,
-    config: GemmConfig | Mapping[str, Any] | None = None,
+def plain_kernel(
+    gemm: Gemm, arch: Arch, sizes: Mapping[str, str], layouts: tuple[str, str], result: DType, keeps_config: bool
 ) -> Kernel:
-    """A kernel for `c[batch, m, n] = a[batch, m, k] @ b[batch, k, n]`. A size of None is taken at run time.
-
-    A layout names an operand's axes as they lie in memory, the contiguous one last. Calls pass the logical shapes,
-    so `b_layout="nk"` takes `w.T`. `config` is a `GemmConfig`, or a dict of the fields to change in the default one.
-    """
-    target = find_arch(arch)
-    dtype, precision = dtype_and_precision(dtype, precision)
-    for name, layout, choices in (("a_layout", a_layout, ("mk", "km")), ("b_layout", b_layout, ("kn", "nk"))):
-        if layout not in choices:
-            raise ArgumentError(f"{name} is {layout!r}, but must be '{choices[0]}' or '{choices[1]}'")
-    sizes = {name: _formula(name, size) for name, size in {"batch": batch, "m": m, "n": n, "k": k}.items()}
-    # Fields change the config for large sizes, so that a dict means the same whatever sizes are fixed.
-    known = (m, n, k) if config is None else (None, None, None)
-    default = choose_config(
-        target, dtype, *known, batch=batch, a_layout=a_layout, b_layout=b_layout, precision=precision
-    )
-    result = result_dtype(dtype) if out_dtype is None else as_dtype(out_dtype)
-    if config is None and batch and m and n and k:
-        problem = GemmKey.of((batch, m, n, k), dtype, result, a_layout, b_layout, precision)
-        default = tuned_config(problem, target, None) or default
+    """With no epilogue. `sizes` has a formula for each of batch, m, n and k."""
     if result in (dtypes.e2m1, dtypes.e8m0):
         raise UnsupportedError(f"a product cannot be rounded to {result}")
     c = Operand("c", result.name, (sizes["batch"], sizes["m"], sizes["n"]), "output", batch_axes=1)
-    signature = (*operands(sizes, dtype, a_layout, b_layout), c)
-    gemm = Gemm(with_fields(default, config), dtype, precision)
-    return Kernel("gemm", target, signature, variants(gemm, target, signature, keeps_config=config is not None))
+    signature = (*operands(sizes, gemm.dtype, *layouts), c)
+    return Kernel("gemm", arch, signature, variants(gemm, arch, signature, keeps_config=keeps_config))
 
 
 def operands(sizes: Mapping[str, str], dtype: DType, a_layout: str, b_layout: str) -> Iterator[Operand]:
     for name, axes, layout in (("a", "mk", a_layout), ("b", "kn", b_layout)):
         shape = sizes["batch"], sizes[axes[0]], sizes[axes[1]]
         yield Operand(name, dtype.name, shape, "input", 1 + axes.index(layout[1]), batch_axes=1)
-
-
-def _formula(name: str, size: Any) -> str:
-    if size is None:
-        return name
-    if not isinstance(size, numbers.Integral) or isinstance(size, bool) or not 0 <= int(size) < 2**62:
-        raise ArgumentError(f"{name} is {size!r}, but must be a size, or None for one that is taken at run time")
-    return str(size)
 
 
 def variants(

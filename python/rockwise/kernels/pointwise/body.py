@@ -1,11 +1,11 @@
-"""The kernel for segments without reductions, transposing ones too."""
+"""The kernel for work without reductions, which may transpose."""
 
 from __future__ import annotations
 
 from rockwise import lang as rl
 from rockwise.abi.configs import FusionConfig
-from rockwise.kernels.evaluation import Evaluation, amount
-from rockwise.kernels.segment import Segment
+from rockwise.kernels.evaluation import Evaluation, size_value
+from rockwise.kernels.spec import KernelSpec
 from rockwise.lang.module_builder import ModuleBuilder
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.tiles import blocked, spread
@@ -23,11 +23,11 @@ def layout_of(config: FusionConfig, *, transposed: bool = False) -> Distribution
     )
 
 
-def pointwise(program: ModuleBuilder, segment: Segment) -> None:
-    config: FusionConfig = segment.config
+def pointwise(program: ModuleBuilder, spec: KernelSpec) -> None:
+    config: FusionConfig = spec.config
     height, width = config.tile
     with program.launch(config.scheduler, threads=config.threads, occupancy=config.occupancy):
-        rows, columns = map(amount, segment.sizes)
+        rows, columns = map(size_value, spec.sizes)
         column, row = rl.grid(rl.ceil_div(columns, width), rl.ceil_div(rows, height))
         transposed = layout_of(config, transposed=True) if config.scheduler == "transpose" else None
-        Evaluation(segment, (row * height, column * width), layout_of(config), None, transposed).store(segment.writes)
+        Evaluation(spec, (row * height, column * width), layout_of(config), None, transposed).store(spec.writes)

@@ -1,4 +1,4 @@
-"""The kernel for segments that reduce along their columns, and perhaps use the results on every element.
+"""The kernel that reduces along its columns, and perhaps uses the results on every element.
 
 A row that fits the registers of a block, or of a cluster, is read once. A longer one is read in a loop, once for
 each round of reductions that depend on earlier ones, and once more for the outputs. When there are too few rows to
@@ -11,50 +11,52 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from rockwise import lang as rl
 from rockwise.abi.configs import FusionConfig
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
+from rockwise.graph.op import Kind
+from rockwise.graph.primitives import GATHER, Reduction
 from rockwise.ir.dialect import rock
 from rockwise.ir.indices import as_index
 from rockwise.ir.number import Number
 from rockwise.ir.types import bytes_of
-from rockwise.kernels.evaluation import Evaluation, amount
+from rockwise.kernels.evaluation import Evaluation, size_value
 from rockwise.kernels.pointwise.body import layout_of
-from rockwise.kernels.reduction.reducers import REDUCERS, Line, Partial, Reducer, weight_for
-from rockwise.kernels.segment import Segment, Write
+from rockwise.kernels.spec import LOAD, KernelSpec, Write
 from rockwise.lang import Tile, View
 from rockwise.lang.memory import positions
 from rockwise.lang.module_builder import ModuleBuilder, strided_view
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.tiles import blocked
+from rockwise.ops.reducers import Line, Partial, Reducer, weight_for
 
 
-def reduction(program: ModuleBuilder, segment: Segment) -> None:
-    config: FusionConfig = segment.config
-    rounds, launch = _rounds(segment), functools.partial(_launch, program, config)
-    per_row = [write for write in segment.writes if not write.access.indexing[0].axes[1]]
-    per_element = [write for write in segment.writes if write not in per_row]
+def reduction(program: ModuleBuilder, spec: KernelSpec) -> None:
+    config: FusionConfig = spec.config
+    rounds, launch = _rounds(spec), functools.partial(_launch, program, config)
+    per_row = [write for write in spec.writes if not write.access.indexing[0].axes[1]]
+    per_element = [write for write in spec.writes if write not in per_row]
     if not config.is_looped:
         with launch(config.scheduler):
-            _Rows(program, segment).in_registers(rounds, per_row, per_element)
+            _Rows(program, spec).in_registers(rounds, per_row, per_element)
     elif not config.is_split:
         with launch(config.scheduler):
-            rows = _Rows(program, segment)
+            rows = _Rows(program, spec)
             for reductions in rounds:
                 rows.finish(rows.accumulate(reductions))
             rows.store(per_row, per_element)
     else:
         for number, reductions in enumerate(rounds):
             with launch(f"{config.scheduler}_round{number}"):
-                rows = _Rows(program, segment, is_split=True)
+                rows = _Rows(program, spec, is_split=True)
                 rows.collect(step for earlier in rounds[:number] for step in earlier)
                 rows.publish(rows.finish(rows.accumulate(reductions)))
         with launch(f"{config.scheduler}_results"):
-            rows = _Rows(program, segment, is_split=bool(per_element))
+            rows = _Rows(program, spec, is_split=bool(per_element))
             rows.collect(step for earlier in rounds for step in earlier)
             rows.store(per_row, per_element)
 
@@ -63,13 +65,13 @@ def _launch(program: ModuleBuilder, config: FusionConfig, name: str) -> Any:
     return program.launch(name, threads=config.threads, cluster=config.cluster, occupancy=config.occupancy)
 
 
-def _rounds(segment: Segment) -> list[list[int]]:
+def _rounds(spec: KernelSpec) -> list[list[int]]:
     """The reduce steps, in groups that need only the groups before them."""
     depths: list[int] = []
     rounds: dict[int, list[int]] = {}
-    for number, step in enumerate(segment.steps):
-        depths.append(max((depths[each] for each in step.inputs), default=0) + (step.operation == "reduce"))
-        if step.operation == "reduce":
+    for number, step in enumerate(spec.steps):
+        depths.append(max((depths[each] for each in step.inputs), default=0) + (step.op.kind is Kind.REDUCTION))
+        if step.op.kind is Kind.REDUCTION:
             rounds.setdefault(depths[-1], []).append(number)
     return [rounds[depth] for depth in sorted(rounds)]
 
@@ -77,11 +79,11 @@ def _rounds(segment: Segment) -> list[list[int]]:
 class _Rows:
     """One block's rows, and its `part` of their columns."""
 
-    def __init__(self, program: ModuleBuilder, segment: Segment, is_split: bool = False) -> None:
-        self.program, self.segment, self.config = program, segment, segment.config
+    def __init__(self, program: ModuleBuilder, spec: KernelSpec, is_split: bool = False) -> None:
+        self.program, self.spec, self.config = program, spec, spec.config
         self.layout, (self.height, self.width) = layout_of(self.config), self.config.tile
-        self.rows, self.columns = map(amount, segment.sizes)
-        bands, self.splits = rl.ceil_div(self.rows, self.height), amount(segment.splits)
+        self.rows, self.columns = map(size_value, spec.sizes)
+        bands, self.splits = rl.ceil_div(self.rows, self.height), size_value(spec.splits)
         if not is_split:
             band, self.part, self.parts = rl.grid(bands), rl.cluster_rank(), self.config.cluster
         elif self.config.fast_axis == 0:  # Blocks that run together should be neighbours in memory.
@@ -96,9 +98,9 @@ class _Rows:
         tile = self._tile_at(0)
         line = Line(self._validity(0), self.columns, self._run)
         for reductions in rounds:
-            tile.compute(each for number in reductions for each in self.segment.steps[number].inputs)
+            tile.compute(each for number in reductions for each in self.spec.steps[number].inputs)
             for number in reductions:
-                inputs = [tile.everywhere(tile.values[each]) for each in self.segment.steps[number].inputs]
+                inputs = [tile.everywhere(tile.values[each]) for each in self.spec.steps[number].inputs]
                 reducer = self._reducer(number)
                 tile.values[number] = reducer.results(reducer.reduce(inputs, line))
         tile.store(per_element)
@@ -106,14 +108,14 @@ class _Rows:
 
     def accumulate(self, reductions: list[int]) -> dict[int, Partial]:
         """One pass over the columns. Each thread keeps its own partial results, so the loop needs no barrier."""
-        inputs = [each for number in reductions for each in self.segment.steps[number].inputs]
+        inputs = [each for number in reductions for each in self.spec.steps[number].inputs]
         sums = {number: self._empty_partials(number) for number in reductions}
         weight = weight_for(self.columns)
         for tile in self._each_tile(inputs):
             tile.compute(inputs)
             line = Line(self._by_thread(self._validity(tile.origin[1])), run=self._run, weight=weight)
             for number, partials in sums.items():
-                values = [self._by_thread(tile.everywhere(tile.values[x])) for x in self.segment.steps[number].inputs]
+                values = [self._by_thread(tile.everywhere(tile.values[x])) for x in self.spec.steps[number].inputs]
                 news = tuple(x.reshape(*partials[0].shape) for x in self._reducer(number).reduce(values, line))
                 self._update(number, partials, news)
         return sums
@@ -133,7 +135,7 @@ class _Rows:
     def publish(self, totals: dict[int, Partial]) -> None:
         for number, members in totals.items():
             for member, (total, view) in enumerate(zip(members, self._workspaces(number), strict=True)):
-                size = f"{_formula(self.segment.sizes[0])} * {_formula(self.segment.splits)} * {view.dtype.bytes}"
+                size = f"{_formula(self.spec.sizes[0])} * {_formula(self.spec.splits)} * {view.dtype.bytes}"
                 self.program.workspace(_workspace_name(number, member), size)
                 rl.store(total, view.tile((self.row, self.part), (self.height, 1)))
 
@@ -174,12 +176,12 @@ class _Rows:
         for tile, held in zip(tiles, self.held, strict=True):
             # Held as they were loaded, narrow elements take half the registers of what is computed from them.
             tile.values |= {number: _as_if_new(value) for number, value in held.items()}
-            loads = [number for number in tile.needed_for(wanted) if self.segment.steps[number].operation == "load"]
+            loads = [number for number in tile.needed_for(wanted) if self.spec.steps[number].op is LOAD]
             held |= zip(loads, tile.compute(loads), strict=True)
         yield from tiles
 
     def _tile_at(self, column: Any) -> Evaluation:
-        return Evaluation(self.segment, (self.row, column), self.layout, self.known)
+        return Evaluation(self.spec, (self.row, column), self.layout, self.known)
 
     def _validity(self, column: Any) -> Tile:
         """Loaded from a view, so that it costs one comparison for each vector."""
@@ -190,15 +192,15 @@ class _Rows:
     @property
     def _run(self) -> int:
         """How many neighbours along a row a thread holds that the row's end cannot part."""
-        size = self.segment.sizes[1]
+        size = self.spec.sizes[1]
         return math.gcd(self.config.vector[1], size if isinstance(size, int) else size.divisor)
 
     def _hoist(self, wanted: Sequence[int]) -> None:
         """Computes ahead of a loop what is the same in all its trips."""
-        tile, steps, fixed = self._tile_at(0), self.segment.steps, set(self.known)
+        tile, steps, fixed = self._tile_at(0), self.spec.steps, set(self.known)
         for number in sorted(tile.needed_for(wanted)):
             step = steps[number]
-            moves = step.operation in ("load", "gather") and step.detail.indexing[0].axes[1]
+            moves = step.op in (LOAD, GATHER) and step.attrs.indexing[0].axes[1]
             if not moves and fixed.issuperset(step.inputs):
                 fixed.add(number)
         tile.compute(fixed)
@@ -223,7 +225,7 @@ class _Rows:
         return tile._viewed(self._thread_layout)
 
     def _empty_partials(self, number: int) -> Partial:
-        like = Tile._empty(self._thread_layout.reduced(2), self.segment.steps[number].dtype)
+        like = Tile._empty(self._thread_layout.reduced(2), self.spec.steps[number].dtype)
         like = like.reshape(*like.shape[:2])
         return tuple(rl.full(like, identity, dtype) for identity, dtype in self._identities(number))
 
@@ -241,10 +243,10 @@ class _Rows:
         ]
 
     def _reducer(self, number: int) -> Reducer:
-        return REDUCERS[self.segment.steps[number].detail]
+        return cast(Reduction, self.spec.steps[number].op).reducer
 
     def _identities(self, number: int) -> list[tuple[float, DType]]:
-        steps = self.segment.steps
+        steps = self.spec.steps
         return self._reducer(number).identities([steps[each].dtype for each in steps[number].inputs])
 
 

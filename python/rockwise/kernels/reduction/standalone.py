@@ -12,12 +12,17 @@ from rockwise.abi.description import Operand
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType, as_dtype
 from rockwise.base.errors import ArgumentError, UnsupportedError
+from rockwise.graph.op import Op
+from rockwise.graph.primitives import CAST, MEMBER
 from rockwise.kernels.fused import kernel_of_variants
-from rockwise.kernels.fusion_config import row_config
-from rockwise.kernels.segment import Access, Amount, Quantity, Segment, Step, Write
+from rockwise.kernels.reduction.body import reduction
+from rockwise.kernels.reduction.choice import row_config
+from rockwise.kernels.spec import LOAD, SIZE, Access, KernelSize, KernelSpec, Step, SymbolicSize, Write
 from rockwise.lang.assumptions import MAX_32_BIT_INDEX, Assumptions, usual_assumptions
 from rockwise.layout.strided import StridedMap, SubAxis
 from rockwise.layout.tiles import CHUNK_BYTES
+from rockwise.ops import reductions
+from rockwise.ops.pointwise import DIVIDE, MULTIPLY, SOFTMAX_WEIGHT, SUBTRACT
 from rockwise.runtime.kernel import Kernel
 from rockwise.targets.archs import Arch, find_arch
 
@@ -101,12 +106,12 @@ class _Problem:
         for case in usual_assumptions(signature):
             if "x" in case.aligned or not case.aligned:
                 variants.append((case.name, self._segment(case, arch, (*needs, *case.guards()))))
-        return kernel_of_variants(self.op, arch, variants)
+        return kernel_of_variants(self.op, arch, reduction, variants)
 
     def _product(self, axes: list[int]) -> str:
         return " * ".join(self.sizes[axis] for axis in axes) or "1"
 
-    def _segment(self, case: Assumptions, arch: Arch, guards: tuple[str, ...]) -> Segment:
+    def _segment(self, case: Assumptions, arch: Arch, guards: tuple[str, ...]) -> KernelSpec:
         last = len(self.sizes) - 1
         fast_axis, vector = int(last in self.groups[1]), CHUNK_BYTES // self.dtype.bytes if "x" in case.aligned else 1
         rows, columns = (
@@ -119,48 +124,48 @@ class _Problem:
         bands, trips = (
             f"ceil_div({self._product(group)}, {size})" for group, size in zip(self.groups, config.tile, strict=True)
         )
-        splits = Quantity(f"max(min(ceil_div(16 * multiprocessors, max({bands}, 1)), {trips} // 2), 1)", least=1)
+        splits = SymbolicSize(f"max(min(ceil_div(16 * multiprocessors, max({bands}, 1)), {trips} // 2), 1)", least=1)
         steps = self._steps(self._access(case, case.signature[0], self.groups), lengths)
         kept = self.groups if self.op == "softmax" else (list(range(len(self.groups[0]))), [])
         writes = (Write(len(steps) - 1, self._access(case, case.signature[1], kept)),)
-        return Segment(case.signature, steps, writes, tuple(lengths), config, case.index_bits, splits, guards)
+        return KernelSpec(case.signature, steps, writes, tuple(lengths), config, case.index_bits, splits, guards)
 
-    def _amount(self, formula: str, divisor: int) -> Amount:
+    def _amount(self, formula: str, divisor: int) -> KernelSize:
         if formula.isdigit() and 0 < int(formula) <= MAX_32_BIT_INDEX:
             return int(formula)
-        return Quantity(formula, divisor)
+        return SymbolicSize(formula, divisor)
 
     def _access(self, case: Assumptions, operand: Operand, groups: tuple[list[int], list[int]]) -> Access:
         is_aligned, last = operand.name in case.aligned, len(operand.shape) - 1
         multiple = CHUNK_BYTES // as_dtype(operand.dtype).bytes if is_aligned else 1
 
-        def digit(axis: int) -> SubAxis:
+        def sub_axis(axis: int) -> SubAxis:
             size = self._amount(operand.shape[axis], multiple if axis == last else 1)
-            stride = Quantity(f"{operand.name}.stride{axis}", multiple, 0 if is_aligned else None)
+            stride = SymbolicSize(f"{operand.name}.stride{axis}", multiple, 0 if is_aligned else None)
             return SubAxis(size, 1 if is_aligned and axis == last else stride)
 
-        axes = tuple(tuple(map(digit, group)) for group in groups)
+        axes = tuple(tuple(map(sub_axis, group)) for group in groups)
         return Access(operand.name, (StridedMap((axes[0] or (SubAxis(1, 0),), axes[1])),), is_aligned)
 
-    def _steps(self, x: Access, lengths: list[Amount]) -> tuple[Step, ...]:
+    def _steps(self, x: Access, lengths: list[KernelSize]) -> tuple[Step, ...]:
         wide = self.result_dtype if self.op in ("sum", "prod", "mean", "softmax") else self.dtype
         wide = wide if wide.bits >= 32 else dtypes.f32 if wide.is_float else dtypes.i32
-        steps = [Step("load", self.dtype, (), x), Step("cast", wide, (0,))]
+        steps = [Step(LOAD, self.dtype, (), x), Step(CAST, wide, (0,))]
 
-        def add(operation: str, *inputs: int, detail: Any = None, dtype: DType = wide) -> int:
-            steps.append(Step(operation, dtype, inputs, detail))
+        def add(op: Op, *inputs: int, attrs: Any = None, dtype: DType = wide) -> int:
+            steps.append(Step(op, dtype, inputs, attrs))
             return len(steps) - 1
 
-        if self.op.startswith("arg"):
+        reducer = getattr(reductions, "SUM" if self.op == "mean" else self.op.upper())
+        if reducer.has_indices:
             columns = Access(None, (StridedMap(((), (SubAxis(lengths[1], 1),))),))
-            pair = add("reduce", 1, add("load", detail=columns, dtype=dtypes.i64), detail=self.op)
-            add("member", pair, detail=1, dtype=dtypes.i64)
+            add(MEMBER, add(reducer, 1, add(LOAD, attrs=columns, dtype=dtypes.i64)), attrs=1, dtype=dtypes.i64)
         elif self.op == "softmax":
-            pair = add("reduce", 1, detail="softmax")
-            weights = add("softmax_weight", add("sub", 1, add("member", pair, detail=0)))
-            add("mul", weights, add("truediv", add("amount", detail=1), add("member", pair, detail=1)))
+            pair = add(reducer, 1)
+            weights = add(SOFTMAX_WEIGHT, add(SUBTRACT, 1, add(MEMBER, pair, attrs=0)))
+            add(MULTIPLY, weights, add(DIVIDE, add(SIZE, attrs=1), add(MEMBER, pair, attrs=1)))
         else:
-            total = add("member", add("reduce", 1, detail="sum" if self.op == "mean" else self.op), detail=0)
+            result = add(MEMBER, add(reducer, 1), attrs=0)
             if self.op == "mean":
-                add("truediv", total, add("amount", detail=lengths[1]))
+                add(DIVIDE, result, add(SIZE, attrs=lengths[1]))
         return tuple(steps)

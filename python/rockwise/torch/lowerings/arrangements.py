@@ -9,7 +9,6 @@ from typing import Any
 import rockwise as rw
 from rockwise.graph.tensor import Tensor
 from rockwise.torch.lowerings.table import Kind, register
-from rockwise.torch.lowerings.views import along
 
 
 def _cat(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
@@ -28,19 +27,14 @@ def positions(x: Tensor, axis: int) -> Tensor:
     )
 
 
+def _with_part(x: Tensor, dim: int, item: Any, part: Tensor) -> Tensor:
+    result = Tensor(x.node)  # It shares no update with x.
+    result[(slice(None),) * (dim % x.ndim) + (item,)] = part
+    return result
+
+
 def _slice_scatter(x: Tensor, part: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor:
-    taken, at = range(x.shape[dim])[start:end:step], positions(x, dim)
-    if not taken:
-        return x
-    spread = along(rw.repeat(part, step, dim), dim, slice(taken[-1] + 1 - taken[0]))
-    ends = taken[0], x.shape[dim] - taken[-1] - 1
-    spread = rw.pad(spread, [ends if axis == dim % x.ndim else (0, 0) for axis in range(x.ndim)])
-    is_taken = (at >= taken[0]) & (at <= taken[-1])
-    return rw.where(is_taken if step == 1 else is_taken & (at % step == taken[0] % step), spread.astype(x.dtype), x)
-
-
-def _select_scatter(x: Tensor, part: Tensor, dim: int, index: int) -> Tensor:
-    return rw.where(positions(x, dim) == index % x.shape[dim], rw.expand_dims(part, dim).astype(x.dtype), x)
+    return _with_part(x, dim, slice(start, end, step), part)
 
 
 def _triangle(keeps: Callable[[Tensor, int], Tensor]) -> Callable[..., Any]:
@@ -48,14 +42,14 @@ def _triangle(keeps: Callable[[Tensor, int], Tensor]) -> Callable[..., Any]:
 
 
 register(
-    Kind.MEMORY,
+    Kind.OTHER,
     {
         "cat.default": _cat,
         "constant_pad_nd.default": _pad,
         "flip.default": rw.flip,
         "repeat.default": rw.tile,
         "slice_scatter.default": _slice_scatter,
-        "select_scatter.default": _select_scatter,
+        "select_scatter.default": lambda x, part, dim, index: _with_part(x, dim, index, part),
         "tril.default": _triangle(operator.le),
         "triu.default": _triangle(operator.ge),
     },

@@ -8,17 +8,19 @@ from typing import Any
 import rockwise as rw
 from rockwise.base import dtypes
 from rockwise.base.errors import UnsupportedError
+from rockwise.base.symbolic import is_integer
+from rockwise.graph.scalars import current_value
 from rockwise.graph.tensor import Tensor
 from rockwise.torch.lowerings.table import Kind, register
 
 
 def _full(sizes: Sequence[int], value: Any, dtype: Any = None, **_: Any) -> Tensor:
     """A number keeps all its digits until it is rounded to the result's dtype."""
-    return rw.full(sizes, value, dtypes.f64 if dtype is None and isinstance(value, float) else dtype)
+    return rw.full(sizes, value, dtypes.f64 if dtype is None and isinstance(current_value(value), float) else dtype)
 
 
 def _arange(*bounds: Any, dtype: Any = None, **_: Any) -> Tensor:
-    is_whole = all(isinstance(bound, int) for bound in bounds)
+    is_whole = all(map(is_integer, bounds))
     if not is_whole and dtype is not None and not dtype.is_floating_point:
         raise UnsupportedError("PyTorch rounds the bounds of a range of integers first")
     return rw.arange(*bounds, dtype=None if is_whole else dtypes.f64)

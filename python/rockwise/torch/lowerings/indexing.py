@@ -10,8 +10,8 @@ import torch
 
 import rockwise as rw
 from rockwise.base.errors import UnsupportedError
+from rockwise.graph.primitives import Bounds
 from rockwise.graph.tensor import Tensor
-from rockwise.kernels.segment import Bounds
 from rockwise.torch.lowerings.arrangements import positions
 from rockwise.torch.lowerings.table import Kind, register
 from rockwise.torch.lowerings.views import along
@@ -32,6 +32,19 @@ def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
         flat, is_inside = flat * length + wide % length, is_inside & (wide >= -length) & (wide < length)
     merged = x.reshape(*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :])
     return rw.take(merged, rw.where(is_inside, flat, merged.shape[first]), first)
+
+
+def _index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
+    (axis, index), *others = ((axis, index) for axis, index in enumerate(indices) if index is not None)
+    if others or accumulate or index.dtype.bits == 8:
+        raise UnsupportedError("it accumulates, or its indices are a mask or several tensors")
+    result = Tensor(x.node)  # It shares no update with x.
+    result[(slice(None),) * axis + (index,)] = values
+    return result
+
+
+def _index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return rw.index_copy(x, dim, index, source, mode=_UNWRAPPED)
 
 
 def _scatter(x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
@@ -58,11 +71,13 @@ def _embedding_backward(grad: Tensor, index: Tensor, rows: int, padding: int, by
 
 
 register(
-    Kind.MEMORY,
+    Kind.OTHER,
     {
         "embedding.default": lambda table, index, *_: rw.take(table, index, 0, mode=_UNWRAPPED),
         "index_select.default": lambda x, dim, index: rw.take(x, index.reshape(index.size), dim, mode=_UNWRAPPED),
         "index.Tensor": _index,
+        "index_put.default": _index_put,
+        "index_copy.default": _index_copy,
         "gather.default": lambda x, dim, index, sparse_grad=False: rw.gather(x, dim, index, mode=_UNWRAPPED),
         "scatter.src scatter.value": _scatter,
         "scatter_add.default": _scatter_add,

@@ -25,10 +25,10 @@ def _product_plus(bias: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any 
 
 
 register(
-    Kind.PRODUCT,
+    Kind.MATMUL,
     {
         "mm.default bmm.default mv.default dot.default": _product,
         "addmm.default baddbmm.default addmv.default": _product_plus,
     },
 )
-register(Kind.PRODUCT, {"_int_mm.default": rw.matmul})
+register(Kind.MATMUL, {"_int_mm.default": rw.matmul})

@@ -36,7 +36,7 @@ def _normalization(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 register(
-    Kind.MEMORY,
+    Kind.OTHER,
     {
         "sum.default sum.dim_IntList": _reduction(rw.sum),
         "mean.default mean.dim": _reduction(rw.mean),

@@ -11,11 +11,10 @@ import torch
 
 class Kind(enum.Enum):
     VIEW = "It moves no data, in PyTorch either."
-    CREATION = "It reads nothing, so each kernel that needs it makes it."
-    POINTWISE = "It can be part of a product's epilogue."
-    MEMORY = "It fuses with its neighbours, but not into a product."
-    PRODUCT = "It leads a kernel."
-    CLOSED = "Nothing fuses with it."
+    CREATION = "It reads no tensor."
+    POINTWISE = "Each element of its result depends on one of each operand."
+    MATMUL = "It is a matmul, to which PyTorch's setting for the precision of f32 applies."
+    OTHER = "It is none of these."
 
 
 class Lowering(NamedTuple):

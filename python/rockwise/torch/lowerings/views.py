@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import rockwise as rw
+from rockwise.base.symbolic import example, is_integer
 from rockwise.graph.tensor import Tensor
 from rockwise.torch.lowerings.table import Kind, register
 
@@ -26,8 +27,8 @@ def _squeeze(x: Tensor, axes: Any = None) -> Tensor:
 
 
 def _split(x: Tensor, sizes: Any, axis: int = 0) -> list[Tensor]:
-    if isinstance(sizes, int):
-        sizes = [sizes] * max(-(-x.shape[axis] // max(sizes, 1)), 1)
+    if is_integer(sizes):  # PyTorch has guarded the count of the parts.
+        sizes = [sizes] * max(example(-(-x.shape[axis] // max(sizes, 1))), 1)
     return [along(x, axis, slice(*ends)) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
 
 
@@ -48,6 +49,6 @@ register(
         "select.int": along,
         "slice.Tensor": lambda x, axis=0, start=None, end=None, step=1: along(x, axis, slice(start, end, step)),
         "split.Tensor split_with_sizes.default": _split,
-        "unbind.int": lambda x, axis=0: [along(x, axis, index) for index in range(x.shape[axis])],
+        "unbind.int": lambda x, axis=0: [along(x, axis, index) for index in range(example(x.shape[axis]))],
     },
 )

@@ -1,7 +1,6 @@
 """Fixtures for the cases that test_against_python.py runs. It builds the libraries, and names them in ROCM_PATH."""
 
 import ctypes
-import functools
 import itertools
 import os
 import re
@@ -14,7 +13,7 @@ from rockwise.base.dtypes import as_dtype
 from rockwise.c_export.source import c_files
 from rockwise.runtime.binding import scalar_word
 from rockwise.runtime.device import open_device
-from rockwise.runtime.kernel import plan_call, saved_form
+from rockwise.runtime.kernel import saved_form
 from rockwise.runtime.memory import Device, layout_of
 from support import c_tools, stand_in_drivers
 from support.recording_drivers import RecordingCuda, RecordingHip
@@ -39,7 +38,6 @@ class Twins:
 
     def __init__(self, kernel, driver, folder):
         self.kernel, self.driver, driver.variants = kernel, driver, kernel._variants
-        self._plan = functools.cache(functools.partial(plan_call, kernel))
         header, source = c_files(saved_form(kernel), "twin")
         (path := folder / f"twin{next(_numbers)}.c").write_text(source)
         # Any undefined behaviour, such as a signed overflow or an index out of bounds, stops the process.
@@ -81,7 +79,10 @@ class Twins:
         words += [scalar_word(x, numbers[x.name]) for x in signature if x.role == "scalar"]
         start, expected = len(self.driver.log), "OK"
         try:
-            self._plan(tuple(layouts)).run(tuple(words), STREAM)
+            order = self.kernel._signature_order
+            passed = sorted(range(len(order)), key=order.__getitem__)
+            numbers_passed = (*(words[x] for x in passed), *words[len(order) :])
+            self.kernel._program(tuple(layouts[x] for x in passed)).launch(numbers_passed, STREAM, None, None)
         except rw.Error as error:
             (expected,) = [status for status, words in COMPLAINTS.items() if re.search(words, str(error))]
         expected_log = self.driver.log[start:]

@@ -1,10 +1,8 @@
-"""The pointwise operations of fused kernels, on tiles of one dtype."""
+"""The pointwise ops that the kernel language lacks, on tiles of one dtype."""
 
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Callable
 from typing import Any
 
 from rockwise import lang as rl
@@ -15,7 +13,7 @@ from rockwise.lang import Tile
 from rockwise.lang.register_tiles import elementwise
 
 
-def _floor_divide(a: Tile, b: Tile) -> Tile:
+def floor_divide(a: Tile, b: Tile) -> Tile:
     if not a.dtype.is_float:
         return a // b
     # `floor(a / b)` would round up whenever the quotient itself does.
@@ -25,7 +23,7 @@ def _floor_divide(a: Tile, b: Tile) -> Tile:
     return rl.where(b == 0, a / b, rl.where(quotient == 0, rl.copysign(quotient, a / b), quotient))
 
 
-def _remainder(a: Tile, b: Tile) -> Tile:
+def remainder(a: Tile, b: Tile) -> Tile:
     if not a.dtype.is_float:
         return a % b
     rest = _truncated_remainder(a, b)
@@ -40,11 +38,11 @@ def _has_wrong_sign(rest: Tile, divisor: Tile) -> Tile:
     return (rest != 0) & ((rest < 0) != (divisor < 0))
 
 
-def _gelu(x: Tile) -> Tile:
+def gelu(x: Tile) -> Tile:
     return 0.5 * x * (1 + rl.erf(x * math.sqrt(0.5)))
 
 
-def _gelu_by_tanh(x: Tile) -> Tile:
+def gelu_by_tanh(x: Tile) -> Tile:
     """`1 + tanh(u)` is `2 * sigmoid(2u)`, which does not cancel."""
     scale = 2 * math.sqrt(2 / math.pi)
     return x * rl.sigmoid(x * rl.fma(x * x, 0.044715 * scale, scale))
@@ -56,20 +54,5 @@ def softmax_weight(x: Any) -> Any:
     return rl.exp(x) if is_f64 else rl.fast_exp2(x * math.log2(math.e))
 
 
-_FROM_PYTHON = "add sub mul truediv neg lt le gt ge eq ne and_ or_ xor invert lshift rshift"
-_FROM_LANG = (
-    "where maximum minimum abs exp exp2 expm1 log log2 log1p sqrt rsqrt sin cos tanh erf pow sigmoid "
-    "floor ceil round trunc isnan isinf"
-)
-
-OPERATIONS: dict[str, Callable[..., Tile]] = {
-    **{name.rstrip("_"): getattr(operator, name) for name in _FROM_PYTHON.split()},
-    **{name: getattr(rl, name) for name in _FROM_LANG.split()},
-    "floordiv": _floor_divide,
-    "mod": _remainder,
-    "relu": lambda x: rl.maximum(x, 0),
-    "gelu": _gelu,
-    "gelu_by_tanh": _gelu_by_tanh,
-    "softmax_weight": softmax_weight,
-    "is_position": lambda position: position >= 0,
-}
+def relu(x: Tile) -> Tile:
+    return rl.maximum(x, 0)

@@ -10,17 +10,18 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import rockwise as rw
 from rockwise.base.errors import UnsupportedError
 from rockwise.base.matmul_rules import accumulator_dtype
 from rockwise.graph.tensor import Tensor
+from rockwise.ops import pointwise, reductions
+from rockwise.ops.matmul import matmul
 from rockwise.ops.normalizations import along_axes
 
 
 def _summed_to(shape: tuple[int, ...], grad: Tensor) -> Tensor:
     """Undoes a broadcast."""
     padded = (1,) * (grad.ndim - len(shape)) + shape
-    return rw.sum(grad, [axis for axis, size in enumerate(padded) if size != grad.shape[axis]]).reshape(shape)
+    return reductions.sum(grad, [axis for axis, size in enumerate(padded) if size != grad.shape[axis]]).reshape(shape)
 
 
 def _as_rows(x: Tensor) -> Tensor:
@@ -39,7 +40,7 @@ def of_matmul(grad: Tensor, a: Tensor, b: Tensor, out_dtype: Any, precision: str
     grad = _as_operand(grad, a).reshape(*batch, left.shape[-2], right.shape[-1])
 
     def product(x: Tensor, y: Tensor, like: Tensor) -> Tensor:
-        return _summed_to(like.shape, rw.matmul(x, y, out_dtype=accumulator_dtype(x.dtype), precision=precision))
+        return _summed_to(like.shape, matmul(x, y, out_dtype=accumulator_dtype(x.dtype), precision=precision))
 
     # A matrix that the whole batch shares gets its sum from the product itself.
     x, y = (_as_rows(left).T, _as_rows(grad)) if right.ndim == 2 else (left.mT, grad)
@@ -51,35 +52,35 @@ def of_linear(grad: Tensor, x: Tensor, w: Tensor, bias: Tensor | None, precision
     if not x.dtype.is_float:
         return None, None, of_bias
     grad = _as_operand(grad, x)
-    of_w = rw.matmul(_as_rows(grad).T, _as_rows(x), precision=precision)
-    return rw.matmul(grad, w, precision=precision), of_w, of_bias
+    of_w = matmul(_as_rows(grad).T, _as_rows(x), precision=precision)
+    return matmul(grad, w, precision=precision), of_w, of_bias
 
 
 def of_softmax(grad: Tensor, result: Tensor, axes: Sequence[int]) -> Sequence[Tensor]:
-    return [result * (grad - rw.sum(grad * result, axes, keepdims=True))]
+    return [result * (grad - reductions.sum(grad * result, axes, keepdims=True))]
 
 
 def of_log_softmax(grad: Tensor, result: Tensor, axes: Sequence[int]) -> Sequence[Tensor]:
-    return [grad - rw.exp(result) * rw.sum(grad, axes, keepdims=True)]
+    return [grad - pointwise.exp(result) * reductions.sum(grad, axes, keepdims=True)]
 
 
 def of_layer_norm(
     grad: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, axes: Sequence[int], eps: Any
 ) -> Sequence[Any]:
-    variance, mean = rw.var_mean(x, axes, keepdims=True)
-    centered, of_weight = _of_scaling(grad, x - mean, rw.rsqrt(variance + eps), weight, axes)
-    return centered - rw.mean(centered, axes, keepdims=True), of_weight, _of_parameter(grad, bias, axes)
+    variance, mean = reductions.var_mean(x, axes, keepdims=True)
+    centered, of_weight = _of_scaling(grad, x - mean, pointwise.rsqrt(variance + eps), weight, axes)
+    return centered - reductions.mean(centered, axes, keepdims=True), of_weight, _of_parameter(grad, bias, axes)
 
 
 def of_rms_norm(grad: Tensor, x: Tensor, weight: Tensor | None, axes: Sequence[int], eps: Any) -> Sequence[Any]:
-    return _of_scaling(grad, x, rw.rsqrt(rw.mean(x * x, axes, keepdims=True) + eps), weight, axes)
+    return _of_scaling(grad, x, pointwise.rsqrt(reductions.mean(x * x, axes, keepdims=True) + eps), weight, axes)
 
 
 def _of_scaling(grad: Tensor, x: Tensor, scale: Tensor, weight: Tensor | None, axes: Sequence[int]) -> Sequence[Any]:
     """Of `x * scale * weight`, where the scale brings the mean square of x to 1."""
     normal = x * scale
     weighted = grad if weight is None else grad * along_axes(weight, "weight", x.shape, axes)
-    of_x = scale * (weighted - normal * rw.mean(weighted * normal, axes, keepdims=True))
+    of_x = scale * (weighted - normal * reductions.mean(weighted * normal, axes, keepdims=True))
     return of_x, _of_parameter(grad * normal, weight, axes)
 
 

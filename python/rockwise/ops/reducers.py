@@ -14,8 +14,8 @@ import numpy as np
 from rockwise import lang as rl
 from rockwise.base.dtypes import DType
 from rockwise.ir.number import fma
-from rockwise.kernels.operations import softmax_weight
 from rockwise.lang import Tile
+from rockwise.ops.pointwise_math import softmax_weight
 
 Partial = tuple[Any, ...]  # Of tiles, or of scalars inside a reduction's region.
 
@@ -183,7 +183,7 @@ class _Welford(Reducer):
 
 
 class _SoftmaxStatistics(Reducer):
-    """(peak, sum of exp(x - peak)). The peak is never below the lowest finite number, so -inf never meets -inf."""
+    """(max, sum of exp(x - max)). The max is never below the lowest finite number, so -inf never meets -inf."""
 
     def identities(self, dtypes: Sequence[DType]) -> list[tuple[float, DType]]:
         return [(float(np.finfo(dtypes[0].numpy).min), dtypes[0]), (0.0, dtypes[0])]
@@ -191,21 +191,17 @@ class _SoftmaxStatistics(Reducer):
     def reduce(self, inputs: Sequence[Tile], line: Line) -> Partial:
         (x,) = inputs
         lowest = self.identities([x.dtype])[0][0]
-        peak = rl.maximum(rl.max(line.masked(x, lowest)), lowest)
-        return peak, line.sum(softmax_weight(x - peak))
+        row_max = rl.maximum(rl.max(line.masked(x, lowest)), lowest)
+        return row_max, line.sum(softmax_weight(x - row_max))
 
     def combine(self, left: Partial, right: Partial) -> Partial:
-        peak = rl.maximum(left[0], right[0])
-        return peak, left[1] * softmax_weight(left[0] - peak) + right[1] * softmax_weight(right[0] - peak)
+        row_max = rl.maximum(left[0], right[0])
+        return row_max, left[1] * softmax_weight(left[0] - row_max) + right[1] * softmax_weight(right[0] - row_max)
 
 
-REDUCERS: dict[str, Reducer] = {
-    "sum": _Plain(rl.sum, operator.add, lambda dtype: -0.0 if dtype.is_float else 0),
-    "prod": _Plain(rl.prod, operator.mul, lambda dtype: 1),
-    "max": _Plain(rl.max, rl.maximum, lambda dtype: _extreme_value(dtype, -1)),
-    "min": _Plain(rl.min, rl.minimum, lambda dtype: _extreme_value(dtype, 1)),
-    "argmax": _ArgExtreme(1),
-    "argmin": _ArgExtreme(-1),
-    "welford": _Welford(),
-    "softmax": _SoftmaxStatistics(),
-}
+SUM = _Plain(rl.sum, operator.add, lambda dtype: -0.0 if dtype.is_float else 0)
+PROD = _Plain(rl.prod, operator.mul, lambda dtype: 1)
+MAX = _Plain(rl.max, rl.maximum, lambda dtype: _extreme_value(dtype, -1))
+MIN = _Plain(rl.min, rl.minimum, lambda dtype: _extreme_value(dtype, 1))
+ARGMAX, ARGMIN = _ArgExtreme(1), _ArgExtreme(-1)
+WELFORD, SOFTMAX = _Welford(), _SoftmaxStatistics()

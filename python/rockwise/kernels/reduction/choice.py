@@ -1,4 +1,4 @@
-"""Chooses the tile and the threads of a fused kernel from its sizes.
+"""Chooses the tile and the threads of a reduction from its sizes.
 
 A config may depend on a size only through a few classes, since each new config is a new kernel.
 """
@@ -9,6 +9,7 @@ import dataclasses
 from typing import Literal
 
 from rockwise.abi.configs import FusionConfig
+from rockwise.kernels.scheduling import power_of_two_from
 from rockwise.layout.expr import ceil_div
 from rockwise.targets.archs import Arch
 
@@ -16,48 +17,15 @@ _THREADS = 256
 _HELD_ELEMENTS = 32  # Of a row, in each thread. More would leave too few threads to hide latency.
 _MOST_THREADS_ON_A_ROW = 512
 _REPEATS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 28, 32)
-_LONG = 1 << 20
 _BLOCKS_PER_MULTIPROCESSOR = 8  # What a split aims for: enough rounds of blocks that the last costs little.
 
 RowScheduler = Literal["reduction", "normalization"]
 
 
-def general_config(scheduler: Literal["pointwise"] | RowScheduler) -> FusionConfig:
+def general_config(scheduler: RowScheduler) -> FusionConfig:
     """For small problems, which gain nothing from a kernel of their own."""
-    if scheduler == "pointwise":
-        return FusionConfig(scheduler=scheduler, threads=128, tile=(1, 128), threads_along=(1, 128), vector=(1, 1))
     return FusionConfig(
         scheduler=scheduler, threads=128, tile=(4, 32), threads_along=(4, 32), vector=(1, 1), is_looped=True
-    )
-
-
-def pointwise_config(length: int, vector: int, arrays: int) -> FusionConfig:
-    """Several vectors to a thread keep more loads in flight, once there are blocks enough for the whole GPU."""
-    threads, repeats = 128, 1 if length < _LONG else 8 if vector == 1 else 4 if arrays <= 3 else 2
-    tile = 1, threads * repeats * vector
-    return FusionConfig(
-        scheduler="pointwise", threads=threads, tile=tile, threads_along=(1, threads), vector=(1, vector)
-    )
-
-
-def transpose_config(sizes: tuple[int, int], vector: tuple[int, int]) -> FusionConfig:
-    """The columns are contiguous in the first output, and the rows in the transposed arrays."""
-    if min(vector) >= 8 and all(size >= 8 * width for size, width in zip(sizes, vector, strict=True)):
-        # Narrow elements would make LDS reads slow, and a thread's block of them already fills whole sectors.
-        tile = 16 * vector[0], 8 * vector[1]
-        return FusionConfig(scheduler="transpose", threads=128, tile=tile, threads_along=(16, 8), vector=vector)
-    # A short axis is taken whole, and the other grows in its place.
-    short = min(range(2), key=lambda axis: sizes[axis])
-    sides = [64, 64]
-    sides[short] = sizes[short] if sizes[short] <= 8 else min(_power_of_two_from(sizes[short]), 64)
-    sides[1 - short] = 4096 // _power_of_two_from(sides[short])
-    return FusionConfig(
-        scheduler="transpose",
-        threads=_THREADS,
-        tile=(sides[0], sides[1]),
-        threads_along=(1, _THREADS),
-        vector=vector,
-        through_lds=True,
     )
 
 
@@ -73,7 +41,7 @@ def row_config(
     """Also gives the number of blocks that share a row. `loaded_bytes` is what the kernel reads for each element."""
     rows, columns = sizes
     vectors, wanted = ceil_div(columns, vector), _BLOCKS_PER_MULTIPROCESSOR * multiprocessors
-    blocks_for_row = _power_of_two_from(ceil_div(columns, _MOST_THREADS_ON_A_ROW * _HELD_ELEMENTS))
+    blocks_for_row = power_of_two_from(ceil_div(columns, _MOST_THREADS_ON_A_ROW * _HELD_ELEMENTS))
     if fast_axis == 0:
         config = _across_rows(scheduler, rows, columns, vector)
     elif scheduler == "normalization" and 1 < blocks_for_row <= arch.max_cluster:
@@ -93,9 +61,9 @@ def row_config(
 def _along_rows(scheduler: RowScheduler, vectors: int, vector: int, arch: Arch, has_few_rows: bool) -> FusionConfig:
     """A row is contiguous, so neighbouring threads share it."""
     most_repeats = _HELD_ELEMENTS // vector
-    lanes = max(min(_power_of_two_from(vectors), arch.wave_size), _power_of_two_from(ceil_div(vectors, most_repeats)))
+    lanes = max(min(power_of_two_from(vectors), arch.wave_size), power_of_two_from(ceil_div(vectors, most_repeats)))
     if has_few_rows:  # Then it is latency that counts.
-        lanes = max(lanes, min(_power_of_two_from(vectors), _MOST_THREADS_ON_A_ROW))
+        lanes = max(lanes, min(power_of_two_from(vectors), _MOST_THREADS_ON_A_ROW))
     if lanes > (_MOST_THREADS_ON_A_ROW if scheduler == "normalization" or has_few_rows else _THREADS):
         return dataclasses.replace(_on_lanes(scheduler, _THREADS, min(most_repeats, 16), vector), is_looped=True)
     repeats = next(count for count in _REPEATS if count * lanes >= vectors)
@@ -124,9 +92,9 @@ def _on_lanes(scheduler: RowScheduler, lanes: int, repeats: int, vector: int, ro
 
 def _across_rows(scheduler: RowScheduler, rows: int, columns: int, vector: int) -> FusionConfig:
     """Neighbouring rows are contiguous, so each thread has rows of its own."""
-    repeats = min(_power_of_two_from(columns), 8, _HELD_ELEMENTS // vector)
-    row_threads = min(_power_of_two_from(ceil_div(rows, vector)), 32)
-    column_threads = min(_THREADS // row_threads, _power_of_two_from(ceil_div(columns, repeats)))
+    repeats = min(power_of_two_from(columns), 8, _HELD_ELEMENTS // vector)
+    row_threads = min(power_of_two_from(ceil_div(rows, vector)), 32)
+    column_threads = min(_THREADS // row_threads, power_of_two_from(ceil_div(columns, repeats)))
     row_threads = _THREADS // column_threads
     return FusionConfig(
         scheduler=scheduler,
@@ -137,7 +105,3 @@ def _across_rows(scheduler: RowScheduler, rows: int, columns: int, vector: int) 
         fast_axis=0,
         is_looped=columns > column_threads * repeats,
     )
-
-
-def _power_of_two_from(number: int) -> int:
-    return 1 << (number - 1).bit_length()

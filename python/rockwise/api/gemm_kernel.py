@@ -1,0 +1,66 @@
+"""`gemm_kernel`: a GEMM for a given arch, to save or to write as C."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+from rockwise.abi.configs import GemmConfig
+from rockwise.base.dtypes import as_dtype
+from rockwise.base.errors import ArgumentError
+from rockwise.base.matmul_rules import dtype_and_precision, result_dtype
+from rockwise.kernels.gemm.body import Gemm
+from rockwise.kernels.gemm.choice import choose_config
+from rockwise.kernels.gemm.config import with_fields
+from rockwise.kernels.gemm.key import GemmKey
+from rockwise.kernels.gemm.variants import plain_kernel
+from rockwise.runtime.kernel import Kernel
+from rockwise.targets.archs import Arch, find_arch
+from rockwise.tuning.store import tuned_config
+
+
+def gemm_kernel(
+    m: int | None = None,
+    n: int | None = None,
+    k: int | None = None,
+    dtype: Any = "f16",
+    arch: str | Arch = "sm_90a",
+    *,
+    batch: int | None = 1,
+    a_layout: str = "mk",
+    b_layout: str = "kn",
+    out_dtype: Any = None,
+    precision: str | None = None,
+    config: GemmConfig | Mapping[str, Any] | None = None,
+) -> Kernel:
+    """A kernel for `c[batch, m, n] = a[batch, m, k] @ b[batch, k, n]`. A size of None is taken at run time.
+
+    A layout names an operand's axes as they lie in memory, the contiguous one last. Calls pass the logical shapes,
+    so `b_layout="nk"` takes `w.T`. `config` is a `GemmConfig`, or a dict of the fields to change in the default one.
+    """
+    target = find_arch(arch)
+    dtype, precision = dtype_and_precision(dtype, precision)
+    for name, layout, choices in (("a_layout", a_layout, ("mk", "km")), ("b_layout", b_layout, ("kn", "nk"))):
+        if layout not in choices:
+            raise ArgumentError(f"{name} is {layout!r}, but must be '{choices[0]}' or '{choices[1]}'")
+    sizes = {name: _formula(name, size) for name, size in {"batch": batch, "m": m, "n": n, "k": k}.items()}
+    # Fields change the config for large sizes, so that a dict means the same whatever sizes are fixed.
+    known = (m, n, k) if config is None else (None, None, None)
+    default = choose_config(
+        target, dtype, *known, batch=batch, a_layout=a_layout, b_layout=b_layout, precision=precision
+    )
+    result = result_dtype(dtype) if out_dtype is None else as_dtype(out_dtype)
+    if config is None and batch and m and n and k:
+        problem = GemmKey.of((batch, m, n, k), dtype, result, a_layout, b_layout, precision)
+        default = tuned_config(problem, target, None) or default
+    gemm = Gemm(with_fields(default, config), dtype, precision)
+    return plain_kernel(gemm, target, sizes, (a_layout, b_layout), result, keeps_config=config is not None)
+
+
+def _formula(name: str, size: Any) -> str:
+    if size is None:
+        return name
+    if not isinstance(size, numbers.Integral) or isinstance(size, bool) or not 0 <= int(size) < 2**62:
+        raise ArgumentError(f"{name} is {size!r}, but must be a size, or None for one that is taken at run time")
+    return str(size)

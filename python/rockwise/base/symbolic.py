@@ -1,0 +1,327 @@
+"""Integers that are known only at each call: symbolic sizes, addresses and scalar arguments.
+
+Code that is written for plain integers also runs on these. Arithmetic gives a polynomial. A comparison that cannot
+be proved is answered from the examples, and leaves a guard, so the result holds for every call that meets the guards.
+
+    >>> n = symbol("n", least=2)
+    >>> (6 * n * n + 3 * n) // (2 * n + 1), divides(4, 6 * n)
+    (3 * n, False)
+    >>> with assuming({"n": 40}) as guards:
+    ...     n > 1, n <= 64
+    (True, True)
+    >>> [guards.hold({"n": x}) for x in (64, 65)]
+    [True, False]
+
+`==` says whether two polynomials are the same, and leaves no guard, so that two sizes which happen to be equal in one
+call do not shape the code. Only 0 and 1, for which code takes other paths, are compared by value.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import numbers
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, TypeAlias
+
+from rockwise.base.errors import UnsupportedError
+
+Values: TypeAlias = Mapping[str, Any]
+Size: TypeAlias = Any  # An `int` or a `Symbolic`.
+
+
+@dataclass(frozen=True, order=True)
+class _Atom:
+    """A symbol, or a function that is no polynomial."""
+
+    text: str
+    least: int | None = field(compare=False)
+    evaluate: Callable[[Values], Any] = field(compare=False)
+    is_integer: bool = field(default=True, compare=False)
+
+
+_Terms: TypeAlias = dict[tuple[_Atom, ...], int]  # The coefficient of each product of atoms.
+
+
+class Guards:
+    """The comparisons that were answered from the examples, with their answers."""
+
+    def __init__(self, examples: Values) -> None:
+        self.examples = examples
+        self.answers: dict[tuple[Callable[[Any, int], bool], Symbolic], bool] = {}
+
+    def hold(self, values: Values) -> bool:
+        return all(compare(x.evaluate(values), 0) == answer for (compare, x), answer in self.answers.items())
+
+
+_current: ContextVar[Guards] = ContextVar("rockwise.guards")
+
+
+@contextlib.contextmanager
+def assuming(examples: Values) -> Iterator[Guards]:
+    token = _current.set(guards := Guards(examples))
+    try:
+        yield guards
+    finally:
+        _current.reset(token)
+
+
+def current_guards() -> Guards:
+    return _current.get()
+
+
+def _arithmetic(function: Callable[[Any, Any], Any], on_integers: Callable[[Any, Any], Any] | None = None) -> Any:
+    def apply(first: Any, second: Any) -> Any:
+        if not all(isinstance(x, Symbolic | numbers.Real) for x in (first, second)):
+            return NotImplemented
+        if on_integers and is_integer(first) and is_integer(second):
+            return on_integers(first, second)
+        return applied(function, first, second)
+
+    return apply, lambda self, other: apply(other, self)
+
+
+def _comparison(difference: Callable[[Any, Any], Any], compare: Callable[[Any, int], bool]) -> Any:
+    def apply(self: Symbolic, other: Any) -> Any:
+        if not isinstance(other, Symbolic | numbers.Real):
+            return NotImplemented
+        if isinstance(other, float) and math.isinf(other):
+            return compare(difference(0, other), 0)
+        if type(excess := difference(self, other)) is not Symbolic:
+            return compare(excess, 0)
+        if (least := _least(excess)) is not None and compare(least, 0):
+            return True
+        if (least := _least(-excess)) is not None and not compare(-least, 0):
+            return False
+        return _ask(compare, excess)
+
+    return apply
+
+
+def _terms_of(number: Size) -> _Terms:
+    return number._terms if type(number) is Symbolic else {(): int(number)} if number else {}
+
+
+def _of_terms(terms: _Terms) -> Size:
+    terms = {atoms: coefficient for atoms, coefficient in terms.items() if coefficient}
+    return Symbolic(terms) if any(terms) else terms.get((), 0)
+
+
+def _add(first: Size, second: Size, sign: int = 1) -> Size:
+    terms = dict(_terms_of(first))
+    for atoms, coefficient in _terms_of(second).items():
+        terms[atoms] = terms.get(atoms, 0) + sign * coefficient
+    return _of_terms(terms)
+
+
+def _multiply(first: Size, second: Size) -> Size:
+    terms: _Terms = {}
+    for left, a in _terms_of(first).items():
+        for right, b in _terms_of(second).items():
+            atoms = tuple(sorted(left + right)) if left and right else left or right
+            terms[atoms] = terms.get(atoms, 0) + a * b
+    return _of_terms(terms)
+
+
+def _long_division(dividend: Size, divisor: Size) -> tuple[Size, Size]:
+    """A quotient and a rest that make up the dividend. The rest may be negative, or larger than the divisor."""
+    leading, scale = max(_terms_of(divisor).items(), key=lambda term: (len(term[0]), term[0]))
+    quotient: Size = 0
+    while True:
+        for atoms, coefficient in _terms_of(dividend).items():
+            if coefficient % scale == 0 and all(atoms.count(x) >= leading.count(x) for x in leading):
+                others = list(atoms)
+                for atom in leading:
+                    others.remove(atom)
+                part = _of_terms({tuple(others): coefficient // scale})
+                quotient, dividend = quotient + part, dividend - part * divisor
+                break
+        else:
+            return quotient, dividend
+
+
+def _divide(dividend: Size, divisor: Size) -> tuple[Size, Size]:
+    if not _terms_of(divisor):
+        raise ZeroDivisionError
+    if not _is_at_least(divisor, 1):
+        return applied(operator.floordiv, dividend, divisor), applied(operator.mod, dividend, divisor)
+    quotient, rest = _long_division(dividend, divisor)
+    for borrowed in (0, 1):
+        if _is_at_least(remainder := rest + borrowed * divisor, 0) and _is_at_least(divisor - remainder, 1):
+            return quotient - borrowed, remainder
+    least = _least(rest)
+    if least is not None:
+        least = least // divisor if type(divisor) is int else 0 if least >= 0 else None
+    whole = applied(operator.floordiv, rest, divisor, least=least)
+    return quotient + whole, applied(operator.mod, rest, divisor, least=0)
+
+
+class Symbolic:
+    """A polynomial in atoms, which is never a constant. It may also stand for a float that depends on such integers."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, terms: _Terms) -> None:
+        self._terms, self._hash = terms, hash(frozenset(terms.items()))
+
+    @functools.cached_property
+    def evaluate(self) -> Callable[[Values], Any]:
+        constant = self._terms.get((), 0)
+        terms = [(coefficient, [x.evaluate for x in atoms]) for atoms, coefficient in self._terms.items() if atoms]
+        if len(terms) == 1 and len(terms[0][1]) == 1:
+            ((scale, (atom,)),) = terms
+            return atom if (scale, constant) == (1, 0) else lambda values: scale * atom(values) + constant
+        return lambda values: constant + sum([math.prod([x(values) for x in atoms], start=a) for a, atoms in terms])
+
+    __add__, __radd__ = _arithmetic(operator.add, _add)
+    __sub__, __rsub__ = _arithmetic(operator.sub, functools.partial(_add, sign=-1))
+    __mul__, __rmul__ = _arithmetic(operator.mul, _multiply)
+    __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv, lambda a, b: _divide(a, b)[0])
+    __mod__, __rmod__ = _arithmetic(operator.mod, lambda a, b: _divide(a, b)[1])
+    __truediv__, __rtruediv__ = _arithmetic(operator.truediv)
+    __pow__, __rpow__ = _arithmetic(operator.pow)
+    __ge__, __gt__ = _comparison(operator.sub, operator.ge), _comparison(operator.sub, operator.gt)
+    __le__, __lt__ = _comparison(lambda a, b: b - a, operator.ge), _comparison(lambda a, b: b - a, operator.gt)
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __abs__(self) -> Size:
+        return maximum(self, -self)
+
+    def __bool__(self) -> bool:
+        return not is_zero(self)
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is Symbolic:
+            return self._terms == other._terms
+        return isinstance(other, int) and other in (0, 1) and is_zero(self - other)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __index__(self) -> NoReturn:
+        raise UnsupportedError(f"it needs a fixed number, and {self!r} changes from call to call")
+
+    __int__ = __float__ = __index__
+
+    def __repr__(self) -> str:
+        parts = [[str(a)] * (a != 1 or not atoms) + [x.text for x in atoms] for atoms, a in sorted(self._terms.items())]
+        return " + ".join(" * ".join(part) for part in reversed(parts))
+
+
+def symbol(name: str, least: int | None = None) -> Size:
+    return Symbolic({(_Atom(name, least, operator.itemgetter(name)),): 1})
+
+
+def applied(function: Callable[..., Any], *operands: Any, least: int | None = None, gives_float: bool = False) -> Any:
+    """Any pure function, which is called again at each call. It is told from others by its identity."""
+    if not any(type(x) is Symbolic for x in operands):
+        return function(*operands)
+    parts = list(map(evaluator, operands))
+    name = getattr(function, "__name__", "function")
+    name += "" if getattr(operator, name, None) is function or function in (min, max) else f"@{id(function):x}"
+    gives_float |= function in (operator.truediv, operator.pow) or (
+        getattr(function, "__module__", None) in ("_operator", "builtins") and not all(map(is_integer, operands))
+    )
+
+    def evaluate(values: Values) -> Any:
+        return function(*[part(values) for part in parts])
+
+    return Symbolic({(_Atom(f"{name}({', '.join(map(repr, operands))})", least, evaluate, not gives_float),): 1})
+
+
+def is_integer(number: Any) -> bool:
+    if type(number) is Symbolic:
+        return all(atom.is_integer for atoms in number._terms for atom in atoms)
+    return isinstance(number, numbers.Integral)
+
+
+def is_symbolic(numbers: Iterable[Any]) -> bool:
+    return Symbolic in map(type, numbers)
+
+
+def evaluator(number: Any) -> Callable[[Values], Any]:
+    return number.evaluate if type(number) is Symbolic else lambda values: number
+
+
+def example(number: Any) -> Any:
+    """Its value in the call at hand, with no guard. It serves choices that are right for any value, if not as fast."""
+    return number.evaluate(_current.get().examples) if type(number) is Symbolic else number
+
+
+def is_zero(number: Size) -> bool:
+    if type(number) is not Symbolic:
+        return number == 0
+    return not (_is_at_least(number, 1) or _is_at_least(-number, 1)) and _ask(operator.eq, number)
+
+
+def divides(divisor: Size, number: Size) -> bool:
+    """Whether it does so in every call."""
+    if type(divisor) is not Symbolic and type(number) is not Symbolic:
+        return number % divisor == 0
+    return not _terms_of(_long_division(number, divisor)[1])
+
+
+def ceil_div(dividend: Any, divisor: Any) -> Any:
+    if type(dividend) is Symbolic and _is_at_least(divisor, 1):  # In this form it has a lower bound.
+        return (dividend + divisor - 1) // divisor
+    return -(-dividend // divisor)
+
+
+def maximum(first: Any, second: Any) -> Any:
+    """Unlike `max`, it leaves no guard."""
+    if not is_symbolic((first, second)):
+        return max(first, second)
+    if _is_at_least(first - second, 0) or _is_at_least(second - first, 0):
+        return first if _is_at_least(first - second, 0) else second
+    return applied(
+        max, first, second, least=max((x for x in map(_least, (first, second)) if x is not None), default=None)
+    )
+
+
+def minimum(first: Any, second: Any) -> Any:
+    if not is_symbolic((first, second)):
+        return min(first, second)
+    if _is_at_least(first - second, 0) or _is_at_least(second - first, 0):
+        return second if _is_at_least(first - second, 0) else first
+    bounds: list[Any] = [_least(first), _least(second)]
+    return applied(min, first, second, least=None if None in bounds else min(bounds))
+
+
+def size_class(size: Size, limits: Iterable[int]) -> int:
+    """A number to choose a config for: a fixed size itself, or else the first limit that it is within, or the last."""
+    if type(size) is not Symbolic:
+        return size
+    *others, last = limits
+    return next((limit for limit in others if size <= limit), last)
+
+
+def _ask(compare: Callable[[Any, int], bool], number: Symbolic) -> bool:
+    guards = _current.get()
+    answer = guards.answers[compare, number] = compare(number.evaluate(guards.examples), 0)
+    return answer
+
+
+def _is_at_least(number: Any, bound: int) -> bool:
+    return (least := _least(number)) is not None and least >= bound
+
+
+def _least(number: Any) -> Any:
+    """A lower bound, or None. Each atom is written as its own bound plus something that is not negative."""
+    if type(number) is not Symbolic:
+        return number
+    shifted: _Terms = {}
+    for atoms, coefficient in number._terms.items():
+        expanded = [((), coefficient)]
+        for atom in atoms:
+            if atom.least is None or (atom.least < 0 and len(atoms) > 1):
+                return None
+            expanded = [x for rest, a in expanded for x in (((*rest, atom), a), (rest, a * atom.least))]  # type: ignore[misc]
+        for rest, a in expanded:
+            shifted[rest] = shifted.get(rest, 0) + a
+    return shifted.get((), 0) if all(a >= 0 for atoms, a in shifted.items() if atoms) else None

@@ -1,0 +1,74 @@
+"""What the partitioner weighs. Costs are in seconds on a large GPU; only their ratios matter, so they serve any."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+
+from rockwise.base.symbolic import example
+from rockwise.graph.graph import Node
+from rockwise.graph.groups import Group
+from rockwise.graph.nodes import under_views
+from rockwise.graph.op import Kind
+from rockwise.graph.primitives import INPUT, MEMBER
+
+LAUNCH_SECONDS = 2e-6
+BYTE_SECONDS = 1 / 3e12
+# The matrix cores idle during an epilogue. A kernel that is bound by memory hides its arithmetic instead.
+EPILOGUE_INSTRUCTION_SECONDS = 1 / 2.1e13
+_MORE_BYTES = 1.25  # So that a bias or a row's statistics do not tip the balance.
+_MANY_INSTRUCTIONS = 12
+
+
+@dataclass(frozen=True)
+class Without:
+    """Some nodes, less others, with no copy of either."""
+
+    nodes: Container[Node]
+    excluded: Container[Node]
+
+    def __contains__(self, node: object) -> bool:
+        return node in self.nodes and node not in self.excluded
+
+
+def bytes_of(node: Node) -> int:
+    return example(node.size) * node.storage_dtype.bytes
+
+
+def seconds_of(group: Group) -> float:
+    """Of a kernel that is bound by memory."""
+    length = example(group.length)
+    moved = [each.node for each in group.loads] + [root.node for root, _ in group.writes]
+    return LAUNCH_SECONDS + BYTE_SECONDS * sum(min(bytes_of(x), length * x.storage_dtype.bytes) for x in moved)
+
+
+def is_worth_storing(node: Node, stored: Container[Node]) -> bool:
+    """For a node that several kernels need: whether computing it in each would read more bytes, or take long."""
+    size, sources = example(node.size), {x for x, _ in map(under_views, node.inputs) if x.kind is not Kind.SOURCE}
+    if node.op is MEMBER:
+        return True
+    if len(sources) == 1 and all(x.size == node.size and bytes_of(x) < bytes_of(node) for x in sources):
+        return False  # It would be cheaper to store that.
+    read, instructions = 0.0, 0.0
+    for each, is_loaded in inlined_with([node], stored):
+        if each.op is MEMBER and not is_loaded and example(each.size) >= size:
+            return True
+        if is_loaded or each.op is MEMBER:
+            read += min(example(each.size), size) * each.storage_dtype.bytes
+        elif each.shape:
+            instructions += each.op.instructions
+        if size > 1 and (read > _MORE_BYTES * bytes_of(node) or instructions >= _MANY_INSTRUCTIONS):
+            return True
+    return False
+
+
+def inlined_with(roots: Iterable[Node], stored: Container[Node]) -> Iterable[tuple[Node, bool]]:
+    """The nodes below the roots, down to reductions and memory. Each comes with whether it is read from memory."""
+    pending = list(roots)
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        yield node, (is_loaded := node.op is INPUT or node in stored)
+        if not is_loaded and node.op is not MEMBER and node.kind not in (Kind.CONTRACTION, Kind.SOURCE):
+            pending += (new := [each for each in dict.fromkeys(node.inputs) if each not in seen])
+            seen.update(new)

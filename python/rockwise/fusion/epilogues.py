@@ -1,0 +1,102 @@
+"""Chooses how much of the pointwise work after a matmul its own kernel does."""
+
+from __future__ import annotations
+
+import heapq
+from collections import ChainMap
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from rockwise.base.symbolic import example
+from rockwise.fusion.costs import (
+    BYTE_SECONDS,
+    EPILOGUE_INSTRUCTION_SECONDS,
+    LAUNCH_SECONDS,
+    Without,
+    bytes_of,
+    inlined_with,
+)
+from rockwise.graph.graph import Node
+from rockwise.graph.op import Kind
+from rockwise.graph.operands import strides_in_memory
+from rockwise.graph.primitives import COPY, OVERWRITE, VIEW
+from rockwise.layout.strided import StridedMap
+from rockwise.runtime.memory import row_major_strides
+
+_MOST_MEMBERS = 200
+
+
+class Epilogue(NamedTuple):
+    members: list[Node]  # The matmul first.
+    stores: list[Node]  # Those of them that something else needs.
+
+
+class EpilogueChooser:
+    """`deadlines` has, for a node that reads an argument, the number of the node that overwrites that."""
+
+    def __init__(
+        self, users: Mapping[Node, Sequence[Node]], stored: Mapping[Node, str], deadlines: Mapping[Node, int]
+    ) -> None:
+        self._users, self._stored, self._deadlines = users, stored, deadlines
+        self._taken: dict[Node, str] = {}
+
+    def choose(self, matmul: Node) -> Epilogue:
+        """Later matmuls must come first, so that work on two of them follows the later one."""
+        members = self._followers(matmul)
+        count = min(range(len(members), 0, -1), key=lambda count: self._seconds(members, count))
+        self._taken |= dict.fromkeys(members := members[:count], "")
+        inside = set(members)
+        return Epilogue(members, [x for x in members if x in self._stored or self._is_needed_outside(x, inside)])
+
+    def _readers(self, node: Node) -> Iterator[tuple[Node, bool]]:
+        """Each with whether it sees the same elements in the same order."""
+        pending = [(user, True) for user in self._users[node]]
+        while pending:
+            user, is_in_order = pending.pop()
+            if user.op is VIEW:
+                is_reshape = user.size == node.size and user.attrs == StridedMap.identity(node.size)
+                pending += [(each, is_in_order and is_reshape) for each in self._users[user]]
+            else:
+                yield user, is_in_order
+
+    def _is_needed_outside(self, node: Node, inside: Container[Node]) -> bool:
+        return any(reader not in inside for reader, _ in self._readers(node))
+
+    def _followers(self, matmul: Node) -> list[Node]:
+        """It stops at the first reader that cannot follow, so that nothing outside has to wait for the kernel."""
+        members, reordered, pending = [matmul], set[Node](), list[tuple[int, Node]]()
+        deadline = float("inf")
+        while len(members) < _MOST_MEMBERS and members[-1].op is not OVERWRITE:
+            deadline = min(deadline, self._deadlines.get(members[-1], deadline))
+            for reader, is_in_order in self._readers(members[-1]):
+                reordered |= set() if is_in_order else {reader}
+                if (reader.number, reader) not in pending:
+                    heapq.heappush(pending, (reader.number, reader))
+            if not pending or (node := heapq.heappop(pending)[1]) in reordered or node.number > deadline:
+                break
+            if node in self._taken or not _can_follow(node):
+                break
+            members.append(node)
+        return members
+
+    def _seconds(self, followers: Sequence[Node], count: int) -> float:
+        """What it adds to the GEMM's own time, to do only the first `count` there and the rest in other kernels."""
+        members, inside = followers[:count], set(followers[:count])
+        moved, is_read_again = 0, False
+        for node in (x for x in members if self._is_needed_outside(x, inside)):
+            readers = [x for x, _ in self._readers(node) if x not in inside and x.kind is not Kind.CONTRACTION]
+            is_read_again |= any(x in followers for x in readers)
+            moved += bytes_of(node) * ((node not in self._stored) + any(x.kind is not Kind.OPAQUE for x in readers))
+        elsewhere = Without(ChainMap(self._taken, self._stored), inside)  # type: ignore[arg-type]
+        instructions = sum(
+            x.op.instructions for x, is_loaded in inlined_with(members, elsewhere) if not is_loaded and x.shape
+        )
+        arithmetic = instructions * example(members[0].size) * EPILOGUE_INSTRUCTION_SECONDS
+        return arithmetic + moved * BYTE_SECONDS + LAUNCH_SECONDS * is_read_again
+
+
+def _can_follow(node: Node) -> bool:
+    if node.op is COPY:  # The stores of an epilogue are fast only along its rows.
+        strides = zip(node.shape, strides_in_memory(node), row_major_strides(node.shape), strict=True)
+        return all(size == 1 or stride == wanted for size, stride, wanted in strides)
+    return node.kind is Kind.POINTWISE or node.op is OVERWRITE

@@ -1,0 +1,153 @@
+"""Merges neighbouring kernels that are bound by memory, while a family accepts the result and the cost falls."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Container, Iterator, Mapping, Sequence
+
+from rockwise.base.symbolic import example
+from rockwise.fusion.arrangement import MOST_ACCESSES, Cuts, arrange, count_accesses
+from rockwise.fusion.costs import Without, seconds_of
+from rockwise.graph.graph import Node
+from rockwise.graph.groups import Group
+from rockwise.graph.indexed_nodes import IndexedNode
+from rockwise.graph.op import Kind
+from rockwise.graph.opaque import RESULT
+from rockwise.graph.primitives import OVERWRITE
+from rockwise.kernels.families import family_of
+from rockwise.layout.strided import Indexing
+
+MOST_ROUNDS = 4  # Of reductions that depend on each other.
+MOST_NODES = 2048
+_NEIGHBOURS = 16  # So many kernels back. A kernel that moved further would keep its arrays alive for longer.
+
+
+def merged(
+    groups: Sequence[Group], stored: Cuts, required: Container[Node], renamed: Mapping[Node, Node]
+) -> list[Group]:
+    """A stored node that only its own kernel then reads is taken out of `stored`, unless it is `required`."""
+    merger = _Merger(groups, stored, required, renamed)
+    for group in groups:
+        merger.add(group)
+    return merger.groups
+
+
+class _Merger:
+    def __init__(
+        self, groups: Sequence[Group], stored: Cuts, required: Container[Node], renamed: Mapping[Node, Node]
+    ) -> None:
+        self.groups: list[Group] = []
+        self._stored, self._required, self._renamed = stored, required, renamed
+        self._orders: dict[Group, tuple[set[Node], set[Node]]] = {}
+        self._readers = collections.Counter(node for group in groups for node in group.needs)
+
+    def add(self, group: Group) -> None:
+        self.groups.append(group)
+        place: int | None = len(self.groups) - 1
+        while place is not None and self.groups[place].anchor is None:
+            place = next(
+                (x for other in self._partners(place) if (x := self._merge(*sorted((other, place)))) is not None), None
+            )
+
+    def _partners(self, place: int) -> Iterator[int]:
+        """First those that share an array with it. Others only save a launch, and must have no matmul between."""
+        group, others = self.groups[place], []
+        for other in reversed(range(max(len(self.groups) - 1 - _NEIGHBOURS, 0), len(self.groups))):
+            partner = self.groups[other]
+            if other == place or partner.anchor is not None or not _have_one_iteration(group, partner):
+                continue
+            if _large_arrays(group) & _large_arrays(partner) or self._depend(
+                *(self.groups[x] for x in sorted((other, place)))
+            ):
+                yield other
+            elif not any(x.anchor for x in self.groups[min(other, place) : max(other, place)]):
+                others.append(other)
+        yield from others
+
+    def _merge(self, earlier: int, later: int) -> int | None:
+        """Gives the place of the merged group."""
+        first, second, between = self.groups[earlier], self.groups[later], self.groups[earlier + 1 : later]
+        if first.sizes and second.sizes and not (self._depend(first, second) or _read_alike(first, second)):
+            return None
+        if not any(self._depend(each, second) for each in between):
+            place = earlier
+        elif not any(self._depend(first, each) for each in between):
+            place = later - 1
+        else:
+            return None
+        stores = [store for group in (first, second) for _, store in group.writes]
+        inner = {x.array for x in stores if x.is_whole and x.array not in self._required}
+        inner = {x for x in inner if self._readers[x] == (x in first.needs) + (x in second.needs) > 0}
+        kept = [store for store in stores if store.array not in inner]
+        group = arrange(kept, Without(self._stored, inner)) if kept else {}
+        if not (
+            isinstance(group, Group) and _fits(group) and seconds_of(group) < seconds_of(first) + seconds_of(second)
+        ):
+            return None
+        if not group.needs <= first.needs | second.needs:  # A node was stored after one of them had been placed.
+            return None
+        self._readers.subtract([*first.needs, *second.needs])
+        self._readers.update(group.needs)
+        for node in inner:
+            del self._stored[node]
+        del self.groups[later], self.groups[earlier]
+        self.groups.insert(place, group)
+        return place
+
+    def _depend(self, first: Group, second: Group) -> bool:
+        """Whether the second must run after the first: it needs what that writes, or overwrites what that needs."""
+        writers, overwritten = self._order_of(second)
+        return not (writers.isdisjoint(first.written) and overwritten.isdisjoint(first.needs))
+
+    def _order_of(self, group: Group) -> tuple[set[Node], set[Node]]:
+        if group not in self._orders:
+            overwritten = {node.inputs[0] for node in group.written if node.op is OVERWRITE}
+            self._orders[group] = set(map(self._writer, group.needs)), overwritten
+        return self._orders[group]
+
+    def _writer(self, node: Node) -> Node:
+        """The opaque call that writes a node, or else the node itself."""
+        node = self._renamed.get(node, node)
+        if node.op is RESULT:
+            return node.inputs[0]
+        is_by_a_call = node.op is OVERWRITE and node.inputs[1].kind is Kind.OPAQUE and node.inputs[1].op is not RESULT
+        return node.inputs[1] if is_by_a_call else node
+
+
+def _have_one_iteration(first: Group, second: Group) -> bool:
+    """Work on the results of a reduction joins it too."""
+    if first.sizes and second.sizes:
+        return first.sizes == second.sizes
+    return first.length == second.length or any(
+        x.sizes and x.sizes[0] == y.length for x, y in ((first, second), (second, first))
+    )
+
+
+def _fits(group: Group) -> bool:
+    rounds: dict[IndexedNode, int] = {}
+    for each, operands in group.operands.items():
+        rounds[each] = max((rounds[x] for x in operands or ()), default=0) + (each.node.kind is Kind.REDUCTION)
+    is_small = count_accesses(group.operands) + len(group.writes) <= MOST_ACCESSES and len(rounds) <= MOST_NODES
+    return is_small and max(rounds.values()) <= MOST_ROUNDS and family_of(group) is not None
+
+
+def _large_loads(group: Group) -> list[IndexedNode]:
+    loads = [each for each in group.loads if each.node.shape and each.indexing]
+    largest = min(max((example(each.node.size) for each in loads), default=0), example(group.length))
+    return [each for each in loads if example(each.node.size) >= largest]
+
+
+def _large_arrays(group: Group) -> set[Node]:
+    return {each.node for each in _large_loads(group)}
+
+
+def _read_alike(first: Group, second: Group) -> bool:
+    """Whether two groups of reductions walk their largest arrays in the same order.
+
+    The small ones prove nothing: the rows and the columns of a square matrix each have a vector along them.
+    """
+
+    def orders(group: Group) -> set[Indexing]:
+        return {each.indexing for each in _large_loads(group)}
+
+    return bool(orders(first) & orders(second))

@@ -1,0 +1,119 @@
+"""Makes explicit, as nodes, every write to memory that a graph asks for: its results, its updates and its operands."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from rockwise.fusion.early_gathers import moved_earlier
+from rockwise.graph import nodes
+from rockwise.graph.graph import Graph, Node, users_of
+from rockwise.graph.op import Kind
+from rockwise.graph.opaque import HOST_CALL, RESULT
+from rockwise.graph.operands import as_operand, strides_and_offset
+from rockwise.graph.primitives import COPY, GATHER, OVERWRITE, PAD, SCATTER, VIEW, PartialUpdate
+
+_COMPUTED = (Kind.POINTWISE, Kind.GATHER, Kind.CONTRACTION)
+
+
+def prepared(graph: Graph) -> Graph:
+    """Afterwards each output is a copy of its own or an object of the host's, and each update is an `OVERWRITE`."""
+    live = graph.live_nodes()
+    if any(node.op is GATHER or isinstance(node.op, PartialUpdate) for node in live):
+        in_place = set(_updates_in_place(graph, users_of(live)))
+
+        def replace(node: Node, copy: Node, _: object) -> Node:
+            if isinstance(node.op, PartialUpdate):
+                return node.op.in_place(copy) if node in in_place else node.op.as_value(copy)
+            return moved_earlier(copy) if node.op is GATHER else copy
+
+        graph = graph.rewritten(replace)
+    return _Writes(graph).rewritten()
+
+
+def with_updates_as_values(graph: Graph) -> Graph:
+    return graph.rewritten(lambda node, copy, _: node.op.as_value(copy) if isinstance(node.op, PartialUpdate) else copy)
+
+
+def reads_operands_from_memory(node: Node) -> bool:
+    return node.kind in (Kind.CONTRACTION, Kind.OPAQUE) and node.op is not RESULT
+
+
+def _updates_in_place(graph: Graph, users: Mapping[Node, Sequence[Node]]) -> Iterator[Node]:
+    """The partial updates of each argument whose old values are never used again."""
+    for target, value in graph.updates.items():
+        chain = [value]
+        while isinstance(chain[-1].op, PartialUpdate):
+            chain.append(chain[-1].inputs[0])
+        if chain.pop() is target and all(_last_read(x.inputs[0], users) <= x.number for x in chain):
+            yield from chain
+
+
+def _last_read(node: Node, users: Mapping[Node, Sequence[Node]]) -> int:
+    """The number of the last node that needs this one's memory."""
+    last, pending = node.number, list(users[node])
+    while pending:
+        last = max(last, (user := pending.pop()).number)
+        if user.op is VIEW or user.op is SCATTER or user.kind is Kind.REDUCTION:  # None of these is stored itself.
+            pending += users[user]
+    return last
+
+
+class _Writes:
+    """Each write goes as early in the program as it can, where the kernel that computes its value can make it."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph, users = graph, users_of(graph.live_nodes())
+        self._updates_at: dict[int, list[Node]] = {}
+        for target, value in graph.updates.items():
+            if not _is_in_place(target, value):
+                self._updates_at.setdefault(max(value.number, _last_read(target, users)), []).append(target)
+        self._positions: dict[Node, list[int]] = {}
+        for position, node in enumerate(graph.outputs):
+            self._positions.setdefault(node, []).append(position)
+        self._outputs: dict[int, Node] = {}
+        self._updates: dict[Node, Node] = {}
+        self._in_memory: dict[Node, Node] = {}  # Later users read these there.
+
+    def rewritten(self) -> Graph:
+        graph = self._graph.rewritten(self._replace)
+        graph.outputs = [self._outputs[position] for position in range(len(graph.outputs))]
+        graph.updates |= self._updates
+        return graph
+
+    def _replace(self, node: Node, copy: Node, new: dict[Node, Node]) -> Node:
+        if reads_operands_from_memory(node) and node.op is not HOST_CALL:
+            copy = nodes.add(node.op, [_strided(each) for each in copy.inputs], node.shape, node.dtype, node.attrs)
+        for position in self._positions.get(node, ()):
+            self._outputs[position] = copy if _is_the_hosts(node) else self._output(copy)
+        new[node] = copy
+        for target in self._updates_at.get(node.number, ()):
+            value = new[self._graph.updates[target]]
+            write = nodes.add(OVERWRITE, [new[target], self._in_memory.get(value, value)], target.shape, target.dtype)
+            self._updates[new[target]] = write
+            self._note_in_memory(value, write)
+        return self._in_memory.get(copy, copy)
+
+    def _output(self, node: Node) -> Node:
+        rounded = as_operand(node)
+        output = nodes.copy(self._in_memory.get(rounded, rounded), "it is a result", is_unique=True)
+        self._note_in_memory(rounded, output)
+        return output
+
+    def _note_in_memory(self, node: Node, stored: Node) -> None:
+        if (node.kind in _COMPUTED or node.op is PAD) and node.op is not COPY:
+            self._in_memory.setdefault(node, stored)
+
+
+def _is_the_hosts(node: Node) -> bool:
+    return node.op is RESULT and node.inputs[0].op is HOST_CALL and node.inputs[0].attrs.options.gives_outputs
+
+
+def _is_in_place(target: Node, value: Node) -> bool:
+    while value.op is OVERWRITE:
+        value = value.inputs[0]
+    return value is target
+
+
+def _strided(node: Node) -> Node:
+    operand = as_operand(node)
+    return operand if strides_and_offset(operand) else nodes.copy(operand, "no strides describe this operand")

@@ -1,0 +1,55 @@
+"""A group: the part of a graph that one kernel computes."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rockwise.base.symbolic import Size
+from rockwise.graph.graph import Node
+from rockwise.graph.indexed_nodes import IndexedNode
+from rockwise.graph.nodes import under_views
+from rockwise.graph.primitives import OVERWRITE, SCALAR, SCATTER
+from rockwise.layout.strided import StridedMap
+
+
+class Store(NamedTuple):
+    """The elements of `value` go to the memory of `array`: to all of it, or to the `window`."""
+
+    array: Node
+    value: Node
+    window: StridedMap | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        return self.window is None and self.value.op is not SCATTER
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """A kernel iterates over rows and columns, and reduces along the columns."""
+
+    sizes: tuple[Size, Size] | None  # The rows and columns of its reductions, if it has any.
+    length: Size  # Of its flat iteration.
+    writes: list[tuple[IndexedNode, Store]]
+    operands: dict[IndexedNode, list[IndexedNode] | None]  # Of each thing that it computes, in order. None: a load.
+    anchor: Node | None = None  # The matmul whose epilogue the rest is, or the opaque call that is all there is.
+
+    @functools.cached_property
+    def loads(self) -> list[IndexedNode]:
+        """What it reads. Those that it reads in an order of their own have no indexing."""
+        direct = [IndexedNode(under_views(each)[0], ()) for each in self.anchor.inputs] if self.anchor else []
+        return [each for each, operands in self.operands.items() if operands is None] + direct
+
+    @functools.cached_property
+    def written(self) -> set[Node]:
+        """For an opaque call, that node."""
+        return {store.array for _, store in self.writes} if self.writes or not self.anchor else {self.anchor}
+
+    @functools.cached_property
+    def needs(self) -> set[Node]:
+        """The stored nodes that must be complete before it runs."""
+        earlier = [x.node for x in self.operands if x.node.op is SCALAR] + [store.array for _, store in self.writes]
+        earlier = [node.inputs[0] for node in earlier if node.op in (SCALAR, OVERWRITE) and node.inputs]
+        return {each.node for each in self.loads}.union(earlier)

@@ -1,0 +1,186 @@
+"""Takes the sizes out of a scheduled group. What is left is a `KernelSpec`, which serves calls of any size."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from rockwise.abi.description import Operand
+from rockwise.base.symbolic import Size, divides
+from rockwise.graph.op import Kind
+from rockwise.graph.primitives import GATHER, SCALAR
+from rockwise.kernels.dataflow import Buffer, Dataflow, MemoryAccess, carrier_of
+from rockwise.kernels.runs import has_runs, steady_steps
+from rockwise.kernels.scheduling import Schedule, is_transposed, run_along
+from rockwise.kernels.spec import LOAD, Access, KernelSize, KernelSpec, Step, SymbolicSize, Write
+from rockwise.lang.assumptions import MAX_32_BIT_INDEX
+from rockwise.layout.strided import StridedMap, SubAxis
+from rockwise.runtime.kernel_call import ArrayView
+
+_GENERAL_SUB_AXES = 3  # A general kernel has room for this many on each axis, so that most views need no new one.
+
+
+class Abstracted(NamedTuple):
+    """A spec, and what to pass to its kernel."""
+
+    spec: KernelSpec
+    views: list[ArrayView]
+    scalars: list[Size]
+
+
+def abstract(dataflow: Dataflow, schedule: Schedule, leading: Sequence[Operand] = ()) -> Abstracted:
+    """`leading` declares the dataflow's operands."""
+    return _Abstraction(dataflow, schedule).abstracted(leading)
+
+
+class _Abstraction:
+    def __init__(self, dataflow: Dataflow, schedule: Schedule) -> None:
+        self.dataflow, self.schedule, self.config = dataflow, schedule, schedule.config
+        self.scalars: list[tuple[Operand, Size]] = []
+        accesses = dataflow.accesses
+        self.buffers = list(dict.fromkeys(access.buffer for access in accesses[::-1] if access.buffer))
+        spans = [buffer.layout.byte_range for buffer in self.buffers]
+        extents = [(high - low) // x.dtype.bytes for x, (low, high) in zip(self.buffers, spans, strict=True)]
+        maps = [each for access in accesses for each in access.indexing]
+        maps += [each for access in accesses if access.lookup for each in schedule.indexing(access)]
+        extents += [abs(x.offset) + sum(axis.size * abs(axis.stride) for axis in x.sub_axes) for x in maps]
+        self.index_bits = 32 if all(x <= MAX_32_BIT_INDEX for x in {dataflow.length, *extents}) else 64
+        self.shared: dict[tuple[Any, ...], KernelSize] = {}
+        vector = schedule.vector
+        self.sizes = [self._size(size, width) for size, width in zip(schedule.sizes, vector, strict=True)]
+        if self.config.scheduler == "pointwise":
+            self.sizes[0] = 1
+
+    def abstracted(self, leading: Sequence[Operand]) -> Abstracted:
+        dataflow = self.dataflow
+        along_row = _needed_without_reducing(dataflow.steps, [x.step for x in dataflow.writes if x.is_per_row])
+        steady = steady_steps(dataflow.steps, self.schedule) if any(x.lookup for x in dataflow.accesses) else set()
+        steps = []
+        for number, step in enumerate(dataflow.steps):
+            if step.op is LOAD:
+                step = step._replace(attrs=self._access(step.attrs, number in along_row))
+            elif step.op is GATHER:
+                access = self._access(step.attrs, number in along_row)
+                step = step._replace(attrs=self._indexed(access, step.inputs[0] in steady))
+            elif step.op.run_length > 1:
+                step = step._replace(attrs=has_runs(dataflow.steps[step.inputs[0]], step.op.run_length, self.schedule))
+            elif step.op is SCALAR:
+                step = step._replace(attrs=self._pass(step.attrs, carrier_of(step.dtype).name))
+            steps.append(step)
+        writes = []
+        for number, written, is_per_row in dataflow.writes:
+            access = self._access(written, is_per_row, is_write=True)
+            writes.append(
+                Write(number, self._indexed(access, steps[number].inputs[0] in steady) if written.lookup else access)
+            )
+        splits = self._size(self.schedule.splits) if self.schedule.splits > 1 else 1
+        signature = (*leading, *map(self._operand, self.buffers), *(operand for operand, _ in self.scalars))
+        spec = KernelSpec(
+            signature, tuple(steps), tuple(writes), tuple(self.sizes), self.config, self.index_bits, splits
+        )
+        views = [buffer.view for buffer in (*dataflow.operands, *self.buffers)]
+        return Abstracted(spec, views, [number for _, number in self.scalars])
+
+    def _name(self, buffer: Buffer) -> str:
+        return f"array{self.buffers.index(buffer)}"
+
+    def _operand(self, buffer: Buffer) -> Operand:
+        name, writes = self._name(buffer), [x.access for x in self.dataflow.writes if x.access.buffer == buffer]
+        is_read = any(x.buffer == buffer for x in self.dataflow.reads) or any(x.lookup for x in writes)
+        role: Any = "input" if not writes else "inout" if is_read else "output"
+        return Operand(name, buffer.dtype.name, tuple(f"{name}_{x}" for x in range(len(buffer.shape))), role)
+
+    def _pass(self, number: Any, dtype: str = "i64") -> str:
+        self.scalars.append((Operand(f"scalar{len(self.scalars)}", dtype, (), "scalar"), number))
+        return self.scalars[-1][0].name
+
+    def _size(self, size: Size, divisor: int = 1) -> KernelSize:
+        least = 1 if size <= MAX_32_BIT_INDEX else 0
+        return SymbolicSize(self._pass(size), divisor if divides(divisor, size) else 1, least)
+
+    def _access(self, reach: MemoryAccess, is_along_row: bool, is_write: bool = False) -> Access:
+        indexing, is_general = self.schedule.indexing(reach), self.schedule.is_general
+        transposed = self.config.scheduler == "transpose" and not reach.lookup and is_transposed(indexing)
+        axis = 0 if transposed else self.schedule.fast_axis
+        width = self.schedule.vector[axis]
+        is_aligned = reach.buffer is None or reach.buffer.is_aligned
+        run = run_along(indexing, axis, width) if width > 1 else None
+        is_whole = is_write or reach.lookup is not None  # An index is checked wherever its own element is valid.
+        fixed = [self._is_fixed(indexing[0], each, is_along_row, is_whole) for each in range(len(self.sizes))]
+        if self.dataflow.operands and self.schedule.sizes[1] == 1 and reach.is_vector and not is_whole:
+            fixed[1] = not reach.may_be_padding  # So that one row takes the same kernel as a few.
+        fixed += [False] if reach.lookup else []
+        levels = [self._level(indexing[0], fixed, axis, run, width, reach.may_be_padding and is_general, True)]
+        for level in indexing[1:]:
+            levels.append(self._level(level, [False], 0, run, width, reach.may_be_padding and is_general, False))
+        name = self._name(reach.buffer) if reach.buffer else None
+        access = Access(name, tuple(levels), bool(name) and is_aligned and run == 1, transposed)
+        return access._replace(bounds=reach.lookup.bounds) if reach.lookup else access
+
+    def _indexed(self, access: Access, is_index_steady: bool) -> Access:
+        return access._replace(index_run=self.schedule.vector[self.schedule.fast_axis] if is_index_steady else 1)
+
+    def _is_fixed(self, level: StridedMap, axis: int, is_along_row: bool, is_whole: bool) -> bool:
+        """Whether the kernel may take it that nothing changes along an axis."""
+        if self.sizes[axis] == 1 or (is_along_row and axis == 1):
+            return not any(sub_axis.valid for sub_axis in level.axes[axis]) or axis == 1
+        sub_axes = level.axes[axis]
+        return bool(sub_axes) and not (
+            is_whole or self.schedule.is_general or any(x.stride or x.valid for x in sub_axes)
+        )
+
+    def _level(
+        self,
+        level: StridedMap,
+        fixed: list[bool],
+        fast: int,
+        run: int | None,
+        width: int,
+        masks_all: bool,
+        is_top: bool,
+    ) -> StridedMap:
+        is_general, axes = self.schedule.is_general, []
+        multiple = width if run == 1 else 1  # Of every stride and offset but the run's own.
+        for axis, sub_axes in enumerate(level.axes):
+            room = _GENERAL_SUB_AXES if is_general else 1
+            padded = [] if fixed[axis] else [SubAxis(1, 0)] * (room - len(sub_axes)) + list(sub_axes)
+            abstracted = []
+            for place, sub_axis in enumerate(padded):
+                is_run = axis == fast and place == len(padded) - 1
+                divisor = width if is_run and run is not None and divides(width, sub_axis.size) else 1
+                if is_top and len(padded) == 1 and axis < len(self.sizes):
+                    size = self.sizes[axis]
+                else:
+                    size = self._shared_size((axis, is_top, place, *(x.size for x in padded)), sub_axis.size, divisor)
+                if not is_general and sub_axis.stride in ((0, 1) if is_run else (0,) if sub_axis.size > 1 else ()):
+                    stride: KernelSize = sub_axis.stride
+                else:
+                    stride = self._number(sub_axis.stride, multiple)
+                ends = sub_axis.span if sub_axis.valid or masks_all else None
+                abstracted.append(SubAxis(size, stride, ends and tuple(self._number(end, divisor) for end in ends)))  # type: ignore[arg-type]
+            axes.append(tuple(abstracted))
+        return StridedMap(tuple(axes), self._number(level.offset, multiple) if level.offset or is_general else 0)
+
+    def _shared_size(self, key: tuple[Any, ...], size: int, divisor: int) -> KernelSize:
+        """Arrays that split an axis alike share the divisions. A general kernel must not depend on such luck."""
+        if self.schedule.is_general or (*key, divisor) not in self.shared:
+            self.shared[*key, divisor] = self._size(size, divisor)
+        return self.shared[*key, divisor]
+
+    def _number(self, number: int, divisor: int) -> SymbolicSize:
+        is_natural = number >= 0 and not self.schedule.is_general
+        return SymbolicSize(self._pass(number), _common_divisor(number, divisor), 0 if is_natural else None)
+
+
+def _common_divisor(number: Size, power_of_two: int) -> int:
+    while not divides(power_of_two, number):
+        power_of_two //= 2
+    return power_of_two
+
+
+def _needed_without_reducing(steps: Sequence[Step], roots: list[int]) -> set[int]:
+    found = set(roots)
+    for number in reversed(range(len(steps))):
+        if number in found and steps[number].op.kind is not Kind.REDUCTION:
+            found.update(steps[number].inputs)
+    return found

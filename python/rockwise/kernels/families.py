@@ -1,0 +1,27 @@
+"""The families. A new kind of kernel is one more folder, and one more entry here."""
+
+from __future__ import annotations
+
+from rockwise.graph.groups import Group
+from rockwise.kernels.attention.family import AttentionFamily
+from rockwise.kernels.family import Family
+from rockwise.kernels.gemm.family import GemmFamily
+from rockwise.kernels.gemm.scaled_family import ScaledGemmFamily
+from rockwise.kernels.given import GivenKernelFamily
+from rockwise.kernels.pointwise.family import PointwiseFamily
+from rockwise.kernels.reduction.family import ReductionFamily
+from rockwise.kernels.words import WordsFamily
+
+FAMILIES: list[Family] = [
+    PointwiseFamily(),
+    ReductionFamily(),
+    GemmFamily(),
+    ScaledGemmFamily(),
+    AttentionFamily(),
+    WordsFamily(),
+    GivenKernelFamily(),
+]
+
+
+def family_of(group: Group) -> Family | None:
+    return next((family for family in FAMILIES if family.accepts(group)), None)

@@ -1,0 +1,139 @@
+"""A matmul and its epilogue. One that only stores its result gets the plain GEMM, which takes any strides."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rockwise.abi.configs import GemmConfig
+from rockwise.base.dtypes import as_dtype
+from rockwise.base.interning import Interned
+from rockwise.base.matmul_rules import layouts_of
+from rockwise.base.symbolic import is_symbolic, size_class
+from rockwise.graph.groups import Group
+from rockwise.graph.op import Kind
+from rockwise.graph.primitives import CAST
+from rockwise.kernels.abstraction import abstract
+from rockwise.kernels.dataflow import Dataflow, dataflow_of
+from rockwise.kernels.evaluation import Evaluation
+from rockwise.kernels.family import Arguments, Buffer, Family
+from rockwise.kernels.gemm.body import Gemm
+from rockwise.kernels.gemm.calls import ANY_SIZES, default_config, kernel_for
+from rockwise.kernels.gemm.key import GemmKey
+from rockwise.kernels.gemm.variants import operands, variants
+from rockwise.kernels.scheduling import Schedule, common_vector
+from rockwise.kernels.spec import ACCUMULATOR, KernelSpec
+from rockwise.lang import Tile
+from rockwise.lang.module_builder import ModuleBuilder
+from rockwise.layout.strided import StridedMap, SubAxis, compose
+from rockwise.runtime.kernel import Kernel
+from rockwise.runtime.kernel_call import KernelCall
+from rockwise.runtime.simulation import Target
+from rockwise.targets.archs import Arch
+
+_FEW_REGISTERS = 64
+# The classes of symbolic sizes.
+_BATCHES, _SIDES, _DEPTHS = (8, 128), (16, 64, 256, 1024, 2048, 4096, 8192), (512, 4096)
+
+
+class GemmProblem(NamedTuple):
+    a: Buffer
+    b: Buffer
+    precision: str | None
+    c: Buffer | None  # If the result is only stored.
+    epilogue: Dataflow | None  # If it is not.
+
+    def key(self) -> GemmKey:
+        (batch, m, k), n = self.a.shape, self.b.shape[2]
+        written = self.c or self.epilogue.writes[0].access.buffer  # type: ignore[union-attr]
+        layouts = layouts_of(self.a.layout.strides, self.b.layout.strides)
+        return GemmKey.of((batch, m, n, k), self.a.dtype, written.dtype, *layouts, self.precision)  # type: ignore[union-attr]
+
+
+class GemmFamily(Family):
+    name = "matmul"
+
+    def accepts(self, group: Group) -> bool:
+        return group.anchor is not None and group.anchor.kind is Kind.CONTRACTION and group.sizes is None
+
+    def problem(self, group: Group, arguments: Arguments) -> GemmProblem:
+        assert group.anchor is not None
+        dataflow, precision = dataflow_of(group, arguments), group.anchor.attrs
+        a, b = dataflow.operands
+        if (c := _plain_result(dataflow)) is None:
+            return GemmProblem(a, b, precision, None, dataflow)
+        if c.strides[1] == 1 and c.strides[2] != 1:  # The fast store writes rows, and these are those of b.T @ a.T.
+            a, b, c = map(_transposed, (b, a, c))
+        return GemmProblem(a, b, precision, c, None)
+
+    def default_config(self, problem: GemmProblem, target: Target) -> GemmConfig:
+        key = problem.key()
+        sizes = {"batch": _BATCHES, "m": _SIDES, "n": _SIDES[1::2], "k": _DEPTHS}
+        classes: dict[str, Any] = {name: size_class(getattr(key, name), limits) for name, limits in sizes.items()}
+        return default_config(dataclasses.replace(key, **classes), target.arch, target.multiprocessors)
+
+    def tuning_key(self, problem: GemmProblem) -> GemmKey | None:
+        return None if is_symbolic(problem.a.shape + problem.b.shape) else problem.key()
+
+    def call(self, problem: GemmProblem, config: GemmConfig, target: Target) -> KernelCall:
+        key = problem.key()
+        if (dataflow := problem.epilogue) is None:
+            assert problem.c is not None
+            return KernelCall(kernel_for(key, target.arch, config), [x.view for x in (problem.a, problem.b, problem.c)])
+        arrangement = _by_batch_row_and_column(dataflow)
+        # A bias is large only beside a few rows, and must not give those a kernel of their own.
+        whole = [access for access in dataflow.accesses if not access.is_vector] or dataflow.accesses
+        schedule = Schedule(arrangement, config, epilogue_vector=common_vector(arrangement, whole, 2))
+        spec, views, scalars = abstract(
+            dataflow, schedule, list(operands(ANY_SIZES, problem.a.dtype, key.a_layout, key.b_layout))
+        )
+        return KernelCall(_with_epilogue(spec, target.arch), views, scalars)
+
+
+def _by_batch_row_and_column(dataflow: Dataflow) -> StridedMap:
+    (batch, m, _), n = dataflow.operands[0].shape, dataflow.operands[1].shape[2]
+    return StridedMap.of([[SubAxis(batch, m * n)], [SubAxis(m, n)], [SubAxis(n, 1)]])
+
+
+def _plain_result(dataflow: Dataflow) -> Buffer | None:
+    """The strided matrices that the accumulator is rounded to, if that is all that happens to it."""
+    (number, access, _), *others = dataflow.writes
+    step = dataflow.steps[number]
+    if others or access.buffer is None or access.lookup:
+        return None
+    source = dataflow.steps[step.inputs[0]] if step.op is CAST and step.dtype is access.buffer.dtype else step
+    offsets, *rest = compose((_by_batch_row_and_column(dataflow),), *access.indexing)
+    if source.op is not ACCUMULATOR or rest or any(len(axis) > 1 for axis in offsets.axes):
+        return None
+    shape = (*dataflow.operands[0].shape[:2], dataflow.operands[1].shape[2])
+    strides = tuple(axis[0].stride if axis else 0 for axis in offsets.axes)
+    return access.buffer._replace(shape=shape, strides=strides, offset=offsets.offset)
+
+
+def _transposed(buffer: Buffer) -> Buffer:
+    (batch, rows, columns), (batch_stride, row_stride, column_stride) = buffer.shape, buffer.strides
+    return buffer._replace(shape=(batch, columns, rows), strides=(batch_stride, column_stride, row_stride))
+
+
+@dataclass(frozen=True)
+class _Epilogue:
+    spec: KernelSpec
+
+    def __call__(self, builder: ModuleBuilder, accumulator: Tile, origin: Sequence[Any]) -> None:
+        steps, layout = self.spec.steps, accumulator._distribution
+        known = {number: accumulator for number, step in enumerate(steps) if step.op is ACCUMULATOR}
+        # Half-finished results that wait for their turn to be stored would spill, beside so large an accumulator.
+        is_crowded = builder.arch.has_wgmma and layout.registers > _FEW_REGISTERS
+        has_temporaries = any(step.op.kind is Kind.POINTWISE and step.op.instructions > 1 for step in steps)
+        evaluation = Evaluation(self.spec, origin, layout, known)
+        evaluation.store(self.spec.writes, finishes_first=is_crowded and has_temporaries)
+
+
+@functools.partial(Interned, most=4096)
+def _with_epilogue(spec: KernelSpec, arch: Arch) -> Kernel:
+    precision = next(step.attrs for step in spec.steps if step.op is ACCUMULATOR)
+    body = Gemm(spec.config, as_dtype(spec.signature[0].dtype), precision, _Epilogue(spec))
+    return Kernel("gemm", arch, spec.signature, variants(body, arch, spec.signature, least_bits=spec.index_bits))

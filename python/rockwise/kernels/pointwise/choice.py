@@ -1,0 +1,41 @@
+"""Chooses the tile and the threads of a pointwise kernel. Each new config is a new kernel, so there are few."""
+
+from __future__ import annotations
+
+from rockwise.abi.configs import FusionConfig
+from rockwise.kernels.scheduling import power_of_two_from
+
+_THREADS = 256
+LONG = 1 << 20
+# For small problems, which gain nothing from a kernel of their own.
+GENERAL_CONFIG = FusionConfig(scheduler="pointwise", threads=128, tile=(1, 128), threads_along=(1, 128), vector=(1, 1))
+
+
+def pointwise_config(length: int, vector: int, arrays: int) -> FusionConfig:
+    """Several vectors to a thread keep more loads in flight, once there are blocks enough for the whole GPU."""
+    threads, repeats = 128, 1 if length < LONG else 8 if vector == 1 else 4 if arrays <= 3 else 2
+    tile = 1, threads * repeats * vector
+    return FusionConfig(
+        scheduler="pointwise", threads=threads, tile=tile, threads_along=(1, threads), vector=(1, vector)
+    )
+
+
+def transpose_config(sizes: tuple[int, int], vector: tuple[int, int]) -> FusionConfig:
+    """The columns are contiguous in the first output, and the rows in the transposed arrays."""
+    if min(vector) >= 8 and all(size >= 8 * width for size, width in zip(sizes, vector, strict=True)):
+        # Narrow elements would make LDS reads slow, and a thread's block of them already fills whole sectors.
+        tile = 16 * vector[0], 8 * vector[1]
+        return FusionConfig(scheduler="transpose", threads=128, tile=tile, threads_along=(16, 8), vector=vector)
+    # A short axis is taken whole, and the other grows in its place.
+    short = min(range(2), key=lambda axis: sizes[axis])
+    sides = [64, 64]
+    sides[short] = sizes[short] if sizes[short] <= 8 else min(power_of_two_from(sizes[short]), 64)
+    sides[1 - short] = 4096 // power_of_two_from(sides[short])
+    return FusionConfig(
+        scheduler="transpose",
+        threads=_THREADS,
+        tile=(sides[0], sides[1]),
+        threads_along=(1, _THREADS),
+        vector=vector,
+        through_lds=True,
+    )

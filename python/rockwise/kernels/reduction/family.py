@@ -1,0 +1,64 @@
+"""Groups that reduce along their columns."""
+
+from __future__ import annotations
+
+from rockwise.base.symbolic import size_class
+from rockwise.graph.groups import Group
+from rockwise.graph.op import Kind
+from rockwise.kernels.dataflow import Dataflow
+from rockwise.kernels.fused import FusedFamily
+from rockwise.kernels.reduction.body import reduction
+from rockwise.kernels.reduction.choice import RowScheduler, general_config, row_config
+from rockwise.kernels.scheduling import (
+    Schedule,
+    bytes_touched,
+    common_vector,
+    is_small,
+    least_stride,
+    natural_order,
+    sorted_by_strides,
+)
+from rockwise.layout.strided import compose
+from rockwise.runtime.simulation import Target
+
+_GENERAL_COLUMNS = 128
+# The classes of symbolic sizes. No block holds a row of the last length, so its config takes any.
+_ROWS, _COLUMNS = (64, 1 << 16), (128, 512, 2048, 8192, 1 << 20)
+
+
+class ReductionFamily(FusedFamily):
+    name, body = "reduction", staticmethod(reduction)
+
+    def accepts(self, group: Group) -> bool:
+        return group.anchor is None and group.sizes is not None
+
+    def default_config(self, problem: Dataflow, target: Target) -> Schedule:
+        assert problem.sizes is not None
+        rows, columns = problem.sizes
+        natural = natural_order(rows, columns)
+        scheduler: RowScheduler = "normalization" if _has_use_on_elements(problem) else "reduction"
+        if is_small(problem.length) and is_small(columns, _GENERAL_COLUMNS):
+            return Schedule(natural, general_config(scheduler), is_general=True)
+        main = max(problem.accesses[::-1], key=bytes_touched)
+        arrangement = sorted_by_strides(natural, main)
+        strides = [least_stride(axis) for axis in compose((arrangement,), *main.indexing)[0].axes]
+        fast_axis = int(strides[1] <= strides[0])
+        vector = common_vector(arrangement, [main], fast_axis)
+        held_bytes = sum(x.element_bytes for x in problem.reads if 2 * bytes_touched(x) >= bytes_touched(main))
+        sizes = size_class(rows, _ROWS), size_class(columns, _COLUMNS)
+        config, splits = row_config(
+            scheduler, sizes, fast_axis, vector, held_bytes, target.arch, target.multiprocessors
+        )
+        return Schedule(arrangement, config, splits)
+
+
+def _has_use_on_elements(problem: Dataflow) -> bool:
+    """Whether a row is needed again after a reduction of it."""
+    after: set[int] = set()
+    for number, step in enumerate(problem.steps):
+        if step.op.kind is Kind.REDUCTION and after.intersection(step.inputs):
+            return True
+        if step.op.kind is Kind.REDUCTION or after.intersection(step.inputs):
+            after.add(number)
+    is_one_column = problem.sizes is not None and problem.sizes[1] == 1
+    return any(written.step in after and (is_one_column or not written.is_per_row) for written in problem.writes)

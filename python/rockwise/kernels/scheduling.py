@@ -1,0 +1,116 @@
+"""The order in which a kernel walks its arrays, and what the families use to choose it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rockwise.base.symbolic import Size, divides, example
+from rockwise.kernels.dataflow import MemoryAccess
+from rockwise.layout.strided import Indexing, StridedMap, SubAxis, compose
+from rockwise.layout.tiles import CHUNK_BYTES
+
+GENERAL_ELEMENTS = 16384  # Up to here a launch costs more than the work, so one kernel serves all shapes.
+
+
+@dataclass(frozen=True)
+class Schedule:
+    arrangement: StridedMap  # From (row, column) to the group's flat iteration index.
+    config: Any  # A `FusionConfig`, or a product's `GemmConfig`.
+    splits: int = 1
+    is_general: bool = False
+    epilogue_vector: int = 0  # Of a product, whose axes are (batch, row, column).
+
+    def indexing(self, access: MemoryAccess) -> Indexing:
+        if access.lookup:
+            return access.lookup.indexing(self.arrangement)
+        return compose((self.arrangement,), *access.indexing)
+
+    @property
+    def vector(self) -> tuple[int, ...]:
+        return (1, 1, self.epilogue_vector) if self.epilogue_vector else self.config.vector
+
+    @property
+    def fast_axis(self) -> int:
+        return 2 if self.epilogue_vector else self.config.fast_axis
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return sizes_of(self.arrangement)
+
+
+def natural_order(rows: Size, columns: Size) -> StridedMap:
+    return StridedMap.of([[SubAxis(rows, columns)], [SubAxis(columns, 1)]])
+
+
+def is_small(size: Size, limit: int | None = None) -> bool:
+    """A symbolic size never is, since one kernel has to serve it whatever it becomes."""
+    return type(size) is int and size <= (GENERAL_ELEMENTS if limit is None else limit)
+
+
+def power_of_two_from(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
+def sorted_by_strides(natural: StridedMap, access: MemoryAccess) -> StridedMap:
+    """Any order within an axis is right, so take the one that walks this array through memory."""
+    level, *rest = compose((natural,), *access.indexing)
+    if rest or sizes_of(level) != sizes_of(natural):
+        return natural
+    weights = iter(level.weights())
+    axes = [
+        [(abs(example(sub_axis.stride)) or math.inf, SubAxis(sub_axis.size, next(weights))) for sub_axis in axis]
+        for axis in level.axes
+    ]
+    return StridedMap.of([sub_axis for _, sub_axis in sorted(axis, key=lambda pair: -pair[0])] for axis in axes)
+
+
+def common_vector(arrangement: StridedMap, accesses: Sequence[MemoryAccess], axis: int) -> int:
+    """The widest that one of the large arrays allows."""
+    most = max(map(bytes_touched, accesses))
+    large = [access for access in accesses if access.buffer and 8 * bytes_touched(access) >= most]
+    for width in (16, 8, 4, 2):
+        for access in large:
+            fits = width * access.element_bytes <= CHUNK_BYTES and access.buffer and access.buffer.is_aligned
+            if fits and run_along(compose((arrangement,), *access.indexing), axis, width) == 1:
+                return width
+    return 1
+
+
+def run_along(indexing: Indexing, axis: int, width: int) -> int | None:
+    """1 if each aligned run of `width` along the axis is a vector, 0 if it is one element; otherwise None."""
+    for level in indexing:
+        sub_axes = level.axes[axis if level is indexing[0] else 0]
+        last = sub_axes[-1] if sub_axes else SubAxis(1, 0)
+        if last.stride not in (0, 1) or not all(divides(width, number) for number in (last.size, *last.span)):
+            return None
+        if last.stride == 0:
+            return 0
+        others = [sub_axis.stride for sub_axis in level.sub_axes if sub_axis is not last]
+        if not all(divides(width, number) for number in (level.offset, *others)):
+            return None
+    return 1
+
+
+def bytes_touched(access: MemoryAccess) -> int:
+    if access.lookup:
+        return access.element_bytes * example(access.lookup.elements)
+    level = access.indexing[0]
+    return access.element_bytes * math.prod(
+        example(sub_axis.span[1] - sub_axis.span[0]) for sub_axis in level.sub_axes if sub_axis.stride
+    )
+
+
+def least_stride(sub_axes: Sequence[SubAxis]) -> float:
+    return min((abs(example(sub_axis.stride)) for sub_axis in sub_axes if sub_axis.stride), default=math.inf)
+
+
+def is_transposed(indexing: Indexing) -> bool:
+    rows, columns = map(least_stride, indexing[0].axes)
+    return rows < columns < math.inf
+
+
+def sizes_of(level: StridedMap) -> tuple[int, ...]:
+    return tuple(math.prod(sub_axis.size for sub_axis in axis) for axis in level.axes)

@@ -1,0 +1,89 @@
+"""Decides where a program's stages end, and where the temporaries of a stage lie in its arena."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rockwise.abi.description import WORKSPACE_ALIGNMENT
+
+_SLACK, _SLACK_BYTES = 1.01, 4 << 20  # So much memory is worth spending on fewer stages.
+
+
+class Lifetime(NamedTuple):
+    """The steps that first and last use an array. An input starts at -1, and a result outlives the last step."""
+
+    bytes: int
+    first: int
+    last: int
+
+
+class Arena:
+    """An order of arrays in memory, such that those that are alive together lie apart, whatever their sizes are."""
+
+    def __init__(self, lifetimes: Sequence[Lifetime]) -> None:
+        placed: list[tuple[int, int, int]] = []  # The start, the end and the number of each array.
+        # The largest come first. The workspaces of one step then fill the gaps, in the order of their declaration.
+        for number in sorted(
+            range(len(lifetimes)), key=lambda x: -lifetimes[x].bytes * (lifetimes[x].last > lifetimes[x].first)
+        ):
+            start, size = 0, aligned(lifetimes[number].bytes)
+            for low, high, _ in sorted(x for x in placed if _meet(lifetimes[x[2]], lifetimes[number])):
+                if start + size <= low:
+                    break
+                start = max(start, high)
+            placed.append((start, start + size, number))
+        order = [number for *_, number in sorted(placed)]
+        self._below = [(x, [y for y in order[:at] if _meet(lifetimes[x], lifetimes[y])]) for at, x in enumerate(order)]
+
+    def offsets(self, sizes: Sequence[int]) -> tuple[list[int], int]:
+        """With the bytes of the whole arena."""
+        offsets, ends = [0] * len(sizes), [0] * len(sizes)
+        for number, below in self._below:
+            offsets[number] = start = max([ends[x] for x in below], default=0)
+            ends[number] = start + aligned(sizes[number])
+        return offsets, max(ends, default=0)
+
+
+def aligned(size: int) -> int:
+    return -(-max(size, 1) // WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
+
+
+def _meet(first: Lifetime, second: Lifetime) -> bool:
+    return first.first <= second.last and second.first <= first.last
+
+
+def stage_ends(lifetimes: Sequence[Lifetime], is_kernel: Sequence[bool]) -> list[int]:
+    """The step after the last of each stage.
+
+    A stage allocates all that outlives it before its first launch, and frees nothing until its last. So it ends where
+    that would take more memory than freeing each array at once would at its worst moment.
+    """
+    count = len(is_kernel)
+    born: list[list[Lifetime]] = [[] for _ in range(count + 1)]
+    dying: list[list[Lifetime]] = [[] for _ in range(count + 1)]
+    for each in lifetimes:
+        born[each.first].append(each)  # Inputs go to the extra place at the end, as results do below.
+        dying[min(each.last, count)].append(each)
+    changes = (_total(born[step]) - _total(dying[step - 1] if step else ()) for step in range(count))
+    alive = list(itertools.accumulate(changes, initial=_total(born[-1])))[1:]
+    budget = max(alive, default=0) * _SLACK + _SLACK_BYTES
+    ends = [0]
+    while (start := ends[-1]) < count:
+        held, end = alive[start] - _total(born[start]), start + 1
+        in_arena: list[int] = []  # The bytes of the temporaries that are alive at each step of the stage.
+        for step in itertools.takewhile(is_kernel.__getitem__, range(start, count)):
+            held += _total(born[step])
+            in_arena.append(0)
+            for each in (x for x in dying[step] if x.first >= start):
+                held -= each.bytes
+                in_arena[each.first - start :] = [x + each.bytes for x in in_arena[each.first - start :]]
+            if held + max(in_arena) <= budget:
+                end = step + 1
+        ends.append(end)
+    return ends[1:]
+
+
+def _total(lifetimes: Sequence[Lifetime]) -> int:
+    return sum(each.bytes for each in lifetimes)
