@@ -127,6 +127,7 @@ def test_each_stream_has_its_own_graph_and_a_capture_gets_plain_launches(driver,
 
 def test_threads_keep_their_results_apart(driver, chain):
     run = chain()
+    run(rw.to_device(X)), run(rw.to_device(X))
 
     def calls(number):
         x = rw.to_device(X)
@@ -134,7 +135,7 @@ def test_threads_keep_their_results_apart(driver, chain):
 
     for number, results in enumerate(at_once(*(functools.partial(calls, number) for number in range(4)))):
         np.testing.assert_array_equal(results, [X + STEPS * number] * 20)
-    assert counts(driver).replay >= 70
+    assert counts(driver).replay == 80
 
 
 def test_only_cuda_replays_unasked(driver, chain):
