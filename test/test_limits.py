@@ -11,7 +11,6 @@ from rockwise import lang as rl
 from rockwise.abi import formulas
 from rockwise.api import arguments
 from rockwise.backend import codegen
-from rockwise.benchmark import suite
 from rockwise.cli import files
 from rockwise.graph import graph
 from rockwise.ir import op_count, text_limits, trial
@@ -19,7 +18,7 @@ from rockwise.ir.rules import blockwise, checks, growth, upstream, views
 from rockwise.lang import loops
 from rockwise.layout import maps, pictures
 from rockwise.simulator import private_memory, work
-from rockwise.tuning import store
+from rockwise.tuning import store, suite_files
 
 STORE = "memref.store %one, %x[%thread] : memref<64xf32>\n"
 PRIVATE = "memref<1000000000xf32, #gpu.address_space<private>>"
@@ -29,7 +28,7 @@ STATED = {
     "Seconds of processor time in MLIR": trial.MAX_PARSER_SECONDS,
     "Bytes of memory in MLIR": trial.MAX_PARSER_BYTES,
     "Bytes of a file of IR": files._MAX_SOURCE_BYTES,
-    "Bytes of a suite": suite._MAX_BYTES,
+    "Bytes of a suite": suite_files._MAX_BYTES,
     "Bytes of a tuning store": store._MAX_BYTES,
     "Nesting of brackets": text_limits.MAX_NESTING,
     "Characters that the aliases": text_limits.MAX_ALIAS_GROWTH,
@@ -274,7 +273,7 @@ def test_a_workspace_that_no_host_has(work_limit, message):
         rw.compile_mlir(text)(np.zeros(64, np.float32))
 
 
-@pytest.mark.parametrize("read", [files.read_source, suite.read_text, store.read])
+@pytest.mark.parametrize("read", [files.read_source, suite_files.read_text, store.read])
 def test_a_file_with_no_end(read):
     with pytest.raises(rw.ArgumentError, match=r"/dev/zero is over the limit of \d+ MiB"):
         read(Path("/dev/zero"))

@@ -13,10 +13,10 @@ import rockwise as rw
 from rockwise import lang as rl
 from rockwise.api.explanation import Explanation
 from rockwise.api.fuse import Fused
+from rockwise.api.problem_files import read_problems
 from rockwise.graph.scalars import Scalar
 from rockwise.runtime.device_array import DeviceArray
 from rockwise.tuning import store
-from rockwise.tuning.problems import read_problems
 from support.processes import environment
 
 ROOT = Path(__file__).resolve().parents[1]

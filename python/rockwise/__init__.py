@@ -33,9 +33,9 @@ _NAMES_BY_MODULE = {
     "api.gemm_kernel": "gemm_kernel",
     "api.matmul": "matmul",
     "api.mlir": "compile_mlir",
+    "api.tune": "tune",
     "kernels.reduction.standalone": "reduce_kernel",
     "tuning.store": "use_tuning_store",
-    "tuning.tuner": "tune",
 }
 _LAZY = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 

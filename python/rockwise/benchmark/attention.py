@@ -13,11 +13,12 @@ import ml_dtypes
 import rockwise as rw
 from rockwise.base.dtypes import as_dtype
 from rockwise.base.errors import ArgumentError, UnsupportedError, first_line
-from rockwise.benchmark.accuracy import Expected
 from rockwise.benchmark.computation import Array
-from rockwise.benchmark.gpu import Gpu
-from rockwise.benchmark.suite import Column, SuiteKind, dtype_among, one_of, positive_integer
-from rockwise.benchmark.timing import Buffers, Contender, Piece, Workload
+from rockwise.benchmark.suite import SuiteKind
+from rockwise.tuning.accuracy import Expected
+from rockwise.tuning.gpu import Gpu
+from rockwise.tuning.suite_files import Column, dtype_among, one_of, positive_integer
+from rockwise.tuning.timing import Buffers, Contender, Piece, Workload
 
 _BACK_ENDS = {"flash": "FLASH_ATTENTION", "cuDNN": "CUDNN_ATTENTION"}
 

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import rockwise as rw
 from rockwise.base.dtypes import DType
-from rockwise.benchmark.accuracy import Expected, expected_near
-from rockwise.benchmark.gpu import Gpu, full_precision_sums
-from rockwise.benchmark.timing import Buffers, Contender, Piece, Workload, as_tuple
 from rockwise.runtime.arrays import torch_dtype
+from rockwise.tuning.accuracy import Expected, expected_near
+from rockwise.tuning.gpu import Gpu, full_precision_sums
+from rockwise.tuning.timing import Buffers, Contender, Piece, Workload, as_tuple
 
 EAGER, COMPILED = "eager", "torch.compile"
 PIECE_ELEMENTS = 1 << 26  # Half a gigabyte in float64, of which a check holds about ten.

@@ -10,11 +10,12 @@ from typing import Any, TypeAlias
 import rockwise as rw
 from rockwise.base.dtypes import DType, as_dtype, bool_, f32, i64
 from rockwise.base.errors import ArgumentError
-from rockwise.benchmark.accuracy import Expected, expected_near, expected_product
 from rockwise.benchmark.computation import COMPILED, Array, Computation, FunctionProblem
 from rockwise.benchmark.memory import EPS, MEMORY_SUITE
 from rockwise.benchmark.precompile import precompile
-from rockwise.benchmark.suite import Column, SuiteKind, dtype_among, one_of, sizes
+from rockwise.benchmark.suite import SuiteKind
+from rockwise.tuning.accuracy import Expected, expected_near, expected_product
+from rockwise.tuning.suite_files import Column, dtype_among, one_of, sizes
 
 _Shape: TypeAlias = tuple[int, ...]
 _SCORE_SCALE = 0.125

@@ -1,38 +1,21 @@
-"""GEMM suites: their columns, their data, and the library call that sums as precisely as we do."""
+"""GEMM suites: the library call that sums as precisely as we do."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from rockwise.abi.configs import GemmConfig
 from rockwise.api.matmul import matmul_with_config
-from rockwise.base.dtypes import DType, as_dtype
 from rockwise.base.errors import UnsupportedError, first_line
-from rockwise.base.matmul_rules import dtype_and_precision, result_dtype
-from rockwise.benchmark.accuracy import expected_product, representable_in_tf32
-from rockwise.benchmark.gpu import Gpu, full_precision_sums
-from rockwise.benchmark.suite import Column, SuiteKind, dtype_among, one_of, positive_integer
-from rockwise.benchmark.timing import Buffers, Contender, Workload
-from rockwise.runtime.arrays import torch_dtype
-
-_DTYPES = ("f64", "f32", "tf32", "f16", "bf16", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "i8")
+from rockwise.benchmark.suite import SuiteKind
+from rockwise.tuning.gemm_rows import GEMM_FORMAT, GemmRow
+from rockwise.tuning.gpu import Gpu, full_precision_sums
+from rockwise.tuning.timing import Contender
 
 
-@dataclass(frozen=True)
-class GemmProblem:
-    name: str
-    group: str
-    batch: int
-    m: int
-    n: int
-    k: int
-    dtype: str  # A dtype's name, or tf32.
-    a_layout: str
-    b_layout: str
-
+class GemmProblem(GemmRow):
     @property
     def description(self) -> str:
         sizes = (self.batch,) * (self.batch > 1) + (self.m, self.n, self.k)
@@ -42,43 +25,12 @@ class GemmProblem:
     def work(self) -> float:
         return 2 * self.batch * self.m * self.n * self.k / 1e12
 
-    @property
-    def _precision(self) -> str | None:
-        return dtype_and_precision(self.dtype)[1]
-
-    @property
-    def _element(self) -> DType:
-        return dtype_and_precision(self.dtype)[0]
-
-    def workload(self, gpu: Gpu, result: str | None = None, precision: str | None = None) -> Workload:
-        out_dtype = as_dtype(result or result_dtype(self._element))
-
-        def make_buffers() -> Buffers:
-            c = gpu.torch.empty(self._shape("mn"), dtype=torch_dtype(out_dtype), device=gpu.device)
-            return Buffers((self._operand(gpu, "mk", self.a_layout), self._operand(gpu, "kn", self.b_layout)), (c,))
-
-        return Workload(make_buffers, lambda a, b: [expected_product(a, b, self._element, out_dtype, precision)])
-
     def contenders(self, gpu: Gpu, peers: Sequence[str], configs: Mapping[str, Mapping[str, Any]]) -> list[Contender]:
         def ours(fields: Mapping[str, Any], a: Any, b: Any, c: Any) -> None:
             matmul_with_config(fields)(a, b, out=c, precision=self._precision)
 
         library = Contender(peers[0], functools.partial(self._call_library, gpu, _unit_scale(gpu)))
         return [library, *(Contender(name, functools.partial(ours, fields)) for name, fields in configs.items())]
-
-    def _shape(self, axes: str) -> tuple[int, ...]:
-        return (self.batch,) * (self.batch > 1) + tuple(getattr(self, axis) for axis in axes)
-
-    def _operand(self, gpu: Gpu, axes: str, layout: str) -> Any:
-        torch, shape = gpu.torch, self._shape(layout)
-        dtype = torch_dtype(self._element)
-        if self._element.is_float:
-            stored = torch.randn(shape, dtype=torch.float32, device=gpu.device).to(dtype)
-        else:
-            stored = torch.randint(-128, 128, shape, dtype=dtype, device=gpu.device)
-        if self._precision:
-            stored = representable_in_tf32(stored, torch)
-        return stored if layout == axes else stored.transpose(-1, -2)
 
     def _call_library(self, gpu: Gpu, one: Any, a: Any, b: Any, c: Any) -> None:
         torch = gpu.torch
@@ -99,17 +51,9 @@ def _unit_scale(gpu: Gpu) -> Any:
 
 
 GEMM_SUITE = SuiteKind(
-    name="gemm",
+    name=GEMM_FORMAT.name,
     unit="TFLOP/s",
-    columns={
-        "batch": Column(positive_integer, default="1"),
-        "m": Column(positive_integer),
-        "n": Column(positive_integer),
-        "k": Column(positive_integer),
-        "dtype": Column(dtype_among(*_DTYPES)),
-        "a_layout": Column(one_of("mk", "km"), default="mk"),
-        "b_layout": Column(one_of("kn", "nk"), default="kn"),
-    },
+    columns=GEMM_FORMAT.columns,
     problem=GemmProblem,
     peers=lambda gpu: [gpu.library],
     config_type=GemmConfig,

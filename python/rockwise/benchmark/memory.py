@@ -10,12 +10,13 @@ from typing import Any, TypeAlias
 import rockwise as rw
 from rockwise.base.dtypes import DType, as_dtype, f32
 from rockwise.base.errors import ArgumentError, DeviceError
-from rockwise.benchmark.accuracy import Expected, expected_near
 from rockwise.benchmark.computation import COMPILED, EAGER, Array, Computation, FunctionProblem
-from rockwise.benchmark.gpu import Gpu
 from rockwise.benchmark.precompile import precompile
-from rockwise.benchmark.suite import Column, SuiteKind, dtype_among, one_of, sizes
-from rockwise.benchmark.timing import Buffers, Contender, Workload, measure
+from rockwise.benchmark.suite import SuiteKind
+from rockwise.tuning.accuracy import Expected, expected_near
+from rockwise.tuning.gpu import Gpu
+from rockwise.tuning.suite_files import Column, dtype_among, one_of, sizes
+from rockwise.tuning.timing import Buffers, Contender, Workload, measure
 
 EPS = 1e-5
 _CACHES_TO_COPY, _COPY_SECONDS = 16, 0.4

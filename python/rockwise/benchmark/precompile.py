@@ -17,8 +17,8 @@ import rockwise as rw
 from rockwise.base.errors import first_line
 from rockwise.base.workers import worker_count
 from rockwise.benchmark.computation import FunctionProblem, compiled_afresh
-from rockwise.benchmark.gpu import Gpu
 from rockwise.runtime.variant import Variant, compile_apart
+from rockwise.tuning.gpu import Gpu
 
 _MOST_WORKERS = 16  # Each has a context and one row's inputs on the GPU.
 

@@ -7,9 +7,9 @@ import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from rockwise.benchmark.gpu import Gpu
 from rockwise.benchmark.suite import Problem
-from rockwise.benchmark.timing import Measurement
+from rockwise.tuning.gpu import Gpu
+from rockwise.tuning.timing import Measurement
 
 
 class _Row(NamedTuple):

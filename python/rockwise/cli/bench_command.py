@@ -11,14 +11,15 @@ from rockwise.base.errors import ArgumentError
 from rockwise.benchmark.attention import ATTENTION_SUITE
 from rockwise.benchmark.fusions import FUSION_SUITE
 from rockwise.benchmark.gemm import GEMM_SUITE
-from rockwise.benchmark.gpu import open_gpu
 from rockwise.benchmark.memory import MEMORY_SUITE, copy_speed
 from rockwise.benchmark.report import Report
-from rockwise.benchmark.suite import SuiteKind, listed_patterns, read_suite, select
-from rockwise.benchmark.timing import DEFAULT_SECONDS, measure
+from rockwise.benchmark.suite import SuiteKind
 from rockwise.cli.failures import FAILURE, SUCCESS
 from rockwise.cli.fields import parse_fields
 from rockwise.cli.files import write_output
+from rockwise.tuning.gpu import open_gpu
+from rockwise.tuning.suite_files import listed_patterns, read_suite, select
+from rockwise.tuning.timing import DEFAULT_SECONDS, measure
 
 _SUITE_KINDS = (GEMM_SUITE, MEMORY_SUITE, FUSION_SUITE, ATTENTION_SUITE)
 _DEFAULT_CONFIG = "default"

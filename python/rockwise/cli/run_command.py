@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from rockwise.base.errors import UnsupportedError
-from rockwise.benchmark.accuracy import compare
 from rockwise.cli.failures import FAILURE, SUCCESS
 from rockwise.cli.problems import add_kind_parsers
 from rockwise.cli.problems.kind import size
@@ -17,6 +16,7 @@ from rockwise.runtime.device import find_gpu, open_device
 from rockwise.runtime.simulation import DEFAULT_ARCH, simulate
 from rockwise.runtime.transfers import to_device
 from rockwise.targets.archs import ARCHS, Arch, find_arch
+from rockwise.tuning.accuracy import compare
 
 
 def add_parser(subparsers: Any) -> None:

@@ -6,12 +6,12 @@ import argparse
 import dataclasses
 from typing import Any
 
-from rockwise.benchmark.suite import listed_patterns
+from rockwise.api.problem_files import read_problems
 from rockwise.cli.failures import FAILURE, SUCCESS
 from rockwise.cli.fields import format_fields
 from rockwise.tuning import store
-from rockwise.tuning.problems import read_problems
 from rockwise.tuning.search import Candidate, TuningResult
+from rockwise.tuning.suite_files import listed_patterns
 from rockwise.tuning.tuner import DEFAULT_CANDIDATES, DEFAULT_SECONDS, tune_each
 
 

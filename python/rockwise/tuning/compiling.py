@@ -12,7 +12,7 @@ from rockwise.kernels.gemm.key import GemmKey
 from rockwise.runtime.binding import bind
 from rockwise.runtime.variant import Variant, choose_variant, compile_apart
 from rockwise.targets.archs import Arch
-from rockwise.tuning.problems import dense_layouts
+from rockwise.tuning.gemm_rows import dense_layouts
 
 
 def compile_candidates(

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from rockwise.abi.configs import GemmConfig
-from rockwise.benchmark.gemm import GemmProblem
-from rockwise.benchmark.gpu import Gpu
-from rockwise.benchmark.timing import Contender, Measurement, measure
 from rockwise.kernels.gemm.calls import kernel_for
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.targets.archs import Arch
+from rockwise.tuning.gemm_rows import GemmRow
+from rockwise.tuning.gpu import Gpu
+from rockwise.tuning.timing import Contender, Measurement, measure
 
 _FINALISTS = 3
 _LEAST_GAIN = 0.01  # Rounds of one run agree better than two runs do.
@@ -83,7 +83,7 @@ def _measure(
     gpu: Gpu, arch: Arch, problem: GemmKey, configs: Sequence[GemmConfig], seconds: float
 ) -> dict[GemmConfig, Measurement]:
     dtype = "tf32" if problem.precision == "tf32" else problem.dtype
-    row = GemmProblem("", "", problem.batch, problem.m, problem.n, problem.k, dtype, problem.a_layout, problem.b_layout)
+    row = GemmRow("", "", problem.batch, problem.m, problem.n, problem.k, dtype, problem.a_layout, problem.b_layout)
     workload = row.workload(gpu, problem.out_dtype, problem.precision)
     contenders = [Contender(str(config), kernel_for(problem, arch, config)) for config in configs]
     return dict(zip(configs, measure(gpu, workload, contenders, seconds), strict=True))

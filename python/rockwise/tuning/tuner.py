@@ -1,4 +1,4 @@
-"""`tune`: from problems to entries in the store."""
+"""From problems to entries in the store."""
 
 from __future__ import annotations
 
@@ -6,53 +6,29 @@ import contextlib
 import functools
 import math
 import numbers
-import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import NamedTuple
 
 from rockwise.abi.configs import GemmConfig
-from rockwise.api.matmul import key_of_call
-from rockwise.base.dtypes import as_dtype
-from rockwise.base.errors import ArgumentError, DeviceError, UnsupportedError
+from rockwise.base.errors import ArgumentError, UnsupportedError
 from rockwise.base.progress import progress_bar
-from rockwise.benchmark.gpu import Gpu, open_gpu
-from rockwise.runtime.arrays import read_arrays
+from rockwise.kernels.gemm.candidates import candidates_for
+from rockwise.kernels.gemm.key import GemmKey
 from rockwise.runtime.context import DeviceContext
 from rockwise.runtime.device import open_device
-from rockwise.runtime.memory import HOST, Device
+from rockwise.runtime.memory import Device
 from rockwise.tuning import store
-from rockwise.tuning.candidates import candidates_for
 from rockwise.tuning.compiling import compile_candidates
-from rockwise.tuning.problems import NamedProblem, read_problems
+from rockwise.tuning.gpu import Gpu, open_gpu
 from rockwise.tuning.search import TuningResult, search
 
 DEFAULT_CANDIDATES, DEFAULT_SECONDS = 32, 3.0
 
 
-def tune(
-    a: Any,
-    b: Any = None,
-    *,
-    out: Any = None,
-    out_dtype: Any = None,
-    precision: str | None = None,
-    candidates: int = DEFAULT_CANDIDATES,
-    seconds: float = DEFAULT_SECONDS,
-    progress: bool = True,
-) -> list[TuningResult]:
-    """Finds and stores the fastest config for `matmul` with these arguments, or for each problem in the file `a`.
-
-    Only the arrays' shapes, strides, dtypes and device are used. `seconds` is the time spent timing each problem.
-    """
-    if isinstance(a, str | os.PathLike):
-        if any(x is not None for x in (b, out, out_dtype, precision)):
-            raise ArgumentError("a file describes its own problems, so b, out, out_dtype and precision do not apply")
-        return list(tune_each(read_problems(a), None, candidates, seconds, progress))
-    *_, layouts = read_arrays((a, b) if out is None else (a, b, out), ("a", "b", "out"))
-    key = key_of_call(layouts, None if out_dtype is None else as_dtype(out_dtype), precision)
-    if layouts[0].device == HOST:
-        raise DeviceError("tuning needs a GPU, and these arrays are on the host")
-    return list(tune_each([NamedProblem("matmul", "", key)], layouts[0].device.ordinal, candidates, seconds, progress))
+class NamedProblem(NamedTuple):
+    name: str
+    group: str
+    key: GemmKey
 
 
 def tune_each(

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from rockwise.benchmark.accuracy import compare
 from rockwise.benchmark.attention import ATTENTION_SUITE, AttentionProblem
-from rockwise.benchmark.suite import read_suite
-from rockwise.benchmark.timing import as_tuple
+from rockwise.tuning.accuracy import compare
+from rockwise.tuning.suite_files import read_suite
+from rockwise.tuning.timing import as_tuple
 
 
 def test_work_counts_the_visible_scores():

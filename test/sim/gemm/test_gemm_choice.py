@@ -15,7 +15,7 @@ from rockwise.kernels.gemm.model import GemmSizes
 from rockwise.runtime.binding import bind
 from rockwise.runtime.variant import choose_variant
 from rockwise.targets.archs import find_arch
-from rockwise.tuning.problems import dense_layouts
+from rockwise.tuning.gemm_rows import dense_layouts
 from sim.gemm.checks import LAYOUTS, check_product, small_kernel
 
 HOPPER = find_arch("sm_90a")

@@ -6,14 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rockwise.benchmark import computation, precompile, timing
+from rockwise.benchmark import computation, precompile
 from rockwise.benchmark.fusions import FUSION_SUITE, FusionProblem
-from rockwise.benchmark.gpu import Gpu
 from rockwise.benchmark.memory import MEMORY_SUITE, MemoryProblem
-from rockwise.benchmark.suite import read_suite
-from rockwise.benchmark.timing import Contender, as_tuple, measure
 from rockwise.cli import bench_command
 from rockwise.cli.main import main
+from rockwise.tuning import timing
+from rockwise.tuning.gpu import Gpu
+from rockwise.tuning.suite_files import read_suite
+from rockwise.tuning.timing import Contender, as_tuple, measure
 
 torch = pytest.importorskip("torch")
 

@@ -4,7 +4,7 @@ import pytest
 
 from rockwise.base.errors import ArgumentError
 from rockwise.benchmark.gemm import GEMM_SUITE, GemmProblem
-from rockwise.benchmark.suite import read_suite, select
+from rockwise.tuning.suite_files import read_suite, select
 
 PLAIN = """name,batch,m,n,k,dtype,a_layout,b_layout,class
 größe,1,4096,512,64,bf16,mk,nk,compute

@@ -8,10 +8,10 @@ import pytest
 
 import rockwise as rw
 from rockwise.base.dtypes import as_dtype, f32
-from rockwise.benchmark.accuracy import compare, expected_product
 from rockwise.benchmark.gemm import GemmProblem
 from rockwise.benchmark.report import Report
-from rockwise.benchmark.timing import Buffers, Contender, Measurement, Workload, measure
+from rockwise.tuning.accuracy import compare, expected_product
+from rockwise.tuning.timing import Buffers, Contender, Measurement, Workload, measure
 
 generator = np.random.default_rng(0)
 

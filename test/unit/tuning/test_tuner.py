@@ -13,7 +13,6 @@ import pytest
 
 import rockwise as rw
 from rockwise.base import workers
-from rockwise.benchmark.gpu import Gpu
 from rockwise.cli.main import main
 from rockwise.compiler import compilation
 from rockwise.kernels.gemm.calls import kernel_for
@@ -24,6 +23,7 @@ from rockwise.runtime.simulation import Target
 from rockwise.targets.archs import find_arch
 from rockwise.tuning import search, store, tuner
 from rockwise.tuning.compiling import compile_candidates
+from rockwise.tuning.gpu import Gpu
 from support.programs import first_kernel_of
 
 matmul = importlib.import_module("rockwise.api.matmul")
@@ -74,10 +74,10 @@ def gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device: None)
     monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, device: None)
     monkeypatch.setattr(search, "kernel_for", gpu.kernel_for)
+    monkeypatch.setattr("rockwise.api.tune.HOST", None)
     for name, stand_in in {
         "open_gpu": lambda ordinal: contextlib.nullcontext(gpu),
         "open_device": lambda place: DEVICE,
-        "HOST": None,
         "compile_candidates": compile_on_paper,
         "candidates_for": lambda *_: [dataclasses.replace(DEFAULT, group=group) for group in gpu.groups],
     }.items():

@@ -3,12 +3,12 @@
 import pytest
 
 import rockwise as rw
+from rockwise.api.problem_files import read_problems
 from rockwise.cli.main import main
 from rockwise.kernels.gemm.calls import default_config
+from rockwise.kernels.gemm.candidates import candidates_for
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.targets.archs import find_arch
-from rockwise.tuning.candidates import candidates_for
-from rockwise.tuning.problems import read_problems
 
 LINE = "-t f16 -g 1 -m 384 -n 768 -k 3072 -transA=false -transB=true"
 KEY = GemmKey(1, 384, 768, 3072, "f16", "f16", "mk", "nk", None)

@@ -9,11 +9,11 @@ import numpy as np
 from rockwise.abi.configs import GemmConfig
 from rockwise.base.dtypes import as_dtype
 from rockwise.base.matmul_rules import dtype_and_precision, result_dtype
-from rockwise.benchmark.accuracy import expected_product, representable_in_tf32
 from rockwise.cli.fields import parse_fields
 from rockwise.cli.problems.kind import Array, Example, ProblemKind, random_array, size
 from rockwise.runtime.kernel import Kernel
 from rockwise.targets.archs import Arch
+from rockwise.tuning.accuracy import expected_product, representable_in_tf32
 
 
 def _add_arguments(parser: argparse.ArgumentParser, needs_sizes: bool) -> None:

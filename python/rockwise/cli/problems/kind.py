@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from rockwise.base.dtypes import DType
-from rockwise.benchmark.accuracy import Expected
 from rockwise.runtime.kernel import Kernel
 from rockwise.targets.archs import Arch
+from rockwise.tuning.accuracy import Expected
 
 Array: TypeAlias = np.ndarray[Any, Any]
 

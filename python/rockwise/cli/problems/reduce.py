@@ -8,10 +8,10 @@ import math
 import numpy as np
 
 from rockwise.base.dtypes import DType, as_dtype
-from rockwise.benchmark.accuracy import Expected, expected_near
 from rockwise.cli.problems.kind import Array, Example, ProblemKind, add_array_arguments, axes_of, random_array
 from rockwise.runtime.kernel import Kernel
 from rockwise.targets.archs import Arch
+from rockwise.tuning.accuracy import Expected, expected_near
 
 
 def _add_arguments(parser: argparse.ArgumentParser, needs_sizes: bool) -> None:

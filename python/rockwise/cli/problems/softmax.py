@@ -7,10 +7,10 @@ import argparse
 import numpy as np
 
 from rockwise.base.dtypes import as_dtype
-from rockwise.benchmark.accuracy import Expected, expected_near
 from rockwise.cli.problems.kind import Example, ProblemKind, add_array_arguments, axes_of, random_array
 from rockwise.runtime.kernel import Kernel
 from rockwise.targets.archs import Arch
+from rockwise.tuning.accuracy import Expected, expected_near
 
 
 def _kernel(options: argparse.Namespace, arch: Arch) -> Kernel:

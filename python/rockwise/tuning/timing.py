@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from rockwise.base.errors import ArgumentError, DeviceError, UnsupportedError
-from rockwise.benchmark.accuracy import Comparison, Expected, combined, compare
-from rockwise.benchmark.gpu import Gpu
+from rockwise.tuning.accuracy import Comparison, Expected, combined, compare
+from rockwise.tuning.gpu import Gpu
 
 DEFAULT_SECONDS = 1.5
 _ROUNDS = 12  # After one more that warms up.

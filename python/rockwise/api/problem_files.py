@@ -7,16 +7,16 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any
 
 from rockwise.api.matmul import key_of_call
-from rockwise.base.dtypes import DType, as_dtype
+from rockwise.base.dtypes import as_dtype
 from rockwise.base.errors import ArgumentError
 from rockwise.base.matmul_rules import dtype_and_precision, result_dtype
-from rockwise.benchmark.gemm import GEMM_SUITE, GemmProblem
-from rockwise.benchmark.suite import dtype_among, one_of, positive_integer, read_suite, read_text, select
 from rockwise.kernels.gemm.key import GemmKey
-from rockwise.runtime.memory import HOST, Layout, layout_of
+from rockwise.tuning.gemm_rows import GEMM_FORMAT, GemmRow, dense_layouts
+from rockwise.tuning.suite_files import dtype_among, one_of, positive_integer, read_suite, read_text, select
+from rockwise.tuning.tuner import NamedProblem
 
 _FLAG = re.compile(r"--?[A-Za-z]")
 _SIZE_FLAG = re.compile(r"^[^#\n]*(?<![^\s\"])(?:--?|[\u2010-\u2015\u2212])[mnk][\s=]+\S", re.MULTILINE | re.IGNORECASE)
@@ -26,37 +26,18 @@ _ALIASES = {"groupsize": "g", "dtype": "t", "out_dtype": "out_datatype", "c_dtyp
 _IGNORED = ("arch", "num_cu", "num_chiplets", "perf_config", "kernel_repeats", "ph", "pv", "pr", "rand", "rand_type")
 
 
-class NamedProblem(NamedTuple):
-    name: str
-    group: str
-    key: GemmKey
-
-
 def read_problems(path: str | os.PathLike[str], only: Sequence[str] = ()) -> list[NamedProblem]:
     """Each distinct problem once. `only` holds patterns of names or classes."""
     path = os.fspath(path)
-    text = "" if path == GEMM_SUITE.name else read_text(Path(path))
+    text = "" if path == GEMM_FORMAT.name else read_text(Path(path))
     if _SIZE_FLAG.search(text):
         problems = _from_flags(text, path)
     else:
-        problems = [_from_row(cast(GemmProblem, row)) for row in read_suite(path, [GEMM_SUITE])[1]]
+        problems = [_from_row(row) for row in read_suite(path, [GEMM_FORMAT])[1]]
     distinct: dict[GemmKey, NamedProblem] = {}
     for problem in select(problems, only) if only else problems:
         distinct.setdefault(problem.key, problem)
     return list(distinct.values())
-
-
-def dense_layouts(
-    sizes: tuple[int, int, int, int], dtype: DType, out_dtype: DType, orders: Sequence[str]
-) -> list[Layout]:
-    """Of a, b and c. `sizes` are batch, m, n and k, and each order names two axes as they lie in memory."""
-    batch, size = sizes[0], dict(zip("mnk", sizes[1:], strict=True))
-    layouts = []
-    for axes, order, element in zip(("mk", "kn", "mn"), orders, (dtype, dtype, out_dtype), strict=True):
-        rows, columns = size[axes[0]], size[axes[1]]
-        strides = (columns, 1) if order == axes else (1, rows)
-        layouts.append(layout_of((batch, rows, columns), (rows * columns, *strides), element, HOST))
-    return layouts
 
 
 def _key(sizes: tuple[int, int, int, int], dtype_name: str, out_name: str | None, orders: Sequence[str]) -> GemmKey:
@@ -66,7 +47,7 @@ def _key(sizes: tuple[int, int, int, int], dtype_name: str, out_name: str | None
     return key_of_call(dense_layouts(sizes, dtype, out_dtype, orders), out_dtype, precision)
 
 
-def _from_row(row: GemmProblem) -> NamedProblem:
+def _from_row(row: GemmRow) -> NamedProblem:
     key = _key((row.batch, row.m, row.n, row.k), row.dtype, None, (row.a_layout, row.b_layout, "mn"))
     return NamedProblem(row.name, row.group, key)
 
@@ -113,7 +94,7 @@ def _boolean(text: str) -> bool:
 def _input_dtype(text: str) -> str:
     if re.fullmatch(r"(fp8|bf8)(_(fp8|bf8))?", text.lower()):
         raise ValueError("means another type on each arch; write e4m3, e5m2, e4m3fnuz or e5m2fnuz")
-    return GEMM_SUITE.columns["dtype"].read(text)
+    return GEMM_FORMAT.columns["dtype"].read(text)
 
 
 _READERS: dict[str, Callable[[str], Any]] = {
