@@ -14,8 +14,9 @@ from rockwise.graph.primitives import INPUT, MEMBER
 
 LAUNCH_SECONDS = 2e-6
 BYTE_SECONDS = 1 / 3e12
-# The matrix cores idle during an epilogue. A kernel that is bound by memory hides its arithmetic instead.
-EPILOGUE_INSTRUCTION_SECONDS = 1 / 2.1e13
+# The matrix cores idle during an epilogue, whose first few instructions hide behind its stores. A kernel that is bound
+# by memory hides them all.
+_HIDDEN_INSTRUCTIONS, _INSTRUCTION_SECONDS = 12, 1 / 1.3e13
 _MORE_BYTES = 1.25  # So that a bias or a row's statistics do not tip the balance.
 _MANY_INSTRUCTIONS = 12
 
@@ -33,6 +34,10 @@ class Without:
 
 def bytes_of(node: Node) -> int:
     return example(node.size) * node.storage_dtype.bytes
+
+
+def epilogue_seconds(instructions: float, elements: int) -> float:
+    return max(instructions - _HIDDEN_INSTRUCTIONS, 0) * elements * _INSTRUCTION_SECONDS
 
 
 def seconds_of(group: Group) -> float:

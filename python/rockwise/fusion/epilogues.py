@@ -10,16 +10,17 @@ from typing import NamedTuple
 from rockwise.base.symbolic import example
 from rockwise.fusion.costs import (
     BYTE_SECONDS,
-    EPILOGUE_INSTRUCTION_SECONDS,
     LAUNCH_SECONDS,
     Without,
     bytes_of,
+    epilogue_seconds,
     inlined_with,
 )
 from rockwise.graph.graph import Node
+from rockwise.graph.nodes import under_views
 from rockwise.graph.op import Kind
 from rockwise.graph.operands import strides_in_memory
-from rockwise.graph.primitives import COPY, OVERWRITE, VIEW
+from rockwise.graph.primitives import OVERWRITE, VIEW
 from rockwise.layout.strided import StridedMap
 from rockwise.runtime.memory import row_major_strides
 
@@ -32,12 +33,12 @@ class Epilogue(NamedTuple):
 
 
 class EpilogueChooser:
-    """`deadlines` has, for a node that reads an argument, the number of the node that overwrites that."""
+    """`overwritten_at` has the number of the node that replaces each value of an updated array."""
 
     def __init__(
-        self, users: Mapping[Node, Sequence[Node]], stored: Mapping[Node, str], deadlines: Mapping[Node, int]
+        self, users: Mapping[Node, Sequence[Node]], stored: Mapping[Node, str], overwritten_at: Mapping[Node, int]
     ) -> None:
-        self._users, self._stored, self._deadlines = users, stored, deadlines
+        self._users, self._stored, self._overwritten_at = users, stored, overwritten_at
         self._taken: dict[Node, str] = {}
 
     def choose(self, matmul: Node) -> Epilogue:
@@ -67,7 +68,8 @@ class EpilogueChooser:
         members, reordered, pending = [matmul], set[Node](), list[tuple[int, Node]]()
         deadline = float("inf")
         while len(members) < _MOST_MEMBERS and members[-1].op is not OVERWRITE:
-            deadline = min(deadline, self._deadlines.get(members[-1], deadline))
+            read = (under_views(each)[0] for each in members[-1].inputs)
+            deadline = min([deadline, *(self._overwritten_at.get(each, deadline) for each in read)])
             for reader, is_in_order in self._readers(members[-1]):
                 reordered |= set() if is_in_order else {reader}
                 if (reader.number, reader) not in pending:
@@ -85,18 +87,18 @@ class EpilogueChooser:
         moved, is_read_again = 0, False
         for node in (x for x in members if self._is_needed_outside(x, inside)):
             readers = [x for x, _ in self._readers(node) if x not in inside and x.kind is not Kind.CONTRACTION]
-            is_read_again |= any(x in followers for x in readers)
+            is_read_again |= any(x.kind is not Kind.OPAQUE and x not in self._taken for x in readers)
             moved += bytes_of(node) * ((node not in self._stored) + any(x.kind is not Kind.OPAQUE for x in readers))
         elsewhere = Without(ChainMap(self._taken, self._stored), inside)  # type: ignore[arg-type]
         instructions = sum(
             x.op.instructions for x, is_loaded in inlined_with(members, elsewhere) if not is_loaded and x.shape
         )
-        arithmetic = instructions * example(members[0].size) * EPILOGUE_INSTRUCTION_SECONDS
+        arithmetic = epilogue_seconds(instructions, example(members[0].size))
         return arithmetic + moved * BYTE_SECONDS + LAUNCH_SECONDS * is_read_again
 
 
 def _can_follow(node: Node) -> bool:
-    if node.op is COPY:  # The stores of an epilogue are fast only along its rows.
-        strides = zip(node.shape, strides_in_memory(node), row_major_strides(node.shape), strict=True)
-        return all(size == 1 or stride == wanted for size, stride, wanted in strides)
-    return node.kind is Kind.POINTWISE or node.op is OVERWRITE
+    """The stores of an epilogue are fast only along its rows."""
+    strides = zip(node.shape, strides_in_memory(node), row_major_strides(node.shape), strict=True)
+    is_row_major = all(size == 1 or stride == wanted for size, stride, wanted in strides)
+    return node.op is OVERWRITE or (node.kind is Kind.POINTWISE and is_row_major)

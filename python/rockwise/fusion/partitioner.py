@@ -56,9 +56,10 @@ class _Partitioner:
         self._users = users_of(self._nodes)
         self.stored = _required_in_memory(self._nodes)
         self.required, self.renamed = set(self.stored), self._copies_of_results()
-        self._deadlines = self._find_deadlines()
+        overwritten_at = {node.inputs[0]: node.number for node in self._nodes if node.op is OVERWRITE}
+        self._deadlines = self._find_deadlines(overwritten_at)
         self._epilogues: dict[Node, Epilogue] = {}  # By the last node that each stores.
-        chooser = EpilogueChooser(self._users, self.stored, self._deadlines)
+        chooser = EpilogueChooser(self._users, self.stored, overwritten_at)
         for matmul in (node for node in reversed(self._nodes) if node.kind is Kind.CONTRACTION):
             epilogue = chooser.choose(matmul)
             self._epilogues[epilogue.stores[-1]] = epilogue
@@ -90,9 +91,8 @@ class _Partitioner:
                 renamed[copy] = result
         return renamed
 
-    def _find_deadlines(self) -> dict[Node, int]:
+    def _find_deadlines(self, in_memory: dict[Node, int]) -> dict[Node, int]:
         """For each node that is computed from memory that will be overwritten, the number of the node that does so."""
-        in_memory = {node.inputs[0]: node.number for node in self._nodes if node.op is OVERWRITE}
         deadlines: dict[Node, int] = {}
         for node in self._nodes if in_memory else ():
             found = (in_memory.get(x) if x.op is INPUT or x in self.stored else deadlines.get(x) for x in node.inputs)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from rockwise.base.symbolic import example
 from rockwise.fusion.early_gathers import moved_earlier
 from rockwise.graph import nodes
 from rockwise.graph.graph import Graph, Node, users_of
 from rockwise.graph.op import Kind
 from rockwise.graph.opaque import HOST_CALL, RESULT
-from rockwise.graph.operands import as_operand, strides_and_offset
+from rockwise.graph.operands import as_operand, strides_and_offset, strides_of_view
 from rockwise.graph.primitives import COPY, GATHER, OVERWRITE, PAD, SCATTER, VIEW, PartialUpdate
+from rockwise.runtime.memory import row_major_strides
 
 _COMPUTED = (Kind.POINTWISE, Kind.GATHER, Kind.CONTRACTION)
 
@@ -115,5 +117,13 @@ def _is_in_place(target: Node, value: Node) -> bool:
 
 
 def _strided(node: Node) -> Node:
-    operand = as_operand(node)
-    return operand if strides_and_offset(operand) else nodes.copy(operand, "no strides describe this operand")
+    """If it has to be copied, that happens below as many of its views as can be, where other operands can share it."""
+    if strides_and_offset(operand := as_operand(node)):
+        return operand
+    source, views = nodes.under_views(operand)
+    for count, below in reversed(list(enumerate([*views, source]))):
+        maps = [view.attrs for view in views[:count]]
+        found = strides_of_view(operand.shape, maps, below.shape, row_major_strides(below.shape))
+        if found and example(below.size) <= example(operand.size) and (1 in found[0][-2:] or not count):
+            return nodes.with_views(nodes.copy(below, "no strides describe this operand"), views[:count])
+    raise AssertionError("a row-major copy of the operand itself has strides")

@@ -20,7 +20,7 @@ MAX_NODES = 20_000
 MAX_RANK = 32
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Node:
     number: int  # Its place in the program. Inputs come before their users.
     op: Op
@@ -29,6 +29,7 @@ class Node:
     dtype: DType
     attrs: Any
     is_rounded: bool  # Whether its values fit its dtype. Those that are computed in a narrow float are kept in f32.
+    strides: tuple[Size, ...] | None = None  # Its dense order in memory, if it has or gets any. None is row-major.
 
     @property
     def kind(self) -> Kind:
@@ -98,6 +99,8 @@ class Graph:
         with graph.being_traced():
             for node in self.live_nodes():
                 copy = graph.add(node.op, [new[each] for each in node.inputs], node.shape, node.dtype, node.attrs)
+                if copy.number == len(graph._nodes) - 1:  # An equal node that has users keeps its own.
+                    copy.strides = node.strides
                 if node in self.joins and all(part in new for part, _ in self.joins[node]):
                     graph.joins[copy] = [(new[part], window) for part, window in self.joins[node]]
                 new[node] = replace(node, copy, new)

@@ -64,8 +64,8 @@ def argument(position: int, shape: Sequence[Size], dtype: DType, strides: tuple[
     return add(INPUT, [], shape, dtype, Argument(position, strides))
 
 
-def copy(node: Node, reason: str, strides: tuple[Size, ...] | None = None, *, is_unique: bool = False) -> Node:
-    return add(COPY, [node], node.shape, node.dtype, Copy(reason, strides, object() if is_unique else None))
+def copy(node: Node, reason: str, *, is_unique: bool = False) -> Node:
+    return add(COPY, [node], node.shape, node.dtype, Copy(reason, object() if is_unique else None))
 
 
 def dtype_of_number(number: Any) -> DType:

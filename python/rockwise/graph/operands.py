@@ -8,7 +8,7 @@ from rockwise.base.symbolic import Size
 from rockwise.graph import nodes
 from rockwise.graph.graph import Node
 from rockwise.graph.opaque import RESULT
-from rockwise.graph.primitives import COPY, INPUT, OVERWRITE, PartialUpdate
+from rockwise.graph.primitives import INPUT, OVERWRITE, PartialUpdate
 from rockwise.layout.strided import StridedMap, SubAxis, compose
 from rockwise.runtime.memory import row_major_strides
 
@@ -20,7 +20,7 @@ def strides_in_memory(node: Node) -> tuple[Size, ...]:
     if node.op is RESULT:
         given = node.inputs[0].attrs.results[node.attrs].strides
     else:
-        given = node.attrs.strides if node.op in (INPUT, COPY) else None
+        given = node.attrs.strides if node.op is INPUT else node.strides
     return row_major_strides(node.shape) if given is None else given
 
 

@@ -53,7 +53,11 @@ PAD = View("pad")  # Where the map gives padding, it is its second input.
 
 
 class Conversion(Op):
-    kind, instructions = Kind.POINTWISE, 0.75
+    kind = Kind.POINTWISE
+
+    def __init__(self, name: str, instructions: float = 0) -> None:
+        super().__init__(name)
+        self.instructions = instructions
 
     def is_rounded(self, inputs: Sequence[Node]) -> bool:
         return self is not CONVERT
@@ -62,7 +66,7 @@ class Conversion(Op):
         return rl.bitcast(tiles[0], dtype) if self is BITCAST else tiles[0].astype(dtype)
 
 
-CAST = Conversion("cast")  # It rounds to its dtype.
+CAST = Conversion("cast", 1.25)  # It rounds to its dtype.
 CONVERT = Conversion("convert")  # It changes the dtype, but a narrow float is not rounded.
 BITCAST = Conversion("bitcast")
 
@@ -71,7 +75,6 @@ class Copy(NamedTuple):
     """The attributes of a copy. Copies with a `token` of their own are never merged into one."""
 
     reason: str
-    strides: tuple[Size, ...] | None = None  # None is row-major.
     token: object = None
 
     def __str__(self) -> str:

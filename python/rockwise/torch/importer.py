@@ -16,9 +16,10 @@ from rockwise.graph.graph import Graph, Node
 from rockwise.graph.index_checks import check_unread_indices
 from rockwise.graph.op import Kind
 from rockwise.graph.opaque import OBJECT, HostFunction, ResultType, call_host
-from rockwise.graph.primitives import SCALAR, PartialUpdate
+from rockwise.graph.primitives import SCALAR, Conversion, PartialUpdate
 from rockwise.graph.tensor import Tensor
-from rockwise.torch.examples import value_of
+from rockwise.ops.pointwise_op import Pointwise
+from rockwise.torch.examples import is_dense, memory_order, value_of
 from rockwise.torch.host_calls import HostGraph, number_from_bits
 from rockwise.torch.sizes import Sizes
 from rockwise.torch.support import Support
@@ -118,10 +119,16 @@ class _Importer:
     def _compute(self, node: Any) -> None:
         value = self._traced[node] = self._support.lowered[node].trace(self._value)
         if node in self._aten.read_by_host:
-            strides = self._aten.array_type(node).strides
-            self._objects[node] = nodes.copy(value.node, "PyTorch needs it", strides, is_unique=True)
+            self._objects[node] = nodes.copy(value.node, "PyTorch needs it", is_unique=True)
+            self._objects[node].strides = self._aten.array_type(node).strides
             if not isinstance(value.node.op, PartialUpdate):  # That may end in its argument's own memory.
                 self._traced[node] = Tensor(self._objects[node])
+        if (
+            isinstance(value, Tensor)
+            and isinstance(value.node.op, Conversion | Pointwise)
+            and _is_permuted(value_of(node))
+        ):
+            value.node.strides = self._aten.array_type(node).strides  # Such as channels last, should it be stored.
 
     def _update(self, copy: Any) -> None:
         target, value = self._objects[copy.args[0]], self._value(copy.args[1]).node
@@ -165,3 +172,7 @@ class _Importer:
 
     def _inputs_of(self, host: HostGraph) -> list[Node]:
         return [*map(self._objects.__getitem__, host.inputs), *self._sizes]
+
+
+def _is_permuted(tensor: Any) -> bool:
+    return memory_order(tensor) is not None and is_dense(tensor)

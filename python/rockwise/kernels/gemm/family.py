@@ -29,6 +29,7 @@ from rockwise.kernels.spec import ACCUMULATOR, KernelSpec
 from rockwise.lang import Tile
 from rockwise.lang.module_builder import ModuleBuilder
 from rockwise.layout.strided import StridedMap, SubAxis, compose
+from rockwise.ops.pointwise_op import Pointwise
 from rockwise.runtime.kernel import Kernel
 from rockwise.runtime.kernel_call import KernelCall
 from rockwise.runtime.simulation import Target
@@ -127,7 +128,7 @@ class _Epilogue:
         known = {number: accumulator for number, step in enumerate(steps) if step.op is ACCUMULATOR}
         # Half-finished results that wait for their turn to be stored would spill, beside so large an accumulator.
         is_crowded = builder.arch.has_wgmma and layout.registers > _FEW_REGISTERS
-        has_temporaries = any(step.op.kind is Kind.POINTWISE and step.op.instructions > 1 for step in steps)
+        has_temporaries = any(isinstance(step.op, Pointwise) and step.op.instructions > 1 for step in steps)
         evaluation = Evaluation(self.spec, origin, layout, known)
         evaluation.store(self.spec.writes, finishes_first=is_crowded and has_temporaries)
 
