@@ -1,9 +1,17 @@
 """Fixtures for the folders that test fused functions."""
 
+import mmap
+
 import numpy as np
 import pytest
 
 from support.random_graphs import poisoned_outputs
+
+
+def untouchable(*shape, dtype=np.float16):
+    """Any access to its data would crash."""
+    memory = mmap.mmap(-1, int(np.prod(shape)) * np.dtype(dtype).itemsize, prot=0)
+    return np.frombuffer(memory, dtype).reshape(shape)
 
 
 @pytest.fixture(autouse=True)

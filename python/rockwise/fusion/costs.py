@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable
-from dataclasses import dataclass
 
 from rockwise.base.symbolic import example
 from rockwise.graph.graph import Node
 from rockwise.graph.groups import Group
 from rockwise.graph.nodes import under_views
 from rockwise.graph.op import Kind
+from rockwise.graph.operands import strides_in_memory
 from rockwise.graph.primitives import INPUT, MEMBER
+from rockwise.layout.strided import StridedMap, SubAxis, compose
 
 LAUNCH_SECONDS = 2e-6
 BYTE_SECONDS = 1 / 3e12
@@ -19,17 +20,7 @@ BYTE_SECONDS = 1 / 3e12
 _HIDDEN_INSTRUCTIONS, _INSTRUCTION_SECONDS = 12, 1 / 1.3e13
 _MORE_BYTES = 1.25  # So that a bias or a row's statistics do not tip the balance.
 _MANY_INSTRUCTIONS = 12
-
-
-@dataclass(frozen=True)
-class Without:
-    """Some nodes, less others, with no copy of either."""
-
-    nodes: Container[Node]
-    excluded: Container[Node]
-
-    def __contains__(self, node: object) -> bool:
-        return node in self.nodes and node not in self.excluded
+_LONGEST_HELD_ROW, _LONGEST_HELD_COLUMN = 1 << 17, 64
 
 
 def bytes_of(node: Node) -> int:
@@ -43,8 +34,23 @@ def epilogue_seconds(instructions: float, elements: int) -> float:
 def seconds_of(group: Group) -> float:
     """Of a kernel that is bound by memory."""
     length = example(group.length)
-    moved = [each.node for each in group.loads] + [root.node for root, _ in group.writes]
-    return LAUNCH_SECONDS + BYTE_SECONDS * sum(min(bytes_of(x), length * x.storage_dtype.bytes) for x in moved)
+
+    def moved(nodes: Iterable[Node]) -> int:
+        return sum(min(bytes_of(node), length * node.storage_dtype.bytes) for node in nodes)
+
+    reads, writes = moved(each.node for each in group.loads), moved(root.node for root, _ in group.writes)
+    return LAUNCH_SECONDS + BYTE_SECONDS * (reads * (1 + _reads_twice(group)) + writes)
+
+
+def _reads_twice(group: Group) -> bool:
+    """Registers hold only a row that is short, or is contiguous. Any other is read again to write its elements."""
+    loads = [each for each in group.loads if each.indexing]
+    if group.sizes is None or not loads or all(root.node.size != group.length for root, _ in group.writes):
+        return False
+    node, indexing = max(loads, key=lambda each: bytes_of(each.node))
+    offsets = compose(indexing, StridedMap.flat(map(SubAxis, node.shape, strides_in_memory(node))))[0].sub_axes
+    is_contiguous = not offsets or abs(example(offsets[-1].stride)) <= 1
+    return example(group.sizes[1]) > (_LONGEST_HELD_ROW if is_contiguous else _LONGEST_HELD_COLUMN)
 
 
 def is_worth_storing(node: Node, stored: Container[Node]) -> bool:
@@ -55,7 +61,7 @@ def is_worth_storing(node: Node, stored: Container[Node]) -> bool:
     if len(sources) == 1 and all(x.size == node.size and bytes_of(x) < bytes_of(node) for x in sources):
         return False  # It would be cheaper to store that.
     read, instructions = 0.0, 0.0
-    for each, is_loaded in inlined_with([node], stored):
+    for each, is_loaded in _inlined_with(node, stored):
         if each.op is MEMBER and not is_loaded and example(each.size) >= size:
             return True
         if is_loaded or each.op is MEMBER:
@@ -67,10 +73,9 @@ def is_worth_storing(node: Node, stored: Container[Node]) -> bool:
     return False
 
 
-def inlined_with(roots: Iterable[Node], stored: Container[Node]) -> Iterable[tuple[Node, bool]]:
-    """The nodes below the roots, down to reductions and memory. Each comes with whether it is read from memory."""
-    pending = list(roots)
-    seen = set(pending)
+def _inlined_with(root: Node, stored: Container[Node]) -> Iterable[tuple[Node, bool]]:
+    """The nodes below the root, down to reductions and memory. Each comes with whether it is read from memory."""
+    pending, seen = [root], {root}
     while pending:
         node = pending.pop()
         yield node, (is_loaded := node.op is INPUT or node in stored)

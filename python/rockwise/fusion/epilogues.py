@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import heapq
-from collections import ChainMap
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,20 +10,19 @@ from rockwise.base.symbolic import example
 from rockwise.fusion.costs import (
     BYTE_SECONDS,
     LAUNCH_SECONDS,
-    Without,
     bytes_of,
     epilogue_seconds,
-    inlined_with,
 )
 from rockwise.graph.graph import Node
 from rockwise.graph.nodes import under_views
 from rockwise.graph.op import Kind
 from rockwise.graph.operands import strides_in_memory
-from rockwise.graph.primitives import OVERWRITE, VIEW
+from rockwise.graph.primitives import MEMBER, OVERWRITE, VIEW
 from rockwise.layout.strided import StridedMap
 from rockwise.runtime.memory import row_major_strides
 
-_MOST_MEMBERS = 200
+_MOST_MEMBERS = 64
+_INLINED = (Kind.POINTWISE, Kind.VIEW, Kind.GATHER)
 
 
 class Epilogue(NamedTuple):
@@ -39,14 +37,14 @@ class EpilogueChooser:
         self, users: Mapping[Node, Sequence[Node]], stored: Mapping[Node, str], overwritten_at: Mapping[Node, int]
     ) -> None:
         self._users, self._stored, self._overwritten_at = users, stored, overwritten_at
-        self._taken: dict[Node, str] = {}
+        self._taken: set[Node] = set()
 
     def choose(self, matmul: Node) -> Epilogue:
         """Later matmuls must come first, so that work on two of them follows the later one."""
         members = self._followers(matmul)
-        count = min(range(len(members), 0, -1), key=lambda count: self._seconds(members, count))
-        self._taken |= dict.fromkeys(members := members[:count], "")
-        inside = set(members)
+        count = min(range(len(members), 0, -1), key=lambda count: self._seconds(members[:count]))
+        members, inside = members[:count], set(members[:count])
+        self._taken |= inside
         return Epilogue(members, [x for x in members if x in self._stored or self._is_needed_outside(x, inside)])
 
     def _readers(self, node: Node) -> Iterator[tuple[Node, bool]]:
@@ -81,20 +79,28 @@ class EpilogueChooser:
             members.append(node)
         return members
 
-    def _seconds(self, followers: Sequence[Node], count: int) -> float:
-        """What it adds to the GEMM's own time, to do only the first `count` there and the rest in other kernels."""
-        members, inside = followers[:count], set(followers[:count])
-        moved, is_read_again = 0, False
+    def _seconds(self, members: Sequence[Node]) -> float:
+        """What it adds to the GEMM's own time, to do only these there and the rest in other kernels."""
+        inside, moved, is_read_again = set(members), 0, False
         for node in (x for x in members if self._is_needed_outside(x, inside)):
             readers = [x for x, _ in self._readers(node) if x not in inside and x.kind is not Kind.CONTRACTION]
             is_read_again |= any(x.kind is not Kind.OPAQUE and x not in self._taken for x in readers)
             moved += bytes_of(node) * ((node not in self._stored) + any(x.kind is not Kind.OPAQUE for x in readers))
-        elsewhere = Without(ChainMap(self._taken, self._stored), inside)  # type: ignore[arg-type]
-        instructions = sum(
-            x.op.instructions for x, is_loaded in inlined_with(members, elsewhere) if not is_loaded and x.shape
-        )
-        arithmetic = epilogue_seconds(instructions, example(members[0].size))
+        arithmetic = epilogue_seconds(self._instructions(members), example(members[0].size))
         return arithmetic + moved * BYTE_SECONDS + LAUNCH_SECONDS * is_read_again
+
+    def _instructions(self, members: Sequence[Node]) -> float:
+        """With the work on their other operands that nothing else needs, and that would therefore be done there."""
+        inside, seen, pending = set[Node](), set(members), [(-node.number, node) for node in reversed(members)]
+        while pending:
+            node = heapq.heappop(pending)[1]
+            is_elsewhere = node in self._stored or node in self._taken or node.op is MEMBER or node.kind not in _INLINED
+            if node in members or not (is_elsewhere or any(user not in inside for user in self._users[node])):
+                inside.add(node)
+                for each in set(node.inputs) - seen if node.kind is not Kind.CONTRACTION else ():
+                    seen.add(each)
+                    heapq.heappush(pending, (-each.number, each))
+        return sum(node.op.instructions for node in inside if node.shape)
 
 
 def _can_follow(node: Node) -> bool:

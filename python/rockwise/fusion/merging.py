@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from rockwise.base.symbolic import example
 from rockwise.fusion.arrangement import MOST_ACCESSES, Cuts, arrange, count_accesses
-from rockwise.fusion.costs import Without, seconds_of
+from rockwise.fusion.costs import seconds_of
 from rockwise.graph.graph import Node
 from rockwise.graph.groups import Group
 from rockwise.graph.indexed_nodes import IndexedNode
@@ -79,7 +80,7 @@ class _Merger:
         inner = {x.array for x in stores if x.is_whole and x.array not in self._required}
         inner = {x for x in inner if self._readers[x] == (x in first.needs) + (x in second.needs) > 0}
         kept = [store for store in stores if store.array not in inner]
-        group = arrange(kept, Without(self._stored, inner)) if kept else {}
+        group = arrange(kept, _Without(self._stored, inner)) if kept else {}
         if not (
             isinstance(group, Group) and _fits(group) and seconds_of(group) < seconds_of(first) + seconds_of(second)
         ):
@@ -112,6 +113,17 @@ class _Merger:
             return node.inputs[0]
         is_by_a_call = node.op is OVERWRITE and node.inputs[1].kind is Kind.OPAQUE and node.inputs[1].op is not RESULT
         return node.inputs[1] if is_by_a_call else node
+
+
+@dataclass(frozen=True)
+class _Without:
+    """Some nodes, less others, with no copy of either."""
+
+    nodes: Container[Node]
+    excluded: Container[Node]
+
+    def __contains__(self, node: object) -> bool:
+        return node in self.nodes and node not in self.excluded
 
 
 def _have_one_iteration(first: Group, second: Group) -> bool:

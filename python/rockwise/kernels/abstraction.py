@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -78,8 +79,14 @@ class _Abstraction:
         spec = KernelSpec(
             signature, tuple(steps), tuple(writes), tuple(self.sizes), self.config, self.index_bits, splits
         )
-        views = [buffer.view for buffer in (*dataflow.operands, *self.buffers)]
+        views = [buffer.view for buffer in (*dataflow.operands, *map(self._as_passed, self.buffers))]
         return Abstracted(spec, views, [number for _, number in self.scalars])
+
+    def _as_passed(self, buffer: Buffer) -> Buffer:
+        """A dense array is passed as a vector, so that its rank makes no new kernel. A general one takes any."""
+        size = math.prod(buffer.shape)
+        is_dense = not self.schedule.is_general and buffer.to_offsets.is_permutation_of(size)
+        return buffer._replace(shape=(size,), strides=(1,)) if is_dense else buffer
 
     def _name(self, buffer: Buffer) -> str:
         return f"array{self.buffers.index(buffer)}"
@@ -87,8 +94,9 @@ class _Abstraction:
     def _operand(self, buffer: Buffer) -> Operand:
         name, writes = self._name(buffer), [x.access for x in self.dataflow.writes if x.access.buffer == buffer]
         is_read = any(x.buffer == buffer for x in self.dataflow.reads) or any(x.lookup for x in writes)
+        rank = len(self._as_passed(buffer).shape)
         role: Any = "input" if not writes else "inout" if is_read else "output"
-        return Operand(name, buffer.dtype.name, tuple(f"{name}_{x}" for x in range(len(buffer.shape))), role)
+        return Operand(name, buffer.dtype.name, tuple(f"{name}_{x}" for x in range(rank)), role)
 
     def _pass(self, number: Any, dtype: str = "i64") -> str:
         self.scalars.append((Operand(f"scalar{len(self.scalars)}", dtype, (), "scalar"), number))

@@ -1,20 +1,13 @@
 """Which kernels a function becomes. At model sizes nothing runs, so the arrays' pages are never touched."""
 
-import mmap
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import rockwise as rw
 from rockwise.graph import indexed_nodes as visits
+from support.fusion_fixtures import untouchable
 from support.random_graphs import planning_for
-
-
-def untouchable(*shape, dtype=np.float16):
-    """Any access to its data would crash."""
-    memory = mmap.mmap(-1, int(np.prod(shape)) * np.dtype(dtype).itemsize, prot=0)
-    return np.frombuffer(memory, dtype).reshape(shape)
 
 
 def add_rms(x, residual, weight):

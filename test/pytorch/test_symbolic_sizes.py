@@ -1,0 +1,56 @@
+"""With dynamic shapes a graph is planned once, and is right for any size, even one that happens to equal another."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import rockwise.torch
+from rockwise.compiler import compilation
+from support.programs import recording_programs
+from support.pytorch import poisoned_outputs, with_gradients
+
+
+def attention_block(x, w):
+    batch, length, _ = x.shape
+    q, k, v = (x @ w).view(batch, length, 3, 2, 4).permute(2, 0, 3, 1, 4)
+    y = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).reshape(batch, length, 8)
+    return F.layer_norm(x + y, (8,))
+
+
+LEFT = {"aten.cumsum.default", "aten.index_put.default"}  # The second accumulates, in a backward pass.
+CASES = {
+    "attention": attention_block,
+    "scores": lambda x, w: (x @ x.mT / x.shape[1] ** 0.5).softmax(-1) @ x,
+    "reductions": lambda x, w: (x.mean(1), x.var((0, 1)), x.amax(0), x.sum() / x.shape[1]),
+    "slices": lambda x, w: torch.cat([x[:, 1:] - x[:, :-1], x[:, -1:], x[:, ::2]], 1).flip(1),
+    "positions": lambda x, w: F.pad(x, (0, 0, 2, 1))[:, torch.arange(x.shape[1], device=x.device)].tril() * x.shape[0],
+    "with PyTorch between": lambda x, w: ((x * 2).cumsum(1).transpose(0, 1) @ w).reshape(-1, 24) + 1,
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_one_plan_serves_every_size(name, device):
+    function, w = CASES[name], torch.nn.Parameter(torch.randn(8, 24, device=device) / 3)
+    compiled = torch.compile(function, backend="rockwise", fullgraph=True)
+    with recording_programs() as programs, poisoned_outputs():
+        for batch, length in [(3, 7), (2, 24), (8, 8)] + [(5, 130), (33, 517), (2, 4100)] * (device == "cuda"):
+            x = torch.randn(batch, length, 8, device=device, requires_grad=True)
+            torch._dynamo.mark_dynamic(x, (0, 1))
+            expected = with_gradients(function, [x.detach().double().requires_grad_(), w.detach().double()])
+            for ours, exact in zip(with_gradients(compiled, [x, w.detach()]), expected, strict=True):
+                torch.testing.assert_close(ours.double(), exact, rtol=0, atol=2e-5 * exact.abs().max().item())
+    report = rockwise.torch.report()
+    by_parity = name == "slices"  # The gradient of x[:, ::2] has one plan for odd lengths, and one for even ones.
+    assert len(set(programs)) - by_parity == report.graphs == 2 and report.left.keys() <= LEFT, report
+
+
+@pytest.mark.gpu
+def test_no_later_size_waits_for_the_compiler(monkeypatch):
+    layer = torch.nn.TransformerEncoderLayer(128, 2, 256, 0.0, batch_first=True, device="cuda", dtype=torch.bfloat16)
+    compiled = torch.compile(layer, backend="rockwise", dynamic=True, options={"strict": True})
+    with torch.no_grad():
+        compiled(torch.randn(4, 77, 128, device="cuda").bfloat16())
+        monkeypatch.delattr(compilation.Compilation, "__init__")
+        for length in (2, 3, 16, 64, 65, 128, 129, 500, 512, 1000, 2048, 2049, 5000, 77, 77, 77):
+            x = torch.randn(4, length, 128, device="cuda").bfloat16()
+            torch.testing.assert_close(compiled(x), layer(x), rtol=0.03, atol=0.06)
