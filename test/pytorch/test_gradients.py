@@ -50,6 +50,11 @@ CASES = {
         lambda *x: attention_reference(*x, diagonal=4),
         QKV,
     ),
+    "attention's mask": (
+        lambda q, k, v, mask: rw.attention(q, k, v, mask=mask, causal="bottom-right", return_lse=True),
+        lambda *x: attention_reference(*x, diagonal=4),
+        [*QKV, (4, 1, 9)],
+    ),
 }
 
 
@@ -61,6 +66,15 @@ def leaves(shapes, device, dtype=torch.float32):
 def test_gradients(name, device):
     ours, reference, shapes = CASES[name]
     assert_near_float64(ours, reference, *leaves(shapes, device))
+
+
+@pytest.mark.parametrize("name", ["broadcast batches", "no terms", "softmax", "attention's mask"])
+def test_gradients_of_the_custom_ops(name, device):
+    ours, reference, shapes = CASES[name]
+    inputs = leaves(shapes, device)
+    recorded = make_fx(lambda *x: ours(*x))(*inputs)
+    assert "ops.rockwise" in recorded.code
+    assert_near_float64(recorded, reference, *inputs)
 
 
 @pytest.mark.parametrize("name", ["shared matrix", "linear", "layer_norm"])
@@ -116,20 +130,31 @@ def test_dropout_is_replayed(device):
     seed = torch.tensor([7], device=device)
     keeps = rw.uniform((2, 4, 5, 9), seed=seed, like=seed) >= 0.5
 
-    def reference(q, k, v):
+    def reference(q, k, v, mask=0):
         k, v = (x.repeat_interleave(2, 1) for x in (k, v))
-        return ((q @ k.mT / 4).softmax(-1) * keeps * 2) @ v
+        return ((q @ k.mT / 4 + mask).softmax(-1) * keeps * 2) @ v
 
     assert_near_float64(lambda *x: rw.attention(*x, dropout=0.5, seed=seed), reference, q, k, v)
+    (mask,) = leaves([(5, 9)], device)
+    assert_near_float64(lambda *x: rw.attention(*x[:3], mask=x[3], dropout=0.5, seed=7), reference, q, k, v, mask)
 
 
 def test_a_gradient_that_cannot_be_given_is_an_error(device):
-    (a, b), (q, k, v) = leaves([(4, 4), (4, 4)], device), leaves(QKV, device)
-    for call in (lambda: rw.exp(a), lambda: rw.matmul(a, b, out=b.detach().clone()), lambda: rw.fuse(rw.softmax)(a)):
+    a, b = leaves([(4, 4), (4, 4)], device)
+    for call in (
+        lambda: rw.matmul(a, b, out=b.detach().clone()),
+        lambda: rw.gemm_kernel(4, 4, 4, "f32", "sm_80")(a, b),
+    ):
         with pytest.raises(rw.ArgumentError, match="requires grad"):
             call()
-    with pytest.raises(rw.UnsupportedError, match="no gradient for its mask"):
-        rw.attention(q, k, v, mask=leaves([(5, 9)], device)[0]).sum().backward()
+    with pytest.raises(rw.UnsupportedError, match="e4m3 has no gradient"):
+        rw.fuse(lambda a: a.astype("e4m3") @ a.astype("e4m3").T)(leaves([(4, 32)], device)[0]).sum().backward()
+    with pytest.raises(rw.UnsupportedError, match=r"torch\.func"):
+        torch.func.grad(lambda x: rw.exp(x).sum())(a)
+    with forward_ad.dual_level(), pytest.raises(rw.ArgumentError, match="tangent"):
+        rw.add(a, forward_ad.make_dual(b, torch.ones_like(b)))
+    with pytest.raises(rw.UnsupportedError, match="create_graph"):
+        torch.autograd.grad(torch.ops.rockwise.softmax(a, [0]).sum(), a, create_graph=True)
     with pytest.raises(rw.UnsupportedError, match="create_graph"):
         torch.autograd.grad(rw.matmul(a, b).sum(), a, create_graph=True)
 

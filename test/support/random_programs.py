@@ -1,8 +1,9 @@
 """Random Python programs of products, attention, views, updates in place, random draws and gradients.
 
-Each runs through `@rw.fuse` against NumPy, and through `torch.compile` against eager mode. For a long run:
+Each runs through `@rw.fuse` against NumPy and against autograd, and through `torch.compile` against eager mode.
+For a long run:
 
-    PYTHONPATH=test python -m support.random_programs fuse|compile FIRST_SEED END_SEED [cuda]
+    PYTHONPATH=test python -m support.random_programs fuse|gradients|compile FIRST_SEED END_SEED [cuda]
 """
 
 import collections
@@ -235,6 +236,44 @@ def check_fused(seed, device="cpu"):
     return "equal"
 
 
+def check_gradients(seed, device="cpu"):
+    """Against autograd in float64, which here saves a copy of whatever is updated later."""
+    import torch
+
+    def draws(x, seed):
+        return torch.from_numpy(philox.uniform(x.shape, seed, 0)).to(x)
+
+    theirs, ours = _pytorch(), types.SimpleNamespace(**{**vars(ROCKWISE), "attention_gradient": ROCKWISE.attention})
+    theirs.noise, theirs.dropout = draws, lambda x, seed: torch.where(draws(x, seed) >= 0.5, 2 * x, 0)
+    program = Program(seed)
+
+    def run(function, dtype):
+        leaves = [torch.from_numpy(x.copy("K")).to(device) for x in program.inputs.values()]
+        leaves = [x.to(dtype) if x.is_floating_point() else x for x in leaves]
+        constant = 1 + seed % 4  # The place of an input that needs no gradient.
+        floats = [x.requires_grad_() for n, x in enumerate(leaves) if x.is_floating_point() and n != constant]
+        inputs = [x.clone() for x in leaves]
+        values = [*function(*inputs), *inputs]
+        losses = [x.sin().sum() for x in values if x.requires_grad]
+        loss = sum(losses[1:] if seed % 3 == 0 and len(losses) > 1 else losses)  # A result may go unused.
+        return [x.double() for x in (*values, *torch.autograd.grad(loss, floats, materialize_grads=True))]
+
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x):
+            expected = run(program.function(theirs), torch.float64)
+    except RuntimeError:
+        return "refused by eager mode"
+    with _showing(program, seed):
+        try:
+            found = run(rw.fuse(program.function(ours)), torch.float32)
+        except rw.UnsupportedError as error:
+            if "whether they share memory" not in str(error):
+                raise
+            return "refused as ambiguous"
+        torch.testing.assert_close(found, expected, **_TOLERANCE)
+    return "equal"
+
+
 def _run_in_pytorch(function, program, seed, device, has_gradients):
     """The results, the inputs afterwards, the gradients, and the generator's next number."""
     import torch
@@ -275,7 +314,8 @@ def check_compiled(seed, device="cpu"):
 
 
 if __name__ == "__main__":
-    check, outcomes = {"fuse": check_fused, "compile": check_compiled}[sys.argv[1]], collections.Counter()
+    check = {"fuse": check_fused, "gradients": check_gradients, "compile": check_compiled}[sys.argv[1]]
+    outcomes = collections.Counter()
     for seed in range(int(sys.argv[2]), int(sys.argv[3])):
         try:
             outcomes[check(seed, *sys.argv[4:])] += 1

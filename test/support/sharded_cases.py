@@ -164,6 +164,25 @@ def gradients_are_dtensors(mesh):
 
 
 @case
+def a_fused_function_has_gradients(mesh):
+    wholes = [torch.randn(shape, requires_grad=True) for shape in [(2, 4, 8), (8,), (6, 8)]]
+    x, scale, w = (spread(mesh, *pair) for pair in zip(wholes, [Shard(1), Replicate(), Replicate()], strict=True))
+    grad, layer = (
+        torch.randn(2, 4, 6),
+        rw.fuse(lambda x, scale, w: rw.tanh(rw.linear(rw.layer_norm(x, scale), w) * 0.25)),
+    )
+    with exchanges([]):
+        ours = torch.autograd.grad(layer(x, scale, w), [x, scale, w], spread(mesh, grad, Shard(1)))
+    theirs = torch.autograd.grad(
+        (functional.layer_norm(wholes[0], [8], wholes[1]) @ wholes[2].T / 4).tanh(), wholes, grad
+    )
+    for arguments in zip(ours, theirs, [Shard(1), Partial(), Partial()], strict=True):
+        check(*arguments)
+    with pytest.raises(rw.UnsupportedError, match="cannot carry a gradient"):
+        rw.fuse(lambda x: x.copy_(x * 2))(x.clone())
+
+
+@case
 def an_update_keeps_its_placement(mesh):
     x, step = torch.randn(4, 6), rw.fuse(lambda total, x: total.copy_(total + x.sum(0)))
     total = spread(mesh, torch.ones(6), Shard(0))

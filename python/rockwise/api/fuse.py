@@ -15,7 +15,7 @@ import numpy as np
 
 from rockwise.api.arguments import MAX_ARRAYS, Arguments
 from rockwise.api.explanation import Explanation
-from rockwise.api.traces import Trace, Traces
+from rockwise.api.traces import Recording, Trace, Traces
 from rockwise.base.errors import ArgumentError
 from rockwise.fusion.compiled_graph import CompiledGraph
 from rockwise.graph.graph import Graph, current_graph
@@ -90,28 +90,37 @@ def call_fused(
     try:
         read, trace, values = look_up(traces, arguments, labels)
     except NoPlainTensorError:
-        if not pytorch_support().dtensors.can_run_on_shards(arguments.arrays):
+        support = pytorch_support()
+        is_recorded = support.autograd.can_record(arguments.arrays)
+        if not (is_recorded or support.dtensors.can_run_on_shards(arguments.arrays)):
             raise
     else:
         return trace.results.make(arguments, trace.run(arguments, read, values), values)
-    return pytorch_support().dtensors.run_on_shards(traces, arguments)
+    if is_recorded:
+        return support.autograd.record(traces, arguments, labels)
+    trace, outputs, values = support.dtensors.outputs_on_shards(traces, arguments)
+    return trace.results.make(arguments, outputs, values)
 
 
 def look_up(
-    traces: Traces, arguments: Arguments, labels: Sequence[str] = _ARRAY_NAMES, **settings: Any
+    traces: Traces,
+    arguments: Arguments,
+    labels: Sequence[str] = _ARRAY_NAMES,
+    recording: Recording | None = None,
+    **settings: Any,
 ) -> tuple[tuple[Any, ...], Trace, Sequence[Any]]:
     """What `read_arrays` gives, the trace, and the values of its arithmetic. `settings` go to `CompiledGraph`."""
     adapter, leader, _, addresses, layouts = read = read_arrays(arguments.arrays or [_ON_THE_HOST], labels)
     target, aligned = target_at(device := layouts[0].device), tuple([x % CHUNK_BYTES == 0 for x in addresses])
     context = adapter.context(leader)
-    if (found := traces.find(arguments, kind := (layouts, aligned, target, context))) is None:
+    if (found := traces.find(arguments, kind := (layouts, aligned, target, context, recording))) is None:
         check_same_place(labels, layouts)
         inputs = list(map(InputArray, labels, layouts))
 
         def compile_graph(graph: Graph) -> CompiledGraph:
             return CompiledGraph(graph, inputs, aligned, device, target, **settings)
 
-        found = traces.add(arguments, kind, layouts, context[0], compile_graph)
+        found = traces.add(arguments, kind, layouts, context[0], compile_graph, recording)
     return read, *found
 
 

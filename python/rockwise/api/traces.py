@@ -15,6 +15,7 @@ from rockwise.base.errors import ArgumentError, UnsupportedError
 from rockwise.base.forks import ForkSafeLock
 from rockwise.fusion.compiled_graph import CompiledGraph
 from rockwise.graph import nodes
+from rockwise.graph.derivatives import SplitDerivative
 from rockwise.graph.graph import Graph
 from rockwise.graph.index_checks import check_unread_indices
 from rockwise.graph.scalars import HostArithmetic, Scalar, pinned_value
@@ -35,11 +36,20 @@ _tunable_lock = ForkSafeLock()  # A weak set raises if it grows while it is read
 _log = logging.getLogger("rockwise")
 
 
+class Recording(NamedTuple):
+    """What a call that records gradients asks of its trace."""
+
+    wanted: tuple[int, ...]  # The positions of the arrays that require them.
+    new_graph: Callable[[type | None, str], Graph]
+
+
 class Trace(NamedTuple):
     compiled: CompiledGraph
     results: Results
     arithmetic: HostArithmetic
     state: Snapshot | None  # None if no code of the user's can have run.
+    derivative: SplitDerivative | None = None
+    backward: Traces | None = None  # Those of the derivative, which is a function too.
 
     def run(self, arguments: Arguments, read: tuple[Any, ...], values: Sequence[Any]) -> list[Any]:
         """Gives the graph's outputs. `read` is what `read_arrays` gave, and `values` are those of the arithmetic."""
@@ -56,8 +66,8 @@ class Traces:
     Threads share it without a lock, which a fork could leave held: at worst two of them trace the same call.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function, self.calls = function, 0
+    def __init__(self, function: Callable[..., Any], *, reads_state: bool = True) -> None:
+        self.function, self.calls, self._reads_state = function, 0, reads_state
         self.plans: set[Any] = set()
         self._traces: dict[Any, list[Trace]] = {}
         self._pinned: dict[Any, list[int]] = {}  # For each structure of arguments, the numbers that a trace has used.
@@ -84,15 +94,22 @@ class Traces:
         layouts: Sequence[Layout],
         array_type: type,
         compile_graph: Callable[[Graph], CompiledGraph],
+        recording: Recording | None = None,
     ) -> tuple[Trace, Sequence[Any]]:
-        state = self._snapshot(arguments)
-        graph = Graph(array_type if state else None, "cpu" if layouts[0].device == HOST else "cuda")
+        state, new_graph = self._snapshot(arguments), recording.new_graph if recording else Graph
+        graph = new_graph(array_type if state else None, "cpu" if layouts[0].device == HOST else "cuda")
         arithmetic = HostArithmetic(arguments.numbers)
         try:
             results = self._trace(graph, arguments, layouts, arithmetic, state)
         finally:
             arithmetic.has_ended = True
-        trace = Trace(compile_graph(graph), results, arithmetic, state)
+        if recording:
+            with _naming_the_caller():
+                derivative = SplitDerivative(graph, recording.wanted, len(arguments.arrays))
+            backward = Traces(derivative, reads_state=False)
+            trace = Trace(compile_graph(derivative.forward), results, arithmetic, state, derivative, backward)
+        else:
+            trace = Trace(compile_graph(graph), results, arithmetic, state)
         if known := sorted(arithmetic.pinned.union(self._pinned.get(arguments.structure, ()))):
             self._pinned[arguments.structure] = known
         if max(len(self._traces), len(self._pinned)) >= _MOST_TRACES:
@@ -122,6 +139,8 @@ class Traces:
         return self.function, *arguments.constants, *arguments.classes
 
     def _snapshot(self, arguments: Arguments) -> Snapshot | None:
+        if not self._reads_state:
+            return None
         is_method = getattr(getattr(self.function, "__code__", None), "co_varnames", ())[:1] == ("self",)
         roots = [Root(self.function, "the function")]
         for place, constant in enumerate(arguments.constants):

@@ -60,10 +60,17 @@ class Graph:
     """Equal nodes are made once, so common subexpressions are shared from the start."""
 
     def __init__(
-        self, array_type: type | None = None, device_type: str = "cpu", max_nodes: float | None = None
+        self,
+        array_type: type | None = None,
+        device_type: str = "cpu",
+        max_nodes: float | None = None,
+        *,
+        is_differentiated: bool = False,
     ) -> None:
         # For a function of the user's: the class of its arrays, whose habits traced tensors then follow.
         self.array_type, self.device_type = array_type, device_type
+        self.is_differentiated = is_differentiated  # Functions then keep what their gradients need.
+        self.unrecorded: set[Node] = set()  # Those that were made while the caller's library recorded no gradients.
         self.update_count, self._max_nodes = 0, max_nodes or MAX_NODES
         self._nodes: dict[Hashable, Node] = {}
         self.joins: dict[Node, list[tuple[Node, StridedMap]]] = {}  # The parts of each concatenation, and their places.
@@ -107,6 +114,9 @@ class Graph:
         graph.outputs, graph.effects = ([new[node] for node in nodes] for nodes in (self.outputs, self.effects))
         graph.updates = {new[target]: new[value] for target, value in self.updates.items()}
         return graph
+
+    def all_nodes(self) -> list[Node]:
+        return list(self._nodes.values())
 
     def live_nodes(self) -> list[Node]:
         return reachable([*self.outputs, *self.effects, *self.updates, *self.updates.values()])

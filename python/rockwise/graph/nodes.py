@@ -173,6 +173,12 @@ def under_views(node: Node) -> tuple[Node, list[Node]]:
     return node, views
 
 
+def under_reshapes(node: Node) -> Node:
+    while node.op is VIEW and node.attrs == StridedMap.identity(node.inputs[0].size):
+        node = node.inputs[0]
+    return node
+
+
 def with_views(node: Node, views: Sequence[Node]) -> Node:
     """The node, seen as those views see their own source. They come top first."""
     for view in reversed(views):

@@ -53,7 +53,10 @@ class Op:
         raise NotImplementedError
 
     def gradient(self, node: Any, grad: Any) -> Sequence[Any]:
-        """From the gradient of the node's result, a tensor or None for each of its inputs."""
+        """From the gradient of the node's result, one for each input: a tensor that broadcasts to it, or None.
+
+        For a reduction or a call, `grad` is a dict that has the gradients of the results that were used, by position.
+        """
         raise UnsupportedError(f"{self.name} has no gradient")
 
     def keeps_partial_sums(self, are_partial: tuple[bool, ...]) -> bool:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,18 +15,25 @@ from rockwise.base import dtypes
 from rockwise.base.errors import ArgumentError, UnsupportedError
 from rockwise.base.symbolic import Symbolic, is_symbolic
 from rockwise.graph import nodes
-from rockwise.graph.graph import Node
-from rockwise.graph.opaque import Call, Opaque, ResultType
+from rockwise.graph.differentiation import zeros_like
+from rockwise.graph.graph import Node, traced_graph
+from rockwise.graph.opaque import Call, Opaque, ResultType, result_of
 from rockwise.graph.operands import as_operand
+from rockwise.graph.primitives import SCALAR
 from rockwise.graph.scalars import Scalar, as_word, derive, pinned_value
 from rockwise.graph.tensor import Tensor
 from rockwise.ops.base import node_of, tensor_function
+from rockwise.ops.matmul import matmul
+from rockwise.ops.normalizations import softmax
+from rockwise.ops.pointwise import where
+from rockwise.ops.random import uniform
 
 MAX_HEAD_SIZE = 256
 ROW_MAJOR = (0, 1, 2, 3)
 _FLOATS = (dtypes.f16, dtypes.bf16, dtypes.f32)
 _ALIGNMENTS = ("top-left", "bottom-right")
 _LARGEST_SCALE = 2.0**126
+_BACKWARD_INPUTS = ("q", "k", "v", "grad", "out", "lse", "mask", "seed", "offset")
 
 
 class AttentionOptions(NamedTuple):
@@ -41,7 +50,65 @@ class _Attention(Opaque):
         return 0 if call.options.has_dropout else 2
 
 
-ATTENTION, ATTENTION_BACKWARD = _Attention("attention"), _Attention("attention_backward")
+class _Forward(_Attention):
+    def gradient(self, node: Node, grad: Mapping[int, Tensor]) -> Sequence[Any]:
+        options, scalars = node.attrs.options, node.attrs.scalars
+        given = dict(zip(options.names, node.inputs, strict=False))
+        out, lse = _from_order(result_of(node, 0), options.order), result_of(node, 1)
+        parts: list[Sequence[Tensor]] = []
+        if 0 in grad:
+            saved = {"grad": _from_order(grad[0].node, options.order), "out": out, "lse": lse}
+            parts.append(_backward(given | saved, options, scalars))
+        if 1 in grad:
+            # The scores get weights * (grad @ v.T - sum(grad * out)). These stand-ins make that weights * grad[1].
+            rows, dtype = (*lse.shape, 1), out.dtype
+            stand_ins = {name: x for name, x in given.items() if name not in ("seed", "offset")} | {
+                "v": nodes.full((*given["v"].shape[:3], 1), 0, dtype),
+                "grad": nodes.full(rows, 1, dtype),
+                "out": nodes.convert((-grad[1]).reshape(rows).node, dtype),
+                "lse": lse,
+            }
+            parts.append(_backward(stand_ins, options._replace(has_dropout=False), scalars[:1])[:2])
+        sums = [functools.reduce(operator.add, [x[place] for x in parts]) for place in (0, 1)]
+        found = dict(zip("qkv", [*sums, *parts[0][2:]], strict=False))
+        if "mask" in given and given["mask"].dtype.is_float:
+            of_out = Tensor(_from_order(grad[0].node, options.order)) if 0 in grad else None
+            found["mask"] = _of_mask(node, given, of_out, grad.get(1))
+        return list(map(found.get, given))
+
+
+ATTENTION, ATTENTION_BACKWARD = _Forward("attention"), _Attention("attention_backward")
+
+
+def _of_mask(call: Node, given: Mapping[str, Node], of_out: Tensor | None, of_lse: Tensor | None) -> Tensor:
+    """No kernel gives the gradients of the scores, so here they pass through memory."""
+    options, (q, k, v, mask) = call.attrs.options, (Tensor(given[name]) for name in ("q", "k", "v", "mask"))
+    numbers = (Tensor(nodes.add(SCALAR, [], (), dtype, literal)) for literal, dtype in call.attrs.scalars)
+    shape = *_, queries, keys = (*q.shape[:3], k.shape[2])
+
+    def by_groups(rows: Tensor, shared: Tensor) -> Tensor:
+        grouped = rows.reshape(*shared.shape[:2], rows.shape[1] // shared.shape[1] * queries, rows.shape[3])
+        return matmul(grouped, shared.mT, out_dtype=dtypes.f32).reshape(shape)
+
+    if not math.prod(shape):
+        return zeros_like(mask)
+    scores = by_groups(q, k) * next(numbers) + mask
+    if options.causal:
+        last = Tensor(nodes.position([queries, 1])) + (keys - queries if options.causal == "bottom-right" else 0)
+        scores = where(Tensor(nodes.position([keys])) <= last, scores, -math.inf)
+    weights = where(Tensor(result_of(call, 1))[..., None] == -math.inf, 0, softmax(scores))
+    slopes = zeros_like(weights) if of_out is None else by_groups(of_out, v)
+    if options.has_dropout:
+        dropout, dropout_scale = next(numbers), next(numbers)
+        counters = {name: given.get(name) or next(numbers) for name in ("seed", "offset")}
+        slopes = where(uniform(shape, **counters) >= dropout, slopes * dropout_scale, 0)
+    slopes = slopes - (weights * slopes).sum(3, keepdims=True) + (0 if of_lse is None else of_lse[..., None])
+    return (weights * slopes).sum([x for x in ROW_MAJOR if mask.shape[x] != shape[x]], keepdims=True)
+
+
+def _backward(inputs: Mapping[str, Node], options: AttentionOptions, scalars: tuple[Any, ...]) -> Sequence[Tensor]:
+    inputs = {name: inputs[name] for name in _BACKWARD_INPUTS if name in inputs}
+    return _call(inputs, _result_types(inputs, True), options, scalars)
 
 
 @tensor_function
@@ -65,7 +132,8 @@ def attention(
     "bottom-right". A row that sees no key gives 0. `scale` defaults to 1 / sqrt(head size). `dropout` needs a `seed`.
     With `return_lse`, the f32 log-sum-exp of each row's scores is a second result.
     """
-    results = attend({"q": q, "k": k, "v": v}, mask, causal, scale, dropout, seed, offset, bool(return_lse))
+    has_lse = bool(return_lse) or traced_graph().is_differentiated
+    results = attend({"q": q, "k": k, "v": v}, mask, causal, scale, dropout, seed, offset, has_lse)
     return results if return_lse else results[0]
 
 
@@ -115,12 +183,23 @@ def attend(
     if mask is not None:
         inputs["mask"] = nodes.reshape(inputs["mask"], (1, 1, 1, 1, *inputs["mask"].shape)[-4:])
     is_positive = scale is None or float(scale) >= 1 / _LARGEST_SCALE
-    options = AttentionOptions((*inputs, *results), alignment, is_positive, bool(dropout_scalars), tuple(order))
+    options = AttentionOptions((), alignment, is_positive, bool(dropout_scalars), tuple(order))
     scalars = [(inputs["q"].shape[3] ** -0.5 if scale is None else float(scale), dtypes.f32), *dropout_scalars]
+    return _call(inputs, results, options, tuple((nodes.Literal.of(number), dtype) for number, dtype in scalars))
+
+
+def _call(
+    inputs: Mapping[str, Node], results: Mapping[str, ResultType], options: AttentionOptions, scalars: tuple[Any, ...]
+) -> tuple[Tensor, ...]:
+    order = options.order
     stored = [x._replace(shape=tuple(x.shape[y] for y in order)) if len(x.shape) == 4 else x for x in results.values()]
-    call = Call(tuple(stored), options, tuple((nodes.Literal.of(number), dtype) for number, dtype in scalars))
+    call = Call(tuple(stored), options._replace(names=(*inputs, *results)), scalars)
     made = (ATTENTION_BACKWARD if "grad" in inputs else ATTENTION)(list(map(as_operand, inputs.values())), call)
-    return tuple(Tensor(nodes.permute(x, [*map(order.index, ROW_MAJOR)]) if len(x.shape) == 4 else x) for x in made)
+    return tuple(Tensor(_from_order(x, order) if len(x.shape) == 4 else x) for x in made)
+
+
+def _from_order(stored: Node, order: Sequence[int]) -> Node:
+    return nodes.permute(stored, [*map(order.index, ROW_MAJOR)])
 
 
 def _alignment(causal: Any) -> str | None:

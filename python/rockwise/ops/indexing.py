@@ -14,6 +14,7 @@ from rockwise.base import dtypes
 from rockwise.base.errors import ArgumentError, UnsupportedError
 from rockwise.base.matmul_rules import broadcast_shapes
 from rockwise.graph import lookups, nodes
+from rockwise.graph.differentiation import Composite
 from rockwise.graph.graph import Node, working_dtype
 from rockwise.graph.index_checks import noting_indices
 from rockwise.graph.lookups import with_length
@@ -176,13 +177,27 @@ def embedding(
     if padding_idx is not None and not -shape[0] <= (row := as_integer(padding_idx, "padding_idx")) < shape[0]:
         raise ArgumentError(f"padding_idx {row} is out of range for a table of {shape[0]} rows")
     rows = take(table, index, 0, mode=mode)
-    if max_norm is None or not rows.size:
-        return rows
+    result = rows if max_norm is None or not rows.size else _renormalized(rows, max_norm, norm_type)
+    return _EMBEDDING(result, [rows.node, index_node(index)], None if padding_idx is None else row, shape[0])
+
+
+def _of_embedding(grad: Tensor, result: Tensor, rows: Tensor, index: Tensor, padding: int | None, count: int) -> Any:
+    """As in PyTorch, the scaling to `max_norm` is not differentiated."""
+    if padding is None:
+        return grad, None
+    is_padding = (index == padding % count) | (index == padding % count - count)
+    return pointwise.where(is_padding[..., None], 0, grad), None
+
+
+_EMBEDDING = Composite("embedding", _of_embedding)
+
+
+def _renormalized(rows: Tensor, max_norm: Any, norm_type: Any) -> Tensor:
     if not rows.dtype.is_float:
         raise ArgumentError(f"max_norm needs a table of floats, not of {rows.dtype}")
     norms = _norms(rows, norm_type)
     scaled = rows * pointwise.where(norms > max_norm, max_norm / (norms + _NORM_EPS), 1)
-    return nodes.convert(scaled.node, rows.dtype)
+    return Tensor(nodes.convert(scaled.node, rows.dtype))
 
 
 def _norms(rows: Tensor, norm_type: Any) -> Any:

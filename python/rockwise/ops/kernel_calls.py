@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rockwise.base.dtypes import as_dtype
-from rockwise.base.errors import ArgumentError
+from rockwise.base.errors import ArgumentError, UnsupportedError
 from rockwise.graph import nodes
 from rockwise.graph.graph import Node
 from rockwise.graph.opaque import Call, Opaque, ResultType, result_of
@@ -19,7 +19,15 @@ from rockwise.runtime.binding import missing_outputs, scalar_word
 from rockwise.runtime.kernel_call import KernelCode
 from rockwise.runtime.memory import HOST, layout_of, row_major_strides
 
-KERNEL_CALL = Opaque("kernel")  # Its options are the kernel, and the names of the operands that are its inputs.
+
+class _KernelCall(Opaque):
+    def gradient(self, node: Node, grad: Any) -> Sequence[Any]:
+        raise UnsupportedError(
+            f"the kernel {node.attrs.options[0]._name} has no gradient; wrap its call in a torch.autograd.Function"
+        )
+
+
+KERNEL_CALL = _KernelCall("kernel")  # Its options are the kernel, and the names of the operands that are its inputs.
 
 
 def call_kernel(kernel: KernelCode, arguments: Sequence[Any]) -> Any:

@@ -3,19 +3,65 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
-from rockwise.base.dtypes import as_dtype
-from rockwise.base.errors import ArgumentError
+from rockwise.base.dtypes import DType, as_dtype
+from rockwise.base.errors import ArgumentError, UnsupportedError
 from rockwise.base.matmul_rules import accumulator_dtype, broadcast_shapes, check_precision, matmul_shape, result_dtype
 from rockwise.graph import nodes
+from rockwise.graph.differentiation import GradientOf
 from rockwise.graph.graph import Node
-from rockwise.graph.operands import as_operand, strides_and_offset
-from rockwise.graph.primitives import Contraction
+from rockwise.graph.operands import as_operand, strides_and_offset, strides_of_view
+from rockwise.graph.primitives import CONVERT, VIEW, Contraction
 from rockwise.graph.tensor import Tensor
+from rockwise.layout.strided import StridedMap, SubAxis
 from rockwise.ops.base import node_of, tensor_function
 
-MATMUL = Contraction("matmul")
+
+class _Matmul(Contraction):
+    def gradient(self, node: Node, grad: Tensor) -> Sequence[Any]:
+        (a, b), (batch, m, n) = node.inputs, node.shape
+        if a.dtype.bits < 16:
+            raise UnsupportedError(f"a matmul of {a.dtype} has no gradient, which would have to be rounded to that")
+        rounded, k = _rounded(grad.node, a.dtype), a.shape[2]
+        of_a = self._like(a, rounded, _transposed(b), node.attrs)
+        repeated = nodes.under_reshapes(b)
+        is_shared = repeated.op is VIEW and repeated.attrs == StridedMap.flat([SubAxis(batch, 0), SubAxis(k * n, 1)])
+        if not is_shared or repeated.inputs[0].size != k * n:
+            return of_a, self._like(b, _transposed(a), rounded, node.attrs)
+        # A matrix that the whole batch shares gets its sum from the matmul itself.
+        shared, rows = repeated.inputs[0], nodes.reshape(a, (1, batch * m, k))
+        operands = _transposed(rows), nodes.reshape(rounded, (1, batch * m, n))
+        of_b = self._like(nodes.reshape(shared, (1, k, n)), *operands, node.attrs)
+        return of_a, GradientOf(shared, of_b.reshape(shared.shape))
+
+    def _like(self, operand: Node, left: Node, right: Node, precision: str | None) -> Tensor:
+        """`left @ right`. For an operand that is a transpose it is computed transposed, and so needs no copy."""
+        source, views = nodes.under_views(operand)
+        found = strides_of_view(operand.shape, [x.attrs for x in views], [source.size], [1])
+        if is_transposed := found is not None and found[0][1] == 1 and found[0][2] > 1:
+            left, right = _transposed(right), _transposed(left)
+        shape = (*left.shape[:2], right.shape[2])
+        result = nodes.convert(
+            nodes.add(self, [left, right], shape, accumulator_dtype(left.dtype), precision), left.dtype
+        )
+        return Tensor(_transposed(result) if is_transposed else result)
+
+
+def _transposed(matrices: Node) -> Node:
+    return nodes.permute(matrices, (0, 2, 1))
+
+
+def _rounded(node: Node, dtype: DType) -> Node:
+    """Rounded to the dtype. A value that was only widened is read where it is."""
+    source, views = nodes.under_views(node)
+    if source.op is CONVERT and source.inputs[0].dtype is dtype:
+        return as_operand(nodes.with_views(source.inputs[0], views))
+    return nodes.with_views(nodes.cast(source, dtype), views)
+
+
+MATMUL = _Matmul("matmul")
 
 
 @tensor_function

@@ -6,6 +6,7 @@ from typing import Any
 
 from rockwise.base.errors import ArgumentError
 from rockwise.graph import nodes
+from rockwise.graph.differentiation import Composite
 from rockwise.graph.tensor import Tensor
 from rockwise.ops import pointwise, reductions
 from rockwise.ops.base import as_float, checked_axes, node_of, tensor_function
@@ -17,12 +18,25 @@ def _as_floats(x: Any) -> Tensor:
     return Tensor(nodes.convert(node, as_float(node.dtype)))
 
 
+def _of_softmax(grad: Tensor, result: Tensor, x: Tensor, axes: tuple[int, ...]) -> list[Tensor]:
+    weights = result.astype(result.dtype)
+    return [weights * (grad - reductions.sum(grad * weights, axes, keepdims=True))]
+
+
+def _of_log_softmax(grad: Tensor, result: Tensor, x: Tensor, axes: tuple[int, ...]) -> list[Tensor]:
+    return [grad - pointwise.exp(result.astype(result.dtype)) * reductions.sum(grad, axes, keepdims=True)]
+
+
+# As PyTorch's do, these gradients need only the rounded result, which the next op often saves too.
+_SOFTMAX, _LOG_SOFTMAX = Composite("softmax_result", _of_softmax), Composite("log_softmax_result", _of_log_softmax)
+
+
 @tensor_function
 def softmax(x: Any, /, axis: Any = -1) -> Any:
     """A row of -inf gives NaN."""
     x = _as_floats(x)
     row_max, row_sum = Lines(x, axis).reduce(SOFTMAX, x.dtype, [0, 0])
-    return pointwise.SOFTMAX_WEIGHT(x - row_max) * (1 / row_sum)
+    return _SOFTMAX(pointwise.SOFTMAX_WEIGHT(x - row_max) * (1 / row_sum), [x.node], checked_axes(axis, x.ndim))
 
 
 @tensor_function
@@ -30,7 +44,7 @@ def log_softmax(x: Any, /, axis: Any = -1) -> Any:
     """`x - logsumexp(x)`"""
     x = _as_floats(x)
     row_max, row_sum = Lines(x, axis).reduce(SOFTMAX, x.dtype, [0, 0])
-    return x - row_max - pointwise.log(row_sum)
+    return _LOG_SOFTMAX(x - row_max - pointwise.log(row_sum), [x.node], checked_axes(axis, x.ndim))
 
 
 @tensor_function

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from rockwise.base import dtypes
 from rockwise.base.dtypes import DType, as_dtype
 from rockwise.base.errors import ArgumentError
 from rockwise.graph import nodes
+from rockwise.graph.differentiation import zeros_like
 from rockwise.graph.graph import Node
 from rockwise.graph.primitives import BITCAST
 from rockwise.graph.scalars import Scalar, derive, is_number
@@ -51,9 +53,9 @@ def _binary(op: Pointwise) -> Callable[..., Any]:
     return _named(op.name, lambda x1, x2, /: op(x1, x2))
 
 
-def _of_floats(name: str, instructions: int, **options: Any) -> Callable[..., Any]:
+def _of_floats(name: str, instructions: int, gradient: Any = None, **options: Any) -> Callable[..., Any]:
     """For a function that the kernel language has under the same name."""
-    return _unary(Pointwise(name, getattr(rl, name), dtype=as_float, instructions=instructions, **options))
+    return _unary(Pointwise(name, getattr(rl, name), gradient, dtype=as_float, instructions=instructions, **options))
 
 
 def _comparison(name: str, emit: Callable[..., Any]) -> Callable[..., Any]:
@@ -77,39 +79,96 @@ def _named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return tensor_function(function)
 
 
-ADD = Pointwise("add", operator.add, linear_in=[(0, 1)], wraps=True)
-SUBTRACT = Pointwise("subtract", operator.sub, dtype=_no_bool, linear_in=[(0, 1)], wraps=True)
-MULTIPLY = Pointwise("multiply", operator.mul, linear_in=[(0,), (1,)], wraps=True)
-DIVIDE = Pointwise("divide", operator.truediv, dtype=as_float, instructions=4, linear_in=[(0,)])
-WHERE = Pointwise("where", rl.where, instructions=1.5)
-SOFTMAX_WEIGHT = Pointwise("softmax_weight", pointwise_math.softmax_weight, instructions=2)
-_POW = Pointwise("pow", rl.pow, dtype=_no_bool, instructions=40)
-_GELU = Pointwise("gelu", pointwise_math.gelu, dtype=as_float, instructions=14)
-_GELU_BY_TANH = Pointwise("gelu_by_tanh", pointwise_math.gelu_by_tanh, dtype=as_float, instructions=12)
+# The gradients follow PyTorch's at ties, kinks and NaN. In each, g is the gradient of the result y.
+
+
+def _of_steps(g: Tensor, y: Tensor, *inputs: Tensor) -> list[Tensor]:
+    return [zeros_like(g)] * len(inputs)
+
+
+def _of_extreme(g: Tensor, a_loses: Tensor, b_loses: Tensor, is_a_tie: Tensor) -> list[Tensor]:
+    share = where(is_a_tie, g * 0.5, g)
+    return [where(a_loses, 0, share), where(b_loses, 0, share)]
+
+
+def _of_pow(g: Tensor, y: Tensor, x: Tensor, power: Tensor) -> list[Tensor]:
+    return [where(power == 0, 0, g * (power * _POW(x, power - 1))), g * where((x == 0) & (power >= 0), 0, y * log(x))]
+
+
+def _of_relu(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    """From the rounded result, which the next matmul has saved anyway."""
+    return where(y.astype(y.dtype) <= 0, 0, g)
+
+
+def _of_gelu(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    return g * (0.5 + 0.5 * erf(x * math.sqrt(0.5)) + x * exp(x * x * -0.5) * (2 * math.pi) ** -0.5)
+
+
+def _of_gelu_by_tanh(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    scale, cubic = pointwise_math.GELU_SCALE, pointwise_math.GELU_CUBIC
+    gate = sigmoid(x * (x * x * cubic + scale))
+    return g * (gate + x * gate * (1 - gate) * (x * x * (3 * cubic) + scale))
+
+
+ADD = Pointwise("add", operator.add, lambda g, y, a, b: (g, g), linear_in=[(0, 1)], wraps=True)
+SUBTRACT = Pointwise(
+    "subtract", operator.sub, lambda g, y, a, b: (g, -g), dtype=_no_bool, linear_in=[(0, 1)], wraps=True
+)
+MULTIPLY = Pointwise("multiply", operator.mul, lambda g, y, a, b: (g * b, g * a), linear_in=[(0,), (1,)], wraps=True)
+DIVIDE = Pointwise(
+    "divide",
+    operator.truediv,
+    lambda g, y, a, b: (g / b, -(g / b) * a / b),
+    dtype=as_float,
+    instructions=4,
+    linear_in=[(0,)],
+)
+WHERE = Pointwise(
+    "where", rl.where, lambda g, y, flag, a, b: (None, where(flag, g, 0), where(flag, 0, g)), instructions=1.5
+)
+SOFTMAX_WEIGHT = Pointwise("softmax_weight", pointwise_math.softmax_weight, lambda g, y, x: g * y, instructions=2)
+_POW = Pointwise("pow", rl.pow, _of_pow, dtype=_no_bool, instructions=40)
+_GELU = Pointwise("gelu", pointwise_math.gelu, _of_gelu, dtype=as_float, instructions=14)
+_GELU_BY_TANH = Pointwise(
+    "gelu_by_tanh", pointwise_math.gelu_by_tanh, _of_gelu_by_tanh, dtype=as_float, instructions=12
+)
+# At a bound, `clip` gives x the whole gradient, where `maximum` and `minimum` share it.
+_AT_LEAST = Pointwise("at_least", rl.maximum, lambda g, y, x, low: (where(x >= low, g, 0), where(x < low, g, 0)))
+_AT_MOST = Pointwise("at_most", rl.minimum, lambda g, y, x, high: (where(x <= high, g, 0), where(x > high, g, 0)))
 
 add, subtract, multiply, divide = map(_binary, (ADD, SUBTRACT, MULTIPLY, DIVIDE))
-negative = _unary(Pointwise("negative", operator.neg, dtype=_no_bool, linear_in=[(0,)]))
-floor_divide = _binary(Pointwise("floor_divide", pointwise_math.floor_divide, dtype=_no_bool, instructions=20))
-remainder = _binary(Pointwise("remainder", pointwise_math.remainder, dtype=_no_bool, instructions=20))
-maximum, minimum = _binary(Pointwise("maximum", rl.maximum)), _binary(Pointwise("minimum", rl.minimum))
-relu = _unary(Pointwise("relu", pointwise_math.relu, keeps_zero=True))
-abs = _unary(Pointwise("abs", rl.abs, keeps_zero=True))
-floor, ceil, round, trunc = (
-    _unary(Pointwise(name, getattr(rl, name), keeps_zero=True)) for name in ("floor", "ceil", "round", "trunc")
+negative = _unary(Pointwise("negative", operator.neg, lambda g, y, x: -g, dtype=_no_bool, linear_in=[(0,)]))
+floor_divide = _binary(
+    Pointwise("floor_divide", pointwise_math.floor_divide, _of_steps, dtype=_no_bool, instructions=20)
 )
-exp = _of_floats("exp", 6)
-exp2 = _of_floats("exp2", 4)
-expm1 = _of_floats("expm1", 14)
-log = _of_floats("log", 14)
-log2 = _of_floats("log2", 14)
-log1p = _of_floats("log1p", 18)
-sqrt = _of_floats("sqrt", 6, keeps_zero=True)
-rsqrt = _of_floats("rsqrt", 4)
-sin = _of_floats("sin", 24, keeps_zero=True)
-cos = _of_floats("cos", 24)
-tanh = _of_floats("tanh", 10, keeps_zero=True)
-erf = _of_floats("erf", 12)
-sigmoid = _of_floats("sigmoid", 8)
+remainder = _binary(
+    Pointwise(
+        "remainder", pointwise_math.remainder, lambda g, y, a, b: (g, -g * (a // b)), dtype=_no_bool, instructions=20
+    )
+)
+maximum = _binary(Pointwise("maximum", rl.maximum, lambda g, y, a, b: _of_extreme(g, a < b, a > b, a == b)))
+minimum = _binary(Pointwise("minimum", rl.minimum, lambda g, y, a, b: _of_extreme(g, a > b, a < b, a == b)))
+relu = _unary(Pointwise("relu", pointwise_math.relu, _of_relu, keeps_zero=True))
+abs = _unary(
+    Pointwise("abs", rl.abs, lambda g, y, x: g * where(x > 0, 1, where(x < 0, -1, zeros_like(x))), keeps_zero=True)
+)
+floor, ceil, round, trunc = (
+    _unary(Pointwise(name, getattr(rl, name), _of_steps, keeps_zero=True))
+    for name in ("floor", "ceil", "round", "trunc")
+)
+exp = _of_floats("exp", 6, lambda g, y, x: g * y)
+exp2 = _of_floats("exp2", 4, lambda g, y, x: g * y * math.log(2))
+expm1 = _of_floats("expm1", 14, lambda g, y, x: g * (y + 1))
+log = _of_floats("log", 14, lambda g, y, x: g / x)
+log2 = _of_floats("log2", 14, lambda g, y, x: g / (x * math.log(2)))
+log1p = _of_floats("log1p", 18, lambda g, y, x: g / (x + 1))
+sqrt = _of_floats("sqrt", 6, lambda g, y, x: g / (2 * y), keeps_zero=True)
+rsqrt = _of_floats("rsqrt", 4, lambda g, y, x: -0.5 * g * y * y * y)
+sin: Callable[..., Any] = _of_floats("sin", 24, lambda g, y, x: g * cos(x), keeps_zero=True)
+cos: Callable[..., Any] = _of_floats("cos", 24, lambda g, y, x: -g * sin(x))
+tanh = _of_floats("tanh", 10, lambda g, y, x: g * (1 - y * y), keeps_zero=True)
+erf = _of_floats("erf", 12, lambda g, y, x: g * exp(-x * x) * (2 / math.sqrt(math.pi)))
+sigmoid = _of_floats("sigmoid", 8, lambda g, y, x: g * (1 - y) * y)
 isnan, isinf = (_of_floats(name, 2, result=dtypes.bool_) for name in ("isnan", "isinf"))
 
 less, less_equal = _comparison("less", operator.lt), _comparison("less_equal", operator.le)
@@ -158,8 +217,8 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Any:
         min = derive(builtins.max, min, limits.min) if is_number(min) else min
         max = derive(builtins.min, max, limits.max) if is_number(max) else max
     result = Tensor(nodes.convert(result.node, dtype))
-    result = result if min is None else maximum(result, min)
-    return result if max is None else minimum(result, max)
+    result = result if min is None else _AT_LEAST(result, min)
+    return result if max is None else _AT_MOST(result, max)
 
 
 @tensor_function

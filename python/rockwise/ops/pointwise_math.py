@@ -12,6 +12,9 @@ from rockwise.ir.types import dtype_of
 from rockwise.lang import Tile
 from rockwise.lang.register_tiles import elementwise
 
+GELU_SCALE = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_SCALE
+
 
 def floor_divide(a: Tile, b: Tile) -> Tile:
     if not a.dtype.is_float:
@@ -44,8 +47,7 @@ def gelu(x: Tile) -> Tile:
 
 def gelu_by_tanh(x: Tile) -> Tile:
     """`1 + tanh(u)` is `2 * sigmoid(2u)`, which does not cancel."""
-    scale = 2 * math.sqrt(2 / math.pi)
-    return x * rl.sigmoid(x * rl.fma(x * x, 0.044715 * scale, scale))
+    return x * rl.sigmoid(x * rl.fma(x * x, GELU_CUBIC, GELU_SCALE))
 
 
 def softmax_weight(x: Any) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
+from rockwise.base.errors import ArgumentError
 from rockwise.graph import nodes
 from rockwise.graph.graph import Node
 from rockwise.graph.op import Kind, Op
@@ -21,7 +22,8 @@ class Pointwise(Op):
     """Calling it on tensors and numbers adds its node, with NumPy's broadcasting and PyTorch's promotion.
 
     emit          computes it on tiles of `rockwise.lang`, which have one dtype of 32 bits or more if it is a float
-    gradient      from tensors: the gradient of the result, the result and the inputs; to a gradient for each input
+    gradient      from tensors: the gradient of the result, the result and the inputs; to a gradient for each input,
+                  which may be None
     dtype         from the promoted dtype of the operands to the one that it computes in; it may raise
     result        the dtype of the result, if that is another one
     linear_in     the sets of inputs in which it is linear
@@ -35,7 +37,7 @@ class Pointwise(Op):
         self,
         name: str,
         emit: Callable[..., Any],
-        gradient: Callable[..., Sequence[Any]] | None = None,
+        gradient: Callable[..., Any] | None = None,
         *,
         dtype: Callable[[DType], DType] = lambda dtype: dtype,
         result: DType | None = None,
@@ -65,7 +67,14 @@ class Pointwise(Op):
     def gradient(self, node: Node, grad: Tensor) -> Sequence[Any]:
         if self._gradient is None:
             return super().gradient(node, grad)
-        return self._gradient(grad, Tensor(node), *map(Tensor, node.inputs))
+        found = self._gradient(grad, Tensor(node), *map(Tensor, node.inputs))
+        found = found if isinstance(found, tuple | list) else [found]
+        if len(found) != len(node.inputs) or not all(x is None or isinstance(x, Tensor) for x in found):
+            raise ArgumentError(
+                f"the gradient of {self.name} must give a tensor or None for each of its {len(node.inputs)} inputs, "
+                f"unlike {found!r:.80}"
+            )
+        return found
 
     def keeps_partial_sums(self, are_partial: tuple[bool, ...]) -> bool:
         return {place for place, flag in enumerate(are_partial) if flag} in map(set, self._linear_in)

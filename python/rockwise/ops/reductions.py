@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, cast
 
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType, as_dtype
 from rockwise.base.errors import ArgumentError
 from rockwise.graph import nodes
+from rockwise.graph.differentiation import Composite
 from rockwise.graph.graph import Node, working_dtype
 from rockwise.graph.primitives import Reduction
 from rockwise.graph.scalars import derive
@@ -18,6 +20,33 @@ from rockwise.ops import pointwise, reducers
 from rockwise.ops.base import as_float, checked_axes, checked_axis, node_of, tensor_function
 
 _Combine: TypeAlias = Callable[[Tensor, str], Tensor]
+_Gradients: TypeAlias = Mapping[int, Tensor]  # Those of the members that were used.
+
+
+def _rows_and_members(node: Node, count: int) -> list[Tensor]:
+    """The members are columns, so that they broadcast along the rows."""
+    members = nodes.reduce(cast(Reduction, node.op), node.inputs, [node.inputs[0].dtype] * count)
+    return [Tensor(node.inputs[0]), *(Tensor(member)[:, None] for member in members)]
+
+
+class _Sum(Reduction):
+    def gradient(self, node: Node, grad: _Gradients) -> Sequence[Tensor]:
+        return [grad[0][:, None]]
+
+
+class _Product(Reduction):
+    def gradient(self, node: Node, grad: _Gradients) -> Sequence[Tensor]:
+        """The product of each element's others. A row with one zero has a gradient only there."""
+        rows = Tensor(node.inputs[0])
+        factors, zeros = pointwise.where(rows == 0, 1, rows), sum(rows == 0, 1, dtypes.i32, keepdims=True)
+        return [grad[0][:, None] * pointwise.where(zeros == (rows == 0), prod(factors, 1, keepdims=True) / factors, 0)]
+
+
+class _Extreme(Reduction):
+    def gradient(self, node: Node, grad: _Gradients) -> Sequence[Tensor]:
+        """Ties share it evenly, as in PyTorch's `amax`."""
+        rows, extreme = _rows_and_members(node, 1)
+        return [grad[0][:, None] / sum(rows == extreme, 1, dtypes.i32, keepdims=True) * (rows == extreme)]
 
 
 class _WithIndices(Reduction):
@@ -25,6 +54,12 @@ class _WithIndices(Reduction):
 
 
 class _MeanAndVariance(Reduction):
+    def gradient(self, node: Node, grad: _Gradients) -> Sequence[Tensor]:
+        rows, mean = _rows_and_members(node, 1)
+        parts = [grad[0][:, None] / rows.shape[1]] if 0 in grad else []
+        parts += [(rows - mean) * (grad[1][:, None] * 2 / rows.shape[1])] if 1 in grad else []
+        return [functools.reduce(pointwise.add, parts)]
+
     def of_one_element(self, rows: Tensor) -> Sequence[Tensor]:
         return [rows, rows - rows]
 
@@ -36,14 +71,19 @@ class _MeanAndVariance(Reduction):
 
 
 class _MaxAndSumOfExponentials(Reduction):
+    def gradient(self, node: Node, grad: _Gradients) -> Sequence[Tensor | None]:
+        """The max is only a shift, which cancels in every function of the pair. So it counts as a constant."""
+        rows, row_max = _rows_and_members(node, 1)
+        return [pointwise.SOFTMAX_WEIGHT(rows - row_max) * grad[1][:, None] if 1 in grad else None]
+
     def across_devices(self, members: Sequence[Tensor], parts: int, combined: _Combine) -> Sequence[Any]:
         own_max, row_sum = members
         row_max = combined(own_max, "max")
         return [(row_max, None), (row_sum * pointwise.exp(own_max - row_max), "sum")]
 
 
-SUM, PROD = Reduction("sum", reducers.SUM, "sum"), Reduction("prod", reducers.PROD, "prod")
-MAX, MIN = Reduction("max", reducers.MAX, "max"), Reduction("min", reducers.MIN, "min")
+SUM, PROD = _Sum("sum", reducers.SUM, "sum"), _Product("prod", reducers.PROD, "prod")
+MAX, MIN = _Extreme("max", reducers.MAX, "max"), _Extreme("min", reducers.MIN, "min")
 ARGMAX, ARGMIN = _WithIndices("argmax", reducers.ARGMAX), _WithIndices("argmin", reducers.ARGMIN)
 WELFORD, SOFTMAX = _MeanAndVariance("welford", reducers.WELFORD), _MaxAndSumOfExponentials("softmax", reducers.SOFTMAX)
 
@@ -182,4 +222,13 @@ def logsumexp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
     """`log(sum(exp(x)))`, from one pass and without overflow."""
     lines = Lines(x, axis, keepdims)
     row_max, row_sum = lines.reduce(SOFTMAX, as_float(lines.node.dtype), [0, 0])
-    return pointwise.where(pointwise.isinf(row_max), row_max, row_max + pointwise.log(row_sum))
+    result = pointwise.where(pointwise.isinf(row_max), row_max, row_max + pointwise.log(row_sum))
+    return _LOGSUMEXP(result, [lines.node], tuple(lines.axes))
+
+
+def _of_logsumexp(grad: Tensor, result: Tensor, x: Tensor, axes: Sequence[int]) -> Sequence[Tensor]:
+    shape = Lines(x, axes).shape
+    return [grad.reshape(shape) * pointwise.exp(x - result.reshape(shape))]
+
+
+_LOGSUMEXP = Composite("logsumexp", _of_logsumexp)

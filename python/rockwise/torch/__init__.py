@@ -12,6 +12,7 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("rockwise.torch needs PyTorch; install Rockwise with its extra [torch]") from error
 
+from rockwise.torch import autograd as autograd
 from rockwise.torch import calls as calls  # It registers the custom ops.
 from rockwise.torch.dynamo import trace_with_eager_layouts_for as _trace_with_eager_layouts_for
 from rockwise.torch.reports import report

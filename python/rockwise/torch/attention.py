@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 import rockwise as rw
-from rockwise.base.errors import UnsupportedError
+from rockwise.graph.derivatives import gradients_of_call
+from rockwise.graph.scalars import as_integers
 from rockwise.graph.tensor import Tensor
 from rockwise.ops.attention import attend
-from rockwise.torch.custom_ops import Op
-from rockwise.torch.dtensors import is_dtensor
+from rockwise.torch.custom_ops import Op, backward_op
 
 # A seed or an offset is the array, if there is one. `order` is that of the axes in memory, slowest first.
 _OPTIONS = (
@@ -48,7 +48,7 @@ _in_order_on_arrays = rw.fuse(_in_order, static="order")
 
 
 def _attend(arrays: dict[str, Any], *options: Any) -> tuple[Any, ...]:
-    order = ROW_MAJOR if is_dtensor(arrays["q"]) else list(options[-1])
+    order = list(as_integers(options[-1], "an axis"))
     if isinstance(arrays["q"], Tensor):
         return attend(arrays, **_named(*options), has_lse=True, order=order)
     results = _in_order_on_arrays(arrays, tuple(order), **_named(*options))
@@ -66,24 +66,25 @@ def _backward(grad: Any, q: Any, k: Any, v: Any, out: Any, lse: Any, *options: A
     return _attend({"q": q, "k": k, "v": v, "grad": grad, "out": out, "lse": lse}, *options)
 
 
-def _gradients(grads: Sequence[Any], wanted: Sequence[bool], *saved: Any) -> Sequence[Any]:
-    (of_out, of_lse), (q, k, v, out, lse, mask, causal, scale, *others) = grads, saved
-    if wanted[3]:
-        raise UnsupportedError("attention gives no gradient for its mask; pass mask.detach()")
-    dq, dk, dv = (None, None, None) if of_out is None else ATTENTION_BACKWARD(of_out, *saved)
-    if of_lse is None:
-        return dq, dk, dv
-    # The scores get weights * (grad @ v.T - sum(grad * out)). These stand-ins make that weights * of_lse.
-    ones, zeros, negated = torch.ones_like(out[..., :1]), torch.zeros_like(v[..., :1]), -of_lse[..., None].to(q.dtype)
-    more = ATTENTION_BACKWARD(ones, q, k, zeros, negated, lse, mask, causal, scale, 0.0, *others[1:])
-    return (more[0], more[1], None) if of_out is None else (dq + more[0], dk + more[1], dv)
+def _gradients(grads: Sequence[Any], wanted: Sequence[bool], out: Any, lse: Any, *arguments: Any) -> Sequence[Any]:
+    """The usual case is the op of `attention_backward`, whose mask a compiled graph may still find to be causal."""
+    if grads[1] is not None or wanted[3]:
+        return ATTENTION_GRADIENTS.overload(*grads, out, lse, wanted, *arguments)
+    found = ATTENTION_BACKWARD.overload(grads[0], *arguments[:3], out, lse, *arguments[3:])
+    return [x for x, is_wanted in zip(found, wanted, strict=False) if is_wanted]
 
 
-ATTENTION = Op("attention", f"(Tensor q, Tensor k, Tensor v, {_OPTIONS}) -> (Tensor, Tensor)", _forward, _empty_results)
+_PARAMETERS = f"Tensor q, Tensor k, Tensor v, {_OPTIONS}"
+ATTENTION = Op("attention", f"({_PARAMETERS}) -> (Tensor, Tensor)", _forward, _empty_results)
+ATTENTION_GRADIENTS = backward_op(
+    "attention_gradients",
+    f"Tensor? of_out, Tensor? of_lse, Tensor out, Tensor lse, bool[] wanted, {_PARAMETERS}",
+    lambda of_out, of_lse, out, lse, wanted, *x: gradients_of_call(_forward, x, wanted, [of_out, of_lse], [out, lse]),
+)
 ATTENTION_BACKWARD = Op(
     "attention_backward",
     f"(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
     _backward,
     _empty_gradients,
 )
-ATTENTION.set_gradient(lambda arguments, results: (*arguments[:3], *results, *arguments[3:]), _gradients)
+ATTENTION.set_gradient(lambda arguments, results: (*results, *arguments), _gradients)

@@ -13,15 +13,12 @@ from rockwise.base.dtypes import as_dtype
 from rockwise.graph.graph import current_graph
 from rockwise.runtime.arrays import NoPlainTensorError, torch_dtype
 from rockwise.runtime.interception import known_to_pytorch
-from rockwise.torch import dtensors
-from rockwise.torch.attention import ATTENTION, ROW_MAJOR
+from rockwise.torch import autograd, dtensors, functions  # noqa: F401  (`functions` registers its ops.)
+from rockwise.torch.attention import ROW_MAJOR
 from rockwise.torch.autocast import autocast
 from rockwise.torch.custom_ops import is_transformed
-from rockwise.torch.functions import OPS
 
-_OPS = {**OPS, "attention": ATTENTION}
-# The other tensor functions are fusions already, which take DTensors.
-_AS_FUSIONS = {name: rw.fuse(getattr(rw, name)) for name in ("matmul", "attention", "attention_backward")}
+_fused_matmul = rw.fuse(rw.matmul)  # Every other tensor function is a fused function already.
 
 
 def call_while_compiling(name: str, function: Callable[..., Any], positional: Any, named: dict[str, Any]) -> Any:
@@ -29,7 +26,7 @@ def call_while_compiling(name: str, function: Callable[..., Any], positional: An
     positional, named = autocast(name, positional, named)
     has_dtensors = any(map(dtensors.is_dtensor, (*positional, *named.values())))
     if _has_op(name, positional, named) and not has_dtensors and not is_transformed():
-        return _call_op(name, getattr(torch.ops.rockwise, name).default, positional, named)
+        return _call_op(name, positional, named)
     return _outside_the_graph(function, positional, named)
 
 
@@ -47,28 +44,19 @@ def call_through_pytorch(
 ) -> Any:
     """For a call that has refused a tensor, because it wants a gradient or has no memory of its own."""
     if pytree.tree_any(_is_pending, (positional, named)):
-        positional, named = pytree.tree_map_only(_is_pending, _in_memory, (positional, named))
+        positional, named = pytree.tree_map_only(_is_pending, autograd.in_memory, (positional, named))
         return known_to_pytorch(function)(*positional, **named)
-    if dtensors.can_run_on_shards([*positional, *named.values()]) and name in _AS_FUSIONS:
-        return _AS_FUSIONS[name](*positional, **named)
+    values = [*positional, *named.values()]
+    is_recorded = autograd.can_record(values) and named.get("out") is None
+    if name == "matmul" and (is_recorded or dtensors.can_run_on_shards(values)):
+        return _fused_matmul(*positional, **named)
     if _has_op(name, positional, named):
-        return _call_op(name, _OPS[name], positional, named)
+        return _call_op(name, positional, named)
     raise NoPlainTensorError(refusal)
 
 
 def _is_pending(value: Any) -> bool:
-    """The result of a collective that is under way, or the zeros that autograd does not trouble to store."""
-    if not isinstance(value, torch.Tensor) or dtensors.needs_gradient([value]):
-        return False
-    return type(value).__name__ == "AsyncCollectiveTensor" or value._is_zerotensor()
-
-
-def _in_memory(tensor: Any) -> Any:
-    return (
-        torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-        if tensor._is_zerotensor()
-        else tensor.wait()
-    )
+    return autograd.is_pending(value) and not dtensors.needs_gradient([value])
 
 
 def _has_op(name: str, positional: Any, named: dict[str, Any]) -> bool:
@@ -77,8 +65,8 @@ def _has_op(name: str, positional: Any, named: dict[str, Any]) -> bool:
     return any(isinstance(value, torch.Tensor) for value in (*positional, *named.values()))
 
 
-def _call_op(name: str, op: Callable[..., Any], positional: Any, named: dict[str, Any]) -> Any:
-    result = op(*_ARGUMENTS[name](*positional, **named))
+def _call_op(name: str, positional: Any, named: dict[str, Any]) -> Any:
+    result = getattr(torch.ops.rockwise, name).default(*_ARGUMENTS[name](*positional, **named))
     return result[0] if name == "attention" and not named.get("return_lse") else result
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from rockwise.api.arguments import Arguments
-from rockwise.api.traces import Traces
+from rockwise.api.traces import Recording, Trace, Traces
 from rockwise.base.errors import ArgumentError, UnsupportedError
 from rockwise.fusion.compiled_graph import CompiledGraph
 from rockwise.fusion.rewrites import with_updates_as_values
@@ -49,7 +49,10 @@ def can_run_on_shards(values: Sequence[Any]) -> bool:
     return any(map(is_dtensor, values)) and not needs_gradient(values)
 
 
-def run_on_shards(traces: Traces, arguments: Arguments) -> Any:
+def outputs_on_shards(
+    traces: Traces, arguments: Arguments, recording: Recording | None = None
+) -> tuple[Trace, list[Any], Sequence[Any]]:
+    """The trace, the outputs of its graph, and the values of its arithmetic."""
     device_mesh = _common_mesh(arguments.arrays)
     mesh = Mesh(tuple(device_mesh.shape), tuple(device_mesh.get_coordinate()))
     tensors, placements = zip(*(_evenly_spread(tensor, mesh) for tensor in arguments.arrays), strict=True)
@@ -60,6 +63,8 @@ def run_on_shards(traces: Traces, arguments: Arguments) -> Any:
     redistributed = tuple(x for x, tensor in enumerate(tensors) if tensor is not arguments.arrays[x])
 
     def compile_graph(whole: Graph) -> CompiledGraph:
+        if recording and any(target is value for target, value in whole.updates.items()):
+            raise UnsupportedError("an update of a DTensor in place cannot carry a gradient; return the new value")
         if lost := [node.attrs.position for node in whole.updates if node.attrs.position in redistributed]:
             raise UnsupportedError(
                 f"array argument {lost[0]} cannot be updated in place: only even shards and copies can, "
@@ -72,12 +77,13 @@ def run_on_shards(traces: Traces, arguments: Arguments) -> Any:
         _OUTPUTS[compiled] = sharded.outputs
         return compiled
 
-    kind = layouts, aligned, target, adapter.context(leader), mesh, placements, redistributed
+    kind = layouts, aligned, target, adapter.context(leader), mesh, placements, redistributed, recording
     if (found := traces.find(arguments, kind)) is None:
         shapes = [tuple(tensor.shape) for tensor in tensors]
         wholes = [x.view(shape, row_major_strides(shape)) for x, shape in zip(layouts, shapes, strict=True)]
-        found = traces.add(arguments, kind, wholes, torch.Tensor, compile_graph)
-    (compiled, results, *_), values = found
+        found = traces.add(arguments, kind, wholes, torch.Tensor, compile_graph, recording)
+    trace, values = found
+    compiled = trace.compiled
     numbers, token = [*addresses, *compiled.scalar_arguments(values)], _device_mesh.set(device_mesh)
     try:
         outputs = compiled.program.run(list(shards), numbers, stream, adapter, leader)
@@ -85,7 +91,7 @@ def run_on_shards(traces: Traces, arguments: Arguments) -> Any:
         _device_mesh.reset(token)
     outputs = [_as_dtensor(x, y, device_mesh, mesh) for x, y in zip(outputs, _OUTPUTS[compiled], strict=True)]
     adapter.launched([array for index in compiled.updated for array in (arguments.arrays[index], shards[index])])
-    return results.make(arguments, outputs, values)
+    return trace, outputs, values
 
 
 def _common_mesh(arrays: Sequence[Any]) -> Any:

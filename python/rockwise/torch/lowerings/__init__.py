@@ -4,11 +4,16 @@ A lowering takes the op's arguments, with traced tensors and sizes, which may be
 result's dtype or strides: the caller rounds to the one, as eager mode does after each op, and arranges the other.
 """
 
-from rockwise.torch.attention import ATTENTION, ATTENTION_BACKWARD
+from rockwise.torch.attention import ATTENTION, ATTENTION_BACKWARD, ATTENTION_GRADIENTS
 from rockwise.torch.functions import OPS
 from rockwise.torch.lowerings import arrangements, creation, indexing, pointwise, products, reductions, views  # noqa: F401
 from rockwise.torch.lowerings.table import LOWERINGS, Kind, Lowering
 
 __all__ = ["LOWERINGS", "Kind"]
 
-LOWERINGS.update({op.overload: Lowering(Kind.OTHER, op.run) for op in (*OPS.values(), ATTENTION, ATTENTION_BACKWARD)})
+LOWERINGS.update(
+    {
+        op.overload: Lowering(Kind.OTHER, op.run)
+        for op in (*OPS.values(), ATTENTION, ATTENTION_BACKWARD, ATTENTION_GRADIENTS)
+    }
+)
