@@ -9,7 +9,7 @@ import pytest
 import rockwise as rw
 from rockwise.cli.main import main
 from rockwise.runtime.program import Program
-from rockwise.tuning import store
+from rockwise.tuning import store, tuner
 from support.products import assert_is_product, operand, poisoned
 from support.programs import first_kernel_of
 
@@ -75,3 +75,49 @@ def test_a_script_needs_no_main_guard(torch, tmp_path, store_file):
     )
     assert subprocess.check_output([sys.executable, tmp_path / "script.py"], text=True) == "1\n"
     assert len(store.read(store_file)) == 1
+
+
+def test_a_fused_function(torch, store_file):
+    def function(x, w, table, indices, q):
+        return rw.softmax(rw.gelu(x @ w), -1), rw.take(table, indices - 5, axis=0) * 2, rw.attention(q, q, q)
+
+    shapes = (512, 256), (256, 1024), (100, 512), (2, 4, 256, 64)
+    x, w, table, q = (torch.randn(shape, dtype=torch.float16, device="cuda") / 4 for shape in shapes)
+    indices, fused = torch.randint(5, 105, (300,), device="cuda"), rw.fuse(function)
+    state = torch.cuda.get_rng_state()
+    results = fused.tune(x, w, table, indices, q, candidates=3, seconds=0.05)
+    assert not [(x.problem, y) for x in results for y in x.candidates if y.microseconds is None]
+    assert {getattr(x.problem, "family", "matmul") for x in results} == {
+        "matmul",
+        "pointwise",
+        "reduction",
+        "attention",
+    }
+    assert len(store.read(store_file)) == len(results) == 4 and torch.equal(state, torch.cuda.get_rng_state())
+    functions, wide = torch.nn.functional, q.double()
+    expected = functions.gelu(x.double() @ w.double()).softmax(-1), table[indices - 5].double() * 2
+    expected += (functions.scaled_dot_product_attention(wide, wide, wide),)
+    for result, wanted in zip(fused(x, w, table, indices, q), expected, strict=True):
+        torch.testing.assert_close(result.double(), wanted, rtol=1e-2, atol=1e-2 * wanted.abs().mean().item())
+
+
+def test_max_autotune(torch, store_file, monkeypatch):
+    def function(x, w):
+        return torch.softmax(x @ w, -1)
+
+    monkeypatch.setattr(tuner, "_QUICK_CANDIDATES", 3)
+    results, search = [], tuner.search
+    monkeypatch.setattr(tuner, "search", lambda *x: results.append(search(*x)) or results[-1])
+    x, w = (torch.randn(256, 256, dtype=torch.float16, device="cuda").div(4).requires_grad_() for _ in range(2))
+    grad, state = torch.randn_like(x), torch.cuda.get_rng_state()
+    compiled, counts = torch.compile(function, backend="rockwise", mode="max-autotune"), []
+    wide = [each.detach().double().requires_grad_() for each in (x, w)]
+    expected = (y := function(*wide), *torch.autograd.grad(y, wide, grad.double()))
+    for _ in range(2):
+        got = (y := compiled(x, w), *torch.autograd.grad(y, (x, w), grad))
+        counts.append(len(results))
+        for result, wanted in zip(got, expected, strict=True):
+            torch.testing.assert_close(result.double(), wanted, rtol=2e-2, atol=2e-2 * wanted.abs().mean().item())
+    assert counts[0] == counts[1] == len(store.read(store_file)) >= 4
+    assert not [x for candidates in results for x in candidates if x.microseconds is None]
+    assert torch.equal(state, torch.cuda.get_rng_state())

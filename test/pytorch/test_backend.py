@@ -61,7 +61,7 @@ def test_bad_settings_are_errors():
     for settings, message in [
         ({"options": {"strict": True}}, "aten.cumsum.default: Rockwise has no such op"),
         ({"options": {"fast": True}}, "no option 'fast'"),
-        ({"mode": "max-autotune"}, "no mode 'max-autotune'"),
+        ({"mode": "fastest"}, "no mode 'fastest'"),
     ]:
         torch.compiler.reset()
         with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=message):

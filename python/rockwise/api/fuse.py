@@ -16,6 +16,7 @@ import numpy as np
 from rockwise.api.arguments import MAX_ARRAYS, Arguments
 from rockwise.api.explanation import Explanation
 from rockwise.api.traces import Recording, Trace, Traces
+from rockwise.api.tune import tune_program
 from rockwise.base.errors import ArgumentError
 from rockwise.fusion.compiled_graph import CompiledGraph
 from rockwise.graph.graph import Graph, current_graph
@@ -26,6 +27,8 @@ from rockwise.runtime.binding import check_same_place
 from rockwise.runtime.interception import known_to_pytorch, pytorch_support
 from rockwise.runtime.program import InputArray
 from rockwise.runtime.simulation import target_at
+from rockwise.tuning.search import TuningResult
+from rockwise.tuning.tuner import DEFAULT_CANDIDATES, DEFAULT_SECONDS
 
 _ARRAY_NAMES = [f"array argument {index}" for index in range(MAX_ARRAYS)]
 _ON_THE_HOST = np.empty(0)  # Leads a call that has no array of its own.
@@ -71,6 +74,19 @@ class Fused:
         """Compiles what this call would need, and runs nothing."""
         (*_, addresses, _), trace, values = look_up(self._traces, Arguments(positional, named, self._static))
         return Explanation(trace.compiled, [*addresses, *trace.compiled.scalar_arguments(values)])
+
+    def tune(
+        self,
+        *positional: Any,
+        candidates: int = DEFAULT_CANDIDATES,
+        seconds: float = DEFAULT_SECONDS,
+        progress: bool = True,
+        **named: Any,
+    ) -> list[TuningResult]:
+        """Finds and stores the fastest config for each kernel of this call. It reads and writes none of the arrays."""
+        (*_, addresses, _), trace, values = look_up(self._traces, Arguments(positional, named, self._static))
+        numbers = [*addresses, *trace.compiled.scalar_arguments(values)]
+        return tune_program(trace.compiled, numbers, candidates, seconds, progress)
 
     def cache_info(self) -> CacheInfo:
         misses = len(self._traces.plans)
@@ -131,6 +147,9 @@ class _Method(functools.partial[Any]):
 
     def explain(self, *positional: Any, **named: Any) -> Explanation:
         return self.func.explain(*self.args, *positional, **named)
+
+    def tune(self, *positional: Any, **named: Any) -> list[TuningResult]:
+        return self.func.tune(*self.args, *positional, **named)
 
     def cache_info(self) -> CacheInfo:
         return self.func.cache_info()

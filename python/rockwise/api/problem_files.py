@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rockwise.api.matmul import key_of_call
 from rockwise.base.dtypes import as_dtype
@@ -16,7 +16,6 @@ from rockwise.base.matmul_rules import dtype_and_precision, result_dtype
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.tuning.gemm_rows import GEMM_FORMAT, GemmRow, dense_layouts
 from rockwise.tuning.suite_files import dtype_among, one_of, positive_integer, read_suite, read_text, select
-from rockwise.tuning.tuner import NamedProblem
 
 _FLAG = re.compile(r"--?[A-Za-z]")
 _SIZE_FLAG = re.compile(r"^[^#\n]*(?<![^\s\"])(?:--?|[\u2010-\u2015\u2212])[mnk][\s=]+\S", re.MULTILINE | re.IGNORECASE)
@@ -24,6 +23,12 @@ _TYPOGRAPHY = re.compile("[\u2010-\u2015\u2212\u2018-\u201f]")  # What a word pr
 _ALIASES = {"groupsize": "g", "dtype": "t", "out_dtype": "out_datatype", "c_dtype": "out_datatype", "op": "operation"}
 # These say how rocmlir-gen builds or checks a kernel, and nothing about the problem.
 _IGNORED = ("arch", "num_cu", "num_chiplets", "perf_config", "kernel_repeats", "ph", "pv", "pr", "rand", "rand_type")
+
+
+class NamedProblem(NamedTuple):
+    name: str
+    group: str
+    key: GemmKey
 
 
 def read_problems(path: str | os.PathLike[str], only: Sequence[str] = ()) -> list[NamedProblem]:

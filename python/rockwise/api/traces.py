@@ -126,7 +126,7 @@ class Traces:
             self._traces[key] = [trace, *self._traces.get(key, ())][:_MOST_STATES]
         self.plans.add(tuple(call.kernel for call in trace.compiled.calls()))
         self.calls += 1
-        if any(x.family.tuning_key(x.problem) for x in trace.compiled.kernels):
+        if trace.compiled.target.device is not None:
             with _tunable_lock:
                 _TUNABLE.add(self)
             store.on_change(_forget_tuned_traces)

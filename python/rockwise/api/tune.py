@@ -1,18 +1,23 @@
-"""`tune`, for the arguments of `matmul` or for a file of problems."""
+"""`tune`, for the arguments of `matmul`, for a file of problems, and for the program of a fused function."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rockwise.api.matmul import key_of_call
-from rockwise.api.problem_files import read_problems
+from rockwise.api.problem_files import NamedProblem, read_problems
 from rockwise.base.dtypes import as_dtype
 from rockwise.base.errors import ArgumentError, DeviceError
+from rockwise.fusion.compiled_graph import CompiledGraph
+from rockwise.kernels.family import Buffer
+from rockwise.kernels.gemm.family import GemmFamily, GemmProblem
 from rockwise.runtime.arrays import read_arrays
-from rockwise.runtime.memory import HOST
+from rockwise.runtime.memory import HOST, Device
+from rockwise.tuning.gemm_rows import dense_layouts
 from rockwise.tuning.search import TuningResult
-from rockwise.tuning.tuner import DEFAULT_CANDIDATES, DEFAULT_SECONDS, NamedProblem, tune_each
+from rockwise.tuning.tuner import DEFAULT_CANDIDATES, DEFAULT_SECONDS, Task, tasks_of, tune_each
 
 
 def tune(
@@ -33,9 +38,43 @@ def tune(
     if isinstance(a, str | os.PathLike):
         if any(x is not None for x in (b, out, out_dtype, precision)):
             raise ArgumentError("a file describes its own problems, so b, out, out_dtype and precision do not apply")
-        return list(tune_each(read_problems(a), None, candidates, seconds, progress))
+        return list(tune_gemms(read_problems(a), None, candidates, seconds, progress))
     *_, layouts = read_arrays((a, b) if out is None else (a, b, out), ("a", "b", "out"))
     key = key_of_call(layouts, None if out_dtype is None else as_dtype(out_dtype), precision)
-    if layouts[0].device == HOST:
+    ordinal = _ordinal_of(layouts[0].device)
+    return list(tune_gemms([NamedProblem("matmul", "", key)], ordinal, candidates, seconds, progress))
+
+
+def tune_gemms(
+    problems: Sequence[NamedProblem], ordinal: int | None, count: int, seconds: float, shows_progress: bool
+) -> Iterator[TuningResult]:
+    """On dense arrays."""
+    return tune_each(lambda place: [_dense_task(x, place) for x in problems], ordinal, count, seconds, shows_progress)
+
+
+def tune_program(
+    compiled: CompiledGraph, numbers: Sequence[int], count: int, seconds: float, shows_progress: bool
+) -> list[TuningResult]:
+    """`numbers` are those of a call of the program."""
+    ordinal = _ordinal_of(compiled.program.device)
+    values = {name: numbers[slot] for name, slot in compiled.program.symbols.items() if slot < len(numbers)}
+    tasks = tasks_of(compiled.kernels, values, compiled.target)
+    return list(tune_each(lambda place: tasks, ordinal, count, seconds, shows_progress))
+
+
+def _ordinal_of(place: Device) -> int:
+    if place == HOST:
         raise DeviceError("tuning needs a GPU, and these arrays are on the host")
-    return list(tune_each([NamedProblem("matmul", "", key)], layouts[0].device.ordinal, candidates, seconds, progress))
+    return place.ordinal
+
+
+def _dense_task(named: NamedProblem, place: Device) -> Task:
+    key, orders = named.key, (named.key.a_layout, named.key.b_layout, "mn")
+    layouts = dense_layouts((key.batch, key.m, key.n, key.k), as_dtype(key.dtype), as_dtype(key.out_dtype), orders)
+    a, b, c = (Buffer(number, x.shape, x.strides, x.dtype, place, True) for number, x in enumerate(layouts))
+    # An operand with lines of one element would count as transposed if it were dense, and so as another problem.
+    if key.k == 1 and key.a_layout == "mk":
+        a = a._replace(strides=tuple(2 * x for x in a.strides))
+    if key.n == 1 and key.b_layout == "kn":
+        b = b._replace(strides=tuple(2 * x for x in b.strides))
+    return Task(named.name, GemmFamily(), GemmProblem(a, b, key.precision, c, None), {})

@@ -1,4 +1,4 @@
-"""GEMM suites: the library call that sums as precisely as we do."""
+"""GEMM suites: their data, and the library call that sums as precisely as we do."""
 
 from __future__ import annotations
 
@@ -8,11 +8,15 @@ from typing import Any
 
 from rockwise.abi.configs import GemmConfig
 from rockwise.api.matmul import matmul_with_config
+from rockwise.base.dtypes import DType, as_dtype
 from rockwise.base.errors import UnsupportedError, first_line
+from rockwise.base.matmul_rules import dtype_and_precision, result_dtype
 from rockwise.benchmark.suite import SuiteKind
+from rockwise.runtime.arrays import torch_dtype
+from rockwise.tuning.accuracy import expected_product, representable_in_tf32
 from rockwise.tuning.gemm_rows import GEMM_FORMAT, GemmRow
 from rockwise.tuning.gpu import Gpu, full_precision_sums
-from rockwise.tuning.timing import Contender
+from rockwise.tuning.timing import Buffers, Contender, Workload
 
 
 class GemmProblem(GemmRow):
@@ -25,12 +29,43 @@ class GemmProblem(GemmRow):
     def work(self) -> float:
         return 2 * self.batch * self.m * self.n * self.k / 1e12
 
+    @property
+    def _precision(self) -> str | None:
+        return dtype_and_precision(self.dtype)[1]
+
+    @property
+    def _element(self) -> DType:
+        return dtype_and_precision(self.dtype)[0]
+
+    def workload(self, gpu: Gpu) -> Workload:
+        out_dtype = as_dtype(result_dtype(self._element))
+
+        def make_buffers() -> Buffers:
+            c = gpu.torch.empty(self._shape("mn"), dtype=torch_dtype(out_dtype), device=gpu.device)
+            return Buffers((self._operand(gpu, "mk", self.a_layout), self._operand(gpu, "kn", self.b_layout)), (c,))
+
+        return Workload(make_buffers, lambda a, b: [expected_product(a, b, self._element, out_dtype)])
+
     def contenders(self, gpu: Gpu, peers: Sequence[str], configs: Mapping[str, Mapping[str, Any]]) -> list[Contender]:
         def ours(fields: Mapping[str, Any], a: Any, b: Any, c: Any) -> None:
             matmul_with_config(fields)(a, b, out=c, precision=self._precision)
 
         library = Contender(peers[0], functools.partial(self._call_library, gpu, _unit_scale(gpu)))
         return [library, *(Contender(name, functools.partial(ours, fields)) for name, fields in configs.items())]
+
+    def _shape(self, axes: str) -> tuple[int, ...]:
+        return (self.batch,) * (self.batch > 1) + tuple(getattr(self, axis) for axis in axes)
+
+    def _operand(self, gpu: Gpu, axes: str, layout: str) -> Any:
+        torch, shape = gpu.torch, self._shape(layout)
+        dtype = torch_dtype(self._element)
+        if self._element.is_float:
+            stored = torch.randn(shape, dtype=torch.float32, device=gpu.device).to(dtype)
+        else:
+            stored = torch.randint(-128, 128, shape, dtype=dtype, device=gpu.device)
+        if self._precision:
+            stored = representable_in_tf32(stored, torch)
+        return stored if layout == axes else stored.transpose(-1, -2)
 
     def _call_library(self, gpu: Gpu, one: Any, a: Any, b: Any, c: Any) -> None:
         torch = gpu.torch

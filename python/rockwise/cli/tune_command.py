@@ -7,12 +7,13 @@ import dataclasses
 from typing import Any
 
 from rockwise.api.problem_files import read_problems
+from rockwise.api.tune import tune_gemms
 from rockwise.cli.failures import FAILURE, SUCCESS
 from rockwise.cli.fields import format_fields
 from rockwise.tuning import store
 from rockwise.tuning.search import Candidate, TuningResult
 from rockwise.tuning.suite_files import listed_patterns
-from rockwise.tuning.tuner import DEFAULT_CANDIDATES, DEFAULT_SECONDS, tune_each
+from rockwise.tuning.tuner import DEFAULT_CANDIDATES, DEFAULT_SECONDS
 
 
 def add_parser(subparsers: Any) -> None:
@@ -41,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
     if options.store is not None:
         store.use_tuning_store(options.store)
     stored, is_sound = 0, True
-    for result in tune_each(problems, None, options.candidates, options.seconds, shows_progress=True):
+    for result in tune_gemms(problems, None, options.candidates, options.seconds, shows_progress=True):
         print(_report(result), flush=True)
         stored += result.winner is not None
         is_wrong = any((x.rejection or "").startswith("wrong") for x in result.candidates)

@@ -27,7 +27,7 @@ from rockwise.runtime.kernel_call import HostStep, KernelCall, KernelChoice, Ker
 from rockwise.runtime.memory import Device, Layout, row_major_strides
 from rockwise.runtime.program import InputArray, Program
 from rockwise.runtime.simulation import Target
-from rockwise.tuning import store
+from rockwise.tuning.lookup import tuned_config
 
 ConfigChooser: TypeAlias = Callable[[Family, Any, Target], Any]
 _NO_KERNEL = KernelChoice(lambda: None)  # For a step that only makes an array with no elements.
@@ -41,8 +41,7 @@ class PlannedKernel(NamedTuple):
 
 
 def tuned_or_default(family: Family, problem: Any, target: Target) -> Any:
-    key = None if target.device is None else family.tuning_key(problem)
-    return (key and store.tuned_config(key, target.arch, target.device)) or family.default_config(problem, target)
+    return tuned_config(family, problem, target) or family.default_config(problem, target)
 
 
 class CompiledGraph:

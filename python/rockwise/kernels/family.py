@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from rockwise.base.dtypes import DType
@@ -61,6 +62,21 @@ def operand_buffer(arguments: Arguments, node: Node) -> Buffer:
     return arguments.buffer(under_views(node)[0])._replace(shape=node.shape, strides=found[0], offset=found[1])
 
 
+class Filling(NamedTuple):
+    """The random values that suit an array. Floats are normal, and integers uniform."""
+
+    mean: float = 0.0
+    deviation: float = 1.0
+    integers: range = range(-128, 128)
+
+
+class Trial(NamedTuple):
+    """A problem as the tuner runs it, which no random data can make fail."""
+
+    problem: Any
+    fillings: Mapping[int, Filling]  # For the arrays that need other values than the usual ones.
+
+
 class Family(ABC):
     """A problem is all that a kernel and its arguments depend on. Its sizes may be symbolic.
 
@@ -78,8 +94,20 @@ class Family(ABC):
     def default_config(self, problem: Any, target: Target) -> Any:
         return None
 
-    def tuning_key(self, problem: Any) -> Any:
-        """What the tuning store knows the problem by; None if it is not tuned."""
+    def configs(self, problem: Any, target: Target) -> Iterable[Any]:
+        """For fixed sizes: the default, and then the others that are worth timing, the most promising first."""
+        return [self.default_config(problem, target)]
+
+    def cost(self, problem: Any, config: Any, target: Target) -> float | None:
+        """Estimated seconds, if the family has a model."""
+        return None
+
+    def fields(self, config: Any) -> dict[str, Any]:
+        """What tells a config from the problem's others, as JSON values. The tuning store keeps these."""
+        return dataclasses.asdict(config)
+
+    def trial(self, problem: Any) -> Trial | None:
+        """None if the problem cannot be tuned."""
         return None
 
     @abstractmethod

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from rockwise.base.interning import Interned
 from rockwise.graph.groups import Group
+from rockwise.graph.primitives import GATHER, Bounds
 from rockwise.kernels.abstraction import abstract
 from rockwise.kernels.dataflow import Dataflow, dataflow_of
-from rockwise.kernels.family import Arguments, Family
+from rockwise.kernels.family import Arguments, Family, Filling, Trial
 from rockwise.kernels.scheduling import Schedule
 from rockwise.kernels.spec import KernelSpec
 from rockwise.lang.assumptions import Assumptions
@@ -32,6 +34,32 @@ class FusedFamily(Family):
     def call(self, problem: Dataflow, config: Schedule, target: Target) -> KernelCall:
         spec, views, scalars = abstract(problem, config)
         return KernelCall(fused_kernel(self.body, spec, target.arch), views, scalars)
+
+    def fields(self, config: Schedule) -> dict[str, Any]:
+        fields = dataclasses.asdict(config.config).items()
+        return {name: list(x) if isinstance(x, tuple) else x for name, x in fields} | {"splits": config.splits}
+
+    def trial(self, problem: Dataflow) -> Trial | None:
+        return dataflow_trial(problem)
+
+
+def dataflow_trial(dataflow: Dataflow) -> Trial | None:
+    """A scatter has none: where random indices meet, its result depends on the order of the threads.
+
+    A kernel may compute its indices from any data, and one that is out of range would end the GPU's context. So the
+    trial's gathers read 0 there.
+    """
+    if any(written.access.lookup for written in dataflow.writes):
+        return None
+    steps, lengths = list(dataflow.steps), []
+    for number, step in enumerate(steps):
+        if step.op is GATHER:
+            lookup = step.attrs.lookup._replace(bounds=Bounds.FILL)
+            steps[number] = step._replace(attrs=step.attrs._replace(lookup=lookup))
+            lengths.append(lookup.along.size)
+    indices = Filling(integers=range(min(lengths, default=0) or 1))
+    fillings = {x.buffer.array: indices for x in dataflow.reads if x.buffer and lengths}
+    return Trial(dataflow._replace(steps=tuple(steps)), fillings)
 
 
 class _Given(Assumptions):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+from rockwise.abi.configs import FusionConfig
 from rockwise.base.symbolic import Size, divides, example
 from rockwise.kernels.dataflow import MemoryAccess
 from rockwise.layout.strided import Indexing, StridedMap, SubAxis, compose
@@ -39,6 +40,19 @@ class Schedule:
     @property
     def sizes(self) -> tuple[int, ...]:
         return sizes_of(self.arrangement)
+
+
+def nearest_first(default: Schedule, others: Iterable[tuple[FusionConfig, int]]) -> list[Schedule]:
+    """The default, and then schedules with these configs and splits. Those that differ least promise most."""
+
+    def numbers(x: Schedule) -> tuple[int, ...]:
+        return x.config.threads, *x.config.tile, *x.config.threads_along, x.splits, 1 + x.config.is_looped
+
+    def distance(x: Schedule) -> float:
+        return sum(abs(math.log2(a / b)) for a, b in zip(numbers(x), numbers(default), strict=True))
+
+    schedules = [replace(default, config=config, splits=splits) for config, splits in others]
+    return list(dict.fromkeys([default, *sorted(schedules, key=distance)]))
 
 
 def natural_order(rows: Size, columns: Size) -> StridedMap:

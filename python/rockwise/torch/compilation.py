@@ -28,7 +28,13 @@ from rockwise.torch.sizes import Sizes
 from rockwise.torch.support import DIRECT_CALLS, Support
 from rockwise.torch.tracing import tracing_as_eager
 
-_MODES: dict[str | None, dict[str, Any]] = {None: {}, "default": {}, "reduce-overhead": {"uses_graphs": True}}
+_MODES: dict[str | None, dict[str, Any]] = {
+    None: {},
+    "default": {},
+    "reduce-overhead": {"uses_graphs": True},
+    "max-autotune": {"uses_graphs": True, "tunes": True},
+    "max-autotune-no-cudagraphs": {"uses_graphs": False, "tunes": True},
+}
 
 
 def compile_module(

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
 
 from rockwise.base.symbolic import Guards, Values, assuming
 from rockwise.fusion.compiled_graph import CompiledGraph
@@ -20,6 +21,7 @@ from rockwise.runtime.simulation import Target, target_at
 from rockwise.torch.conformance import conformed
 from rockwise.torch.importer import AtenGraph
 from rockwise.tuning import store
+from rockwise.tuning.tuner import tune_missing
 
 _LARGEST_SAMPLE_BYTES = 1 << 30  # Kernels are compiled ahead only for sizes at which no array is larger.
 
@@ -32,10 +34,11 @@ class _Found(NamedTuple):
 class Runner:
     """It takes its inputs out of a list, so that each, like any other value, is freed after its last use."""
 
-    def __init__(self, aten: AtenGraph, **settings: Any) -> None:
+    def __init__(self, aten: AtenGraph, *, tunes: bool = False, **settings: Any) -> None:
         self._aten, self._sizes, self._settings = aten, aten.sizes, settings
         self._torch_device = aten.support.device or torch.device("cpu")
         self._device, self._adapter = torch_device(self._torch_device), adapter_of(torch.Tensor)
+        self._has_to_tune = tunes and self._device != HOST
         constants = [node for node in aten.inputs if node.op == "get_attr"]
         self._constants = [operator.attrgetter(node.target)(aten.module) for node in constants]
         given = {node: x for x, node in enumerate([*aten.module.graph.find_nodes(op="placeholder"), *constants])}
@@ -64,6 +67,8 @@ class Runner:
                 originals = self._conform(objects, sizes)
                 addresses = list(map(torch.Tensor.data_ptr, objects[: self._count]))
             aligned = tuple([x % CHUNK_BYTES == 0 for x in addresses]) if misaligned else None
+            if self._has_to_tune:
+                self._tune(sizes, aligned)
             program, updated = self._find(sizes, aligned, target_at(self._device), store.generation())
             copies = [(originals[x], objects[x]) for x in updated if x in originals] if originals else ()
             numbers = [*addresses, *[0] * (len(self._order) - self._count), *sizes]
@@ -113,6 +118,17 @@ class Runner:
                 found = self._compile(aligned, target, guards)
             self._compiled = [*(x for x in self._compiled if x[0][2] == generation), (kind, guards, found)]
         return _Found(found.program, found.updated)
+
+    def _tune(self, sizes: tuple[int, ...], aligned: tuple[bool, ...] | None) -> None:
+        """A program chooses its configs when it first runs, so the plan that gives the problems also serves after."""
+        if torch.cuda.is_current_stream_capturing():
+            return
+        values, target = self._at(sizes), target_at(self._device)
+        with assuming(values) as guards:
+            compiled = self._compile(aligned, target, guards)
+        with _disable_current_modes():  # Such as that of selective checkpointing, which counts the ops.
+            tune_missing(compiled.kernels, values, self._device)
+        self._compiled, self._has_to_tune = [((aligned, target, store.generation()), guards, compiled)], False
 
     def _compile(self, aligned: tuple[bool, ...] | None, target: Target, guards: Guards) -> CompiledGraph:
         aten, others = self._aten, len(self._order) - self._count

@@ -1,1 +1,1 @@
-"""Finds the fastest GEMM config for a problem by timing it, and keeps the result for later calls."""
+"""Finds the fastest config for a problem by timing it, and keeps the result for later calls."""

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from rockwise.base.errors import DeviceError, first_line
+from rockwise.runtime.arrays import torch_device
+from rockwise.runtime.memory import Device
 
 
 class Gpu:
@@ -21,6 +23,18 @@ class Gpu:
         self.library = "rocBLAS" if torch.version.hip else "cuBLAS"
         self.software = f"PyTorch {torch.__version__}"
 
+    @property
+    def place(self) -> Device:
+        return torch_device(self.device)
+
+    def free_bytes(self) -> int:
+        self.release_memory()
+        return self.torch.cuda.mem_get_info(self.device)[0]
+
+    def release_memory(self) -> None:
+        """PyTorch keeps what this stream has freed, and would give it to no other."""
+        self.torch.cuda.empty_cache()
+
     def poison(self, array: Any) -> None:
         array.fill_(math.nan if array.is_floating_point() else self.torch.iinfo(array.dtype).min)
 
@@ -33,7 +47,8 @@ class Gpu:
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Records the launches of `work` in a graph, and gives the function that replays it."""
         graph = self.torch.cuda.CUDAGraph()
-        with self.torch.cuda.graph(graph, stream=self._stream):
+        # Other threads, such as a data loader's, may go on using the GPU.
+        with self.torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
             work()
         return graph.replay
 
@@ -63,7 +78,8 @@ def open_gpu(ordinal: int | None = None) -> Iterator[Gpu]:
     # The default stream cannot be captured.
     stream = torch.cuda.Stream() if ordinal is None else torch.cuda.Stream(ordinal)
     try:
-        with torch.cuda.stream(stream), torch.no_grad():
+        # A capture in inference mode would leave the generator with tensors that no later capture can update.
+        with torch.cuda.stream(stream), torch.inference_mode(False), torch.no_grad():
             yield Gpu(torch, stream)
     except RuntimeError as error:  # How PyTorch reports a fault on the GPU, or too little memory.
         raise DeviceError(first_line(error)) from error

@@ -1,6 +1,7 @@
 """The tuning store: a JSON file of the configs that won, which a process reads once.
 
 Readers take no lock, since the file is replaced in one step. Writers take turns, and each adds to what it finds.
+A store that holds only plain GEMMs is written as version 1, so that releases which know no other can share it.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rockwise.abi.configs import GemmConfig
 from rockwise.base import cache, records
@@ -28,8 +29,10 @@ from rockwise.kernels.gemm.config import tiling_of
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.runtime.device import find_gpu, open_device
 from rockwise.targets.archs import Arch
+from rockwise.tuning.keys import KernelKey
 
-FORMAT, VERSION = "rockwise-tuning", 1
+FORMAT, VERSION = "rockwise-tuning", 2
+_LISTS = {1: ["gemm"], 2: ["gemm", "kernels"]}  # Of each version.
 _MAX_BYTES = 128 << 20
 
 _named: Path | None = None
@@ -39,10 +42,21 @@ _listeners: set[Callable[[], object]] = set()
 
 @dataclass(frozen=True)
 class Entry:
+    """Of a plain GEMM."""
+
     device: str
     arch: str
     problem: GemmKey
     config: GemmConfig
+    microseconds: float
+
+
+@dataclass(frozen=True)
+class KernelEntry:
+    device: str
+    arch: str
+    problem: KernelKey
+    config: Any  # What `Family.fields` gives for it, or None if the default stayed.
     microseconds: float
 
 
@@ -63,12 +77,12 @@ def location() -> Path:
 
 
 def generation() -> int:
-    """It changes whenever `tuned_config` may answer differently."""
+    """It changes whenever a look-up may answer differently."""
     return _generation
 
 
 def on_change(listener: Callable[[], object]) -> None:
-    """For whoever keeps plans that came from `tuned_config`, so that a warm call need not ask again."""
+    """For whoever keeps plans that came from the store, so that a warm call need not ask again."""
     _listeners.add(listener)
 
 
@@ -78,7 +92,7 @@ def tuned_config(problem: GemmKey, arch: Arch, device: str | None) -> GemmConfig
     A kernel that is built for no GPU in particular passes None. It gets the config of this machine's first GPU, or
     where that has another arch, the newest of any.
     """
-    usable = _usable(location())
+    usable = _usable(location()).gemms
     entries = usable.get((problem, arch.name), [])
     if device is not None and arch.name in ("sm_86", "sm_87"):  # Version 1 stores may file these cards under sm_80.
         entries = usable.get((problem, "sm_80"), []) + entries
@@ -95,7 +109,11 @@ def tuned_config(problem: GemmKey, arch: Arch, device: str | None) -> GemmConfig
     return entry.config
 
 
-def read(path: Path) -> list[Entry]:
+def kernel_entries(family: str, arch: Arch, device: str) -> dict[KernelKey, KernelEntry]:
+    return _usable(location()).kernels.get((family, arch.name, device), {})
+
+
+def read(path: Path) -> list[Entry | KernelEntry]:
     """A file that is not there has no entries."""
     try:
         with path.open("rb") as file:
@@ -117,10 +135,12 @@ def read(path: Path) -> list[Entry]:
             f"the tuning store {path} has version {version}, and this Rockwise reads only up to {VERSION}; "
             "upgrade Rockwise, or name another store"
         )
-    if version != VERSION or data.keys() != {"format", "version", "gemm"} or not isinstance(data["gemm"], list):
-        raise _damaged(path, "it must hold a format, a version and the list 'gemm'")
+    lists = _LISTS[VERSION if version == VERSION else 1]
+    is_whole = data.keys() == {"format", "version", *lists} and all(isinstance(data[name], list) for name in lists)
+    if version not in (1, VERSION) or not is_whole:
+        raise _damaged(path, f"it must hold a format, a version and {' and '.join(f'the list {x!r}' for x in lists)}")
     try:
-        return [_decoded(item, f"gemm[{number}]") for number, item in enumerate(data["gemm"])]
+        return [_decoded(item, name, number) for name in lists for number, item in enumerate(data[name])]
     except ArgumentError as error:
         raise _damaged(path, str(error)) from None
 
@@ -131,7 +151,7 @@ def check_writable() -> None:
         trial.write(_encoded(read(path)))  # A new store stands beside the old one for a moment.
 
 
-def add(entry: Entry) -> None:
+def add(entry: Entry | KernelEntry) -> None:
     """Replaces the entry for the same problem and device, if there is one."""
     with _locked() as path:
         kept = [x for x in read(path) if (x.device, x.arch, x.problem) != (entry.device, entry.arch, entry.problem)]
@@ -151,15 +171,23 @@ def _locked() -> Iterator[Path]:
         raise ArgumentError(f"cannot write the tuning store {path}: {error.strerror}") from None
 
 
+class _Index(NamedTuple):
+    gemms: dict[tuple[GemmKey, str], list[Entry]]  # By problem and arch.
+    kernels: dict[tuple[str, str, str], dict[KernelKey, KernelEntry]]  # By family, arch and device.
+
+
 @functools.cache
-def _usable(path: Path) -> dict[tuple[GemmKey, str], list[Entry]]:
-    """A bad store costs a product only its tuning."""
-    found: dict[tuple[GemmKey, str], list[Entry]] = {}
+def _usable(path: Path) -> _Index:
+    """A bad store costs a program only its tuning."""
+    found = _Index({}, {})
     try:
         for entry in read(path):
-            found.setdefault((entry.problem, entry.arch), []).append(entry)
+            if isinstance(entry, Entry):
+                found.gemms.setdefault((entry.problem, entry.arch), []).append(entry)
+            else:
+                found.kernels.setdefault((entry.problem.family, entry.arch, entry.device), {})[entry.problem] = entry
     except ArgumentError as error:
-        warnings.warn(f"{error}. Until then, products use their default configs", stacklevel=2)
+        warnings.warn(f"{error}. Until then, kernels use their default configs", stacklevel=2)
     return found
 
 
@@ -171,18 +199,23 @@ def _announce_change() -> None:
         listener()
 
 
-def _encoded(entries: list[Entry]) -> bytes:
-    data = {"format": FORMAT, "version": VERSION, "gemm": list(map(dataclasses.asdict, entries))}
+def _encoded(entries: list[Entry | KernelEntry]) -> bytes:
+    gemms, kernels = ([dataclasses.asdict(x) for x in entries if isinstance(x, kind)] for kind in (Entry, KernelEntry))
+    data = {"format": FORMAT, "version": 1, "gemm": gemms} | (
+        {"version": VERSION, "kernels": kernels} if kernels else {}
+    )
     return json.dumps(data, indent=1).encode() + b"\n"
 
 
-def _decoded(item: Any, name: str) -> Entry:
+def _decoded(item: Any, list_name: str, number: int) -> Entry | KernelEntry:
     """The file is for people too, so it leaves out the names of the records, and a time may be a whole number."""
-    if not isinstance(item, dict) or not all(isinstance(item.get(part), dict) for part in ("problem", "config")):
+    name, kind = f"{list_name}[{number}]", Entry if list_name == "gemm" else KernelEntry
+    names = {"problem": "GemmKey", "config": "GemmConfig"} if kind is Entry else {"problem": "KernelKey"}
+    if not isinstance(item, dict) or not all(isinstance(item.get(part), dict) for part in names):
         raise ArgumentError(f"{name} lacks its problem or its config")
-    parts = {"problem": {**item["problem"], "record": "GemmKey"}, "config": {**item["config"], "record": "GemmConfig"}}
+    parts = {part: {**item[part], "record": record} for part, record in names.items()}
     time = {"microseconds": float(item["microseconds"])} if type(item.get("microseconds")) is int else {}
-    return records.decode(Entry, {**item, **parts, **time, "record": "Entry"}, name)
+    return records.decode(kind, {**item, **parts, **time, "record": kind.__name__}, name)
 
 
 def _damaged(path: Path, reason: str) -> ArgumentError:

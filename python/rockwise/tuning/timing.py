@@ -77,30 +77,39 @@ def measure(
     """One measurement for each contender. Those whose results are right share about `seconds` of timing."""
     sets = [workload.make_buffers()]
     set_bytes = max(sum(array.nbytes for array in sets[0].inputs + sets[0].outputs), 1)
-    count = min(max(math.ceil(_CACHES_TO_FILL * gpu.cache_bytes / set_bytes), _FEWEST_SETS), _MOST_SETS)
+    count = count_of_sets(gpu, set_bytes)
     sets += [workload.make_buffers() for _ in range(count - 1)]
-    calls = sets * math.ceil(_FEWEST_CALLS_IN_GRAPH / count)
+    calls = calls_in_graph(sets)
     whole = Piece([...] * len(sets[0].inputs), [...] * len(sets[0].outputs))
-    reference = _Reference(gpu, workload.expect, calls[-1].inputs, workload.pieces or [whole])
+    reference = Reference(gpu, workload.expect, calls[-1].inputs, workload.pieces or [whole])
 
     measurements, racers = [], []
     for contender in contenders:
         measurement = Measurement(contender.name, fits_in_cache=count * set_bytes <= gpu.cache_bytes)
         measurements.append(measurement)
-        if _warm_up(gpu, contender, sets, measurement):
+        if warm_up(gpu, contender, sets, measurement):
             replay, outputs = _capture(gpu, contender, calls, count)
             if _is_right(gpu, replay, outputs, reference, measurement):
                 racers.append((measurement, replay))
     if racers:
-        _race(gpu, racers, len(calls), seconds)
+        race(gpu, racers, len(calls), seconds)
     return measurements
+
+
+def count_of_sets(gpu: Gpu, set_bytes: int) -> int:
+    return min(max(math.ceil(_CACHES_TO_FILL * gpu.cache_bytes / set_bytes), _FEWEST_SETS), _MOST_SETS)
+
+
+def calls_in_graph(sets: list[Any]) -> list[Any]:
+    """The set of buffers for each call."""
+    return sets * math.ceil(_FEWEST_CALLS_IN_GRAPH / len(sets))
 
 
 def as_tuple(results: Any) -> tuple[Any, ...]:
     return tuple(results) if isinstance(results, tuple | list) else (results,)
 
 
-class _Reference:
+class Reference:
     """What should become of one set of inputs. Only one piece is held in float64 at a time."""
 
     def __init__(
@@ -131,7 +140,7 @@ def _capture(
     return replay, calls[-1].outputs or as_tuple(recent[-1])
 
 
-def _warm_up(gpu: Gpu, contender: Contender, sets: Sequence[Buffers], measurement: Measurement) -> bool:
+def warm_up(gpu: Gpu, contender: Contender, sets: Sequence[Buffers], measurement: Measurement) -> bool:
     """Lets the contender compile and load, which it must not do during a capture."""
     try:
         for buffers in sets:
@@ -148,7 +157,7 @@ def _warm_up(gpu: Gpu, contender: Contender, sets: Sequence[Buffers], measuremen
 
 
 def _is_right(
-    gpu: Gpu, replay: Callable[[], None], outputs: Sequence[Any], reference: _Reference, measurement: Measurement
+    gpu: Gpu, replay: Callable[[], None], outputs: Sequence[Any], reference: Reference, measurement: Measurement
 ) -> bool:
     """Checks the very graph that will be timed, so a launch that escaped the capture cannot pass as a fast one."""
     for output in outputs:
@@ -162,7 +171,7 @@ def _is_right(
     return comparison.passed
 
 
-def _race(gpu: Gpu, racers: Sequence[tuple[Measurement, Callable[[], None]]], calls: int, seconds: float) -> None:
+def race(gpu: Gpu, racers: Sequence[tuple[Measurement, Callable[[], None]]], calls: int, seconds: float) -> None:
     turn_seconds = seconds / (len(racers) * (1 + _ROUNDS))
     turns = [(x, replay, max(round(turn_seconds / gpu.timed(replay, 1)()), 1)) for x, replay in racers]
     # Nothing waits until every round is enqueued, so the GPU never idles between two turns.

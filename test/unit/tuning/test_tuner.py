@@ -1,6 +1,5 @@
 """Tuning on CPU tensors, with stand-ins for graphs, events and kernels. A kernel's `group` says how it behaves."""
 
-import contextlib
 import dataclasses
 import importlib
 import itertools
@@ -15,15 +14,18 @@ import rockwise as rw
 from rockwise.base import workers
 from rockwise.cli.main import main
 from rockwise.compiler import compilation
+from rockwise.kernels.family import Buffer
 from rockwise.kernels.gemm.calls import kernel_for
+from rockwise.kernels.gemm.family import GemmFamily
 from rockwise.kernels.gemm.key import GemmKey
+from rockwise.runtime.arrays import read_arrays
 from rockwise.runtime.memory import Device, layout_of
 from rockwise.runtime.program import Program
 from rockwise.runtime.simulation import Target
+from rockwise.runtime.variant import compile_apart
 from rockwise.targets.archs import find_arch
-from rockwise.tuning import search, store, tuner
-from rockwise.tuning.compiling import compile_candidates
-from rockwise.tuning.gpu import Gpu
+from rockwise.tuning import checks, store, tuner
+from rockwise.tuning.scratch import Scratch
 from support.programs import first_kernel_of
 
 matmul = importlib.import_module("rockwise.api.matmul")
@@ -33,55 +35,33 @@ WRONG, IDLE, BROKEN = 1, 2, 3  # Any other group is the kernel's time in microse
 FLAGS = "-t f16 -m 24 -n 40 -k 32 -transB=true\n"
 
 
-class PaperGpu(Gpu):
-    def __init__(self, torch):
-        self.torch, self.device, self.cache_bytes = torch, torch.device("cpu"), 1024
-        self.clock, self.graph, self.noise, self.groups, self.seen = 0, None, itertools.repeat(1), [], []
-
-    def synchronize(self):
-        pass
-
-    def capture(self, work):
-        graph = self.graph = []
-        work()
-        self.graph = None
-        return lambda: [launch() for launch in graph]
-
-    def timed(self, replay, count):
-        start = self.clock
-        replay()
-        seconds = (self.clock - start) * count * next(self.noise) / 1e6
-        return lambda: seconds
-
-    def kernel_for(self, problem, arch, config):
-        def launch(a, b, c):
-            self.clock += config.group
-            self.seen += [x.data_ptr() for x in (a, b, c)]
-            if config.group != IDLE:
-                c.copy_(a.double() @ b.double() + (config.group == WRONG))
-
-        return lambda *arrays: launch(*arrays) if self.graph is None else self.graph.append(lambda: launch(*arrays))
-
-
-def compile_on_paper(problem, arch, configs, on_done):
-    return {config: "no luck" for config in configs if config.group == BROKEN}
-
-
 @pytest.fixture
-def gpu(monkeypatch):
-    torch = pytest.importorskip("torch")
-    gpu = PaperGpu(torch)
-    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device: None)
-    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, device: None)
-    monkeypatch.setattr(search, "kernel_for", gpu.kernel_for)
-    monkeypatch.setattr("rockwise.api.tune.HOST", None)
-    for name, stand_in in {
-        "open_gpu": lambda ordinal: contextlib.nullcontext(gpu),
-        "open_device": lambda place: DEVICE,
-        "compile_candidates": compile_on_paper,
-        "candidates_for": lambda *_: [dataclasses.replace(DEFAULT, group=group) for group in gpu.groups],
-    }.items():
-        monkeypatch.setattr(tuner, name, stand_in)
+def gpu(paper_gpu, monkeypatch):
+    gpu = paper_gpu
+    gpu.groups, gpu.seen = [], []
+
+    def launcher(scratch, call):
+        group = call.kernel.config.group
+        a, b, c = (scratch.view(Buffer(x.array, *astuple(x.layout), True)) for x in call.views)
+
+        def launch():
+            gpu.clock += group
+            gpu.seen += [x.data_ptr() for x in (a, b, c)]
+            if group != IDLE:
+                c.copy_(a.double() @ b.double() + (group == WRONG))
+
+        return lambda number: launch() if gpu.graph is None else gpu.graph.append(launch)
+
+    def astuple(layout):
+        return layout.shape, layout.strides, layout.dtype, layout.device
+
+    def compile_on_paper(variants, on_result):
+        for number, variant in enumerate(variants):
+            on_result(number, "no luck" if variant.config.group == BROKEN else None)
+
+    monkeypatch.setattr(Scratch, "launcher", launcher)
+    monkeypatch.setattr(tuner, "compile_apart", compile_on_paper)
+    monkeypatch.setattr(GemmFamily, "configs", lambda *_: [dataclasses.replace(DEFAULT, group=x) for x in gpu.groups])
     return gpu
 
 
@@ -163,17 +143,33 @@ def test_a_terminal_shows_progress(gpu, monkeypatch, capsys):
     assert "matmul (1 of 1): checking and timing" in capsys.readouterr().err
 
 
-def test_workers_compile_the_candidates_and_outlive_a_failure(tmp_path, monkeypatch):
+def test_workers_compile_the_candidates_and_outlive_a_failure(gpu, tmp_path, monkeypatch):
     monkeypatch.setenv("ROCKWISE_CACHE_DIR", str(tmp_path))
-    key, unfit = GemmKey(1, 24, 40, 32, "f16", "f16", "mk", "nk", None), dataclasses.replace(DEFAULT, stages=99)
-    fatal, ticks = dataclasses.replace(DEFAULT, group=DEFAULT.group + 1), []
+    configs = [dataclasses.replace(DEFAULT, stages=99), dataclasses.replace(DEFAULT, group=DEFAULT.group + 1), DEFAULT]
     run_all = workers.run_all
+    monkeypatch.setattr(GemmFamily, "configs", lambda *_: configs)
+    monkeypatch.setattr(tuner, "compile_apart", compile_apart)
     monkeypatch.setattr(workers, "run_all", lambda jobs, *rest: run_all([os.abort, *jobs[1:]], *rest))
     monkeypatch.setattr(compilation, "run_passes", None)
-    reasons = compile_candidates(key, DEVICE.arch, [unfit, fatal, DEFAULT], lambda: ticks.append(1))
-    assert reasons.pop(unfit).startswith("ArgumentError: the config does not fit")
-    assert reasons == {fatal: "the compiler's process ended with status -6"} and len(ticks) == 3
-    assert kernel_for(key, DEVICE.arch, DEFAULT).binary.startswith(b"\x7fELF")
+    result = tune(gpu)
+    unfit, fatal, last = (candidate.rejection for candidate in result.candidates)
+    assert unfit.startswith("did not compile: ArgumentError: the config does not fit")
+    assert fatal == "did not compile: the compiler's process ended with status -6" and last is None
+    assert kernel_for(result.problem, DEVICE.arch, DEFAULT).binary.startswith(b"\x7fELF")
+
+
+def test_a_large_product_is_checked_whole_in_pieces(gpu, monkeypatch):
+    monkeypatch.setattr(checks, "_PIECE", 200)
+    gpu.groups = 100, WRONG
+    (result,) = rw.tune(np.ones((3, 25, 32), np.float16), np.ones((3, 32, 41), np.float16))
+    assert result.winner is result.default and "3075 of 3075 elements" in result.candidates[1].rejection
+
+
+def test_a_strided_column_is_stored_under_its_own_key(gpu):
+    gpu.groups, x = (100, 80), np.ones((32, 32), np.float16)
+    for a, b in [(x, x[:, :1]), (x[:, :1], x[:1])]:
+        layouts = read_arrays((a, b), "ab")[-1]
+        assert rw.tune(a, b)[0].problem == matmul.key_of_call(layouts, None, None)
 
 
 def test_without_a_gpu(monkeypatch, capsys):

@@ -1,5 +1,7 @@
 """Files of problems, and the candidates for a problem."""
 
+import itertools
+
 import pytest
 
 import rockwise as rw
@@ -73,7 +75,7 @@ def test_listing_needs_no_gpu(capsys):
 def test_candidates_start_with_the_default_and_all_fit(arch):
     for dtype, sizes in [("f16", (4096, 4096, 4096)), ("f32", (300, 200, 100)), ("i8", (16, 256, 65536))]:
         key = GemmKey(1, *sizes, dtype, "f32", "mk", "nk", None)
-        configs = candidates_for(key, find_arch(arch), 132, 32)
+        configs = list(itertools.islice(candidates_for(key, find_arch(arch), 132), 32))
         assert configs[0] == default_config(key, find_arch(arch), 132) and len(set(configs)) == 32
         assert len({(x.block_m, x.block_n, x.split_k) for x in configs}) > 2
         for config in configs:

@@ -14,6 +14,7 @@ from rockwise.cli.main import main
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.targets.archs import find_arch
 from rockwise.tuning import store
+from rockwise.tuning.keys import KernelKey
 
 VERSION_1 = Path(__file__).parents[2] / "data" / "tuning_store_v1.json"
 HOPPER = find_arch("sm_90a")
@@ -31,6 +32,19 @@ def test_version_1_is_read_and_written(store_file):
     assert json.loads(store_file.read_text()) == json.loads(VERSION_1.read_text())
     rw.use_tuning_store(VERSION_1)
     assert tuned() == CONFIG
+
+
+def test_another_kind_of_entry_makes_it_version_2_and_loses_nothing(store_file):
+    store_file.parent.mkdir()
+    store_file.write_bytes(VERSION_1.read_bytes())
+    entry = store.KernelEntry(
+        "Paper GPU", "sm_90a", KernelKey("of a later release", "8 f16", "0"), {"tile": [1, 8]}, 2.0
+    )
+    for added in (entry, other := dataclasses.replace(entry, device="Another GPU", config=None), ENTRY):
+        store.add(added)
+        data = json.loads(store_file.read_text())
+        assert data["version"] == 2 and data["gemm"] == json.loads(VERSION_1.read_text())["gemm"]
+    assert store.read(store_file) == [ENTRY, entry, other] and tuned() == CONFIG
 
 
 def test_every_part_of_the_key_counts():
@@ -76,14 +90,16 @@ def edited(change):
         ("", "is damaged: it is not JSON"),
         (VERSION_1.read_text()[:300], "is damaged: it is not JSON"),
         ("[1]", "its format is not 'rockwise-tuning'"),
-        (edited(lambda x: x.update(version=2)), "has version 2, and this Rockwise reads only up to 1"),
+        (edited(lambda x: x.update(version=3)), "has version 3, and this Rockwise reads only up to 2"),
+        (edited(lambda x: x.update(version=2)), "the list 'kernels'"),
+        (edited(lambda x: x.update(version=2, kernels=[{"problem": {}}])), r"kernels\[0\] lacks"),
         (edited(lambda x: x.update(gemm={})), "the list 'gemm'"),
         (edited(lambda x: x["gemm"].append(3)), r"gemm\[1\] lacks its problem"),
         (edited(lambda x: x["gemm"][0]["config"].update(colour=1)), "config has the unknown field 'colour'"),
         (edited(lambda x: x["gemm"][0]["config"].update(stages=0)), "stages is 0"),
         (edited(lambda x: x["gemm"][0]["problem"].update(m="384")), r"gemm\[0\].problem.m is '384'"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_bad_store_is_reported_and_never_overwritten(store_file, text, message):
     store_file.parent.mkdir()

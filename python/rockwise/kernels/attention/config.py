@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from rockwise.abi.configs import AttentionConfig
 from rockwise.base.dtypes import DType
 from rockwise.layout.expr import ceil_div
-from rockwise.targets.archs import Arch
+from rockwise.targets.archs import WARPGROUP, Arch
 
 MAX_SPLITS = 64
 
@@ -100,19 +101,77 @@ def _for_warpgroups(spec: AttentionSpec, output: Output) -> AttentionConfig:
 
 
 def _portable(arch: Arch, spec: AttentionSpec, output: Output, *, is_light: bool) -> AttentionConfig:
+    for block_m, block_n, stages in _PORTABLE_TILES:
+        config = AttentionConfig(
+            block_m=block_m, block_n=block_n, threads=_portable_threads(arch, block_m), stages=stages
+        )
+        if _fits_portably(config, arch, spec, output) and not (is_light and block_m * block_n > 64 * 32):
+            break
+    # WMMA's operands take more registers.
+    if arch.vendor == "amd" and arch.wave_size == 32 and spec.head_width + spec.value_width > 128:
+        block_n = min(block_n, 16)
+    return replace(config, block_n=block_n, instruction="fma" if block_n < 16 else None)
+
+
+def _portable_threads(arch: Arch, block_m: int) -> int:
+    return max(min(block_m // 16, 4) * arch.wave_size, 64)
+
+
+def _fits_portably(config: AttentionConfig, arch: Arch, spec: AttentionSpec, output: Output) -> bool:
+    elements = _operand_elements(config, spec, output) + 2 * config.block_m * config.block_n  # Weights may pass LDS.
+    has_room = elements * spec.dtype.bytes + 2048 <= arch.shared_bytes
+    return has_room and _registers(config, spec, output) <= _MAX_ACCUMULATOR_REGISTERS + 32
+
+
+def _operand_elements(config: AttentionConfig, spec: AttentionSpec, output: Output) -> int:
+    """In LDS."""
     both = spec.head_width + spec.value_width
     held = spec.head_width if output == "out" else both
-    summed = {"out": spec.value_width, "dq": spec.head_width, "dk dv": min(both, 2 * _MAX_ACCUMULATOR_REGISTERS)}[
-        output
+    return config.held_stages * config.block_m * held + config.stages * config.block_n * both
+
+
+def _registers(config: AttentionConfig, spec: AttentionSpec, output: Output) -> int:
+    """Of accumulators, in each thread."""
+    both = min(spec.head_width + spec.value_width, 2 * _MAX_ACCUMULATOR_REGISTERS)
+    summed = {"out": spec.value_width, "dq": spec.head_width, "dk dv": both}[output]
+    return config.block_m * (summed + config.block_n * (1 if output == "out" else 2)) // config.threads
+
+
+def other_configs(arch: Arch, spec: AttentionSpec, output: Output) -> list[AttentionConfig]:
+    """For the tuner, on aligned operands: the default with one change, and then with two."""
+    default = choose_config(arch, spec, output)
+    if default.instruction is not None:
+        return []
+    choices: list[list[dict[str, Any]]] = [[{"block_n": x} for x in (2 * default.block_n, default.block_n // 2)]]
+    if default.persistent:
+        choices += _choices_for_warpgroups(default, spec, output)
+    else:
+        heights = [x for x in (2 * default.block_m, default.block_m // 2) if 32 <= x <= 128]
+        choices.append([{"block_m": x, "threads": _portable_threads(arch, x)} for x in heights])
+        choices.append([{"stages": x} for x in (1, 2, 3) if x < 3 or arch.vendor == "nvidia"])
+    changes = [change for choice in choices for change in choice]
+    changes += [x | y for pair in itertools.combinations(choices, 2) for x, y in itertools.product(*pair)]
+    configs = [replace(default, **change) for change in changes]
+    configs = [replace(x, ping_pong=x.overlap_softmax and x.threads > WARPGROUP) for x in configs]
+    fits = _fits_warpgroups if default.persistent else _fits_portably
+    return [
+        x for x in dict.fromkeys(configs) if x != default and 16 <= x.block_n <= 128 and fits(x, arch, spec, output)
     ]
-    for block_m, block_n, stages in _PORTABLE_TILES:
-        threads = max(min(block_m // 16, 4) * arch.wave_size, 64)
-        elements = block_m * held + stages * block_n * both + 2 * block_m * block_n  # Weights may pass through LDS.
-        registers = block_m * (summed + block_n * (1 if output == "out" else 2)) // threads
-        fits = elements * spec.dtype.bytes + 2048 <= arch.shared_bytes and registers <= _MAX_ACCUMULATOR_REGISTERS + 32
-        if fits and not (is_light and block_m * block_n > 64 * 32):
-            break
-    if arch.vendor == "amd" and arch.wave_size == 32 and both > 128:  # WMMA's operands take more registers.
-        block_n = min(block_n, 16)
-    instruction = "fma" if block_n < 16 else None
-    return AttentionConfig(block_m=block_m, block_n=block_n, threads=threads, stages=stages, instruction=instruction)
+
+
+def _choices_for_warpgroups(
+    default: AttentionConfig, spec: AttentionSpec, output: Output
+) -> list[list[dict[str, Any]]]:
+    choices: list[list[dict[str, Any]]] = []
+    if output == "out" and spec.rows != "few":
+        choices.append([{"block_m": 64 * x, "threads": x * WARPGROUP, "occupancy": 1 + (x == 1)} for x in (2, 1, 3)])
+    choices += [[{"stages": x} for x in (2, 3, 4)], [{"persistent": False}], [{"held_stages": 3 - default.held_stages}]]
+    return choices + [[{"overlap_softmax": False}]] * default.overlap_softmax
+
+
+def _fits_warpgroups(config: AttentionConfig, arch: Arch, spec: AttentionSpec, output: Output) -> bool:
+    size = _operand_elements(config, spec, output) * spec.dtype.bytes + 2048
+    size += config.stages * config.block_n * 8 * (output == "dk dv")  # The statistics.
+    most = _MAX_ACCUMULATOR_REGISTERS + (0 if config.threads > 2 * WARPGROUP else 64)
+    has_room = size <= arch.shared_bytes_at(config.occupancy)
+    return config.block_n >= 32 and has_room and _registers(config, spec, output) <= most

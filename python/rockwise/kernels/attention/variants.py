@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 
-from rockwise.abi.configs import AttentionBackwardConfig
+from rockwise.abi.configs import AttentionBackwardConfig, AttentionConfig
 from rockwise.abi.description import Operand
 from rockwise.base.interning import Interned
 from rockwise.kernels.attention.backward import backward
@@ -18,26 +18,29 @@ from rockwise.runtime.kernel import Kernel
 from rockwise.targets.archs import Arch
 
 _QUERIES, _KEYS = ("batch", "heads", "queries"), ("batch", "kv_heads", "keys")
-_STREAMED = frozenset({"q", "k", "v", "grad"})
+STREAMED = frozenset({"q", "k", "v", "grad"})
 _STATISTICS_FIT = f"2 * batch * heads * (queries + 3) <= {MAX_32_BIT_INDEX}"
 
 
 @Interned
-def forward_kernel(arch: Arch, spec: AttentionSpec) -> Kernel:
-    """It takes q, k, v, the optional arrays, out and perhaps lse; and then the scalars."""
+def forward_kernel(arch: Arch, spec: AttentionSpec, tuned: AttentionConfig | None = None) -> Kernel:
+    """It takes q, k, v, the optional arrays, out and perhaps lse; and then the scalars.
+
+    `tuned` replaces the config for aligned operands.
+    """
     outputs = [Operand("out", spec.dtype.name, (*_QUERIES, str(spec.value_size)), "output")]
     outputs += [Operand("lse", "f32", _QUERIES, "output")] * spec.has_lse
     splits = [Operand("splits", "i64", (), "scalar")] * spec.is_split
     signature = (*_inputs(spec), *_optional_arrays(spec), *outputs, *splits, *_scalars(spec))
     variants = []
     for case, is_aligned in _cases(signature):
-        chosen = choose_config(arch, spec, "out", is_aligned=is_aligned)
+        chosen = tuned if tuned and is_aligned else choose_config(arch, spec, "out", is_aligned=is_aligned)
         variants.append(variant("attention", arch, case, chosen, functools.partial(forward, spec=spec, config=chosen)))
     return Kernel("attention", arch, signature, variants)
 
 
 @Interned
-def backward_kernel(arch: Arch, spec: AttentionSpec) -> Kernel:
+def backward_kernel(arch: Arch, spec: AttentionSpec, tuned: AttentionBackwardConfig | None = None) -> Kernel:
     """It takes q, k, v, grad, out, lse, the optional arrays, dq, dk and dv; and then the scalars."""
     saved = [Operand(name, spec.dtype.name, (*_QUERIES, str(spec.value_size))) for name in ("grad", "out")]
     saved.append(Operand("lse", "f32", _QUERIES))
@@ -46,7 +49,7 @@ def backward_kernel(arch: Arch, spec: AttentionSpec) -> Kernel:
     variants = []
     for case, is_aligned in _cases(signature):
         choose = functools.partial(choose_config, arch, spec, is_aligned=is_aligned)
-        chosen = AttentionBackwardConfig(dq=choose("dq"), dk_dv=choose("dk dv"))
+        chosen = tuned if tuned and is_aligned else AttentionBackwardConfig(dq=choose("dq"), dk_dv=choose("dk dv"))
         body = functools.partial(backward, spec=spec, config=chosen)
         fitting = dataclasses.replace(case, requirements=(_STATISTICS_FIT,) if case.index_bits == 32 else ())
         variants.append(variant("attention_backward", arch, fitting, chosen, body))
@@ -79,5 +82,5 @@ def _scalars(spec: AttentionSpec) -> Iterator[Operand]:
 def _cases(signature: tuple[Operand, ...]) -> Iterator[tuple[Assumptions, bool]]:
     """Each with whether all that it streams is aligned. A mask never counts as such, since its rows have any length."""
     names = {operand.name for operand in signature}
-    for case in usual_assumptions(signature, among=(*_STREAMED, "out", "dq", "dk", "dv")):
-        yield case, case.aligned >= _STREAMED & names
+    for case in usual_assumptions(signature, among=(*STREAMED, "out", "dq", "dk", "dv")):
+        yield case, case.aligned >= STREAMED & names

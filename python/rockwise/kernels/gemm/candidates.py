@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from rockwise.abi.configs import GemmConfig
@@ -15,10 +14,10 @@ from rockwise.kernels.gemm.calls import default_config
 from rockwise.kernels.gemm.choice import promising_configs
 from rockwise.kernels.gemm.config import tiling_of
 from rockwise.kernels.gemm.key import GemmKey
-from rockwise.kernels.gemm.model import GemmSizes
+from rockwise.kernels.gemm.model import GemmSizes, Machine, Shapes, estimate
 from rockwise.layout.expr import ceil_div
 from rockwise.targets.archs import Arch
-from rockwise.targets.selection import usable_instructions
+from rockwise.targets.selection import needs_promotion, usable_instructions
 
 _GROUPS = (1, 4, 16, 32)
 _REGROUPED = 2  # How many of the most promising configs are also tried with each of those groups.
@@ -29,18 +28,30 @@ _SUMS_PER_THREAD = range(16, 129)
 _PER_TILE = 4  # So that a short list is not all one tile.
 
 
-def candidates_for(problem: GemmKey, arch: Arch, multiprocessors: int, count: int) -> list[GemmConfig]:
-    """At most `count` configs that fit the arch. The default one comes first."""
-    dtype, default = as_dtype(problem.dtype), default_config(problem, arch, multiprocessors)
-    has_model = any(x.reads_lds for x in usable_instructions(arch, dtype, dtype, problem.precision))
-    found = {default: None}
-    for config in (_from_model if has_model else _from_grid)(problem, arch, multiprocessors, default):
-        if len(found) >= count:
-            break
-        with contextlib.suppress(ArgumentError):
-            tiling_of(config, arch, dtype, problem.precision)
-            found[config] = None
-    return list(found)
+def candidates_for(problem: GemmKey, arch: Arch, multiprocessors: int) -> Iterator[GemmConfig]:
+    """Distinct configs that fit the arch. The default one comes first."""
+    yield (default := default_config(problem, arch, multiprocessors))
+    found = {default}
+    for config in (_from_model if has_model(problem, arch) else _from_grid)(problem, arch, multiprocessors, default):
+        try:
+            tiling_of(config, arch, as_dtype(problem.dtype), problem.precision)
+        except ArgumentError:
+            continue
+        if config not in found:
+            found.add(config)
+            yield config
+
+
+def has_model(problem: GemmKey, arch: Arch) -> bool:
+    """Whether the problem runs on wgmma, to whose timings the model is fitted."""
+    dtype = as_dtype(problem.dtype)
+    return any(x.reads_lds for x in usable_instructions(arch, dtype, dtype, problem.precision))
+
+
+def microseconds_of(configs: Sequence[GemmConfig], problem: GemmKey, arch: Arch, multiprocessors: int) -> list[float]:
+    dtype, sizes = as_dtype(problem.dtype), GemmSizes(problem.batch, problem.m, problem.n, problem.k)
+    promotes = needs_promotion(arch, dtype, problem.precision)
+    return estimate(Shapes(configs), sizes, dtype.bytes, multiprocessors, Machine(), promotes).tolist()
 
 
 def _from_model(problem: GemmKey, arch: Arch, multiprocessors: int, default: GemmConfig) -> Iterator[GemmConfig]:
@@ -60,7 +71,10 @@ def _from_model(problem: GemmKey, arch: Arch, multiprocessors: int, default: Gem
 
 
 def _from_grid(problem: GemmKey, arch: Arch, multiprocessors: int, default: GemmConfig) -> Iterator[GemmConfig]:
-    """Tiles in the order of a rough cost, each with a few changes to the default's way of running it."""
+    """Tiles, each with a few changes to the default's way of running it.
+
+    The model orders them. Its constants are Hopper's, but waves, traffic and splits weigh alike on any GPU.
+    """
     tiles = []
     for m, n, waves, split_k in itertools.product(_SIDES, _SIDES, (1, 2, 4, 8), _SPLITS):
         threads = waves * arch.wave_size
@@ -68,16 +82,14 @@ def _from_grid(problem: GemmKey, arch: Arch, multiprocessors: int, default: Gemm
         if is_deep and m * n // threads in _SUMS_PER_THREAD:
             tiles.append(replace(default, block_m=m, block_n=n, threads=threads, split_k=split_k))
 
-    def cost(config: GemmConfig) -> tuple[float, float]:
-        m, n, parts = config.block_m, config.block_n, config.split_k
-        waves = ceil_div(_tiles(problem, config) * parts, multiprocessors)
-        # A step multiplies the tile's area and loads its sides. A split writes its sums once more, and reads them.
-        work = (m * n + 64 * (m + n)) * problem.k / parts + (parts > 1) * 512 * m * n
-        return waves * work, abs(math.log2(m * n / config.threads / 64))
-
+    # It cannot tell which count of threads suits a tile here, so it sees the default's.
+    times = microseconds_of([replace(x, threads=default.threads) for x in tiles], problem, arch, multiprocessors)
+    costs = {
+        x: (time, abs(math.log2(x.block_m * x.block_n / x.threads / 64))) for x, time in zip(tiles, times, strict=True)
+    }
     depths, other_stages = (default.block_k, default.block_k // 2), (2, 4) if arch.vendor == "nvidia" else (2,)
     changes = [{"block_k": k, "stages": x} for x in (default.stages, *other_stages) for k in depths]
-    ranked = sorted(tiles, key=cost)
+    ranked = sorted(tiles, key=costs.__getitem__)
     for some in (changes[:_PER_TILE], changes[_PER_TILE:]):
         for tile, change in itertools.product(ranked, some):
             yield replace(tile, block_k=change["block_k"], stages=change["stages"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,16 +12,18 @@ from rockwise.abi.configs import GemmConfig
 from rockwise.base.dtypes import as_dtype
 from rockwise.base.interning import Interned
 from rockwise.base.matmul_rules import layouts_of
-from rockwise.base.symbolic import is_symbolic, size_class
+from rockwise.base.symbolic import size_class
 from rockwise.graph.groups import Group
 from rockwise.graph.op import Kind
 from rockwise.graph.primitives import CAST
 from rockwise.kernels.abstraction import abstract
 from rockwise.kernels.dataflow import Dataflow, dataflow_of
 from rockwise.kernels.evaluation import Evaluation
-from rockwise.kernels.family import Arguments, Buffer, Family
+from rockwise.kernels.family import Arguments, Buffer, Family, Filling, Trial
+from rockwise.kernels.fused import dataflow_trial
 from rockwise.kernels.gemm.body import Gemm
 from rockwise.kernels.gemm.calls import ANY_SIZES, default_config, kernel_for
+from rockwise.kernels.gemm.candidates import candidates_for, has_model, microseconds_of
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.variants import operands, variants
 from rockwise.kernels.scheduling import Schedule, common_vector
@@ -76,8 +78,23 @@ class GemmFamily(Family):
         classes: dict[str, Any] = {name: size_class(getattr(key, name), limits) for name, limits in sizes.items()}
         return default_config(dataclasses.replace(key, **classes), target.arch, target.multiprocessors)
 
-    def tuning_key(self, problem: GemmProblem) -> GemmKey | None:
-        return None if is_symbolic(problem.a.shape + problem.b.shape) else problem.key()
+    def configs(self, problem: GemmProblem, target: Target) -> Iterator[GemmConfig]:
+        return candidates_for(problem.key(), target.arch, target.multiprocessors)
+
+    def cost(self, problem: GemmProblem, config: GemmConfig, target: Target) -> float | None:
+        """Without the epilogue."""
+        if not has_model(key := problem.key(), target.arch):
+            return None
+        return microseconds_of([config], key, target.arch, target.multiprocessors)[0] / 1e6
+
+    def trial(self, problem: GemmProblem) -> Trial | None:
+        if problem.epilogue is None:
+            return Trial(problem, {})
+        if (trial := dataflow_trial(problem.epilogue)) is None:
+            return None
+        # Then the accumulator is about as large as a layer's, and no activation saturates.
+        weights = Filling(deviation=2.0 ** -(problem.a.shape[2].bit_length() // 2))
+        return Trial(problem._replace(epilogue=trial.problem), {**trial.fillings, problem.b.array: weights})
 
     def call(self, problem: GemmProblem, config: GemmConfig, target: Target) -> KernelCall:
         key = problem.key()

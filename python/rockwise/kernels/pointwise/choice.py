@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
 from rockwise.abi.configs import FusionConfig
 from rockwise.kernels.scheduling import power_of_two_from
 
@@ -39,3 +43,20 @@ def transpose_config(sizes: tuple[int, int], vector: tuple[int, int]) -> FusionC
         vector=vector,
         through_lds=True,
     )
+
+
+def other_configs(default: FusionConfig) -> Iterator[FusionConfig]:
+    """For the tuner. They keep the vectors, which the arrays decide."""
+    (rows, columns), vector = default.tile, default.vector
+    if default.scheduler == "pointwise":
+        for threads, repeats in itertools.product((128, 256, 512), (1, 2, 4, 8)):
+            yield replace(default, threads=threads, tile=(1, threads * repeats * vector[1]), threads_along=(1, threads))
+    elif default.through_lds:
+        heights, widths = ([x // 2, x, 2 * x] if x >= 32 else [x] for x in (rows, columns))
+        for threads, height, width in itertools.product((128, 256, 512), heights, widths):
+            if 8 * threads <= height * width <= 32 * threads and height * width <= 8192:
+                yield replace(default, threads=threads, tile=(height, width), threads_along=(1, threads))
+    else:
+        for down, across in ((8, 8), (8, 16), (16, 16), (32, 4), (32, 8), (8, 32)):
+            tile = down * vector[0], across * vector[1]
+            yield replace(default, threads=down * across, tile=tile, threads_along=(down, across))

@@ -10,13 +10,14 @@ from rockwise.graph.groups import Group
 from rockwise.kernels.dataflow import Dataflow, MemoryAccess
 from rockwise.kernels.fused import FusedFamily
 from rockwise.kernels.pointwise.body import pointwise
-from rockwise.kernels.pointwise.choice import GENERAL_CONFIG, LONG, pointwise_config, transpose_config
+from rockwise.kernels.pointwise.choice import GENERAL_CONFIG, LONG, other_configs, pointwise_config, transpose_config
 from rockwise.kernels.scheduling import (
     Schedule,
     bytes_touched,
     common_vector,
     is_small,
     natural_order,
+    nearest_first,
     sizes_of,
     sorted_by_strides,
 )
@@ -46,6 +47,10 @@ class PointwiseFamily(FusedFamily):
             return Schedule(arrangement, transpose_config((rows, columns), vector))
         length = size_class(problem.length, [LONG - 1, LONG])
         return Schedule(flat, pointwise_config(length, common_vector(flat, accesses, 1), len(accesses)))
+
+    def configs(self, problem: Dataflow, target: Target) -> list[Schedule]:
+        default = self.default_config(problem, target)
+        return nearest_first(default, [] if default.is_general else [(x, 1) for x in other_configs(default.config)])
 
 
 def _transposed(flat: StridedMap, accesses: Sequence[MemoryAccess]) -> list[MemoryAccess]:

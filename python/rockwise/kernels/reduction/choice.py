@@ -6,7 +6,9 @@ A config may depend on a size only through a few classes, since each new config 
 from __future__ import annotations
 
 import dataclasses
-from typing import Literal
+import itertools
+from collections.abc import Iterator
+from typing import Any, Literal, cast
 
 from rockwise.abi.configs import FusionConfig
 from rockwise.kernels.scheduling import power_of_two_from
@@ -51,7 +53,52 @@ def row_config(
         config = dataclasses.replace(_on_lanes(scheduler, arch.wave_size, 16, 1), is_looped=True, occupancy=10)
     else:
         config = _along_rows(scheduler, vectors, vector, arch, has_few_rows=rows < multiprocessors)
-    blocks, trips = ceil_div(rows, config.tile[0]), ceil_div(columns, config.tile[1])
+    return _split(config, sizes, wanted)
+
+
+def other_configs(
+    default: FusionConfig, sizes: tuple[int, int], arch: Arch, multiprocessors: int
+) -> Iterator[tuple[FusionConfig, int]]:
+    """For the tuner, each with its splits. They keep the vectors and the fast axis, which the arrays decide."""
+    tiles = _others_along_rows(default, sizes[1], arch) if default.fast_axis else _others_across_rows(default, sizes)
+    for config, blocks in itertools.product(tiles, (_BLOCKS_PER_MULTIPROCESSOR, 4, 2, 16)):
+        yield _split(config, sizes, blocks * multiprocessors) if config.cluster == 1 else (config, 1)
+
+
+def _others_along_rows(default: FusionConfig, columns: int, arch: Arch) -> Iterator[FusionConfig]:
+    scheduler, vector = cast(RowScheduler, default.scheduler), default.vector[1]
+    vectors, most_repeats = ceil_div(columns, vector), _HELD_ELEMENTS // vector
+    for lanes in (1 << x for x in range(11) if 1 << x <= power_of_two_from(vectors)):
+        repeats = next((count for count in _REPEATS if count * lanes >= vectors), None)
+        if repeats and repeats <= 2 * most_repeats and (lanes >= 8 or repeats <= 2):
+            counts = [count for count in (1, 2, 4) if count == 1 or count * repeats <= most_repeats]
+            yield from (_on_lanes(scheduler, lanes, repeats, vector, count) for count in counts)
+        for repeats in (min(most_repeats, 16), max(min(most_repeats, 16) // 2, 1)):
+            if arch.wave_size <= lanes <= _MOST_THREADS_ON_A_ROW and vectors >= 2 * lanes * repeats:
+                yield dataclasses.replace(_on_lanes(scheduler, lanes, repeats, vector), is_looped=True)
+    if default.cluster > 1:
+        blocks = [x for x in (default.cluster // 2, default.cluster, 2 * default.cluster) if 1 < x <= arch.max_cluster]
+        yield from (_in_cluster(vectors, vector, count, loaded_bytes=4) for count in blocks)
+
+
+def _others_across_rows(default: FusionConfig, sizes: tuple[int, int]) -> Iterator[FusionConfig]:
+    columns, vector = sizes[1], default.vector[0]
+    usual = default.tile[1] // default.threads_along[1]
+    for threads, row_threads, repeats in itertools.product(
+        (256, 128, 512), (1 << x for x in range(10)), dict.fromkeys((usual, max(usual // 2, 1), 2 * usual))
+    ):
+        tile = row_threads * vector, threads // row_threads * repeats
+        is_coalesced = row_threads >= min(default.threads_along[0], 8)
+        fits = all(0 < x <= max(2 * y, z) for x, y, z in zip(tile, sizes, default.tile, strict=True))
+        if is_coalesced and fits:
+            along = row_threads, threads // row_threads
+            changes: dict[str, Any] = {"is_looped": columns > tile[1], "is_split": False}
+            yield dataclasses.replace(default, threads=threads, tile=tile, threads_along=along, **changes)
+
+
+def _split(config: FusionConfig, sizes: tuple[int, int], wanted: int) -> tuple[FusionConfig, int]:
+    """Shares the rows among about `wanted` blocks, if they would otherwise be too few."""
+    blocks, trips = map(ceil_div, sizes, config.tile)
     splits = min(ceil_div(wanted, blocks), trips // 2)
     if config.is_looped and splits > 1 and 2 * blocks < wanted:
         return dataclasses.replace(config, is_split=True), splits

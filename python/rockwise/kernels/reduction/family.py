@@ -8,7 +8,7 @@ from rockwise.graph.op import Kind
 from rockwise.kernels.dataflow import Dataflow
 from rockwise.kernels.fused import FusedFamily
 from rockwise.kernels.reduction.body import reduction
-from rockwise.kernels.reduction.choice import RowScheduler, general_config, row_config
+from rockwise.kernels.reduction.choice import RowScheduler, general_config, other_configs, row_config
 from rockwise.kernels.scheduling import (
     Schedule,
     bytes_touched,
@@ -16,6 +16,7 @@ from rockwise.kernels.scheduling import (
     is_small,
     least_stride,
     natural_order,
+    nearest_first,
     sorted_by_strides,
 )
 from rockwise.layout.strided import compose
@@ -50,6 +51,12 @@ class ReductionFamily(FusedFamily):
             scheduler, sizes, fast_axis, vector, held_bytes, target.arch, target.multiprocessors
         )
         return Schedule(arrangement, config, splits)
+
+    def configs(self, problem: Dataflow, target: Target) -> list[Schedule]:
+        assert problem.sizes is not None
+        if (default := self.default_config(problem, target)).is_general:
+            return [default]
+        return nearest_first(default, other_configs(default.config, problem.sizes, target.arch, target.multiprocessors))
 
 
 def _has_use_on_elements(problem: Dataflow) -> bool:
