@@ -94,7 +94,8 @@ def test_the_files_on_the_tuning_page_are_read(tmp_path):
     for kind, text in blocks_of(ROOT / "docs" / "tuning.md"):
         (tmp_path / kind).write_text(text)
     assert [problem.key.k for problem in read_problems(tmp_path / "text")] == [3072, 64]
-    assert [entry.config.stages for entry in store.read(tmp_path / "json")] == [6]
+    gemm, other = store.read(tmp_path / "json")
+    assert (gemm.config.stages, other.problem.family) == (6, "reduction")
 
 
 def test_no_block_escapes():
