@@ -44,11 +44,15 @@ class Gpu:
     def synchronize(self) -> None:
         self._stream.synchronize()
 
-    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+    def new_pool(self) -> Any:
+        """Graphs that are captured with it share their memory, so none may keep a result there."""
+        return self.torch.cuda.graph_pool_handle()
+
+    def capture(self, work: Callable[[], None], pool: Any = None) -> Callable[[], None]:
         """Records the launches of `work` in a graph, and gives the function that replays it."""
         graph = self.torch.cuda.CUDAGraph()
         # Other threads, such as a data loader's, may go on using the GPU.
-        with self.torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+        with self.torch.cuda.graph(graph, pool=pool, stream=self._stream, capture_error_mode="thread_local"):
             work()
         return graph.replay
 

@@ -53,8 +53,8 @@ def search(
     scratch = Scratch(gpu, trial)
     results, launchers = _checked(scratch, trial.problem, calls)
     scratch.fill()  # A GPU draws more power on numbers with many digits, and slows down.
-    sets = calls_in_graph(list(range(scratch.count)))
-    replays = {x: gpu.capture(functools.partial(_launch_on, launch, sets)) for x, launch in launchers.items()}
+    sets, pool = calls_in_graph(list(range(scratch.count))), gpu.new_pool()  # So that workspaces do not add up.
+    replays = {x: gpu.capture(functools.partial(_launch_on, launch, sets), pool) for x, launch in launchers.items()}
 
     def ranked(numbers: Sequence[int], share: float) -> list[int]:
         results.update({x: Measurement(results[x].name) for x in numbers})

@@ -54,7 +54,7 @@ def calls(monkeypatch):
             return 1000 * (end.time - self.time)
 
     @contextlib.contextmanager
-    def capture(graph, stream):
+    def capture(graph, pool, stream, capture_error_mode):
         capturing.append(graph)
         yield
         capturing.clear()

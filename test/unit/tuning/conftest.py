@@ -29,7 +29,10 @@ class PaperGpu(Gpu):
     def free_bytes(self):
         return self.free
 
-    def capture(self, work):
+    def new_pool(self):
+        return None
+
+    def capture(self, work, pool):
         graph = self.graph = []
         work()
         self.graph = None
