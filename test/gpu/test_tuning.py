@@ -79,7 +79,7 @@ def test_a_script_needs_no_main_guard(torch, tmp_path, store_file):
 
 def test_a_fused_function(torch, store_file):
     def function(x, w, table, indices, q):
-        return rw.softmax(rw.gelu(x @ w), -1), rw.take(table, indices - 5, axis=0) * 2, rw.attention(q, q, q)
+        return rw.gelu(x @ w), rw.softmax(x, -1), rw.take(table, indices - 5, axis=0) * 2, rw.attention(q, q, q)
 
     shapes = (512, 256), (256, 1024), (100, 512), (2, 4, 256, 64)
     x, w, table, q = (torch.randn(shape, dtype=torch.float16, device="cuda") / 4 for shape in shapes)
@@ -87,7 +87,7 @@ def test_a_fused_function(torch, store_file):
     state = torch.cuda.get_rng_state()
     results = fused.tune(x, w, table, indices, q, candidates=3, seconds=0.05)
     assert not [(x.problem, y) for x in results for y in x.candidates if y.microseconds is None]
-    assert {getattr(x.problem, "family", "matmul") for x in results} == {
+    assert {x.problem.family for x in results} == {
         "matmul",
         "pointwise",
         "reduction",
@@ -95,7 +95,7 @@ def test_a_fused_function(torch, store_file):
     }
     assert len(store.read(store_file)) == len(results) == 4 and torch.equal(state, torch.cuda.get_rng_state())
     functions, wide = torch.nn.functional, q.double()
-    expected = functions.gelu(x.double() @ w.double()).softmax(-1), table[indices - 5].double() * 2
+    expected = functions.gelu(x.double() @ w.double()), x.double().softmax(-1), table[indices - 5].double() * 2
     expected += (functions.scaled_dot_product_attention(wide, wide, wide),)
     for result, wanted in zip(fused(x, w, table, indices, q), expected, strict=True):
         torch.testing.assert_close(result.double(), wanted, rtol=1e-2, atol=1e-2 * wanted.abs().mean().item())
