@@ -173,7 +173,8 @@ class RandomGraph:
         argument = Argument(memory, shape, tuple(strides), offset + self.chance(2 * odds) * self.random.randint(1, 4))
         argument.within(memory)[...] = self.numbers.integers(*((0, 2) if dtype == "bool" else (-9, 10)), shape)
         self.arguments.append(argument)
-        self.inputs.append(Value(f"x{len(self.inputs)}", rounded(argument.within(memory), dtype), dtype))
+        with np.errstate(invalid="ignore"):  # It has the argument's strides, so the same reshapes are views.
+            self.inputs.append(Value(f"x{len(self.inputs)}", argument.within(rounded(memory, dtype)), dtype))
         self.values.append(self.inputs[-1])
         return self.inputs[-1]
 
@@ -354,7 +355,7 @@ class RandomGraph:
         require(0 not in self.arguments[int(target.name[1:])].strides and x.peak <= LARGEST.get(target.dtype, 1e9))
         self.lines.append(f"{target.name}.copy_({x.name})")
         self.used.add(x.name)
-        target.data = rounded(x.data, target.dtype)
+        target.data[...] = rounded(x.data, target.dtype)  # Its views see that.
 
 
 def check_value(actual, expected):

@@ -23,20 +23,21 @@ _BARRIERS = ("rock.lds_barrier", "gpu.barrier", "rock.async_wait")
 class SinkGemmWaits(KernelPass):
     """Marks each wgmma GEMM `async`, and puts its wait just ahead of the first op that needs it finished.
 
-    In a pipelined loop that only accumulates from TMA rings, a step's GEMMs run on into the next step.
+    In a pipelined loop that only accumulates from TMA rings, a step's GEMMs run on into the next step. That holds each
+    slot for a step longer, which slows a cluster, since its blocks wait for each other's slots. So clusters do without.
     """
 
     flag = "rock-sink-gemm-waits"
 
     def run(self, kernel: KernelFunction) -> None:
-        _sink_in(kernel.body)
+        _sink_in(kernel.body, may_carry=kernel.cluster == 1)
 
 
 def _can_be_async(op: ir.Operation) -> bool:
     return op.name == "rock.blockwise_gemm_accel" and not RockOp(op).async_ and instruction_of(RockOp(op)).reads_lds
 
 
-def _sink_in(block: ir.Block) -> None:
+def _sink_in(block: ir.Block, may_carry: bool) -> None:
     running: list[RockOp] = []
     ops = children(block)
     for op in ops:
@@ -51,11 +52,11 @@ def _sink_in(block: ir.Block) -> None:
                 _pin([gemm.a, gemm.c], running)
             set_attributes(op, {"async": True})
             running.append(gemm)
-        elif op.name == "rock.pipelined_loop" and (gemms := _gemms_to_carry(op)):
+        elif may_carry and op.name == "rock.pipelined_loop" and (gemms := _gemms_to_carry(op)):
             _carry(op, gemms)
         else:
             for inner in blocks_of(op):
-                _sink_in(inner)
+                _sink_in(inner, may_carry)
 
 
 def _must_wait(op: ir.Operation, gemm: RockOp) -> bool:

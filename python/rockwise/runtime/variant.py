@@ -14,6 +14,7 @@ from rockwise.abi.formulas import evaluate, names_in
 from rockwise.base.errors import ArgumentError, CompileError, Diagnostic, UnsupportedError
 from rockwise.base.forks import ForkSafeLock
 from rockwise.base.progress import LateProgress
+from rockwise.base.symbolic import example
 from rockwise.runtime.context import DeviceContext
 from rockwise.targets.archs import Arch
 
@@ -185,7 +186,7 @@ def choose_variant(variants: Sequence[Variant], values: Mapping[str, int]) -> Va
 
 def _with_values(guard: Formula, values: Mapping[str, int]) -> str:
     shown = [
-        f"{name} = {values[name]:#x}" if name.endswith(".address") else f"{name} = {values[name]}"
+        f"{name} = {example(values[name]):{'#x' if name.endswith('.address') else ''}}"
         for name in sorted(names_in(guard) & values.keys())
     ]
     return f"{guard}, but {', '.join(shown)}" if shown else guard
