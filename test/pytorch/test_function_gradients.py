@@ -8,8 +8,9 @@ from torch.nn import functional as F
 
 import rockwise as rw
 from rockwise.graph import nodes
+from rockwise.graph.derivatives import gradients_of_call
 from rockwise.graph.tensor import FUNCTIONS, Tensor
-from support.pytorch import poisoned_outputs, with_gradients
+from support.pytorch import poisoned_outputs
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 2.0, 0.5, -2.5, math.inf, -math.inf, math.nan]
 
@@ -108,17 +109,26 @@ WITHOUT_GRADIENTS = (
 IN_OTHER_FILES = "attention dropout layer_norm linear matmul rms_norm"
 
 
-def check(table, *inputs):
-    """Each function has copies of its own. They are one fused function, since kernels are slow to compile."""
+def check(table, *inputs, runs_forward=True):
+    """Each function has copies of its own. They are one fused function, since kernels are slow to compile.
+
+    Without `runs_forward` only the backward graph is compiled, which halves the time.
+    """
     count = len(inputs)
 
     def every(side):
-        return lambda *x: [pair[side](*x[n * count : (n + 1) * count]) for n, pair in enumerate(table.values())]
+        return lambda *x: tuple(pair[side](*x[n * count : (n + 1) * count]) for n, pair in enumerate(table.values()))
 
     copies = [x.clone().requires_grad_(x.is_floating_point()) for _ in table for x in inputs]
-    with poisoned_outputs():
-        found = with_gradients(rw.fuse(every(0)), copies)[len(table) :]
-    expected = with_gradients(every(1), copies)[len(table) :]
+    wanted = [x.requires_grad for x in copies]
+    results, leaves = every(1)(*copies), [x for x in copies if x.requires_grad]
+    grads = [torch.randint_like(x, -8, 9) / 8 for x in results]
+    expected = torch.autograd.grad(results, leaves, grads)
+    with poisoned_outputs(), torch.set_grad_enabled(runs_forward):
+        if runs_forward:
+            found = torch.autograd.grad(rw.fuse(every(0))(*copies), leaves, grads)
+        else:
+            found = rw.fuse(lambda copies, grads: gradients_of_call(every(0), copies, wanted, grads))(copies, grads)
     names = [f"{name}, input {n}" for name in table for n, x in enumerate(inputs) if x.is_floating_point()]
     wrong = {
         name: (ours, theirs)
@@ -151,12 +161,12 @@ def test_no_function_is_left_out():
 
 
 def test_unary_functions(device):
-    check(UNARY, torch.cat([floats(SPECIAL, device), normal(20, device)]))
+    check(UNARY, torch.cat([floats(SPECIAL, device), normal(20, device)]), runs_forward=False)
 
 
 def test_binary_functions(device):
     pairs = torch.cartesian_prod(*[floats(SPECIAL, device)] * 2)
-    check(BINARY, *torch.cat([pairs, normal((20, 2), device)]).T.contiguous())
+    check(BINARY, *torch.cat([pairs, normal((20, 2), device)]).T.contiguous(), runs_forward=False)
 
 
 def test_reductions(device):
@@ -176,8 +186,8 @@ def test_reductions_of_short_axes(shape, device):
 
 
 def test_views_pads_and_joins(device):
-    check(SHAPES, normal((3, 4, 7), device))
+    check(SHAPES, normal((3, 4, 7), device), runs_forward=False)
 
 
 def test_gathers_and_scatters(device):
-    check(INDEXING, normal((5, 4), device), torch.tensor([3, 0, 3, 1], device=device))
+    check(INDEXING, normal((5, 4), device), torch.tensor([3, 0, 3, 1], device=device), runs_forward=False)

@@ -50,11 +50,6 @@ CASES = {
         lambda *x: attention_reference(*x, diagonal=4),
         QKV,
     ),
-    "attention's mask": (
-        lambda q, k, v, mask: rw.attention(q, k, v, mask=mask, causal="bottom-right", return_lse=True),
-        lambda *x: attention_reference(*x, diagonal=4),
-        [*QKV, (4, 1, 9)],
-    ),
 }
 
 
@@ -68,7 +63,7 @@ def test_gradients(name, device):
     assert_near_float64(ours, reference, *leaves(shapes, device))
 
 
-@pytest.mark.parametrize("name", ["broadcast batches", "no terms", "softmax", "attention's mask"])
+@pytest.mark.parametrize("name", ["shared matrix", "no terms", "attention"])
 def test_gradients_of_the_custom_ops(name, device):
     ours, reference, shapes = CASES[name]
     inputs = leaves(shapes, device)
@@ -130,13 +125,26 @@ def test_dropout_is_replayed(device):
     seed = torch.tensor([7], device=device)
     keeps = rw.uniform((2, 4, 5, 9), seed=seed, like=seed) >= 0.5
 
-    def reference(q, k, v, mask=0):
+    def reference(q, k, v):
         k, v = (x.repeat_interleave(2, 1) for x in (k, v))
-        return ((q @ k.mT / 4 + mask).softmax(-1) * keeps * 2) @ v
+        return ((q @ k.mT / 4).softmax(-1) * keeps * 2) @ v
 
     assert_near_float64(lambda *x: rw.attention(*x, dropout=0.5, seed=seed), reference, q, k, v)
-    (mask,) = leaves([(5, 9)], device)
-    assert_near_float64(lambda *x: rw.attention(*x[:3], mask=x[3], dropout=0.5, seed=7), reference, q, k, v, mask)
+
+
+def test_the_gradient_of_attentions_mask(device):
+    (q, k, v), (mask,) = (x.detach() for x in leaves(QKV, device)), leaves([(4, 1, 9)], device)
+    keeps = rw.uniform((2, 4, 5, 9), seed=7, like=q) >= 0.5
+
+    def ours(mask):
+        return rw.attention(q, k, v, mask=mask, causal="bottom-right", dropout=0.5, seed=7, return_lse=True)
+
+    def reference(mask):  # With the identity as its values, attention gives its weights.
+        identity = torch.eye(9, dtype=mask.dtype, device=device).expand(2, 2, 9, 9)
+        weights, lse = attention_reference(q.double(), k.double(), identity, mask, diagonal=4)
+        return (weights * keeps * 2) @ v.double().repeat_interleave(2, 1), lse
+
+    assert_near_float64(ours, reference, mask)
 
 
 def test_a_gradient_that_cannot_be_given_is_an_error(device):
