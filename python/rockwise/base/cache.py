@@ -25,7 +25,7 @@ _SHARD_NAME = re.compile(r"[0-9a-f]*")
 _FILE_NAME = re.compile(rf"[0-9a-f]{{64}}\.entry|{UNFINISHED_NAME.pattern}")
 
 
-class Entry(NamedTuple):
+class CachedFile(NamedTuple):
     last_used: int
     size: int
     path: Path
@@ -73,7 +73,7 @@ def write(key: str, value: bytes) -> None:
         _evict_around(path)
 
 
-def entries() -> list[Entry]:
+def entries() -> list[CachedFile]:
     """Only files that the cache itself would name so, including those of a writer that was killed."""
     shards = [
         x for x in _listing(folder() / "kernels") if len(x.name) == _SHARD_DIGITS and _SHARD_NAME.fullmatch(x.name)
@@ -99,12 +99,12 @@ def _evict_around(newest: Path) -> None:
             excess -= entry.size
 
 
-def _entries_in(shard: Path) -> Iterator[Entry]:
+def _entries_in(shard: Path) -> Iterator[CachedFile]:
     for file in _listing(shard):
         with contextlib.suppress(OSError):  # Another process may just have removed it.
             if _FILE_NAME.fullmatch(file.name) and file.is_file(follow_symlinks=False):
                 status = file.stat()
-                yield Entry(status.st_mtime_ns, status.st_size, Path(file))
+                yield CachedFile(status.st_mtime_ns, status.st_size, Path(file))
 
 
 def _listing(path: Path) -> list[os.DirEntry[str]]:

@@ -31,5 +31,5 @@ def run(options: argparse.Namespace) -> int:
     return SUCCESS
 
 
-def _size(entries: Sequence[cache.Entry]) -> str:
+def _size(entries: Sequence[cache.CachedFile]) -> str:
     return f"{sum(entry.size for entry in entries) / _MIB:.2f} MiB"

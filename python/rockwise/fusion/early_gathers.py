@@ -61,8 +61,8 @@ def _axes_kept_by_squeeze(node: Node) -> list[int] | None:
 
 def _varies(node: Node, axis: int) -> bool:
     axes = StridedMap.of([sub_axis] for sub_axis in map(SubAxis, node.shape, row_major_strides(node.shape)))
-    level = compose((axes,), *(view.attrs for view in nodes.under_views(node)[1]))[0]
-    return any(sub_axis.stride for sub_axis in level.axes[axis])
+    mapping = compose((axes,), *(view.attrs for view in nodes.under_views(node)[1]))[0]
+    return any(sub_axis.stride for sub_axis in mapping.axes[axis])
 
 
 def _applied(operation: Node, others: Sequence[Node | None], gathered: Node) -> Node:

@@ -44,24 +44,25 @@ class _Merger:
 
     def add(self, group: Group) -> None:
         self.groups.append(group)
-        place: int | None = len(self.groups) - 1
-        while place is not None and self.groups[place].anchor is None:
-            place = next(
-                (x for other in self._partners(place) if (x := self._merge(*sorted((other, place)))) is not None), None
+        position: int | None = len(self.groups) - 1
+        while position is not None and self.groups[position].anchor is None:
+            position = next(
+                (x for other in self._partners(position) if (x := self._merge(*sorted((other, position)))) is not None),
+                None,
             )
 
-    def _partners(self, place: int) -> Iterator[int]:
+    def _partners(self, position: int) -> Iterator[int]:
         """First those that share an array with it. Others only save a launch, and must have no matmul between."""
-        group, others = self.groups[place], []
+        group, others = self.groups[position], []
         for other in reversed(range(max(len(self.groups) - 1 - _NEIGHBOURS, 0), len(self.groups))):
             partner = self.groups[other]
-            if other == place or partner.anchor is not None or not _have_one_iteration(group, partner):
+            if other == position or partner.anchor is not None or not _have_one_iteration(group, partner):
                 continue
             if _large_arrays(group) & _large_arrays(partner) or self._depend(
-                *(self.groups[x] for x in sorted((other, place)))
+                *(self.groups[x] for x in sorted((other, position)))
             ):
                 yield other
-            elif not any(x.anchor for x in self.groups[min(other, place) : max(other, place)]):
+            elif not any(x.anchor for x in self.groups[min(other, position) : max(other, position)]):
                 others.append(other)
         yield from others
 
@@ -71,9 +72,9 @@ class _Merger:
         if first.sizes and second.sizes and not (self._depend(first, second) or _read_alike(first, second)):
             return None
         if not any(self._depend(each, second) for each in between):
-            place = earlier
+            position = earlier
         elif not any(self._depend(first, each) for each in between):
-            place = later - 1
+            position = later - 1
         else:
             return None
         stores = [store for group in (first, second) for _, store in group.writes]
@@ -92,8 +93,8 @@ class _Merger:
         for node in inner:
             del self._stored[node]
         del self.groups[later], self.groups[earlier]
-        self.groups.insert(place, group)
-        return place
+        self.groups.insert(position, group)
+        return position
 
     def _depend(self, first: Group, second: Group) -> bool:
         """Whether the second must run after the first: it needs what that writes, or overwrites what that needs."""

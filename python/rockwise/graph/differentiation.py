@@ -114,13 +114,13 @@ def through_view(node: Node, grad: Tensor) -> Sequence[Any]:
 
 
 def _of_pad(node: Node, grad: Tensor) -> Sequence[Any]:
-    source, level = node.inputs[0], node.attrs
-    lows, weights = [x.span[0] for x in level.sub_axes], level.weights()
-    valid = [SubAxis(x.span[1] - x.span[0], x.stride) for x in level.sub_axes]
+    source, mapping = node.inputs[0], node.attrs
+    lows, weights = [x.span[0] for x in mapping.sub_axes], mapping.weights()
+    valid = [SubAxis(x.span[1] - x.span[0], x.stride) for x in mapping.sub_axes]
     part = nodes.strided(grad.node, [x.size for x in valid], weights, _dot(lows, weights))
-    offset = level.offset + _dot(lows, [x.stride for x in valid])
-    around = nodes.add(PAD, [nodes.full(source.shape, 0, node.dtype), grad.node], node.shape, node.dtype, level)
-    return _onto(source, part, valid, offset), Tensor(around) if level.is_masked else None
+    offset = mapping.offset + _dot(lows, [x.stride for x in valid])
+    around = nodes.add(PAD, [nodes.full(source.shape, 0, node.dtype), grad.node], node.shape, node.dtype, mapping)
+    return _onto(source, part, valid, offset), Tensor(around) if mapping.is_masked else None
 
 
 def _dot(first: Sequence[Size], second: Sequence[Size]) -> Size:
@@ -172,9 +172,9 @@ def _among_zeros(values: Node, sub_axes: Sequence[SubAxis], offset: Size, length
 def _as_one_view(node: Node) -> Node:
     """So that an epilogue can follow a matmul through two transposes that cancel."""
     source, views = nodes.under_views(node)
-    if len(views) < 2 or len(levels := compose((views[0].attrs,), *(x.attrs for x in views[1:]))) > 1:
+    if len(views) < 2 or len(mappings := compose((views[0].attrs,), *(x.attrs for x in views[1:]))) > 1:
         return node
-    return nodes.add(VIEW, [source], node.shape, node.dtype, levels[0])
+    return nodes.add(VIEW, [source], node.shape, node.dtype, mappings[0])
 
 
 def _scattered(length: Size, axis: int, index: Node, values: Node) -> Node:

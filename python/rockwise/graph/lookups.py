@@ -35,11 +35,11 @@ class Lookup(NamedTuple):
     def indexing(self, arrangement: StridedMap) -> Indexing:
         """From the arrangement's axes and then the index. Each map hands the index on as its slowest sub-axis."""
         top, *rest = compose((arrangement,), *self.starts)
-        weights = [math.prod(sub_axis.size for sub_axis in level.sub_axes) for level in rest]
+        weights = [math.prod(sub_axis.size for sub_axis in mapping.sub_axes) for mapping in rest]
         first, *others = (self.along._replace(stride=weight) for weight in (*weights, self.along.stride))
         lower = (
-            StridedMap.flat([sub_axis, *level.sub_axes], level.offset)
-            for sub_axis, level in zip(others, rest, strict=True)
+            StridedMap.flat([sub_axis, *mapping.sub_axes], mapping.offset)
+            for sub_axis, mapping in zip(others, rest, strict=True)
         )
         return compose((StridedMap.of([*top.axes, [first]], top.offset), *lower), *self.below)
 

@@ -135,10 +135,10 @@ def pointwise(op: Op, operands: Sequence[Any], dtype: DType, result: DType | Non
 
 def strided(node: Node, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Node:
     """A view, by strides in the node's row-major positions."""
-    level = StridedMap.flat(map(SubAxis, shape, strides), offset)
-    if tuple(shape) == node.shape and (level == StridedMap.identity(node.size) or not node.size):
+    mapping = StridedMap.flat(map(SubAxis, shape, strides), offset)
+    if tuple(shape) == node.shape and (mapping == StridedMap.identity(node.size) or not node.size):
         return node
-    return add(VIEW, [node], shape, node.dtype, level)
+    return add(VIEW, [node], shape, node.dtype, mapping)
 
 
 def reshape(node: Node, shape: Sequence[int]) -> Node:
@@ -194,8 +194,8 @@ def place(node: Node, origin: Sequence[int], background: Node) -> Node:
     for start, length, size, stride in zip(origin, node.shape, background.shape, strides, strict=True):
         low = min(max(start, 0), size)
         sub_axes.append(SubAxis(size, stride, (low, max(min(start + length, size), low))))
-    level = StridedMap.flat(sub_axes, -sum(start * stride for start, stride in zip(origin, strides, strict=True)))
-    return add(PAD, [node, background], background.shape, node.dtype, level)
+    mapping = StridedMap.flat(sub_axes, -sum(start * stride for start, stride in zip(origin, strides, strict=True)))
+    return add(PAD, [node, background], background.shape, node.dtype, mapping)
 
 
 def as_rows(node: Node, axes: Sequence[int]) -> Node:

@@ -90,10 +90,10 @@ class ShardedGraph:
         return rules[node.kind](node)
 
     def _copy(
-        self, node: Node, inputs: Sequence[Spread], placements: Placements, level: StridedMap | None = None
+        self, node: Node, inputs: Sequence[Spread], placements: Placements, mapping: StridedMap | None = None
     ) -> Spread:
         shape = self._mesh.local_shape(node.shape, placements)
-        local = nodes.add(node.op, [x.node for x in inputs], shape, node.dtype, level or node.attrs)
+        local = nodes.add(node.op, [x.node for x in inputs], shape, node.dtype, mapping or node.attrs)
         return Spread(local, node.shape, placements)
 
     def _moved(self, node: Node, wanted: Placements) -> Spread:
@@ -122,10 +122,10 @@ class ShardedGraph:
     def _own_part(self, spread: Spread, weight: int, count: int, mesh_axis: int) -> Spread:
         run = weight // math.prod(n for w, n, _ in self._mesh.splits(spread.placements) if w < weight)
         sub_axes = [SubAxis(spread.node.size // (run * count), run * count), SubAxis(run, 1)]
-        level = StridedMap.flat(sub_axes, self._mesh.coordinates[mesh_axis] * run)
+        mapping = StridedMap.flat(sub_axes, self._mesh.coordinates[mesh_axis] * run)
         placements = with_placement(spread.placements, mesh_axis, Split(weight))
         shape = self._mesh.local_shape(spread.shape, placements)
-        return Spread(nodes.add(VIEW, [spread.node], shape, spread.node.dtype, level), spread.shape, placements)
+        return Spread(nodes.add(VIEW, [spread.node], shape, spread.node.dtype, mapping), spread.shape, placements)
 
     def _along_axes(self, node: Node) -> Placements:
         """A result can be split only into runs of an axis, by the axes of the mesh in their order."""
@@ -149,9 +149,9 @@ class ShardedGraph:
                 kept = with_placement(kept, mesh_axis, None)
         if (found := mesh.through_view(node.attrs, node.shape, kept)) is None:
             kept, found = mesh.replicated, (node.attrs, mesh.replicated)
-        level, placements = found
+        mapping, placements = found
         inputs = [self._moved(source, kept), *(self._moved(x, placements) for x in backgrounds)]
-        return self._copy(node, inputs, placements, level)
+        return self._copy(node, inputs, placements, mapping)
 
     def _pointwise(self, node: Node) -> Spread:
         given = [self._spreads[x].placements for x in node.inputs]

@@ -87,10 +87,10 @@ class Mesh(NamedTuple):
         return result
 
     def through_view(
-        self, level: StridedMap, shape: Sequence[int], placements: Placements
+        self, mapping: StridedMap, shape: Sequence[int], placements: Placements
     ) -> tuple[StridedMap, Placements] | None:
         """The same view of this device's shard, and where its elements are. None if it needs another's elements."""
-        sub_axes, offset = list(zip(level.sub_axes, level.weights(), strict=True)), level.offset
+        sub_axes, offset = list(zip(mapping.sub_axes, mapping.weights(), strict=True)), mapping.offset
         for weight, count, mesh_axis in self.splits(placements):
             period = weight * count
             place = next(

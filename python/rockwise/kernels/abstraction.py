@@ -106,40 +106,46 @@ class _Abstraction:
         least = 1 if size <= MAX_32_BIT_INDEX else 0
         return SymbolicSize(self._pass(size), divisor if divides(divisor, size) else 1, least)
 
-    def _access(self, reach: MemoryAccess, is_along_row: bool, is_write: bool = False) -> Access:
-        indexing, is_general = self.schedule.indexing(reach), self.schedule.is_general
-        transposed = self.config.scheduler == "transpose" and not reach.lookup and is_transposed(indexing)
+    def _access(self, memory_access: MemoryAccess, is_along_row: bool, is_write: bool = False) -> Access:
+        indexing, is_general = self.schedule.indexing(memory_access), self.schedule.is_general
+        transposed = self.config.scheduler == "transpose" and not memory_access.lookup and is_transposed(indexing)
         axis = 0 if transposed else self.schedule.fast_axis
         width = self.schedule.vector[axis]
-        is_aligned = reach.buffer is None or reach.buffer.is_aligned
+        is_aligned = memory_access.buffer is None or memory_access.buffer.is_aligned
         run = run_along(indexing, axis, width) if width > 1 else None
-        is_whole = is_write or reach.lookup is not None  # An index is checked wherever its own element is valid.
+        is_whole = (
+            is_write or memory_access.lookup is not None
+        )  # An index is checked wherever its own element is valid.
         fixed = [self._is_fixed(indexing[0], each, is_along_row, is_whole) for each in range(len(self.sizes))]
-        if self.dataflow.operands and self.schedule.sizes[1] == 1 and reach.is_vector and not is_whole:
-            fixed[1] = not reach.may_be_padding  # So that one row takes the same kernel as a few.
-        fixed += [False] if reach.lookup else []
-        levels = [self._level(indexing[0], fixed, axis, run, width, reach.may_be_padding and is_general, True)]
-        for level in indexing[1:]:
-            levels.append(self._level(level, [False], 0, run, width, reach.may_be_padding and is_general, False))
-        name = self._name(reach.buffer) if reach.buffer else None
-        access = Access(name, tuple(levels), bool(name) and is_aligned and run == 1, transposed)
-        return access._replace(bounds=reach.lookup.bounds) if reach.lookup else access
+        if self.dataflow.operands and self.schedule.sizes[1] == 1 and memory_access.is_vector and not is_whole:
+            fixed[1] = not memory_access.may_be_padding  # So that one row takes the same kernel as a few.
+        fixed += [False] if memory_access.lookup else []
+        mappings = [
+            self._abstract_map(indexing[0], fixed, axis, run, width, memory_access.may_be_padding and is_general, True)
+        ]
+        for mapping in indexing[1:]:
+            mappings.append(
+                self._abstract_map(mapping, [False], 0, run, width, memory_access.may_be_padding and is_general, False)
+            )
+        name = self._name(memory_access.buffer) if memory_access.buffer else None
+        access = Access(name, tuple(mappings), bool(name) and is_aligned and run == 1, transposed)
+        return access._replace(bounds=memory_access.lookup.bounds) if memory_access.lookup else access
 
     def _indexed(self, access: Access, is_index_steady: bool) -> Access:
         return access._replace(index_run=self.schedule.vector[self.schedule.fast_axis] if is_index_steady else 1)
 
-    def _is_fixed(self, level: StridedMap, axis: int, is_along_row: bool, is_whole: bool) -> bool:
+    def _is_fixed(self, mapping: StridedMap, axis: int, is_along_row: bool, is_whole: bool) -> bool:
         """Whether the kernel may take it that nothing changes along an axis."""
         if self.sizes[axis] == 1 or (is_along_row and axis == 1):
-            return not any(sub_axis.valid for sub_axis in level.axes[axis]) or axis == 1
-        sub_axes = level.axes[axis]
+            return not any(sub_axis.valid for sub_axis in mapping.axes[axis]) or axis == 1
+        sub_axes = mapping.axes[axis]
         return bool(sub_axes) and not (
             is_whole or self.schedule.is_general or any(x.stride or x.valid for x in sub_axes)
         )
 
-    def _level(
+    def _abstract_map(
         self,
-        level: StridedMap,
+        mapping: StridedMap,
         fixed: list[bool],
         fast: int,
         run: int | None,
@@ -149,7 +155,7 @@ class _Abstraction:
     ) -> StridedMap:
         is_general, axes = self.schedule.is_general, []
         multiple = width if run == 1 else 1  # Of every stride and offset but the run's own.
-        for axis, sub_axes in enumerate(level.axes):
+        for axis, sub_axes in enumerate(mapping.axes):
             room = _GENERAL_SUB_AXES if is_general else 1
             padded = [] if fixed[axis] else [SubAxis(1, 0)] * (room - len(sub_axes)) + list(sub_axes)
             abstracted = []
@@ -167,7 +173,7 @@ class _Abstraction:
                 ends = sub_axis.span if sub_axis.valid or masks_all else None
                 abstracted.append(SubAxis(size, stride, ends and tuple(self._number(end, divisor) for end in ends)))  # type: ignore[arg-type]
             axes.append(tuple(abstracted))
-        return StridedMap(tuple(axes), self._number(level.offset, multiple) if level.offset or is_general else 0)
+        return StridedMap(tuple(axes), self._number(mapping.offset, multiple) if mapping.offset or is_general else 0)
 
     def _shared_size(self, key: tuple[Any, ...], size: int, divisor: int) -> KernelSize:
         """Arrays that split an axis alike share the divisions. A general kernel must not depend on such luck."""

@@ -40,24 +40,24 @@ def size_value(value: KernelSize) -> Any:
     )
 
 
-def _length(level: StridedMap, axis: int) -> Index:
-    return math.prod(as_index(size_value(sub_axis.size)) for sub_axis in level.axes[axis])
+def _length(mapping: StridedMap, axis: int) -> Index:
+    return math.prod(as_index(size_value(sub_axis.size)) for sub_axis in mapping.axes[axis])
 
 
-def _as_stack(level: StridedMap, lower_size: Index | None) -> Stack:
-    builder = TopDownBuilder(**{f"axis{axis}": _length(level, axis) for axis in range(len(level.axes))})
+def _as_stack(mapping: StridedMap, lower_size: Index | None) -> Stack:
+    builder = TopDownBuilder(**{f"axis{axis}": _length(mapping, axis) for axis in range(len(mapping.axes))})
     sub_axes: dict[str, SubAxis] = {}
-    for axis, parts in enumerate(level.axes):
+    for axis, parts in enumerate(mapping.axes):
         if len(parts) > 1:
             names = [f"axis{axis}_{place}" for place in range(len(parts))]
             builder.merge(
                 f"axis{axis}", **{x: as_index(size_value(part.size)) for x, part in zip(names, parts, strict=True)}
             )
         sub_axes |= dict(zip(names if len(parts) > 1 else [f"axis{axis}"], parts or [SubAxis(1, 0)], strict=True))
-    if len(sub_axes) > len(level.axes):
+    if len(sub_axes) > len(mapping.axes):
         builder.below()
     offset, weights = (
-        as_index(size_value(level.offset)),
+        as_index(size_value(mapping.offset)),
         {x: as_index(size_value(sub_axis.stride)) for x, sub_axis in sub_axes.items()},
     )
     for name, sub_axis in sub_axes.items():
@@ -68,7 +68,7 @@ def _as_stack(level: StridedMap, lower_size: Index | None) -> Stack:
     if offset != 0:
         builder.const_dim("origin", offset, offset + 1 if not isinstance(offset, int) else abs(offset) + 1)
         weights["origin"] = 1
-    if offset != 0 or level.is_masked:
+    if offset != 0 or mapping.is_masked:
         builder.below()
     return builder.embed("position", lower_size, **weights).build()
 
@@ -176,14 +176,14 @@ class Evaluation:
         return [math.gcd(length, size) if axis == fast else 1 for axis, size in enumerate(self.layout.shape)]
 
     def _window(self, access: Access, dtype: DType | None) -> tuple[View, Distribution]:
-        levels = access.indexing
+        mappings = access.indexing
         if access.array is None:
             base = positions(dtype or dtypes.i64)
         else:
             base = flat_array(access.array, self._dtypes[access.array], access.is_aligned)
-        sizes = [_length(level, 0) for level in levels[1:]]
-        view = base.under(functools.reduce(tuple.__add__, map(_as_stack, levels, [*sizes, None])))
-        varies = [bool(sub_axes) for sub_axes in levels[0].axes[: len(self.origin)]]
+        sizes = [_length(mapping, 0) for mapping in mappings[1:]]
+        view = base.under(functools.reduce(tuple.__add__, map(_as_stack, mappings, [*sizes, None])))
+        varies = [bool(sub_axes) for sub_axes in mappings[0].axes[: len(self.origin)]]
         origin = [start if changes else 0 for start, changes in zip(self.origin, varies, strict=True)]
         shape = [size if changes else 1 for size, changes in zip(self.layout.shape, varies[-2:], strict=True)]
         window = _tile_for_each_index(view, origin, shape) if access.index_run else view.tile(origin, shape)

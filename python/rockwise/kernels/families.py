@@ -8,9 +8,9 @@ from rockwise.kernels.family import Family
 from rockwise.kernels.gemm.family import GemmFamily
 from rockwise.kernels.gemm.scaled_family import ScaledGemmFamily
 from rockwise.kernels.given import GivenKernelFamily
+from rockwise.kernels.literals import LiteralsFamily
 from rockwise.kernels.pointwise.family import PointwiseFamily
 from rockwise.kernels.reduction.family import ReductionFamily
-from rockwise.kernels.words import WordsFamily
 
 FAMILIES: list[Family] = [
     PointwiseFamily(),
@@ -18,7 +18,7 @@ FAMILIES: list[Family] = [
     GemmFamily(),
     ScaledGemmFamily(),
     AttentionFamily(),
-    WordsFamily(),
+    LiteralsFamily(),
     GivenKernelFamily(),
 ]
 

@@ -70,13 +70,13 @@ def power_of_two_from(number: int) -> int:
 
 def sorted_by_strides(natural: StridedMap, access: MemoryAccess) -> StridedMap:
     """Any order within an axis is right, so take the one that walks this array through memory."""
-    level, *rest = compose((natural,), *access.indexing)
-    if rest or sizes_of(level) != sizes_of(natural):
+    mapping, *rest = compose((natural,), *access.indexing)
+    if rest or sizes_of(mapping) != sizes_of(natural):
         return natural
-    weights = iter(level.weights())
+    weights = iter(mapping.weights())
     axes = [
         [(abs(example(sub_axis.stride)) or math.inf, SubAxis(sub_axis.size, next(weights))) for sub_axis in axis]
-        for axis in level.axes
+        for axis in mapping.axes
     ]
     return StridedMap.of([sub_axis for _, sub_axis in sorted(axis, key=lambda pair: -pair[0])] for axis in axes)
 
@@ -95,15 +95,15 @@ def common_vector(arrangement: StridedMap, accesses: Sequence[MemoryAccess], axi
 
 def run_along(indexing: Indexing, axis: int, width: int) -> int | None:
     """1 if each aligned run of `width` along the axis is a vector, 0 if it is one element; otherwise None."""
-    for level in indexing:
-        sub_axes = level.axes[axis if level is indexing[0] else 0]
+    for mapping in indexing:
+        sub_axes = mapping.axes[axis if mapping is indexing[0] else 0]
         last = sub_axes[-1] if sub_axes else SubAxis(1, 0)
         if last.stride not in (0, 1) or not all(divides(width, number) for number in (last.size, *last.span)):
             return None
         if last.stride == 0:
             return 0
-        others = [sub_axis.stride for sub_axis in level.sub_axes if sub_axis is not last]
-        if not all(divides(width, number) for number in (level.offset, *others)):
+        others = [sub_axis.stride for sub_axis in mapping.sub_axes if sub_axis is not last]
+        if not all(divides(width, number) for number in (mapping.offset, *others)):
             return None
     return 1
 
@@ -111,9 +111,9 @@ def run_along(indexing: Indexing, axis: int, width: int) -> int | None:
 def bytes_touched(access: MemoryAccess) -> int:
     if access.lookup:
         return access.element_bytes * example(access.lookup.elements)
-    level = access.indexing[0]
+    mapping = access.indexing[0]
     return access.element_bytes * math.prod(
-        example(sub_axis.span[1] - sub_axis.span[0]) for sub_axis in level.sub_axes if sub_axis.stride
+        example(sub_axis.span[1] - sub_axis.span[0]) for sub_axis in mapping.sub_axes if sub_axis.stride
     )
 
 
@@ -126,5 +126,5 @@ def is_transposed(indexing: Indexing) -> bool:
     return rows < columns < math.inf
 
 
-def sizes_of(level: StridedMap) -> tuple[int, ...]:
-    return tuple(math.prod(sub_axis.size for sub_axis in axis) for axis in level.axes)
+def sizes_of(mapping: StridedMap) -> tuple[int, ...]:
+    return tuple(math.prod(sub_axis.size for sub_axis in axis) for axis in mapping.axes)

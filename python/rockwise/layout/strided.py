@@ -88,9 +88,9 @@ Indexing: TypeAlias = tuple[StridedMap, ...]  # Top first. All but the first hav
 
 
 def compose(upper: Indexing, *lower: StridedMap) -> Indexing:
-    for level in lower:
-        merged = _merged(upper[-1], level)
-        upper = (*upper, level) if merged is None else (*upper[:-1], merged)
+    for mapping in lower:
+        merged = _merged(upper[-1], mapping)
+        upper = (*upper, mapping) if merged is None else (*upper[:-1], merged)
     return upper
 
 
@@ -117,7 +117,7 @@ def _nowhere(like: StridedMap) -> StridedMap:
 
 def _merged(upper: StridedMap, lower: StridedMap) -> StridedMap | None:
     """One map for both. There is one if each upper sub-axis moves a single lower one, and none of those carries."""
-    if any(low >= high for level in (upper, lower) for low, high in (sub_axis.span for sub_axis in level.sub_axes)):
+    if any(low >= high for mapping in (upper, lower) for low, high in (sub_axis.span for sub_axis in mapping.sub_axes)):
         return _nowhere(upper)
     targets, weights = lower.sub_axes, lower.weights()
     axes: list[list[tuple[SubAxis, int | None]]] = []

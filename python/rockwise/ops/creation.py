@@ -22,8 +22,8 @@ from rockwise.graph.tensor import Tensor
 from rockwise.ops import pointwise, shapes
 from rockwise.ops.base import node_of, operand, tensor_function
 
-WORDS = Opaque("asarray")  # It writes its scalar arguments to an array.
-WORDS_PER_CALL = 256  # A kernel has room for about 4 KB of arguments.
+LITERALS = Opaque("asarray")  # It writes its scalar arguments to an array.
+LITERALS_PER_CALL = 256  # A kernel has room for about 4 KB of arguments.
 _MOST_STACKED = 16  # So few numbers fuse into the kernel that uses them.
 
 
@@ -52,10 +52,10 @@ def _vector_of(numbers: Sequence[Any], asked: Any) -> Node:
     as_word: Any = (
         _bits if dtype.is_float else bool if dtype is dtypes.bool_ else functools.partial(nodes.fitted, dtype)
     )
-    words, parts = [derive(as_word, x) for x in numbers] + [0] * (-len(numbers) % WORDS_PER_CALL), []
-    for start in range(0, len(words), WORDS_PER_CALL):
-        scalars = tuple((nodes.Literal.of(x), dtypes.i64) for x in words[start : start + WORDS_PER_CALL])
-        parts += WORDS([], Call((ResultType((WORDS_PER_CALL,), dtypes.i64),), None, scalars))
+    words, parts = [derive(as_word, x) for x in numbers] + [0] * (-len(numbers) % LITERALS_PER_CALL), []
+    for start in range(0, len(words), LITERALS_PER_CALL):
+        scalars = tuple((nodes.Literal.of(x), dtypes.i64) for x in words[start : start + LITERALS_PER_CALL])
+        parts += LITERALS([], Call((ResultType((LITERALS_PER_CALL,), dtypes.i64),), None, scalars))
     vector = shapes.concat(parts)[: len(numbers)]
     if dtype.is_float:
         return nodes.cast(nodes.cast(pointwise.bitcast(vector, dtypes.f64).node, working_dtype(dtype)), dtype)

@@ -54,14 +54,14 @@ class ArrayAdapter:
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] | None = None) -> Any:
         """A new array on the device of `like`. Only PyTorch's are ever asked for strides that are not row-major."""
-        place = dlpack.place_of(like)
-        return np.empty(shape, dtype.numpy) if place == HOST else DeviceArray(shape, dtype, place)
+        device = dlpack.device_of(like)
+        return np.empty(shape, dtype.numpy) if device == HOST else DeviceArray(shape, dtype, device)
 
     def address_of_new(self, array: Any, stream: int) -> int:
         """Of an array from `empty`."""
         return read_array(array, stream)[0]
 
-    def scratch(self, place: Device, size: int) -> tuple[int, Any] | None:
+    def scratch(self, device: Device, size: int) -> tuple[int, Any] | None:
         """The address of bytes for work on the current stream, and their owner, which may be dropped once that work
         is enqueued. None if the library has no such allocator."""
         return None
@@ -103,8 +103,8 @@ class _CuPy(_NativeAdapter):
         self._on_hip = cupy.cuda.runtime.is_hip
 
     def read(self, array: Any, stream: int) -> tuple[int, Layout]:
-        place = Device("hip" if self._on_hip else "cuda", array.device.id)
-        return array.data.ptr, _from_byte_strides(array.shape, array.strides, array.dtype, place, True)
+        device = Device("hip" if self._on_hip else "cuda", array.device.id)
+        return array.data.ptr, _from_byte_strides(array.shape, array.strides, array.dtype, device, True)
 
     def current_stream(self, array: Any) -> int:
         return self._cupy.cuda.get_current_stream(array.device.id).ptr
@@ -184,11 +184,11 @@ class _PyTorch(_NativeAdapter):
     def address_of_new(self, array: Any, stream: int) -> int:
         return array.data_ptr()
 
-    def scratch(self, place: Device, size: int) -> tuple[int, Any]:
+    def scratch(self, device: Device, size: int) -> tuple[int, Any]:
         try:
-            owner = self._torch.empty(size, dtype=self._torch.uint8, device=place.ordinal)
+            owner = self._torch.empty(size, dtype=self._torch.uint8, device=device.ordinal)
         except self._torch.OutOfMemoryError:
-            raise DeviceError(f"{place} has no room for a workspace of {size} bytes") from None
+            raise DeviceError(f"{device} has no room for a workspace of {size} bytes") from None
         return owner.data_ptr(), owner
 
 
@@ -201,10 +201,10 @@ class _Mixed(ArrayAdapter):
             setattr(self, name, getattr(leading, name))
 
     def launched(self, written: Sequence[Any]) -> None:
-        libraries = [adapter_of(type(array)) for array in written]
-        for library, array in zip(libraries, written, strict=True):
-            library.launched([array])
-        self._borrowed.give_back(wrote_to_a_capsule=any(type(library) is ArrayAdapter for library in libraries))
+        adapters = [adapter_of(type(array)) for array in written]
+        for adapter, array in zip(adapters, written, strict=True):
+            adapter.launched([array])
+        self._borrowed.give_back(wrote_to_a_capsule=any(type(adapter) is ArrayAdapter for adapter in adapters))
 
 
 def torch_device(device: Any) -> Device:
@@ -221,7 +221,7 @@ def torch_dtype(dtype: DType) -> Any:
 
 @functools.lru_cache(maxsize=8192)
 def _from_byte_strides(
-    shape: tuple[int, ...], strides: tuple[int, ...], numpy_dtype: np.dtype[Any], place: Device, writable: bool
+    shape: tuple[int, ...], strides: tuple[int, ...], numpy_dtype: np.dtype[Any], device: Device, writable: bool
 ) -> Layout:
     if not numpy_dtype.isnative:
         raise ArgumentError(f"its dtype {numpy_dtype.str} has the other byte order; convert it with .astype()")
@@ -230,7 +230,7 @@ def _from_byte_strides(
         raise ArgumentError(
             f"its strides of {strides} bytes are not multiples of its {dtype.bytes}-byte elements; pass a copy"
         )
-    return layout_of(shape, tuple(stride // dtype.bytes for stride in strides), dtype, place, writable)
+    return layout_of(shape, tuple(stride // dtype.bytes for stride in strides), dtype, device, writable)
 
 
 def _find_adapter(kind: type) -> ArrayAdapter:
@@ -259,28 +259,28 @@ adapter_of: Callable[[Any], ArrayAdapter] = functools.lru_cache(maxsize=256)(_fi
 
 
 def read_arrays(arrays: Sequence[Any], names: Sequence[str]) -> _Read:
-    """The leading library, its array and its stream; then the address and the layout of each array.
+    """The leading adapter, its array and its stream; then the address and the layout of each array.
 
     The first array whose library has streams leads, or else the first of all. It decides the stream of the call,
-    and the kind of its results. The caller keeps the library until it has told it of the launch.
+    and the kind of its results. The caller keeps the adapter until it has told it of the launch.
     """
     try:
-        if plain := (library := adapter_of(type(array := arrays[0]))).read_plain(arrays):
+        if plain := (adapter := adapter_of(type(array := arrays[0]))).read_plain(arrays):
             return plain
         for array in arrays:
-            if (library := adapter_of(type(array))).has_streams:
+            if (adapter := adapter_of(type(array))).has_streams:
                 break
         else:
-            library = adapter_of(type(array := arrays[0]))
-        leader, stream = array, library.current_stream(array)
+            adapter = adapter_of(type(array := arrays[0]))
+        leader, stream = array, adapter.current_stream(array)
         kind, addresses, layouts, capsules, other_streams = type(leader), [], [], [], set[int]()
         for array in arrays:
-            if type(owner := library if type(array) is kind else adapter_of(type(array))) is ArrayAdapter:
+            if type(owner := adapter if type(array) is kind else adapter_of(type(array))) is ArrayAdapter:
                 address, layout, capsule = dlpack.read(array, stream)
                 capsules.append(capsule)
             else:
                 address, layout = owner.read(array, stream)
-                if type(owner) is not type(library):
+                if type(owner) is not type(adapter):
                     other_streams.add(owner.current_stream(array))
             addresses.append(address)
             layouts.append(layout)
@@ -288,8 +288,8 @@ def read_arrays(arrays: Sequence[Any], names: Sequence[str]) -> _Read:
         name = next(name for name, other in zip(names, arrays, strict=False) if other is array)
         raise type(error)(f"cannot use {name}: {error}") from None
     if (capsules or other_streams) and len({layout.device for layout in layouts}) == 1:  # If not, the call will fail.
-        library = _Mixed(library, Borrowed(layouts[0].device, stream, other_streams, capsules))
-    return library, leader, stream, tuple(addresses), tuple(layouts)
+        adapter = _Mixed(adapter, Borrowed(layouts[0].device, stream, other_streams, capsules))
+    return adapter, leader, stream, tuple(addresses), tuple(layouts)
 
 
 def read_array(array: Any, stream: int) -> tuple[int, Layout]:

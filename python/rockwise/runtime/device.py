@@ -12,32 +12,32 @@ from rockwise.runtime.memory import Device
 
 
 @functools.cache
-def open_device(place: Device) -> DeviceContext:
+def open_device(device: Device) -> DeviceContext:
     # Each vendor's bindings are slow to import, and may be absent.
     try:
         with delaying_forks, holding_signals():
-            if place.kind == "cuda":
+            if device.kind == "cuda":
                 from rockwise.runtime.cuda import CudaDevice
 
-                return CudaDevice(place.ordinal)
+                return CudaDevice(device.ordinal)
             from rockwise.runtime.hip import HipDevice
 
-            return HipDevice(place.ordinal)
+            return HipDevice(device.ordinal)
     except ImportError as error:
-        package = "cuda-bindings" if place.kind == "cuda" else "hip-python, which is in Rockwise's 'amd' extra"
-        raise DeviceError(f"{place} needs the package {package} ({error})") from None
+        package = "cuda-bindings" if device.kind == "cuda" else "hip-python, which is in Rockwise's 'amd' extra"
+        raise DeviceError(f"{device} needs the package {package} ({error})") from None
 
 
 def first_gpu(ordinal: int = 0) -> Device:
     """The GPU with this number, of whichever vendor has one. Raises `DeviceError` with the reasons if none has."""
     reasons = []
-    for place in (Device("cuda", ordinal), Device("hip", ordinal)):
+    for device in (Device("cuda", ordinal), Device("hip", ordinal)):
         try:
-            open_device(place)
+            open_device(device)
         except DeviceError as error:
             reasons.append(str(error))
         else:
-            return place
+            return device
     raise DeviceError("found no GPU: " + "; ".join(reasons))
 
 

@@ -17,18 +17,18 @@ from rockwise.runtime.memory import Device, Layout, layout_of, row_major_strides
 class DeviceArray:
     """A dense array on a GPU, made by `to_device` or returned by a kernel. It works on the default stream."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: DType, place: Device, *, transposed: bool = False) -> None:
+    def __init__(self, shape: tuple[int, ...], dtype: DType, device: Device, *, transposed: bool = False) -> None:
         strides = row_major_strides(shape)
         if transposed:
             *outer, rows, columns = shape
             *outer_strides, column_stride, row_stride = row_major_strides((*outer, columns, rows))
             strides = (*outer_strides, row_stride, column_stride)
-        self._layout = layout_of(shape, strides, dtype, place)
-        self._device = open_device(place)
+        self._layout = layout_of(shape, strides, dtype, device)
+        self._context = open_device(device)
         self._bytes = math.prod(shape) * dtype.bytes
-        self._address = self._device.allocate(self._bytes) if self._bytes else 0
+        self._address = self._context.allocate(self._bytes) if self._bytes else 0
         if self._address:
-            weakref.finalize(self, self._device.free, self._address).atexit = False
+            weakref.finalize(self, self._context.free, self._address).atexit = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -42,7 +42,7 @@ class DeviceArray:
         """A copy on the host, taken once the GPU has finished its work."""
         memory = np.empty(self._bytes, np.uint8)
         if self._bytes:
-            self._device.copy_to_host(memory.ctypes.data, self._address, self._bytes)
+            self._context.copy_to_host(memory.ctypes.data, self._address, self._bytes)
         strides = tuple(stride * self.dtype.itemsize for stride in self._layout.strides)
         return np.ndarray(self.shape, self.dtype, memory, strides=strides)
 
@@ -53,7 +53,7 @@ class DeviceArray:
         return f"DeviceArray(shape={self.shape}, dtype={self._layout.dtype}, device={self._layout.device})"
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.device_of(self._layout.device)
+        return dlpack.code_of(self._layout.device)
 
     def __dlpack__(
         self,
@@ -66,7 +66,7 @@ class DeviceArray:
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("a DeviceArray is shared in place; call .numpy() for a copy on the host")
         if stream is not None and stream > 1:  # The others mean the default stream, or no waiting.
-            self._device.order_streams(0, stream)
+            self._context.order_streams(0, stream)
         return dlpack.export(self, self._address, self._layout, max_version)
 
 

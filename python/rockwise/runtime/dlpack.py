@@ -73,7 +73,7 @@ def _open(capsule: object) -> tuple[_Tensor, int]:
     raise ArgumentError(f"its DLPack capsule, named {name!r}, is used up or of an unknown version")
 
 
-def place_of(array: Any) -> Device:
+def device_of(array: Any) -> Device:
     device_type, ordinal = map(int, array.__dlpack_device__())
     if device_type in (_CPU, _CUDA_PINNED, _ROCM_PINNED):
         return HOST
@@ -82,9 +82,9 @@ def place_of(array: Any) -> Device:
     return Device("hip" if device_type == _ROCM else "cuda", ordinal)
 
 
-def device_of(place: Device) -> tuple[int, int]:
-    """What `__dlpack_device__` returns for an array in this place."""
-    return {"host": _CPU, "cuda": _CUDA, "hip": _ROCM}[place.kind], place.ordinal
+def code_of(device: Device) -> tuple[int, int]:
+    """What `__dlpack_device__` returns for an array on this device."""
+    return {"host": _CPU, "cuda": _CUDA, "hip": _ROCM}[device.kind], device.ordinal
 
 
 def read(array: Any, stream: int) -> tuple[int, Layout, object]:
@@ -92,9 +92,9 @@ def read(array: Any, stream: int) -> tuple[int, Layout, object]:
 
     The address is valid only while the capsule lives.
     """
-    place = place_of(array)
+    device = device_of(array)
     # The protocol calls CUDA's default stream 1, and ROCm's 0.
-    options = {} if place == HOST else {"stream": stream or int(place.kind == "cuda")}
+    options = {} if device == HOST else {"stream": stream or int(device.kind == "cuda")}
     try:
         try:
             capsule = array.__dlpack__(**options, max_version=(1, 1), copy=False)
@@ -108,7 +108,7 @@ def read(array: Any, stream: int) -> tuple[int, Layout, object]:
         raise ArgumentError(f"its DLPack type (code {tensor.code}, {tensor.lanes} x {tensor.bits} bits) is unknown")
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else row_major_strides(shape)
-    layout = layout_of(shape, strides, dtype, place, not flags & (_READ_ONLY | _IS_COPIED))
+    layout = layout_of(shape, strides, dtype, device, not flags & (_READ_ONLY | _IS_COPIED))
     return (tensor.data or 0) + tensor.byte_offset, layout, capsule
 
 
@@ -139,6 +139,6 @@ def export(owner: object, address: int, layout: Layout, max_version: tuple[int, 
     capsule = np.asarray(_Anchor(owner, address, layout)).__dlpack__(**options)
     tensor, _ = _open(capsule)
     tensor.data = address
-    tensor.device_type, tensor.device_id = device_of(layout.device)
+    tensor.device_type, tensor.device_id = code_of(layout.device)
     tensor.code = _TYPE_CODES[layout.dtype]
     return capsule

@@ -63,21 +63,21 @@ class Kernel(KernelCode):
             return self._program(()).launch((), 0, None, None)
         if (tracer := current_tracer.get()) is not None:
             return tracer.call(self, arrays)
-        results, words = arrays[count:], tuple[int, ...]()
+        results, scalars = arrays[count:], tuple[int, ...]()
         if self._scalars:
-            words = tuple(scalar_word(operand, arrays[position]) for position, operand in self._scalars.items())
+            scalars = tuple(scalar_word(operand, arrays[position]) for position, operand in self._scalars.items())
             arrays = tuple(array for position, array in enumerate(arrays) if position not in self._scalars)
         if not arrays:
             raise ArgumentError(f"{self._name} has no input array to say where it runs, so pass its outputs")
-        library, leader, stream, addresses, layouts = read_arrays(arrays, self._array_names)
+        adapter, leader, stream, addresses, layouts = read_arrays(arrays, self._array_names)
         if len(results) == len(self._outputs):
-            self._program(layouts).launch(addresses + words, stream, library, leader)
+            self._program(layouts).launch(addresses + scalars, stream, adapter, leader)
         else:
-            made = [library.empty(leader, shape, dtype) for shape, dtype in self._output_types(layouts)]
+            made = [adapter.empty(leader, shape, dtype) for shape, dtype in self._output_types(layouts)]
             made_addresses, made_layouts = zip(*(read_array(array, stream) for array in made), strict=True)
-            self._program(layouts + made_layouts).launch(addresses + made_addresses + words, stream, library, leader)
-            results = tuple(library.finish(leader, array) for array in made)
-        library.launched([arrays[place] for place in self._written if place < len(arrays)])
+            self._program(layouts + made_layouts).launch(addresses + made_addresses + scalars, stream, adapter, leader)
+            results = tuple(adapter.finish(leader, array) for array in made)
+        adapter.launched([arrays[position] for position in self._written if position < len(arrays)])
         return results[0] if len(results) == 1 else results or None
 
     def _with_outputs(self, inputs: tuple[Any, ...], out: Any) -> tuple[Any, ...]:

@@ -55,13 +55,13 @@ class Target(NamedTuple):
     device: str | None  # The GPU's name, under which the tuning store keeps its results.
 
 
-def target_at(place: Device) -> Target:
-    """What to compile for, to run on arrays in this place."""
-    if place == HOST:
+def target_at(device: Device) -> Target:
+    """What to compile for, to run on arrays on this device."""
+    if device == HOST:
         settings = _settings.get()
         return Target(settings.arch, settings.multiprocessors, None)
-    device = open_device(place)
-    return Target(device.arch, device.multiprocessors, device.name)
+    context = open_device(device)
+    return Target(context.arch, context.multiprocessors, context.name)
 
 
 @contextlib.contextmanager

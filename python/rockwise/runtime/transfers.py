@@ -29,14 +29,14 @@ def to_device(x: Any, *, device: int = 0) -> DeviceArray:
     array = DeviceArray(host.shape, dtype, first_gpu(device), transposed=transposed)
     if host.size:
         stored = np.ascontiguousarray(host.swapaxes(-1, -2) if transposed else host, dtype.numpy)
-        array._device.copy_to_device(array._address, stored.ctypes.data, stored.nbytes)
+        array._context.copy_to_device(array._address, stored.ctypes.data, stored.nbytes)
     return array
 
 
 def _on_host(x: Any) -> np.ndarray[Any, Any]:
     if type(x) is np.ndarray or isinstance(x, np.generic):
         return np.asarray(x)
-    _library, *_, (address,), (layout,) = read_arrays([x], ["x"])
+    _adapter, *_, (address,), (layout,) = read_arrays([x], ["x"])
     if layout.device != HOST:
         raise ArgumentError(f"to_device takes a host array, and this one is on {layout.device}")
-    return as_numpy(layout, address).copy("K")  # Memory that is lent through DLPack lives as long as the library.
+    return as_numpy(layout, address).copy("K")  # Memory that is lent through DLPack lives as long as the adapter.

@@ -122,7 +122,7 @@ def compile_apart(variants: Sequence[Variant], on_result: Callable[[int, Failure
             missing.append(number)
     sources = [_source_of(variants[number]) for number in missing]
     with workers.needed_because("these kernels have to compile"):
-        pool.compile_in_workers(sources, for_gpu, lambda place, failure: on_result(missing[place], failure))
+        pool.compile_in_workers(sources, for_gpu, lambda position, failure: on_result(missing[position], failure))
 
 
 def _meet(variant: Variant, need: Need) -> None:

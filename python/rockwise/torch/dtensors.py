@@ -32,13 +32,13 @@ _device_mesh = ContextVar[Any]("rockwise.device_mesh")  # A program that held it
 _REDUCERS = {name: reducer for reducer, name in _REDUCE_OPS.items()}
 
 
-def _library() -> Any:
+def _dtensor_module() -> Any:
     """It takes a second to import, and whoever has a DTensor has done so."""
     return sys.modules.get("torch.distributed.tensor")
 
 
 def is_dtensor(value: Any) -> bool:
-    return isinstance(value, getattr(_library(), "DTensor", ()))
+    return isinstance(value, getattr(_dtensor_module(), "DTensor", ()))
 
 
 def needs_gradient(values: Sequence[Any]) -> bool:
@@ -111,21 +111,21 @@ def _common_mesh(arrays: Sequence[Any]) -> Any:
 
 def _evenly_spread(tensor: Any, mesh: Mesh) -> tuple[Any, Placements]:
     """With a copy on each device in place of any placement that the graph cannot carry."""
-    library, unsplit = _library(), list(tensor.shape)
+    module, unsplit = _dtensor_module(), list(tensor.shape)
     theirs, ours = list(tensor.placements), list[Placement]()
     # Beside a strided shard, a plain one of the same axis is not a run of that axis.
-    is_plain = all(type(x) is library.Shard or not hasattr(x, "dim") for x in theirs) and tensor.numel()
+    is_plain = all(type(x) is module.Shard or not hasattr(x, "dim") for x in theirs) and tensor.numel()
     for mesh_axis, (placement, count) in enumerate(zip(tensor.placements, mesh.sizes, strict=True)):
         ours.append(None)
         if count == 1:
             continue
-        if type(placement) is library.Shard and is_plain and _is_even(tensor, placement.dim, mesh):
+        if type(placement) is module.Shard and is_plain and _is_even(tensor, placement.dim, mesh):
             unsplit[placement.dim] //= count
             ours[-1] = Split(unsplit[placement.dim] * math.prod(tensor.shape[placement.dim + 1 :]))
-        elif type(placement) is library.Partial and placement.reduce_op in _REDUCERS and tensor.dtype != torch.bool:
+        elif type(placement) is module.Partial and placement.reduce_op in _REDUCERS and tensor.dtype != torch.bool:
             ours[-1] = Partial(_REDUCERS[placement.reduce_op])
         else:
-            theirs[mesh_axis] = library.Replicate()
+            theirs[mesh_axis] = module.Replicate()
     return tensor if theirs == list(tensor.placements) else tensor.redistribute(placements=theirs), tuple(ours)
 
 
@@ -140,19 +140,21 @@ def _local(tensor: Any) -> Any:
 
 
 def _placements(spread: Spread, shape: Sequence[int], mesh: Mesh) -> list[Any]:
-    library = _library()
+    module = _dtensor_module()
 
     def converted(placement: Placement, count: int) -> Any:
         if isinstance(placement, Split):
-            return library.Shard(mesh.axis_of(shape, placement.weight, count))
-        return library.Replicate() if placement is None else library.Partial(_REDUCE_OPS[placement.reducer])
+            return module.Shard(mesh.axis_of(shape, placement.weight, count))
+        return module.Replicate() if placement is None else module.Partial(_REDUCE_OPS[placement.reducer])
 
     return list(map(converted, spread.placements, mesh.sizes))
 
 
 def _as_dtensor(local: Any, spread: Spread, device_mesh: Any, mesh: Mesh) -> Any:
     placements, strides = _placements(spread, spread.shape, mesh), row_major_strides(spread.shape)
-    return _library().DTensor.from_local(local, device_mesh, placements, shape=torch.Size(spread.shape), stride=strides)
+    return _dtensor_module().DTensor.from_local(
+        local, device_mesh, placements, shape=torch.Size(spread.shape), stride=strides
+    )
 
 
 def _exchange(mesh: Mesh, exchange: Exchange, local: Any) -> Any:

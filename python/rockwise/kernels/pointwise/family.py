@@ -63,13 +63,13 @@ def _transposed(flat: StridedMap, accesses: Sequence[MemoryAccess]) -> list[Memo
 
 
 def _foreign_weight(indexing: Indexing) -> Size | None:
-    level = indexing[0]
+    mapping = indexing[0]
     moving = [
         (abs(example(x.stride)), example(weight), example(x.size), weight)
-        for x, weight in zip(level.sub_axes, level.weights(), strict=True)
+        for x, weight in zip(mapping.sub_axes, mapping.weights(), strict=True)
         if x.stride
     ]
-    if len(indexing) > 1 or not moving or not level.sub_axes[-1].stride:
+    if len(indexing) > 1 or not moving or not mapping.sub_axes[-1].stride:
         return None
     _, distance, size, weight = min(moving, key=lambda each: each[:3])
     return weight if distance > 1 and distance * size > _NEAR else None
@@ -78,10 +78,10 @@ def _foreign_weight(indexing: Indexing) -> Size | None:
 def _transposing_arrangement(flat: StridedMap, access: MemoryAccess) -> StridedMap | None:
     """The rows are the sub-axes that are contiguous in the transposed array. All the others make the columns, so a
     short run of either array goes on along the other axis of the tile."""
-    (level,) = compose((flat,), *access.indexing)
+    (mapping,) = compose((flat,), *access.indexing)
     sub_axes = [
         (sub_axis, SubAxis(sub_axis.size, weight))
-        for sub_axis, weight in zip(level.sub_axes, level.weights(), strict=True)
+        for sub_axis, weight in zip(mapping.sub_axes, mapping.weights(), strict=True)
     ]
     rows: list[SubAxis] = []
     for theirs, ours in sorted(

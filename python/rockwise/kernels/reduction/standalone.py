@@ -105,13 +105,13 @@ class _Problem:
         variants = []
         for case in usual_assumptions(signature):
             if "x" in case.aligned or not case.aligned:
-                variants.append((case.name, self._segment(case, arch, (*needs, *case.guards()))))
+                variants.append((case.name, self._spec(case, arch, (*needs, *case.guards()))))
         return kernel_of_variants(self.op, arch, reduction, variants)
 
     def _product(self, axes: list[int]) -> str:
         return " * ".join(self.sizes[axis] for axis in axes) or "1"
 
-    def _segment(self, case: Assumptions, arch: Arch, guards: tuple[str, ...]) -> KernelSpec:
+    def _spec(self, case: Assumptions, arch: Arch, guards: tuple[str, ...]) -> KernelSpec:
         last = len(self.sizes) - 1
         fast_axis, vector = int(last in self.groups[1]), CHUNK_BYTES // self.dtype.bytes if "x" in case.aligned else 1
         rows, columns = (
@@ -120,7 +120,7 @@ class _Problem:
         )
         scheduler: Any = "normalization" if self.op == "softmax" else "reduction"
         config, _ = row_config(scheduler, (rows, columns), fast_axis, vector, self.dtype.bytes, arch, _MULTIPROCESSORS)
-        lengths = [self._amount(self._product(group), vector if last in group else 1) for group in self.groups]
+        lengths = [self._size(self._product(group), vector if last in group else 1) for group in self.groups]
         bands, trips = (
             f"ceil_div({self._product(group)}, {size})" for group, size in zip(self.groups, config.tile, strict=True)
         )
@@ -130,7 +130,7 @@ class _Problem:
         writes = (Write(len(steps) - 1, self._access(case, case.signature[1], kept)),)
         return KernelSpec(case.signature, steps, writes, tuple(lengths), config, case.index_bits, splits, guards)
 
-    def _amount(self, formula: str, divisor: int) -> KernelSize:
+    def _size(self, formula: str, divisor: int) -> KernelSize:
         if formula.isdigit() and 0 < int(formula) <= MAX_32_BIT_INDEX:
             return int(formula)
         return SymbolicSize(formula, divisor)
@@ -140,7 +140,7 @@ class _Problem:
         multiple = CHUNK_BYTES // as_dtype(operand.dtype).bytes if is_aligned else 1
 
         def sub_axis(axis: int) -> SubAxis:
-            size = self._amount(operand.shape[axis], multiple if axis == last else 1)
+            size = self._size(operand.shape[axis], multiple if axis == last else 1)
             stride = SymbolicSize(f"{operand.name}.stride{axis}", multiple, 0 if is_aligned else None)
             return SubAxis(size, 1 if is_aligned and axis == last else stride)
 

@@ -11,22 +11,22 @@ from rockwise.base.interning import Interned
 from rockwise.kernels.family import OpaqueFamily, OpaqueProblem
 from rockwise.lang.assumptions import Assumptions
 from rockwise.lang.module_builder import ModuleBuilder, host_scalar, variant
-from rockwise.ops.creation import WORDS, WORDS_PER_CALL
+from rockwise.ops.creation import LITERALS, LITERALS_PER_CALL
 from rockwise.runtime.kernel import Kernel
 from rockwise.runtime.kernel_call import KernelCall
 from rockwise.runtime.simulation import Target
 from rockwise.targets.archs import Arch
 
-_NAMES = [f"word{place}" for place in range(WORDS_PER_CALL)]
+_NAMES = [f"word{place}" for place in range(LITERALS_PER_CALL)]
 _SIGNATURE = (
-    Operand("out", "i64", (str(WORDS_PER_CALL),), "output"),
+    Operand("out", "i64", (str(LITERALS_PER_CALL),), "output"),
     *(Operand(x, "i64", (), "scalar") for x in _NAMES),
 )
 
 
 def _body(program: ModuleBuilder) -> None:
-    with program.launch("words", threads=WORDS_PER_CALL):
-        tile = rl.full((WORDS_PER_CALL,), 0, dtypes.i64)
+    with program.launch("literals", threads=LITERALS_PER_CALL):
+        tile = rl.full((LITERALS_PER_CALL,), 0, dtypes.i64)
         places = rl.coordinates(tile, 0, "i32")
         for place, name in enumerate(_NAMES):
             tile = rl.where(places == place, host_scalar(name, dtypes.i64), tile)
@@ -34,13 +34,13 @@ def _body(program: ModuleBuilder) -> None:
 
 
 @Interned
-def words_kernel(arch: Arch) -> Kernel:
+def literals_kernel(arch: Arch) -> Kernel:
     anything = Assumptions(_SIGNATURE, frozenset(), 64)
-    return Kernel("words", arch, _SIGNATURE, [variant("words", arch, anything, None, _body)])
+    return Kernel("literals", arch, _SIGNATURE, [variant("literals", arch, anything, None, _body)])
 
 
-class WordsFamily(OpaqueFamily):
-    name, ops = "asarray", (WORDS,)
+class LiteralsFamily(OpaqueFamily):
+    name, ops = "asarray", (LITERALS,)
 
     def call(self, problem: OpaqueProblem, config: Any, target: Target) -> KernelCall:
-        return KernelCall(words_kernel(target.arch), [problem.buffers[0].view], problem.scalars)
+        return KernelCall(literals_kernel(target.arch), [problem.buffers[0].view], problem.scalars)
