@@ -10,8 +10,10 @@ A `Formula` is the text of an integer expression (see `formulas`). Its names are
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
+
+from rockwise.base.records import OMITTED
 
 Formula: TypeAlias = str
 WORKSPACE_ALIGNMENT = 256
@@ -37,6 +39,7 @@ class Pointer:
     """The address of an operand or a workspace."""
 
     array: str
+    offset: Formula = field(default="0", metadata=OMITTED)  # In bytes.
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ class TensorMap:
     strides: tuple[Formula, ...]  # In elements; the contiguous axis has none.
     box: tuple[int, ...]
     swizzle_bytes: Literal[0, 32, 64, 128]
+    offset: Formula = field(default="0", metadata=OMITTED)  # In bytes.
 
 
 Argument: TypeAlias = Pointer | Integer | TensorMap

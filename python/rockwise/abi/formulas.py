@@ -88,6 +88,56 @@ def parse(formula: str) -> Term:
         raise ArgumentError(f"{formula!r} is not an integer formula") from None
 
 
+def substituted(formula: str, formulas: Mapping[str, str]) -> str:
+    """With these formulas in place of some names, and with what is then constant worked out."""
+
+    def replaced(term: Term) -> Term:
+        if isinstance(term, tuple):
+            return folded(term[0], *map(replaced, term[1:]))
+        return _constants_folded(parse(formulas[term])) if isinstance(term, str) and term in formulas else term
+
+    return text_of(replaced(parse(formula)))
+
+
+def _constants_folded(term: Term) -> Term:
+    return folded(term[0], *map(_constants_folded, term[1:])) if isinstance(term, tuple) else term
+
+
+def folded(operation: str, *operands: Term) -> Term:
+    """The term for an operation, which is left out if it is constant or changes nothing."""
+    match (operation, *operands):
+        case ("floordiv" | "mod" | "ceil_div", _, 0):  # Its launch may be skipped, and otherwise the call says so.
+            pass
+        case _ if all(isinstance(x, int) for x in operands):
+            return int(_evaluator((operation, *operands), set())({}))
+        case ("add" | "sub", x, 0) | ("add", 0, x) | ("mul" | "floordiv" | "ceil_div", x, 1) | ("mul", 1, x):
+            return x
+    return (operation, *operands)
+
+
+def text_of(term: Term) -> str:
+    return ast.unparse(_syntax(term))
+
+
+def _syntax(term: Term) -> ast.expr:
+    if isinstance(term, str):
+        return ast.Name(term)
+    if isinstance(term, int):
+        if term >> _NUMBER_BITS > 0:  # No number may be written with more bits.
+            return _syntax(folded("add", ("mul", term >> 32, 1 << 32), term % (1 << 32)))
+        return ast.UnaryOp(ast.USub(), _syntax(-term)) if term < 0 else ast.Constant(term)
+    operands = list(map(_syntax, term[1:]))
+    if term[0] in _ARGUMENT_COUNTS:
+        return ast.Call(ast.Name(term[0]), operands, [])
+    match next(kind for kind, name in _OPERATORS.items() if name == term[0])():
+        case ast.boolop() as logic:
+            return ast.BoolOp(logic, operands)
+        case ast.cmpop() as comparison:
+            return ast.Compare(operands[0], [comparison], operands[1:])
+        case arithmetic:
+            return ast.BinOp(operands[0], arithmetic, operands[1])
+
+
 def _term(node: ast.expr, depth: int) -> Term:
     match node:
         case ast.Constant(value=int(number)):

@@ -148,6 +148,7 @@ class _Checker(_SignatureChecker):
             _require(
                 f"{argument.array}.address" in known, f"an argument points to the unknown array {argument.array!r}"
             )
+            self._check_formulas([argument.offset], known)
             if isinstance(argument, TensorMap):
                 self._check_tensor_map(argument, known)
 

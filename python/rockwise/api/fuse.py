@@ -15,6 +15,7 @@ import numpy as np
 
 from rockwise.api.arguments import MAX_ARRAYS, Arguments
 from rockwise.api.explanation import Explanation
+from rockwise.api.fused_kernel import fused_kernel
 from rockwise.api.traces import Recording, Trace, Traces
 from rockwise.api.tune import tune_program
 from rockwise.base.errors import ArgumentError
@@ -25,8 +26,10 @@ from rockwise.python_state import importable_name
 from rockwise.runtime.arrays import NoPlainTensorError, read_arrays
 from rockwise.runtime.binding import check_same_place
 from rockwise.runtime.interception import known_to_pytorch, pytorch_support
+from rockwise.runtime.kernel import Kernel
 from rockwise.runtime.program import InputArray
-from rockwise.runtime.simulation import target_at
+from rockwise.runtime.simulation import DEFAULT_ARCH, target_at
+from rockwise.targets.archs import Arch, find_arch
 from rockwise.tuning.search import TuningResult
 from rockwise.tuning.tuner import DEFAULT_CANDIDATES, DEFAULT_SECONDS
 
@@ -87,6 +90,13 @@ class Fused:
         (*_, addresses, _), trace, values = look_up(self._traces, Arguments(positional, named, self._static))
         numbers = [*addresses, *trace.compiled.scalar_arguments(values)]
         return tune_program(trace.compiled, numbers, candidates, seconds, progress)
+
+    def kernel(self, *positional: Any, arch: str | Arch = DEFAULT_ARCH, dynamic: Any = None, **named: Any) -> Kernel:
+        """One kernel for this arch, which takes arrays and numbers like these. It needs no GPU, and reads no array.
+
+        `dynamic` says which sizes may vary: none, with True all that are not 0 or 1, or as in `{"x": {0: "rows"}}`.
+        """
+        return fused_kernel(self._traces, positional, named, self._static, find_arch(arch), dynamic)
 
     def cache_info(self) -> CacheInfo:
         misses = len(self._traces.plans)
@@ -150,6 +160,9 @@ class _Method(functools.partial[Any]):
 
     def tune(self, *positional: Any, **named: Any) -> list[TuningResult]:
         return self.func.tune(*self.args, *positional, **named)
+
+    def kernel(self, *positional: Any, **named: Any) -> Kernel:
+        return self.func.kernel(*self.args, *positional, **named)
 
     def cache_info(self) -> CacheInfo:
         return self.func.cache_info()

@@ -96,7 +96,7 @@ class Traces:
         compile_graph: Callable[[Graph], CompiledGraph],
         recording: Recording | None = None,
     ) -> tuple[Trace, Sequence[Any]]:
-        state, new_graph = self._snapshot(arguments), recording.new_graph if recording else Graph
+        state, new_graph = self.snapshot(arguments), recording.new_graph if recording else Graph
         graph = new_graph(array_type if state else None, "cpu" if layouts[0].device == HOST else "cuda")
         arithmetic = HostArithmetic(arguments.numbers)
         try:
@@ -138,7 +138,7 @@ class Traces:
     def _roots(self, arguments: Arguments) -> tuple[Any, ...]:
         return self.function, *arguments.constants, *arguments.classes
 
-    def _snapshot(self, arguments: Arguments) -> Snapshot | None:
+    def snapshot(self, arguments: Arguments) -> Snapshot | None:
         if not self._reads_state:
             return None
         is_method = getattr(getattr(self.function, "__code__", None), "co_varnames", ())[:1] == ("self",)
@@ -163,22 +163,32 @@ class Traces:
                 Tensor(nodes.argument(index, x.shape, x.dtype, x.strides), is_input=True)
                 for index, x in enumerate(layouts[: len(arguments.arrays)])
             ]
-            numbers: list[Any] = arithmetic.arguments
-            if state and "type" in state.names.globals and state.names.globals & {"int", "float"}:
-                numbers = list(map(pinned_value, numbers))  # No stand-in can answer `type(p) is float`.
-            positional, named, containers = arguments.rebuilt(inputs, numbers)
-            makers = Makers(graph, inputs, containers, arguments, state.labels if state else {})
-            watching: Any = state.watching(self._roots(arguments)) if state else contextlib.nullcontext([])
-            with watching as changed:
-                returned = self.function(*positional, **named)
-            if changed and (after := self._snapshot(arguments)) and (name := after.name_of_first(Tensor, Scalar)):
-                raise UnsupportedError(
-                    f"this fused function stores a traced value in {name}, where it cannot become an array or a "
-                    "number; return it, or keep it in a dict or a list that is an argument"
-                )
-            results = makers.results(returned)
+            _, results = self.call_on(graph, arguments, inputs, arithmetic.arguments, state)
             check_unread_indices(graph)
             return results
+
+    def call_on(
+        self,
+        graph: Graph,
+        arguments: Arguments,
+        inputs: Sequence[Tensor],
+        numbers: Sequence[Any],
+        state: Snapshot | None,
+    ) -> tuple[Any, Results]:
+        """What the function returns for these stand-ins, while the graph is being traced."""
+        if state and "type" in state.names.globals and state.names.globals & {"int", "float"}:
+            numbers = list(map(pinned_value, numbers))  # No stand-in can answer `type(p) is float`.
+        positional, named, containers = arguments.rebuilt(inputs, numbers)
+        makers = Makers(graph, inputs, containers, arguments, state.labels if state else {})
+        watching: Any = state.watching(self._roots(arguments)) if state else contextlib.nullcontext([])
+        with watching as changed:
+            returned = self.function(*positional, **named)
+        if changed and (after := self.snapshot(arguments)) and (name := after.name_of_first(Tensor, Scalar)):
+            raise UnsupportedError(
+                f"this fused function stores a traced value in {name}, where it cannot become an array or a "
+                "number; return it, or keep it in a dict or a list that is an argument"
+            )
+        return returned, makers.results(returned)
 
 
 def _place_of_function(function: Any) -> str:

@@ -13,12 +13,15 @@ from typing import Any, Literal
 from rockwise.base.errors import ArgumentError
 
 _TAG = "record"
+# For a field that is not written when it has its default, so that a reader which does not know it takes the record.
+OMITTED = {"omitted": True}
 _field_types = functools.cache(typing.get_type_hints)
 
 
 def encode(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        fields = {field.name: encode(getattr(value, field.name)) for field in dataclasses.fields(value) if field.init}
+        pairs = ((field, getattr(value, field.name)) for field in dataclasses.fields(value) if field.init)
+        fields = {field.name: encode(x) for field, x in pairs if not (field.metadata == OMITTED and x == field.default)}
         return {_TAG: type(value).__name__, **fields}
     if isinstance(value, tuple):
         return [encode(item) for item in value]

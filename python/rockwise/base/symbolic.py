@@ -23,10 +23,11 @@ import functools
 import math
 import numbers
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from rockwise.base.errors import UnsupportedError
 
@@ -42,6 +43,8 @@ class _Atom:
     least: int | None = field(compare=False)
     evaluate: Callable[[Values], Any] = field(compare=False)
     is_integer: bool = field(default=True, compare=False)
+    function: Callable[..., Any] | None = field(default=None, compare=False)
+    operands: tuple[Any, ...] = field(default=(), compare=False)
 
 
 _Terms: TypeAlias = dict[tuple[_Atom, ...], int]  # The coefficient of each product of atoms.
@@ -72,6 +75,35 @@ def assuming(examples: Values) -> Iterator[Guards]:
 
 def current_guards() -> Guards:
     return _current.get()
+
+
+class AheadOfTime(NamedTuple):
+    """For a plan that cannot be made again when a call fails its guards, and so should leave few.
+
+    Code that tests for 1 to take a shortcut gets False and leaves no guard, since its usual path is right for 1 too.
+    The two functions take the name of the module that compares.
+    """
+
+    defines_results: Callable[[str], bool]  # Such code takes no mere shortcuts, so its tests for 1 leave guards.
+    is_the_users: Callable[[str], bool]  # There `==` compares values, and not polynomials.
+    has_classes: bool = False  # Without them `size_class` gives the last class, whose config takes any size.
+    has_limits: bool = True  # Without them no symbolic size `fits` anything, so that indices get 64 bits.
+
+
+_ahead: ContextVar[AheadOfTime | None] = ContextVar("rockwise.ahead_of_time", default=None)
+
+
+@contextlib.contextmanager
+def planning(ahead: AheadOfTime) -> Iterator[None]:
+    token = _ahead.set(ahead)
+    try:
+        yield
+    finally:
+        _ahead.reset(token)
+
+
+def _calling_module() -> str:
+    return sys._getframe(2).f_globals.get("__name__", "")
 
 
 def _arithmetic(function: Callable[[Any, Any], Any], on_integers: Callable[[Any, Any], Any] | None = None) -> Any:
@@ -197,11 +229,18 @@ class Symbolic:
         return not is_zero(self)
 
     def __eq__(self, other: object) -> bool:
+        if (ahead := _ahead.get()) is not None and isinstance(other, Symbolic | numbers.Real):
+            if ahead.is_the_users(module := _calling_module()):
+                return is_zero(self - other)
+            if type(other) is int and other == 1 and not ahead.defines_results(module):
+                return False
         if type(other) is Symbolic:
             return self._terms == other._terms
         return isinstance(other, int) and other in (0, 1) and is_zero(self - other)
 
     def __hash__(self) -> int:
+        if (ahead := _ahead.get()) is not None and ahead.is_the_users(_calling_module()):
+            self.__index__()  # A dict or a set would not find the number that it stands for.
         return self._hash
 
     def __index__(self) -> NoReturn:
@@ -214,8 +253,8 @@ class Symbolic:
         return " + ".join(" * ".join(part) for part in reversed(parts))
 
 
-def symbol(name: str, least: int | None = None) -> Size:
-    return Symbolic({(_Atom(name, least, operator.itemgetter(name)),): 1})
+def symbol(name: str, least: int | None = None, *, is_float: bool = False) -> Size:
+    return Symbolic({(_Atom(name, least, operator.itemgetter(name), not is_float),): 1})
 
 
 def applied(function: Callable[..., Any], *operands: Any, least: int | None = None, gives_float: bool = False) -> Any:
@@ -232,7 +271,27 @@ def applied(function: Callable[..., Any], *operands: Any, least: int | None = No
     def evaluate(values: Values) -> Any:
         return function(*[part(values) for part in parts])
 
-    return Symbolic({(_Atom(f"{name}({', '.join(map(repr, operands))})", least, evaluate, not gives_float),): 1})
+    text = f"{name}({', '.join(map(repr, operands))})"
+    return Symbolic({(_Atom(text, least, evaluate, not gives_float, function, operands),): 1})
+
+
+def as_difference(number: Size) -> tuple[Size, Size]:
+    """Neither part has a negative coefficient."""
+    terms = _terms_of(number).items()
+    return _of_terms({x: a for x, a in terms if a > 0}), _of_terms({x: -a for x, a in terms if a < 0})
+
+
+def taken_apart(number: Symbolic) -> str | tuple[Callable[..., Any], Sequence[Any]]:
+    """The name of a symbol, or else the function that gives the number, and its operands."""
+    added, subtracted = as_difference(number)
+    if _terms_of(subtracted):
+        return operator.sub, (added, subtracted)
+    *others, (atoms, coefficient) = sorted(number._terms.items(), reverse=True)
+    if others:
+        return operator.add, (_of_terms(dict(others)), _of_terms({atoms: coefficient}))
+    if coefficient != 1 or len(atoms) > 1:
+        return operator.mul, (_of_terms({atoms[:-1]: coefficient}), _of_terms({atoms[-1:]: 1}))
+    return atoms[0].text if atoms[0].function is None else (atoms[0].function, atoms[0].operands)
 
 
 def is_integer(number: Any) -> bool:
@@ -298,7 +357,21 @@ def size_class(size: Size, limits: Iterable[int]) -> int:
     if type(size) is not Symbolic:
         return size
     *others, last = limits
+    if (ahead := _ahead.get()) is not None and not ahead.has_classes:
+        return last
     return next((limit for limit in others if size <= limit), last)
+
+
+def fits(size: Size, limit: int) -> bool:
+    """`size <= limit`, for a choice whose other side is right for any size."""
+    if type(size) is Symbolic and (ahead := _ahead.get()) is not None and not ahead.has_limits:
+        return False
+    return size <= limit
+
+
+def is_always_one(size: Size) -> bool:
+    """It leaves no guard, so it serves a shortcut that is not needed."""
+    return type(size) is not Symbolic and size == 1
 
 
 def _ask(compare: Callable[[Any, int], bool], number: Symbolic) -> bool:

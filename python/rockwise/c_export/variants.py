@@ -71,18 +71,24 @@ class VariantCode:
     def _passing(self, argument: Argument) -> Iterator[str]:
         match argument:
             case Pointer(array):
-                yield f"rw_pass_integer(call, 64, {self._names[f'{array}.address']}); {comment(array)}"
+                yield f"rw_pass_integer(call, 64, {self._address(argument)}); {comment(array)}"
             case Integer(formula, bits):
                 yield comment(formula)
                 yield f"rw_pass_integer(call, {bits}, {value_of(formula, self._names)});"
             case TensorMap():
                 yield braced(comment(f"A tensor map of {argument.array}"), self._tensor_map(argument))
 
+    def _address(self, argument: Pointer | TensorMap) -> str:
+        start = self._names[f"{argument.array}.address"]
+        return (
+            start if argument.offset == "0" else f"rw_add({STATUS}, {start}, {value_of(argument.offset, self._names)})"
+        )
+
     def _tensor_map(self, recipe: TensorMap) -> list[str]:
         dtype = dtypes.as_dtype(recipe.dtype)
         kind, swizzle = tensor_map_enumerators(dtype, recipe.swizzle_bytes)
         strides = [f"rw_mul({STATUS}, {dtype.bytes}, {value_of(x, self._names)})" for x in recipe.strides]
-        address = self._names[f"{recipe.array}.address"]
+        address = self._address(recipe)
         return [
             f"const rw_int sizes[] = {{{', '.join(value_of(x, self._names) for x in recipe.sizes)}}};",
             f"const rw_int strides[] = {{{', '.join(strides) or 0}}};",

@@ -14,7 +14,7 @@ from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
 from rockwise.base.errors import ArgumentError
 from rockwise.base.matmul_rules import broadcast_shapes
-from rockwise.base.symbolic import Size
+from rockwise.base.symbolic import Size, Symbolic, fits, is_integer
 from rockwise.graph.graph import Node, traced_graph, working_dtype
 from rockwise.graph.op import Op
 from rockwise.graph.primitives import (
@@ -82,11 +82,11 @@ def scalar(number: Any, dtype: DType) -> Node:
     return add(SCALAR, [], (), dtype, Literal.of(number))
 
 
-def fitted(dtype: DType, number: Any) -> int:
+def fitted(dtype: DType, number: Any) -> Size:
     limits = np.iinfo(dtype.numpy)
     if not limits.min - 1 < number < limits.max + 1:
         raise ArgumentError(f"{number} does not fit {dtype}; widen the array with astype")
-    return int(number)
+    return number if type(number) is Symbolic and is_integer(number) else int(number)
 
 
 def full(shape: Sequence[int], number: Any, dtype: DType) -> Node:
@@ -94,7 +94,7 @@ def full(shape: Sequence[int], number: Any, dtype: DType) -> Node:
 
 
 def position(shape: Sequence[int]) -> Node:
-    return add(POSITION, [], shape, dtypes.i32 if math.prod(shape) < 2**31 else dtypes.i64)
+    return add(POSITION, [], shape, dtypes.i32 if fits(math.prod(shape), 2**31 - 1) else dtypes.i64)
 
 
 def cast(node: Node, dtype: DType) -> Node:
@@ -160,7 +160,7 @@ def broadcast(node: Node, shape: Sequence[int]) -> Node:
         raise ArgumentError(
             f"cannot broadcast the shape {node.shape} to {tuple(shape)}: only an axis of length 1 expands"
         )
-    strides = [stride * (size > 1) for size, stride in zip(node.shape, row_major_strides(node.shape), strict=True)]
+    strides = [stride * (size != 1) for size, stride in zip(node.shape, row_major_strides(node.shape), strict=True)]
     return strided(node, shape, [0] * added + strides)
 
 

@@ -52,6 +52,13 @@ class HostArithmetic:
             return None
         return values
 
+    def expressions(self, symbols: Sequence[Size]) -> list[Any]:
+        """The value of each slot, in terms of a symbol for each argument."""
+        values = list(symbols)
+        for function, operands, _ in self._steps:
+            values.append(derive(function, *[values[x._slot] if type(x) is Scalar else x for x in operands]))
+        return values
+
 
 def _operator(function: Callable[..., Any], is_reflected: bool = False) -> Callable[..., Any]:
     def apply(self: Scalar, *others: Any) -> Any:
@@ -181,8 +188,8 @@ def as_integers(values: Any, what: str) -> tuple[int, ...]:
     return tuple(as_integer(value, what) for value in (values if isinstance(values, Sequence) else (values,)))
 
 
-def as_word(name: str, value: Any) -> int:
+def as_word(name: str, value: Any) -> Size:
     """A seed or an offset, which may be written signed or unsigned, as a signed integer of 64 bits."""
-    if not (isinstance(value, numbers.Integral) and -(2**63) <= int(value) < 2**64):
+    if not (is_integer(value) and -(2**63) <= (value := as_integer(value, name)) < 2**64):
         raise ArgumentError(f"the {name} must be an integer of 64 bits or an array that holds one, not {value!r}")
-    return (int(value) + 2**63) % 2**64 - 2**63
+    return (value + 2**63) % 2**64 - 2**63

@@ -79,7 +79,7 @@ def _launch(kernel: KernelFunction) -> Launch:
 
 def _argument(kernel: KernelFunction, parameter: ir.Value, meaning: dict[str, Any]) -> Argument:
     if "array" in meaning:
-        return Pointer(meaning["array"])
+        return Pointer(meaning["array"], meaning.get("offset", "0"))
     if "tensor_map" in meaning:
         return TensorMap(**meaning["tensor_map"])
     bits: Any = kernel.index_bits if isinstance(parameter.type, ir.IndexType) else parameter.type.width

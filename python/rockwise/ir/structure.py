@@ -130,6 +130,11 @@ def inline_block(block: ir.Block) -> None:
         point.insert(op.detach_from_parent())
 
 
+def rename_symbol(op: ir.Operation, name: str, within: ir.Operation) -> None:
+    ir.SymbolTable.replace_all_symbol_uses(ir.StringAttr(op.attributes["sym_name"]).value, name, within)
+    op.attributes["sym_name"] = ir.StringAttr.get(name)
+
+
 def diagnostic(location: ir.Location, message: str) -> Diagnostic:
     while not location.is_a_file():
         if location.is_a_name():

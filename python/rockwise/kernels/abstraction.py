@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rockwise.abi.description import Operand
-from rockwise.base.symbolic import Size, divides
+from rockwise.base.symbolic import Size, divides, fits
 from rockwise.graph.op import Kind
 from rockwise.graph.primitives import GATHER, SCALAR
 from rockwise.kernels.dataflow import Buffer, Dataflow, MemoryAccess, carrier_of
@@ -45,7 +45,7 @@ class _Abstraction:
         maps = [each for access in accesses for each in access.indexing]
         maps += [each for access in accesses if access.lookup for each in schedule.indexing(access)]
         extents += [abs(x.offset) + sum(axis.size * abs(axis.stride) for axis in x.sub_axes) for x in maps]
-        self.index_bits = 32 if all(x <= MAX_32_BIT_INDEX for x in {dataflow.length, *extents}) else 64
+        self.index_bits = 32 if all(fits(x, MAX_32_BIT_INDEX) for x in {dataflow.length, *extents}) else 64
         self.shared: dict[tuple[Any, ...], KernelSize] = {}
         vector = schedule.vector
         self.sizes = [self._size(size, width) for size, width in zip(schedule.sizes, vector, strict=True)]
@@ -103,7 +103,7 @@ class _Abstraction:
         return self.scalars[-1][0].name
 
     def _size(self, size: Size, divisor: int = 1) -> KernelSize:
-        least = 1 if size <= MAX_32_BIT_INDEX else 0
+        least = 1 if fits(size, MAX_32_BIT_INDEX) else 0
         return SymbolicSize(self._pass(size), divisor if divides(divisor, size) else 1, least)
 
     def _access(self, memory_access: MemoryAccess, is_along_row: bool, is_write: bool = False) -> Access:
@@ -166,7 +166,7 @@ class _Abstraction:
                     size = self.sizes[axis]
                 else:
                     size = self._shared_size((axis, is_top, place, *(x.size for x in padded)), sub_axis.size, divisor)
-                if not is_general and sub_axis.stride in ((0, 1) if is_run else (0,) if sub_axis.size > 1 else ()):
+                if not is_general and sub_axis.stride in ((0, 1) if is_run else (0,) if sub_axis.size != 1 else ()):
                     stride: KernelSize = sub_axis.stride
                 else:
                     stride = self._number(sub_axis.stride, multiple)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
 from rockwise.base.errors import UnsupportedError
-from rockwise.base.symbolic import Size
+from rockwise.base.symbolic import Size, fits
 from rockwise.graph.graph import working_dtype
 from rockwise.graph.groups import Group, Store
 from rockwise.graph.indexed_nodes import IndexedNode
@@ -154,7 +154,7 @@ class _Builder:
         if op is SCATTER:
             return self._add(SCATTER, dtype, inputs[0], self._unwidened(inputs[1], node.dtype), attrs=node.attrs.method)
         if op is PAD:
-            position_type = dtypes.i32 if node.inputs[0].size < 2**31 else dtypes.i64
+            position_type = dtypes.i32 if fits(node.inputs[0].size, 2**31 - 1) else dtypes.i64
             positions = self._add(LOAD, position_type, attrs=MemoryAccess(None, each.operands()[0].indexing, True))
             return self._add(WHERE, dtype, self._add(IS_POSITION, dtypes.bool_, positions), *inputs)
         source = working_dtype(node.inputs[0].dtype)

@@ -17,7 +17,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from rockwise.base.symbolic import divides, example
+from rockwise.base.symbolic import divides, example, maximum, minimum
 
 
 class SubAxis(NamedTuple):
@@ -130,11 +130,13 @@ def _merged(upper: StridedMap, lower: StridedMap) -> StridedMap | None:
     first = upper.offset + sum(
         sub_axis.span[0] * sub_axis.stride for sub_axis, _ in moves
     )  # Of the first valid coordinates.
-    starts = [first // weight % target.size for target, weight in zip(targets, weights, strict=True)]
+    starts = [
+        first // weight % targets[place].size if place else first // weight for place, weight in enumerate(weights)
+    ]
     ranges = []  # Each target's least and greatest value. They mean nothing unless no target at all carries.
     for place, start in enumerate(starts):
         reaches = [x.stride // weights[place] * (x.span[1] - x.span[0] - 1) for x, moved in moves if moved == place]
-        ranges.append((start + sum(min(x, 0) for x in reaches), start + sum(max(x, 0) for x in reaches)))
+        ranges.append((start + sum(minimum(x, 0) for x in reaches), start + sum(maximum(x, 0) for x in reaches)))
     if any(low < 0 or high >= target.size for target, (low, high) in zip(targets, ranges, strict=True)):
         return None
     narrowed: dict[int, tuple[int, int]] = {}
@@ -170,11 +172,12 @@ def _moves(
     low, high = sub_axis.span
     if sub_axis.stride == 0 or high - low == 1:
         return [(sub_axis, None)]
-    place = next((place for place, weight in enumerate(weights) if weight <= abs(sub_axis.stride)), None)
+    # The examples may choose, since `_merged` checks that no target carries.
+    place = next((place for place, x in enumerate(weights) if example(x) <= abs(example(sub_axis.stride))), None)
     if place is None or not divides(weights[place], sub_axis.stride):
         return None
     step, size = abs(sub_axis.stride) // weights[place], targets[place].size
-    if (high - low - 1) * step < size:
+    if example((high - low - 1) * step) < example(size):
         return [(sub_axis, place)]
     if place == 0 or not divides(step, size) or (pieces := sub_axis.split(size // step)) is None:
         return None

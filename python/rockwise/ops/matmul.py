@@ -9,6 +9,7 @@ from typing import Any
 from rockwise.base.dtypes import DType, as_dtype
 from rockwise.base.errors import ArgumentError, UnsupportedError
 from rockwise.base.matmul_rules import accumulator_dtype, broadcast_shapes, check_precision, matmul_shape, result_dtype
+from rockwise.base.symbolic import is_always_one
 from rockwise.graph import nodes
 from rockwise.graph.differentiation import GradientOf
 from rockwise.graph.graph import Node
@@ -106,7 +107,7 @@ def _with_one_batch_axis(left: Node, right: Node) -> list[Node]:
         (*[1] * len(batch), *right.shape[:-2])[len(right.shape) - 2 :],
     )
     # Matrices that share their b are just more rows, and that fills the tiles better.
-    kept = max((axis + 1 for axis, size in enumerate(of_right) if size != 1), default=0)
+    kept = max((axis + 1 for axis, size in enumerate(of_right) if not is_always_one(size)), default=0)
     rows = nodes.reshape(left, (math.prod(batch[:kept]), math.prod(batch[kept:]) * m, k))
     if not strides_and_offset(rows) and strides_and_offset(apart := nodes.reshape(left, (math.prod(batch), m, k))):
         rows, kept = apart, len(batch)

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias, cast
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType, as_dtype
 from rockwise.base.errors import ArgumentError
+from rockwise.base.symbolic import is_always_one
 from rockwise.graph import nodes
 from rockwise.graph.differentiation import Composite
 from rockwise.graph.graph import Node, working_dtype
@@ -105,7 +106,7 @@ class Lines:
                 raise ArgumentError(f"{reducer} has no result over the empty axes {self.axes} of {self.node.shape}")
             return [Tensor(nodes.full(self.shape, value, dtype)) for value in if_empty]
         rows = nodes.as_rows(nodes.convert(self.node, dtype), self.axes)
-        if self.length == 1 and (simple := reducer.of_one_element(Tensor(rows))):
+        if is_always_one(self.length) and (simple := reducer.of_one_element(Tensor(rows))):
             members = [member.node for member in simple]
         elif reducer.has_indices:
             positions = nodes.broadcast(nodes.position([self.length]), rows.shape)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from rockwise.base import dtypes
 from rockwise.base.errors import ArgumentError
-from rockwise.base.symbolic import Size
+from rockwise.base.symbolic import Size, is_always_one
 from rockwise.graph import lookups, nodes
 from rockwise.graph.graph import Node
 from rockwise.graph.lookups import with_length
@@ -46,13 +46,12 @@ def with_slice(spans: Sequence[Span], whole: Node, part: Node) -> Node:
 
 
 def _laid_over(spans: Sequence[Span], whole: Node, part: Node) -> Node:
-    lengths, steps = [x.length for x in spans], [abs(x.step) if x.length > 1 else 1 for x in spans]
+    lengths, steps = [x.length for x in spans], [abs(x.step) if abs(x.step) > 1 and x.length > 1 else 1 for x in spans]
     strides = [x if span.step > 0 else -x for span, x in zip(spans, row_major_strides(tuple(lengths)), strict=True)]
     offset = sum((1 - length) * stride for length, stride in zip(lengths, strides, strict=True) if stride < 0)
     # Each element is repeated up to the next one, and the repeats are then masked.
-    axes = [
-        x for n, stride, step in zip(lengths, strides, steps, strict=True) for x in ((n, stride), (step, 0)) if x[0] > 1
-    ]
+    pairs = (x for n, stride, step in zip(lengths, strides, steps, strict=True) for x in ((n, stride), (step, 0)))
+    axes = [(size, stride) for size, stride in pairs if not is_always_one(size)]
     spread = nodes.strided(part, [size for size, _ in axes], [stride for _, stride in axes], offset)
     spread = nodes.reshape(spread, [length * step for length, step in zip(lengths, steps, strict=True)])
     origin = [x.start if x.step > 0 else x.start + (x.length - 1) * x.step for x in spans]
@@ -104,7 +103,9 @@ class _RowUpdate(PartialUpdate):
 
     def in_place(self, node: Node) -> Node:
         (whole, index, rows), (axis, bounds) = node.inputs, node.attrs
-        if index.size != 1:  # All but the last of equal indices are sent out of range, where they write nothing.
+        if not is_always_one(
+            index.size
+        ):  # All but the last of equal indices are sent out of range, where they write nothing.
             winner = Tensor(lookups.gather(self._winners(node), index, Gathering(0, Bounds.FILL)))
             is_last = winner == Tensor(nodes.position(index.shape))
             index = pointwise.where(is_last, nodes.convert(index, dtypes.i64), node.shape[axis]).node

@@ -48,8 +48,10 @@ class Window:
 
     def tensor_map(self, kernel: KernelFunction, width: int, lines: int, swizzle_bytes: int) -> ir.Value:
         """The kernel argument for boxes of this size."""
+        meaning = kernel.meaning(ir.BlockArgument(self.view.buffer).arg_number)
         fields = {
-            "array": kernel.meaning(ir.BlockArgument(self.view.buffer).arg_number)["array"],
+            "array": meaning["array"],
+            "offset": meaning.get("offset"),
             "dtype": self.view.dtype.name,
             "sizes": [host_formula(size) for size in self.sizes],
             "strides": [host_formula(stride) for stride in self.strides[1:]],

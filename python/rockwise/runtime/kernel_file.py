@@ -20,7 +20,7 @@ from rockwise.base.errors import ArgumentError
 from rockwise.base.whole_files import write_whole
 
 MAGIC = b"ROCKWISE"
-_VERSION = 1
+_VERSION = 2  # The latest.
 _HEADER = struct.Struct("<8sIQ32s")  # The magic, the version, and the body's length and SHA-256.
 _MAX_BYTES = 128 << 20  # Of the body, both before and after it is decompressed.
 _MAX_VALUES, _MAX_DEPTH = 200_000, 32
@@ -35,9 +35,17 @@ def write(path: str | os.PathLike[str], kernel: SavedKernel) -> None:
         if target.exists() and not target.is_file():
             raise ArgumentError("it exists, and is not a regular file")
         body = zlib.compress(text)
-        write_whole({target: _HEADER.pack(MAGIC, _VERSION, len(body), hashlib.sha256(body).digest()) + body})
+        write_whole(
+            {target: _HEADER.pack(MAGIC, _version_for(kernel), len(body), hashlib.sha256(body).digest()) + body}
+        )
     except (ArgumentError, OSError) as error:
         raise ArgumentError(f"cannot write the kernel file {path}: {getattr(error, 'strerror', error)}") from None
+
+
+def _version_for(kernel: SavedKernel) -> int:
+    """The earliest that can hold it."""
+    launches = [launch for variant in kernel.variants for launch in variant.description.launches]
+    return 2 if any(getattr(x, "offset", "0") != "0" for launch in launches for x in launch.arguments) else 1
 
 
 def read(path: str | os.PathLike[str]) -> SavedKernel:
@@ -94,10 +102,10 @@ def _read_body(path: Path) -> bytes:
     if len(header) < _HEADER.size:
         raise ArgumentError(f"the kernel file {path} is truncated: it ends within its header")
     _, version, length, checksum = _HEADER.unpack(header)
-    if version != _VERSION:
+    if not 1 <= version <= _VERSION:
         advice = "upgrade Rockwise" if version > _VERSION else "save the kernel again"
         raise ArgumentError(
-            f"the kernel file {path} has format version {version}, and this Rockwise reads version {_VERSION}; {advice}"
+            f"the kernel file {path} has format version {version}, and this Rockwise reads 1 to {_VERSION}; {advice}"
         )
     if len(body) > _MAX_BYTES:
         raise ArgumentError(f"the kernel file {path} is over the limit of {_MAX_BYTES >> 20} MiB")

@@ -101,9 +101,9 @@ class Template:
         start, offsets = self._reserve(0, _BUFFER_ALIGNMENT), []
         for argument in launch.arguments:
             match argument:
-                case Pointer(array):
+                case Pointer(array, further):
                     base, offset = bound.pointers[array]
-                    offsets.append(self._write_sum(base, offset))
+                    offsets.append(self._write_sum(base, offset + evaluate(further, values)))
                 case Integer(formula, bits):
                     number = evaluate(formula, values)
                     self._check(functools.partial(_check_integer, formula, bits), bits, number)
@@ -154,6 +154,7 @@ class Template:
         sizes, strides = (tuple(evaluate(x, bound.values) for x in part) for part in (recipe.sizes, recipe.strides))
         shape = TensorMapShape(as_dtype(recipe.dtype), sizes, strides, recipe.box, recipe.swizzle_bytes)
         base, offset = bound.pointers[recipe.array]
+        offset += evaluate(recipe.offset, bound.values)
         number = self._maps.setdefault((shape, base, self._number(offset)), len(self._maps))
         at, words = self._reserve(TENSOR_MAP_BYTES, _BUFFER_ALIGNMENT), TENSOR_MAP_BYTES // 8
         self._writes["maps"] += [(at // 8 + word, number * words + word) for word in range(words)]

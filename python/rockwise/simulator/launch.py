@@ -124,8 +124,10 @@ class _Dispatcher:
             used.add(memory)
             if value in self._function.written:
                 written.add(memory)
-            is_map = isinstance(argument, described.TensorMap)
-            self._arguments[value] = TensorMap(argument, memory, values) if is_map else Pointer(memory)  # type: ignore[arg-type]
+            if isinstance(argument, described.TensorMap):
+                self._arguments[value] = TensorMap(argument, memory, values)
+            else:
+                self._arguments[value] = Pointer(memory, uniform(evaluate(argument.offset, values)))
         for memory in used:
             memory.begin_launch(memory in written)
         numbers = tuple((value, x.item()) for value, x in self._arguments.items() if isinstance(x, np.ndarray))

@@ -24,6 +24,7 @@ class TensorMap:
     def __init__(self, described: description.TensorMap, memory: GlobalMemory, values: Mapping[str, int]) -> None:
         self.memory, self.box, self.swizzle_bytes = memory, described.box, described.swizzle_bytes
         self.element_bytes = as_dtype(described.dtype).bytes
+        self._offset = evaluate(described.offset, values)
         self.sizes = [evaluate(formula, values) for formula in described.sizes]
         self._strides = [evaluate(formula, values) * self.element_bytes for formula in described.strides]
         self.row_bytes = self.box[0] * self.element_bytes
@@ -41,7 +42,7 @@ class TensorMap:
             ("out-of-bounds", any(not 0 <= x < 1 << 40 for x in strides), "each stride must be 0 to 2^40 bytes"),
             ("out-of-bounds", any(not 1 <= x <= 256 for x in self.box), "each side of the box must be 1 to 256"),
             ("out-of-bounds", 0 < self.swizzle_bytes < self.row_bytes, "a row of the box must fit in the swizzle"),
-            ("misaligned", self.memory.address % 16, "the array's address must be a multiple of 16"),
+            ("misaligned", (self.memory.address + self._offset) % 16, "the array's address must be a multiple of 16"),
             ("misaligned", any(x % 16 for x in strides), "each stride must be a multiple of 16 bytes"),
             ("misaligned", self.row_bytes % 16, "a row of the box must be a multiple of 16 bytes"),
         ):
@@ -61,7 +62,7 @@ class TensorMap:
 
         Each part is the numbers of some boxes and of rows in them, the bytes of those rows, and their offsets.
         """
-        offsets = (corners[0] * self.element_bytes)[:, None]
+        offsets = (corners[0] * self.element_bytes + self._offset)[:, None]
         inside = np.ones((corners.shape[1], self.rows), bool)
         for corner, steps, size, stride in zip(corners[1:], self._row_coordinates, self.sizes[1:], self._strides):  # noqa: B905
             coordinates = corner[:, None] + steps

@@ -22,9 +22,9 @@ KERNEL_FILE = {
     "LaunchDescription": "launches workspaces",
     "Workspace": "name bytes zeroed",
     "Launch": "entry grid block arguments cluster shared_bytes starts_early",
-    "Pointer": "array",
+    "Pointer": "array offset",
     "Integer": "value bits",
-    "TensorMap": "array dtype sizes strides box swizzle_bytes",
+    "TensorMap": "array dtype sizes strides box swizzle_bytes offset",
     "GemmConfig": GEMM_CONFIG,
     "FusionConfig": (
         "scheduler threads tile threads_along vector fast_axis through_lds is_looped held_trips is_split cluster "

@@ -48,7 +48,10 @@ _LOWERED_DIALECTS = {
     *("ub", "vector", "amdgpu", "llvm", "nvvm", "rocdl"),
 }
 _NOT_LOWERED = {"gpu.launch": "run --gpu-kernel-outlining first"}
-_MEANINGS = {"array": str, "alignment": int, "value": str, "min": int, "max": int, "divisor": int, "tensor_map": dict}
+_MEANINGS = {
+    **{"array": str, "alignment": int, "offset": str, "role": str},
+    **{"value": str, "min": int, "max": int, "divisor": int, "tensor_map": dict},
+}
 
 
 def check_module(module: ir.Operation) -> None:
@@ -132,6 +135,7 @@ def check_launchable(module: ir.Operation) -> None:
         formulas = [*get_attribute(module, "rock.guards", ()), *(size for x in signature for size in x.shape)]
         for launch in description.launches:
             formulas += [*launch.grid, *(x.value for x in launch.arguments if isinstance(x, Integer))]
+            formulas += [x.offset for x in launch.arguments if not isinstance(x, Integer)]
             formulas += [y for x in launch.arguments if isinstance(x, TensorMap) for y in x.sizes + x.strides]
         for formula in formulas:
             names_in(formula)

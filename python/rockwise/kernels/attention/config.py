@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 from rockwise.abi.configs import AttentionConfig
 from rockwise.base.dtypes import DType
+from rockwise.base.symbolic import size_class
 from rockwise.layout.expr import ceil_div
 from rockwise.targets.archs import WARPGROUP, Arch
 
@@ -67,7 +68,8 @@ def choose_config(arch: Arch, spec: AttentionSpec, output: Output, *, is_aligned
 
 
 def classify_rows(queries: int) -> Rows:
-    return "few" if queries <= 64 else "some" if queries < 2048 else "many"
+    rows = size_class(queries, (64, 2047, 2048))
+    return "few" if rows <= 64 else "some" if rows < 2048 else "many"
 
 
 def choose_splits(config: AttentionConfig, tiles: int, keys: int, multiprocessors: int) -> int:
