@@ -84,6 +84,18 @@ def test_an_update_waits_for_what_pytorch_reads(device):
     torch.testing.assert_close(torch.stack(ours), theirs)
 
 
+def test_an_update_waits_for_a_view_that_only_pytorch_can_take(device):
+    def function(x, y):
+        pairs, new = x.view(torch.complex64), x + 1
+        product = pairs * (y * 2).cumsum(0)
+        x.copy_(new)
+        return product
+
+    x, y = torch.randn(4, 6, device=device), torch.randn(4, 3, device=device)
+    ours = x.clone()
+    torch.testing.assert_close((torch.compile(function, backend="rockwise")(ours, y), ours), (function(x, y), x))
+
+
 @torch.library.custom_op("programs::transposed_in_memory", mutates_args=())
 def transposed_in_memory(x: torch.Tensor) -> torch.Tensor:
     return x.T.contiguous().T

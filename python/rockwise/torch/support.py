@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._prims_common import clone_preserve_strides
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from rockwise.base.dtypes import as_dtype
 from rockwise.base.errors import Error, UnsupportedError
@@ -36,9 +37,6 @@ class Support:
     """
 
     def __init__(self, graph: Any, sizes: Sizes) -> None:
-        self.lowered: dict[Any, LoweredNode] = {}
-        self.refusals: dict[Any, str] = {}
-        self.views: set[Any] = set()
         calls = [node for node in graph.nodes if node.op == "call_function"]
         results = [x for node in calls for x in tensors_in(value_of(node))]
         has_gpu = any(x.is_cuda for node in graph.nodes for x in tensors_in(value_of(node)))
@@ -46,8 +44,17 @@ class Support:
         self.device = counts.most_common(1)[0][0] if counts else None if has_gpu else torch.device("cpu")
         self._sizes, final_copies = sizes, _final_copies(calls)
         self._has_mutation = any(_is_mutation(node) for node in calls if node not in final_copies)
-        self.updates = [] if self._has_mutation else [node for node in final_copies if self._can_update(node, calls)]
-        with assuming(sizes.examples):
+        self.updates = set() if self._has_mutation else set(filter(self._can_update, final_copies))
+        self._decide_all(calls)
+        while unsafe := self._updates_that_pytorch_would_see(calls):
+            self.updates -= unsafe
+            self._decide_all(calls)
+
+    def _decide_all(self, calls: list[Any]) -> None:
+        self.lowered: dict[Any, LoweredNode] = {}
+        self.refusals: dict[Any, str] = {}
+        self.views: set[Any] = set()
+        with assuming(self._sizes.examples):
             for node in reversed([x for x in calls if x.target is not operator.getitem and x not in self.updates]):
                 self._decide(node)
 
@@ -111,8 +118,7 @@ class Support:
             raise UnsupportedError(f"Rockwise would give {found} for these arguments, and PyTorch {wanted}")
         return lowered
 
-    def _can_update(self, copy: Any, calls: list[Any]) -> bool:
-        """Not if the result of an op that stays with PyTorch shares its memory, and would change too early."""
+    def _can_update(self, copy: Any) -> bool:
         target, value = map(value_of, copy.args[:2])
         if not (isinstance(value, torch.Tensor) and _is_plain(target) and _is_plain(value)):
             return False
@@ -121,15 +127,22 @@ class Support:
             self._sizes.all_of(target.stride() + value.stride())
         except Error:
             return False
-        others = [x for x in calls if x.target not in LOWERINGS and x.target is not operator.getitem and x is not copy]
-        is_aliased = any(torch._C._is_alias_of(x, target) for node in others for x in tensors_in(value_of(node)))
-        return len(kinds) == 1 and target.device == self.device and not is_aliased
+        return len(kinds) == 1 and target.device == self.device
+
+    def _updates_that_pytorch_would_see(self, calls: list[Any]) -> set[Any]:
+        """The result of an op that stays with PyTorch may share an input's memory, and would change too early."""
+        held = {x for node in calls if node not in self.lowered and node not in self.updates for x in _memory_of(node)}
+        return {copy for copy in self.updates if _memory_of(copy.args[0]) & held}
 
 
-def _final_copies(calls: list[Any]) -> list[Any]:
-    copies = [x for x in calls if x.target is torch.ops.aten.copy_.default and x.args[0].op == "placeholder"]
+def _memory_of(node: Any) -> set[StorageWeakRef]:
+    return {StorageWeakRef(x.untyped_storage()) for x in tensors_in(value_of(node)) if torch._C._has_storage(x)}
+
+
+def _final_copies(calls: list[Any]) -> set[Any]:
+    copies = {x for x in calls if x.target is torch.ops.aten.copy_.default and x.args[0].op == "placeholder"}
     is_read_later = any(user.op != "output" and user > x for x in copies for user in (*x.users, *x.args[0].users))
-    return [] if is_read_later or len({x.args[0] for x in copies}) < len(copies) else copies
+    return set() if is_read_later or len({x.args[0] for x in copies}) < len(copies) else copies
 
 
 def _is_mutation(node: Any) -> bool:
