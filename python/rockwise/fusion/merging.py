@@ -81,7 +81,10 @@ class _Merger:
         inner = {x.array for x in stores if x.is_whole and x.array not in self._required}
         inner = {x for x in inner if self._readers[x] == (x in first.needs) + (x in second.needs) > 0}
         kept = [store for store in stores if store.array not in inner]
-        group = arrange(kept, _Without(self._stored, inner)) if kept else {}
+        loads = {x for each in (first, second) for x in each.loads if x.node not in first.written}
+        if not kept or len(kept) + len(loads) > MOST_ACCESSES:  # Trying each full neighbour would take long.
+            return None
+        group = arrange(kept, _Without(self._stored, inner))
         if not (
             isinstance(group, Group) and _fits(group) and seconds_of(group) < seconds_of(first) + seconds_of(second)
         ):

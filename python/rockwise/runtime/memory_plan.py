@@ -23,19 +23,19 @@ class Arena:
     """An order of arrays in memory, such that those that are alive together lie apart, whatever their sizes are."""
 
     def __init__(self, lifetimes: Sequence[Lifetime]) -> None:
-        placed: list[tuple[int, int, int]] = []  # The start, the end and the number of each array.
+        placed: dict[int, tuple[int, int, int]] = {}  # The start, the end and the number of each array.
+        alive_with = _alive_together(lifetimes)
         # The largest come first. The workspaces of one step then fill the gaps, in the order of their declaration.
         for number in sorted(
             range(len(lifetimes)), key=lambda x: -lifetimes[x].bytes * (lifetimes[x].last > lifetimes[x].first)
         ):
             start, size = 0, aligned(lifetimes[number].bytes)
-            for low, high, _ in sorted(x for x in placed if _meet(lifetimes[x[2]], lifetimes[number])):
+            for low, high, _ in sorted(placed[x] for x in alive_with[number] if x in placed):
                 if start + size <= low:
                     break
                 start = max(start, high)
-            placed.append((start, start + size, number))
-        order = [number for *_, number in sorted(placed)]
-        self._below = [(x, [y for y in order[:at] if _meet(lifetimes[x], lifetimes[y])]) for at, x in enumerate(order)]
+            placed[number] = start, start + size, number
+        self._below = [(x, [y for y in alive_with[x] if placed[y] < placed[x]]) for *_, x in sorted(placed.values())]
 
     def offsets(self, sizes: Sequence[int]) -> tuple[list[int], int]:
         """With the bytes of the whole arena."""
@@ -50,8 +50,17 @@ def aligned(size: int) -> int:
     return -(-max(size, 1) // WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
 
 
-def _meet(first: Lifetime, second: Lifetime) -> bool:
-    return first.first <= second.last and second.first <= first.last
+def _alive_together(lifetimes: Sequence[Lifetime]) -> list[list[int]]:
+    """For each array, the numbers of the others that are alive at one of its steps."""
+    others: list[list[int]] = [[] for _ in lifetimes]
+    alive: list[int] = []
+    for number in sorted(range(len(lifetimes)), key=lambda x: lifetimes[x].first):
+        alive = [x for x in alive if lifetimes[x].last >= lifetimes[number].first]
+        others[number] += alive
+        for each in alive:
+            others[each].append(number)
+        alive.append(number)
+    return others
 
 
 def stage_ends(lifetimes: Sequence[Lifetime], is_kernel: Sequence[bool]) -> list[int]:
