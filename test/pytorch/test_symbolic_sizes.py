@@ -6,8 +6,9 @@ from torch.nn import functional as F
 
 import rockwise.torch
 from rockwise.compiler import compilation
+from support.dynamic_programs import check_dynamic
 from support.programs import recording_programs
-from support.pytorch import poisoned_outputs, with_gradients
+from support.pytorch import assert_compiles_as_eager, poisoned_outputs, with_gradients
 
 
 def attention_block(x, w):
@@ -42,6 +43,29 @@ def test_one_plan_serves_every_size(name, device):
     report = rockwise.torch.report()
     by_parity = name == "slices"  # The gradient of x[:, ::2] has one plan for odd lengths, and one for even ones.
     assert len(set(programs)) - by_parity == report.graphs == 2 and report.left.keys() <= LEFT, report
+
+
+def test_a_stride_that_is_1_at_some_sizes(device):
+    def function(x):
+        return x[:, :: x.shape[1] // 4] * 2
+
+    compiled = torch.compile(function, backend="rockwise", dynamic=True)
+    for x in (torch.randn(3, length, device=device) for length in (5, 17)):
+        torch.testing.assert_close(compiled(x), function(x))
+
+
+def test_a_part_whose_length_is_1_at_some_sizes(device):
+    def function(x):
+        doubled = x + x
+        part = doubled.chunk(2, 1)[-1]
+        return part.tanh() * part, doubled
+
+    assert_compiles_as_eager(function, torch.randn(4, 3, device=device, requires_grad=True), dynamic=True)
+
+
+@pytest.mark.parametrize("seed", [10, 16, 47])
+def test_random_program(seed, device):
+    assert check_dynamic(seed, device, calls=4) > 2
 
 
 @pytest.mark.gpu

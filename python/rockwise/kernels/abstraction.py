@@ -167,7 +167,7 @@ class _Abstraction:
                 else:
                     size = self._shared_size((axis, is_top, place, *(x.size for x in padded)), sub_axis.size, divisor)
                 if not is_general and sub_axis.stride in ((0, 1) if is_run else (0,) if sub_axis.size != 1 else ()):
-                    stride: KernelSize = sub_axis.stride
+                    stride: KernelSize = int(sub_axis.stride == 1)  # A symbolic one has left a guard.
                 else:
                     stride = self._number(sub_axis.stride, multiple)
                 ends = sub_axis.span if sub_axis.valid or masks_all else None

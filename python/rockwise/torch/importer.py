@@ -10,14 +10,16 @@ import torch
 
 from rockwise.base import dtypes
 from rockwise.base.dtypes import as_dtype
+from rockwise.base.symbolic import is_zero
 from rockwise.graph import nodes
 from rockwise.graph.aliasing import as_update
 from rockwise.graph.graph import Graph, Node
 from rockwise.graph.index_checks import check_unread_indices
 from rockwise.graph.op import Kind
 from rockwise.graph.opaque import OBJECT, HostFunction, ResultType, call_host
-from rockwise.graph.primitives import SCALAR, Conversion, PartialUpdate
+from rockwise.graph.primitives import SCALAR, VIEW, Conversion, PartialUpdate
 from rockwise.graph.tensor import Tensor
+from rockwise.layout.strided import StridedMap
 from rockwise.ops.pointwise_op import Pointwise
 from rockwise.torch.examples import is_dense, memory_order, value_of
 from rockwise.torch.host_calls import HostGraph, number_from_bits
@@ -111,13 +113,22 @@ class _Importer:
     def _value(self, node: Any) -> Any:
         if node not in self._traced:
             is_view = node in self._support.views
-            self._traced[node] = (
-                self._support.lowered[node].trace(self._value) if is_view else self._aten.sizes.of(value_of(node))
-            )
+            self._traced[node] = self._trace(node) if is_view else self._aten.sizes.of(value_of(node))
         return self._traced[node]
 
+    def _trace(self, node: Any) -> Any:
+        """Where a guard makes a size 0 or 1, a lowering may give either form. The node's users expect PyTorch's."""
+        value = self._support.lowered[node].trace(self._value)
+        if not isinstance(value, Tensor):
+            return value
+        shape = self._aten.sizes.all_of(value_of(node).shape)
+        if repr(shape) == repr(value.shape):
+            return value
+        assert all(is_zero(a - b) for a, b in zip(shape, value.shape, strict=True)), (node, shape, value.shape)
+        return Tensor(nodes.add(VIEW, [value.node], shape, value.node.dtype, StridedMap.identity(math.prod(shape))))
+
     def _compute(self, node: Any) -> None:
-        value = self._traced[node] = self._support.lowered[node].trace(self._value)
+        value = self._traced[node] = self._trace(node)
         if node in self._aten.read_by_host:
             self._objects[node] = nodes.copy(value.node, "PyTorch needs it", is_unique=True)
             self._objects[node].strides = self._aten.array_type(node).strides
