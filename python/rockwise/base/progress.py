@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import time
 from typing import TYPE_CHECKING
 
@@ -12,14 +13,14 @@ PATIENCE_SECONDS = 2.0
 
 
 def progress_bar(is_wanted: bool = True) -> Progress:
-    """It shows only on a terminal or in a notebook, and leaves nothing behind."""
+    """It shows only on a terminal or in a notebook that has ipywidgets, and leaves nothing behind."""
     # Most programs never show one, and rich is slow to load.
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    is_shown = is_wanted and (console.is_interactive or console.is_jupyter)
+    is_shown = is_wanted and (importlib.util.find_spec("ipywidgets") if console.is_jupyter else console.is_interactive)
     options = {"transient": True, "redirect_stdout": False, "redirect_stderr": False, "disable": not is_shown}
     return Progress(*columns, console=console, **options)  # type: ignore[arg-type]
 
