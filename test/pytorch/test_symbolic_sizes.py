@@ -63,7 +63,13 @@ def test_a_part_whose_length_is_1_at_some_sizes(device):
     assert_compiles_as_eager(function, torch.randn(4, 3, device=device, requires_grad=True), dynamic=True)
 
 
-@pytest.mark.parametrize("seed", [10, 16, 47])
+@pytest.mark.parametrize("length", [lambda n: n // (n // 4), lambda n: int((n - 5) ** 0.5)])
+def test_compiling_ahead_skips_sizes_that_no_call_can_bring(length, device, monkeypatch):
+    monkeypatch.setattr("rockwise.torch.runner.HOST", None)  # Otherwise only a GPU compiles ahead.
+    assert_compiles_as_eager(lambda x: x[: length(len(x))] * 2, torch.randn(17, device=device), dynamic=True)
+
+
+@pytest.mark.parametrize("seed", [10, 16, 17])
 def test_random_program(seed, device):
     assert check_dynamic(seed, device, calls=4) > 2
 

@@ -29,6 +29,9 @@ from rockwise.runtime.memory_plan import Arena, Lifetime, stage_ends
 from rockwise.runtime.simulation import target_at
 from rockwise.runtime.variant import compile_together
 
+# What a sample of sizes may raise that no call can bring, such as one that makes a divisor 0 or a root imaginary.
+IMPOSSIBLE_SIZES = ArgumentError, UnsupportedError, ArithmeticError, TypeError, ValueError
+
 
 class InputArray(NamedTuple):
     label: str  # What errors call it.
@@ -81,7 +84,7 @@ class Program:
         chosen = self._choose(numbers, values)
         everything = [x for x in chosen if x]
         for other in self.other_sizes(values):
-            with contextlib.suppress(ArgumentError, UnsupportedError):  # No call may ever bring those sizes.
+            with contextlib.suppress(*IMPOSSIBLE_SIZES):
                 everything += filter(None, self._choose(numbers, {**values, **other}))
         for arch in {x.call.kernel._arch for x in everything}:
             check_runs_on(self.device, arch)
@@ -173,7 +176,7 @@ class Program:
         for other in self.other_sizes(values):
             for stage in (x.stage for x in stages if isinstance(x, _Kernels)):
                 addresses = dict.fromkeys(map(address_name, stage.slots), WORKSPACE_ALIGNMENT)
-                with contextlib.suppress(ArgumentError, UnsupportedError):
+                with contextlib.suppress(*IMPOSSIBLE_SIZES):
                     stage.selection_for({**addresses, **values, **other})
 
 

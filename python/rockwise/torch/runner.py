@@ -16,7 +16,7 @@ from rockwise.fusion.compiled_graph import CompiledGraph
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.runtime.arrays import adapter_of, read_arrays, torch_device, torch_dtype
 from rockwise.runtime.memory import HOST, Layout
-from rockwise.runtime.program import InputArray, Program
+from rockwise.runtime.program import IMPOSSIBLE_SIZES, InputArray, Program
 from rockwise.runtime.simulation import Target, target_at
 from rockwise.torch.conformance import conformed
 from rockwise.torch.importer import AtenGraph
@@ -141,8 +141,8 @@ class Runner:
             if not self._sizes.names or self._device == HOST:  # The simulator is too slow to be kept waiting.
                 return []
             layouts = [x for x in compiled.program.allocated.values() if x.is_symbolic]
-            samples = {tuple(x.values()): x for x in self._sizes.others(values) if guards.hold(x)}.values()
-            return [x for x in samples if all(y.at(x).byte_range[1] <= _LARGEST_SAMPLE_BYTES for y in layouts)]
+            samples = {tuple(x.values()): x for x in self._sizes.others(values)}.values()
+            return [x for x in samples if _is_worth_compiling(x, guards, layouts)]
 
         compiled = CompiledGraph(
             aten.imported(),
@@ -156,3 +156,10 @@ class Runner:
             **self._settings,
         )
         return compiled
+
+
+def _is_worth_compiling(sizes: Values, guards: Guards, layouts: Sequence[Layout]) -> bool:
+    try:
+        return guards.hold(sizes) and all(x.at(sizes).byte_range[1] <= _LARGEST_SAMPLE_BYTES for x in layouts)
+    except IMPOSSIBLE_SIZES:
+        return False
