@@ -133,8 +133,9 @@ class Program:
         values = self._values(numbers) | {address_name(x): numbers[x] for x in self.inputs}
         if self.steps:  # Before a compile, which may take long.
             self._check(values)
+        chosen = self.compile(numbers)  # It may trace a user's kernel, whose own exceptions stay as they are.
         with naming_division_by_zero():
-            lifetimes = self._lifetimes(numbers, self.compile(numbers))
+            lifetimes = self._lifetimes(numbers, chosen)
         ends = stage_ends(list(lifetimes.values()), [isinstance(step, KernelStep) for step in self.steps])
         stages = list(map(functools.partial(self._stage, lifetimes), [0, *ends], ends))
         if self.device != HOST:

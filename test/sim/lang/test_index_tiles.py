@@ -5,6 +5,7 @@ import pytest
 
 import rockwise as rw
 from rockwise import lang as rl
+from rockwise.base.dtypes import as_dtype
 from sim.lang.arrays import poisoned
 
 C = np.arange(4)
@@ -105,7 +106,7 @@ def test_the_simulator_reports_an_index_that_a_tile_cannot_hold(dtype, formula, 
     def kernel(x: rl.Input(dtype, 4), n: int, y: rl.Output("i64", 4)):
         rl.store(formula(rl.load(x), n), y)
 
-    x = np.arange(4, dtype=rw.dtypes.as_dtype(dtype).numpy)
+    x = np.arange(4, dtype=as_dtype(dtype).numpy)
     assert kernel(x, fits).tolist() == {255: [255] * 4, -(2**31): [fits, 1, 2, 3]}.get(fits, [0, 1, 2, 3])
     with pytest.raises(rw.SimulationError, match=rf"(?s)^overflow: .*test_index_tiles.py:\d+.*does not fit {dtype}"):
         kernel(x, too_large)
