@@ -157,7 +157,7 @@ class Traces:
         arithmetic: HostArithmetic,
         state: Snapshot | None,
     ) -> Results:
-        tracer = KernelTracer(target_at(layouts[0].device).arch, call_kernel)
+        tracer = KernelTracer(target_at(layouts[0].device).arch, call_kernel, pinned_value)
         with graph.being_traced(), _naming_the_caller(), naming_the_line(), tracing_kernels(tracer):
             inputs = [
                 Tensor(nodes.argument(index, x.shape, x.dtype, x.strides), is_input=True)

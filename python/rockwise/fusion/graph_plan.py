@@ -30,7 +30,7 @@ from rockwise.fusion.parameters import ArrayParameter, ScalarParameter
 from rockwise.graph import nodes
 from rockwise.graph.graph import Graph
 from rockwise.graph.index_checks import check_unread_indices
-from rockwise.graph.scalars import HostArithmetic
+from rockwise.graph.scalars import HostArithmetic, pinned_value
 from rockwise.graph.tensor import Tensor
 from rockwise.kernels.pointwise.copy import copy_kernel
 from rockwise.lang.locations import naming_the_line
@@ -144,7 +144,7 @@ class Plan:
         """With the layouts of the results, and an expression for each number that the host computed."""
         function, scalars = self._function, self._function.scalars
         graph, arithmetic = Graph(function.array_type, "cuda"), HostArithmetic([x.example for x in scalars])
-        tracer = KernelTracer(function.target.arch, call_kernel)
+        tracer = KernelTracer(function.target.arch, call_kernel, pinned_value)
         try:
             with graph.being_traced(), naming_the_line(), tracing_kernels(tracer):
                 arguments = (nodes.argument(place, x.shape, x.dtype, x.strides) for place, x in enumerate(layouts))

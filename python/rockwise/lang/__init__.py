@@ -3,7 +3,6 @@
 A kernel's Python function runs once, at compile time, and each call in it adds blockwise ops.
 """
 
-from rockwise.lang.decorator import InOut, Input, Output
 from rockwise.lang.gemm import Accumulator, accumulator, gemm, prefetch_operands
 from rockwise.lang.indexing import gather, scatter
 from rockwise.lang.loops import cluster_rank, grid, loop, pipelined, tiles, when
@@ -39,6 +38,7 @@ from rockwise.lang.math import (
     trunc,
 )
 from rockwise.lang.memory import barrier, fill, load, load_shared, prefetch, shared, store
+from rockwise.lang.parameters import Constant, InOut, Input, Output
 from rockwise.lang.printing import printf
 from rockwise.lang.reductions import max, min, prod, reduce, sum
 from rockwise.lang.register_tiles import Tile, coordinates, full, maximum, minimum, where
@@ -47,6 +47,7 @@ from rockwise.layout.expr import ceil_div
 
 __all__ = [
     "Accumulator",
+    "Constant",
     "InOut",
     "Input",
     "Output",

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from rockwise.abi.description import Formula, Operand
+from rockwise.abi.formulas import evaluate
 from rockwise.base.dtypes import as_dtype
+from rockwise.base.symbolic import Size
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.passes.tma import span_guard
 
@@ -22,6 +24,18 @@ def _per_chunk(operand: Operand) -> int:
     return CHUNK_BYTES // as_dtype(operand.dtype).bytes
 
 
+def _alignment_guards(operand: Operand, *, is_ragged: bool) -> list[Formula]:
+    guards = [f"{operand.name}.address % {CHUNK_BYTES} == 0"]
+    guards += [f"{size} >= 1 and {size} <= {MAX_32_BIT_INDEX}" for size in operand.shape if not size.isdigit()]
+    for axis, size in enumerate(operand.shape):
+        stride = f"{operand.name}.stride{axis}"
+        if axis == fast_axis(operand):
+            guards += [f"{stride} == 1"] + [f"{size} % {_per_chunk(operand)} == 0"] * (not is_ragged)
+        elif size != "1":
+            guards.append(f"{stride} >= 0 and {stride} % {_per_chunk(operand)} == 0")
+    return guards
+
+
 @dataclass(frozen=True)
 class Assumptions:
     """An `aligned` operand is not empty, is contiguous along its fast axis, and is made of whole 16-byte chunks."""
@@ -31,26 +45,20 @@ class Assumptions:
     index_bits: int
     requirements: tuple[Formula, ...] = ()  # What the kernel asks for in any variant.
     has_no_empty: bool = False  # Whether the requirements imply that no size is 0.
+    ragged: frozenset[str] = frozenset()  # Those of the aligned operands whose lines may end inside a chunk.
 
     @property
     def name(self) -> str:
         names = [operand.name for operand in self.signature if operand.shape]
         which = "aligned" if self.aligned >= set(names) else " ".join(["aligned", *sorted(self.aligned)])
-        return f"{which if self.aligned else 'any strides'}, {self.index_bits}-bit"
+        ragged = f"ragged {' '.join(sorted(self.ragged))}, " if self.ragged else ""
+        return f"{which if self.aligned else 'any strides'}, {ragged}{self.index_bits}-bit"
 
     def guards(self) -> tuple[Formula, ...]:
         guards = list(self.requirements)
         for operand in self.signature:
-            name, sizes = operand.name, [size for size in operand.shape if not size.isdigit()]
-            if name in self.aligned:
-                guards.append(f"{name}.address % {CHUNK_BYTES} == 0")
-                guards += [f"{size} >= 1 and {size} <= {MAX_32_BIT_INDEX}" for size in sizes]
-                for axis, size in enumerate(operand.shape):
-                    stride = f"{name}.stride{axis}"
-                    if axis == fast_axis(operand):
-                        guards += [f"{stride} == 1", f"{size} % {_per_chunk(operand)} == 0"]
-                    elif size != "1":
-                        guards.append(f"{stride} >= 0 and {stride} % {_per_chunk(operand)} == 0")
+            if (name := operand.name) in self.aligned:
+                guards += _alignment_guards(operand, is_ragged=name in self.ragged)
             if self.index_bits == 32 and operand.role == "scalar":
                 guards += [f"max({name}, -{name}) <= {MAX_32_BIT_INDEX}"] * (operand.dtype == "i64")
             elif self.index_bits == 32:
@@ -62,7 +70,8 @@ class Assumptions:
 
     def size_facts(self, size: Formula) -> dict[str, int]:
         holders = [operand for operand in self.signature if operand.name in self.aligned and size in operand.shape]
-        divisor = math.lcm(*(_per_chunk(x) for x in holders if x.shape[fast_axis(x)] == size))
+        whole = [x for x in holders if x.shape[fast_axis(x)] == size and x.name not in self.ragged]
+        divisor = math.lcm(*map(_per_chunk, whole))
         facts = {"min": int(bool(holders) or self.has_no_empty), "divisor": divisor}
         return facts | {"max": MAX_32_BIT_INDEX} if holders or self.index_bits == 32 else facts
 
@@ -76,21 +85,51 @@ def usual_assumptions(signature: tuple[Operand, ...], among: Collection[str] | N
 
     Only the operands `among` these are ever taken to be aligned.
     """
+    chosen = [x for x in signature if x.name in (among or [x.name])]
+    everything, inputs = _alignable(chosen), _alignable(x for x in chosen if x.role == "input")
+    return _listed(signature, [(everything, 32), (everything, 64), (inputs, 32)])
 
-    def alignable(operands: Iterable[Operand]) -> frozenset[str]:
-        def can_be(operand: Operand) -> bool:
-            length = operand.shape[fast_axis(operand)]
-            return "0" not in operand.shape and not (length.isdigit() and int(length) % _per_chunk(operand))
 
-        return frozenset(
-            operand.name
-            for operand in operands
-            if operand.shape and can_be(operand) and operand.name in (among or [operand.name])
-        )
+def assumptions_for_any_call(signature: tuple[Operand, ...]) -> list[Assumptions]:
+    """The usual ones, and those that leave the side arrays out, since their lengths and offsets are often odd.
 
-    everything, inputs = alignable(signature), alignable(x for x in signature if x.role == "input")
-    classes = [(everything, 32), (everything, 64), (inputs, 32), (frozenset[str](), 32), (frozenset[str](), 64)]
-    may_be_small = all(
-        math.prod(int(x) for x in operand.shape if x.isdigit()) <= MAX_32_BIT_INDEX for operand in signature
-    )
-    return [Assumptions(signature, names, bits) for names, bits in dict.fromkeys(classes) if may_be_small or bits == 64]
+    A side array has one axis. Where all arrays have, it is one whose size is not that of the first.
+    """
+    arrays = [x for x in signature if x.shape]
+    main = [x for x in arrays if len(x.shape) > 1] or [x for x in arrays if x.shape == arrays[0].shape]
+    classes = [(_alignable(x), bits) for x in (arrays, main) for bits in (32, 64) if _alignable(x)]
+    inputs = _alignable(x for x in arrays if x.role == "input")
+    return _listed(signature, [*classes, (inputs, 32)])
+
+
+def assumptions_of_call(signature: tuple[Operand, ...], values: Mapping[str, Size]) -> list[Assumptions]:
+    """The most that holds for each array of this call, in each index width, and then code that takes anything."""
+
+    def holds(operand: Operand, *, is_ragged: bool) -> bool:
+        return all(evaluate(guard, values) for guard in _alignment_guards(operand, is_ragged=is_ragged))
+
+    arrays = [x for x in signature if x.shape and "0" not in x.shape]
+    whole = frozenset(x.name for x in arrays if holds(x, is_ragged=False))
+    # A ragged array gains TMA loads, which need two axes.
+    matrices = [x for x in arrays if x.role == "input" and len(x.shape) > 1 and x.name not in whole]
+    ragged = frozenset(x.name for x in matrices if holds(x, is_ragged=True))
+    own = [Assumptions(signature, whole | ragged, bits, ragged=ragged) for bits in _index_widths(signature)]
+    return list(dict.fromkeys([*own, Assumptions(signature, frozenset(), 64)]))
+
+
+def _alignable(operands: Iterable[Operand]) -> frozenset[str]:
+    def can_be(operand: Operand) -> bool:
+        length = operand.shape[fast_axis(operand)]
+        return "0" not in operand.shape and not (length.isdigit() and int(length) % _per_chunk(operand))
+
+    return frozenset(operand.name for operand in operands if operand.shape and can_be(operand))
+
+
+def _listed(signature: tuple[Operand, ...], classes: list[tuple[frozenset[str], int]]) -> list[Assumptions]:
+    every, widths = dict.fromkeys([*classes, (frozenset[str](), 32), (frozenset[str](), 64)]), _index_widths(signature)
+    return [Assumptions(signature, names, bits) for names, bits in every if bits in widths]
+
+
+def _index_widths(signature: tuple[Operand, ...]) -> tuple[int, ...]:
+    static_sizes = (math.prod(int(x) for x in operand.shape if x.isdigit()) for operand in signature)
+    return (32, 64) if all(size <= MAX_32_BIT_INDEX for size in static_sizes) else (64,)

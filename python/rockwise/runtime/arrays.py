@@ -141,7 +141,7 @@ class _PyTorch(_NativeAdapter):
         if is_being_recorded(self._torch):
             raise NoPlainTensorError(
                 "PyTorch is recording a graph, for torch.export, make_fx or torch.jit.trace, and could not see this "
-                "call; only matmul, linear, softmax, the norms and attention are ops"
+                "call; only matmul, linear, softmax, the norms, attention and kernels are ops"
             )
         if array.requires_grad and self._torch.is_grad_enabled():
             raise NoPlainTensorError(

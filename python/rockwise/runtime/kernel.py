@@ -5,25 +5,35 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rockwise.abi.build import STAGES
-from rockwise.abi.description import Operand, Resources
+from rockwise.abi.description import WORKSPACE_ALIGNMENT, Operand, Resources
 from rockwise.abi.saved_kernel import SavedKernel
 from rockwise.base.dtypes import DType
 from rockwise.base.errors import ArgumentError
-from rockwise.base.symbolic import symbol
+from rockwise.base.symbolic import Size, assuming, symbol
 from rockwise.runtime import kernel_file
 from rockwise.runtime.arrays import read_array, read_arrays
-from rockwise.runtime.binding import missing_outputs, scalar_word
+from rockwise.runtime.binding import bind, missing_outputs, scalar_word
 from rockwise.runtime.interception import known_to_pytorch
 from rockwise.runtime.kernel_call import ArrayView, KernelCall, KernelChoice, KernelCode, KernelStep
-from rockwise.runtime.memory import Layout
+from rockwise.runtime.memory import HOST, Layout, layout_of, row_major_strides
 from rockwise.runtime.program import InputArray, Program
 from rockwise.runtime.saved_variants import from_saved, to_saved
+from rockwise.runtime.simulation import target_at
 from rockwise.runtime.tracing import current_tracer
 from rockwise.runtime.variant import Variant
 from rockwise.targets.archs import Arch, find_arch
+
+
+class ReadCall(NamedTuple):
+    """The arguments of a call, each kind in the order of the signature."""
+
+    layouts: tuple[Layout, ...]
+    addresses: tuple[int | None, ...]  # None for an output that the call would allocate.
+    scalars: tuple[int, ...]
+    stream: int
 
 
 class Kernel(KernelCode):
@@ -55,11 +65,7 @@ class Kernel(KernelCode):
             arrays = self._with_outputs(arrays, out)
         count = len(self._inputs)
         if not arrays or len(arrays) not in (count, len(self._passed)):
-            outputs = f", then the outputs ({', '.join(self._outputs)}) or none of them" if self._outputs else ""
-            if self._passed or arrays:
-                raise ArgumentError(
-                    f"{self._name} takes ({', '.join(self._inputs)}){outputs}; got {len(arrays)} arrays"
-                )
+            self._check_count(arrays)
             return self._program(()).launch((), 0, None, None)
         if (tracer := current_tracer.get()) is not None:
             return tracer.call(self, arrays)
@@ -79,6 +85,38 @@ class Kernel(KernelCode):
             results = tuple(adapter.finish(leader, array) for array in made)
         adapter.launched([arrays[position] for position in self._written if position < len(arrays)])
         return results[0] if len(results) == 1 else results or None
+
+    def variant_for(self, *arguments: Any, out: Any = None) -> Kernel:
+        """The variant that this call would run, as a kernel of its own. Nothing is run."""
+        return Kernel(self._name, self._arch, self._signature, [self._variant_for(self._read_call(arguments, out))])
+
+    def _variant_for(self, call: ReadCall) -> Variant:
+        with assuming({}):
+            return self._choose_variant(self._values_of(call), call.layouts[0].device if call.layouts else HOST)
+
+    def _values_of(self, call: ReadCall) -> dict[str, Size]:
+        with assuming({}):
+            binding, addresses = bind(self._signature, call.layouts), [x or WORKSPACE_ALIGNMENT for x in call.addresses]
+            return binding.values_at([*addresses, *call.scalars], target_at(binding.device).multiprocessors)
+
+    def _read_call(self, arguments: tuple[Any, ...], out: Any) -> ReadCall:
+        self._check_count(arguments := arguments if out is None else self._with_outputs(arguments, out))
+        scalars = tuple(scalar_word(operand, arguments[position]) for position, operand in self._scalars.items())
+        if not (arrays := [x for position, x in enumerate(arguments) if position not in self._scalars]):
+            if self._arrays:
+                raise ArgumentError(f"{self._name} has no input array to say where it runs, so pass its outputs")
+            return ReadCall((), (), scalars, 0)
+        adapter, _, stream, addresses, layouts = read_arrays(arrays, self._array_names)
+        adapter.launched(())
+        missing = self._output_types(layouts) if len(layouts) < len(self._arrays) else []
+        layouts += tuple(layout_of(x, row_major_strides(x), dtype, layouts[0].device) for x, dtype in missing)
+        starts = self._in_signature_order(addresses + (None,) * len(missing))
+        return ReadCall(self._in_signature_order(layouts), starts, scalars, stream)
+
+    def _check_count(self, arguments: tuple[Any, ...]) -> None:
+        if len(arguments) not in (len(self._inputs), len(self._passed)) or (self._passed and not arguments):
+            outputs = f", then the outputs ({', '.join(self._outputs)}) or none of them" if self._outputs else ""
+            raise ArgumentError(f"{self._name} takes ({', '.join(self._inputs)}){outputs}; got {len(arguments)} arrays")
 
     def _with_outputs(self, inputs: tuple[Any, ...], out: Any) -> tuple[Any, ...]:
         outputs = out if isinstance(out, tuple) else (out,)

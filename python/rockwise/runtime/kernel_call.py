@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rockwise.abi.description import Operand
 from rockwise.base.symbolic import Guards, Size, assuming, current_guards
 from rockwise.runtime.binding import Binding, bind
-from rockwise.runtime.memory import Layout
-from rockwise.runtime.variant import Variant
+from rockwise.runtime.memory import Device, Layout
+from rockwise.runtime.variant import Variant, choose_variant
 from rockwise.targets.archs import Arch
 
 
@@ -20,6 +20,10 @@ class KernelCode:
 
     def __init__(self, name: str, arch: Arch, signature: tuple[Operand, ...], variants: Sequence[Variant]) -> None:
         self._name, self._arch, self._signature, self._variants = name, arch, tuple(signature), tuple(variants)
+
+    def _choose_variant(self, values: Mapping[str, Size], device: Device) -> Variant:
+        """For a call in which the names of formulas have these values."""
+        return choose_variant(self._variants, values)
 
 
 class ArrayView(NamedTuple):

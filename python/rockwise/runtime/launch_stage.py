@@ -22,7 +22,7 @@ from rockwise.runtime.memory_plan import Arena, Lifetime, aligned
 from rockwise.runtime.packing import BoundLaunch, Template
 from rockwise.runtime.replay import FEWEST_LAUNCHES, Replayer
 from rockwise.runtime.simulation import run_simulated, target_at
-from rockwise.runtime.variant import Variant, choose_variant
+from rockwise.runtime.variant import Variant
 from rockwise.targets.archs import Arch
 
 _MOST_PACKED_BYTES = 32 << 20  # In the whole process.
@@ -68,7 +68,7 @@ def choose(step: KernelStep, addresses: Mapping[int, Size], multiprocessors: int
         return None
     starts = [addresses.get(step.slots[view.array], WORKSPACE_ALIGNMENT) + view.offset for view in call.views]
     values = call.binding.values_at([*starts, *call.scalars], multiprocessors)
-    return Chosen(call, choose_variant(call.kernel._variants, values), values)
+    return Chosen(call, call.kernel._choose_variant(values, call.binding.device), values)
 
 
 class LaunchStage:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rockwise.abi.build import STAGES, Build
@@ -19,11 +19,16 @@ from rockwise.targets.archs import Arch
 
 def to_saved(variants: Sequence[Variant], arch: Arch) -> tuple[SavedVariant, ...]:
     """Compiles whatever the variants have not made yet."""
-    for config in (variant.config for variant in variants):
+    for config in map(_config_to_save, variants):
         if config is not None and type(config).__name__ not in SAVED_CONFIGS:
             raise UnsupportedError(f"a kernel file cannot hold a config of type {type(config).__name__}")
     compile_for(_for_a_file, variants)
     return tuple(_saved(variant, arch) for variant in variants)
+
+
+def _config_to_save(variant: Variant) -> object | None:
+    """A user's own config has no record."""
+    return None if isinstance(variant.config, Mapping) else variant.config
 
 
 def _for_a_file(build: Build) -> None:
@@ -49,7 +54,7 @@ def _saved(variant: Variant, arch: Arch) -> SavedVariant:
         if arch.vendor != "nvidia":  # Only PTX can be left for the driver to assemble.
             raise
         binary, resources = None, None
-    config, guards, stages = records.encode(variant.config), tuple(variant.guards), _stages(variant)
+    config, guards, stages = records.encode(_config_to_save(variant)), tuple(variant.guards), _stages(variant)
     return SavedVariant(variant.name, guards, config, variant.description, stages, variant.asm, binary, resources)
 
 

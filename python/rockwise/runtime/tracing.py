@@ -13,6 +13,7 @@ from rockwise.targets.archs import Arch
 class KernelTracer(NamedTuple):
     arch: Arch  # The one that the function is compiled for.
     call: Callable[[Any, tuple[Any, ...]], Any]  # It takes the kernel and its arguments.
+    pin: Callable[[Any], Any]  # It gives the value of a traced number, and makes the trace depend on that.
 
 
 current_tracer: ContextVar[KernelTracer | None] = ContextVar("rockwise.kernel_tracer", default=None)
