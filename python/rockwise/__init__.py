@@ -16,6 +16,7 @@ __version__ = "0.2.0"  # pyproject.toml and the CMake package read this line.
 
 _NAMES_BY_MODULE = {
     "abi.configs": "GemmConfig",
+    "api.autotune": "autotune",
     "api.functions": (
         "attention attention_backward linear scaled_matmul "
         "arange asarray eye full "

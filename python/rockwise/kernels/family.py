@@ -75,6 +75,7 @@ class Trial(NamedTuple):
 
     problem: Any
     fillings: Mapping[int, Filling]  # For the arrays that need other values than the usual ones.
+    originals: Mapping[int, int] | None = None  # The addresses of a caller's arrays, to copy in place of random data.
 
 
 class Family(ABC):

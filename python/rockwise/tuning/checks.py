@@ -64,10 +64,12 @@ class AgainstDefault:
     The data has few digits, so most sums are exact in any order, and a comparison with one seldom tips.
     """
 
-    def __init__(self, scratch: Scratch, problem: Any, default: KernelCall, run_default: Run) -> None:
+    def __init__(
+        self, scratch: Scratch, problem: Any, default: KernelCall, run_default: Run, *, reads_outputs: bool = False
+    ) -> None:
         roles = list(zip(default.views, (x.role for x in default.binding.signature), strict=True))
         self._scratch, self._share = scratch, _share_of_error(problem)
-        self._read = {view.array for view, role in roles if role != "output"}
+        self._read = {view.array for view, role in roles if reads_outputs or role != "output"}
         self._written = {view.array for view, role in roles if role != "input"}
         # Roots and logarithms would leave little to compare, so such a kernel gets positive numbers.
         for shaped in (lambda x: (8 * x).round() / 8, lambda x: (4 * x.abs()).ceil().clamp(1, 8) / 8):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 from rockwise.base.errors import DeviceError, first_line
@@ -34,6 +35,11 @@ class Gpu:
     def release_memory(self) -> None:
         """PyTorch keeps what this stream has freed, and would give it to no other."""
         self.torch.cuda.empty_cache()
+
+    def bytes_at(self, address: int, size: int) -> Any:
+        """A tensor that views memory of any library's on this GPU."""
+        interface = {"version": 2, "shape": (size,), "typestr": "|u1", "data": (address, False)}
+        return self.torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=self.device)
 
     def poison(self, array: Any) -> None:
         array.fill_(math.nan if array.is_floating_point() else self.torch.iinfo(array.dtype).min)

@@ -11,6 +11,7 @@ from rockwise.kernels.family import Trial
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.runtime.kernel_call import KernelCall
 from rockwise.tuning.checks import AgainstDefault, AgainstFloat64
+from rockwise.tuning.copies import Copies
 from rockwise.tuning.gpu import Gpu
 from rockwise.tuning.keys import KernelKey, is_plain_gemm
 from rockwise.tuning.scratch import Scratch
@@ -50,7 +51,7 @@ def search(
 
     The best of many is partly luck, so the best few race the default again.
     """
-    scratch = Scratch(gpu, trial)
+    scratch = Scratch(gpu, trial) if trial.originals is None else Copies(gpu, trial)
     results, launchers = _checked(scratch, trial.problem, calls)
     scratch.fill()  # A GPU draws more power on numbers with many digits, and slows down.
     sets, pool = calls_in_graph(list(range(scratch.count))), gpu.new_pool()  # So that workspaces do not add up.
@@ -96,6 +97,8 @@ def _checked(
         check = AgainstFloat64(scratch, problem)
     elif 0 in loaded and not isinstance(calls[0], str):
         check = AgainstDefault(scratch, problem, calls[0], runs[0])
+        if not check.has_numbers and isinstance(scratch, Copies):  # It may add to what an output holds.
+            check = AgainstDefault(scratch, problem, calls[0], runs[0], reads_outputs=True)
         check = check if check.has_numbers else None
     for number in loaded:
         if check is None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rockwise.abi.configs import GemmConfig
-from rockwise.base.errors import ArgumentError, Error, UnsupportedError, first_line
+from rockwise.base.errors import ArgumentError, DeviceError, Error, UnsupportedError, first_line
 from rockwise.base.progress import progress_bar
 from rockwise.base.symbolic import Values, assuming
 from rockwise.kernels.family import Buffer, Family, Trial
@@ -71,8 +71,7 @@ def tune_each(
     """`tasks_at` gets the GPU. A result is stored before it is given, so an interrupted run keeps what it has found."""
     if not isinstance(count, numbers.Integral) or isinstance(count, bool) or count < 1:
         raise ArgumentError(f"candidates must be a positive integer, not {count!r}")
-    if not isinstance(seconds, numbers.Real) or not 0 < seconds < math.inf:
-        raise ArgumentError(f"seconds must be above 0, not {seconds!r}")
+    _check_seconds(seconds)
     store.check_writable()
     with _borrowed_gpu(ordinal) as gpu:
         # A dtype that this GPU lacks shows before any time is spent.
@@ -108,6 +107,23 @@ def tune_missing(kernels: Sequence[Any], values: Values, place: Device) -> None:
         warnings.warn(
             f"{place} has too little free memory to tune these, which keep their configs: {names}", stacklevel=2
         )
+
+
+def tune_on_copies(task: Task, key: KernelKey, place: Device, seconds: float, shows_progress: bool) -> TuningResult:
+    """Tries all the configs of a family whose trial copies the arrays of a call."""
+    _check_seconds(seconds)
+    store.check_writable()
+    trial, configs = task.family.trial(task.problem), list(task.family.configs(task.problem, target_at(place)))
+    assert trial is not None
+    with _borrowed_gpu(place.ordinal) as gpu:
+        if (needed := _bytes_to_tune(gpu, task.problem)) > gpu.free_bytes() // 2:
+            raise DeviceError(f"copies of the arrays take {needed >> 20} MiB, over half the free memory of {place}")
+        return _tuned(gpu, [_Plan(task, key, trial, configs)], 0, seconds, shows_progress)
+
+
+def _check_seconds(seconds: float) -> None:
+    if not isinstance(seconds, numbers.Real) or not 0 < seconds < math.inf:
+        raise ArgumentError(f"seconds must be above 0, not {seconds!r}")
 
 
 @contextlib.contextmanager

@@ -1,4 +1,5 @@
 import contextlib
+import ctypes
 import itertools
 
 import pytest
@@ -28,6 +29,9 @@ class PaperGpu(Gpu):
 
     def free_bytes(self):
         return self.free
+
+    def bytes_at(self, address, size):
+        return self.torch.frombuffer((ctypes.c_uint8 * size).from_address(address), dtype=self.torch.uint8)
 
     def new_pool(self):
         return None
