@@ -28,10 +28,15 @@ def is_library(module: object) -> bool:
 
 def importable_name(wrapper: Any) -> str | None:
     """The name under which pickle would find this wrapper of a function, if there is one."""
-    found, name = sys.modules.get(wrapper.__module__), getattr(wrapper, "__qualname__", "")
-    for part in name.split("."):
+    return wrapper.__qualname__ if global_named_like(wrapper) is wrapper else None
+
+
+def global_named_like(wrapper: Any) -> Any:
+    """What its module has under its name, if anything."""
+    found = sys.modules.get(wrapper.__module__)
+    for part in getattr(wrapper, "__qualname__", "").split("."):
         found = getattr(found, part, None)
-    return name if found is wrapper else None
+    return found
 
 
 class Mentions(NamedTuple):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils import _pytree as pytree
 
 import rockwise as rw
@@ -13,7 +14,8 @@ from rockwise.base.dtypes import as_dtype
 from rockwise.graph.graph import current_graph
 from rockwise.runtime.arrays import NoPlainTensorError, torch_dtype
 from rockwise.runtime.interception import known_to_pytorch
-from rockwise.torch import autograd, dtensors, functions  # noqa: F401  (`functions` registers its ops.)
+from rockwise.runtime.torch_guards import is_being_recorded
+from rockwise.torch import autograd, dtensors, functions, kernel_calls  # noqa: F401  (`functions` registers its ops.)
 from rockwise.torch.attention import ROW_MAJOR
 from rockwise.torch.autocast import autocast
 from rockwise.torch.custom_ops import is_transformed
@@ -27,10 +29,15 @@ def call_while_compiling(name: str, function: Callable[..., Any], positional: An
     has_dtensors = any(map(dtensors.is_dtensor, (*positional, *named.values())))
     if _has_op(name, positional, named) and not has_dtensors and not is_transformed():
         return _call_op(name, positional, named)
+    if name in kernel_calls.NAMES and (call := kernel_calls.as_op(positional, named)) is not None:
+        return kernel_calls.call_op(*call)
     return _outside_the_graph(function, positional, named)
 
 
-@torch.compiler.disable(reason="in Rockwise only matmul, linear, softmax, the norms and attention are ops")
+@torch.compiler.disable(
+    reason="in Rockwise only matmul, linear, softmax, the norms, attention and kernels on tensors that need no "
+    "gradient are ops"
+)
 def _outside_the_graph(function: Callable[..., Any], positional: Any, named: dict[str, Any]) -> Any:
     return known_to_pytorch(function)(*positional, **named)
 
@@ -52,6 +59,9 @@ def call_through_pytorch(
         return _fused_matmul(*positional, **named)
     if _has_op(name, positional, named):
         return _call_op(name, positional, named)
+    is_traced = name in kernel_calls.NAMES and (is_being_recorded(torch) or any(map(is_fake, values)))
+    if is_traced and (call := kernel_calls.as_op(positional, named)) is not None:
+        return kernel_calls.call_op(*call)
     raise NoPlainTensorError(refusal)
 
 

@@ -20,12 +20,13 @@ from rockwise.torch.causal_masks import recognise_causal_masks
 from rockwise.torch.decompositions import decompositions
 from rockwise.torch.draws import partition_around_draws
 from rockwise.torch.importer import AtenGraph
+from rockwise.torch.kernel_updates import update_inputs_in_place
 from rockwise.torch.log_softmax import recompute_wide_log_softmax
-from rockwise.torch.lowerings import LOWERINGS, Kind
+from rockwise.torch.lowerings import Kind
 from rockwise.torch.runner import Runner
 from rockwise.torch.sdpa import replace_attention
 from rockwise.torch.sizes import Sizes
-from rockwise.torch.support import DIRECT_CALLS, Support
+from rockwise.torch.support import Support, direct_call, lowering_kind
 from rockwise.torch.tracing import tracing_as_eager
 
 _MODES: dict[str | None, dict[str, Any]] = {
@@ -86,6 +87,7 @@ def _compile(
 ) -> Callable[..., Any]:
     recognise_causal_masks(module)
     detach_false_views(module, views)
+    update_inputs_in_place(module)
     sizes = Sizes(module.graph.find_nodes(op="placeholder"))
     with torch._C._DisableAutocast():  # The graph holds its casts already.
         support = Support(module.graph, sizes)
@@ -95,9 +97,9 @@ def _compile(
         raise UnsupportedError("\n  ".join(["the option 'strict' is set, and these would stay with PyTorch:", *lines]))
     aten = AtenGraph(module, sizes, support)
     ours = [
-        x for x in aten.computed if x.target is not operator.getitem and LOWERINGS[x.target].kind is not Kind.CREATION
+        x for x in aten.computed if x.target is not operator.getitem and lowering_kind(x.target) is not Kind.CREATION
     ]
-    reports.record(len(ours) + sum(node.target in DIRECT_CALLS for node in aten.on_host), refusals)
+    reports.record(len(ours) + sum(direct_call(node.target) is not None for node in aten.on_host), refusals)
     runner = Runner(aten, **settings)
 
     def run(inputs: list[Any]) -> Any:

@@ -14,7 +14,7 @@ from rockwise.runtime.binding import float_bits
 from rockwise.torch.conformance import conformed
 from rockwise.torch.examples import value_of
 from rockwise.torch.sizes import Sizes
-from rockwise.torch.support import DIRECT_CALLS
+from rockwise.torch.support import direct_call
 
 
 class HostGraph:
@@ -32,7 +32,7 @@ class HostGraph:
 
     def add(self, node: Any) -> Any:
         copy = self._copies[node] = self._graph.node_copy(node, self.value)
-        copy.target = DIRECT_CALLS.get(node.target, node.target)  # Past the dispatcher, which is slow.
+        copy.target = direct_call(node.target) or node.target  # Past the dispatcher, which is slow.
         return copy
 
     def value(self, node: Any) -> Any:

@@ -13,6 +13,7 @@ from rockwise.api.arguments import map_nested
 from rockwise.graph.tensor import Tensor
 from rockwise.torch.casts import cast
 from rockwise.torch.examples import tensors_in, value_of
+from rockwise.torch.kernel_ops import KERNEL_OPS
 from rockwise.torch.lowerings import LOWERINGS
 from rockwise.torch.precision import may_use_tf32
 from rockwise.torch.promotion import converted, operand_dtype
@@ -36,6 +37,7 @@ class LoweredNode:
 
         self._target, self._arguments = node.target, [plain(*pair) for pair in enumerate(node.args)]
         self._keywords = {name: plain(name, value) for name, value in node.kwargs.items()}
+        self._kernel = KERNEL_OPS[node.target].lowering(node) if node.target in KERNEL_OPS else None
         if may_use_tf32(node):
             self._keywords["precision"] = "tf32"
         self._dtypes = map_nested(value_of(node), lambda x: getattr(x, "dtype", None))
@@ -50,7 +52,7 @@ class LoweredNode:
         arguments, keywords = map_nested((self._arguments, self._keywords), operand)
         if self._target is operator.getitem:
             return arguments[0][arguments[1]]
-        result = LOWERINGS[self._target].function(*arguments, **keywords)
+        result = (self._kernel or LOWERINGS[self._target].function)(*arguments, **keywords)
         if isinstance(result, Tensor):
             return cast(result, self._dtypes, self._device)
         return [cast(each, dtype, self._device) for each, dtype in zip(result, self._dtypes, strict=True)]

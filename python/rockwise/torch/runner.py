@@ -14,12 +14,14 @@ from torch.utils._python_dispatch import _disable_current_modes
 from rockwise.base.symbolic import Guards, Values, assuming
 from rockwise.fusion.compiled_graph import CompiledGraph
 from rockwise.layout.tiles import CHUNK_BYTES
+from rockwise.python_state import Root, Snapshot
 from rockwise.runtime.arrays import adapter_of, read_arrays, torch_device, torch_dtype
 from rockwise.runtime.memory import HOST, Layout
 from rockwise.runtime.program import IMPOSSIBLE_SIZES, InputArray, Program
 from rockwise.runtime.simulation import Target, target_at
 from rockwise.torch.conformance import conformed
 from rockwise.torch.importer import AtenGraph
+from rockwise.torch.kernel_ops import KERNEL_OPS
 from rockwise.tuning import store
 from rockwise.tuning.tuner import tune_missing
 
@@ -48,8 +50,13 @@ class Runner:
         self._compiled: list[tuple[Any, Guards, CompiledGraph]] = []
         self._find = functools.lru_cache(maxsize=1024)(self._find)  # type: ignore[method-assign]
         self._strides = functools.lru_cache(maxsize=1024)(self._strides)  # type: ignore[method-assign]
+        self._kernels = list({KERNEL_OPS[x.target].kernel for x in aten.computed if x.target in KERNEL_OPS})
+        self._state: Snapshot | None = None
 
     def __call__(self, inputs: list[Any]) -> Any:
+        if self._kernels and not (self._state and self._state.holds(self._kernels)):  # Dynamo guards none of it.
+            self._state, self._compiled = Snapshot([Root(x, "a kernel") for x in self._kernels]), []
+            self._find.cache_clear()  # type: ignore[attr-defined]
         sizes = self._sizes.read(inputs)
         inputs += self._constants
         objects = [*map(inputs.__getitem__, self._order), *sizes]

@@ -20,13 +20,16 @@ from rockwise.runtime.memory import row_major_strides
 from rockwise.torch.attention import ATTENTION, ATTENTION_BACKWARD
 from rockwise.torch.draws import is_draw
 from rockwise.torch.examples import is_dense, tensors_in, value_of
+from rockwise.torch.kernel_ops import KERNEL_OPS, joins_graphs
+from rockwise.torch.kernel_updates import call_updating_kernel
 from rockwise.torch.lowered_node import LoweredNode
 from rockwise.torch.lowerings import LOWERINGS, Kind
 from rockwise.torch.replay import generator_state
 from rockwise.torch.sizes import SYMBOLIC_TYPES, Sizes
 
 # Where one of these cannot join the graph, as with a symbolic head size, the host makes a direct call of it.
-DIRECT_CALLS = {op.overload: op.run for op in (ATTENTION, ATTENTION_BACKWARD)}
+_DIRECT_CALLS = {op.overload: op.run for op in (ATTENTION, ATTENTION_BACKWARD)}
+_DIRECT_CALLS[call_updating_kernel] = call_updating_kernel
 
 
 class Support:
@@ -70,11 +73,11 @@ class Support:
             self.views.update([node, *items] if is_view else ())
 
     def _lower(self, node: Any) -> tuple[LoweredNode, bool]:
-        if node.target not in LOWERINGS:
+        if node.target not in LOWERINGS and not joins_graphs(node.target):
             raise UnsupportedError("it draws from PyTorch's generator" if is_draw(node) else "Rockwise has no such op")
         if self._has_mutation:
             raise UnsupportedError("its graph writes in place, so no op may be moved")
-        kind, results = LOWERINGS[node.target].kind, tensors_in(value_of(node))
+        kind, results = lowering_kind(node.target), tensors_in(value_of(node))
         operands = [x for each in node.all_input_nodes for x in tensors_in(value_of(each))]
         if not results or not all(map(_is_plain, operands + results)):
             raise UnsupportedError("it has no plain strided tensors")
@@ -135,6 +138,15 @@ class Support:
         return {copy for copy in self.updates if _memory_of(copy.args[0]) & held}
 
 
+def lowering_kind(target: Any) -> Kind:
+    return Kind.OTHER if target in KERNEL_OPS else LOWERINGS[target].kind
+
+
+def direct_call(target: Any) -> Any:
+    """What the host calls in place of one of our own ops that cannot join the graph, or None for any other op."""
+    return KERNEL_OPS[target].run if target in KERNEL_OPS else _DIRECT_CALLS.get(target)
+
+
 def _memory_of(node: Any) -> set[StorageWeakRef]:
     return {StorageWeakRef(x.untyped_storage()) for x in tensors_in(value_of(node)) if torch._C._has_storage(x)}
 
@@ -158,7 +170,11 @@ def is_host_number(tensor: Any) -> bool:
 
 
 def _computes(node: Any) -> bool:
-    if node.target in (*DIRECT_CALLS, clone_preserve_strides, generator_state, torch.ops.aten.copy_.default):
+    if direct_call(node.target) or node.target in (
+        clone_preserve_strides,
+        generator_state,
+        torch.ops.aten.copy_.default,
+    ):
         return False
     if getattr(node.target, "is_view", False):
         return False
