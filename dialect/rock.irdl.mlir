@@ -77,14 +77,15 @@ irdl.dialect @rock {
     irdl.operands(source: %source, dest: %dest)
   }
 
-  // `dest[c...] = source[indices[c...], c...]`, from a global view to a register tile. `indices` is a register tile
-  // in the same distribution, and a negative one counts from the end. An index out of range, or invalid coordinates,
-  // read as `padding`; if the op is `strict`, the former gets a `check_index`, with the op's `asserts` and
-  // `non_negative`. `run` promises that each aligned group of so many registers holds one index, which allows vector
-  // accesses.
+  // `dest[c...] = source[indices[c...], c...]`, from a global view to a register tile or to LDS. `indices` is a
+  // register tile, in the distribution of `dest` if that has one, and a negative index counts from the end. An index
+  // out of range, or invalid coordinates, read as `padding`; if the op is `strict`, the former gets a `check_index`,
+  // with the op's `asserts` and `non_negative`. `run` promises that each aligned group of so many registers holds one
+  // index, which allows vector accesses. An `async` gather to LDS lands by the next `async_wait`.
   irdl.operation @blockwise_gather attributes {
       rock.stage = "blockwise", rock.reads = ["source", "indices"], rock.writes = ["dest"],
-      rock.optional = {padding = 0.0, run = 1, strict = false, asserts = false, non_negative = false}} {
+      rock.optional = {padding = 0.0, run = 1, strict = false, asserts = false, non_negative = false,
+                       async = false}} {
     %source = irdl.base "!builtin.memref"
     %indices = irdl.base "!builtin.memref"
     %dest = irdl.base "!builtin.memref"
@@ -100,6 +101,23 @@ irdl.dialect @rock {
     %indices = irdl.base "!builtin.memref"
     %dest = irdl.base "!builtin.memref"
     irdl.operands(source: %source, indices: %indices, dest: %dest)
+  }
+
+  // Applies `atomic` to each element of a view of global memory or of LDS, with the register tile `source`.
+  // With `indices`, the view has one more axis, as for `blockwise_scatter`. `old` receives what each update found, or 0
+  // where the element was dropped. All register tiles have one distribution. Only an op whose `old` is read orders
+  // the thread's other accesses to global memory.
+  irdl.operation @blockwise_atomic attributes {
+      rock.stage = "blockwise", rock.reads = ["source", "indices", "expected"], rock.writes = ["dest", "old"],
+      rock.optional = {method = ["add", "min", "max", "umin", "umax", "and", "or", "xor", "exchange",
+                                 "compare_and_swap"]}} {
+    %source = irdl.base "!builtin.memref"
+    %dest = irdl.base "!builtin.memref"
+    %old = irdl.base "!builtin.memref"
+    %indices = irdl.base "!builtin.memref"
+    %expected = irdl.base "!builtin.memref"
+    irdl.operands(source: %source, dest: %dest, old: optional %old, indices: optional %indices,
+                  expected: optional %expected)
   }
 
   // The block fills a flat LDS buffer with a scalar, or with repeats of a vector whose length divides the buffer's.
@@ -194,7 +212,7 @@ irdl.dialect @rock {
     irdl.regions(body: %body)
   }
 
-  // Loads that may run early, into a ring of up to `depth` copies of their LDS buffers. A copy is released after
+  // Loads and gathers that may run early, into a ring of up to `depth` copies of their LDS buffers. A copy is released after
   // its last reader. The buffers are allocated beside the channel, and nothing else writes them or the sources.
   // The lowering takes the best `mechanism` that the arch and the views allow, up to the one named here:
   // "tma", then "async" (cp.async, or direct-to-LDS), then "registers". Channels that name one `ring` share it.
@@ -208,6 +226,17 @@ irdl.dialect @rock {
   }
 
   // # Thread level
+
+  // Reads the one element of a view of global memory or of LDS, or gives `padding` if its coordinates are invalid.
+  // Threads that agree on the view agree on the result. If the kernel never writes that array, a channel that depends on
+  // the result can still run ahead, and a producer warpgroup reads it for itself.
+  irdl.operation @load_scalar attributes {rock.stage = "threadwise", rock.reads = ["source"],
+                                          rock.optional = {padding = 0.0}} {
+    %source = irdl.base "!builtin.memref"
+    %value = irdl.any
+    irdl.operands(source: %source)
+    irdl.results(value: %value)
+  }
 
   // `dest[i] = source[indices..., i]`, with the widest accesses that the maps allow. `dest` is registers.
   // Elements with invalid coordinates read as `padding`.
@@ -425,6 +454,20 @@ irdl.dialect @rock {
     irdl.operands(a: %a, b: %b, c: %c, a_scale: optional %scale, b_scale: optional %scale)
     irdl.results(d: %c)
     irdl.attributes {"instruction" = %instruction}
+  }
+
+  // Updates one element of a flat buffer in global memory or in LDS atomically, and gives what it found there.
+  // `min` and `max` propagate NaN. `compare_and_swap` stores the value if it finds the bits of `expected`.
+  // An `ordered` update acquires and releases, for the whole device.
+  irdl.operation @atomic attributes {
+      rock.stage = "loops", rock.writes = ["dest"],
+      rock.optional = {method = ["add", "min", "max", "umin", "umax", "and", "or", "xor", "exchange",
+                                 "compare_and_swap"], ordered = false}} {
+    %value = irdl.any
+    %dest = irdl.base "!builtin.memref"
+    %offset = irdl.is index
+    irdl.operands(value: %value, dest: %dest, offset: %offset, expected: optional %value)
+    irdl.results(old: %value)
   }
 
   // Describes to wgmma the tile that starts `chunks` of 16 bytes into an LDS buffer. The attributes are in bytes.

@@ -26,6 +26,10 @@ class DType:
         return -(-self.bits // 8)
 
     @property
+    def is_unsigned(self) -> bool:
+        return self.mlir.startswith("u")
+
+    @property
     def storage(self) -> DType:
         """What memory holds: e2m1 is packed in pairs, even element low, and a bool takes a byte."""
         return i8 if self in (e2m1, bool_) else self
@@ -78,7 +82,13 @@ u8 = _define("u8", 8, "ui8", np.uint8)
 i16 = _define("i16", 16, "i16", np.int16)
 i32 = _define("i32", 32, "i32", np.int32)
 i64 = _define("i64", 64, "i64", np.int64)
+u16 = _define("u16", 16, "ui16", np.uint16)
+u32 = _define("u32", 32, "ui32", np.uint32)
+u64 = _define("u64", 64, "ui64", np.uint64)
 bool_ = _define("bool", 8, "i1", np.bool_)
+
+
+WIDE_UNSIGNED = (u16, u32, u64)  # Kernels compute on these. Tensor functions only move and convert them.
 
 
 def _spelling(spec: object) -> str:
@@ -107,8 +117,13 @@ def promote(first: DType, second: DType) -> DType:
         return second if first is bool_ else first
     if first.is_float != second.is_float:
         return first if first.is_float else second
+    if first.is_unsigned != second.is_unsigned:
+        unsigned, signed = (first, second) if first.is_unsigned else (second, first)
+        if unsigned is u64:
+            raise ArgumentError(f"no dtype holds both u64 and {signed}; convert one of them with astype")
+        return as_dtype(f"i{max(2 * unsigned.bits, signed.bits)}")
     if first.bits == second.bits:
-        return f32 if first.is_float else i16
+        return f32
     return first if first.bits > second.bits else second
 
 

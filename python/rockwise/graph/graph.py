@@ -84,6 +84,10 @@ class Graph:
         if (node := self._nodes.get(key)) is None:
             if len(self._nodes) >= self._max_nodes or len(shape) > MAX_RANK:
                 raise UnsupportedError(f"a fusion may have up to {MAX_NODES} nodes, of up to {MAX_RANK} axes each")
+            if not (op.only_moves or op.kind in (Kind.SOURCE, Kind.OPAQUE)) and any(
+                each.dtype in dtypes.WIDE_UNSIGNED for each in inputs
+            ):
+                raise UnsupportedError(f"{op} does not compute on u16, u32 or u64; convert them with astype or bitcast")
             is_rounded = working_dtype(dtype) is dtype or op.is_rounded(inputs)
             node = self._nodes[key] = Node(len(self._nodes), *key, is_rounded)
         return node

@@ -32,6 +32,7 @@ class Op:
     kind: ClassVar[Kind]
     instructions: float = 1  # About how many it takes for an element. The partitioner weighs them against bytes.
     run_length = 1  # Aligned runs of so many consecutive positions, in its first input, share their work.
+    only_moves = False  # Whether it only moves or converts elements.
     _module: str
 
     def __new__(cls, *arguments: Any, **options: Any) -> Self:

@@ -36,7 +36,7 @@ POSITION = Source("position")  # Each element's row-major position.
 
 
 class _Moving(Op):
-    instructions = 0
+    instructions, only_moves = 0, True
 
     def is_rounded(self, inputs: Sequence[Node]) -> bool:
         return all(each.is_rounded for each in inputs)
@@ -53,7 +53,7 @@ PAD = View("pad")  # Where the map gives padding, it is its second input.
 
 
 class Conversion(Op):
-    kind = Kind.POINTWISE
+    kind, only_moves = Kind.POINTWISE, True
 
     def __init__(self, name: str, instructions: float = 0) -> None:
         super().__init__(name)
@@ -153,7 +153,7 @@ class Gather(_Moving):
 
 
 class Write(Op):
-    kind, instructions = Kind.SCATTER, 0
+    kind, instructions, only_moves = Kind.SCATTER, 0, True
 
     def is_rounded(self, inputs: Sequence[Node]) -> bool:
         return inputs[0].is_rounded

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from mlir import ir
 
 from rockwise.ir.dialect import RockOp, definitions
-from rockwise.ir.structure import walk
-from rockwise.ir.views import buffer_of
+from rockwise.ir.structure import users, walk
+from rockwise.ir.views import VIEW_OPS, buffer_of
 
 _PURE_PREFIXES = ("arith.", "math.", "affine.apply", "gpu.thread_id", "gpu.subgroup_id", "gpu.block_", "gpu.grid_dim")
 _READERS = ("vector.load", "memref.load", "affine.load")
@@ -39,6 +39,18 @@ def own_accesses(op: ir.Operation) -> list[Access]:
 def accesses(op: ir.Operation) -> list[Access]:
     """Those of the ops inside it too."""
     return [access for each in (walk(op) if len(op.regions) else [op]) for access in own_accesses(each)]
+
+
+def accesses_to(buffer: ir.Value) -> list[Access]:
+    """All those of a kernel to one buffer, directly or through views."""
+    found = []
+    for user in dict.fromkeys(users(buffer)):
+        found += accesses_to(user.results[0]) if user.name in VIEW_OPS else own_accesses(user)
+    return [access for access in dict.fromkeys(found) if access.buffer == buffer_of(buffer)]
+
+
+def writers_of(buffer: ir.Value) -> list[ir.Operation]:
+    return [access.op for access in accesses_to(buffer) if access.is_write]
 
 
 def conflict(first: list[Access], second: list[Access]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -11,9 +12,11 @@ from mlir import ir
 from rockwise.ir.attributes import get_attribute
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.structure import ancestors, defining_op, owner_of
+from rockwise.ir.types import GLOBAL, LDS, space_of
 from rockwise.layout.expr import Index, variable
 
 _HUGE = 1 << 256
+_POLYNOMIAL = {"arith.addi": operator.add, "arith.subi": operator.sub, "arith.muli": operator.mul}
 
 
 class Facts(NamedTuple):
@@ -36,7 +39,22 @@ def constant_of(value: ir.Value) -> float | None:
 def lift(value: ir.Value) -> Index:
     """An index value as a variable of the layout algebra."""
     low, high, divisor = facts_of(value)
-    return variable(value, bounds=(low, high), divisor=divisor or 1)
+    return variable(value, bounds=(low, high), divisor=divisor or 1, spell=_spelling)
+
+
+def lift_as_polynomial(value: ir.Value) -> Index:
+    """With its sums and products in sight, so that `m * n` is known to be the product of `m` and `n`."""
+    op = defining_op(value)
+    if op is None or op.name not in _POLYNOMIAL:
+        return lift(value)
+    return _POLYNOMIAL[op.name](*map(lift_as_polynomial, op.operands))
+
+
+def _spelling(value: ir.Value) -> str:
+    """For messages: the name of a size, or a mark for anything that the kernel computes."""
+    if (op := owner_of(value)).name != "gpu.func":
+        return "?"
+    return KernelFunction(op).meaning(ir.BlockArgument(value).arg_number).get("value", "?")
 
 
 def facts_of(value: ir.Value, known: dict[ir.Value, Facts] | None = None) -> Facts:
@@ -139,6 +157,10 @@ _SOURCES = {
     "gpu.block_dim": Agreement.CLUSTER,
     "gpu.grid_dim": Agreement.CLUSTER,
 }
+_READING_ONE_ADDRESS = (
+    *("rock.load_scalar", "rock.in_bounds_load", "rock.global_load", "rock.transform"),
+    *("memref.load", "affine.load", "vector.load", "vector.extract"),
+)
 _CONTROL_OPERANDS = {"scf.for": 3, "scf.if": 1, "rock.pipelined_loop": 1}
 
 
@@ -152,7 +174,9 @@ def agreement_on(value: ir.Value, known: dict[ir.Value, Agreement] | None = None
         elif op.name in ("gpu.func", "affine.for", *_CONTROL_OPERANDS):
             is_carried = op.name != "gpu.func" and ir.BlockArgument(value).arg_number > 0
             operands = None if is_carried else list(op.operands)[: _CONTROL_OPERANDS.get(op.name)]
-        if operands is None or _is_cluster_id(op):
+        if isinstance(value.type, ir.MemRefType) and op.name == "gpu.func":
+            known[value] = {GLOBAL: Agreement.CLUSTER, LDS: Agreement.BLOCK}.get(space_of(value.type), Agreement.NONE)
+        elif operands is None or _is_cluster_id(op):
             known[value] = Agreement.CLUSTER if operands else _SOURCES.get(op.name, Agreement.NONE)
         else:
             most = Agreement.BLOCK if op.name == "rock.alloc" else Agreement.CLUSTER
@@ -173,7 +197,7 @@ def _reads_shared_address(op: ir.Operation) -> bool:
     """
     if op.name == "rock.alloc":
         return "workgroup" in str(op.results[0].type)
-    return op.name in ("rock.in_bounds_load", "rock.global_load", "rock.transform")
+    return op.name in _READING_ONE_ADDRESS
 
 
 def convergence_at(op: ir.Operation) -> Agreement:

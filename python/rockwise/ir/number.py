@@ -11,11 +11,13 @@ from typing import Any, NoReturn
 from mlir import ir
 from mlir.dialects import arith, vector
 
+from rockwise.base.dtypes import DType
 from rockwise.base.errors import ArgumentError
-from rockwise.ir.facts import constant_of, facts_of
+from rockwise.ir.facts import constant_of, facts_of, lift_as_polynomial
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.op_count import count_op
-from rockwise.ir.types import element_type, index_type, integer_type, length_of, vector_type, with_element
+from rockwise.ir.types import dtype_of, element_type, index_type, integer_type, length_of, vector_type, with_element
+from rockwise.layout.expr import Index
 
 # While the language traces a kernel, this is offered each operator on scalars, with its operands. None declines it.
 scalar_operators: ContextVar[Callable[[Any, Any, Any], Number | None]] = ContextVar("rockwise.scalar_operators")
@@ -120,6 +122,10 @@ class Number:
     @property
     def type(self) -> ir.Type:
         return self.value.type
+
+    @property
+    def dtype(self) -> DType:
+        return dtype_of(self.type)
 
     @property
     def is_float(self) -> bool:
@@ -231,6 +237,12 @@ class Number:
     @property
     def constant(self) -> float | None:
         return constant_of(self.value)
+
+    def as_index(self) -> Index:
+        """For the builders of transform maps."""
+        if self.is_float or self.is_vector:
+            raise ArgumentError(f"expected an integer as an index or size, not {self!r}")
+        return lift_as_polynomial(self.cast(index_type()).value)
 
     def cast(self, element: ir.Type, *, unsigned: bool = False) -> Number:
         """The same number in another type. With `unsigned`, the integer side has no sign; an i1 never has one."""

@@ -12,17 +12,10 @@ from rockwise.base import dtypes
 from rockwise.base.dtypes import DType, as_dtype
 from rockwise.graph.op import Kind
 from rockwise.graph.primitives import GATHER, MEMBER, SCALAR, SCATTER, Bounds
-from rockwise.ir.dialect import rock
-from rockwise.ir.indices import as_index
-from rockwise.ir.number import Number
 from rockwise.kernels.spec import LOAD, Access, KernelSize, KernelSpec, Step, Write
 from rockwise.lang import Tile, View
 from rockwise.lang.assumptions import MAX_32_BIT_INDEX
-from rockwise.lang.indexing import gather_from, scatter_to
-from rockwise.lang.memory import positions
 from rockwise.lang.module_builder import flat_array, host_scalar, host_value
-from rockwise.lang.views import as_size
-from rockwise.layout import tiles
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.expr import Index
@@ -40,8 +33,12 @@ def size_value(value: KernelSize) -> Any:
     )
 
 
+def _index(size: KernelSize) -> Index:
+    return size if isinstance(size, int) else size_value(size).as_index()
+
+
 def _length(mapping: StridedMap, axis: int) -> Index:
-    return math.prod(as_index(size_value(sub_axis.size)) for sub_axis in mapping.axes[axis])
+    return math.prod(_index(sub_axis.size) for sub_axis in mapping.axes[axis])
 
 
 def _as_stack(mapping: StridedMap, lower_size: Index | None) -> Stack:
@@ -50,19 +47,17 @@ def _as_stack(mapping: StridedMap, lower_size: Index | None) -> Stack:
     for axis, parts in enumerate(mapping.axes):
         if len(parts) > 1:
             names = [f"axis{axis}_{place}" for place in range(len(parts))]
-            builder.merge(
-                f"axis{axis}", **{x: as_index(size_value(part.size)) for x, part in zip(names, parts, strict=True)}
-            )
+            builder.merge(f"axis{axis}", **{x: _index(part.size) for x, part in zip(names, parts, strict=True)})
         sub_axes |= dict(zip(names if len(parts) > 1 else [f"axis{axis}"], parts or [SubAxis(1, 0)], strict=True))
     if len(sub_axes) > len(mapping.axes):
         builder.below()
     offset, weights = (
-        as_index(size_value(mapping.offset)),
-        {x: as_index(size_value(sub_axis.stride)) for x, sub_axis in sub_axes.items()},
+        _index(mapping.offset),
+        {x: _index(sub_axis.stride) for x, sub_axis in sub_axes.items()},
     )
     for name, sub_axis in sub_axes.items():
         if sub_axis.valid:
-            size, low, high = (as_index(size_value(number)) for number in (sub_axis.size, *sub_axis.valid))
+            size, low, high = (_index(number) for number in (sub_axis.size, *sub_axis.valid))
             builder.pad(name, low, size - high)
             offset += low * weights[name]
     if offset != 0:
@@ -73,17 +68,18 @@ def _as_stack(mapping: StridedMap, lower_size: Index | None) -> Stack:
     return builder.embed("position", lower_size, **weights).build()
 
 
-def _tile_for_each_index(view: View, origin: Sequence[Any], shape: Sequence[int]) -> View:
-    """The view's last axis takes the index. It becomes the first, and stays whole."""
-    *leading, rows, columns, indices = range(len(origin) + 1)
-    view, starts = view.permute(*leading, indices, rows, columns), [*origin[:-2], 0, *origin[-2:]]
-    sizes: Any = [view._sizes[-3], *shape]
-    return view.under(tiles.window(view._sizes, [as_index(as_size(start)) for start in starts], sizes))
+def _by_index(view: View, batch: Sequence[Any]) -> View:
+    """The view's last axis takes the index. It becomes the first, ahead of the rows and the columns."""
+    *leading, rows, columns, indices = range(len(batch) + 3)
+    view = view.permute(*leading, indices, rows, columns)
+    return view[tuple(batch)] if batch else view
 
 
-def _checks(access: Access) -> dict[str, Any]:
-    raises = access.bounds is not Bounds.FILL
-    return {"strict": raises, "asserts": raises, "non_negative": access.bounds is Bounds.RAISE_IF_NEGATIVE}
+_STRICTNESS: dict[Bounds, bool | str] = {
+    Bounds.FILL: False,
+    Bounds.RAISE: "assert",
+    Bounds.RAISE_IF_NEGATIVE: "assert non-negative",
+}
 
 
 class Evaluation:
@@ -125,60 +121,60 @@ class Evaluation:
         if finishes_first:
             values = [self._finished(value, write.access) for value, write in zip(values, writes, strict=True)]
         for (step, access), value in zip(writes, values, strict=True):
-            view, layout = self._window(access, None)
+            view, origin, layout = self._window(access, None)
             if access.index_run:
                 (indices, values), method = value, self.spec.steps[step].attrs
                 runs = self._runs(access.index_run)
-                scatter_to(values._in(layout), view, indices, runs, method=method, **_checks(access))
+                strict = _STRICTNESS[access.bounds]
+                rl.scatter(values.to_layout(layout), view, indices, origin, method=method, strict=strict, runs=runs)
             else:
-                rl.store((value if value.dtype is view.dtype else value.astype(view.dtype))._in(layout), view)
+                value = value if value.dtype is view.dtype else value.astype(view.dtype)
+                rl.store(value.to_layout(layout), view.tile(origin, layout.shape))
 
     def _finished(self, value: Any, access: Access) -> Any:
         if access.index_run or (dtype := self._dtypes[access.array or ""]).bits not in (16, 32):
             return value
-        registers = self.everywhere(value.astype(dtype))._registers()
-        return Tile._holding(Number(rock.pin(registers.value, result=registers.type).result), self.layout, dtype)
+        return rl.pin(self.everywhere(value.astype(dtype)))
 
     def everywhere(self, value: Tile) -> Tile:
-        return value._in(self.layout)
+        return value.to_layout(self.layout)
 
     def layout_of(self, shape: Sequence[int], base: Distribution | None = None) -> Distribution:
-        layout = base or self.layout
-        for axis, size in enumerate(shape):
-            layout = layout.reduced(axis) if size < layout.shape[axis] else layout
-        return layout
+        return (base or self.layout).broadcast_from(shape)
 
     def _evaluate(self, step: Step) -> Any:
         inputs = [self.values[number] for number in step.inputs]
         if step.op is LOAD:
-            view, layout = self._window(step.attrs, step.dtype)
-            tile = rl.load(view, layout=layout.stack, padding=0 if step.attrs.array else -1)
-            return tile._in(self.layout_of(tile.shape))
+            view, origin, layout = self._window(step.attrs, step.dtype)
+            tile = rl.load(view.tile(origin, layout.shape), layout=layout, padding=0 if step.attrs.array else -1)
+            return tile.to_layout(self.layout_of(tile.shape))
         if step.op is GATHER:
-            view, layout = self._window(step.attrs, step.dtype)
-            return gather_from(view, inputs[0], layout, self._runs(step.attrs.index_run), **_checks(step.attrs))
+            view, origin, layout = self._window(step.attrs, step.dtype)
+            runs, strict = self._runs(step.attrs.index_run), _STRICTNESS[step.attrs.bounds]
+            return rl.gather(view, inputs[0], origin, layout.shape, strict=strict, layout=layout, runs=runs)
         if step.op is SCATTER:
             return tuple(inputs)
         if step.op is MEMBER:
             return inputs[0][step.attrs]
         if step.op.kind is Kind.SOURCE:
             value = host_scalar(step.attrs, self._dtypes[step.attrs]) if step.op is SCALAR else size_value(step.attrs)
-            return Tile._empty(self.layout_of((1, 1)), step.dtype).assign(value)
+            return rl.full(self.layout_of((1, 1)), value, step.dtype)
         layout, attrs = self.layout_of([max(tile.shape[axis] for tile in inputs) for axis in range(2)]), step.attrs
         if (run := step.op.run_length) > 1:
             runs = self._runs(run if attrs else 1)
             attrs = runs.index(run) if run in runs else None
-        return step.op.emit([tile._in(layout) for tile in inputs], step.dtype, attrs)
+        return step.op.emit([tile.to_layout(layout) for tile in inputs], step.dtype, attrs)
 
     def _runs(self, length: int) -> list[int]:
         """For each axis, how much of an aligned run along the fast one is sure to be aligned in the tile too."""
         fast = getattr(self.spec.config, "fast_axis", 1)  # A product's is its columns.
         return [math.gcd(length, size) if axis == fast else 1 for axis, size in enumerate(self.layout.shape)]
 
-    def _window(self, access: Access, dtype: DType | None) -> tuple[View, Distribution]:
+    def _window(self, access: Access, dtype: DType | None) -> tuple[View, list[Any], Distribution]:
+        """The array, where the tile starts in it, and the tile's layout. An indexed array keeps its axis of indices."""
         mappings = access.indexing
         if access.array is None:
-            base = positions(dtype or dtypes.i64)
+            base = rl.positions(dtype or dtypes.i64)
         else:
             base = flat_array(access.array, self._dtypes[access.array], access.is_aligned)
         sizes = [_length(mapping, 0) for mapping in mappings[1:]]
@@ -186,5 +182,6 @@ class Evaluation:
         varies = [bool(sub_axes) for sub_axes in mappings[0].axes[: len(self.origin)]]
         origin = [start if changes else 0 for start, changes in zip(self.origin, varies, strict=True)]
         shape = [size if changes else 1 for size, changes in zip(self.layout.shape, varies[-2:], strict=True)]
-        window = _tile_for_each_index(view, origin, shape) if access.index_run else view.tile(origin, shape)
-        return window, self.layout_of(shape, self._transposed_layout if access.is_transposed else None)
+        if access.index_run:
+            view, origin = _by_index(view, origin[:-2]), origin[-2:]
+        return view, origin, self.layout_of(shape, self._transposed_layout if access.is_transposed else None)

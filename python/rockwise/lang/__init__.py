@@ -3,12 +3,13 @@
 A kernel's Python function runs once, at compile time, and each call in it adds blockwise ops.
 """
 
-from rockwise.lang.gemm import Accumulator, accumulator, gemm, prefetch_operands
+from rockwise.lang.atomics import atomic
+from rockwise.lang.gemm import Accumulator, accumulator, gemm, operand_layout, prefetch_operands
 from rockwise.lang.indexing import gather, scatter
+from rockwise.lang.joins import concat
 from rockwise.lang.loops import cluster_rank, grid, loop, pipelined, tiles, when
 from rockwise.lang.math import (
     abs,
-    bitcast,
     ceil,
     copysign,
     cos,
@@ -23,6 +24,7 @@ from rockwise.lang.math import (
     fast_rsqrt,
     floor,
     fma,
+    fmod,
     isinf,
     isnan,
     log,
@@ -37,12 +39,15 @@ from rockwise.lang.math import (
     tanh,
     trunc,
 )
-from rockwise.lang.memory import barrier, fill, load, load_shared, prefetch, shared, store
+from rockwise.lang.memory import barrier, fill, load, load_scalar, load_shared, positions, prefetch, shared, store
+from rockwise.lang.packing import bitcast, unpack
 from rockwise.lang.parameters import Constant, InOut, Input, Output
 from rockwise.lang.printing import printf
 from rockwise.lang.reductions import max, min, prod, reduce, sum
-from rockwise.lang.register_tiles import Tile, coordinates, full, maximum, minimum, where
+from rockwise.lang.register_tiles import Tile, coordinates, full, maximum, minimum, pin, where
+from rockwise.lang.scans import argsort, cumsum, scan, sort, topk
 from rockwise.lang.views import View
+from rockwise.layout.distribution import Distribution as Layout
 from rockwise.layout.expr import ceil_div
 
 __all__ = [
@@ -50,19 +55,24 @@ __all__ = [
     "Constant",
     "InOut",
     "Input",
+    "Layout",
     "Output",
     "Tile",
     "View",
     "abs",
     "accumulator",
+    "argsort",
+    "atomic",
     "barrier",
     "bitcast",
     "ceil",
     "ceil_div",
     "cluster_rank",
+    "concat",
     "coordinates",
     "copysign",
     "cos",
+    "cumsum",
     "erf",
     "erfc",
     "exp",
@@ -75,6 +85,7 @@ __all__ = [
     "fill",
     "floor",
     "fma",
+    "fmod",
     "full",
     "gather",
     "gemm",
@@ -82,6 +93,7 @@ __all__ = [
     "isinf",
     "isnan",
     "load",
+    "load_scalar",
     "load_shared",
     "log",
     "log1p",
@@ -91,7 +103,10 @@ __all__ = [
     "maximum",
     "min",
     "minimum",
+    "operand_layout",
+    "pin",
     "pipelined",
+    "positions",
     "pow",
     "prefetch",
     "prefetch_operands",
@@ -100,16 +115,20 @@ __all__ = [
     "reduce",
     "round",
     "rsqrt",
+    "scan",
     "scatter",
     "shared",
     "sigmoid",
     "sin",
+    "sort",
     "sqrt",
     "store",
     "sum",
     "tanh",
     "tiles",
+    "topk",
     "trunc",
+    "unpack",
     "when",
     "where",
 ]

@@ -99,13 +99,14 @@ def _fma_tiling(shape: Sequence[int], threads: int, dtype: DType) -> FmaTiling:
     return FmaTiling(shape[0], shape[1], threads, (rows, columns))
 
 
-def operand_layout(into: Accumulator, view: View, k_axis: int, transposing_reads: bool = False) -> Stack:
+@located
+def operand_layout(into: Accumulator, view: View, k_axis: int, *, transposing_reads: bool = False) -> Stack:
     """The LDS layout that `into` reads best. It follows global memory where the readers can transpose."""
     arch, axis = KernelFunction.current().arch, k_axis
     if isinstance(into._choice.tiling, FmaTiling):
         axis = 1 - k_axis
     elif view.dtype.bits == 16 and (arch.has_matrix_load or (transposing_reads and arch.has_transposing_read)):
-        axis, instruction = view._resolved.fastest_axis(), into._choice.tiling.instruction
+        axis, instruction = view.contiguous_axis, into._choice.tiling.instruction
         if instruction.reads_lds and axis != k_axis:  # Each instruction's part must be made of whole slabs.
             part = instruction.m if (k_axis == 1) != into._choice.is_swapped else instruction.n
             return swizzled(view.shape, axis, view.dtype.bytes, widest_swizzle(part * view.dtype.bytes))
@@ -193,9 +194,9 @@ def _gemm_accel(
         instruction = with_k_dividing(instruction, KernelFunction.current().arch, k)
     tiling = _with_k_packing(replace(tiling, instruction=instruction), a, b, k, into._choice.k_pack)
     if isinstance(a, Tile):
-        a = a._in(tiling.a(k))
+        a = a._following(tiling.a(k))
     if isinstance(b, Tile):
-        b = _in_lds(b, into, 0) if instruction.reads_lds else b._in(tiling.b(k))
+        b = _in_lds(b, into, 0) if instruction.reads_lds else b._following(tiling.b(k))
     k_pack = tiling.packed * instruction.a.run if tiling.packed > 1 else 0
     operands = [tile and tile._value for tile in scales]
     options = {"instruction": instruction.name, "waves": tiling.waves, "k_pack": k_pack}
@@ -217,7 +218,9 @@ def _with_k_packing(tiling: AccelTiling, a: View | Tile, b: View | Tile, k: int,
     options = [replace(tiling, packed=widest >> shift) for shift in range(widest.bit_length())]
 
     def stays_in_place(option: AccelTiling) -> bool:
-        pairs = ((a, option.a), (b, option.b))
-        return all(x._distribution.registers_for(wanted(k)) is not None for x, wanted in pairs if isinstance(x, Tile))
+        held = (
+            (x, wanted) for x, wanted in ((a, option.a), (b, option.b)) if isinstance(x, Tile) and not x._can_follow
+        )
+        return all(x._distribution.registers_for(wanted(k)) is not None for x, wanted in held)
 
     return next(filter(stays_in_place, options), options[0])

@@ -26,6 +26,7 @@ _KERNELS = os.path.join(_PACKAGE, "kernels") + os.sep
 _LIBRARIES = (_PACKAGE, contextlib.__file__, *(os.path.dirname(x.__file__ or "") + os.sep for x in (ir, np)))
 _OPS = {
     "alloc": "this tile",
+    "blockwise_atomic": "an atomic",
     "blockwise_broadcast_reduce": "this reduction",
     "blockwise_gather": "this gather",
     "blockwise_load_tile": "this load",

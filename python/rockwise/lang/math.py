@@ -12,9 +12,8 @@ from typing import Any
 
 from mlir import ir
 
-from rockwise.backend.math.narrow_floats import E2M1, decode
 from rockwise.base import dtypes
-from rockwise.base.dtypes import DType, as_dtype
+from rockwise.base.dtypes import DType
 from rockwise.base.errors import ArgumentError
 from rockwise.ir.number import Number, build, constant, select
 from rockwise.ir.types import dtype_of, element_type, index_type, integer_type, scalar_type, with_element
@@ -146,25 +145,6 @@ def fma(a: Any, b: Any, c: Any) -> Any:
 
 
 @located
-def bitcast(x: Any, dtype: Any) -> Any:
-    """The same bits, as another dtype of the same width."""
-    if not isinstance(x, Tile | Number) or (isinstance(x, Number) and x.type == index_type()):
-        raise ArgumentError(f"bitcast takes a tile, or a run-time scalar that has a dtype, not {x!r}")
-    source, dest = x.dtype if isinstance(x, Tile) else dtype_of(x.type), as_dtype(dtype)
-    if source is dest:
-        return x
-    if dtypes.bool_ in (source, dest) or source.bits != dest.bits:
-        raise ArgumentError(f"cannot bitcast {source} to {dest}: they must have the same width, and neither be bool")
-    if isinstance(x, Number):
-        return x.bitcast(scalar_type(dest))
-    return Tile._holding(x._registers().bitcast(scalar_type(dest)), x._distribution, dest)
-
-
-@located
-def unpack_e2m1(packed: Tile) -> tuple[Tile, Tile]:
-    """The even and the odd elements of a tile of packed pairs, as f32 tiles of its shape."""
-    if not isinstance(packed, Tile) or packed.dtype not in (dtypes.e2m1, dtypes.i8, dtypes.u8):
-        raise ArgumentError(f"unpack_e2m1 takes a tile of e2m1 or of bytes, not {packed!r}")
-    pairs = packed._registers().cast(integer_type(32), unsigned=True)
-    even, odd = (Tile._holding(decode(code, E2M1), packed._distribution, dtypes.f32) for code in (pairs, pairs >> 4))
-    return even, odd
+def fmod(x: Any, y: Any) -> Any:
+    """The exact remainder of floats, with the sign of `x`."""
+    return _apply(functools.partial(_op, "arith.remf"), x, y)

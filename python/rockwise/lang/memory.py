@@ -2,25 +2,38 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType, as_dtype
 from rockwise.base.errors import ArgumentError
 from rockwise.ir import control
+from rockwise.ir.description import signature_of
 from rockwise.ir.dialect import rock
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number
-from rockwise.ir.types import GLOBAL, LDS, memref_type, scalar_type
+from rockwise.ir.types import GLOBAL, LDS, index_type, memref_type, scalar_type
 from rockwise.ir.views import allocate, transform
 from rockwise.lang.index_tiles import given_dtype
+from rockwise.lang.indexing import check_store_method, gather_from, held_indices, scatter_to
 from rockwise.lang.locations import located
-from rockwise.lang.register_tiles import Tile, as_stored, checked_tile, convert_scalar, default_distribution, full
+from rockwise.lang.register_tiles import (
+    Tile,
+    arithmetic_type,
+    as_stored,
+    checked_layout,
+    checked_tile,
+    convert,
+    convert_scalar,
+    default_distribution,
+    full,
+)
 from rockwise.lang.scalars import fitted
-from rockwise.lang.views import View, checked_axis, static_shape
+from rockwise.lang.views import TakenView, View, checked_axis, padding_of, span_of, static_shape, unpacked
 from rockwise.layout import tiles
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.maps import Stack, TransformMap, lower_shape, upper_shape
@@ -79,32 +92,82 @@ def fill(tile: View, value: float | Number) -> None:
 
 @located
 def load(
-    view: View, *, like: Tile | None = None, layout: Stack | None = None, padding: float = 0, stream: bool = False
+    view: View,
+    *,
+    like: Tile | None = None,
+    layout: Stack | Distribution | None = None,
+    padding: float = 0,
+    stream: bool = False,
 ) -> Tile:
     """Reads a tile into registers. What lies outside the array reads as `padding`.
 
-    The threads hold it as they hold `like`, to which it must broadcast; or by a `layout`, a stack from
-    (thread, register) to the tile; or else in whatever way reads it fastest. `stream` hints that it is read once.
+    The threads hold it as they hold `like`, to which it must broadcast; or by a `layout`, which is a tile's or a stack
+    from (thread, register) to the tile; or else in whatever way suits its use. `stream` hints that it is read once.
     """
     shape = _tile_shape(view := _with_an_axis(view), "load")
     if like is not None:
-        distribution = checked_tile(like, "like")._distribution
-        view = view.broadcast_to([1] * (len(like.shape) - len(shape)) + list(shape))
-        for axis, (size, wanted) in enumerate(zip(view.shape, like.shape, strict=False)):
-            distribution = distribution.reduced(axis) if size == 1 < wanted else distribution
+        if len(shape) != len(checked_tile(like, "like").shape):
+            view = view.broadcast_to([1] * (len(like.shape) - len(shape)) + list(shape))
+        pairs = zip(view.shape, like.shape, strict=False)
+        distribution = like.layout.broadcast_from([1 if size == 1 else wanted for size, wanted in pairs])
+    elif isinstance(layout, Distribution):
+        distribution = checked_layout(layout)
     elif layout is not None:
         distribution = Distribution(_checked_layout(layout))
         if len(upper := upper_shape(layout)) != 2 or upper[0] != KernelFunction.current().threads:
             raise ArgumentError(f"a layout starts from the block's threads and their registers, not from {upper}")
     else:
-        axis = view._resolved.fastest_axis()
-        distribution = default_distribution(shape, axis, view._resolved.vector_width(axis))
+        distribution = _fastest_distribution(view)
     if distribution.shape != view.shape:
         raise ArgumentError(f"cannot load a tile of shape {shape} in a layout of shape {distribution.shape}")
-    tile = Tile._empty(distribution, dtypes.i8 if view.dtype is dtypes.bool_ else view.dtype)
     convert_scalar(padding, view.dtype)  # Raises if the dtype has no such value.
-    rock.blockwise_load_tile(view._value, tile._value, **_options(padding, stream))
-    return tile if tile.dtype is view.dtype else tile.astype(view.dtype)
+    # Other threads may read other elements only if no store can depend on who has read what.
+    can_repeat = like is None and layout is None and (view._is_shared or _is_of_an_input(view))
+
+    def read(wanted: Distribution) -> Tile:
+        if isinstance(view, TakenView):
+            return gather_from(view._by_index, view._indices, wanted, padding=padding)
+        tile = Tile._empty(wanted, dtypes.i8 if view.dtype is dtypes.bool_ else view.dtype)
+        rock.blockwise_load_tile(view._value, tile._value, **_options(padding, stream))
+        return tile if tile.dtype is view.dtype else tile.astype(view.dtype)
+
+    tile = read(distribution)
+    return tile._computed_by(read) if can_repeat and view.dtype is not dtypes.bool_ else tile
+
+
+def _fastest_distribution(view: View) -> Distribution:
+    axis = view.contiguous_axis
+    return default_distribution(view.shape, axis, view._resolved.vector_width(axis))
+
+
+def _is_of_an_input(view: View) -> bool:
+    kernel, buffer = KernelFunction.current(), view._resolved.buffer
+    if buffer not in (parameters := list(kernel.parameters)):
+        return False
+    array = kernel.meaning(parameters.index(buffer)).get("array")
+    return any(operand.name == array and operand.role == "input" for operand in signature_of(kernel.module))
+
+
+@located
+def load_scalar(view: View, *index: Any, padding: float = 0) -> Number:
+    """One element, as a scalar that is the same in every thread. An integer becomes an index.
+
+    A negative Python integer counts from the end. Any other index out of range reads as `padding`.
+    """
+    if not isinstance(view, View) or view.dtype is dtypes.e2m1:
+        raise ArgumentError(f"load_scalar takes a view of whole elements, not {view!r}")
+    index = unpacked(index) or (0,) * all(size == 1 for size in view._sizes) * len(view._sizes)
+    if len(index) != len(view._sizes) or any(isinstance(each, slice) for each in index):
+        raise ArgumentError(f"load_scalar needs an index for each axis of {view!r}, not {index!r}")
+    convert_scalar(padding, view.dtype)  # Raises if the dtype has no such value.
+    element = view._window([span_of(*each)[0] for each in zip(index, view._sizes, strict=True)], [1]) if index else view
+    stored = scalar_type(view.dtype.storage)
+    value = Number(rock.load_scalar(element._value, result=stored, padding=padding_of(padding)).result)
+    if view.dtype is dtypes.bool_:
+        return value != 0
+    if view.dtype.is_float:
+        return convert(value, view.dtype, arithmetic_type(view.dtype))
+    return value.cast(index_type(), unsigned=view.dtype.is_unsigned)
 
 
 @located
@@ -134,8 +197,10 @@ def store(tile: Tile | View, view: View, *, method: str = "set", stream: bool = 
         raise ArgumentError(f"a store's method is 'set', 'add' or 'max', not {method!r}")
     if method == "set" and view._is_broadcast and math.prod(shape) > 1:
         raise ArgumentError("a plain store to a broadcast view would race; reduce the tile, or use an atomic method")
-    if method != "set" and (view._is_shared or view.dtype.bits < 32):
-        raise ArgumentError(f"the method '{method}' takes global memory of f64, f32, i32 or i64, not {view!r}")
+    check_store_method(method, view)
+    if isinstance(view, TakenView):
+        scatter_to(load(tile) if isinstance(tile, View) else tile, view._by_index, view._indices, method=method)
+        return
     if isinstance(tile, Tile):
         tile = as_stored(tile, view.dtype)
     rock.blockwise_store_tile(tile._value, view._value, method=method, cache="stream" if stream else "default")
@@ -146,8 +211,19 @@ def load_shared(view: View, *, layout: Stack | None = None, padding: float = 0) 
     """Copies a tile of global memory to a new tile in LDS."""
     tile = _shared_like(view, layout)
     convert_scalar(padding, view.dtype)  # Raises if the dtype has no such value.
-    rock.blockwise_load_tile(view._value, tile._value, **_options(padding))
+    _copy_to_lds(view, tile, padding)()
     return tile
+
+
+def _copy_to_lds(view: View, dest: View, padding: float = 0) -> Callable[[], object]:
+    """Prepares the operands, and gives the function that adds the op: a channel may hold nothing else."""
+    if not isinstance(view, TakenView):
+        return functools.partial(rock.blockwise_load_tile, view._value, dest._value, **_options(padding))
+    axis = view.contiguous_axis
+    width = math.gcd(view._resolved.vector_width(axis), dest._resolved.vector_width(axis))
+    indices, run = held_indices(view._indices, default_distribution(view.shape, axis, width))
+    operands = view._by_index._value, indices._value, dest._value
+    return functools.partial(rock.blockwise_gather, *operands, run=run, padding=padding_of(padding))
 
 
 @located
@@ -166,10 +242,14 @@ def prefetch(
     if not views or len(layouts or views) != len(views):
         raise ArgumentError("prefetch takes one or more views, and a layout for each if it takes any")
     dests = [_shared_like(view, layout) for view, layout in zip(views, layouts or [None] * len(views), strict=True)]
-    channel = rock.channel(depth=depth, mechanism=mechanism, ring=ring).operation
-    with control.filling(control.new_block(channel), "gpu.yield"):
-        for view, dest in zip(views, dests, strict=True):
-            rock.blockwise_load_tile(view._value, dest._value)
+    # TMA cannot gather, so gathers get a channel of their own and leave it to the others.
+    for gathers in dict.fromkeys(isinstance(view, TakenView) for view in views):
+        pairs = zip(views, dests, strict=True)
+        copies = [_copy_to_lds(view, dest) for view, dest in pairs if isinstance(view, TakenView) == gathers]
+        channel = rock.channel(depth=depth, mechanism=mechanism, ring="" if gathers else ring).operation
+        with control.filling(control.new_block(channel), "gpu.yield"):
+            for copy in copies:
+                copy()
     return tuple(dest.read_only() for dest in dests)
 
 
@@ -189,13 +269,7 @@ def _shared_like(view: View, layout: Stack | None) -> View:
     shape = _tile_shape(view, "a copy to LDS")
     if view._is_shared:
         raise ArgumentError(f"{view!r} is there already; to copy it, load it and store the tile")
-    return shared(shape, view.dtype, contiguous_axis=view._resolved.fastest_axis(), layout=layout)
-
-
-def padding_of(padding: float) -> float:
-    if not isinstance(padding, numbers.Real):
-        raise ArgumentError(f"padding is a Python number, not {padding!r}; use where for a run-time one")
-    return int(padding) if isinstance(padding, numbers.Integral) and padding else float(padding)
+    return shared(shape, view.dtype, contiguous_axis=view.contiguous_axis, layout=layout)
 
 
 def _options(padding: float, stream: bool = False) -> dict[str, Any]:

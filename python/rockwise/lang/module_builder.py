@@ -18,8 +18,8 @@ from rockwise.compiler.compilation import Compilation
 from rockwise.compiler.source import Source
 from rockwise.ir.attributes import get_attribute, set_attributes
 from rockwise.ir.context import new_context
-from rockwise.ir.description import FORMAT_VERSION, record_fields
-from rockwise.ir.indices import as_index
+from rockwise.ir.description import FORMAT_VERSION, host_formula, record_fields
+from rockwise.ir.indices import as_index, as_value
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number
 from rockwise.ir.op_count import counting_ops
@@ -31,6 +31,7 @@ from rockwise.lang.index_guards import index_guards
 from rockwise.lang.index_tiles import watching_widths
 from rockwise.lang.locations import here, is_user_code, naming_no_ops, naming_the_line
 from rockwise.lang.loops import closing_loops
+from rockwise.lang.rematerialization import noting_replaced_tiles, remove_unread
 from rockwise.lang.scalars import checking_scalars
 from rockwise.lang.views import View
 from rockwise.layout.builders import TopDownBuilder
@@ -66,7 +67,14 @@ class ModuleBuilder:
 
     @contextlib.contextmanager
     def launch(
-        self, name: str, *, threads: int, cluster: int = 1, occupancy: int = 1, overlaps: bool = False
+        self,
+        name: str,
+        *,
+        threads: int,
+        cluster: int = 1,
+        occupancy: int = 1,
+        overlaps: bool = False,
+        alternates: bool = False,
     ) -> Iterator[None]:
         """Traces one kernel function. It has a single block until its code asks for a grid."""
         with ir.InsertionPoint(body_of(self._kernels)), here():
@@ -79,6 +87,7 @@ class ModuleBuilder:
         }
         options = {"rock.cluster": cluster, "rock.occupancy": occupancy}
         attributes |= {"rock.overlaps": True} if overlaps and self.arch.has_dependent_launch else {}
+        attributes |= {"rock.alternates": True} if alternates else {}
         set_attributes(function, attributes | {key: value for key, value in options.items() if value != 1})
         with ir.InsertionPoint(function.regions[0].blocks.append()), function.location:
             with closing_loops():
@@ -122,6 +131,11 @@ def host_value(formula: Formula, **facts: int) -> Number:
     return Number(KernelFunction.current().argument(index_type(), value=formula, **facts))
 
 
+def formula_of(size: int | Number) -> Formula | None:
+    """How the host computes an index, if it can."""
+    return host_formula(as_value(size))
+
+
 def host_scalar(name: str, dtype: DType) -> Number:
     """A scalar operand of 32 or 64 bits."""
     return Number(KernelFunction.current().argument(integer_type(dtype.bits), value=name)).bitcast(scalar_type(dtype))
@@ -151,7 +165,7 @@ def trace(
     with holding_signals(unless=is_user_code), new_context(), ir.Location.name(name), naming_the_line():
         program = ModuleBuilder(name, arch, assumptions)
         try:
-            with counting_ops(), watching_widths(), checking_scalars() as growing:
+            with counting_ops(), watching_widths(), checking_scalars() as growing, noting_replaced_tiles() as replaced:
                 body(program)
         except RecursionError as error:
             message = "the kernel recurses too deeply, or an index depends on too long a chain of ops"
@@ -163,6 +177,7 @@ def trace(
         if guards_indices:
             guards = (*assumptions.guards(), *index_guards(program.module.operation, growing))
             set_attributes(program.module.operation, {"rock.guards": guards})
+        remove_unread(replaced)
         run_passes(program.module, [RemoveDeadOps(), "canonicalize,cse", RemoveDeadOps()])
         return program.module.operation.get_asm(enable_debug_info=True)
 

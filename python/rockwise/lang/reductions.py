@@ -54,13 +54,19 @@ def _as_dtype(tile: Tile, dtype: DType) -> Tile:
     return tile if tile.dtype is dtype else tile.astype(dtype)
 
 
-def _widened(dtype: DType) -> DType:
+def widened(dtype: DType) -> DType:
     return dtype if dtype.bits >= 32 else dtypes.f32 if dtype.is_float else dtypes.i32
 
 
 def _reduce_by(method: str, tile: Tile, axis: int, across_cluster: bool) -> Tile:
     axis = checked_axis(axis, len(checked_tile(tile, "a reduction").shape))
-    source = tile if tile.dtype is _widened(tile.dtype) else tile.astype(_widened(tile.dtype))
+    if tile.dtype in (dtypes.u32, dtypes.u64) and method not in ("sum", "product"):
+        sign, signed = (
+            1 << tile.dtype.bits - 1,
+            f"i{tile.dtype.bits}",
+        )  # Flipping it gives the order of signed integers.
+        return _reduce_by(method, (tile ^ sign).astype(signed), axis, across_cluster).astype(tile.dtype) ^ sign
+    source = tile if tile.dtype is widened(tile.dtype) else tile.astype(widened(tile.dtype))
     result = Tile._empty(source._distribution.reduced(axis), source.dtype)
     rock.blockwise_broadcast_reduce(
         source._value, result._value, axis=axis, method=method, across_cluster=across_cluster
@@ -92,7 +98,10 @@ def reduce(
         )
     given = [checked_tile(tile, "reduce").dtype for tile in tiles]
     # Scalars have neither a sign of their own nor 8-bit float arithmetic.
-    tiles = [x if x.dtype in (dtypes.bool_, arithmetic_type(x.dtype)) else x.astype(_widened(x.dtype)) for x in tiles]
+    if dtypes.u64 in given:
+        raise ArgumentError("combine sees signed scalars, which cannot hold u64; bitcast the tile to i64")
+    kept = (dtypes.bool_ if x is dtypes.bool_ else arithmetic_type(x) for x in given)
+    tiles = [x if x.dtype is dtype else x.astype(widened(dtype)) for x, dtype in zip(tiles, kept, strict=True)]
     if not (1 <= len(tiles) == len(identities) <= len(_SUFFIXES) and len({tile.shape for tile in tiles}) == 1):
         raise ArgumentError(f"reduce takes 1 to {len(_SUFFIXES)} tiles of one shape, and an identity for each")
     distribution, axis = tiles[0]._distribution, checked_axis(axis, len(tiles[0].shape))

@@ -18,16 +18,40 @@ from rockwise.base.dtypes import DType
 from rockwise.base.errors import ArgumentError
 from rockwise.ir.dialect import rock
 from rockwise.ir.kernel_function import KernelFunction
-from rockwise.ir.number import Number, constant, select
+from rockwise.ir.number import Number, concatenate, constant, select
 from rockwise.ir.rules.checks import MAX_REGISTERS
-from rockwise.ir.types import REGISTERS, dtype_of, index_type, scalar_type, vector_type
-from rockwise.ir.views import allocate, buffer_of, distribute, read_registers, write_registers
-from rockwise.lang.index_tiles import Sample, any_below, any_of, given_dtype, guarded, has_samples, width_is_known
+from rockwise.ir.types import GLOBAL, REGISTERS, bytes_of, dtype_of, index_type, memref_type, scalar_type, vector_type
+from rockwise.ir.views import allocate, buffer_of, distribute, read_registers, transform, write_registers
+from rockwise.lang.index_tiles import (
+    Sample,
+    any_below,
+    any_of,
+    given_dtype,
+    guarded,
+    has_samples,
+    require_wide_indices,
+    width_is_known,
+)
 from rockwise.lang.locations import is_user_code, located
-from rockwise.lang.scalars import absolute, divide, fitted, is_in_combine, is_narrowed, power, shift_left, shift_right
+from rockwise.lang.rematerialization import Origin
+from rockwise.lang.scalars import (
+    absolute,
+    fitted,
+    floor_divide,
+    is_in_combine,
+    is_narrowed,
+    modulo,
+    power,
+    shift_left,
+    shift_right,
+)
+from rockwise.lang.subscripts import static_slices
+from rockwise.lang.unsigned import UNSIGNED_FORMS
 from rockwise.lang.views import checked_axis, checked_permutation, static_shape, unpacked, with_size_inferred
+from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.distribution import Distribution
-from rockwise.layout.tiles import along_lines, reshaped
+from rockwise.layout.maps import Stack
+from rockwise.layout.tiles import along_lines, named, permuted, reshaped
 
 
 def _arithmetic(function: Callable[[Any, Any], Number], **options: Any) -> tuple[Callable[..., Any], ...]:
@@ -73,6 +97,10 @@ class Tile:
         self._buffer, self._distribution = buffer_of(buffer), distribution
         self._dtype = dtype
         self._sample: Sample | None = None  # Only for a tile that is i32 because indices have 32 bits.
+        self._origin: Origin | None = None
+        self._to_origin: Stack | None = ()  # From this view of the tile that was computed. None for a slice.
+        self._picked: list[int] | None = None  # The buffer's registers that a slice has.
+        self._whole = self
 
     @property
     def dtype(self) -> DType:
@@ -81,8 +109,19 @@ class Tile:
         return self._dtype
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return self._distribution.shape
+
+    @property
+    def layout(self) -> Distribution:
+        """Which thread holds which element."""
+        return self._distribution
+
+    @property
     def _value(self) -> ir.Value:
         """For a blockwise op. Elementwise ones need only the registers."""
+        if self._picked is not None:
+            return Tile._holding(self._registers(), self._distribution, self.dtype)._value
         return distribute(self._buffer, self._distribution)
 
     @staticmethod
@@ -96,7 +135,8 @@ class Tile:
         return tile
 
     def _registers(self) -> Number:
-        return read_registers(self._buffer)
+        registers = read_registers(self._buffer)
+        return registers if self._picked is None else registers.pick(self._picked)
 
     def _in(self, distribution: Distribution) -> Tile:
         """This tile, or a copy of it, in that distribution."""
@@ -110,20 +150,42 @@ class Tile:
         rock.convert_layout(source._value, dest._value)
         return dest
 
-    def _viewed(self, distribution: Distribution) -> Tile:
-        tile = Tile(self._buffer, distribution, self.dtype)
-        tile._sample = self._sample
-        return tile
-
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self._distribution.shape
+    def _can_follow(self) -> bool:
+        return self._origin is not None and self._origin.can_repeat and self._to_origin is not None
+
+    def _following(self, distribution: Distribution) -> Tile:
+        """`_in`, but it computes the tile again if that spares an exchange between threads."""
+        if not self._can_follow:
+            return self._in(distribution)
+        shape = (1,) * (len(distribution.shape) - len(self.shape)) + self.shape
+        source = self if shape == self.shape else self.reshape(*shape)
+        if source._distribution.registers_for(distribution) is not None:
+            return self._in(distribution)
+        assert self._origin is not None and source._to_origin is not None
+        wanted = distribution.broadcast_from(shape)
+        copy = self._origin.copy_in(Distribution(wanted.stack + source._to_origin))
+        return Tile(copy._buffer, wanted, self.dtype)._in(distribution)
+
+    def _computed_by(self, compute: Callable[[Distribution], Tile], operands: Sequence[Any] = ()) -> Tile:
+        """Notes how to compute it in other layouts, unless an operand of its shape has to stay in its own."""
+        tiles = [x for x in operands if isinstance(x, Tile)]
+        if all(x._can_follow for x in tiles if math.prod(x.shape) == math.prod(self.shape)):
+            depth = max((x._origin.depth + 1 for x in tiles if x._origin and x._can_follow), default=0)
+            self._origin = Origin(self._buffer, compute, depth)
+        return self
+
+    def _viewed(self, distribution: Distribution, to_self: Stack | None = None) -> Tile:
+        tile = Tile(self._buffer, distribution, self.dtype)
+        tile._sample, tile._origin, tile._picked, tile._whole = self._sample, self._origin, self._picked, self._whole
+        tile._to_origin = None if to_self is None or self._to_origin is None else to_self + self._to_origin
+        return tile
 
     @located
     def astype(self, dtype: Any) -> Tile:
         """Floats round to the nearest even. A float becomes an integer by dropping its fraction, and saturates."""
-        dtype = given_dtype(dtype)
-        return Tile._holding(convert(self._registers(), self.dtype, dtype), self._distribution, dtype)
+        dest = given_dtype(dtype)
+        return mapped(lambda x: convert(x._registers(), self._dtype, dest), [self], self._distribution, dest)
 
     @located
     def like(self, other: Tile) -> Tile:
@@ -131,14 +193,80 @@ class Tile:
         return _with_sample(full(checked_tile(other, "like"), self, self.dtype), operator.pos, [self])
 
     @located
+    def to_layout(self, layout: Distribution) -> Tile:
+        """This tile if it has that layout, and otherwise a copy that is broadcast to it."""
+        _check_broadcasts(self, checked_layout(layout).shape)
+        return _with_sample(self._in(layout), operator.pos, [self]) if self._sample else self._in(layout)
+
+    @located
+    def registers(self, numbers: Sequence[int]) -> Tile:
+        """A copy of these of each thread's registers, as a tile with a row for each thread."""
+        if not numbers or not all(isinstance(x, int) and 0 <= x < self._distribution.registers for x in numbers):
+            raise ArgumentError(f"{self!r} has the registers 0 to {self._distribution.registers - 1}, not {numbers!r}")
+        if self._sample is not None:
+            require_wide_indices()
+        by_thread = TopDownBuilder(thread=self._distribution.threads, register=len(numbers)).build()
+        held = self._registers()
+        # LLVM sees through a repeated scalar more often than through a shuffle.
+        picked = held.element(numbers[0]).splat(len(numbers)) if len(set(numbers)) == 1 else held.pick(numbers)
+        return Tile._holding(picked, Distribution(by_thread), self._dtype)
+
+    @located
+    def reinterpret(self, layout: Distribution) -> Tile:
+        """The same registers, as the tile that this layout makes of them."""
+        if checked_layout(layout).registers != self._distribution.registers:
+            counts = f"{self._distribution.registers} registers, but that layout has {layout.registers}"
+            raise ArgumentError(f"each thread holds {self!r} in {counts}")
+        return self._viewed(layout)
+
+    @located
     def assign(self, value: Any) -> Tile:
         """Overwrites this tile. The value is broadcast, and converted to this tile's dtype."""
         if isinstance(value, Tile) and _broadcast_shape([self, value]) != self.shape:
             raise ArgumentError(f"cannot assign a tile of shape {value.shape} to one of shape {self.shape}")
         if self._sample is not None:
-            self._sample.update(guarded(sample_of(value := _as_wide_constant(value))))
-        write_registers(_as_registers(fitted(value, self.dtype), self._distribution, self.dtype), self._buffer)
+            value = _as_wide_constant(value)
+            sample = sample_of(value) if self._picked is None else sample_of(value).maximum(self._sample.value)
+            self._sample.update(guarded(sample))
+        registers = _as_registers(fitted(value, self.dtype), self._distribution, self.dtype)
+        write_registers(registers if self._picked is None else self._among_the_others(registers), self._buffer)
+        if self._origin is not None:
+            self._origin.is_updated = True
+            for distribution, copy in self._origin.copies:
+                write_registers(self._whole._in(distribution)._registers(), copy._buffer)
         return self
+
+    def _among_the_others(self, part: Number) -> Number:
+        """All the registers of the buffer, with new values for those of this slice."""
+        whole = read_registers(self._buffer)
+        if not self._distribution.table.valid.all():
+            part = select(_validity(self._distribution), part, self._registers())
+        new = {register: whole.length + position for position, register in enumerate(self._picked or ())}
+        return concatenate([whole, part]).pick([new.get(register, register) for register in range(whole.length)])
+
+    @located
+    def __getitem__(self, index: Any) -> Tile:
+        """A static slice, as in NumPy. It is a view of the same registers."""
+        ranges, shape = static_slices(index, self.shape)
+        tile = self
+        for axis, positions in enumerate(ranges):
+            tile = tile if len(positions) == self.shape[axis] else tile._sliced(axis, positions)
+        return tile if tile.shape == shape else tile.reshape(*shape)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self[index].assign(value)
+
+    def __iter__(self) -> NoReturn:
+        raise ArgumentError(f"cannot iterate over {self!r}; index it with the numbers of a range")
+
+    def _sliced(self, axis: int, positions: range) -> Tile:
+        distribution = self._distribution.sliced(axis, positions)
+        kept = np.flatnonzero(distribution.table.valid.any(axis=0)).tolist()
+        if (compact := distribution.picked(kept)) is None:
+            compact, kept = distribution, list(range(distribution.registers))
+        tile = self._viewed(compact)
+        tile._picked = kept if self._picked is None else [self._picked[register] for register in kept]
+        return tile
 
     @property
     def T(self) -> Tile:
@@ -148,7 +276,8 @@ class Tile:
 
     @located
     def permute(self, *axes: int) -> Tile:
-        return self._viewed(self._distribution.permuted(checked_permutation(axes, len(self.shape))))
+        order = checked_permutation(axes, len(self.shape))
+        return self._viewed(self._distribution.permuted(order), permuted(self.shape, order))
 
     @located
     def reshape(self, *shape: int) -> Tile:
@@ -156,14 +285,14 @@ class Tile:
         shape = static_shape(with_size_inferred(unpacked(shape), math.prod(self.shape)), "a tile")
         if math.prod(shape) != math.prod(self.shape):
             raise ArgumentError(f"cannot reshape a tile of shape {self.shape} to {shape}")
-        return self._viewed(Distribution(self._distribution.stack + reshaped(shape, self.shape)))
+        return self._viewed(self._distribution.reshaped(shape), reshaped(self.shape, shape))
 
     __add__, __radd__, __iadd__ = _arithmetic(operator.add)
     __sub__, __rsub__, __isub__ = _arithmetic(operator.sub)
     __mul__, __rmul__, __imul__ = _arithmetic(operator.mul)
     __truediv__, __rtruediv__, __itruediv__ = _arithmetic(operator.truediv, needs_float=True)
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _on_integers(functools.partial(divide, operator.floordiv))
-    __mod__, __rmod__, __imod__ = _on_integers(functools.partial(divide, operator.mod))
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _on_integers(floor_divide)
+    __mod__, __rmod__, __imod__ = _on_integers(modulo)
     __pow__, __rpow__, __ipow__ = _arithmetic(power, is_exact=True)
     __and__, __rand__, __iand__ = _arithmetic(operator.and_, is_logical=True)
     __or__, __ror__, __ior__ = _arithmetic(operator.or_, is_logical=True)
@@ -193,6 +322,46 @@ class Tile:
         return f"<{self.dtype}{list(self.shape)} in registers>"
 
 
+def mapped(function: Callable[..., Number], operands: Sequence[Any], distribution: Distribution, dtype: DType) -> Tile:
+    """The tile whose registers `function` computes, from the operands in its distribution."""
+
+    def compute(wanted: Distribution) -> Tile:
+        held = (x._following(wanted) if isinstance(x, Tile) else x for x in operands)
+        return Tile._holding(function(*held), wanted, dtype)
+
+    def first_held(operand: Any) -> Any:
+        if not isinstance(operand, Tile):
+            return operand
+        # A tile of the full size was loaded in the way that reads it fastest.
+        is_broadcast = math.prod(operand.shape) < math.prod(distribution.shape)
+        return operand._following(distribution) if is_broadcast else operand._in(distribution)
+
+    return Tile._holding(function(*map(first_held, operands)), distribution, dtype)._computed_by(compute, operands)
+
+
+def _validity(distribution: Distribution) -> Number:
+    """Whether each register holds an element."""
+    sizes, found = named(distribution.shape), Tile._empty(distribution, dtypes.i32)
+    zeros = TopDownBuilder(**sizes).embed("position", None, **dict.fromkeys(sizes, 0)).build()
+    positions = rock.iota_buffer(result=memref_type([None], register_type(dtypes.i32), GLOBAL)).result
+    rock.blockwise_load_tile(transform(positions, zeros), found._value, padding=-1)
+    return found._registers() == 0
+
+
+def checked_layout(layout: Any) -> Distribution:
+    if not isinstance(layout, Distribution):
+        raise ArgumentError(f"expected the layout of a tile, not {layout!r}")
+    if layout.threads != (threads := KernelFunction.current().threads):
+        raise ArgumentError(f"the layout is for {layout.threads} threads, but the block has {threads}")
+    return layout
+
+
+def _check_broadcasts(tile: Tile, shape: tuple[int, ...]) -> None:
+    pairs = zip(tile.shape[::-1], shape[::-1], strict=False)
+    if len(tile.shape) > len(shape) or any(size not in (1, wanted) for size, wanted in pairs):
+        raise ArgumentError(f"cannot broadcast {tile!r} to the shape {shape}")
+
+
 def register_type(dtype: DType) -> ir.Type:
     return scalar_type(dtype if dtype is dtypes.bool_ else dtype.storage)
 
@@ -210,16 +379,17 @@ def convert(value: Number, source: DType, dest: DType) -> Number:
         raise ArgumentError("a tile of e2m1 holds packed pairs, which only a scaled GEMM reads")
     if dest is dtypes.bool_:
         return convert(value, source, arithmetic_type(source)) != 0
-    is_unsigned = source is dtypes.u8 or (source.is_float and dest is dtypes.u8)
+    is_unsigned = source.is_unsigned or (source.is_float and dest.is_unsigned)
     return value.cast(register_type(dest), unsigned=is_unsigned)
 
 
 def arithmetic_type(dtype: DType) -> DType:
     """Hardware has no arithmetic on 8-bit floats, and `Number` takes all integers to be signed."""
-    return dtypes.f32 if dtype.is_float and dtype.bits <= 8 else dtypes.i16 if dtype in _UNSIGNED else dtype
+    return dtypes.f32 if dtype.is_float and dtype.bits <= 8 else _HOLDING_UNSIGNED.get(dtype, dtype)
 
 
-_UNSIGNED = (dtypes.u8, dtypes.bool_)
+# Nothing holds u64, so the operators that depend on the sign have forms of their own for it.
+_HOLDING_UNSIGNED = {dtypes.bool_: dtypes.i16, dtypes.u8: dtypes.i16, dtypes.u16: dtypes.i32, dtypes.u32: dtypes.i64}
 
 
 def _scalar_dtype(value: Any) -> DType:
@@ -374,39 +544,70 @@ def elementwise(
     if dtype.is_float and (needs_integers or is_logical):
         raise ArgumentError(f"this operator takes integers or bools, not {dtype}")
     working = dtype if is_logical else arithmetic_type(dtype)
-    working = _holding_scalars(working, operands) if is_exact else working
+    if dtype is dtypes.u32 and compares and all(isinstance(x, Tile) for x in operands):
+        working, function = dtype, UNSIGNED_FORMS.get(function, function)
+    elif working is dtypes.u64:
+        if is_exact and any(isinstance(x, numbers.Integral) and not 0 <= int(x) < 2**64 for x in operands):
+            raise ArgumentError("this operator takes only numbers from 0 to 2^64 - 1 beside a tile of u64")
+        function = UNSIGNED_FORMS.get(function, function)
+    elif is_exact:
+        working = _holding_scalars(working, operands)
     if function in (operator.eq, operator.ne) and dtype.is_float and dtype not in (working, dtypes.e8m0, dtypes.e2m1):
         operands = tuple(_as_compared(operand, dtype) for operand in operands)
     elif not compares and working.is_float and working.bits == 16:
         # Where the dtype holds every operand, its own instructions give what f32 would after rounding.
         working = working if all(isinstance(x, Tile) or _is_value_of(working, x) for x in operands) else dtypes.f32
     operands = tuple(map(_as_wide_constant, operands)) if _is_as_wide_as_index(operands) else operands
-    value = function(*(_as_registers(operand, distribution, working) for operand in operands))
-    tile = Tile._holding(value if result else convert(value, working, dtype), distribution, result or dtype)
-    return _with_sample(tile, function, operands)
+
+    def compute(*held: Any) -> Number:
+        layout = next(x._distribution for x in held if isinstance(x, Tile))
+        value = function(*(_as_registers(operand, layout, working) for operand in held))
+        return value if result else convert(value, working, dtype)
+
+    return _with_sample(mapped(compute, operands, distribution, result or dtype), function, operands)
 
 
 @located
-def full(shape: Sequence[int] | Tile, value: Any, dtype: Any = None) -> Tile:
-    """A tile with one value everywhere. In place of a shape, it takes a tile whose shape and layout to copy."""
+def full(shape: Sequence[int] | Tile | Distribution, value: Any, dtype: Any = None) -> Tile:
+    """A tile with one value everywhere. In place of a shape, it takes a layout, or a tile whose layout to copy."""
     if isinstance(shape, Tile):
         tile = Tile._empty(shape._distribution, given_dtype(dtype) if dtype else shape.dtype)
         return (tile if dtype else _with_sample(tile, operator.pos, [shape])).assign(value)
-    distribution = default_distribution(static_shape(shape, "a tile"))
+    has_layout = isinstance(shape, Distribution)
+    distribution = checked_layout(shape) if has_layout else default_distribution(static_shape(shape, "a tile"))  # type: ignore[arg-type]
     tile = Tile._empty(distribution, given_dtype(dtype) if dtype else common_dtype([value])).assign(value)
+    if not has_layout and not isinstance(value, Tile):
+        tile._computed_by(lambda wanted: Tile._empty(wanted, tile._dtype).assign(value))
     return tile if dtype else _with_sample(tile, operator.pos, [value])
 
 
 @located
-def coordinates(tile: Tile, axis: int, dtype: Any = None) -> Tile:
-    """Each element's coordinate along an axis of `tile`. The default dtype holds any index of the kernel."""
+def pin(tile: Tile) -> Tile:
+    """The same values, across which no compiler moves or shares arithmetic. That can keep registers free.
+
+    It does nothing on an arch without wgmma, or if a thread's share of the tile is no whole number of 32-bit registers.
+    """
+    registers = checked_tile(tile, "pin")._registers()
+    if not KernelFunction.current().arch.has_wgmma or tile.dtype is dtypes.bool_ or bytes_of(registers.type) % 4:
+        return tile
+    return Tile._holding(Number(rock.pin(registers, result=registers.type).result), tile.layout, tile.dtype)
+
+
+@located
+def coordinates(tile: Tile | Distribution, axis: int, dtype: Any = None) -> Tile:
+    """Each element's coordinate along an axis of a tile or a layout. The default dtype holds any index."""
     is_index, dtype = dtype is None, given_dtype(dtype or f"i{KernelFunction.current().index_bits}")
-    result = Tile._empty(
-        checked_tile(tile, "coordinates")._distribution, dtypes.i64 if dtype is dtypes.i64 else dtypes.i32
-    )
-    rock.blockwise_iota(result._value, axis=checked_axis(axis, len(tile.shape)))
+    layout = checked_layout(tile) if isinstance(tile, Distribution) else checked_tile(tile, "coordinates")._distribution
+    axis = checked_axis(axis, len(layout.shape))
+
+    def compute(distribution: Distribution) -> Tile:
+        result = Tile._empty(distribution, dtypes.i64 if dtype is dtypes.i64 else dtypes.i32)
+        rock.blockwise_iota(result._value, axis=axis)
+        return result
+
+    result = compute(layout)._computed_by(compute)
     if is_index:
-        return _with_sample(result, operator.pos, [any_below(tile.shape[axis])])
+        return _with_sample(result, operator.pos, [any_below(layout.shape[axis])])
     return result if result.dtype is dtype else result.astype(dtype)
 
 
@@ -425,8 +626,13 @@ def where(condition: Tile | Number, if_true: Any, if_false: Any) -> Any:
     distribution, dtype = common_distribution([if_true, if_false, condition]), common_dtype([if_true, if_false])
     if _is_as_wide_as_index([if_true, if_false]):
         if_true, if_false = _as_wide_constant(if_true), _as_wide_constant(if_false)
-    choices = (_as_registers(fitted(choice, dtype), distribution, dtype) for choice in (if_true, if_false))
-    tile = Tile._holding(select(_as_registers(condition, distribution, dtypes.bool_), *choices), distribution, dtype)
+
+    def compute(*held: Any) -> Number:
+        layout = next(x._distribution for x in held if isinstance(x, Tile))
+        choices = (_as_registers(fitted(choice, dtype), layout, dtype) for choice in held[1:])
+        return select(_as_registers(held[0], layout, dtypes.bool_), *choices)
+
+    tile = mapped(compute, [condition, if_true, if_false], distribution, dtype)
     return _with_sample(tile, Number.maximum, [if_true, if_false])
 
 

@@ -7,6 +7,7 @@ may be anything, so each operator here has a defined result, or else is marked s
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -14,7 +15,6 @@ from typing import Any
 
 from mlir import ir
 
-from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
 from rockwise.ir.facts import Facts, facts_of
 from rockwise.ir.indices import NO_OVERFLOW
@@ -68,7 +68,7 @@ def fitted(value: Any, dtype: DType) -> Any:
     if not is_narrowed(value, dtype):
         return value
     narrow = value.cast(integer_type(KernelFunction.current().index_bits)).cast(integer_type(dtype.bits))
-    flags = "#arith.overflow<nuw>" if dtype is dtypes.u8 else NO_OVERFLOW
+    flags = "#arith.overflow<nuw>" if dtype.is_unsigned else NO_OVERFLOW
     narrow.value.owner.attributes["overflowFlags"] = ir.Attribute.parse(flags)
     return narrow
 
@@ -133,6 +133,9 @@ def divide(function: Callable[[Number, Number], Number], left: Number, right: Nu
     is_special = (right == 0) | (right == -1)
     result = function(left, select(is_special, 1, right))
     return result if function is operator.mod else select(is_special, left * right, result)
+
+
+floor_divide, modulo = functools.partial(divide, operator.floordiv), functools.partial(divide, operator.mod)
 
 
 def power(base: Number, exponent: Number) -> Number:

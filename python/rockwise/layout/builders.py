@@ -1,16 +1,17 @@
 """The two ways to write a stack: downwards from the view's shape, or upwards from the storage's.
 
 Each method consumes dimensions of the current level, and names new ones. `below` and `above` end a level, and
-dimensions that nothing consumed pass through. Run-time sizes are expressions.
+dimensions that nothing consumed pass through. A run-time size is an expression, or a scalar of the kernel language.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import numbers
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
-from rockwise.layout.expr import Index
+from rockwise.layout.expr import Expr, Index
 from rockwise.layout.maps import Dim, Stack, TransformMap
 from rockwise.layout.transforms import (
     AddDim,
@@ -29,11 +30,25 @@ from rockwise.layout.transforms import (
 )
 
 
+def _index(number: Any) -> Any:
+    if number is None or isinstance(number, int | Expr):
+        return number
+    if isinstance(number, numbers.Integral):
+        return int(number)
+    if not hasattr(number, "as_index"):
+        raise LayoutError(f"a size, a stride or an offset is an integer or a run-time one, unlike {number!r}")
+    return number.as_index()
+
+
+def _indices(sizes: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _index(size) for name, size in sizes.items()}
+
+
 class _Builder:
     _downwards: ClassVar[bool]
 
     def __init__(self, **sizes: Index | None) -> None:
-        self._level: dict[str, Any] = sizes
+        self._level: dict[str, Any] = _indices(sizes)
         self._next: dict[str, Any] = {}
         self._transforms: list[Transform] = []
         self._maps: list[TransformMap] = []
@@ -58,8 +73,8 @@ class _Builder:
 
     def _add(self, kind: type[Transform], old: Sequence[str], new: dict[str, Any], *parameters: Index) -> Self:
         upper, lower = (old, new) if self._downwards else (new, old)
-        self._transforms.append(kind(tuple(upper), tuple(lower), parameters))
-        self._next.update(new)
+        self._transforms.append(kind(tuple(upper), tuple(lower), tuple(map(_index, parameters))))
+        self._next.update(_indices(new))
         return self
 
     def _end_level(self, order: Sequence[str] = ()) -> Self:
@@ -98,11 +113,11 @@ class TopDownBuilder(_Builder):
 
     def pad(self, name: str, left: Index, right: Index) -> Self:
         """Says that `name` includes this much padding."""
-        return self._add(Pad, [name], {name: self._size(name) - left - right}, left, right)
+        return self._add(Pad, [name], {name: self._size(name) - _index(left) - _index(right)}, left, right)
 
     def slice(self, name: str, begin: Index, *, of: Index) -> Self:
         """Says that `name` is a window from `begin` on a dimension of length `of`."""
-        return self._add(Slice, [name], {name: of}, begin, begin + self._size(name))
+        return self._add(Slice, [name], {name: of}, begin, _index(begin) + self._size(name))
 
     def broadcast(self, name: str, length: Index) -> Self:
         """Wraps `name` around a dimension of this length."""
@@ -163,10 +178,10 @@ class BottomUpBuilder(_Builder):
         return self._add(Embed, [lower], sizes, *(stride for _, stride in upper.values()))
 
     def pad(self, name: str, left: Index, right: Index) -> Self:
-        return self._add(Pad, [name], {name: left + self._size(name) + right}, left, right)
+        return self._add(Pad, [name], {name: _index(left) + self._size(name) + _index(right)}, left, right)
 
     def slice(self, name: str, begin: Index, end: Index) -> Self:
-        return self._add(Slice, [name], {name: end - begin}, begin, end)
+        return self._add(Slice, [name], {name: _index(end) - _index(begin)}, begin, end)
 
     def add_dim(self, name: str, size: Index) -> Self:
         return self._add(AddDim, [], {name: size}, size)

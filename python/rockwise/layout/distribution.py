@@ -11,7 +11,7 @@ import numpy as np
 
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.maps import Stack, locate, lower_shape, upper_shape
-from rockwise.layout.tiles import named
+from rockwise.layout.tiles import named, reshaped
 from rockwise.layout.transforms import AddDim, Broadcast, product
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -149,12 +149,56 @@ class Distribution:
 
     def picked(self, registers: Sequence[int]) -> Distribution | None:
         """Only these registers, which need not cover the tile; None if no map gives their numbers."""
-        if (digits := _lattice(registers)) is None:
+        if (digits := _lattice([register - registers[0] for register in registers])) is None:
             return None
         builder = TopDownBuilder(thread=self.threads, register=len(registers))
         builder.merge("register", **{f"r{i}": count for i, (count, _) in enumerate(digits)}).below()
-        builder.embed("register", self.registers, **{f"r{i}": step for i, (_, step) in enumerate(digits)})
+        builder.embed(
+            "register", self.registers - registers[0], **{f"r{i}": step for i, (_, step) in enumerate(digits)}
+        )
+        if registers[0]:
+            builder.below().slice("register", registers[0], of=self.registers)
         return Distribution(builder.build("thread", "register") + self.stack)
+
+    def reshaped(self, shape: Sequence[int]) -> Distribution:
+        """The same registers, as another shape in row-major order."""
+        return Distribution(self.stack + reshaped(shape, self.shape))
+
+    def sliced(self, axis: int, positions: range) -> Distribution:
+        """The same registers, of which those hold nothing that lie at other positions along `axis`."""
+        sizes = named(self.shape)
+        name, count, step = list(sizes)[axis], len(positions), positions.step
+        builder = TopDownBuilder(**sizes).pad(name, positions.start, sizes[name] - positions.start - count * step)
+        if step > 1:
+            builder.below().merge(name, **{name: count, "skipped": step}).below()
+            builder.pad("skipped", 0, step - 1).below().ignore("skipped")
+        return Distribution(self.stack + builder.build(*sizes))
+
+    def flipped(self, axis: int) -> Distribution:
+        """The same registers, as a tile that is reversed along `axis`."""
+        sizes = named(self.shape)
+        name, length = list(sizes)[axis], self.shape[axis]
+        builder = TopDownBuilder(**sizes).const_dim("last", length - 1, length).below()
+        return Distribution(self.stack + builder.embed(name, length, last=1, **{name: -1}).build(*sizes))
+
+    def joined(self, axis: int, count: int, *, interleaves: bool = False) -> Distribution:
+        """That of `count` such tiles, one after another along `axis` and in the registers.
+
+        If it `interleaves` them, their elements take turns instead, along both.
+        """
+        sizes = named(self.shape)
+        name, way = list(sizes)[axis], -1 if interleaves else 1
+        builder = TopDownBuilder(thread=self.threads, register=self.registers * count)
+        builder.merge("register", **dict([("part", count), ("register", self.registers)][::way]))
+        builder.through(self.stack, ["thread", "register"], list(sizes))
+        return Distribution(builder.unmerge(name, *["part", name][::way]).build(*sizes))
+
+    def broadcast_from(self, shape: Sequence[int]) -> Distribution:
+        """For a tile of this shape and rank, from which no thread needs another's elements to broadcast it."""
+        distribution = self
+        for axis, size in enumerate(shape):
+            distribution = distribution.reduced(axis) if size < self.shape[axis] else distribution
+        return distribution
 
     def collapsed(self, axis: int) -> Distribution:
         """A tile of length 1 along `axis`, where each register holds a copy for the line that it lies on here."""

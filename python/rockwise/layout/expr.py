@@ -23,10 +23,11 @@ class Variable:
     name: Hashable  # A string, or the SSA value that it stands for. One name is one variable, whatever the bounds.
     bounds: Bounds = field(compare=False)
     divisor: int = field(compare=False)
+    spell: Callable[[Any], str] = field(default=str, compare=False)
     operands = ()
 
     def __str__(self) -> str:
-        return str(self.name)
+        return self.spell(self.name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -236,13 +237,20 @@ class Expr:
         return " + ".join([*parts, str(self.constant)] if self.constant else parts).replace("+ -", "- ")
 
 
-def variable(name: Hashable, *, below: Index | None = None, bounds: Bounds = (0, math.inf), divisor: int = 1) -> Index:
-    """An unknown multiple of `divisor` within `bounds`, or from 0 up to `below`."""
+def variable(
+    name: Hashable,
+    *,
+    below: Index | None = None,
+    bounds: Bounds = (0, math.inf),
+    divisor: int = 1,
+    spell: Callable[[Any], str] = str,
+) -> Index:
+    """An unknown multiple of `divisor` within `bounds`, or from 0 up to `below`. `spell` prints its name."""
     low, high = bounds
     if below is not None:
         low, high = max(low, 0), min(high, (below if isinstance(below, int) else below.bounds[1]) - 1)
     low, high = -_floor_div(-low, divisor) * divisor, _floor_div(high, divisor) * divisor
-    return int(low) if low == high else _alone(Variable(name, (low, high), divisor))
+    return int(low) if low == high else _alone(Variable(name, (low, high), divisor, spell))
 
 
 def bounds(index: Index) -> Bounds:

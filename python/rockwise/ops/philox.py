@@ -15,8 +15,6 @@ import numpy as np
 from rockwise import lang as rl
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
-from rockwise.ir.number import Number, concatenate, select
-from rockwise.ir.types import integer_type
 from rockwise.lang import Tile
 from rockwise.layout.distribution import Distribution
 
@@ -26,12 +24,12 @@ _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 
 
-def block(counter: Sequence[Number], key: Sequence[Number]) -> list[Number]:
+def block(counter: Sequence[Tile], key: Sequence[Tile]) -> list[Tile]:
     """Four i32 words from a counter of four and a key of two."""
     a, b, c, d = counter
     for _ in range(_ROUNDS):
         (a_low, a_high), (c_low, c_high) = (
-            _halves(word.cast(integer_type(64), unsigned=True) * multiplier)
+            _halves(word.astype(dtypes.u32).astype(dtypes.i64) * multiplier)
             for word, multiplier in zip((a, c), _MULTIPLIERS, strict=True)
         )
         a, b, c, d = c_high ^ b ^ key[0], c_low, a_high ^ d ^ key[1], a_low
@@ -39,7 +37,7 @@ def block(counter: Sequence[Number], key: Sequence[Number]) -> list[Number]:
     return [a, b, c, d]
 
 
-def random_bits(positions: Tile, seed: Number | Tile, offset: Number | Tile, *, runs_along: int | None = None) -> Tile:
+def random_bits(positions: Tile, seed: Any, offset: Any, *, runs_along: int | None = None) -> Tile:
     """32 bits for each position, as i32.
 
     `runs_along` promises that along that axis, the tile's elements 4i to 4i + 3 have one seed, one offset and the
@@ -48,15 +46,13 @@ def random_bits(positions: Tile, seed: Number | Tile, offset: Number | Tile, *, 
     return _Blocks(positions, seed, offset, runs_along).word(lambda own: own)
 
 
-def uniform(positions: Tile, seed: Number | Tile, offset: Number | Tile, *, runs_along: int | None = None) -> Tile:
+def uniform(positions: Tile, seed: Any, offset: Any, *, runs_along: int | None = None) -> Tile:
     """f32 in [0, 1): the top 24 of `random_bits`, as a fraction."""
     bits = random_bits(positions, seed, offset, runs_along=runs_along)
     return ((bits >> 8) & 2**24 - 1).astype(dtypes.f32) * 2.0**-24
 
 
-def normal(
-    positions: Tile, seed: Number | Tile, offset: Number | Tile, dtype: DType, *, runs_along: int | None = None
-) -> Tile:
+def normal(positions: Tile, seed: Any, offset: Any, dtype: DType, *, runs_along: int | None = None) -> Tile:
     """By Box and Muller. Each pair of words gives a radius and an angle; its first element takes the cosine."""
     blocks = _Blocks(positions, seed, offset, runs_along)
     radial, angular = blocks.word(lambda own: own & 2), blocks.word(lambda own: own | 1)
@@ -68,29 +64,28 @@ def normal(
 class _Blocks:
     """The block of each element of a tile."""
 
-    def __init__(self, positions: Tile, seed: Number | Tile, offset: Number | Tile, runs_along: int | None) -> None:
-        self._positions, self._layout = positions, positions._distribution
+    def __init__(self, positions: Tile, seed: Any, offset: Any, runs_along: int | None) -> None:
+        self._positions, self._layout = positions, positions.layout
         leaders, self._block_of, self._word_of = _sharing(self._layout, runs_along)
-        first, key, stream = (
-            rl.full(positions, x, dtypes.i64)._registers().pick(leaders) for x in (positions, seed, offset)
-        )
-        self._words = block([*_halves(first.shift_right_unsigned(2)), *_halves(stream)], _halves(key))
+        first, key, stream = (rl.full(positions, x, dtypes.i64).registers(leaders) for x in (positions, seed, offset))
+        self._words = block([*_halves(first.astype(dtypes.u64) >> 2), *_halves(stream)], _halves(key))
 
     def word(self, choose: Callable[[Any], Any]) -> Tile:
         """`choose` goes from the number of an element's own word to that of the one to take."""
         if self._word_of is not None:
             pairs = zip(self._block_of, self._word_of, strict=True)
-            picked = concatenate(self._words).pick([choose(own) * self._words[0].length + x for x, own in pairs])
-        else:
-            a, b, c, d = (words.pick(self._block_of) for words in self._words)
-            chosen = choose(self._positions._registers().cast(integer_type(32)))
-            is_even = (chosen & 1) == 0
-            picked = select((chosen & 2) == 0, select(is_even, a, b), select(is_even, c, d))
-        return Tile._holding(picked, self._layout, dtypes.i32)
+            picked = rl.concat(self._words, 1).registers(
+                [choose(own) * self._words[0].shape[1] + x for x, own in pairs]
+            )
+            return picked.reinterpret(self._layout)
+        a, b, c, d = (words.registers(self._block_of).reinterpret(self._layout) for words in self._words)
+        chosen = choose(self._positions.astype(dtypes.i32))
+        is_even = (chosen & 1) == 0
+        return rl.where((chosen & 2) == 0, rl.where(is_even, a, b), rl.where(is_even, c, d))
 
 
-def _halves(value: Number) -> tuple[Number, Number]:
-    return value.cast(integer_type(32)), value.shift_right_unsigned(32).cast(integer_type(32))
+def _halves(value: Tile) -> tuple[Tile, Tile]:
+    return value.astype(dtypes.i32), (value >> 32).astype(dtypes.i32)
 
 
 def _sharing(layout: Distribution, axis: int | None) -> tuple[list[int], list[int], list[int] | None]:

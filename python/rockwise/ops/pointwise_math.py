@@ -7,10 +7,7 @@ from typing import Any
 
 from rockwise import lang as rl
 from rockwise.base import dtypes
-from rockwise.ir.number import build
-from rockwise.ir.types import dtype_of
 from rockwise.lang import Tile
-from rockwise.lang.register_tiles import elementwise
 
 GELU_SCALE = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_SCALE
@@ -20,7 +17,7 @@ def floor_divide(a: Tile, b: Tile) -> Tile:
     if not a.dtype.is_float:
         return a // b
     # `floor(a / b)` would round up whenever the quotient itself does.
-    rest = _truncated_remainder(a, b)
+    rest = rl.fmod(a, b)
     nearly_whole = (a - rest) / b - _has_wrong_sign(rest, b)
     quotient = rl.floor(nearly_whole) + (nearly_whole - rl.floor(nearly_whole) > 0.5)
     return rl.where(b == 0, a / b, rl.where(quotient == 0, rl.copysign(quotient, a / b), quotient))
@@ -29,12 +26,8 @@ def floor_divide(a: Tile, b: Tile) -> Tile:
 def remainder(a: Tile, b: Tile) -> Tile:
     if not a.dtype.is_float:
         return a % b
-    rest = _truncated_remainder(a, b)
+    rest = rl.fmod(a, b)
     return rl.where(_has_wrong_sign(rest, b), rest + b, rl.where(rest == 0, rl.copysign(rest, b), rest))
-
-
-def _truncated_remainder(a: Tile, b: Tile) -> Tile:
-    return elementwise(lambda x, y: build("arith.remf", x.type, x, y), a, b)
 
 
 def _has_wrong_sign(rest: Tile, divisor: Tile) -> Tile:
@@ -52,8 +45,7 @@ def gelu_by_tanh(x: Tile) -> Tile:
 
 def softmax_weight(x: Any) -> Any:
     """`exp(x)` for x <= 0, in two instructions. Its error grows with -x, but only as the weight ceases to count."""
-    is_f64 = (x.dtype if isinstance(x, Tile) else dtype_of(x.type)) is dtypes.f64
-    return rl.exp(x) if is_f64 else rl.fast_exp2(x * math.log2(math.e))
+    return rl.exp(x) if x.dtype is dtypes.f64 else rl.fast_exp2(x * math.log2(math.e))
 
 
 def relu(x: Tile) -> Tile:

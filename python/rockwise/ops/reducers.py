@@ -13,7 +13,6 @@ import numpy as np
 
 from rockwise import lang as rl
 from rockwise.base.dtypes import DType
-from rockwise.ir.number import fma
 from rockwise.lang import Tile
 from rockwise.ops.pointwise_math import softmax_weight
 
@@ -41,21 +40,20 @@ class Line:
             return self.masked(tile if factor is None else tile * factor, -0.0)
         shape = *tile.shape[:-1], tile.shape[-1] // self.run
         runs, valid = (x.reshape(*shape, self.run) for x in (tile, self.valid))
-        sums = rl.sum(runs) if factor is None else _dot(runs, factor._in(tile._distribution).reshape(*runs.shape))
+        sums = rl.sum(runs) if factor is None else _dot(runs, factor.to_layout(tile.layout).reshape(*runs.shape))
         return rl.where(rl.max(valid).reshape(*shape), sums.reshape(*shape), -0.0)
 
 
 def _dot(left: Tile, right: Tile) -> Tile:
     """Along a last axis that lies within a thread, by a chain of fused multiply-adds."""
-    layout, axis = left._distribution, len(left.shape) - 1
-    lines, a, b = layout.lines(axis), left._registers(), right._registers()
-    first, *others = zip(*lines, strict=True)
-    total = a.pick(first) * b.pick(first)
+    layout, axis = left.layout, len(left.shape) - 1
+    first, *others = zip(*(lines := layout.lines(axis)), strict=True)
+    partial_sums = left.registers(first) * right.registers(first)
     for registers in others:
-        total = fma(a.pick(registers), b.pick(registers), total)
+        partial_sums = rl.fma(left.registers(registers), right.registers(registers), partial_sums)
     line_of = {register: number for number, line in enumerate(lines) for register in line}
-    totals = total.pick([line_of[register] for register in range(layout.registers)])
-    return Tile._holding(totals, layout.collapsed(axis), left.dtype)._in(layout.reduced(axis))
+    everywhere = partial_sums.registers([line_of[register] for register in range(layout.registers)])
+    return everywhere.reinterpret(layout.collapsed(axis)).to_layout(layout.reduced(axis))
 
 
 def weight_for(length: Any) -> Any:

@@ -5,21 +5,35 @@ from __future__ import annotations
 from mlir import ir
 
 from rockwise.ir.dialect import RockOp
-from rockwise.ir.effects import is_pure
+from rockwise.ir.effects import is_pure, own_accesses, writers_of
 from rockwise.ir.facts import Agreement, agreement_on
 from rockwise.ir.indices import as_index
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number
+from rockwise.ir.rules.blockwise import CHANNEL_LOADS
 from rockwise.ir.structure import ancestors, children, defining_op, is_inside, owner_of
-from rockwise.ir.types import LDS, length_of
+from rockwise.ir.types import GLOBAL, LDS, REGISTERS, length_of, space_of
 from rockwise.ir.views import allocate, buffer_of, transform
 from rockwise.layout.tiles import row_major, selected
 from rockwise.passes.tma import plan_tile_load
 from rockwise.targets.archs import WARPGROUP
 
+# Their results, or the register tiles that they fill, depend only on their operands.
+_FILLING_OPS = (
+    *CHANNEL_LOADS,
+    "rock.load_scalar",
+    "rock.blockwise_iota",
+    "rock.convert_layout",
+    "rock.in_bounds_store",
+)
+
 
 def loads_of(channel: RockOp) -> list[RockOp]:
-    return [RockOp(op) for op in children(channel.loads) if op.name == "rock.blockwise_load_tile"]
+    return [RockOp(op) for op in children(channel.loads) if op.name in CHANNEL_LOADS]
+
+
+def is_gather(load: RockOp) -> bool:
+    return load.operation.name == "rock.blockwise_gather"
 
 
 def buffers_of(channel: RockOp) -> list[ir.Value]:
@@ -36,17 +50,32 @@ def slot_of(ring: ir.Value, depth: int, slot: Number | int) -> ir.Value:
 
 
 def can_recompute(value: ir.Value, scope: ir.Operation, known: dict[ir.Value, bool] | None = None) -> bool:
-    """Whether all that leads to `value` within `scope` is arithmetic, views and loop counters."""
+    """Whether all that leads to `value` within `scope` is arithmetic, views, loop counters and reads of inputs."""
     known = {} if known is None else known
     if value not in known:
-        op = defining_op(value)
+        op, known[value] = defining_op(value), True  # The op that fills a register buffer also names it.
+        writers = writers_of(value) if is_register_buffer(value) else None
         if not is_inside(value, scope):
-            known[value] = True
+            known[value] = not any(scope in ancestors(writer) for writer in writers or ())
         elif op is None:
             known[value] = owner_of(value).name == "gpu.func" or ir.BlockArgument(value).arg_number == 0
+        elif writers is None:
+            known[value] = _can_repeat(op, scope, known)
         else:
-            known[value] = is_pure(op) and all(can_recompute(operand, scope, known) for operand in op.operands)
+            known[value] = len(writers) == 1 and writers[0].block == op.block and _can_repeat(writers[0], scope, known)
     return known[value]
+
+
+def _can_repeat(op: ir.Operation, scope: ir.Operation, known: dict[ir.Value, bool]) -> bool:
+    if not (is_pure(op) or op.name.startswith("vector.") or op.name in _FILLING_OPS) or len(op.regions):
+        return False
+    in_memory = [x.buffer for x in ([] if is_pure(op) else own_accesses(op)) if not is_register_buffer(x.buffer)]
+    never_change = all(space_of(buffer.type) == GLOBAL and not writers_of(buffer) for buffer in in_memory)
+    return never_change and all(can_recompute(operand, scope, known) for operand in op.operands)
+
+
+def is_register_buffer(value: ir.Value) -> bool:
+    return (op := defining_op(value)) is not None and op.name == "rock.alloc" and space_of(value.type) == REGISTERS
 
 
 def uses_tma(channel: RockOp, kernel: KernelFunction) -> bool:
@@ -61,7 +90,7 @@ def uses_tma(channel: RockOp, kernel: KernelFunction) -> bool:
         return False
     loads = loads_of(channel)
     needed = [x for op in around for x in op.operands] + [x for load in loads for x in (load.source, load.dest)]
-    if not all(can_recompute(value, kernel.op) for value in needed):
+    if any(map(is_gather, loads)) or not all(can_recompute(value, kernel.op) for value in needed):
         return False
     return all(agreement_on(view) >= Agreement.BLOCK for view in needed) and all(
         plan_tile_load(x, kernel) for x in loads

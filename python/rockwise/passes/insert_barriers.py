@@ -11,7 +11,8 @@ from rockwise.ir.dialect import RockOp, rock
 from rockwise.ir.effects import Access, accesses
 from rockwise.ir.facts import Agreement, convergence_at
 from rockwise.ir.kernel_function import KernelFunction
-from rockwise.ir.structure import after, before, blocks_of, children, walk
+from rockwise.ir.rules.blockwise import CHANNEL_LOADS
+from rockwise.ir.structure import after, before, blocks_of, children, is_used, walk
 from rockwise.ir.tilings import instruction_of
 from rockwise.ir.types import LDS, bytes_of, space_of
 from rockwise.passes.base import KernelPass
@@ -22,7 +23,7 @@ _GEMMS = ("rock.blockwise_gemm_accel", "rock.threadwise_gemm_accel")
 
 @dataclass(frozen=True)
 class InsertBarriers(KernelPass):
-    """Puts a barrier between any two LDS accesses that may touch the same bytes, unless both are reads.
+    """Puts a barrier between any two LDS accesses that may touch the same bytes, unless both are reads or commute.
 
     Buffers that share space count as one. An asynchronous access counts again at its wait. Writes that wgmma will
     read get a proxy fence. Code that only some threads run counts as one access, since it can hold no barrier.
@@ -40,6 +41,7 @@ class _Touch(NamedTuple):
     buffer: ir.Value
     is_write: bool
     spares_readers: bool = False
+    commutes_as: str = ""  # The method of an atomic whose order among others of that method makes no difference.
 
 
 @dataclass
@@ -79,7 +81,7 @@ class _Placer:
             op.name == "rock.lds_barrier" and RockOp(op).scope != "wave" and not RockOp(op).relaxed
         ):
             return _Summary(has_barrier=True)
-        blocks = blocks_of(op) if op.name in (*_LOOPS, "scf.if") else []
+        blocks = blocks_of(op) if op.name in (*_LOOPS, "scf.if") and not self._is_one_atomic(op) else []
         if blocks and convergence_at(children(blocks[0])[0]) >= Agreement.BLOCK:
             parts = [self.place(block) for block in blocks]
             if op.name in _LOOPS and self._conflict(parts[0].pending, parts[0].exposed):
@@ -89,28 +91,43 @@ class _Placer:
         summary = _Summary()
         for access in accesses(op):
             if access.buffer in self.spans:
-                summary.exposed.add(_Touch(access.buffer, access.is_write, "spare_slot" in access.op.attributes))
+                touch = _Touch(access.buffer, access.is_write, commutes_as=_commuting_method(access.op))
+                summary.exposed.add(touch._replace(spares_readers="spare_slot" in access.op.attributes))
                 if not _is_async_copy(access):
-                    summary.pending.add(_Touch(access.buffer, access.is_write))
+                    summary.pending.add(touch)
         if op.name == "rock.async_wait":
             summary.pending = set({"copy": self.copied, "gemm": self.multiplied}.get(RockOp(op).kind, ()))
         if any(touch.is_write and _Touch(touch.buffer, False) in self.multiplied for touch in summary.pending):
             _fence_after(op)
         return summary
 
+    def _is_one_atomic(self, op: ir.Operation) -> bool:
+        """Whether it is the loop over a tile's registers, whose updates have no order among themselves."""
+        if op.name != "affine.for" or not walk(op, "rock.atomic"):
+            return False
+        return [access.op.name for access in accesses(op) if access.buffer in self.spans] == ["rock.atomic"]
+
     def _conflict(self, earlier: set[_Touch], later: set[_Touch]) -> bool:
         return any(self._must_order(first, second) for first in earlier for second in later)
 
     def _must_order(self, first: _Touch, second: _Touch) -> bool:
         if first.buffer == second.buffer:
+            if first.commutes_as and first.commutes_as == second.commutes_as:
+                return False
             return first.is_write or (second.is_write and not second.spares_readers)
         (start, end), (other_start, other_end) = self.spans[first.buffer], self.spans[second.buffer]
         overlap = min(start, other_start) >= 0 and start < other_end and other_start < end
         return overlap and (first.is_write or second.is_write)
 
 
+def _commuting_method(op: ir.Operation) -> str:
+    if op.name != "rock.atomic" or is_used(op.results[0]) or RockOp(op).method in ("exchange", "compare_and_swap"):
+        return ""
+    return RockOp(op).method
+
+
 def _is_async_copy(access: Access) -> bool:
-    is_load = access.op.name == "rock.blockwise_load_tile" and RockOp(access.op).async_
+    is_load = access.op.name in CHANNEL_LOADS and RockOp(access.op).async_
     return access.is_write and (is_load or access.op.name in ("rock.threadwise_copy_async", "rock.async_copy"))
 
 

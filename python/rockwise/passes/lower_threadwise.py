@@ -11,7 +11,7 @@ from mlir import ir
 from rockwise.base.errors import UnsupportedError
 from rockwise.ir.control import choose, loop, unrolled, when
 from rockwise.ir.dialect import RockOp, rock
-from rockwise.ir.indices import as_index
+from rockwise.ir.indices import as_index, emit_all_hold
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, constant, fma, from_elements
 from rockwise.ir.types import GLOBAL, LDS, REGISTERS, length_of, vector_type
@@ -38,6 +38,7 @@ class LowerThreadwise(KernelPass):
         lower_ops(
             kernel,
             {
+                "load_scalar": _lower_load_scalar,
                 "threadwise_read_into": _lower_read,
                 "threadwise_write_all": _lower_write,
                 "threadwise_copy_async": _lower_async_copy,
@@ -64,6 +65,15 @@ def _each_vector(op: RockOp, memory: View, registers: View, width: int) -> Itera
 def _with_leading_axes(registers: View, count: int) -> Stack:
     names = {f"unused{axis}": 1 for axis in range(count)}
     return TopDownBuilder(**names, element=registers.shape[0]).ignore(*names).build() + registers.stack
+
+
+def _lower_load_scalar(op: RockOp) -> Number:
+    source, type_ = View.of(op.source), op.result.type
+    (offset,), conditions = source.locate([0] * len(source.shape))
+    valid = emit_all_hold(conditions)
+    if source.space == GLOBAL:
+        return Number(rock.global_load(source.buffer, offset, valid, result=type_, padding=op.padding).result)
+    return choose(valid, lambda: _load(source.buffer, offset, type_), constant(op.padding, type_))
 
 
 def _lower_read(op: RockOp) -> None:

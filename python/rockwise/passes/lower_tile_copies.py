@@ -22,7 +22,7 @@ from rockwise.ir.views import (
 )
 from rockwise.layout.distribution import Distribution
 from rockwise.passes.base import KernelPass, lower_ops
-from rockwise.passes.indexed_copies import lower_gather, lower_scatter
+from rockwise.passes.indexed_copies import lower_atomic, lower_gather, lower_scatter
 from rockwise.passes.layout_conversion import convert
 from rockwise.passes.remove_dead_ops import remove_dead_ops
 from rockwise.passes.tile_copies import plan_async_copy, plan_staging, read_tile, write_tile
@@ -32,7 +32,7 @@ from rockwise.passes.tile_copies import plan_async_copy, plan_staging, read_tile
 class LowerTileCopies(KernelPass):
     """Lowers `blockwise_load_tile` and `blockwise_store_tile` to threadwise reads, writes and copies.
 
-    A copy between global memory and LDS goes through registers, unless it is `async`. Gathers and scatters
+    A copy between global memory and LDS goes through registers, unless it is `async`. Gathers, scatters and atomics
     become loops of single accesses, with an index for each.
     """
 
@@ -40,7 +40,10 @@ class LowerTileCopies(KernelPass):
 
     def run(self, kernel: KernelFunction) -> None:
         lower_ops(kernel, {"blockwise_load_tile": _lower_load, "blockwise_store_tile": _lower_store})
-        lower_ops(kernel, {"blockwise_gather": lower_gather, "blockwise_scatter": lower_scatter})
+        lower_ops(
+            kernel,
+            {"blockwise_gather": lower_gather, "blockwise_scatter": lower_scatter, "blockwise_atomic": lower_atomic},
+        )
         remove_dead_ops(kernel.body)
 
 

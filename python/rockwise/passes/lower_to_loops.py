@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlir import ir
-from mlir.dialects import arith, memref, vector
+from mlir.dialects import vector
 
 from rockwise.ir.control import choose, loop, unrolled, when
-from rockwise.ir.dialect import RockOp
+from rockwise.ir.dialect import RockOp, rock
 from rockwise.ir.indices import as_index, emit, emit_all_hold, may_cancel
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, constant, constant_vector, select
@@ -132,6 +132,5 @@ def _lower_global_store(op: RockOp) -> None:
         if op.method == "set":
             _store(op)
             return
-        kind = {"add": ("addi", "addf"), "max": ("maxs", "maximumf")}[op.method][value.is_float]
         for position, element in enumerate(value.elements() if value.is_vector else [value]):
-            memref.atomic_rmw(arith.AtomicRMWKind[kind], element.value, op.dest, [(Number(op.offset) + position).value])
+            rock.atomic(element, op.dest, Number(op.offset) + position, method=op.method, result=element.type)

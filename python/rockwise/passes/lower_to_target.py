@@ -15,6 +15,7 @@ from rockwise.ir.number import Number, build
 from rockwise.ir.structure import at_start, fail, walk
 from rockwise.ir.types import LDS, integer_type, memref_type, space_of
 from rockwise.passes import amd_ops, nvidia_ops
+from rockwise.passes.atomics import lower_atomic
 from rockwise.passes.base import KernelPass, lower_ops, replace
 
 _VENDORS = {"amd": amd_ops, "nvidia": nvidia_ops}
@@ -22,7 +23,7 @@ _VENDORS = {"amd": amd_ops, "nvidia": nvidia_ops}
 
 @dataclass(frozen=True)
 class LowerToTarget(KernelPass):
-    """Lowers barriers, copies and matrix instructions to amdgpu, rocdl or nvvm ops.
+    """Lowers barriers, copies, atomics and matrix instructions to amdgpu, rocdl or nvvm ops.
 
     LDS buffers become views of the block's dynamic shared memory. No rock op is left but `check_index`.
     """
@@ -33,7 +34,7 @@ class LowerToTarget(KernelPass):
         if "rock.arch" not in kernel.module.attributes and not any(x.name.startswith("rock.") for x in walk(kernel.op)):
             return
         vendor = _VENDORS[kernel.arch.vendor]
-        lower_ops(kernel, {"alloc": _lower_alloc, **vendor.LOWERINGS})
+        lower_ops(kernel, {"alloc": _lower_alloc, "atomic": lower_atomic, **vendor.LOWERINGS})
         if wave_ids := walk(kernel.op, "gpu.subgroup_id") if kernel.block[1:] == (1, 1) else []:
             with at_start(kernel.op):
                 wave = thread_id() // kernel.arch.wave_size

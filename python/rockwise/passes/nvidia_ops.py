@@ -9,32 +9,21 @@ from mlir.dialects import llvm, nvvm
 
 from rockwise.ir.dialect import RockOp
 from rockwise.ir.kernel_function import KernelFunction
-from rockwise.ir.number import Number, build, constant, from_elements, select
-from rockwise.ir.types import LDS, bytes_of, dtype_of, element_type, integer_type, space_of
+from rockwise.ir.number import Number, constant, from_elements, select
+from rockwise.ir.types import bytes_of, dtype_of, element_type, integer_type
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.passes.base import Lowering
 from rockwise.passes.nvidia_mma import attribute, lower_mma, lower_pin, unpack
+from rockwise.passes.pointers import address_in
 
 _ALL_LANES = -1
 _CONSUMER_BARRIER = 1  # Barrier 0 is the whole launch's.
-_DYNAMIC_INDEX = -(2**31)  # How a getelementptr marks an index that is an operand.
 _SWIZZLE_CODES = {0: 0, 128: 1, 64: 2, 32: 3}  # A tensor map numbers them the other way round.
 _SUSPEND_TICKS = 10_000_000  # How long one try of an mbarrier wait may sleep.
 
 
 def _word(value: ir.Value | int) -> ir.Value:
     return (constant(value, integer_type(32)) if isinstance(value, int) else Number(value).cast(integer_type(32))).value
-
-
-def _address(buffer: ir.Value, offset: ir.Value | None = None) -> ir.Value:
-    is_shared = space_of(buffer.type) == LDS
-    pointer = ir.Type.parse(f"!llvm.ptr<{3 if is_shared else 1}>")
-    base = build("builtin.unrealized_conversion_cast", pointer, Number(buffer)).value
-    if offset is None:
-        return base
-    index = Number(offset).cast(integer_type(32 if is_shared else KernelFunction.current().index_bits))
-    element = integer_type(8 * dtype_of(buffer.type).bytes)
-    return llvm.getelementptr(pointer, base, [index.value], [_DYNAMIC_INDEX], element, None)
 
 
 def _in_cluster_space() -> ir.Type:
@@ -82,11 +71,11 @@ def _fence(op: RockOp) -> None:
 
 
 def _mbarrier_init(op: RockOp) -> None:
-    nvvm.mbarrier_init(_address(op.barriers, op.index), _word(op.count))
+    nvvm.mbarrier_init(address_in(op.barriers, op.index), _word(op.count))
 
 
 def _mbarrier_arrive(op: RockOp) -> None:
-    barrier = _address(op.barriers, op.index)
+    barrier = address_in(op.barriers, op.index)
     if op.bytes:
         nvvm.MBarrierArriveExpectTxOp(None, barrier, _word(op.bytes))
     else:
@@ -96,7 +85,7 @@ def _mbarrier_arrive(op: RockOp) -> None:
 
 
 def _mbarrier_wait(op: RockOp) -> None:
-    nvvm.mbarrier_try_wait_parity(_address(op.barriers, op.index), _word(op.parity), _word(_SUSPEND_TICKS))
+    nvvm.mbarrier_try_wait_parity(address_in(op.barriers, op.index), _word(op.parity), _word(_SUSPEND_TICKS))
 
 
 def _set_registers(op: RockOp) -> None:
@@ -106,7 +95,7 @@ def _set_registers(op: RockOp) -> None:
 def _descriptor(op: RockOp) -> Number:
     """The address field has 14 bits. All of LDS fits in them, so adding chunks never carries into the next."""
     word, wide = integer_type(32), integer_type(64)
-    base = Number(llvm.ptrtoint(word, _address(op.source))).shift_right_unsigned(4) & 0x3FFF
+    base = Number(llvm.ptrtoint(word, address_in(op.source))).shift_right_unsigned(4) & 0x3FFF
     low = base + (op.leading // CHUNK_BYTES << 16) + Number(op.chunks).cast(word)
     return low.cast(wide, unsigned=True) | (op.stride // CHUNK_BYTES << 32 | _SWIZZLE_CODES[op.swizzle] << 62)
 
@@ -119,17 +108,17 @@ def _matrix_form(op: RockOp) -> tuple[ir.Attribute, ...]:
 def _matrix_load(op: RockOp) -> Number:
     count, word = bytes_of(op.result.type) // 4, integer_type(32)
     result = word if count == 1 else llvm.StructType.get_literal([word] * count)
-    loaded = Number(nvvm.ldmatrix(result, _address(op.source, op.offset), count, *_matrix_form(op)))
+    loaded = Number(nvvm.ldmatrix(result, address_in(op.source, op.offset), count, *_matrix_form(op)))
     return from_elements([loaded] if count == 1 else unpack(loaded, word, count)).bitcast(element_type(op.result.type))
 
 
 def _matrix_store(op: RockOp) -> None:
     words = Number(op.value).bitcast(integer_type(32)).elements()
-    nvvm.stmatrix(_address(op.dest, op.offset), [word.value for word in words], *_matrix_form(op))
+    nvvm.stmatrix(address_in(op.dest, op.offset), [word.value for word in words], *_matrix_form(op))
 
 
 def _peer_store(op: RockOp) -> None:
-    address = nvvm.mapa(_in_cluster_space(), _address(op.dest, op.offset), _word(op.rank))
+    address = nvvm.mapa(_in_cluster_space(), address_in(op.dest, op.offset), _word(op.rank))
     llvm.store(op.value, address, alignment=math.gcd(bytes_of(op.value.type), CHUNK_BYTES))
 
 
@@ -137,17 +126,17 @@ def _async_copy(op: RockOp) -> None:
     size, valid = op.width * dtype_of(op.source.type).bytes, Number(op.valid)
     copied = None if valid.constant else select(valid, Number(_word(size)), 0).value
     modifier = nvvm.LoadCacheModifierKind.CG if size == CHUNK_BYTES else nvvm.LoadCacheModifierKind.CA
-    dest, source = _address(op.dest, op.dest_offset), _address(op.source, op.source_offset)
+    dest, source = address_in(op.dest, op.dest_offset), address_in(op.source, op.source_offset)
     nvvm.CpAsyncOp(dest, source, size, modifier, cpSize=copied)
 
 
 def _tma_load(op: RockOp) -> None:
     everyone = 2 ** KernelFunction.current().cluster - 1
     nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp(
-        llvm.addrspacecast(_in_cluster_space(), _address(op.dest, op.offset)),
+        llvm.addrspacecast(_in_cluster_space(), address_in(op.dest, op.offset)),
         op.tensor_map,
         [_word(coordinate) for coordinate in op.coordinates],
-        _address(op.barriers, op.index),
+        address_in(op.barriers, op.index),
         [],
         multicastMask=constant(everyone, integer_type(16)).value if op.multicast else None,
     )
@@ -155,7 +144,7 @@ def _tma_load(op: RockOp) -> None:
 
 def _tma_store(op: RockOp) -> None:
     coordinates = [_word(coordinate) for coordinate in op.coordinates]
-    nvvm.CpAsyncBulkTensorSharedCTAToGlobalOp(op.tensor_map, _address(op.source, op.offset), coordinates)
+    nvvm.CpAsyncBulkTensorSharedCTAToGlobalOp(op.tensor_map, address_in(op.source, op.offset), coordinates)
 
 
 def _await_launch(op: RockOp) -> None:

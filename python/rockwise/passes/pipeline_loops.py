@@ -9,16 +9,27 @@ from mlir import ir
 from rockwise.ir.attributes import set_attributes
 from rockwise.ir.control import when
 from rockwise.ir.dialect import RockOp, rock
+from rockwise.ir.effects import writers_of
 from rockwise.ir.indices import as_number
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number
 from rockwise.ir.structure import at_end, at_start, before, children, inline_block, is_inside, owner_of, walk
 from rockwise.ir.types import LDS, bytes_of, space_of
-from rockwise.ir.views import View, buffer_of, new_register_tile
+from rockwise.ir.views import RegisterTile, View, buffer_of, new_register_tile
 from rockwise.passes.base import KernelPass
-from rockwise.passes.channels import allocate_ring, buffers_of, can_recompute, loads_of, slot_of, uses_tma
+from rockwise.passes.channels import (
+    allocate_ring,
+    buffers_of,
+    can_recompute,
+    is_gather,
+    is_register_buffer,
+    loads_of,
+    slot_of,
+    uses_tma,
+)
+from rockwise.passes.indexed_copies import async_gather_width
 from rockwise.passes.remove_dead_ops import remove_dead_ops
-from rockwise.passes.tile_copies import plan_async_copy, plan_staging
+from rockwise.passes.tile_copies import Staging, plan_async_copy, plan_staging
 from rockwise.targets.archs import MBARRIER_BYTES
 
 
@@ -80,13 +91,20 @@ def _fit_depths(kernel: KernelFunction) -> None:
 
 
 def _can_run_ahead(channel: RockOp, loop: ir.Operation) -> bool:
-    return all(can_recompute(view, loop) for load in loads_of(channel) for view in (load.source, load.dest))
+    return all(can_recompute(view, loop) for load in loads_of(channel) for view in load.operation.operands)
 
 
 def _can_be_async(channel: RockOp, kernel: KernelFunction) -> bool:
     # Direct-to-LDS cannot transpose and is narrow on gfx942, so it is used only when asked for.
     wanted = channel.mechanism in ("tma", "async") or (channel.mechanism == "best" and kernel.arch.async_copy_bytes)
-    return bool(wanted) and channel.depth > 1 and all(plan_async_copy(load, kernel) for load in loads_of(channel))
+    can_be = ((async_gather_width if is_gather(load) else plan_async_copy)(load, kernel) for load in loads_of(channel))
+    return bool(wanted) and channel.depth > 1 and all(can_be)
+
+
+def _staging_of(load: RockOp, kernel: KernelFunction) -> Staging:
+    if is_gather(load):
+        return Staging(distribution := RegisterTile.of(load.indices).distribution, distribution)
+    return plan_staging(View.of(load.source), View.of(load.dest), kernel.threads)
 
 
 class _Pipeline:
@@ -103,9 +121,7 @@ class _Pipeline:
         def start(step: Number) -> None:
             with when(step < self.count):
                 for load in self.loads:
-                    with load.operation.location:
-                        source, dest = self._at_step(load.source, step), self._at_step(load.dest, step)
-                        rock.blockwise_load_tile(source, dest, async_=True, **load.options("cache"))
+                    set_attributes(self._load_at_step(load, step), {"async": True})
             rock.async_commit()  # Empty groups too, so that a wait always counts the same.
 
         with before(self.loop.operation):
@@ -117,12 +133,11 @@ class _Pipeline:
         self._read_from_rings()
 
     def copy_through_registers(self, kernel: KernelFunction) -> None:
-        plans = [plan_staging(View.of(load.source), View.of(load.dest), kernel.threads) for load in self.loads]
+        plans = [_staging_of(load, kernel) for load in self.loads]
 
         def fetch(step: Number) -> None:
             for load, tile in zip(self.loads, tiles, strict=True):
-                with load.operation.location:
-                    rock.blockwise_load_tile(self._at_step(load.source, step), tile, **load.options("padding", "cache"))
+                self._load_at_step(load, step, into=tile)
 
         def deposit(step: Number, spare_slot: bool = False) -> None:
             for load, plan, tile in zip(self.loads, plans, tiles, strict=True):
@@ -148,18 +163,28 @@ class _Pipeline:
                 deposit(self.step + 1, spare_slot=True)
         self._read_from_rings()
 
+    def _load_at_step(self, load: RockOp, step: Number, into: ir.Value | None = None) -> ir.Operation:
+        copies = {self.step.value: step.value} | ({} if into is None else {load.dest: into})
+        with load.operation.location:
+            return self._copy(load.operation, step, copies)
+
+    def _copy(self, op: ir.Operation, step: Number, copies: dict[ir.Value, ir.Value]) -> ir.Operation:
+        operands = [self._at_step(operand, step, copies) for operand in op.operands]
+        copy = op.clone().operation
+        for position, operand in enumerate(operands):
+            copy.operands[position] = operand
+        copies.update(zip(op.results, copy.results, strict=True))
+        return copy
+
     def _at_step(self, value: ir.Value, step: Number, copies: dict[ir.Value, ir.Value] | None = None) -> ir.Value:
         """What `value` will be at another step, computed at the insertion point."""
         copies = {self.step.value: step.value} if copies is None else copies
         if value in self.rings:
             return self._slot(value, step)
         if value not in copies and is_inside(value, self.loop.operation):
-            op = owner_of(value)
-            operands = [self._at_step(operand, step, copies) for operand in op.operands]
-            copy = op.clone().operation
-            for position, operand in enumerate(operands):
-                copy.operands[position] = operand
-            copies.update(zip(op.results, copy.results, strict=True))
+            writers = writers_of(value) if is_register_buffer(value) else []
+            for op in (owner_of(value), *writers):
+                self._copy(op, step, copies)
         return copies.get(value, value)
 
     def _slot(self, buffer: ir.Value, step: Number) -> ir.Value:

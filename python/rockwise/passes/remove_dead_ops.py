@@ -29,5 +29,5 @@ def remove_dead_ops(block: ir.Block) -> None:
         if len(op.regions):
             for inner in blocks_of(op):
                 remove_dead_ops(inner)
-        elif not any(map(is_used, op.results)) and is_pure(op):
+        elif not any(map(is_used, op.results)) and (is_pure(op) or op.name == "rock.load_scalar"):
             op.erase()

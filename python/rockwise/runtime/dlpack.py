@@ -15,7 +15,7 @@ _READ_ONLY, _IS_COPIED = 1, 2
 _CPU, _CUDA, _CUDA_PINNED, _ROCM, _ROCM_PINNED, _CUDA_MANAGED = 1, 2, 3, 10, 11, 13
 _TYPE_CODES = {
     **dict.fromkeys((dtypes.i8, dtypes.i16, dtypes.i32, dtypes.i64), 0),
-    dtypes.u8: 1,
+    **dict.fromkeys((dtypes.u8, *dtypes.WIDE_UNSIGNED), 1),
     **dict.fromkeys((dtypes.f16, dtypes.f32, dtypes.f64), 2),
     dtypes.bf16: 4,
     dtypes.bool_: 6,

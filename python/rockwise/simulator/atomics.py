@@ -14,8 +14,13 @@ from rockwise.simulator.values import Array
 Combine: TypeAlias = Callable[[Array, Array], Array]
 
 
-def update_in_order(memory: Array, index: Array, operands: Array, combine: Combine) -> Array:
-    """Applies the updates as if one after another, and returns what each one found."""
+def update_in_order(
+    memory: Array, index: Array, operands: Array, combine: Combine, expected: Array | None = None
+) -> Array:
+    """Applies the updates as if one after another, and returns what each one found.
+
+    With `expected`, an update that finds anything else changes nothing.
+    """
     order = np.argsort(index, kind="stable")
     places, starts, counts = np.unique(index[order], return_index=True, return_counts=True)
     found = np.empty_like(operands)
@@ -27,6 +32,7 @@ def update_in_order(memory: Array, index: Array, operands: Array, combine: Combi
     for turn in range(counts.max()):
         turns = order[starts[counts > turn] + turn]
         found[turns] = memory[index[turns]]
+        turns = turns if expected is None else turns[found[turns] == expected[turns]]
         memory[index[turns]] = combine(found[turns], operands[turns])
     return found
 

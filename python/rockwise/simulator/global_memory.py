@@ -135,7 +135,9 @@ class GlobalMemory:
 
         return finish
 
-    def update(self, strand: Strand, pointer: Pointer, operand: Array, combine: Combine) -> Array:
+    def update(
+        self, strand: Strand, pointer: Pointer, operand: Array, combine: Combine, expected: Array | None = None
+    ) -> Array:
         cohort, lanes, width = strand.cohort, strand.lanes, operand.itemsize
         ids, offsets, operands = (cohort.active(lanes, x) for x in (cohort.thread_ids, pointer.offset, operand))
         starts, positions = self._locate(strand, ids, offsets, width, width)
@@ -144,7 +146,8 @@ class GlobalMemory:
         if operand.dtype.kind == "i":  # Only counters and flags order anything.
             cohort.handovers.pass_through(self._chains, ids, offsets, is_read=bool(strand.op.results[0].users))
         cohort.will_change(self._window(width), starts)
-        found = update_in_order(self._window(width).view(operand.dtype), starts, operands, combine)
+        wanted = None if expected is None else cohort.active(lanes, expected)
+        found = update_in_order(self._window(width).view(operand.dtype), starts, operands, combine, wanted)
         return cohort.scatter(lanes, found)
 
     def _note_write(

@@ -17,6 +17,7 @@ from rockwise.simulator.source import ParsedOp
 from rockwise.simulator.values import Array
 
 UNFINISHED = 1 << 30  # Added to the time of an access that no wait has covered yet, so that no clock reaches it.
+_ATOMICS = ("memref.atomic_rmw", "llvm.atomicrmw", "llvm.cmpxchg")
 
 
 class Timeline:
@@ -35,7 +36,7 @@ class Timeline:
     def is_atomic(self, times: Array) -> Array:
         distinct, inverse = np.unique(times, return_inverse=True)
         ops = [self.op_at(time) for time in distinct.tolist()]
-        return np.array([op is not None and "atomic" in op.name for op in ops])[inverse].reshape(times.shape)
+        return np.array([op is not None and op.name in _ATOMICS for op in ops])[inverse].reshape(times.shape)
 
 
 class Ordering:

@@ -74,7 +74,9 @@ class SharedMemory:
             raise strand.fault("race", lanes.threads[row], f"writes {place} while {rival} writes another value there")
         return footprint
 
-    def update(self, strand: ActiveThreads, pointer: Pointer, operand: Array, combine: Combine) -> Array:
+    def update(
+        self, strand: ActiveThreads, pointer: Pointer, operand: Array, combine: Combine, expected: Array | None = None
+    ) -> Array:
         cohort, lanes, width = self._cohort, strand.lanes, operand.itemsize
         footprint = self._lane_footprint(strand, pointer, width, width, lanes, is_write=True)
         self._check_writers(strand, footprint, "updates", is_atomic=True)
@@ -82,7 +84,8 @@ class SharedMemory:
         memory = self._units[width].view(operand.dtype)
         index = np.arange(cohort.size)[:, None] * memory.shape[1] + footprint.units[:, 0]
         result = spread(operand, cohort.size, cohort.geometry.threads).copy()
-        found = update_in_order(memory.reshape(-1), index.ravel(), result[:, lanes.threads].ravel(), combine)
+        wanted = None if expected is None else spread(expected, *result.shape)[:, lanes.threads].ravel()
+        found = update_in_order(memory.reshape(-1), index.ravel(), result[:, lanes.threads].ravel(), combine, wanted)
         result[:, lanes.threads] = found.reshape(index.shape)
         return result
 

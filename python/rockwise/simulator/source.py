@@ -131,6 +131,11 @@ def parse_type(text: str, index_bits: int = 64) -> Type:
     if (struct := re.fullmatch(r"!llvm.struct<\((.*)\)>", text)) and len(set(fields := struct[1].split(", "))) == 1:
         element = parse_type(fields[0], index_bits)
         return Type(text, element.dtype, element.bits, (len(fields), *element.shape))
+    if pair := re.fullmatch(
+        r"!llvm.struct<\((i\d+), i1\)>", text
+    ):  # Of a compare-and-swap. It keeps only the old value.
+        element = parse_type(pair[1], index_bits)
+        return Type(text, element.dtype, element.bits, (1,))
     if text == "index":
         return Type(text, np.dtype(f"int{index_bits}"), index_bits)
     if text == "i1":

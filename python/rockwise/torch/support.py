@@ -81,6 +81,8 @@ class Support:
         operands = [x for each in node.all_input_nodes for x in tensors_in(value_of(each))]
         if not results or not all(map(_is_plain, operands + results)):
             raise UnsupportedError("it has no plain strided tensors")
+        if any(x.dtype in (torch.uint16, torch.uint32, torch.uint64) for x in operands + results):
+            raise UnsupportedError("it has unsigned integers of more than 8 bits")
         device = results[0].device
         if any(x.device != device and not is_host_number(x) for x in operands):
             raise UnsupportedError("it copies between devices")

@@ -10,6 +10,7 @@ from rockwise.ir.facts import Agreement, agreement_on, convergence_at
 from rockwise.ir.rules.checks import (
     kernel_of,
     require,
+    require_atomic_method,
     require_divides,
     require_flat_buffer,
     require_instruction,
@@ -22,12 +23,13 @@ from rockwise.ir.rules.checks import (
 )
 from rockwise.ir.structure import ancestors, blocks_of, children, defining_op, parent_of, users, walk
 from rockwise.ir.tilings import accel_tiling, fma_tiling, reduction_members
-from rockwise.ir.types import GLOBAL, LDS, REGISTERS, dtype_of, space_of
+from rockwise.ir.types import GLOBAL, LDS, REGISTERS, Space, dtype_of, space_of
 from rockwise.ir.views import RegisterTile, buffer_of, is_register_tile
 from rockwise.layout.distribution import Distribution
 from rockwise.targets.matrix import SCALE_BLOCK
 
 MAX_DEPTH = 32
+CHANNEL_LOADS = ("rock.blockwise_load_tile", "rock.blockwise_gather")
 
 
 def require_convergence(op: RockOp) -> None:
@@ -71,28 +73,55 @@ def _store_tile(op: RockOp) -> None:
     require_store_method(op)
 
 
-def _require_indexed_copy(op: RockOp, view: str, tile: str) -> None:
-    slabs, shape = require_view(op, view, GLOBAL), require_tile(op, tile, REGISTERS)
+def _require_indices(op: RockOp, view: str, shape: tuple[int, ...], *spaces: Space) -> None:
+    slabs = require_view(op, view, *spaces)
     require(op, slabs[1:] == shape, f"needs '{view}' to have one axis to index, and then the shape {list(shape)}")
-    require_same_element(op, "source", "dest")
-    require_tile(op, "indices", REGISTERS)
+    require(op, require_tile(op, "indices", REGISTERS) == shape, f"needs 'indices' of the shape {list(shape)}")
     require(op, str(op.indices.type.element_type) in ("i32", "i64"), "needs 'indices' of i32 or i64")
-    distribution = RegisterTile.of(getattr(op, tile)).distribution
-    is_alike = RegisterTile.of(op.indices).distribution.matches(distribution)
-    require(op, is_alike, f"needs 'indices' in the distribution of '{tile}'; use rock.convert_layout")
-    fits = op.run > 0 and op.run.bit_count() == 1 and distribution.registers % op.run == 0
-    require(op, fits, f"has run = {op.run}, but it must be a power of two that divides {distribution.registers}")
+
+
+def _require_alike(op: RockOp, name: str, other: str) -> None:
+    require_tile(op, name, REGISTERS)
+    is_alike = RegisterTile.of(getattr(op, name)).distribution.matches(RegisterTile.of(getattr(op, other)).distribution)
+    require(op, is_alike, f"needs '{name}' in the distribution of '{other}'; use rock.convert_layout")
+
+
+def _require_indexed_copy(op: RockOp, view: str, tile: str, *spaces: Space) -> None:
+    _require_indices(op, view, require_tile(op, tile, *spaces), GLOBAL)
+    require_same_element(op, "source", "dest")
+    if is_register_tile(getattr(op, tile)):
+        _require_alike(op, "indices", tile)
+    registers = RegisterTile.of(op.indices).distribution.registers
+    fits = op.run > 0 and op.run.bit_count() == 1 and registers % op.run == 0
+    require(op, fits, f"has run = {op.run}, but it must be a power of two that divides {registers}")
 
 
 @rule("blockwise_gather")
 def _gather(op: RockOp) -> None:
-    _require_indexed_copy(op, "source", "dest")
+    _require_indexed_copy(op, "source", "dest", REGISTERS, LDS)
+    if op.async_:
+        require(op, space_of(op.dest.type) == LDS, "can be async only to LDS")
+        require(op, kernel_of(op).arch.async_copy_bytes, f"cannot be async on {kernel_of(op).arch}")
 
 
 @rule("blockwise_scatter")
 def _scatter(op: RockOp) -> None:
-    _require_indexed_copy(op, "dest", "source")
+    _require_indexed_copy(op, "dest", "source", REGISTERS)
     require_store_method(op)
+
+
+@rule("blockwise_atomic")
+def _atomic(op: RockOp) -> None:
+    shape = require_tile(op, "source", REGISTERS)
+    if op.indices is None:
+        require(op, require_tile(op, "dest", GLOBAL, LDS) == shape, f"needs 'dest' of the shape {list(shape)}")
+    else:
+        _require_indices(op, "dest", shape, GLOBAL, LDS)
+    given = [name for name in ("indices", "old", "expected") if getattr(op, name) is not None]
+    for name in given:
+        _require_alike(op, name, "source")
+    require_same_element(op, "source", "dest", *(name for name in given if name != "indices"))
+    require_atomic_method(op)
 
 
 @rule("blockwise_fill")
@@ -206,10 +235,8 @@ def _pipelined_loop(op: RockOp) -> None:
 def _channel(op: RockOp) -> None:
     require(op, 1 <= op.depth <= MAX_DEPTH, f"needs a depth from 1 to {MAX_DEPTH}, not {op.depth}")
     body = children(op.loads)[:-1]
-    loads = [RockOp(each) for each in body if each.name == "rock.blockwise_load_tile"]
-    only_loads = all(
-        is_pure(each) and each.name != "rock.alloc" for each in body if each.name != "rock.blockwise_load_tile"
-    )
+    loads = [RockOp(each) for each in body if each.name in CHANNEL_LOADS]
+    only_loads = all(is_pure(each) and each.name != "rock.alloc" for each in body if each.name not in CHANNEL_LOADS)
     spaces = {(space_of(load.source.type), space_of(load.dest.type)) for load in loads}
     require(op, only_loads and spaces == {(GLOBAL, LDS)}, "holds loads from global memory to LDS, and nothing else")
     buffers = [buffer_of(load.dest) for load in loads]

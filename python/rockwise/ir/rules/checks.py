@@ -11,7 +11,7 @@ from mlir import ir
 from rockwise.ir.dialect import RockOp
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.structure import fail
-from rockwise.ir.types import GLOBAL, LDS, REGISTERS, Space, element_type, length_of, shape_of, space_of
+from rockwise.ir.types import GLOBAL, LDS, REGISTERS, Space, dtype_of, element_type, length_of, shape_of, space_of
 from rockwise.ir.views import buffer_of, is_register_tile
 from rockwise.layout import expr
 from rockwise.layout.maps import Stack, TransformMap, check_stack
@@ -108,6 +108,15 @@ def require_store_method(op: RockOp) -> None:
         require(op, space_of(op.dest.type) == GLOBAL, f"can store by '{op.method}' only to global memory")
         element, types = str(op.dest.type.element_type), ("f64", "f32", "i32", "i64")
         require(op, element in types, f"can store by '{op.method}' only the types {' '.join(types)}, not {element}")
+
+
+def require_atomic_method(op: RockOp) -> None:
+    dtype = dtype_of(op.dest.type)
+    require(op, dtype.bits >= 16 and str(op.dest.type.element_type) != "index", "updates 16, 32 or 64 bits")
+    takes_floats = op.method in ("add", "min", "max", "exchange", "compare_and_swap")
+    require(op, takes_floats or not dtype.is_float, f"takes only integers for '{op.method}'")
+    has_expected = op.expected is not None
+    require(op, has_expected == (op.method == "compare_and_swap"), "takes 'expected' exactly if it compares and swaps")
 
 
 def require_instruction(op: RockOp) -> MatrixInstruction:

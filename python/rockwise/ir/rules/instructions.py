@@ -6,6 +6,7 @@ from rockwise.ir.dialect import RockOp
 from rockwise.ir.rules.checks import (
     kernel_of,
     require,
+    require_atomic_method,
     require_feature,
     require_flat_buffer,
     require_instruction,
@@ -21,6 +22,14 @@ _FEATURES = {
     "rock.tma_prefetch": ("has_tma", "TMA"),
     "rock.await_launch": ("has_dependent_launch", "dependent launches"),
 }
+
+
+@rule("atomic")
+def _atomic(op: RockOp) -> None:
+    require_flat_buffer(op, "dest", GLOBAL, LDS)
+    element = op.dest.type.element_type
+    require(op, op.value.type == element, f"needs a scalar of {element}, not {op.value.type}")
+    require_atomic_method(op)
 
 
 @rule("lds_barrier")

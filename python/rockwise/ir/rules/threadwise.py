@@ -33,6 +33,14 @@ def _require_line(op: RockOp, view: str, registers: str) -> None:
     require_same_element(op, "source", "dest")
 
 
+@rule("load_scalar")
+def _load_scalar(op: RockOp) -> None:
+    shape = require_view(op, "source", GLOBAL, LDS)
+    require(op, all(size == 1 for size in shape), f"takes a view of one element, not of the shape {list(shape)}")
+    element = op.source.type.element_type
+    require(op, op.result.type == element, f"reads {op.result.type} from a buffer of {element}")
+
+
 @rule("threadwise_read_into")
 def _read_into(op: RockOp) -> None:
     _require_line(op, "source", "dest")

@@ -11,7 +11,6 @@ from rockwise.base.dtypes import f32
 from rockwise.kernels.attention.config import MAX_SPLITS, AttentionSpec
 from rockwise.kernels.attention.schedule import Schedule, for_each_row, reciprocal_or_zero, scheduled_launch
 from rockwise.kernels.attention.scores import LOWEST, Corner, Scores
-from rockwise.lang.gemm import operand_layout
 from rockwise.lang.module_builder import ModuleBuilder, host_value
 from rockwise.lang.workspaces import workspace_array
 
@@ -77,7 +76,7 @@ class _QueryTile:
 
     def _add_values(self, weights: rl.Tile, block: Any) -> None:
         values = self._block_of(self.schedule.v, block, self.spec.value_width)
-        layouts = [operand_layout(self.accumulator, values, 0)]
+        layouts = [rl.operand_layout(self.accumulator, values, 0)]
         (values,) = rl.prefetch(values, depth=self.config.stages, layouts=layouts, ring="values")
         rl.gemm(weights, values, self.accumulator)
 

@@ -11,9 +11,6 @@ from typing import Any
 
 from rockwise import lang as rl
 from rockwise.base.dtypes import f32, i32
-from rockwise.ir.dialect import rock
-from rockwise.ir.number import Number, constant
-from rockwise.ir.types import integer_type, scalar_type
 from rockwise.kernels.attention.config import AttentionSpec
 from rockwise.kernels.attention.schedule import Schedule, for_each_row, group_size, query_lines, reciprocal_or_zero
 from rockwise.kernels.attention.scores import LOWEST, Corner, Scores
@@ -43,10 +40,9 @@ def flag_coarse_rows(builder: ModuleBuilder, spec: AttentionSpec, batch: Any, kv
     rl.store(rl.max(found.astype("f32")), _flags(builder).tile((batch, kv_head), (1, 1)))
 
 
-def has_coarse_rows(schedule: Schedule, batch: Any, kv_head: Any) -> Number:
+def has_coarse_rows(schedule: Schedule, batch: Any, kv_head: Any) -> Any:
     """Read as a scalar, so that the compiler knows that the whole block agrees on it."""
-    flags, place = _flags(schedule.builder)._resolved.buffer, batch * schedule.kv_heads + kv_head
-    return Number(rock.global_load(flags, place, constant(1, integer_type(1)), result=scalar_type(f32)).result) > 0
+    return rl.load_scalar(_flags(schedule.builder), batch, kv_head) > 0
 
 
 def _flags(builder: ModuleBuilder) -> rl.View:

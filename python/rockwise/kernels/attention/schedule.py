@@ -10,13 +10,9 @@ from typing import Any
 from rockwise import lang as rl
 from rockwise.abi.configs import AttentionConfig
 from rockwise.base.dtypes import DType, f32
-from rockwise.ir.attributes import set_attributes
-from rockwise.ir.description import host_formula
-from rockwise.ir.indices import as_value
-from rockwise.ir.kernel_function import KernelFunction
 from rockwise.kernels.attention.config import AttentionSpec
 from rockwise.kernels.attention.scores import Scores
-from rockwise.lang.module_builder import ModuleBuilder, host_value
+from rockwise.lang.module_builder import ModuleBuilder, formula_of, host_value
 from rockwise.lang.workspaces import workspace_array
 from rockwise.targets.archs import WARPGROUP
 
@@ -25,9 +21,9 @@ from rockwise.targets.archs import WARPGROUP
 def scheduled_launch(
     builder: ModuleBuilder, name: str, spec: AttentionSpec, config: AttentionConfig
 ) -> Iterator[Schedule]:
-    with builder.launch(name, threads=config.threads, occupancy=config.occupancy, overlaps=True):
-        if config.ping_pong:
-            set_attributes(KernelFunction.current().op, {"rock.alternates": True})
+    with builder.launch(
+        name, threads=config.threads, occupancy=config.occupancy, overlaps=True, alternates=config.ping_pong
+    ):
         yield Schedule(builder, spec, config)
 
 
@@ -51,8 +47,8 @@ class Schedule:
         slots = host_value("multiprocessors", min=1) * self.config.occupancy
         together: Any = 1
         if is_persistent:
-            tiles = host_formula(as_value(math.prod(leading) * count))
-            together = host_value(f"1 + (diagonal < keys and {tiles} > {host_formula(slots.value)})", min=1, max=2)
+            tiles = formula_of(math.prod(leading) * count)
+            together = host_value(f"1 + (diagonal < keys and {tiles} > {formula_of(slots)})", min=1, max=2)
         sizes = [*leading, rl.ceil_div(count, together) if is_persistent else count]
         blocks = slots.minimum(math.prod(sizes)) if is_persistent else math.prod(sizes)
         for number in rl.loop(rl.grid(blocks), math.prod(sizes), rl.maximum(blocks, 1)):
@@ -97,7 +93,7 @@ def group_size() -> Any:
 
 def for_each_row(tile: rl.Tile, value: float) -> rl.Tile:
     """A column of f32, in which each thread has the rows that it has of `tile`."""
-    return rl.Tile._empty(tile._distribution.reduced(1), f32).assign(value)
+    return rl.full(tile.layout.reduced(1), value, f32)
 
 
 def reciprocal_or_zero(row_sum: rl.Tile) -> rl.Tile:

@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 
 from rockwise import lang as rl
 from rockwise.base import dtypes
-from rockwise.ir.number import build
 from rockwise.kernels.attention.config import AttentionSpec
 from rockwise.lang.module_builder import ModuleBuilder, host_scalar
-from rockwise.lang.register_tiles import elementwise
 from rockwise.ops import philox
 
 LOG2_E = math.log2(math.e)
@@ -64,9 +62,11 @@ class Scores:
     def _cut(self, scores: rl.Tile, corner: Corner) -> rl.Tile:
         columns = rl.coordinates(scores, 1)
         # Counted from a thread's first, they are constants and need no registers.
-        first = columns._registers().element(0)
-        seen = self.keys_seen_by(_coordinates(scores, 0) + corner.query) - corner.key - first
-        return rl.where(columns - first < seen, scores, -math.inf)
+        seen = self.keys_seen_by(_coordinates(scores, 0) + corner.query) - corner.key
+        first, first_of_row = (
+            columns.registers([0] * x.layout.registers).reinterpret(x.layout) for x in (columns, seen)
+        )
+        return rl.where(columns - first < seen - first_of_row, scores, -math.inf)
 
     def scaled(self, scores: rl.Tile) -> rl.Tile:
         return scores * (self.scale * LOG2_E) if self._spec.folds_scale else scores
@@ -112,8 +112,8 @@ class Scores:
         """
         # Positive floats are ordered as their bits are. As an unsigned integer, this may also exceed the largest.
         bound = (~rl.bitcast(row_max, "i32") & _EXPONENT_MASK) + (26 << _MANTISSA_BITS)
-        usual = rl.bitcast(rl.full(row_max, self.scale * LOG2_E), "i32")
-        return rl.bitcast(elementwise(lambda x, y: build("arith.minui", x.type, x, y), bound, usual), "f32")
+        usual = rl.bitcast(rl.full(row_max, self.scale * LOG2_E), "u32")
+        return rl.bitcast(rl.minimum(rl.bitcast(bound, "u32"), usual), "f32")
 
     def kept(self, scores: rl.Tile, corner: Corner) -> rl.Tile:
         """Which weights the dropout spares. That depends only on their positions in (batch, heads, queries, keys)."""
@@ -133,4 +133,4 @@ class Scores:
 
 def _coordinates(tile: rl.Tile, axis: int, dtype: Any = None) -> rl.Tile:
     """With length 1 along the other axis."""
-    return rl.coordinates(rl.Tile._empty(tile._distribution.reduced(1 - axis), tile.dtype), axis, dtype)
+    return rl.coordinates(tile.layout.reduced(1 - axis), axis, dtype)

@@ -13,7 +13,6 @@ from rockwise.base.dtypes import DType
 from rockwise.base.matmul_rules import accumulator_dtype
 from rockwise.kernels.gemm.config import tiling_of
 from rockwise.lang.assumptions import fast_axis
-from rockwise.lang.gemm import operand_layout
 from rockwise.lang.module_builder import ModuleBuilder
 from rockwise.lang.workspaces import workspace_array
 from rockwise.layout.maps import Stack
@@ -174,8 +173,8 @@ class MatrixLoads:
     def _repack(self, builder: ModuleBuilder, name: str) -> None:
         with builder.launch(f"repack_{name}", threads=256, overlaps=True):
             source, copy = builder.operand(name), self._copy_of(builder, name)
-            axis = copy._resolved.fastest_axis()
-            shape = [16, 256][:: 1 if axis == 2 else -1] if source._resolved.fastest_axis() == axis else [64, 64]
+            axis = copy.contiguous_axis
+            shape = [16, 256][:: 1 if axis == 2 else -1] if source.contiguous_axis == axis else [64, 64]
             batches, rows, columns = copy.shape
             batch, row, column = rl.grid(batches, rl.ceil_div(rows, shape[0]), rl.ceil_div(columns, shape[1]))
             origin = batch, row * shape[0], column * shape[1]
@@ -199,7 +198,9 @@ class _MatrixReader:
     def _layout(self, accumulator: rl.Accumulator, tile: rl.View, side: str) -> Stack:
         config, k_axis = self.config, 1 if side == "a" else 0
         if config.lds_layout == "swizzled":
-            return operand_layout(accumulator, tile, k_axis, config.transposing_reads in (side, "both"))
+            return rl.operand_layout(
+                accumulator, tile, k_axis, transposing_reads=config.transposing_reads in (side, "both")
+            )
         pack = config.k_pack or math.gcd(CHUNK_BYTES // tile.dtype.bytes, config.block_k)
         return rotated(tile.shape, k_axis, pack, stride=int(config.lds_layout == "rotated"))
 

@@ -141,7 +141,7 @@ class _Epilogue:
     spec: KernelSpec
 
     def __call__(self, builder: ModuleBuilder, accumulator: Tile, origin: Sequence[Any]) -> None:
-        steps, layout = self.spec.steps, accumulator._distribution
+        steps, layout = self.spec.steps, accumulator.layout
         known = {number: accumulator for number, step in enumerate(steps) if step.op is ACCUMULATOR}
         # Half-finished results that wait for their turn to be stored would spill, beside so large an accumulator.
         is_crowded = builder.arch.has_wgmma and layout.registers > _FEW_REGISTERS

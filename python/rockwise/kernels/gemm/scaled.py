@@ -13,8 +13,6 @@ from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
 from rockwise.kernels.gemm.body import TiledGemm, TileReader, store_to_c
 from rockwise.lang.assumptions import Assumptions
-from rockwise.lang.gemm import operand_layout
-from rockwise.lang.math import unpack_e2m1
 from rockwise.lang.module_builder import ModuleBuilder, variant
 from rockwise.lang.workspaces import workspace_array
 from rockwise.layout.tiles import row_major
@@ -110,7 +108,7 @@ class _ScaledReader:
         config = self.config
         data = [cut(view, side, config.block_k // view.dtype.per_storage) for side, view in enumerate(self.data)]
         scales = [cut(view, side, config.block_k // SCALE_BLOCK) for side, view in enumerate(self.scales)]
-        layouts = [operand_layout(accumulator, x, k_axis=1) for x in data] + [row_major(x.shape) for x in scales]
+        layouts = [rl.operand_layout(accumulator, x, k_axis=1) for x in data] + [row_major(x.shape) for x in scales]
         return rl.prefetch(*data, *scales, depth=config.stages, layouts=layouts, mechanism=config.loads)
 
 
@@ -137,11 +135,8 @@ class _ScaledUpdate:
 
 def _as_bf16(tile: rl.View) -> rl.View:
     """Every fp4 and fp8 value is a normal number of bf16."""
-    values, (lines, length) = rl.load(tile), tile.shape
-    parts = unpack_e2m1(values) if tile.dtype is dtypes.e2m1 else (values,)
-    widened = rl.shared((lines, length * len(parts)), dtypes.bf16)
-    for position, part in enumerate(parts):
-        rl.store(part, widened.reshape(lines, length, len(parts)).permute(2, 0, 1)[position])
+    values = rl.unpack(rl.load(tile), "e2m1", dtype="f32") if tile.dtype is dtypes.e2m1 else rl.load(tile)
+    rl.store(values, widened := rl.shared(values.shape, dtypes.bf16))
     return widened
 
 

@@ -15,19 +15,13 @@ from typing import Any, cast
 
 from rockwise import lang as rl
 from rockwise.abi.configs import FusionConfig
-from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
 from rockwise.graph.op import Kind
 from rockwise.graph.primitives import GATHER, Reduction
-from rockwise.ir.dialect import rock
-from rockwise.ir.indices import as_index
-from rockwise.ir.number import Number
-from rockwise.ir.types import bytes_of
 from rockwise.kernels.evaluation import Evaluation, size_value
 from rockwise.kernels.pointwise.body import layout_of
 from rockwise.kernels.spec import LOAD, KernelSpec, Write
 from rockwise.lang import Tile, View
-from rockwise.lang.memory import positions
 from rockwise.lang.module_builder import ModuleBuilder, strided_view
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.distribution import Distribution
@@ -128,7 +122,7 @@ class _Rows:
             totals = rl.reduce(
                 partials, 1, self._reducer(number).combine, identities, across_cluster=self.config.cluster > 1
             )
-            finished[number] = tuple(total._in(self.layout.reduced(1)) for total in totals)
+            finished[number] = tuple(total.to_layout(self.layout.reduced(1)) for total in totals)
             self.known[number] = self._reducer(number).results(finished[number])
         return finished
 
@@ -185,9 +179,9 @@ class _Rows:
 
     def _validity(self, column: Any) -> Tile:
         """Loaded from a view, so that it costs one comparison for each vector."""
-        zeros = TopDownBuilder(row=1, column=as_index(self.columns)).embed("position", None, row=0, column=0).build()
-        view = positions().under(zeros).tile((0, column), (1, self.width))
-        return (rl.load(view, layout=self.layout.reduced(0).stack, padding=-1) == 0)._in(self.layout)
+        zeros = TopDownBuilder(row=1, column=self.columns).embed("position", None, row=0, column=0).build()
+        view = rl.positions().under(zeros).tile((0, column), (1, self.width))
+        return (rl.load(view, layout=self.layout.reduced(0), padding=-1) == 0).to_layout(self.layout)
 
     @property
     def _run(self) -> int:
@@ -222,12 +216,11 @@ class _Rows:
         return layout
 
     def _by_thread(self, tile: Tile) -> Tile:
-        return tile._viewed(self._thread_layout)
+        return tile.reinterpret(self._thread_layout)
 
     def _empty_partials(self, number: int) -> Partial:
-        like = Tile._empty(self._thread_layout.reduced(2), self.spec.steps[number].dtype)
-        like = like.reshape(*like.shape[:2])
-        return tuple(rl.full(like, identity, dtype) for identity, dtype in self._identities(number))
+        layout = self._thread_layout.reduced(2).reshaped(self._thread_layout.shape[:2])
+        return tuple(rl.full(layout, identity, dtype) for identity, dtype in self._identities(number))
 
     def _update(self, number: int, partials: Partial, news: Partial) -> None:
         for partial, value in zip(partials, self._reducer(number).combine(partials, news), strict=True):
@@ -252,10 +245,7 @@ class _Rows:
 
 def _as_if_new(tile: Tile) -> Tile:
     """The same values, but no compiler will keep what was computed from them earlier, to use it again."""
-    registers = tile._registers()
-    if tile.dtype.bits >= 32 or tile.dtype is dtypes.bool_ or bytes_of(registers.type) % 4:
-        return tile
-    return Tile._holding(Number(rock.pin(registers, result=registers.type).result), tile._distribution, tile.dtype)
+    return tile if tile.dtype.bits >= 32 else rl.pin(tile)
 
 
 def _workspace_name(step: int, member: int) -> str:

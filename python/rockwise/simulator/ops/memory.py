@@ -70,6 +70,7 @@ def _store(op: ParsedOp) -> Any:
 _COMBINERS = BINARY | {"addi": np.add, "assign": lambda old, new: new}
 _MEMREF_KINDS = "addf addi andi assign maximumf maxnumf maxsi maxui minimumf minnumf minsi minui mulf muli ori xori"
 _LLVM_KINDS = "assign addi subi andi nand ori xori maxsi minsi maxui minui addf subf maxnumf minnumf"
+_LLVM_KINDS += " uinc_wrap udec_wrap usub_cond usub_sat maximumf minimumf"
 # The numbers of LLVM's atomic orderings.
 RELEASING, ACQUIRING = (5, 6, 7), (4, 6, 7)
 _ACQUIRE_AND_RELEASE = 6  # What memref.atomic_rmw is lowered to.
@@ -102,12 +103,26 @@ def _llvm_atomic(op: ParsedOp) -> Any:
     return lambda strand, pointer, operand: _update(strand, pointer, operand, combine, ordering)
 
 
-def _update(strand: Strand, pointer: Pointer, operand: Array, combine: Any, ordering: int) -> Array:
+@effect("llvm.cmpxchg", writes=0, work=150, lane_work=200)
+def _compare_and_swap(op: ParsedOp) -> Any:
+    if any(user.attribute("position") != [0] for user in op.results[0].users):
+        raise op.unsupported("it gives only the old value; compare that to see whether it swapped")
+    ordering = op.attribute("success_ordering") if is_device_wide(op) else 0
+
+    def update(strand: Strand, pointer: Pointer, expected: Array, value: Array) -> Array:
+        return _update(strand, pointer, value, _COMBINERS["assign"], ordering, expected)[..., None]
+
+    return update
+
+
+def _update(
+    strand: Strand, pointer: Pointer, operand: Array, combine: Any, ordering: int, expected: Array | None = None
+) -> Array:
     if isinstance(pointer.memory, PrivateMemory):
         raise strand.op.unsupported("atomics need global or shared memory")
     if ordering in RELEASING and operand.dtype.kind == "i":
         strand.cohort.handovers.fence(strand, releases=True, acquires=False)
-    found = pointer.memory.update(strand, pointer, operand, combine)
+    found = pointer.memory.update(strand, pointer, operand, combine, expected)
     if ordering in ACQUIRING:
         strand.cohort.handovers.fence(strand, releases=False, acquires=True)
     return found
