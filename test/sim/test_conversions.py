@@ -6,7 +6,6 @@ import pytest
 
 import rockwise as rw
 from rockwise import lang as rl
-from rockwise.lang.math import unpack_e2m1
 from support import math_sweep
 from support.math_sweep import FLOATS, FP8, NUMPY, assert_same_floats, from_codes, rows_kernel
 
@@ -61,7 +60,12 @@ def test_arithmetic_constants_and_selects(dtype):
 
 def test_unpacking_e2m1():
     out = np.full((2, 256), np.nan, np.float32)
-    rows_kernel("sm_90a", "u8", "f32", (1, 2), unpack_e2m1)(BYTES[None], out)
+
+    def even_and_odd(packed):
+        values = rl.unpack(packed, "e2m1", dtype="f32")
+        return values[..., ::2], values[..., 1::2]
+
+    rows_kernel("sm_90a", "u8", "f32", (1, 2), even_and_odd)(BYTES[None], out)
     assert_same_floats(out, NIBBLES)
 
 

@@ -89,6 +89,16 @@ def users(value: ir.Value) -> list[ir.Operation]:
     return [use.owner.operation for use in value.uses]
 
 
+def ops_leading_to(*values: ir.Value) -> set[ir.Operation]:
+    """Those that make these values, their operands, and so on. A loop makes its counter."""
+    found, pending = set[ir.Operation](), list(values)
+    while pending:
+        if (op := owner_of(pending.pop())) not in found:
+            found.add(op)
+            pending += op.operands
+    return found
+
+
 def is_used(value: ir.Value) -> bool:
     return next(iter(value.uses), None) is not None
 

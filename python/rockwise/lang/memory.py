@@ -160,7 +160,11 @@ def load_scalar(view: View, *index: Any, padding: float = 0) -> Number:
     if len(index) != len(view._sizes) or any(isinstance(each, slice) for each in index):
         raise ArgumentError(f"load_scalar needs an index for each axis of {view!r}, not {index!r}")
     convert_scalar(padding, view.dtype)  # Raises if the dtype has no such value.
-    element = view._window([span_of(*each)[0] for each in zip(index, view._sizes, strict=True)], [1]) if index else view
+    element = (
+        view._window([span_of(*each)[0] for each in zip(index, view._sizes, strict=True)], [1])
+        if index
+        else _with_an_axis(view)
+    )
     stored = scalar_type(view.dtype.storage)
     value = Number(rock.load_scalar(element._value, result=stored, padding=padding_of(padding)).result)
     if view.dtype is dtypes.bool_:

@@ -6,7 +6,7 @@ import copy
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 from mlir import ir
@@ -16,13 +16,15 @@ from rockwise.base.dtypes import DType
 from rockwise.base.errors import ArgumentError, UnsupportedError
 from rockwise.ir import views
 from rockwise.ir.indices import as_index, as_number, emit
+from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number
 from rockwise.ir.rules.views import MAX_RANK
-from rockwise.ir.types import LDS, index_type
+from rockwise.ir.structure import ops_leading_to
+from rockwise.ir.types import LDS, index_type, integer_type
 from rockwise.lang.locations import located
 from rockwise.layout import tiles
 from rockwise.layout.builders import TopDownBuilder
-from rockwise.layout.expr import Index
+from rockwise.layout.expr import Index, variables
 from rockwise.layout.maps import Stack, lower_shape
 
 
@@ -88,6 +90,16 @@ def span_of(index: Any, size: Index) -> tuple[Index, Index]:
 
     first, last = clamped(0 if ends[0] is None else ends[0]), length if ends[1] is None else clamped(ends[1])
     return as_index(first), as_index((last - first).maximum(0).minimum(length))
+
+
+def _kept_near(start: Index, length: Index, size: Index) -> Index:
+    """A loaded i64 may be so large that a tile's coordinates would overflow. Just outside the array serves as well."""
+    if isinstance(start, int) or KernelFunction.current().index_bits == 32:
+        return start
+    ops = ops_leading_to(*(cast(ir.Value, unknown.name) for unknown in variables(start)))
+    if not any(op.name == "rock.load_scalar" and op.results[0].type == integer_type(64) for op in ops):
+        return start
+    return as_index(emit(start).maximum(emit(-length)).minimum(emit(size)))
 
 
 def index_dtype(dtype: DType) -> DType:
@@ -162,7 +174,8 @@ class View:
         return view._window([start for start, _ in spans], [length for _, length in spans[len(fixed) :]])
 
     def _window(self, origin: Sequence[Index], shape: Sequence[Any]) -> View:
-        return self.under(tiles.window(self._sizes, origin, shape))
+        lengths = [1] * (len(origin) - len(shape)) + list(shape)
+        return self.under(tiles.window(self._sizes, list(map(_kept_near, origin, lengths, self._sizes)), shape))
 
     @located
     def take(self, indices: Any, axis: int = 0) -> View:

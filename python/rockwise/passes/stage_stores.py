@@ -10,7 +10,7 @@ from mlir import ir
 
 from rockwise.ir.control import elected, thread_id, unrolled, wave_id, when
 from rockwise.ir.dialect import RockOp, rock
-from rockwise.ir.effects import accesses
+from rockwise.ir.effects import accesses, own_accesses
 from rockwise.ir.facts import Agreement, agreement_on
 from rockwise.ir.indices import as_index
 from rockwise.ir.kernel_function import KernelFunction
@@ -89,12 +89,13 @@ def _window_for(store: RockOp, kernel: KernelFunction) -> Window | None:
 
 
 def _depends_on(value: ir.Value, counter: ir.Value, loop: ir.Operation) -> bool:
+    """Not through memory, which may name one place for several trips."""
     seen, pending = set(), [value]
     while pending:
         if (value := pending.pop()) not in seen and is_inside(value, loop):
             seen.add(value)
             pending += [] if (op := defining_op(value)) is None else op.operands
-    return counter in seen
+    return counter in seen and not any(own_accesses(op) for op in filter(None, map(defining_op, seen)))
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,6 @@ import pytest
 
 import rockwise as rw
 from rockwise import lang as rl
-from rockwise.base import dtypes
-from rockwise.lang import Tile
 from rockwise.layout.tiles import spread
 from rockwise.ops import philox
 from support import philox as reference
@@ -15,9 +13,8 @@ def test_known_answers():
     def blocks(words: rl.Input("i32", 6, 3), results: rl.Output("i32", 4, 3)):
         tiles = [rl.load(words[0])]
         tiles += [rl.load(words[row], like=tiles[0]) for row in range(1, 6)]
-        registers = [tile._registers() for tile in tiles]
-        for row, result in enumerate(philox.block(registers[:4], registers[4:])):
-            rl.store(Tile._holding(result, tiles[0]._distribution, dtypes.i32), results[row])
+        for row, result in enumerate(philox.block(tiles[:4], tiles[4:])):
+            rl.store(result, results[row])
 
     table = np.array(reference.KNOWN_ANSWERS, np.uint32).T
     assert (blocks(table[:6].view(np.int32)).view(np.uint32) == table[6:]).all()

@@ -11,6 +11,7 @@ from mlir import ir
 
 import rockwise as rw
 from rockwise import lang as rl
+from rockwise.layout.builders import BottomUpBuilder, TopDownBuilder
 from rockwise.layout.tiles import blocked
 
 HEADER = """\
@@ -33,8 +34,30 @@ MISTAKES = {
     "max(t, u)": "use where",
     "np.exp(t)": "Tile",
     "np.exp(s)": "exp",
-    "sum(t)": "not iterable",
-    "t[0]": "not subscriptable",
+    "sum(t)": "cannot iterate over",
+    "t[n]": "only Python integers and their slices",
+    "t[8]": "index 8 is out of range",
+    "t[::-1]": "positive step",
+    "t[4:4]": "cannot be empty",
+    "x[::2]": "has no step",
+    "x.take(t[0])": "indices must be integers",
+    "x.take(i)": "indices along one axis",
+    "x.take(i[0]).tile((n, 0), (4, 4))": "only static tiles",
+    "x.take(i[0]).reshape(2, 4, x.shape[1])": "make any other view before take",
+    "rl.load_scalar(x, 0)": "an index for each axis",
+    "rl.concat([t, t[:, :4]], 0)": "cannot join tiles of the shapes",
+    "rl.unpack(t, 'u4')": "a tile of integers",
+    "rl.unpack(i, 'u3')": "unpack knows",
+    "rl.bitcast(t[:, :3], 'f64')": "no multiple of 2",
+    "i.astype('u64') + i": "no dtype holds both",
+    "rl.scan(t, 0, lambda a, b: a < b)": "must keep its operands' shapes and dtypes",
+    "rl.topk(t, 9)": "from 1 to 8",
+    "rl.atomic(t, v, method='add')": "it is an input",
+    "rl.atomic(t, z, method='or')": "methods of an atomic on f16",
+    "rl.atomic(t, z, method='compare_and_swap')": "needs expected=",
+    "x.under(BottomUpBuilder(m=x.shape[0], k=n).build())": r"end in the shape \(m, n\), but the view has \(m, k\)",
+    "TopDownBuilder(m=s)": "expected an integer",
+    "TopDownBuilder(m=n).merge('m', a=n, b=2).build()": r"Merge\{n, 2\}.* does not fit",
     "t @ u": "unsupported operand",
     "t.sum()": "no attribute 'sum'",
     "t == np.ones(8)": "expected a tile or a number",
@@ -142,7 +165,15 @@ MISTAKES = {
 
 def _define(tmp_path, source):
     (path := tmp_path / "mine.py").write_text(source)
-    scope = {"rw": rw, "rl": rl, "np": np, "math": math, "blocked": blocked}
+    scope = {
+        "rw": rw,
+        "rl": rl,
+        "np": np,
+        "math": math,
+        "blocked": blocked,
+        "BottomUpBuilder": BottomUpBuilder,
+        "TopDownBuilder": TopDownBuilder,
+    }
     exec(compile(source, path, "exec"), scope)
     return scope["kernel"]
 

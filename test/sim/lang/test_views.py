@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 
 import rockwise as rw
 from rockwise import lang as rl
+from rockwise.layout.builders import BottomUpBuilder, TopDownBuilder
 from sim.lang.arrays import poisoned, whole_numbers
 
 
@@ -109,3 +110,25 @@ def test_update_in_place_with_a_barrier(run):
     before = whole_numbers((16, 16))
     run(kernel, x := before.copy())
     assert_array_equal(x, before + 1 - 2 * (before + 1).T)
+
+
+@pytest.mark.parametrize("builder", [TopDownBuilder, BottomUpBuilder])
+def test_an_im2col_view_with_run_time_sizes(run_once, builder):
+    @rw.kernel(threads=64)
+    def im2col(x: rl.Input("f32", "n", "h", "c"), stride: int, y: rl.Output("f32", 16, 16)):
+        n, h, c = x.shape
+        out = (h - 1) // stride + 1
+        if builder is TopDownBuilder:
+            maps = (
+                TopDownBuilder(row=n * out, column=3 * c).merge("row", n=n, out=out).merge("column", r=3, c=c).below()
+            )
+            maps = maps.embed("h", h + 2, out=stride, r=1).below().pad("h", 1, 1).build("n", "h", "c")
+        else:
+            maps = BottomUpBuilder(n=n, h=h, c=c).pad("h", 1, 1).above().embed("h", out=(out, stride), r=(3, 1)).above()
+            maps = maps.merge("row", "n", "out").merge("column", "r", "c").build()
+        rl.store(rl.load(x.under(maps).tile((0, 0), (16, 16))), y)
+
+    x = whole_numbers((2, 9, 5))
+    run_once(im2col, x, 2, y := poisoned((16, 16)))
+    windows = np.stack([np.pad(x, [(0, 0), (1, 1), (0, 0)])[:, start : start + 3] for start in range(0, 9, 2)], 1)
+    assert (y == np.pad(windows.reshape(10, 15), [(0, 6), (0, 1)])).all()
