@@ -8,11 +8,15 @@ import pytest
 from numpy.testing import assert_allclose
 
 import rockwise as rw
+from sim.lang import test_atomics as atomics
 from sim.lang import (
     test_control,
     test_index_tiles,
     test_lds,
+    test_loaded_scalars,
     test_operators,
+    test_packing,
+    test_parts_of_tiles,
     test_reductions,
     test_scalars,
     test_tma,
@@ -55,6 +59,29 @@ test_views_of_register_tiles = test_views.test_views_of_register_tiles
 test_arrays_without_axes = test_views.test_arrays_without_axes
 test_atomics = test_views.test_atomics
 test_update_in_place_with_a_barrier = test_views.test_update_in_place_with_a_barrier
+test_im2col = test_views.test_an_im2col_view_with_run_time_sizes
+test_loaded_scalars_out_of_range = test_loaded_scalars.test_a_loaded_scalar_out_of_range_is_masked
+test_loaded_bounds_and_conditions = test_loaded_scalars.test_bounds_conditions_and_every_kind_of_element
+test_scalars_that_change = test_loaded_scalars.test_a_scalar_from_lds_and_from_an_array_that_changes
+test_a_gathered_view_is_prefetched = test_loaded_scalars.test_a_gathered_view_is_prefetched
+test_loads_and_stores_through_take = test_loaded_scalars.test_loads_and_stores_through_take
+test_slices = test_parts_of_tiles.test_slices
+test_joins = test_parts_of_tiles.test_joins
+test_scans = test_parts_of_tiles.test_scans
+test_sorts = test_parts_of_tiles.test_sorts
+test_unsigned_arithmetic = test_packing.test_unsigned_arithmetic
+test_unpack = test_packing.test_unpack
+test_bitcast_changes_the_width = test_packing.test_bitcast_changes_the_width
+test_updates_reach_copies = test_packing.test_an_update_reaches_the_copy_that_feeds_a_gemm
+test_every_atomic_method = atomics.test_every_method_gives_the_old_values
+test_tickets_are_distinct = atomics.test_tickets_are_distinct
+test_rows_and_copies_count_once = atomics.test_rows_and_copies_count_once
+test_work_from_a_counter = atomics.test_blocks_take_their_work_from_a_counter
+
+
+@pytest.fixture
+def arch():
+    """The simulator's tests of an arch's assembly are not repeated here."""
 
 
 @pytest.fixture
@@ -132,3 +159,23 @@ def test_gemm_softmax_example(run, sizes):
     a, b, product = operands(*sizes)
     run(example("gemm_softmax"), a, b, y := poisoned(product.shape))
     assert_allclose(y, softmax(product), rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("int4_gemm", (100, 2048, 16)),
+        ("int4_gemm", (3, 1001, 5)),
+        ("grouped_gemm", ((700, 0, 0, 1, 127, 129, 3000, 128, 5), 1032, 520)),
+        ("paged_attention", ((1000, 0, 64, 1, 333, 4097, 65, 128), 8, 4)),
+        ("row_scan", (1001, 3000)),
+        ("histogram", (5_000_001,)),
+    ],
+)
+def test_examples_with_a_problem(run, name, sizes):
+    names = runpy.run_path(str(Path(__file__).parents[2] / "examples" / f"{name}.py"))
+    arguments, expected = names["problem"](*sizes)
+    outputs = () if name == "histogram" else (poisoned(expected.shape, arguments[0].dtype),)
+    run(names[name], *arguments, *outputs)
+    result = (*arguments, *outputs)[-1]
+    assert_allclose(result, expected, *((2e-3, 1e-2) if result.dtype == np.float16 else (1e-5, 1e-5)))

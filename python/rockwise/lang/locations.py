@@ -90,6 +90,8 @@ def naming_the_line() -> Iterator[None]:
         yield
     except (ArgumentError, UnsupportedError, LayoutError, TypeError, AttributeError) as error:
         frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_user_code(frame)]
+        # The methods that dataclasses generate have no file.
+        frames = [x for x in frames if not x[0].f_globals.get("__name__", "").startswith("rockwise.")]
         place = place_of(*frames[-1]) if frames else ""
         if not place and not isinstance(error, ArgumentError | UnsupportedError | LayoutError):
             raise

@@ -25,6 +25,7 @@ _FILLING_OPS = (
     "rock.blockwise_iota",
     "rock.convert_layout",
     "rock.in_bounds_store",
+    "memref.load",
 )
 
 

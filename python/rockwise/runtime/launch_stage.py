@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -222,7 +223,10 @@ class _ReplayedCall:
 def naming_division_by_zero() -> Iterator[None]:
     try:
         yield
-    except ZeroDivisionError:
+    except ZeroDivisionError as error:
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+        if any(name.startswith("rockwise.lang.") for name in modules):  # A kernel's own Python raised it.
+            raise
         raise ArgumentError("with these scalar arguments, one of the kernel's formulas divides by zero") from None
 
 

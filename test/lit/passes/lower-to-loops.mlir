@@ -25,7 +25,7 @@ module attributes {rock.arch = "gfx942"} {
       // CHECK-NEXT: vector.store %arg3, %arg0[%arg1] {alignment = 8 : i64}
       "rock.global_store"(%x, %out, %i, %valid) : (vector<2xf32>, memref<64xf32>, index, i1) -> ()
       // CHECK: scf.if %arg2
-      // CHECK-COUNT-2: memref.atomic_rmw addf
+      // CHECK-COUNT-2: "rock.atomic"
       "rock.global_store"(%x, %out, %i, %valid) {method = "add"} : (vector<2xf32>, memref<64xf32>, index, i1) -> ()
       gpu.return
     }

@@ -5,6 +5,7 @@
 #window64x64 = [#rock.map<"(row: 64, column: 64) -> (row: 512, column: 64)",
                           ["row = Slice{s0 * 64, s0 * 64 + 64}(row)", "column = PassThrough(column)"]>,
                 #rock.map<"(row: 512, column: 64) -> (offset: 32768)", ["offset = Unmerge{512, 64}(row, column)"]>]
+#entry = [#rock.map<"(entry: 1) -> (offset: 9)", ["offset = Slice{s0, s0 + 1}(entry)"]>]
 #rows64x64 = [#rock.map<"(row: 64, column: 64) -> (offset: 4096)", ["offset = Unmerge{64, 64}(row, column)"]>]
 
 module attributes {rock.arch = "sm_90a"} {
@@ -42,6 +43,39 @@ module attributes {rock.arch = "sm_90a"} {
           gpu.yield
         }) {depth = 2} : () -> ()
         "rock.threadwise_read_into"(%tile, %row, %c0) : (memref<64x64xf16, #lds>, memref<64xf16, #reg>, index) -> ()
+        gpu.yield
+      }) : (index) -> ()
+      gpu.return
+    }
+
+    // The trip count and each tile's origin come from memory, and the producer reads them for itself.
+    // CHECK-LABEL: @loaded_scalars(
+    gpu.func @loaded_scalars(%in: memref<32768xf16> {rock.argument = {array = "in", alignment = 16}},
+                             %table: memref<9xi32>)
+        kernel attributes {known_block_size = array<i32: 128, 1, 1>} {
+      // CHECK: memref.load
+      // CHECK: rock.pipelined_loop
+      // CHECK-NOT: rock.load_scalar
+      // CHECK: rock.elect
+      // CHECK: memref.load
+      // CHECK: rock.pipelined_loop
+      // CHECK: rock.load_scalar
+      // CHECK: rock.tma_load
+      %c8 = arith.constant 8 : index
+      %count = memref.load %table[%c8] : memref<9xi32>
+      %steps = arith.index_cast %count : i32 to index
+      "rock.pipelined_loop"(%steps) ({
+      ^bb0(%step: index):
+        %entry = "rock.transform"(%table, %step) {maps = #entry} : (memref<9xi32>, index) -> memref<1xi32>
+        %word = "rock.load_scalar"(%entry) : (memref<1xi32>) -> i32
+        %page = arith.index_cast %word : i32 to index
+        %source = "rock.transform"(%in, %page) {maps = #window64x64} : (memref<32768xf16>, index) -> memref<64x64xf16>
+        %tile_buffer = "rock.alloc"() : () -> memref<4096xf16, #lds>
+        %tile = "rock.transform"(%tile_buffer) {maps = #rows64x64} : (memref<4096xf16, #lds>) -> memref<64x64xf16, #lds>
+        "rock.channel"() ({
+          "rock.blockwise_load_tile"(%source, %tile) : (memref<64x64xf16>, memref<64x64xf16, #lds>) -> ()
+          gpu.yield
+        }) {depth = 2} : () -> ()
         gpu.yield
       }) : (index) -> ()
       gpu.return

@@ -36,6 +36,20 @@ module attributes {rock.arch = "gfx942"} {
       // expected-error @below {{has run = 3, but it must be a power of two that divides 4}}
       "rock.blockwise_scatter"(%tile, %indices, %view) {run = 3}
           : (memref<64x4xf32, #reg>, memref<64x4xi32, #reg>, memref<3x64x4xf32>) -> ()
+      // expected-error @below {{can be async only to LDS}}
+      "rock.blockwise_gather"(%view, %indices, %tile) {async = true}
+          : (memref<3x64x4xf32>, memref<64x4xi32, #reg>, memref<64x4xf32, #reg>) -> ()
+      // expected-error @below {{takes only integers for 'xor'}}
+      "rock.blockwise_atomic"(%tile, %view, %indices) {method = "xor", operandSegmentSizes = array<i32: 1, 1, 0, 1, 0>}
+          : (memref<64x4xf32, #reg>, memref<3x64x4xf32>, memref<64x4xi32, #reg>) -> ()
+      // expected-error @below {{needs 'dest' of the shape [64, 4]}}
+      "rock.blockwise_atomic"(%tile, %view) {operandSegmentSizes = array<i32: 1, 1, 0, 0, 0>}
+          : (memref<64x4xf32, #reg>, memref<3x64x4xf32>) -> ()
+      %one = arith.constant 1.0 : f32
+      // expected-error @below {{takes 'expected' exactly if it compares and swaps}}
+      %old = "rock.atomic"(%one, %array, %length) {method = "compare_and_swap"} : (f32, memref<768xf32>, index) -> f32
+      // expected-error @below {{takes a view of one element, not of the shape [3, 64, 4]}}
+      %scalar = "rock.load_scalar"(%view) : (memref<3x64x4xf32>) -> f32
       gpu.return
     }
   }

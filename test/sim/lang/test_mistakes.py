@@ -99,7 +99,7 @@ MISTAKES = {
     "rl.loop(n / 2)": "expected an integer",
     "x.tile((1.5, 0), (8, 8))": "expected an integer",
     "x[i]": "expected an integer",
-    "x[:, 0]": "only integers",
+    "x[None]": "only integers and slices",
     "x[0, 0]": "must leave one",
     "x.tile((0, 0), (n, 8))": "positive Python integers",
     "x.tile((0,), (8, 8))": "has no tile",
