@@ -44,8 +44,9 @@ from rockwise.lang.packing import bitcast, unpack
 from rockwise.lang.parameters import Constant, InOut, Input, Output
 from rockwise.lang.printing import printf
 from rockwise.lang.reductions import max, min, prod, reduce, sum
-from rockwise.lang.register_tiles import Tile, coordinates, full, maximum, minimum, pin, where
+from rockwise.lang.register_tiles import Tile, full
 from rockwise.lang.scans import argsort, cumsum, scan, sort, topk
+from rockwise.lang.tile_functions import coordinates, maximum, minimum, pin, where
 from rockwise.lang.views import View
 from rockwise.layout.distribution import Distribution as Layout
 from rockwise.layout.expr import ceil_div

@@ -15,7 +15,8 @@ from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.views import new_register_tile
 from rockwise.lang.locations import located
 from rockwise.lang.memory import default_layout, prefetch, shared, store
-from rockwise.lang.register_tiles import Tile, register_type
+from rockwise.lang.promotion import register_type
+from rockwise.lang.register_tiles import Tile
 from rockwise.lang.views import View, static_shape
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.distribution import Distribution

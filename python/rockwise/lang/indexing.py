@@ -12,14 +12,8 @@ from rockwise.base.errors import ArgumentError
 from rockwise.ir.dialect import rock
 from rockwise.ir.indices import as_index
 from rockwise.lang.locations import located
-from rockwise.lang.register_tiles import (
-    Tile,
-    as_stored,
-    checked_layout,
-    checked_tile,
-    convert_scalar,
-    default_distribution,
-)
+from rockwise.lang.promotion import convert_scalar
+from rockwise.lang.register_tiles import Tile, as_stored, checked_layout, checked_tile, default_distribution
 from rockwise.lang.views import View, as_size, index_dtype, padding_of, static_shape
 from rockwise.layout import tiles
 from rockwise.layout.builders import TopDownBuilder

@@ -18,7 +18,8 @@ from rockwise.base.errors import ArgumentError
 from rockwise.ir.number import Number, build, constant, select
 from rockwise.ir.types import dtype_of, element_type, index_type, integer_type, scalar_type, with_element
 from rockwise.lang.locations import located
-from rockwise.lang.register_tiles import Tile, convert, elementwise
+from rockwise.lang.promotion import convert
+from rockwise.lang.register_tiles import Tile, elementwise
 from rockwise.lang.scalars import absolute, power
 
 

@@ -21,17 +21,8 @@ from rockwise.ir.views import allocate, transform
 from rockwise.lang.index_tiles import given_dtype
 from rockwise.lang.indexing import check_store_method, gather_from, held_indices, scatter_to
 from rockwise.lang.locations import located
-from rockwise.lang.register_tiles import (
-    Tile,
-    arithmetic_type,
-    as_stored,
-    checked_layout,
-    checked_tile,
-    convert,
-    convert_scalar,
-    default_distribution,
-    full,
-)
+from rockwise.lang.promotion import arithmetic_type, convert, convert_scalar
+from rockwise.lang.register_tiles import Tile, as_stored, checked_layout, checked_tile, default_distribution, full
 from rockwise.lang.scalars import fitted
 from rockwise.lang.views import TakenView, View, checked_axis, padding_of, span_of, static_shape, unpacked
 from rockwise.layout import tiles

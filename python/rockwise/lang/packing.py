@@ -13,7 +13,9 @@ from rockwise.base.errors import ArgumentError
 from rockwise.ir.number import Number
 from rockwise.ir.types import dtype_of, index_type, integer_type, scalar_type
 from rockwise.lang.locations import located
-from rockwise.lang.register_tiles import Tile, checked_tile, convert, coordinates, default_distribution, mapped
+from rockwise.lang.promotion import convert
+from rockwise.lang.register_tiles import Tile, checked_tile, default_distribution, mapped
+from rockwise.lang.tile_functions import coordinates
 from rockwise.lang.views import checked_axis
 from rockwise.layout.distribution import Distribution
 

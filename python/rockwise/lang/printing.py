@@ -14,7 +14,8 @@ from rockwise.ir.control import thread_id, unrolled, when
 from rockwise.ir.dialect import rock
 from rockwise.ir.indices import as_index, emit_all_hold
 from rockwise.lang.locations import located
-from rockwise.lang.register_tiles import Tile, common_distribution, convert_scalar
+from rockwise.lang.promotion import convert_scalar
+from rockwise.lang.register_tiles import Tile, common_distribution
 from rockwise.layout.maps import locate
 
 _CONVERSION = re.compile(r"%%|(%[-+ #0]*\d*(?:\.\d+)?)l{0,2}([dixfeg])|%")

@@ -21,7 +21,8 @@ from rockwise.ir.number import Number, constant
 from rockwise.ir.types import integer_type
 from rockwise.lang.index_tiles import Sample, any_of, guarded, require_wide_indices
 from rockwise.lang.locations import located
-from rockwise.lang.register_tiles import Tile, arithmetic_type, checked_tile, register_type, sample_of
+from rockwise.lang.promotion import arithmetic_type, register_type
+from rockwise.lang.register_tiles import Tile, checked_tile, sample_of
 from rockwise.lang.views import checked_axis
 
 _SUFFIXES = ("", "1", "2")

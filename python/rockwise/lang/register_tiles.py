@@ -20,11 +20,10 @@ from rockwise.ir.dialect import rock
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, concatenate, constant, select
 from rockwise.ir.rules.checks import MAX_REGISTERS
-from rockwise.ir.types import GLOBAL, REGISTERS, bytes_of, dtype_of, index_type, memref_type, scalar_type, vector_type
+from rockwise.ir.types import GLOBAL, REGISTERS, index_type, memref_type, vector_type
 from rockwise.ir.views import allocate, buffer_of, distribute, read_registers, transform, write_registers
 from rockwise.lang.index_tiles import (
     Sample,
-    any_below,
     any_of,
     given_dtype,
     guarded,
@@ -33,13 +32,22 @@ from rockwise.lang.index_tiles import (
     width_is_known,
 )
 from rockwise.lang.locations import is_user_code, located
+from rockwise.lang.promotion import (
+    arithmetic_type,
+    convert,
+    convert_scalar,
+    fits,
+    holding_scalars,
+    is_value_of,
+    register_type,
+    rounded,
+    scalar_dtype,
+)
 from rockwise.lang.rematerialization import Origin
 from rockwise.lang.scalars import (
     absolute,
     fitted,
     floor_divide,
-    is_in_combine,
-    is_narrowed,
     modulo,
     power,
     shift_left,
@@ -47,7 +55,7 @@ from rockwise.lang.scalars import (
 )
 from rockwise.lang.subscripts import static_slices
 from rockwise.lang.unsigned import UNSIGNED_FORMS
-from rockwise.lang.views import checked_axis, checked_permutation, static_shape, unpacked, with_size_inferred
+from rockwise.lang.views import checked_permutation, static_shape, unpacked, with_size_inferred
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.maps import Stack
@@ -190,13 +198,13 @@ class Tile:
     @located
     def like(self, other: Tile) -> Tile:
         """A copy that is broadcast to the shape of `other`, and that the threads hold as they hold `other`."""
-        return _with_sample(full(checked_tile(other, "like"), self, self.dtype), operator.pos, [self])
+        return with_sample(full(checked_tile(other, "like"), self, self.dtype), operator.pos, [self])
 
     @located
     def to_layout(self, layout: Distribution) -> Tile:
         """This tile if it has that layout, and otherwise a copy that is broadcast to it."""
         _check_broadcasts(self, checked_layout(layout).shape)
-        return _with_sample(self._in(layout), operator.pos, [self]) if self._sample else self._in(layout)
+        return with_sample(self._in(layout), operator.pos, [self]) if self._sample else self._in(layout)
 
     @located
     def registers(self, numbers: Sequence[int]) -> Tile:
@@ -225,10 +233,10 @@ class Tile:
         if isinstance(value, Tile) and _broadcast_shape([self, value]) != self.shape:
             raise ArgumentError(f"cannot assign a tile of shape {value.shape} to one of shape {self.shape}")
         if self._sample is not None:
-            value = _as_wide_constant(value)
+            value = as_wide_constant(value)
             sample = sample_of(value) if self._picked is None else sample_of(value).maximum(self._sample.value)
             self._sample.update(guarded(sample))
-        registers = _as_registers(fitted(value, self.dtype), self._distribution, self.dtype)
+        registers = as_registers(fitted(value, self.dtype), self._distribution, self.dtype)
         write_registers(registers if self._picked is None else self._among_the_others(registers), self._buffer)
         if self._origin is not None:
             self._origin.is_updated = True
@@ -362,74 +370,10 @@ def _check_broadcasts(tile: Tile, shape: tuple[int, ...]) -> None:
         raise ArgumentError(f"cannot broadcast {tile!r} to the shape {shape}")
 
 
-def register_type(dtype: DType) -> ir.Type:
-    return scalar_type(dtype if dtype is dtypes.bool_ else dtype.storage)
-
-
 def default_distribution(shape: Sequence[int], axis: int = -1, width: int = 1) -> Distribution:
     if math.prod(shape) > (threads := KernelFunction.current().threads) * MAX_REGISTERS:
         raise ArgumentError(f"a tile of shape {tuple(shape)} is too large for the registers of {threads} threads")
     return Distribution(along_lines(shape, threads, axis % len(shape), width))
-
-
-def convert(value: Number, source: DType, dest: DType) -> Number:
-    if source is dest and dtype_of(value.type).bits == dest.storage.bits:
-        return value.cast(register_type(dest))
-    if dtypes.e2m1 in (source, dest):
-        raise ArgumentError("a tile of e2m1 holds packed pairs, which only a scaled GEMM reads")
-    if dest is dtypes.bool_:
-        return convert(value, source, arithmetic_type(source)) != 0
-    is_unsigned = source.is_unsigned or (source.is_float and dest.is_unsigned)
-    return value.cast(register_type(dest), unsigned=is_unsigned)
-
-
-def arithmetic_type(dtype: DType) -> DType:
-    """Hardware has no arithmetic on 8-bit floats, and `Number` takes all integers to be signed."""
-    return dtypes.f32 if dtype.is_float and dtype.bits <= 8 else _HOLDING_UNSIGNED.get(dtype, dtype)
-
-
-# Nothing holds u64, so the operators that depend on the sign have forms of their own for it.
-_HOLDING_UNSIGNED = {dtypes.bool_: dtypes.i16, dtypes.u8: dtypes.i16, dtypes.u16: dtypes.i32, dtypes.u32: dtypes.i64}
-
-
-def _scalar_dtype(value: Any) -> DType:
-    if isinstance(value, Number):
-        return (
-            dtypes.i32
-            if value.type == index_type() and KernelFunction.current().index_bits == 32
-            else dtype_of(value.type)
-        )
-    if isinstance(value, bool | np.bool_):
-        return dtypes.bool_
-    if not isinstance(value, numbers.Real):
-        raise ArgumentError(f"expected a tile or a number, not {value!r}")
-    if isinstance(value, numbers.Integral):
-        return dtypes.i32 if _fits(int(value), dtypes.i32) else dtypes.i64
-    return dtypes.f32
-
-
-def _fits(value: int, dtype: DType) -> bool:
-    return -(1 << dtype.bits - 1) <= value < 1 << dtype.bits - 1
-
-
-def _holding_scalars(dtype: DType, operands: Sequence[Any]) -> DType:
-    """Integers wrap, which is right for a sum. But `bytes < 1000` must compare with 1000."""
-    for x in operands:
-        if isinstance(x, Number) or (isinstance(x, numbers.Integral) and not _fits(int(x), dtype)):
-            dtype = dtype if dtype.is_float else dtypes.promote(dtype, _scalar_dtype(x))
-    return dtype
-
-
-def _is_value_of(dtype: DType, scalar: Any) -> bool:
-    """Whether a float dtype is sure to hold a number or a scalar exactly."""
-    if isinstance(scalar, Number):
-        return _scalar_dtype(scalar) in (dtype, dtypes.bool_)
-    return math.isnan(scalar) or _rounded(scalar, dtype) == scalar
-
-
-def _rounded(number: Any, dtype: DType) -> float:
-    with np.errstate(all="ignore"):
-        return float(np.float64(number).astype(dtype.numpy))
 
 
 def _as_compared(operand: Any, dtype: DType) -> Any:
@@ -440,7 +384,7 @@ def _as_compared(operand: Any, dtype: DType) -> Any:
     if isinstance(operand, Tile):
         return operand
     if not isinstance(operand, Number):
-        return operand if math.isnan(rounded := _rounded(operand, dtype)) else rounded
+        return operand if math.isnan(rounded := rounded(operand, dtype)) else rounded
     wide = convert_scalar(operand, dtypes.f32)
     narrowed = convert(convert(wide, dtypes.f32, dtype), dtype, dtypes.f32)
     return select(narrowed == narrowed, narrowed, wide)
@@ -449,7 +393,7 @@ def _as_compared(operand: Any, dtype: DType) -> Any:
 def common_dtype(operands: Sequence[Any]) -> DType:
     """A scalar never widens a tile, but may raise its kind: from bool to integer, or to float."""
     scalars = functools.reduce(
-        dtypes.promote, (_scalar_dtype(x) for x in operands if not isinstance(x, Tile)), dtypes.bool_
+        dtypes.promote, (scalar_dtype(x) for x in operands if not isinstance(x, Tile)), dtypes.bool_
     )
     tiles = functools.reduce(dtypes.promote, (x.dtype for x in operands if isinstance(x, Tile)), dtypes.bool_)
     return scalars if dtypes.kind_of(scalars) > dtypes.kind_of(tiles) else tiles
@@ -471,18 +415,13 @@ def common_distribution(operands: Sequence[Any]) -> Distribution:
     return next((tile._distribution for tile in tiles if tile.shape == shape), None) or default_distribution(shape)
 
 
-def _as_registers(value: Any, distribution: Distribution, dtype: DType) -> Number:
+def as_registers(value: Any, distribution: Distribution, dtype: DType) -> Number:
     if isinstance(value, Tile):
         return convert(value._in(distribution)._registers(), value.dtype, dtype)
     if isinstance(value, Number):
         return convert_scalar(value, dtype).splat(distribution.registers)
-    _scalar_dtype(value)
+    scalar_dtype(value)
     return constant(value, vector_type(distribution.registers, register_type(dtype)))
-
-
-def convert_scalar(value: Any, dtype: DType) -> Number:
-    source = _scalar_dtype(value)
-    return convert(value, source, dtype) if isinstance(value, Number) else constant(value, register_type(dtype))
 
 
 def as_stored(tile: Tile, dtype: DType) -> Tile:
@@ -497,7 +436,7 @@ def checked_tile(value: Any, what: str) -> Tile:
     return value
 
 
-def _is_as_wide_as_index(operands: Sequence[Any]) -> bool:
+def is_as_wide_as_index(operands: Sequence[Any]) -> bool:
     """Whether their common dtype is i32 only because indices have 32 bits."""
     tiles = [x for x in operands if isinstance(x, Tile) and x.dtype is not dtypes.bool_]
     has_index = any(isinstance(x, Number) and x.type == index_type() for x in operands)
@@ -505,9 +444,9 @@ def _is_as_wide_as_index(operands: Sequence[Any]) -> bool:
     return is_wide and common_dtype(operands) is dtypes.i32 and has_samples()
 
 
-def _as_wide_constant(operand: Any) -> Any:
+def as_wide_constant(operand: Any) -> Any:
     """A number that only 64-bit indices hold is no mistake; it rules out the 32-bit variant."""
-    is_large = isinstance(operand, numbers.Integral) and not _fits(int(operand), dtypes.i32)
+    is_large = isinstance(operand, numbers.Integral) and not fits(int(operand), dtypes.i32)
     return convert_scalar(operand, dtypes.i64) if is_large else operand
 
 
@@ -517,8 +456,8 @@ def sample_of(operand: Any) -> Number:
     return any_of(operand.dtype) if operand._sample is None else operand._sample.value
 
 
-def _with_sample(tile: Tile, function: Callable[..., Number], operands: Sequence[Any]) -> Tile:
-    if tile.dtype is dtypes.i32 and _is_as_wide_as_index(operands):
+def with_sample(tile: Tile, function: Callable[..., Number], operands: Sequence[Any]) -> Tile:
+    if tile.dtype is dtypes.i32 and is_as_wide_as_index(operands):
         tile._sample = Sample(guarded(function(*map(sample_of, operands))))
     return tile
 
@@ -551,20 +490,20 @@ def elementwise(
             raise ArgumentError("this operator takes only numbers from 0 to 2^64 - 1 beside a tile of u64")
         function = UNSIGNED_FORMS.get(function, function)
     elif is_exact:
-        working = _holding_scalars(working, operands)
+        working = holding_scalars(working, operands)
     if function in (operator.eq, operator.ne) and dtype.is_float and dtype not in (working, dtypes.e8m0, dtypes.e2m1):
         operands = tuple(_as_compared(operand, dtype) for operand in operands)
     elif not compares and working.is_float and working.bits == 16:
         # Where the dtype holds every operand, its own instructions give what f32 would after rounding.
-        working = working if all(isinstance(x, Tile) or _is_value_of(working, x) for x in operands) else dtypes.f32
-    operands = tuple(map(_as_wide_constant, operands)) if _is_as_wide_as_index(operands) else operands
+        working = working if all(isinstance(x, Tile) or is_value_of(working, x) for x in operands) else dtypes.f32
+    operands = tuple(map(as_wide_constant, operands)) if is_as_wide_as_index(operands) else operands
 
     def compute(*held: Any) -> Number:
         layout = next(x._distribution for x in held if isinstance(x, Tile))
-        value = function(*(_as_registers(operand, layout, working) for operand in held))
+        value = function(*(as_registers(operand, layout, working) for operand in held))
         return value if result else convert(value, working, dtype)
 
-    return _with_sample(mapped(compute, operands, distribution, result or dtype), function, operands)
+    return with_sample(mapped(compute, operands, distribution, result or dtype), function, operands)
 
 
 @located
@@ -572,94 +511,10 @@ def full(shape: Sequence[int] | Tile | Distribution, value: Any, dtype: Any = No
     """A tile with one value everywhere. In place of a shape, it takes a layout, or a tile whose layout to copy."""
     if isinstance(shape, Tile):
         tile = Tile._empty(shape._distribution, given_dtype(dtype) if dtype else shape.dtype)
-        return (tile if dtype else _with_sample(tile, operator.pos, [shape])).assign(value)
+        return (tile if dtype else with_sample(tile, operator.pos, [shape])).assign(value)
     has_layout = isinstance(shape, Distribution)
     distribution = checked_layout(shape) if has_layout else default_distribution(static_shape(shape, "a tile"))  # type: ignore[arg-type]
     tile = Tile._empty(distribution, given_dtype(dtype) if dtype else common_dtype([value])).assign(value)
     if not has_layout and not isinstance(value, Tile):
         tile._computed_by(lambda wanted: Tile._empty(wanted, tile._dtype).assign(value))
-    return tile if dtype else _with_sample(tile, operator.pos, [value])
-
-
-@located
-def pin(tile: Tile) -> Tile:
-    """The same values, across which no compiler moves or shares arithmetic. That can keep registers free.
-
-    It does nothing on an arch without wgmma, or if a thread's share of the tile is no whole number of 32-bit registers.
-    """
-    registers = checked_tile(tile, "pin")._registers()
-    if not KernelFunction.current().arch.has_wgmma or tile.dtype is dtypes.bool_ or bytes_of(registers.type) % 4:
-        return tile
-    return Tile._holding(Number(rock.pin(registers, result=registers.type).result), tile.layout, tile.dtype)
-
-
-@located
-def coordinates(tile: Tile | Distribution, axis: int, dtype: Any = None) -> Tile:
-    """Each element's coordinate along an axis of a tile or a layout. The default dtype holds any index."""
-    is_index, dtype = dtype is None, given_dtype(dtype or f"i{KernelFunction.current().index_bits}")
-    layout = checked_layout(tile) if isinstance(tile, Distribution) else checked_tile(tile, "coordinates")._distribution
-    axis = checked_axis(axis, len(layout.shape))
-
-    def compute(distribution: Distribution) -> Tile:
-        result = Tile._empty(distribution, dtypes.i64 if dtype is dtypes.i64 else dtypes.i32)
-        rock.blockwise_iota(result._value, axis=axis)
-        return result
-
-    result = compute(layout)._computed_by(compute)
-    if is_index:
-        return _with_sample(result, operator.pos, [any_below(layout.shape[axis])])
-    return result if result.dtype is dtype else result.astype(dtype)
-
-
-@located
-def where(condition: Tile | Number, if_true: Any, if_false: Any) -> Any:
-    """Of tiles or of scalars."""
-    if not any(isinstance(x, Tile) for x in (condition, if_true, if_false)):
-        dtype = common_dtype([if_true, if_false])
-        if _scalar_dtype(condition) and not isinstance(condition, Number):
-            return if_true if condition else if_false
-        assert isinstance(condition, Number)
-        if not (isinstance(if_true, Number) or isinstance(if_false, Number)):
-            is_index = dtype is dtypes.i32 and not is_in_combine()
-            if_true = constant(if_true, index_type() if is_index else register_type(dtype))
-        return select(condition if _scalar_dtype(condition) is dtypes.bool_ else condition != 0, if_true, if_false)
-    distribution, dtype = common_distribution([if_true, if_false, condition]), common_dtype([if_true, if_false])
-    if _is_as_wide_as_index([if_true, if_false]):
-        if_true, if_false = _as_wide_constant(if_true), _as_wide_constant(if_false)
-
-    def compute(*held: Any) -> Number:
-        layout = next(x._distribution for x in held if isinstance(x, Tile))
-        choices = (_as_registers(fitted(choice, dtype), layout, dtype) for choice in held[1:])
-        return select(_as_registers(held[0], layout, dtypes.bool_), *choices)
-
-    tile = mapped(compute, [condition, if_true, if_false], distribution, dtype)
-    return _with_sample(tile, Number.maximum, [if_true, if_false])
-
-
-def maximum(first: Any, second: Any) -> Any:
-    """Of tiles or of scalars. A NaN propagates."""
-    return _extreme(Number.maximum, max, first, second)
-
-
-def minimum(first: Any, second: Any) -> Any:
-    """Of tiles or of scalars. A NaN propagates."""
-    return _extreme(Number.minimum, min, first, second)
-
-
-def _extreme(traced: Callable[..., Number], plain: Callable[..., Any], first: Any, second: Any) -> Any:
-    if isinstance(first, Tile) or isinstance(second, Tile):
-        dtype, number = common_dtype([first, second]), second if isinstance(first, Tile) else first
-        if is_narrowed(number, dtype):  # Beyond the other end of the dtype's range, it is never the result.
-            end = int(np.iinfo(dtype.numpy).min if plain is max else np.iinfo(dtype.numpy).max)
-            first = first if isinstance(first, Tile) else second
-            second = full(first, traced(number, end))
-        elif isinstance(number, numbers.Integral) and dtype.numpy.kind in "iu":
-            low, high = np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max
-            if not (
-                low <= plain(number, low if plain is max else high) <= high or _is_as_wide_as_index([first, second])
-            ):
-                raise ArgumentError(f"the result would be {number} everywhere, which is no {dtype}; widen the tile")
-        return elementwise(traced, first, second, is_exact=True, compares=True)
-    if isinstance(first, Number) or isinstance(second, Number):
-        return traced(first, second) if isinstance(first, Number) else traced(second, first)
-    return plain(first, second)
+    return tile if dtype else with_sample(tile, operator.pos, [value])

@@ -17,16 +17,8 @@ from rockwise.lang.index_tiles import require_wide_indices
 from rockwise.lang.locations import located
 from rockwise.lang.math import isnan
 from rockwise.lang.reductions import widened
-from rockwise.lang.register_tiles import (
-    Tile,
-    checked_tile,
-    coordinates,
-    default_distribution,
-    full,
-    maximum,
-    minimum,
-    where,
-)
+from rockwise.lang.register_tiles import Tile, checked_tile, default_distribution, full
+from rockwise.lang.tile_functions import coordinates, maximum, minimum, where
 from rockwise.lang.views import checked_axis
 from rockwise.layout.distribution import Distribution
 
