@@ -38,3 +38,13 @@ def test_imports_point_up_the_table_of_packages():
 
     pairs = [(module, other) for module, others in IMPORTS.items() for other in others if module != "rockwise.__main__"]
     assert not [(module, other) for module, other in pairs if row_of(other) > row_of(module)]
+
+
+def test_library_kernels_use_only_the_public_language():
+    """Beside it they have the builder, assumptions and workspaces, for several launches and variants."""
+    package = ROOT / "python" / "rockwise"
+    for path in (*(package / "kernels").rglob("*.py"), *(package / "ops").glob("*.py")):
+        text = path.read_text()
+        imported = set(re.findall(r"^ *from (mlir|rockwise\.(?:ir|passes|lang\.\w+))\b", text, re.MULTILINE))
+        assert imported <= {f"rockwise.lang.{x}" for x in ("assumptions", "module_builder", "workspaces")}, path
+        assert not re.findall(r"\._(?:distribution|registers|holding|empty|in|viewed|resolved|buffer)\b", text), path

@@ -384,7 +384,7 @@ def _as_compared(operand: Any, dtype: DType) -> Any:
     if isinstance(operand, Tile):
         return operand
     if not isinstance(operand, Number):
-        return operand if math.isnan(rounded := rounded(operand, dtype)) else rounded
+        return operand if math.isnan(nearest := rounded(operand, dtype)) else nearest
     wide = convert_scalar(operand, dtypes.f32)
     narrowed = convert(convert(wide, dtypes.f32, dtype), dtype, dtypes.f32)
     return select(narrowed == narrowed, narrowed, wide)

@@ -39,7 +39,8 @@ class ReadCall(NamedTuple):
 class Kernel(KernelCode):
     """A compiled kernel: guarded variants, of which a call runs the first that fits its arrays.
 
-    A variant compiles when it is first needed. `ir`, `asm`, `binary`, `config` and `resources` describe the first.
+    A variant compiles when it is first needed. `ir`, `asm`, `binary`, `config` and `resources` describe the first
+    that can run.
     """
 
     def __init__(self, name: str, arch: Arch, signature: tuple[Operand, ...], variants: Sequence[Variant]) -> None:
@@ -151,21 +152,26 @@ class Kernel(KernelCode):
             uses_graphs=False,
         )
 
+    @functools.cached_property
+    def _shown(self) -> Variant:
+        """The first that any call can run. One whose indices the host cannot bound in 32 bits has the guard 0."""
+        return next((x for x in self._variants[:-1] if "0" not in x.guards), self._variants[-1])
+
     def ir(self, stage: str = "blockwise") -> str:
         """The IR as text, at "blockwise", "threadwise", "loops", "target" or "llvm"."""
         if stage not in STAGES:
             raise ArgumentError(f"unknown stage {stage!r}; the stages are {' '.join(STAGES)}")
-        return self._variants[0].ir(stage)
+        return self._shown.ir(stage)
 
     @property
     def asm(self) -> str:
         """PTX or AMDGCN."""
-        return self._variants[0].asm
+        return self._shown.asm
 
     @property
     def binary(self) -> bytes:
         """A cubin or an hsaco."""
-        return self._variants[0].binary
+        return self._shown.binary
 
     @property
     def config(self) -> Any:
@@ -178,7 +184,7 @@ class Kernel(KernelCode):
 
     @property
     def resources(self) -> Resources:
-        return self._variants[0].resources
+        return self._shown.resources
 
     @functools.cached_property
     def variants(self) -> tuple[Kernel, ...]:

@@ -1,11 +1,16 @@
 """Slices, joins, scans and sorts of tiles, in layouts that spread an axis over registers, lanes and waves."""
 
+import math
+
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import rockwise as rw
 from rockwise import lang as rl
 from sim.lang.arrays import poisoned, whole_numbers
+from sim.lang.distributions import ARCHS, held_tiles
 
 
 def by_rows(x):
@@ -116,3 +121,35 @@ def test_the_largest_come_first(run_once, dtype):
         x,
         (np.take_along_axis(x, order, 1), order[:, :3]),
     )
+
+
+@settings(max_examples=8)
+@given(ARCHS, held_tiles(2), st.data())
+def test_in_any_layout(arch_name, held, data):
+    shape, threads, layouts = held
+    axis = data.draw(st.integers(0, len(shape) - 1))
+    starts = [data.draw(st.integers(0, size - 1)) for size in shape]
+    part = tuple(slice(start, None, data.draw(st.integers(1, 3))) for start in starts)
+    x = whole_numbers(shape, np.int32)
+    updated, before = x.copy(), whole_numbers(shape, np.int32, seed=1)
+    updated[part] = -x[part]
+    halves = np.stack([x & 0xFFFF, x >> 16], -1).astype(np.int16).reshape(*shape[:-1], -1)
+    expected = [x[part], updated, np.concatenate([x, x], axis), x.cumsum(axis), halves, before]
+    expected += [np.argsort(x, axis, kind="stable")] * (shape[axis] <= 8)
+
+    @rw.kernel(threads=threads, arch=arch_name)
+    def kernel(x: rl.Input("i32", *shape), memory: rl.InOut("i32", *shape), y: rl.Output("i32", 7, 2 * x.size)):
+        first, second = (rl.load(x, layout=layout) for layout in layouts)
+        copy = +second
+        copy[part] = -first[part]
+        results = [first[part], copy, rl.concat([first, second], axis), rl.cumsum(first, axis)]
+        results += [rl.bitcast(second, "i16"), rl.atomic(first, memory, method="add")]
+        results += [rl.argsort(second, axis)] if shape[axis] <= 8 else []
+        for row, result in enumerate(results):
+            size = math.prod(result.shape)
+            rl.store(result.reshape(size), y.tile((row, 0), (size,)))
+
+    kernel(x, memory := before.copy(), y := poisoned((7, 2 * x.size), np.int32))
+    assert (memory == before + x).all()
+    for number, (row, wanted) in enumerate(zip(y, expected, strict=False)):
+        assert (row[: wanted.size] == wanted.ravel()).all(), number
