@@ -96,6 +96,32 @@ def test_an_update_waits_for_a_view_that_only_pytorch_can_take(device):
     torch.testing.assert_close((torch.compile(function, backend="rockwise")(ours, y), ours), (function(x, y), x))
 
 
+def test_an_updated_input_may_not_overlap_one_that_only_pytorch_reads(device):
+    def function(x, y):
+        new = x + 1
+        result = (x * 2).cumsum(0) + y.cumsum(0)
+        x.copy_(new)
+        return result
+
+    compiled, x = torch.compile(function, backend="rockwise"), torch.randn(8, device=device)
+    compiled(torch.randn(4, device=device), torch.randn(4, device=device))
+    ours = x.clone()
+    torch.testing.assert_close(compiled(ours[:4], ours[4:]), function(x[:4], x[4:]))
+    with pytest.raises(rw.ArgumentError, match="overlaps"):
+        compiled(ours[:4], ours[2:6])
+    torch.testing.assert_close(ours, x)
+
+
+def test_a_long_chain_of_views(device):
+    def function(x):
+        x = x * 2
+        for _ in range(301):
+            x = x.t()
+        return x.cumsum(0), x.sin()
+
+    assert_compiles_as_eager(function, torch.randn(3, 4, device=device), strict=False)
+
+
 @torch.library.custom_op("programs::transposed_in_memory", mutates_args=())
 def transposed_in_memory(x: torch.Tensor) -> torch.Tensor:
     return x.T.contiguous().T

@@ -14,7 +14,7 @@ from rockwise.runtime.binding import float_bits
 from rockwise.torch.conformance import conformed
 from rockwise.torch.examples import value_of
 from rockwise.torch.sizes import Sizes
-from rockwise.torch.support import direct_call
+from rockwise.torch.support import direct_call, views_under
 
 
 class HostGraph:
@@ -41,6 +41,8 @@ class HostGraph:
         if self._sizes.knows(value := value_of(node)):
             return self._number(value)
         if node in self._views or (node.op == "get_attr" and not isinstance(value, torch.Tensor)):
+            for view in views_under(node, self._views, self._copies):
+                self.add(view)
             return self.add(node)
         with self._graph.inserting_before(self._size_values):
             self._copies[node] = self._graph.placeholder(f"input{len(self.inputs)}")

@@ -24,7 +24,7 @@ from rockwise.ops.pointwise_op import Pointwise
 from rockwise.torch.examples import is_dense, memory_order, value_of
 from rockwise.torch.host_calls import HostGraph, number_from_bits
 from rockwise.torch.sizes import Sizes
-from rockwise.torch.support import Support
+from rockwise.torch.support import Support, views_under
 
 
 class AtenGraph:
@@ -58,13 +58,6 @@ class AtenGraph:
                     pending += node.all_input_nodes
                 else:
                     yield node
-
-    def host_readers(self, node: Any) -> Iterator[Any]:
-        for user in node.users:
-            if user in self.support.views:
-                yield from self.host_readers(user)
-            elif user in self.on_host:
-                yield user
 
     def is_array(self, node: Any) -> bool:
         """Whether kernels read it from memory."""
@@ -112,8 +105,10 @@ class _Importer:
 
     def _value(self, node: Any) -> Any:
         if node not in self._traced:
-            is_view = node in self._support.views
-            self._traced[node] = self._trace(node) if is_view else self._aten.sizes.of(value_of(node))
+            if node not in self._support.views:
+                return self._aten.sizes.of(value_of(node))
+            for view in (*views_under(node, self._support.views, self._traced), node):
+                self._traced[view] = self._trace(view)
         return self._traced[node]
 
     def _trace(self, node: Any) -> Any:
@@ -154,7 +149,7 @@ class _Importer:
         if not candidates:
             return
         aten, host, inside = self._aten, self._host_graph(calls), set(calls)
-        objects = [x for x in calls if any(reader not in inside for reader in aten.host_readers(x))]
+        objects = [x for x in calls if any(y in aten.on_host and y not in inside for y in aten.support.readers(x))]
         arrays, scalars = (list(filter(is_wanted, candidates)) for is_wanted in (aten.is_array, aten.is_scalar))
         results = [*map(host.value, objects), *map(host.for_kernels, arrays), *map(host.as_scalar, scalars)]
         types = [*[OBJECT] * len(objects), *map(aten.array_type, arrays), *[OBJECT] * len(scalars)]

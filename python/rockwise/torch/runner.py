@@ -11,6 +11,8 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
+from rockwise.base import dtypes
+from rockwise.base.errors import UnsupportedError
 from rockwise.base.symbolic import Guards, Values, assuming
 from rockwise.fusion.compiled_graph import CompiledGraph
 from rockwise.layout.tiles import CHUNK_BYTES
@@ -20,6 +22,7 @@ from rockwise.runtime.memory import HOST, Layout
 from rockwise.runtime.program import IMPOSSIBLE_SIZES, InputArray, Program
 from rockwise.runtime.simulation import Target, target_at
 from rockwise.torch.conformance import conformed
+from rockwise.torch.examples import value_of
 from rockwise.torch.importer import AtenGraph
 from rockwise.torch.kernel_ops import KERNEL_OPS
 from rockwise.tuning import store
@@ -47,6 +50,9 @@ class Runner:
         self._order, self._count = [given[node] for node in aten.inputs], aten.array_count
         types = map(aten.array_type, aten.inputs[: self._count])
         self._layouts = [Layout(shape, strides or (), dtype, self._device) for shape, dtype, strides in types]
+        # An update may run before PyTorch reads these, so they too must not overlap what it writes.
+        others = enumerate(aten.inputs[self._count :] if aten.support.updates else (), self._count)
+        self._host_layouts = {slot: x for slot, node in others if (x := self._layout_of_bytes(node))}
         self._compiled: list[tuple[Any, Guards, CompiledGraph]] = []
         self._find = functools.lru_cache(maxsize=1024)(self._find)  # type: ignore[method-assign]
         self._strides = functools.lru_cache(maxsize=1024)(self._strides)  # type: ignore[method-assign]
@@ -79,6 +85,8 @@ class Runner:
             program, updated = self._find(sizes, aligned, target_at(self._device), store.generation())
             copies = [(originals[x], objects[x]) for x in updated if x in originals] if originals else ()
             numbers = [*addresses, *[0] * (len(self._order) - self._count), *sizes]
+            for slot in self._host_layouts:
+                numbers[slot] = torch.Tensor.data_ptr(objects[slot])
             outputs, *_ = program.run(
                 objects, numbers, self._adapter.current_stream(self._like), self._adapter, self._like
             )
@@ -89,6 +97,18 @@ class Runner:
     @functools.cached_property
     def _like(self) -> Any:
         return torch.empty(0, device=self._torch_device)
+
+    def _layout_of_bytes(self, node: Any) -> Layout | None:
+        """For a tensor of any dtype that PyTorch reads on the kernels' device."""
+        value = value_of(node)
+        is_read = node in self._aten.read_by_host and isinstance(value, torch.Tensor)
+        if not (is_read and value.device == self._torch_device and value.layout == torch.strided):
+            return None
+        try:
+            shape, strides = self._sizes.all_of(value.shape), self._sizes.all_of(value.stride())
+        except UnsupportedError:
+            return None
+        return Layout((*shape, value.itemsize), (*(x * value.itemsize for x in strides), 1), dtypes.u8, self._device)
 
     def _refuse_what_kernels_would_drop(self, objects: list[Any]) -> None:
         """Such as a tangent, or the recording of a graph. Dynamo has no guards for those."""
@@ -139,10 +159,10 @@ class Runner:
 
     def _compile(self, aligned: tuple[bool, ...] | None, target: Target, guards: Guards) -> CompiledGraph:
         aten, others = self._aten, len(self._order) - self._count
-        arrays = [
-            InputArray(f"the input {node.name}", x.view(x.shape, x.strides))
-            for node, x in zip(aten.inputs, self._layouts, strict=False)
-        ]
+        arrays = {
+            slot: InputArray(f"the input {aten.inputs[slot].name}", x.view(x.shape, x.strides))
+            for slot, x in (*enumerate(self._layouts), *self._host_layouts.items())
+        }
 
         def other_sizes(values: Values) -> list[Values]:
             if not self._sizes.names or self._device == HOST:  # The simulator is too slow to be kept waiting.
@@ -153,7 +173,7 @@ class Runner:
 
         compiled = CompiledGraph(
             aten.imported(),
-            [*arrays, *[None] * others],
+            list(map(arrays.get, range(len(aten.inputs)))),
             [*(aligned or [True] * self._count), *[True] * others],
             self._device,
             target,

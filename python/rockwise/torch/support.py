@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import operator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -53,6 +54,14 @@ class Support:
             self.updates -= unsafe
             self._decide_all(calls)
 
+    def readers(self, node: Any) -> Iterator[Any]:
+        """Its users, and in place of a view the users of that."""
+        pending, seen = [node], {node}
+        while pending:
+            seen.update(users := [x for x in pending.pop().users if x not in seen])
+            pending += [x for x in users if x in self.views]
+            yield from (x for x in users if x not in self.views)
+
     def _decide_all(self, calls: list[Any]) -> None:
         self.lowered: dict[Any, LoweredNode] = {}
         self.refusals: dict[Any, str] = {}
@@ -100,8 +109,8 @@ class Support:
         return lowered, kind is Kind.VIEW
 
     def _is_seen_outside(self, node: Any) -> bool:
-        users = [x for x in node.users if x not in self.updates and not self._sizes.knows(value_of(x))]
-        return any(x not in self.lowered or (x in self.views and self._is_seen_outside(x)) for x in users)
+        readers = [x for x in self.readers(node) if x not in self.updates and not self._sizes.knows(value_of(x))]
+        return any(x not in self.lowered for x in readers)
 
     def _try_lowering(self, node: Any) -> LoweredNode:
         def stand_in(each: Any) -> Any:
@@ -147,6 +156,15 @@ def lowering_kind(target: Any) -> Kind:
 def direct_call(target: Any) -> Any:
     """What the host calls in place of one of our own ops that cannot join the graph, or None for any other op."""
     return KERNEL_OPS[target].run if target in KERNEL_OPS else _DIRECT_CALLS.get(target)
+
+
+def views_under(node: Any, views: Container[Any], known: Container[Any]) -> list[Any]:
+    """The views that it is taken from, down to those that are known, in order. A chain can be too long to recurse."""
+    pending, found = [node], set()
+    while pending:
+        pending += (new := [x for x in pending.pop().all_input_nodes if x in views and not (x in known or x in found)])
+        found.update(new)
+    return sorted(found)
 
 
 def _memory_of(node: Any) -> set[StorageWeakRef]:
