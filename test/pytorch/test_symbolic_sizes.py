@@ -69,7 +69,7 @@ def test_compiling_ahead_skips_sizes_that_no_call_can_bring(length, device, monk
     assert_compiles_as_eager(lambda x: x[: length(len(x))] * 2, torch.randn(17, device=device), dynamic=True)
 
 
-@pytest.mark.parametrize("seed", [10, 16, 17])
+@pytest.mark.parametrize("seed", [10, 16, 223])
 def test_random_program(seed, device):
     assert check_dynamic(seed, device, calls=4) > 2
 

@@ -40,8 +40,8 @@ class PointwiseFamily(FusedFamily):
             return Schedule(natural, GENERAL_CONFIG, is_general=True)
         flat = sorted_by_strides(natural, accesses[0])
         transposed = _transposed(flat, accesses)
-        if transposed and (arrangement := _transposing_arrangement(flat, transposed[0])):
-            plain = [access for access in accesses if access not in transposed]
+        plain = [access for access in accesses if access not in transposed]
+        if transposed and plain and (arrangement := _transposing_arrangement(flat, transposed[0])):
             vector = common_vector(arrangement, transposed, 0), common_vector(arrangement, plain, 1)
             rows, columns = (size_class(size, [_LONG_SIDE]) for size in sizes_of(arrangement))
             return Schedule(arrangement, transpose_config((rows, columns), vector))
