@@ -11,10 +11,10 @@ SEARCH_STEPS = 8
 
 @rw.kernel(threads=256, requires=f"groups <= {2**SEARCH_STEPS}")
 def grouped_gemm(
-    a: rl.Input("f16", "m", "k"),
-    w: rl.Input("f16", "groups", "n", "k"),
+    a: rl.Input("T", "m", "k"),
+    w: rl.Input("T", "groups", "n", "k"),
     ends: rl.Input("i32", "groups"),  # They ascend, and the last is m.
-    c: rl.Output("f16", "m", "n"),
+    c: rl.Output("T", "m", "n"),
 ):
     (m, k), (groups, n, _) = a.shape, w.shape
 

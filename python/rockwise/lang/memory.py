@@ -17,7 +17,7 @@ from rockwise.ir.dialect import rock
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number
 from rockwise.ir.types import GLOBAL, LDS, index_type, memref_type, scalar_type
-from rockwise.ir.views import allocate, transform
+from rockwise.ir.views import alignment_of, allocate, transform
 from rockwise.lang.index_tiles import given_dtype
 from rockwise.lang.indexing import check_store_method, gather_from, held_indices, scatter_to
 from rockwise.lang.locations import located
@@ -237,11 +237,11 @@ def prefetch(
     if not views or len(layouts or views) != len(views):
         raise ArgumentError("prefetch takes one or more views, and a layout for each if it takes any")
     dests = [_shared_like(view, layout) for view, layout in zip(views, layouts or [None] * len(views), strict=True)]
-    # TMA cannot gather, so gathers get a channel of their own and leave it to the others.
-    for gathers in dict.fromkeys(isinstance(view, TakenView) for view in views):
-        pairs = zip(views, dests, strict=True)
-        copies = [_copy_to_lds(view, dest) for view, dest in pairs if isinstance(view, TakenView) == gathers]
-        channel = rock.channel(depth=depth, mechanism=mechanism, ring="" if gathers else ring).operation
+    # The loads of a channel share one mechanism, so gathers and misaligned arrays must not hold back the others.
+    kinds = [(isinstance(x, TakenView), alignment_of(x._resolved.buffer) < tiles.CHUNK_BYTES) for x in views]
+    for kind in dict.fromkeys(kinds):
+        copies = [_copy_to_lds(view, dest) for view, dest, x in zip(views, dests, kinds, strict=True) if x == kind]
+        channel = rock.channel(depth=depth, mechanism=mechanism, ring="" if any(map(any, kinds)) else ring).operation
         with control.filling(control.new_block(channel), "gpu.yield"):
             for copy in copies:
                 copy()
