@@ -19,6 +19,8 @@ from rockwise.ir.context import new_context
 from rockwise.ir.rules.module import check_lowerable
 from rockwise.ir.source import parse_module, print_module, set_arch
 from rockwise.ir.verify import verify_module
+from rockwise.linalg.from_linalg import FromLinalg
+from rockwise.linalg.functions import holds_tensor_function
 from rockwise.passes.pipeline import Stage, run_passes, stage_of, steps_to
 from rockwise.targets.archs import find_arch
 
@@ -76,6 +78,8 @@ class Optimizer:
             self._verify(module)
             for steps in self._steps_by_flag:
                 if any(isinstance(step, Stage) for step in steps) and stage_of(module) != "llvm":
+                    if holds_tensor_function(module.operation):
+                        run_passes(module, [FromLinalg()], after_each=self._after_step)
                     check_lowerable(module.operation)
                 run_passes(module, steps, after_each=self._after_step)
                 self._verify(module)

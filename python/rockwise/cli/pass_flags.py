@@ -16,9 +16,11 @@ from mlir.passmanager import PassManager
 
 from rockwise.base.errors import ArgumentError, first_line
 from rockwise.cli.fields import parse_fields
+from rockwise.linalg.from_linalg import FromLinalg
 from rockwise.passes.pipeline import PASSES
 
-_OURS: Mapping[str, Any] = PASSES  # Each is a dataclass, which their base class cannot declare.
+# Each is a dataclass, which their base class cannot declare.
+_OURS: Mapping[str, Any] = {FromLinalg.flag: FromLinalg, **PASSES}
 # The ops that lie between the top module and each op that a pass may be restricted to.
 _PATHS: dict[str, list[tuple[str, ...]]] = {
     "func.func": [("func.func",), ("gpu.module", "func.func")],

@@ -19,6 +19,7 @@ from rockwise.compiler.linking import link
 from rockwise.compiler.source import Source
 from rockwise.fusion.graph_plan import Case, Coverage, Function, Plan
 from rockwise.fusion.parameters import ArrayParameter, ScalarParameter
+from rockwise.fusion.requirements import Requirement, nearest_sizes
 from rockwise.graph.tensor import Tensor
 from rockwise.runtime.kernel import Kernel
 from rockwise.runtime.simulation import Target
@@ -39,15 +40,19 @@ def graph_kernel(
     examples: Mapping[str, int] | None = None,
     result_names: Sequence[str] | None = None,
     array_type: type | None = None,
+    requirements: Sequence[Requirement] = (),
 ) -> Kernel:
     """`build` takes a tensor or a number for each parameter, and gives the results. It is traced for each variant.
 
     `examples` has typical values of the run-time sizes. Traced tensors follow the habits of `array_type`.
+    `build` may take the `requirements` for granted, since each call checks them.
     """
     arrays = [x for x in parameters if isinstance(x, ArrayParameter)]
     sizes = {x: (examples or {}).get(x, _LARGE) for array in arrays for x in array.shape if isinstance(x, str)}
-    function = Function(parameters, build, Target(arch, _MULTIPROCESSORS, None), sizes, result_names, array_type)
+    target = Target(arch, _MULTIPROCESSORS, None)
+    function = Function(parameters, build, target, sizes, result_names, array_type, requirements)
     sizes = {name: max(size, 2) for name, size in sizes.items()}
+    sizes = nearest_sizes(requirements, sizes) or sizes
     general = Plan(function, Case("any strides", sizes, Coverage.ANY, is_repacked=True))
     check_signature(general.signature)
     if not general.parts:
@@ -65,7 +70,7 @@ def graph_kernel(
     if sizes and general.had_choices:  # The variant of a GEMM that takes any size is far slower than a copy.
         add(Case("any strides, usual sizes", sizes, Coverage.USUAL, True, _multiples(arrays, function)))
     plans.append(general)
-    for corner in _corners(sizes):
+    for corner in _corners(sizes, requirements):
         if not _is_served(corner, [x for x in plans if x.case.is_repacked]):
             label = ", ".join(f"{name} = {size}" for name, size in corner.items() if size != sizes[name])
             if 0 not in corner.values():
@@ -95,16 +100,18 @@ def _fast_cases(
         yield Case("like the example", exact, Coverage.CLASS, False, met)
     if sizes:
         yield Case("aligned sizes", sizes, Coverage.USUAL, False, multiples)
-        yield Case("any sizes", {name: size | 1 for name, size in sizes.items()}, Coverage.USUAL, False)
+        odd = nearest_sizes(function.requirements, {name: size | 1 for name, size in sizes.items()})
+        yield Case("any sizes", odd or sizes, Coverage.USUAL, False)
 
 
-def _corners(sizes: Mapping[str, int]) -> Iterator[dict[str, int]]:
+def _corners(sizes: Mapping[str, int], requirements: Sequence[Requirement]) -> Iterator[dict[str, int]]:
     """Sizes for which a function often takes another way: a slice is cut short, or an axis is 1 or empty."""
     for value in (2, _LARGE**2, 1, 0):
         is_combined = value <= 1 and len(sizes) <= _MOST_COMBINED
         for count in range(1, len(sizes) + 1) if is_combined else dict.fromkeys((1, len(sizes))):
             for names in itertools.combinations(sizes, count):
-                yield {**sizes, **dict.fromkeys(names, value)}
+                if corner := nearest_sizes(requirements, {**sizes, **dict.fromkeys(names, value)}, names):
+                    yield corner
 
 
 def _is_served(sizes: Mapping[str, int], plans: Sequence[Plan]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ from rockwise.compiler.linking import Part, Place
 from rockwise.fusion.compiled_graph import CompiledGraph
 from rockwise.fusion.host_numbers import HostNumbers, formula_of, needed_in_f64
 from rockwise.fusion.parameters import ArrayParameter, ScalarParameter
+from rockwise.fusion.requirements import Requirement, multiple_of
 from rockwise.graph import nodes
 from rockwise.graph.graph import Graph
 from rockwise.graph.index_checks import check_unread_indices
@@ -58,6 +60,7 @@ class Function:
     examples: Mapping[str, int]  # The sizes for which the parameters give their strides.
     result_names: Sequence[str] | None
     array_type: type | None
+    requirements: Sequence[Requirement] = ()
 
     @property
     def arrays(self) -> list[ArrayParameter]:
@@ -98,7 +101,7 @@ class Plan:
         self._examples: dict[str, Any] = {x.name: x.example for x in function.scalars}
         self._bits: dict[str, int] = {}
         self._sizes = {name: self._size(name, value) for name, value in case.examples.items()}
-        first, self._guards = self._guards, []
+        first, self._guards = [*(x.formula for x in function.requirements), *self._guards], []
         ahead = AheadOfTime(
             _defines_results, _is_the_users, case.coverage is Coverage.CLASS, case.coverage is not Coverage.ANY
         )
@@ -126,7 +129,7 @@ class Plan:
         if value <= 1:
             self._guards.append(f"{name} == {value}")
             return value
-        multiple = self.case.multiples.get(name, 1)
+        multiple = math.lcm(self.case.multiples.get(name, 1), multiple_of(self._function.requirements, name))
         self._guards += [f"{name} >= 1", *[f"{name} % {multiple} == 0"] * (multiple > 1)]
         self._examples[part := name if multiple == 1 else f"{name} // {multiple}"] = -(-value // multiple)
         return multiple * symbol(part, least=1)

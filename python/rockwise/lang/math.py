@@ -109,6 +109,17 @@ rsqrt = _function("rsqrt", "`1 / sqrt(x)`.")
 sin = _function("sin", "The sine of an angle in radians.")
 cos = _function("cos", "The cosine of an angle in radians.")
 tanh = _function("tanh", "The hyperbolic tangent.")
+log10 = _function("log10", "The logarithm to base 10.")
+cbrt = _function("cbrt", "The cube root.")
+tan = _function("tan", "The tangent of an angle in radians.")
+asin = _function("asin", "The inverse sine.")
+acos = _function("acos", "The inverse cosine.")
+atan = _function("atan", "The inverse tangent.")
+sinh = _function("sinh", "The hyperbolic sine.")
+cosh = _function("cosh", "The hyperbolic cosine.")
+asinh = _function("asinh", "The inverse hyperbolic sine.")
+acosh = _function("acosh", "The inverse hyperbolic cosine.")
+atanh = _function("atanh", "The inverse hyperbolic tangent.")
 erf = _function("erf", "The error function.")
 erfc = _function("erfc", "`1 - erf(x)`, accurate for large x.")
 sigmoid = _function("sigmoid", "`1 / (1 + exp(-x))`.", _sigmoid)
@@ -149,3 +160,21 @@ def fma(a: Any, b: Any, c: Any) -> Any:
 def fmod(x: Any, y: Any) -> Any:
     """The exact remainder of floats, with the sign of `x`."""
     return _apply(functools.partial(_op, "arith.remf"), x, y)
+
+
+@located
+def atan2(y: Any, x: Any) -> Any:
+    """The angle of the point (x, y), from -pi to pi."""
+    return _apply(functools.partial(_op, "math.atan2"), y, x)
+
+
+@located
+def fmax(x: Any, y: Any) -> Any:
+    """The greater of two floats. Unlike in `maximum`, a NaN loses."""
+    return _apply(Number.maximum_number, x, y)
+
+
+@located
+def fmin(x: Any, y: Any) -> Any:
+    """The lesser of two floats. Unlike in `minimum`, a NaN loses."""
+    return _apply(Number.minimum_number, x, y)

@@ -21,10 +21,12 @@ gpu.module @kernels {
 
 // -----
 
-func.func @double(%a: tensor<4xf32>) -> tensor<4xf32> {
-  // expected-error @below {{'arith.addf' op cannot be lowered, since it gives a tensor}}
-  %b = arith.addf %a, %a : tensor<4xf32>
-  return %b : tensor<4xf32>
+gpu.module @kernels {
+  gpu.func @double(%a: tensor<4xf32>) kernel {
+    // expected-error @below {{'arith.addf' op cannot be lowered, since it gives a tensor}}
+    %b = arith.addf %a, %a : tensor<4xf32>
+    gpu.return
+  }
 }
 
 // -----
