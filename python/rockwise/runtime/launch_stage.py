@@ -92,16 +92,17 @@ class LaunchStage:
         self.uses_graphs, self._check = uses_graphs, check
         self._names = [*map(address_name, slots), *symbols]
         self._selections: list[tuple[Guards, _Selection]] = []
+        self._token = object()  # As a key, the stage itself would keep its program and that one's constants alive.
         if device == HOST:
             self.launch = self._simulate  # type: ignore[method-assign]
 
     def launch(self, arguments: tuple[int, ...], stream: int, adapter: ArrayAdapter | None, like: Any = None) -> None:
-        (_find_recent((self, stream, arguments)) or self._prepare(arguments, stream))(adapter)
+        (_find_recent((self._token, stream, arguments)) or self._prepare(arguments, stream))(adapter)
 
     def _prepare(self, arguments: tuple[int, ...], stream: int) -> Callable[[ArrayAdapter | None], None]:
         self._check(values := dict(zip(self._names, arguments, strict=True)))
         with naming_division_by_zero():
-            return self.selection_for(values).prepare(arguments, values, stream, (self, stream, arguments))
+            return self.selection_for(values).prepare(arguments, values, stream, (self._token, stream, arguments))
 
     def selection_for(self, values: Values) -> _Selection:
         for guards, selection in self._selections:
