@@ -13,6 +13,7 @@ import rockwise as rw
 from rockwise import lang as rl
 from rockwise.simulator.ops import intrinsics
 from support import math_sweep
+from support.archs import MAIN_ARCHS
 from support.math_sweep import FLOATS, FUNCTIONS, NUMPY, math_kernel, rows_kernel
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -84,7 +85,7 @@ def test_integer_functions(dtype):
     math_sweep.check_integers(simulate, "gfx942", dtype)
 
 
-@pytest.mark.parametrize("arch", rw.archs())
+@pytest.mark.parametrize("arch", MAIN_ARCHS)
 def test_every_arch_compiles_every_function(arch):
     for dtype in ("f32", "f64"):
         assert math_kernel(arch, dtype).binary.startswith(b"\x7fELF")

@@ -8,6 +8,7 @@ import pytest
 
 import rockwise as rw
 from rockwise.kernels.reduction.standalone import softmax_kernel
+from support.archs import MAIN_ARCHS
 
 both_vendors = pytest.mark.parametrize("arch", ["gfx942", "sm_90a"])
 OPS = ["sum", "prod", "max", "min", "mean", "argmax", "argmin"]
@@ -165,7 +166,7 @@ def test_save_and_load(arch, tmp_path):
         check(loaded, view, (1,), "sum")
 
 
-@pytest.mark.parametrize("arch", rw.archs())
+@pytest.mark.parametrize("arch", MAIN_ARCHS)
 def test_every_arch_gives_a_binary(arch):
     kernel = rw.reduce_kernel((None, 4096), (1,), "sum", "bf16", arch)
     assert kernel.binary.startswith(b"\x7fELF") and kernel.resources.spill_bytes == 0

@@ -34,6 +34,10 @@ class Arch:
     direct_to_lds_bytes: tuple[int, ...] = ()  # Widths of AMD's loads from global memory into LDS.
     barrier_waits_for_loads: bool = False  # Then there is no barrier for LDS alone.
     has_transposing_read: bool = False  # ds_read_b64_tr_b16
+    has_dpp: bool = False  # An operand may come from another lane of its row of 16.
+    has_row_broadcast: bool = False  # DPP's row_bcast
+    has_permlane_swap: bool = False  # v_permlane16_swap and v_permlane32_swap
+    has_permlanex16: bool = False  # v_permlanex16
     has_matrix_load: bool = False  # ldmatrix
     has_matrix_store: bool = False  # stmatrix
     has_tma: bool = False  # Bulk copies of tensors, and the proxy fences that order them.
@@ -84,7 +88,11 @@ class Arch:
 
 
 _GFX908 = Arch("gfx908", "amd", 64, 64 * KIB, registers_per_thread=512, registers_per_block=128 * KIB)
-_GFX1100 = Arch("gfx1100", "amd", 32, 64 * KIB, registers_per_thread=256, registers_per_block=128 * KIB)
+_GFX908 = replace(_GFX908, has_dpp=True, has_row_broadcast=True)
+# A block runs on the four SIMDs of a workgroup processor. Each has 1,536 registers a lane, or 1,024 on small chips.
+_GFX1100 = Arch("gfx1100", "amd", 32, 64 * KIB, registers_per_thread=256, registers_per_block=192 * KIB)
+_GFX1100 = replace(_GFX1100, has_dpp=True, has_permlanex16=True)
+_GFX1102 = replace(_GFX1100, name="gfx1102", registers_per_block=128 * KIB)
 _SM_80 = Arch("sm_80", "nvidia", 32, 163 * KIB, async_copy_bytes=(4, 8, 16), has_matrix_load=True, ptx_version=81)
 
 ARCHS = {
@@ -100,8 +108,15 @@ ARCHS = {
             banks=64,
             direct_to_lds_bytes=(4, 16),
             has_transposing_read=True,
+            has_permlane_swap=True,
         ),
         _GFX1100,
+        replace(_GFX1100, name="gfx1101"),
+        _GFX1102,
+        replace(_GFX1102, name="gfx1103"),
+        replace(_GFX1102, name="gfx1150"),
+        replace(_GFX1100, name="gfx1151"),
+        replace(_GFX1100, name="gfx1200"),
         replace(_GFX1100, name="gfx1201"),
         _SM_80,
         replace(_SM_80, name="sm_86", shared_bytes=99 * KIB),

@@ -11,6 +11,7 @@ import rockwise as rw
 from rockwise.targets.archs import find_arch
 from rockwise.targets.matrix import instructions
 from sim.gemm.checks import LAYOUTS, check_product, kernel_for, small_kernel
+from support.archs import MAIN_ARCHS
 
 
 @pytest.mark.parametrize(
@@ -150,7 +151,7 @@ def problems(draw):
     def pick(*choices):
         return draw(st.sampled_from(choices))
 
-    arch = find_arch(pick("sm_90a", "gfx950", *rw.archs()))
+    arch = find_arch(pick("sm_90a", "gfx950", *MAIN_ARCHS))
     instruction = pick(*(x for x in instructions(arch).values() if x.a_type is x.b_type and not x.scale and x.n <= 64))
     waves, run = (pick(1, 2), pick(1, 2)), instruction.a.run
     sides = instruction.m * waves[0] * pick(1, 2, 3), instruction.n * waves[1] * pick(1, 2)

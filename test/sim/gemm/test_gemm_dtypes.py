@@ -7,6 +7,7 @@ import pytest
 
 import rockwise as rw
 from sim.gemm.checks import TYPES, check_product, kernel_for, operand, small_kernel
+from support.archs import MAIN_ARCHS
 
 FMA = None
 _CDNA = {"f64": "f64_16x16x4_?f64", "f32": "32x32x2_?f32", "f16": "32x32x8_?f16", "bf16": "32x32x8_?bf16"}
@@ -34,7 +35,7 @@ INSTRUCTIONS = {
 
 
 @pytest.mark.parametrize("dtype", [name for name in TYPES if name != "i32"])
-@pytest.mark.parametrize("arch", rw.archs())
+@pytest.mark.parametrize("arch", MAIN_ARCHS)
 def test_each_pair(arch, dtype):
     if dtype not in INSTRUCTIONS[arch]:
         with pytest.raises(rw.UnsupportedError, match=f"{arch} cannot multiply {dtype} matrices; it can do f64 f32"):

@@ -11,6 +11,7 @@ from rockwise.kernels.gemm.calls import default_config
 from rockwise.kernels.gemm.candidates import candidates_for
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.targets.archs import find_arch
+from support.archs import MAIN_ARCHS
 
 LINE = "-t f16 -g 1 -m 384 -n 768 -k 3072 -transA=false -transB=true"
 KEY = GemmKey(1, 384, 768, 3072, "f16", "f16", "mk", "nk", None)
@@ -71,7 +72,7 @@ def test_listing_needs_no_gpu(capsys):
     assert capsys.readouterr().out == "tf32-4k: 4096x4096x4096 f32 (tf32) to f32 mk,nk\n"
 
 
-@pytest.mark.parametrize("arch", rw.archs())
+@pytest.mark.parametrize("arch", MAIN_ARCHS)
 def test_candidates_start_with_the_default_and_all_fit(arch):
     for dtype, sizes in [("f16", (4096, 4096, 4096)), ("f32", (300, 200, 100)), ("i8", (16, 256, 65536))]:
         key = GemmKey(1, *sizes, dtype, "f32", "mk", "nk", None)

@@ -11,6 +11,8 @@ import pytest
 import rockwise as rw
 from rockwise.runtime.arrays import read_array
 from rockwise.runtime.device import first_gpu, open_device
+from rockwise.targets.archs import find_arch
+from support.archs import RELATIVES
 from support.described import DOUBLE_LAUNCH, described_kernel, described_variant
 
 X = np.arange(8, dtype=np.float32)
@@ -69,6 +71,13 @@ def array_names(array):
 def test_a_code_object_runs_on_its_own_arch_alone(hip):
     with pytest.raises(rw.UnsupportedError, match=r"compiled for gfx90a, .* compile it for gfx942"):
         described_kernel(arch="gfx90a")(rw.to_device(X))
+
+
+@pytest.mark.parametrize("name", RELATIVES)
+def test_a_radeon_gets_its_own_arch(hip, name):
+    hip.target = name.encode()
+    gpu = open_device(first_gpu())
+    assert gpu.arch.name == name and gpu.can_run(gpu.arch) and not gpu.can_run(find_arch(RELATIVES[name]))
 
 
 def test_a_card_with_less_lds_than_its_arch(hip):
