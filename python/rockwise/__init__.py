@@ -16,6 +16,7 @@ __version__ = "0.2.0"  # pyproject.toml and the CMake package read this line.
 
 _NAMES_BY_MODULE = {
     "abi.configs": "GemmConfig",
+    "api.attention_kernel": "attention_kernel",
     "api.autotune": "autotune",
     "api.functions": (
         "attention attention_backward linear scaled_matmul "
@@ -34,8 +35,8 @@ _NAMES_BY_MODULE = {
     "api.gemm_kernel": "gemm_kernel",
     "api.matmul": "matmul",
     "api.mlir": "compile_mlir",
+    "api.reduce_kernel": "reduce_kernel",
     "api.tune": "tune",
-    "kernels.reduction.standalone": "reduce_kernel",
     "tuning.store": "use_tuning_store",
 }
 _LAZY = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}

@@ -12,7 +12,7 @@ import pytest
 import rockwise as rw
 from rockwise.cli.main import main
 from rockwise.runtime.arrays import read_array
-from support import c_tools
+from support import attention_cases, c_tools
 from support.c_tools import GEMM_V1, ROOT, run
 
 pytestmark = pytest.mark.gpu
@@ -82,3 +82,54 @@ def test_a_users_kernel_with_a_scalar(arch, tmp_path):
     assert call(ctypes.c_int64(1000), *(ctypes.c_void_p(read_array(array, 0)[0]) for array in arrays)) == 0
     weights = np.exp(-0.5 * x.astype(np.float64))
     np.testing.assert_allclose(arrays[1].numpy(), weights / weights.sum(axis=1, keepdims=True), rtol=1e-5)
+
+
+@rw.fuse
+def _block(x, up, down, total, scale):
+    y = rw.softmax(rw.relu(x[:, 128:] @ up.T) @ down * scale)
+    total += y.sum(0)
+    return y
+
+
+def test_a_fused_function_from_a_file_and_from_c(arch, tmp_path):
+    generator = np.random.default_rng(0)
+    up, down = (generator.integers(-1, 2, shape).astype(np.float16) for shape in [(256, 128), (256, 192)])
+    examples = np.empty((300, 256), np.float16), up, down, np.empty(192, np.float32), 1.0
+    _block.kernel(*examples, arch=arch, dynamic={"x": {0: "rows"}}).save(tmp_path / "block.rock")
+    assert main(["gen", "file", str(tmp_path / "block.rock"), "--emit", "c", "-o", str(tmp_path / "block")]) == 0
+    (tmp_path / "user.c").write_text("""
+        #include "block.c"
+        int call(int64_t rows, uint16_t *x, uint16_t *up, uint16_t *down, float *total, uint16_t *out) {
+            block_arguments given = {.rows = rows, .x = x, .up = up, .down = down, .total = total, .out = out};
+            CUcontext context;
+            if (cuDevicePrimaryCtxRetain(&context, 0) || cuCtxSetCurrent(context)) return 1;
+            given.scale = 0.01f;
+            return block_launch(&given, NULL);
+        }
+    """)
+    ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
+    c_tools.compile_c("-shared", "-fPIC", tmp_path / "user.c", "-o", tmp_path / "user.so")
+    call, kernel = ctypes.CDLL(str(tmp_path / "user.so")).call, rw.load(tmp_path / "block.rock")
+
+    def from_c(*arrays, out):
+        addresses = (ctypes.c_void_p(read_array(array, 0)[0]) for array in (*arrays[:4], out))
+        assert call(ctypes.c_int64(out.shape[0]), *addresses) == 0
+
+    for launch in from_c, kernel, *kernel.variants:
+        for rows in (300, 1, 5001) if launch in (from_c, kernel) else (300,):
+            x = generator.integers(-1, 2, (rows, 256)).astype(np.float16)
+            total, out = rw.to_device(np.ones(192, np.float32)), rw.to_device(np.full((rows, 192), np.nan, np.float16))
+            launch(*map(rw.to_device, (x, up, down)), total, 0.01, out=out)
+            weights = np.exp(np.maximum(x[:, 128:].astype(np.float64) @ up.T, 0) @ down * 0.01)
+            weights /= weights.sum(1, keepdims=True)
+            np.testing.assert_allclose(out.numpy(), weights, rtol=2e-3, atol=1e-7)
+            np.testing.assert_allclose(total.numpy(), 1 + weights.sum(0), rtol=2e-3)
+
+
+def test_each_variant_of_an_attention_kernel(arch):
+    kernel, generator = rw.attention_kernel(kv_heads=2, arch=arch, causal=True), np.random.default_rng(0)
+    q, k, v = (generator.standard_normal((2, heads, 333, 128)).astype(np.float16) for heads in (4, 2, 2))
+    expected = attention_cases.reference(q, k, v, q, causal=True)[0]
+    for variant in (x for x in kernel.variants if "keys = 0" not in repr(x)):
+        out = variant(*map(rw.to_device, (q, k, v)), out=rw.to_device(q * np.nan))
+        np.testing.assert_allclose(out.numpy(), expected, atol=5e-3)

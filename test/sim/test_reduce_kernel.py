@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rockwise as rw
-from rockwise.kernels.reduction.standalone import softmax_kernel
+from rockwise.api.reduce_kernel import softmax_kernel
 from support.archs import MAIN_ARCHS
 
 both_vendors = pytest.mark.parametrize("arch", ["gfx942", "sm_90a"])

@@ -44,7 +44,7 @@ def gemm_kernel(
     for name, layout, choices in (("a_layout", a_layout, ("mk", "km")), ("b_layout", b_layout, ("kn", "nk"))):
         if layout not in choices:
             raise ArgumentError(f"{name} is {layout!r}, but must be '{choices[0]}' or '{choices[1]}'")
-    sizes = {name: _formula(name, size) for name, size in {"batch": batch, "m": m, "n": n, "k": k}.items()}
+    sizes = {name: str(size_or_name(name, size)) for name, size in {"batch": batch, "m": m, "n": n, "k": k}.items()}
     # Fields change the config for large sizes, so that a dict means the same whatever sizes are fixed.
     known = (m, n, k) if config is None else (None, None, None)
     default = choose_config(
@@ -58,9 +58,9 @@ def gemm_kernel(
     return plain_kernel(gemm, target, sizes, (a_layout, b_layout), result, keeps_config=config is not None)
 
 
-def _formula(name: str, size: Any) -> str:
+def size_or_name(name: str, size: Any) -> int | str:
     if size is None:
         return name
     if not isinstance(size, numbers.Integral) or isinstance(size, bool) or not 0 <= int(size) < 2**62:
         raise ArgumentError(f"{name} is {size!r}, but must be a size, or None for one that is taken at run time")
-    return str(size)
+    return int(size)

@@ -43,6 +43,7 @@ class _Atom:
     least: int | None = field(compare=False)
     evaluate: Callable[[Values], Any] = field(compare=False)
     is_integer: bool = field(default=True, compare=False)
+    is_stride: bool = field(default=False, compare=False)
     function: Callable[..., Any] | None = field(default=None, compare=False)
     operands: tuple[Any, ...] = field(default=(), compare=False)
 
@@ -80,21 +81,21 @@ def current_guards() -> Guards:
 class AheadOfTime(NamedTuple):
     """For a plan that cannot be made again when a call fails its guards, and so should leave few.
 
-    Code that tests for 1 to take a shortcut gets False and leaves no guard, since its usual path is right for 1 too.
-    The two functions take the name of the module that compares.
+    Code that tests for a size of 1 or a stride of 0, to take a shortcut, gets False and leaves no guard: its usual
+    path is right for those too. The two functions take the name of the module that compares.
     """
 
     defines_results: Callable[[str], bool]  # Such code takes no mere shortcuts, so its tests for 1 leave guards.
     is_the_users: Callable[[str], bool]  # There `==` compares values, and not polynomials.
     has_classes: bool = False  # Without them `size_class` gives the last class, whose config takes any size.
-    has_limits: bool = True  # Without them no symbolic size `fits` anything, so that indices get 64 bits.
+    has_limits: bool = True  # Without them a size `fits` only what it always does, so indices get 64 bits.
 
 
 _ahead: ContextVar[AheadOfTime | None] = ContextVar("rockwise.ahead_of_time", default=None)
 
 
 @contextlib.contextmanager
-def planning(ahead: AheadOfTime) -> Iterator[None]:
+def planning(ahead: AheadOfTime | None) -> Iterator[None]:
     token = _ahead.set(ahead)
     try:
         yield
@@ -226,13 +227,18 @@ class Symbolic:
         return maximum(self, -self)
 
     def __bool__(self) -> bool:
-        return not is_zero(self)
+        return (_ahead.get() is not None and self._has_strides) or not is_zero(self)
+
+    @property
+    def _has_strides(self) -> bool:
+        return any(atom.is_stride for atoms in self._terms for atom in atoms)
 
     def __eq__(self, other: object) -> bool:
         if (ahead := _ahead.get()) is not None and isinstance(other, Symbolic | numbers.Real):
             if ahead.is_the_users(module := _calling_module()):
                 return is_zero(self - other)
-            if type(other) is int and other == 1 and not ahead.defines_results(module):
+            is_shortcut = type(other) is int and (other == 1 or (other == 0 and self._has_strides))
+            if is_shortcut and not ahead.defines_results(module):
                 return False
         if type(other) is Symbolic:
             return self._terms == other._terms
@@ -253,8 +259,8 @@ class Symbolic:
         return " + ".join(" * ".join(part) for part in reversed(parts))
 
 
-def symbol(name: str, least: int | None = None, *, is_float: bool = False) -> Size:
-    return Symbolic({(_Atom(name, least, operator.itemgetter(name), not is_float),): 1})
+def symbol(name: str, least: int | None = None, *, is_float: bool = False, is_stride: bool = False) -> Size:
+    return Symbolic({(_Atom(name, least, operator.itemgetter(name), not is_float, is_stride),): 1})
 
 
 def applied(function: Callable[..., Any], *operands: Any, least: int | None = None, gives_float: bool = False) -> Any:
@@ -272,7 +278,7 @@ def applied(function: Callable[..., Any], *operands: Any, least: int | None = No
         return function(*[part(values) for part in parts])
 
     text = f"{name}({', '.join(map(repr, operands))})"
-    return Symbolic({(_Atom(text, least, evaluate, not gives_float, function, operands),): 1})
+    return Symbolic({(_Atom(text, least, evaluate, not gives_float, function=function, operands=operands),): 1})
 
 
 def as_difference(number: Size) -> tuple[Size, Size]:
@@ -365,7 +371,7 @@ def size_class(size: Size, limits: Iterable[int]) -> int:
 def fits(size: Size, limit: int) -> bool:
     """`size <= limit`, for a choice whose other side is right for any size."""
     if type(size) is Symbolic and (ahead := _ahead.get()) is not None and not ahead.has_limits:
-        return False
+        return _is_at_least(limit - size, 0)
     return size <= limit
 
 

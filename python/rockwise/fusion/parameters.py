@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from rockwise.abi.description import Formula
 from rockwise.base.dtypes import DType
-from rockwise.base.symbolic import Size, is_symbolic, symbol
+from rockwise.base.symbolic import Size, ceil_div, example, is_symbolic
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.runtime.memory import row_major_strides
 
@@ -23,6 +24,7 @@ class ArrayParameter(NamedTuple):
     shape: tuple[int | str, ...]  # A name stands for a run-time size.
     strides: tuple[int, ...] | None = None  # Those of the example. None is row-major.
     has_any_pitch: bool = False  # Whether the fast variants take any aligned stride on all but the contiguous axis.
+    has_any_strides: bool = False  # Whether every variant takes any strides and alignment.
 
     @property
     def per_chunk(self) -> int:
@@ -54,27 +56,21 @@ class ArrayParameter(NamedTuple):
         return tuple(math.prod(shape[x] for x in order[: order.index(axis)]) for axis in range(len(shape)))
 
     def fast_strides(
-        self, shape: tuple[Size, ...], examples: Mapping[str, int]
-    ) -> tuple[tuple[Size, ...], dict[str, int]]:
-        """Like those of the example, and a value for each new symbol among them.
+        self, shape: tuple[Size, ...], examples: Mapping[str, int], new_stride: Callable[[Formula, Size], Size]
+    ) -> tuple[Size, ...]:
+        """Like those of the example. `new_stride` gives a symbol for a formula, from a typical value of it.
 
         Where an example with run-time sizes leaves a gap, as a slice of longer rows does, the stride is a symbol too.
         """
-        lengths, given = self.example_shape(examples), self.example_strides(examples)
-        if not (is_symbolic(shape) or self.has_any_pitch):
-            return tuple(given), {}
-        strides, values = list[Size](given), {}
-        dense, dense_example = 1, 1
-        for axis in self.fastest_first(examples):
-            stride, is_first = given[axis], dense_example == 1 and type(dense) is int
-            if not stride or (is_first and (stride < 0 or not isinstance(self.shape[axis], str) or stride == 1)):
-                pass
-            elif stride == dense_example and not self.has_any_pitch:
+        lengths, strides = self.example_shape(examples), list[Size](self.example_strides(examples))
+        dense, dense_example = 1, 1  # What the next stride is if it leaves no gap.
+        varies = is_symbolic(shape) or self.has_any_pitch
+        for place, axis in enumerate(x for x in self.fastest_first(examples) if strides[x] and varies):
+            if (stride := strides[axis]) == dense_example and not (self.has_any_pitch and place):
                 strides[axis] = dense
-            else:
+            elif place:
                 step = math.gcd(stride, self.per_chunk) * (1 if stride > 0 else -1)
-                strides[axis] = step * symbol(name := f"max({self.name}.stride{axis} // {step}, 1)", least=1)
-                values[name] = stride // step
-            if stride:
-                dense, dense_example = abs(strides[axis]) * shape[axis], abs(stride) * max(lengths[axis], 1)
-        return tuple(strides), values
+                typical = ceil_div(max(abs(stride), example(dense)), abs(step))
+                strides[axis] = step * new_stride(f"{self.name}.stride{axis} // {step}", typical)
+            dense, dense_example = abs(strides[axis]) * shape[axis], abs(stride) * max(lengths[axis], 1)
+        return tuple(strides)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rockwise.abi.description import Operand
-from rockwise.base.symbolic import Size, divides, fits
+from rockwise.base.symbolic import Size, divides, fits, is_always_one
 from rockwise.graph.op import Kind
 from rockwise.graph.primitives import GATHER, SCALAR
 from rockwise.kernels.dataflow import Buffer, Dataflow, MemoryAccess, carrier_of
@@ -74,7 +74,7 @@ class _Abstraction:
             writes.append(
                 Write(number, self._indexed(access, steps[number].inputs[0] in steady) if written.lookup else access)
             )
-        splits = self._size(self.schedule.splits) if self.schedule.splits > 1 else 1
+        splits = self._size(self.schedule.splits) if not is_always_one(self.schedule.splits) else 1
         signature = (*leading, *map(self._operand, self.buffers), *(operand for operand, _ in self.scalars))
         spec = KernelSpec(
             signature, tuple(steps), tuple(writes), tuple(self.sizes), self.config, self.index_bits, splits
@@ -182,7 +182,7 @@ class _Abstraction:
         return self.shared[*key, divisor]
 
     def _number(self, number: int, divisor: int) -> SymbolicSize:
-        is_natural = number >= 0 and not self.schedule.is_general
+        is_natural = fits(-number, 0) and not self.schedule.is_general
         return SymbolicSize(self._pass(number), _common_divisor(number, divisor), 0 if is_natural else None)
 
 

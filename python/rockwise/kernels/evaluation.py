@@ -10,7 +10,6 @@ from typing import Any
 from rockwise import lang as rl
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType, as_dtype
-from rockwise.graph.op import Kind
 from rockwise.graph.primitives import GATHER, MEMBER, SCALAR, SCATTER, Bounds
 from rockwise.kernels.spec import LOAD, Access, KernelSize, KernelSpec, Step, Write
 from rockwise.lang import Tile, View
@@ -156,9 +155,8 @@ class Evaluation:
             return tuple(inputs)
         if step.op is MEMBER:
             return inputs[0][step.attrs]
-        if step.op.kind is Kind.SOURCE:
-            value = host_scalar(step.attrs, self._dtypes[step.attrs]) if step.op is SCALAR else size_value(step.attrs)
-            return rl.full(self.layout_of((1, 1)), value, step.dtype)
+        if step.op is SCALAR:
+            return rl.full(self.layout_of((1, 1)), host_scalar(step.attrs, self._dtypes[step.attrs]), step.dtype)
         layout, attrs = self.layout_of([max(tile.shape[axis] for tile in inputs) for axis in range(2)]), step.attrs
         if (run := step.op.run_length) > 1:
             runs = self._runs(run if attrs else 1)

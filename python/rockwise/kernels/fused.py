@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from rockwise.base.interning import Interned
@@ -63,21 +63,15 @@ def dataflow_trial(dataflow: Dataflow) -> Trial | None:
 
 
 class _Given(Assumptions):
-    """A spec states its own facts, so the only guards are its own."""
+    """A spec states its own facts, which hold for the call that it was made for."""
 
     def guards(self) -> tuple[str, ...]:
-        return self.requirements
-
-
-def kernel_of_variants(name: str, arch: Arch, body: _Body, specs: Sequence[tuple[str, KernelSpec]]) -> Kernel:
-    variants = []
-    for label, spec in specs:
-        given = _Given(spec.signature, frozenset(), spec.index_bits, spec.guards)
-        variants.append(variant(name, arch, given, spec.config, functools.partial(body, spec=spec), label))
-    return Kernel(name, arch, specs[0][1].signature, variants)
+        return ()
 
 
 @functools.partial(Interned, most=4096)
 def fused_kernel(body: _Body, spec: KernelSpec, arch: Arch) -> Kernel:
     """Functions that need the same kernel share it."""
-    return kernel_of_variants(spec.config.scheduler, arch, body, [(f"{spec.index_bits}-bit", spec)])
+    name, given = spec.config.scheduler, _Given(spec.signature, frozenset(), spec.index_bits)
+    only = variant(name, arch, given, spec.config, functools.partial(body, spec=spec), f"{spec.index_bits}-bit")
+    return Kernel(name, arch, spec.signature, [only])

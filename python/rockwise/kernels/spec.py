@@ -55,7 +55,6 @@ class Step(NamedTuple):
 
 
 LOAD = Source("load")  # It reads an `Access`.
-SIZE = Source("size")  # A `KernelSize`, as a number.
 ACCUMULATOR = Source("accumulator")  # That of the kernel's GEMM. Its attributes are the precision.
 IS_POSITION = Pointwise("is_position", lambda position: position >= 0)
 
@@ -74,4 +73,3 @@ class KernelSpec:
     config: Any
     index_bits: int
     splits: KernelSize = 1
-    guards: tuple[Formula, ...] = ()

@@ -257,7 +257,7 @@ def _check_inputs(q: Node, k: Node, v: Node) -> None:
         "k and v must have the same heads and length": k.shape[1:3] == v.shape[1:3],
         "q and k must have the same head size": q.shape[3] == k.shape[3],
         "the heads of q must be a multiple of those of k": heads == kv_heads
-        or (0 < kv_heads < heads and heads % kv_heads == 0),
+        or (0 < kv_heads <= heads and heads % kv_heads == 0),
     }
     for rule, holds in rules.items():
         if not holds:
@@ -271,7 +271,7 @@ def _check_inputs(q: Node, k: Node, v: Node) -> None:
 def _check_mask(mask: Node, shape: tuple[int, ...]) -> None:
     if mask.dtype not in (dtypes.bool_, *_FLOATS):
         raise ArgumentError(f"mask has dtype {mask.dtype}, but must be bool to keep keys, or f16, bf16 or f32 to add")
-    if len(mask.shape) > 4 or any(x not in (1, size) for x, size in zip(mask.shape[::-1], shape[::-1], strict=False)):
+    if len(mask.shape) > 4 or any(x not in (size, 1) for x, size in zip(mask.shape[::-1], shape[::-1], strict=False)):
         raise ArgumentError(
             f"mask has shape {mask.shape}, which does not broadcast to (batch, heads, queries, keys) = {shape}"
         )

@@ -69,9 +69,13 @@ def test_gen_reduce_and_softmax(rockwise):
         ("reduce --shape 300 --op prod -t f16", "prod of 300 over axes 0, f16 to f16"),
         ("reduce --shape 3,5,8 --axes 0,2 --op argmax -t i8", "argmax of 3 x 5 x 8 over axes 0,2, i8 to i64"),
         ("softmax --shape 70x5 --axes 0 -t bf16", "softmax of 70 x 5 over axes 0, bf16 to bf16"),
+        (
+            "attention --queries 9 --keys 20 --kv-heads 1 --head-size 32 --causal bottom-right --arch sm_80",
+            "attention of 1 x 2 x 9 x 32 over 1 x 20 keys, f16",
+        ),
     ],
 )
-def test_run_reduce_and_softmax(rockwise, monkeypatch, flags, title):
+def test_run_other_kinds(rockwise, monkeypatch, flags, title):
     status, output, _ = rockwise(f"run {flags}")
     assert status == 0 and output.startswith(title) and "PASS" in output
     monkeypatch.setattr(launch_stage, "run_simulated", lambda *arguments: None)

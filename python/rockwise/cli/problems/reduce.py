@@ -21,13 +21,13 @@ def _add_arguments(parser: argparse.ArgumentParser, needs_sizes: bool) -> None:
 
 
 def _kernel(options: argparse.Namespace, arch: Arch) -> Kernel:
-    from rockwise.kernels.reduction.standalone import reduce_kernel
+    from rockwise.api.reduce_kernel import reduce_kernel
 
     return reduce_kernel(options.shape, axes_of(options), options.op, options.dtype, arch)
 
 
 def _example(options: argparse.Namespace, generator: np.random.Generator) -> Example:
-    from rockwise.kernels.reduction.standalone import canonical_op, result_dtype
+    from rockwise.api.reduce_kernel import canonical_op, result_dtype
 
     op, dtype, shape = canonical_op(options.op), as_dtype(options.dtype), options.shape
     reduced = sorted(axis % len(shape) for axis in axes_of(options))

@@ -14,13 +14,13 @@ from rockwise.tuning.accuracy import Expected, expected_near
 
 
 def _kernel(options: argparse.Namespace, arch: Arch) -> Kernel:
-    from rockwise.kernels.reduction.standalone import softmax_kernel
+    from rockwise.api.reduce_kernel import softmax_kernel
 
     return softmax_kernel(options.shape, axes_of(options), options.dtype, arch)
 
 
 def _example(options: argparse.Namespace, generator: np.random.Generator) -> Example:
-    from rockwise.kernels.reduction.standalone import result_dtype
+    from rockwise.api.reduce_kernel import result_dtype
 
     dtype, along = as_dtype(options.dtype), tuple(sorted(axis % len(options.shape) for axis in axes_of(options)))
     x, out_dtype = random_array(generator, options.shape, dtype), result_dtype("softmax", dtype)

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from typing import Any, Literal, cast
 
 from rockwise.abi.configs import FusionConfig
+from rockwise.base import symbolic
+from rockwise.base.symbolic import Size
 from rockwise.kernels.scheduling import power_of_two_from
 from rockwise.layout.expr import ceil_div
 from rockwise.targets.archs import Arch
@@ -54,6 +56,13 @@ def row_config(
     else:
         config = _along_rows(scheduler, vectors, vector, arch, has_few_rows=rows < multiprocessors)
     return _split(config, sizes, wanted)
+
+
+def splits_for(config: FusionConfig, sizes: tuple[int, Size], multiprocessors: int) -> Size:
+    """As `row_config` gives them, for a row of symbolic length."""
+    blocks, trips = map(symbolic.ceil_div, sizes, config.tile)
+    most = ceil_div(_BLOCKS_PER_MULTIPROCESSOR * multiprocessors, blocks)
+    return symbolic.maximum(symbolic.minimum(most, trips // 2), 1)
 
 
 def other_configs(

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from rockwise.base.symbolic import size_class
+from rockwise.base.symbolic import Symbolic, size_class
 from rockwise.graph.groups import Group
 from rockwise.graph.op import Kind
 from rockwise.kernels.dataflow import Dataflow
 from rockwise.kernels.fused import FusedFamily
 from rockwise.kernels.reduction.body import reduction
-from rockwise.kernels.reduction.choice import RowScheduler, general_config, other_configs, row_config
+from rockwise.kernels.reduction.choice import RowScheduler, general_config, other_configs, row_config, splits_for
 from rockwise.kernels.scheduling import (
     Schedule,
     bytes_touched,
@@ -50,6 +50,8 @@ class ReductionFamily(FusedFamily):
         config, splits = row_config(
             scheduler, sizes, fast_axis, vector, held_bytes, target.arch, target.multiprocessors
         )
+        if config.is_split and type(columns) is Symbolic and sizes[1] == _COLUMNS[-1]:  # That class has no end.
+            splits = splits_for(config, (sizes[0], columns), target.multiprocessors)
         return Schedule(arrangement, config, splits)
 
     def configs(self, problem: Dataflow, target: Target) -> list[Schedule]:

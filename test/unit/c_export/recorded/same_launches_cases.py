@@ -6,6 +6,8 @@ import struct
 from collections import Counter
 from dataclasses import replace
 
+import numpy as np
+
 import rockwise as rw
 from rockwise.abi.description import Integer, Launch, Operand, Pointer, Workspace
 from sim.lang.test_tma import add_bands
@@ -64,6 +66,20 @@ def test_a_reduction_for_amd(hip, twins):
         x, y = drawn_array(draw, 0, (rows, columns), 4, [0, 1]), drawn_array(draw, 1, (rows,), 4, [0])
         pair.compare({"d0": rows, "d1": columns}, {"x": x, "y": y})
     assert len({step[1][0] for step in hip.log if step[0] == "launch"}) >= 4  # Variants.
+
+
+def test_a_fused_function_whose_gemm_reads_a_slice(cuda, twins):
+    fused = rw.fuse(lambda x, w, scale: rw.softmax(x[:, 64:] @ w * scale))
+    kernel = fused.kernel(np.empty((8, 128), "f2"), np.empty((64, 64), "f2"), 1.0, dynamic={"x": {0: "m"}})
+    ends = [kernel._variants[0], kernel._variants[-1]]
+    pair, draw, seen = twins(rw.Kernel("f", kernel._arch, kernel._signature, ends), cuda), random.Random(4), Counter()
+    for _ in range(60):
+        m = draw.choice([0, 1, 7, 16, 1000])
+        shapes = {"x": (m, 128), "w": (64, 64), "out": (m, 64)}
+        arrays = {x: drawn_array(draw, slot, shape, 2, [0, 1]) for slot, (x, shape) in enumerate(shapes.items())}
+        _, log = pair.compare({"m": m, "scale": draw.random()}, arrays)
+        seen.update(step[1][0] for step in log if step[0] == "launch")
+    assert seen.keys() == {"like the example", "any strides, 64-bit"}
 
 
 def drawn_formula(draw, depth):
