@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,6 +16,7 @@ from rockwise.abi.description import Formula, Operand, Workspace
 from rockwise.abi.formulas import substituted
 from rockwise.base.errors import ArgumentError
 from rockwise.base.signals import holding_signals
+from rockwise.compiler.compilation import Compilation
 from rockwise.ir.attributes import get_attribute, set_attributes, to_attribute
 from rockwise.ir.context import new_context
 from rockwise.ir.description import record_fields, signature_of, workspaces_of
@@ -36,7 +37,7 @@ class Place(NamedTuple):
 class Part:
     """One kernel, in terms of the whole."""
 
-    build: Build
+    code: Build | Callable[[], str]  # A function that traces it lets a worker do the linking, and the cache keep it.
     places: Mapping[str, Place]  # Of each of its arrays.
     formulas: Mapping[str, Formula]  # For its sizes, strides, spans and scalars.
     is_trusted: bool = True  # IR from a file is parsed in a worker first.
@@ -93,10 +94,19 @@ def link(
 
 def _texts_of_one_stage(parts: Sequence[Part]) -> list[str]:
     """The earliest that all have. A kernel that was written by hand may start at a later one."""
+    codes = [part.code for part in parts]
+    builds = {code: _Traced(code()) if callable(code) else code for code in dict.fromkeys(codes)}
     for stage in STAGES[: STAGES.index("target")]:
         with contextlib.suppress(ArgumentError):
-            return [part.build.ir(stage, locations=True) for part in parts]
-    return [part.build.ir("target", locations=True) for part in parts]
+            return [builds[code].ir(stage, locations=True) for code in codes]
+    return [builds[code].ir("target", locations=True) for code in codes]
+
+
+class _Traced(NamedTuple):
+    text: str
+
+    def ir(self, stage: str, *, locations: bool) -> str:
+        return self.text if stage == STAGES[0] else Compilation(self.text).ir(stage, locations=locations)
 
 
 class _Scratch:

@@ -25,6 +25,11 @@ class Source:
         """None if only this process can trace it."""
         return None if self._is_the_users else fingerprint(self._trace)
 
+    @property
+    def portable_trace(self) -> Callable[[], str] | None:
+        """The function, if any process can run it."""
+        return None if self.key is None else self._trace
+
     def build(self) -> Compilation:
         self._text = self._trace() if self.key is None else traced(self._trace, self.key, self.products)
         return Compilation(self._text, products=self.products)

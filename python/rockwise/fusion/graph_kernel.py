@@ -179,6 +179,6 @@ def _takes_over(later: Plan, plan: Plan) -> bool:
 
 def _variant(name: str, plan: Plan) -> Variant:
     linked = functools.partial(link, name, plan.signature, plan.guards, plan.temporaries, plan.parts)
-    source, config = Source(linked, is_the_users=True), plan.variants[0].config if len(plan.variants) == 1 else None
+    source, config = Source(linked, is_the_users=False), plan.variants[0].config if len(plan.variants) == 1 else None
     config = config if type(config) in SAVED_CONFIGS.values() else None
     return Variant(plan.case.name, plan.guards, config, source.build, source=source)

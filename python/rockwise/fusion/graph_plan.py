@@ -194,7 +194,7 @@ class Plan:
             formulas[f"size{axis}"], formulas[f"{other}.stride{axis}"] = formula_of(size), formula_of(stride)
             formulas[f"{side}.stride{axis}"] = f"{operand.name}.stride{axis}"
         (variant,) = copy_kernel(len(dense.shape), dense.dtype, self._function.target.arch)._variants
-        self.parts.append(Part(variant, {side: Place(operand.name), other: Place(temporary)}, formulas))
+        self.parts.append(Part(_code_of(variant), {side: Place(operand.name), other: Place(temporary)}, formulas))
 
     def _add_call(self, call: KernelCall, arrays: Sequence[str]) -> None:
         starts = [self._address(array) + view.offset for array, view in zip(arrays, call.views, strict=True)]
@@ -204,7 +204,7 @@ class Plan:
         self._guards += [substituted(x, formulas) for x in variant.guards if not self._is_proved(x, values)]
         views = zip(call.binding.signature, arrays, call.views, strict=True)
         places = {operand.name: Place(array, formula_of(view.offset)) for operand, array, view in views}
-        self.parts.append(Part(variant, places, formulas, variant.file is None))
+        self.parts.append(Part(_code_of(variant), places, formulas, variant.file is None))
         self.variants.append(variant)
         if len(call.kernel._variants) > 1:  # If any part has 64-bit indices, TMA serves only operands with this guard.
             self._guards += [span_guard(x) for x in self._arrays if x.name in arrays and x.name not in self._direct]
@@ -247,6 +247,10 @@ class _Compiled(CompiledGraph):
         if type(literal.number) is Symbolic:
             return self._numbers.word(literal.number, dtype)
         return super().scalar(literal, dtype)
+
+
+def _code_of(variant: Variant) -> Variant | Callable[[], str]:
+    return (variant.source and variant.source.portable_trace) or variant
 
 
 def _is_the_users(module: str) -> bool:

@@ -45,7 +45,9 @@ class _Abstraction:
         maps = [each for access in accesses for each in access.indexing]
         maps += [each for access in accesses if access.lookup for each in schedule.indexing(access)]
         extents += [abs(x.offset) + sum(axis.size * abs(axis.stride) for axis in x.sub_axes) for x in maps]
-        self.index_bits = 32 if all(fits(x, MAX_32_BIT_INDEX) for x in {dataflow.length, *extents}) else 64
+        self.index_bits = (
+            32 if all(fits(x, MAX_32_BIT_INDEX) for x in dict.fromkeys([dataflow.length, *extents])) else 64
+        )
         self.shared: dict[tuple[Any, ...], KernelSize] = {}
         vector = schedule.vector
         self.sizes = [self._size(size, width) for size, width in zip(schedule.sizes, vector, strict=True)]
