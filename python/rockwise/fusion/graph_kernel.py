@@ -98,9 +98,9 @@ class _Plans:
             self._add(Case("like the example", exact, Coverage.CLASS, met))
         if sizes:
             self._add(Case("aligned sizes", sizes, Coverage.USUAL, multiples))
-            self._add(Case("aligned sizes, 64-bit", sizes, Coverage.ANY, multiples))
             odd = nearest_sizes(self._function.requirements, {name: size | 1 for name, size in sizes.items()})
             self._add(Case("any sizes", odd or sizes, Coverage.USUAL))
+            self._add(Case("aligned sizes, 64-bit", sizes, Coverage.ANY, multiples))
         multiples = multiples if self.copying.wanted_aligned else {}
         self._add(Case("any strides", sizes, Coverage.USUAL, multiples, takes_any_strides=True, direct=self._direct))
         self._add_general(self.copying.case)

@@ -103,6 +103,16 @@ def test_matmuls_with_epilogues_on_slices(random, tmp_path):
         assert_close(out, np.maximum(x64[:, 64:] @ up64.T + bias64, 0) @ down64, 5e-3)
 
 
+def test_a_large_matmul_has_the_code_of_a_call():
+    layer = rw.fuse(lambda x, w, bias: rw.relu(x @ w + bias))
+    examples = untouchable(4096, 4096), untouchable(4096, 4096), untouchable(4096)
+    with rw.simulate("sm_90a", multiprocessors=132):
+        (called,) = layer.explain(*examples).kernels
+    for dynamic in None, ROWS:
+        kernel = layer.kernel(*examples, dynamic=dynamic)
+        assert kernel.config == called.config and "rock.index_bits = 32" in kernel.ir()
+
+
 def test_updates_in_place_and_gathers(random):
     @rw.fuse
     def append(cache, table, tokens, count):
