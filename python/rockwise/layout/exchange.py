@@ -91,6 +91,13 @@ class ShufflePlan:
     first_lanes: list[int]
     weights: list[int]
 
+    @property
+    def pair_mask(self) -> int:
+        """If the two lanes that differ in one bit both want the same, and hold it between them, that bit; or else 0."""
+        moved = [(1 << bit, weight) for bit, weight in enumerate(self.weights) if weight != 1 << bit]
+        mask = moved[0][0] if len(moved) == 1 and moved[0][1] == 0 else 0
+        return mask if set(self.first_lanes) <= {0, mask} else 0
+
 
 def plan_shuffles(source: Distribution, dest: Distribution, wave_size: int) -> ShufflePlan | None:
     """None unless each register of `dest` takes one shuffle, in the same pattern in every wave."""

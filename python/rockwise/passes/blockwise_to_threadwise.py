@@ -26,6 +26,7 @@ class BlockwiseToThreadwise(KernelPass):
     """Lowers the blockwise GEMMs, reductions, fills and layout conversions to threadwise ops.
 
     Pipelined loops become plain ones. It adds LDS workspaces but no barriers: a later pass places them all.
+    Lanes exchange values by `gpu.shuffle`, or on AMD by DPP and permlane ops.
     """
 
     flag = "rock-blockwise-gemm-to-threadwise"

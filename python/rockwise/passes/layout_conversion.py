@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import math
 
-from mlir import ir
-from mlir.dialects import gpu
-
 from rockwise.ir.control import thread_id
 from rockwise.ir.dialect import RockOp
 from rockwise.ir.kernel_function import KernelFunction
@@ -17,6 +14,7 @@ from rockwise.layout.distribution import Distribution
 from rockwise.layout.exchange import plan_shuffles
 from rockwise.layout.maps import Stack
 from rockwise.layout.tiles import CHUNK_BYTES, broadcast, row_major, swizzled, widest_swizzle
+from rockwise.passes.lane_exchanges import can_pair, from_both_lanes, shuffle
 from rockwise.passes.tile_copies import read_tile, write_tile
 
 
@@ -33,26 +31,15 @@ def convert(values: Number, source: Distribution, dest: Distribution) -> Number:
         return convert(values.cast(integer_type(dtype_of(element).bits)), source, dest).cast(element)
     if (plan := plan_shuffles(source, dest, wave_size)) is None:
         return _through_lds(values, source, dest)
+    if (mask := plan.pair_mask) and can_pair(mask):
+        moved = sorted(set(plan.registers))
+        places = zip(plan.registers, plan.first_lanes, strict=True)
+        return from_both_lanes(values.pick(moved), mask).pick(
+            [moved.index(x) + len(moved) * bool(y) for x, y in places]
+        )
     lane = sum((thread_id() >> bit & 1) * weight for bit, weight in enumerate(plan.weights) if weight) + constant(0)
     origins = zip(plan.registers, plan.first_lanes, strict=True)
     return from_elements([shuffle(values.element(register), lane + first, "idx") for register, first in origins])
-
-
-def shuffle(value: Number, lane: Number, mode: str) -> Number:
-    """A scalar from another lane: from `lane` itself with the mode "idx", or from this lane "xor" it."""
-    word, bits = integer_type(32), value.type.width
-    if bits > word.width:
-        halves = [shuffle(half, lane, mode) for half in value.splat(1).bitcast(word).elements()]
-        return from_elements(halves).bitcast(value.type).element(0)
-    if bits < word.width:
-        return (
-            shuffle(value.bitcast(integer_type(bits)).cast(word), lane, mode)
-            .cast(integer_type(bits))
-            .bitcast(value.type)
-        )
-    width = constant(KernelFunction.current().arch.wave_size, word)
-    kind = ir.Attribute.parse(f"#gpu<shuffle_mode {mode}>")
-    return Number(gpu.shuffle(value.value, lane.cast(word).value, width.value, kind)[0])
 
 
 def _through_lds(values: Number, source: Distribution, dest: Distribution) -> Number:

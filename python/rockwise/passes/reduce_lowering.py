@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
-from typing import TypeAlias
 
 from mlir import ir
 
@@ -13,7 +11,7 @@ from rockwise.ir.control import block_id, thread_id, unrolled, when
 from rockwise.ir.dialect import RockOp, rock
 from rockwise.ir.indices import as_index, emit, emit_all_hold
 from rockwise.ir.kernel_function import KernelFunction
-from rockwise.ir.number import Number, concatenate, constant, from_elements, select
+from rockwise.ir.number import Number, concatenate, constant, select
 from rockwise.ir.structure import children, insertion_op
 from rockwise.ir.tilings import reduction_members
 from rockwise.ir.types import LDS, REGISTERS, element_type, integer_type, vector_type
@@ -24,10 +22,9 @@ from rockwise.layout.expr import weighted_sum
 from rockwise.layout.maps import locate
 from rockwise.layout.tiles import row_major, selected
 from rockwise.layout.transforms import row_major_strides
-from rockwise.passes.layout_conversion import convert, shuffle
+from rockwise.passes.lane_exchanges import Combine, Partials, combine_lanes
+from rockwise.passes.layout_conversion import convert
 
-_Tuple: TypeAlias = list[Number]  # A vector for each member, all of one length.
-_Combine: TypeAlias = Callable[[_Tuple, _Tuple], _Tuple]
 _METHODS = {
     "sum": Number.__add__,
     "product": Number.__mul__,
@@ -47,10 +44,9 @@ def lower_reduce(op: RockOp) -> None:
     if not source.owners.table.valid.all():  # Neither padding nor a copy may count.
         counts = _validity(source.owners)
         values = [select(counts, value, identity) for value, identity in zip(values, identities, strict=True)]
-    partials = _fold(values, plan.groups, combine)
-    for mask in plan.lane_masks:
-        theirs = [from_elements([shuffle(x, constant(mask), "xor") for x in each.elements()]) for each in partials]
-        partials = _combine_in_lane_order(partials, theirs, mask, combine) if op.combine else combine(partials, theirs)
+    partials = combine_lanes(
+        _fold(values, plan.groups, combine), plan.lane_masks, combine, is_commutative=not op.combine
+    )
     if plan.parts:
         gathered = [_exchange(partial, identity, plan) for partial, identity in zip(partials, identities, strict=True)]
         lines = range(0, len(plan.groups) * plan.parts, plan.parts)
@@ -65,7 +61,7 @@ def lower_reduce(op: RockOp) -> None:
             write_registers(convert(everywhere, source.collapsed(op.axis), output.distribution), output.registers)
 
 
-def _fold(values: _Tuple, groups: list[list[int]], combine: _Combine) -> _Tuple:
+def _fold(values: Partials, groups: list[list[int]], combine: Combine) -> Partials:
     """One result for each group of elements. It halves all groups at once, which keeps rounding errors low."""
     width, count = len(groups), len(groups[0])
     values = [value.pick([group[position] for position in range(count) for group in groups]) for value in values]
@@ -78,13 +74,6 @@ def _fold(values: _Tuple, groups: list[list[int]], combine: _Combine) -> _Tuple:
             ]
         values, count = merged, half + odd
     return values
-
-
-def _combine_in_lane_order(mine: _Tuple, theirs: _Tuple, mask: int, combine: _Combine) -> _Tuple:
-    """A region may round differently when its arguments swap, and then two lanes would disagree on the total."""
-    is_first = thread_id() & mask == 0
-    first = [select(is_first, a, b) for a, b in zip(mine, theirs, strict=True)]
-    return combine(first, [select(is_first, b, a) for a, b in zip(mine, theirs, strict=True)])
 
 
 def _exchange(partials: Number, identity: Number, plan: ReductionPlan) -> Number:
@@ -117,7 +106,7 @@ def _line_of(group: Number | int, plan: ReductionPlan) -> Number:
     return select(emit_all_hold(conditions), line, 0) if conditions else line
 
 
-def _across_cluster(totals: _Tuple, plan: ReductionPlan, combine: _Combine) -> _Tuple:
+def _across_cluster(totals: Partials, plan: ReductionPlan, combine: Combine) -> Partials:
     """Each block writes its totals to the LDS of all, and then combines those in its own, in the order of ranks."""
     kernel, lines = KernelFunction.current(), plan.leaders.collapsed(plan.axis)
     blocks, groups = kernel.cluster, range(len(plan.groups))
@@ -149,7 +138,7 @@ def _validity(distribution: Distribution) -> Number:
     return read_registers(flags)
 
 
-def _identities(op: RockOp, values: _Tuple) -> _Tuple:
+def _identities(op: RockOp, values: Partials) -> Partials:
     """Scalars that leave any value as it is: the sum of -0.0 and -0.0 is -0.0, and `maxnum` ignores a NaN."""
     types = [element_type(value.type) for value in values]
     if op.method == "region":
@@ -162,11 +151,11 @@ def _identities(op: RockOp, values: _Tuple) -> _Tuple:
     return [constant(table[op.method], types[0])]
 
 
-def _combiner(op: RockOp) -> _Combine:
+def _combiner(op: RockOp) -> Combine:
     if op.method != "region":
         return lambda left, right: [_METHODS[op.method](left[0], right[0])]
 
-    def apply_region(left: _Tuple, right: _Tuple) -> _Tuple:
+    def apply_region(left: Partials, right: Partials) -> Partials:
         """Copies the region's scalar ops as vector ops."""
         length, vectors = left[0].length, dict(zip(op.combine.arguments, left + right, strict=True))
 

@@ -232,7 +232,7 @@ def _row_sums(lanes):
 
 def test_a_line_in_one_wave_needs_no_lds(arch):
     text = _row_sums(64 if arch == "gfx942" else 32).ir("threadwise")
-    assert "gpu.shuffle" in text
+    assert ("amdgpu.dpp" if arch == "gfx942" else "gpu.shuffle") in text
     assert "workgroup" not in text
     assert "barrier" not in text
 
@@ -240,7 +240,7 @@ def test_a_line_in_one_wave_needs_no_lds(arch):
 def test_waves_exchange_one_value_each_and_then_never_branch(arch):
     kernel, waves = _row_sums(256), 4 if arch == "gfx942" else 8
     before, after = kernel.ir("loops").split("rock.lds_barrier")
-    assert "gpu.shuffle" in before
+    assert ("amdgpu.dpp" if arch == "gfx942" else "gpu.shuffle") in before
     assert f"memref<{8 * waves}xf32, #gpu.address_space<workgroup>>" in before
     assert "scf.if" not in after
     reads = [line for line in after.splitlines() if "load" in line and "workgroup" in line]

@@ -5,6 +5,7 @@ from rockwise.simulator.ops import (  # noqa: F401
     copies,
     inline_ptx,
     intrinsics,
+    lane_exchanges,
     matrix,
     memory,
     synchronisation,

@@ -10,7 +10,7 @@ import numpy as np
 
 from rockwise.simulator.cohort import Cohort
 from rockwise.simulator.ops.table import effect
-from rockwise.simulator.source import ParsedOp
+from rockwise.simulator.source import ParsedOp, Type
 from rockwise.simulator.strand import Strand
 from rockwise.simulator.values import Array, blend, poison, spread, uniform, unsigned
 
@@ -62,7 +62,7 @@ for _row in _IDS:
     _enter_id(*_row)
 
 
-def _from_lane(strand: Strand, op: ParsedOp, value: Array, lane: Array) -> Array:
+def from_lane(strand: Strand, type: Type, value: Array, lane: Array) -> Array:
     """What each thread reads from a lane of its wave. An idle lane gives poison."""
     geometry, mask = strand.cohort.geometry, strand.lanes.mask
     source = geometry.wave_of * geometry.wave_size + lane % geometry.wave_size
@@ -75,7 +75,7 @@ def _from_lane(strand: Strand, op: ParsedOp, value: Array, lane: Array) -> Array
     result = value if value.shape[1] == 1 else pick(value)
     if strand.lanes.is_all or (is_defined := pick(mask) | ~mask).all():
         return result
-    return blend(is_defined, result, poison(op.type))
+    return blend(is_defined, result, poison(type))
 
 
 _MOVES: dict[str, Callable[[Array, Array], Array]] = {
@@ -95,7 +95,7 @@ def _shuffle(op: ParsedOp) -> Any:
         lane = strand.cohort.geometry.lane_of[None]
         source = move(lane, offset)
         is_valid = (source >= 0) & (source < width)
-        return _from_lane(strand, op, value, np.where(is_valid, source, lane)), is_valid
+        return from_lane(strand, op.type, value, np.where(is_valid, source, lane)), is_valid
 
     return shuffle
 
@@ -109,8 +109,8 @@ def _ptx_shuffle(op: ParsedOp) -> Any:
         lane, segment = strand.cohort.geometry.lane_of[None], control >> 8 & 31
         limit = lane & segment | control & 31 & ~segment
         source = lane & segment | offset & 31 & ~segment if kind == "idx" else _MOVES[kind](lane, offset & 31)
-        return _from_lane(
-            strand, op, value, np.where(source >= limit if kind == "up" else source <= limit, source, lane)
+        return from_lane(
+            strand, op.type, value, np.where(source >= limit if kind == "up" else source <= limit, source, lane)
         )
 
     return shuffle
@@ -132,12 +132,12 @@ def _first_lane(strand: Strand) -> Array:
 
 @effect("rocdl.readfirstlane", lane_work=3)
 def _read_first_lane(op: ParsedOp) -> Any:
-    return lambda strand, value: _from_lane(strand, op, value, _first_lane(strand))
+    return lambda strand, value: from_lane(strand, op.type, value, _first_lane(strand))
 
 
 @effect("rocdl.readlane", lane_work=3)
 def _read_lane(op: ParsedOp) -> Any:
-    return lambda strand, value, lane: _from_lane(strand, op, value, lane)
+    return lambda strand, value, lane: from_lane(strand, op.type, value, lane)
 
 
 @effect("nvvm.elect.sync", converges="wave", work=6)
