@@ -333,6 +333,9 @@ class Hip(Driver):
         write(properties + 388, "i", 7)  # multiProcessorCount
         write(properties + 1160, "256s", self.target)  # gcnArchName
 
+    def hipRuntimeGetVersion(self, result: c_void_p):
+        write(result, "i", 60443482)
+
     def hipGetLastError(self):
         self.log.append(("clear error",))
 

@@ -14,9 +14,13 @@ class Explanation:
     """The kernels of one call. It prints as a table, with the reason for each cut below."""
 
     def __init__(self, compiled: CompiledGraph, numbers: Sequence[int]) -> None:
-        self._compiled = compiled
+        self._compiled, self._numbers = compiled, numbers
         self.kernels: list[Any] = [call.kernel for call in compiled.calls()]
         self.workspace_bytes = compiled.program.workspace_bytes(numbers)
+
+    def _variants(self) -> list[Any]:
+        """Those that the call would launch."""
+        return [chosen.variant for chosen in self._compiled.program.compile(self._numbers) if chosen]
 
     @property
     def graph(self) -> str:

@@ -52,6 +52,13 @@ def binary_maker(arch: Arch) -> list[str]:
     return others[0]
 
 
+def binary_maker_release(arch: Arch) -> str:
+    """Such as "ptxas 13.0"."""
+    release = _release_of(binary_maker(arch))
+    number = "of an unknown release" if release is None else "{}.{}".format(*release)
+    return f"{'ptxas' if arch.vendor == 'nvidia' else 'ld.lld'} {number}"
+
+
 def usage_in_report(report: str) -> Usage:
     # The stack frame holds spills, and any buffer that is indexed at run time.
     return Usage(

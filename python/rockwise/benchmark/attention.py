@@ -8,14 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
-
 import rockwise as rw
 from rockwise.base.dtypes import as_dtype
 from rockwise.base.errors import ArgumentError, UnsupportedError, first_line
 from rockwise.benchmark.computation import Array
 from rockwise.benchmark.suite import SuiteKind
-from rockwise.tuning.accuracy import Expected
+from rockwise.tuning.accuracy import Expected, expected_attention
 from rockwise.tuning.gpu import Gpu
 from rockwise.tuning.suite_files import Column, dtype_among, one_of, positive_integer
 from rockwise.tuning.timing import Buffers, Contender, Piece, Workload
@@ -69,28 +67,11 @@ class AttentionProblem:
         return Workload(lambda: Buffers(tuple(array.random(gpu) for array in arrays), ()), expect, pieces)
 
     def expect(self, torch: Any, q: Any, k: Any, v: Any, grad: Any = None) -> list[Expected]:
-        """For one group of heads. Each side rounds the terms of its sums, so an error follows the norm of those."""
-        limits, scale = ml_dtypes.finfo(as_dtype(self.dtype).numpy), self.head_size**-0.5
-
-        def near(values: Any, squared_terms: Any) -> Expected:
-            rounding = float(limits.eps) * (abs(values) + 4 * squared_terms**0.5)
-            return Expected(values, rounding + 64 * float(limits.smallest_subnormal))
-
-        scores = q @ k.mT * scale
+        """For one group of heads."""
+        scores = q @ k.mT * self.head_size**-0.5
         if self.causal:
             scores.masked_fill_(torch.ones_like(scores[0], dtype=torch.bool).triu(1), -math.inf)
-        weights = scores.softmax(-1)
-        out, out_terms = weights @ v, weights**2 @ v**2
-        if grad is None:
-            return [near(out, out_terms)]
-        slopes = weights * (grad @ v.mT - (grad * out).sum(-1, keepdim=True)) * scale
-        mean_terms = (grad**2 * (out**2 + out_terms)).sum(-1, keepdim=True) * scale**2  # From the rounded `out`.
-        dk, dk_terms = slopes.mT @ q, (slopes**2 + weights**2 * mean_terms).mT @ q**2
-        dv, dv_terms = weights.mT @ grad, weights.mT**2 @ grad**2
-        return [
-            near(slopes @ k, slopes**2 @ k**2 + mean_terms * (weights**2 @ k**2 + (weights @ k) ** 2)),
-            *(near(*(x.sum(0, keepdim=True) for x in pair)) for pair in ((dk, dk_terms), (dv, dv_terms))),
-        ]
+        return expected_attention(as_dtype(self.dtype), scores.softmax(-1), q, k, v, grad)
 
     def contenders(self, gpu: Gpu, peers: Sequence[str], configs: Mapping[str, Mapping[str, Any]]) -> list[Contender]:
         theirs = [Contender(name, self._with_pytorch(gpu.torch, _BACK_ENDS[name])) for name in peers]

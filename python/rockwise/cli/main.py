@@ -11,7 +11,7 @@ from rockwise import __version__
 from rockwise.cli.failures import reported, supervised
 
 # Each has a module NAME_command, whose `add_parser(subparsers)` sets `run`: from the options to the exit status.
-_COMMANDS = ("gen", "run", "bench", "tune", "layout", "archs", "cache", "cmake-dir")
+_COMMANDS = ("gen", "run", "check", "bench", "tune", "layout", "archs", "cache", "cmake-dir")
 
 
 def _dispatch(arguments: Sequence[str], owns_process: bool) -> int:

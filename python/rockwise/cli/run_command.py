@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rockwise.base.dtypes import as_dtype
 from rockwise.base.errors import UnsupportedError
 from rockwise.cli.failures import FAILURE, SUCCESS
 from rockwise.cli.problems import add_kind_parsers
@@ -16,7 +17,7 @@ from rockwise.runtime.device import find_gpu, open_device
 from rockwise.runtime.simulation import DEFAULT_ARCH, simulate
 from rockwise.runtime.transfers import to_device
 from rockwise.targets.archs import ARCHS, Arch, find_arch
-from rockwise.tuning.accuracy import compare
+from rockwise.tuning.accuracy import compare, poisoned
 
 
 def add_parser(subparsers: Any) -> None:
@@ -34,9 +35,7 @@ def run(options: argparse.Namespace) -> int:
     arch = _default_arch(gpu) if options.arch is None else find_arch(options.arch)
     kernel = options.kind.kernel(options, arch)
     example = options.kind.example(options, np.random.default_rng(0))
-    output = example.output
-    poison = 0x80 if output.dtype.kind == "i" or "fnuz" in output.dtype.name else 0xFF  # NaN, or an unlikely integer.
-    output.reshape(-1).view(np.uint8).fill(poison)
+    output = poisoned(example.output.shape, as_dtype(example.output.dtype))
     if gpu and gpu.can_run(arch):
         output = kernel(*map(to_device, example.inputs), out=to_device(output)).numpy()
         where = f"on {gpu.name} ({place})"

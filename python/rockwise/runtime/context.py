@@ -87,6 +87,10 @@ class DeviceContext(Hashable, Protocol):
     def arch(self) -> Arch:
         """The arch that suits this GPU best. Raises if it can run none."""
 
+    @property
+    def driver(self) -> str:
+        """Its release, for a report."""
+
     def can_run(self, arch: Arch) -> bool: ...
 
     def load(self, build: Build, arch: Arch) -> dict[str, Any]:

@@ -129,6 +129,10 @@ class CudaDevice:
             raise UnsupportedError(f"{self.name} is sm_{major}{minor}, and the oldest NVIDIA arch supported is sm_80")
         return max(runnable, key=lambda arch: arch.capability).with_shared_bytes(self._shared_bytes)
 
+    @property
+    def driver(self) -> str:
+        return "for CUDA {}.{}".format(*divmod(_call(cu.cuDriverGetVersion) // 10, 100))
+
     def can_run(self, arch: Arch) -> bool:
         if arch.vendor != "nvidia":
             return False

@@ -76,6 +76,11 @@ class HipDevice:
             known = " ".join(arch.name for arch in ARCHS.values() if arch.vendor == "amd")
             raise UnsupportedError(f"{self.name} is {self._target}, and the AMD archs are {known}") from None
 
+    @property
+    def driver(self) -> str:
+        release, patch = divmod(_call(hip.hipRuntimeGetVersion), 100_000)
+        return f"HIP {release // 100}.{release % 100}.{patch}, for {self._target}"
+
     def can_run(self, arch: Arch) -> bool:
         return arch.name == self._target.split(":")[0]  # A code object runs on its own arch alone.
 

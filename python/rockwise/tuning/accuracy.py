@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
+import numpy as np
 
 from rockwise.base.dtypes import DType
 
@@ -33,6 +34,13 @@ class Comparison:
     def __str__(self) -> str:
         verdict = f"{self.wrong} of {self.elements} elements are wrong" if self.wrong else "every element is in bounds"
         return f"{verdict}; the relative error against float64 is {self.relative_error:.1e}"
+
+
+def poisoned(shape: tuple[int, ...], dtype: DType) -> Any:
+    """A host array of NaN, or of an unlikely integer."""
+    array = np.empty(shape, dtype.numpy)
+    array.reshape(-1).view(np.uint8).fill(0x80 if array.dtype.kind == "i" or "fnuz" in dtype.name else 0xFF)
+    return array
 
 
 def compare(result: Any, expected: Expected) -> Comparison:
@@ -80,6 +88,30 @@ def expected_product(a: Any, b: Any, dtype: DType, out_dtype: DType, precision: 
         limits = ml_dtypes.finfo(out_dtype.numpy)
         tolerance += float(limits.eps) * abs(values) + float(limits.smallest_subnormal)
     return Expected(values, tolerance)
+
+
+def expected_attention(dtype: DType, weights: Any, q: Any, k: Any, v: Any, grad: Any = None) -> list[Expected]:
+    """Attention's result, or with `grad` its gradients. Along their third axis from the end, k and v have one head.
+
+    A kernel rounds the terms of its sums to `dtype`, so an error follows the norm of those.
+    """
+    limits, scale = ml_dtypes.finfo(dtype.numpy), q.shape[-1] ** -0.5
+
+    def near(values: Any, squared_terms: Any) -> Expected:
+        rounding = float(limits.eps) * (abs(values) + 4 * squared_terms**0.5)
+        return Expected(values, rounding + 64 * float(limits.smallest_subnormal))
+
+    out, out_terms = weights @ v, weights**2 @ v**2
+    if grad is None:
+        return [near(out, out_terms)]
+    slopes = weights * (grad @ v.mT - (grad * out).sum(-1)[..., None]) * scale
+    mean_terms = (grad**2 * (out**2 + out_terms)).sum(-1)[..., None] * scale**2  # From the rounded `out`.
+    dk, dk_terms = slopes.mT @ q, (slopes**2 + weights**2 * mean_terms).mT @ q**2
+    dv, dv_terms = weights.mT @ grad, weights.mT**2 @ grad**2
+    return [
+        near(slopes @ k, slopes**2 @ k**2 + mean_terms * (weights**2 @ k**2 + (weights @ k) ** 2)),
+        *(near(*(x.sum(-3)[..., None, :, :] for x in pair)) for pair in ((dk, dk_terms), (dv, dv_terms))),
+    ]
 
 
 def _summing_error(dtype: DType, precision: str | None) -> float:

@@ -1,3 +1,4 @@
+import collections
 import ctypes
 import math
 import struct
@@ -9,8 +10,13 @@ import numpy as np
 import pytest
 
 import rockwise as rw
+from rockwise.backend import tools
+from rockwise.cli.check import runner
+from rockwise.cli.check.cases import cases_for
+from rockwise.cli.check.report import heading
 from rockwise.runtime.arrays import read_array
 from rockwise.runtime.device import first_gpu, open_device
+from rockwise.runtime.simulation import target_at
 from rockwise.targets.archs import find_arch
 from support.archs import RELATIVES
 from support.described import DOUBLE_LAUNCH, described_kernel, described_variant
@@ -95,3 +101,15 @@ def test_more_threads_than_hip_can_count_are_refused(hip):
     kernel = described_kernel(described_variant(replace(DOUBLE_LAUNCH, grid=("67108864", "1", "1"))), arch="gfx942")
     with pytest.raises(rw.UnsupportedError, match="HIP counts threads in 32 bits"):
         kernel(rw.to_device(X))
+
+
+def test_check_names_the_card_and_sees_a_kernel_that_wrote_nothing(hip, monkeypatch):
+    gpu, target = open_device(first_gpu()), target_at(first_gpu())
+    assert "Stand-in GPU, 7 multiprocessors" in (text := heading(gpu.arch, gpu))
+    assert "HIP 6.4.43482, for gfx942:sramecc+:xnack-" in text
+    (case,) = (x for x in cases_for(gpu.arch, small=True) if x.title == "softmax bf16")
+    runner.compile_case(case, target)
+    monkeypatch.setattr(tools, "_run", None)  # The binary has to come from the cache.
+    hip.kernels = collections.defaultdict(lambda: ("", lambda: None))
+    status, detail = runner.run_case(case, target)
+    assert hip.launches and status == "WRONG" and detail.startswith("12288 of 12288 elements are wrong"), detail
