@@ -118,5 +118,5 @@ ATTENTION_SUITE = SuiteKind(
         "direction": Column(one_of("forward", "backward"), default="forward"),
     },
     problem=AttentionProblem,
-    peers=lambda gpu: list(_BACK_ENDS),
+    peers=lambda gpu: ["flash"] if gpu.amd_arch else list(_BACK_ENDS),
 )

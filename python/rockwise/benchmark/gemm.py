@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from rockwise.base.errors import UnsupportedError, first_line
 from rockwise.base.matmul_rules import dtype_and_precision, result_dtype
 from rockwise.benchmark.suite import SuiteKind
 from rockwise.runtime.arrays import torch_dtype
+from rockwise.targets.matrix import instructions
 from rockwise.tuning.accuracy import expected_product, representable_in_tf32
 from rockwise.tuning.gemm_rows import GEMM_FORMAT, GemmRow
 from rockwise.tuning.gpu import Gpu, full_precision_sums
@@ -85,6 +87,12 @@ def _unit_scale(gpu: Gpu) -> Any:
     return gpu.torch.ones((), dtype=gpu.torch.float32, device=gpu.device)
 
 
+def _in_own_fp8(gpu: Gpu, problem: GemmProblem) -> GemmProblem:
+    """gfx942 has fp8 formats of its own, and lacks the standard ones."""
+    own, variant = instructions(gpu.amd_arch).values() if gpu.amd_arch else (), f"{problem.dtype}fnuz"
+    return dataclasses.replace(problem, dtype=variant) if any(x.a_type.name == variant for x in own) else problem
+
+
 GEMM_SUITE = SuiteKind(
     name=GEMM_FORMAT.name,
     unit="TFLOP/s",
@@ -92,4 +100,5 @@ GEMM_SUITE = SuiteKind(
     problem=GemmProblem,
     peers=lambda gpu: [gpu.library],
     config_type=GemmConfig,
+    adapt=_in_own_fp8,
 )

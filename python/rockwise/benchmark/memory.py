@@ -20,6 +20,7 @@ from rockwise.tuning.timing import Buffers, Contender, Workload, measure
 
 EPS = 1e-5
 _CACHES_TO_COPY, _COPY_SECONDS = 16, 0.4
+_MOST_BYTES_TO_COPY = 1 << 30  # Its check takes about ten times as much memory.
 _Integers: TypeAlias = tuple[int, ...]
 
 
@@ -144,7 +145,7 @@ class MemoryProblem(FunctionProblem):
 
 def copy_speed(gpu: Gpu) -> float:
     """In TB/s, read and written: the better of the driver's copy and a kernel's."""
-    array = Array((_CACHES_TO_COPY * gpu.cache_bytes // f32.bytes,), f32)
+    array = Array((min(_CACHES_TO_COPY * gpu.cache_bytes, _MOST_BYTES_TO_COPY) // f32.bytes,), f32)
     workload = Workload(
         lambda: Buffers((array.random(gpu),), (array.empty(gpu.torch, gpu.device),)), lambda x: _exact(x, x)
     )

@@ -78,7 +78,7 @@ class Report:
         for name, peer in zip(self._peers, peers, strict=True):
             lines += _complaint(name, peer)
         if library.fits_in_cache:
-            lines.append("    the problem is so small that its buffers stayed in the L2 cache")
+            lines.append("    the problem is so small that its buffers stayed in the cache")
         return "\n".join(lines)
 
     def summary(self) -> str:

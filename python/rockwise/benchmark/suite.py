@@ -30,4 +30,5 @@ class SuiteKind(SuiteFormat):
     unit: str
     peers: Callable[[Gpu], Sequence[str]]  # The names of what Rockwise is timed against.
     config_type: type | None = None
+    adapt: Callable[[Gpu, Any], Any] = lambda gpu, problem: problem  # Fits a row of the built-in suite to a GPU.
     prepare: Callable[[Gpu, Sequence[Any]], None] = lambda gpu, problems: None  # Runs once, before any timing.

@@ -54,6 +54,8 @@ def run(options: argparse.Namespace) -> int:
         problems = select(problems, listed_patterns(options.only))
     configs = {text: _config_fields(kind, text) for text in options.config or [_DEFAULT_CONFIG]}
     with open_gpu() as gpu:
+        if options.suite == kind.name:
+            problems = [kind.adapt(gpu, problem) for problem in problems]
         peers, ceiling = kind.peers(gpu), copy_speed(gpu) if kind.unit == MEMORY_SUITE.unit else None
         report = Report(gpu, kind.unit, problems, peers, list(configs), ceiling)
 

@@ -11,6 +11,14 @@ from typing import Any
 from rockwise.base.errors import DeviceError, first_line
 from rockwise.runtime.arrays import torch_device
 from rockwise.runtime.memory import Device
+from rockwise.targets.archs import find_arch
+
+# Of the largest card of each arch.
+_INFINITY_CACHE_MIB = {
+    **{"gfx942": 256, "gfx950": 256},
+    **{"gfx1100": 96, "gfx1101": 64, "gfx1102": 32, "gfx1151": 32, "gfx1200": 32, "gfx1201": 64},
+}
+_ROCM_LIBRARIES = {"Cublaslt": "hipBLASLt", "Ck": "CK"}  # PyTorch keeps NVIDIA's names for its back ends.
 
 
 class Gpu:
@@ -21,7 +29,11 @@ class Gpu:
         self.torch, self.device, self._stream = torch, stream.device, stream
         self.name: str = properties.name
         self.cache_bytes: int = properties.L2_cache_size
-        self.library = "rocBLAS" if torch.version.hip else "cuBLAS"
+        self.library = "cuBLAS"
+        self.amd_arch = find_arch(properties.gcnArchName) if torch.version.hip else None
+        if self.amd_arch:  # ROCm reports the L2 of one die, and nothing of the larger cache behind it.
+            self.cache_bytes = max(self.cache_bytes, _INFINITY_CACHE_MIB.get(self.amd_arch.name, 0) << 20)
+            self.library = _ROCM_LIBRARIES.get(torch.backends.cuda.preferred_blas_library().name, "rocBLAS")
         self.software = f"PyTorch {torch.__version__}"
 
     @property

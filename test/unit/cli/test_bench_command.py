@@ -11,7 +11,12 @@ import pytest
 
 import rockwise as rw
 from rockwise.benchmark import gemm
+from rockwise.benchmark.attention import ATTENTION_SUITE
+from rockwise.cli import bench_command
 from rockwise.cli.main import main
+from rockwise.tuning import timing
+from rockwise.tuning.gpu import open_gpu
+from rockwise.tuning.suite_files import read_suite
 
 SUITE = """name,batch,m,n,k,dtype,a_layout,b_layout,class
 half,1,24,40,32,f16,km,kn,wide
@@ -101,6 +106,39 @@ def test_each_dtype_is_checked_on_both_sides_and_refusals_are_not_fatal(calls, s
     assert torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction  # As it was before.
     output = capsys.readouterr().out
     assert output.startswith("Paper GPU") and "Rockwise unsupported: no integers today" in output
+
+
+def on_rocm(monkeypatch, target, library="Cublaslt"):
+    import torch
+
+    properties = SimpleNamespace(name="Paper GPU", L2_cache_size=4 << 20, gcnArchName=target)
+    monkeypatch.setattr(torch.version, "hip", "7.0.0")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+    monkeypatch.setattr(torch.backends.cuda, "preferred_blas_library", lambda: getattr(torch._C._BlasBackend, library))
+
+
+@pytest.mark.parametrize(
+    ("target", "back_end", "library", "mebibytes"),
+    [("gfx942:sramecc+:xnack-", "Cublaslt", "hipBLASLt", 256), ("gfx90a", "Cublas", "rocBLAS", 4)],
+)
+def test_rocm_has_its_own_peers_and_caches(calls, monkeypatch, target, back_end, library, mebibytes):
+    on_rocm(monkeypatch, target, back_end)
+    with open_gpu() as gpu:
+        assert (gemm.GEMM_SUITE.peers(gpu), ATTENTION_SUITE.peers(gpu)) == ([library], ["flash"])
+        assert gpu.cache_bytes == mebibytes << 20
+
+
+@pytest.mark.parametrize(
+    ("target", "is_built_in", "dtype"),
+    [("gfx942", True, "e4m3fnuz"), ("gfx942", False, "e4m3"), ("gfx950", True, "e4m3")],
+)
+def test_the_built_in_suite_takes_the_fp8_of_the_card(calls, suite, monkeypatch, capsys, target, is_built_in, dtype):
+    on_rocm(monkeypatch, target)
+    monkeypatch.setattr(bench_command, "read_suite", lambda name, kinds: read_suite(suite, kinds))  # Small rows.
+    monkeypatch.setattr(timing, "count_of_sets", lambda gpu, set_bytes: 2)
+    assert main(["bench", "gemm" if is_built_in else suite, "--only", "fp8"]) == 0
+    _, titles, row, *_ = capsys.readouterr().out.splitlines()
+    assert "hipBLASLt us" in titles and row.split()[2] == dtype and row.split()[-2] == "1.000"
 
 
 def test_configs_are_compared_and_a_wrong_one_fails_the_run(calls, suite, capsys):

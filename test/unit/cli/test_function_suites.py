@@ -47,6 +47,8 @@ linear_residual,16x24x32,f16
 class PaperGpu(Gpu):
     """A replay writes again what the captured calls made. Each contender takes a second longer than the last."""
 
+    amd_arch = None
+
     def __init__(self):
         self.torch, self.device, self.name, self.software, self.cache_bytes = torch, "cpu", "Paper GPU", "none", 64
         self.captures, self.written = 0, []
