@@ -153,7 +153,8 @@ def _rewrite(
 
     def translated(meaning: dict[str, Any]) -> dict[str, Any]:
         if "array" in meaning:  # The role that it had tells LLVM which arrays this launch only reads.
-            return {"role": roles.get(meaning["array"])} | moved(meaning)
+            unknown = {"coarse_grained": None}  # A caller in C may bring any memory as the workspace.
+            return {"role": roles.get(meaning["array"])} | moved(meaning) | unknown
         if recipe := meaning.get("tensor_map"):
             lengths = {key: list(map(formula, recipe[key])) for key in ("sizes", "strides")}
             return {"tensor_map": moved(recipe) | lengths}

@@ -61,7 +61,10 @@ def gather(source: Node, index: Node, gathering: Gathering) -> Node:
 
 
 def scatter(length: int, identity: float, index: Node, values: Node, scattering: Scattering) -> Node:
-    """An array that starts as `identity`, and is then updated atomically. It has `length` along the axis."""
+    """An array that starts as `identity`, and is then updated atomically. It has `length` along the axis.
+
+    It is always a new array. Kernels rely on that for AMD's native atomics, which fail on some of a caller's memory.
+    """
     start = nodes.full(with_length(index.shape, scattering.axis, length), identity, values.dtype)
     array = nodes.copy(start, "a scatter updates it", is_unique=True)
     updates = nodes.add(SCATTER, [array, index, values], index.shape, array.dtype, scattering)

@@ -120,7 +120,7 @@ class Evaluation:
         if finishes_first:
             values = [self._finished(value, write.access) for value, write in zip(values, writes, strict=True)]
         for (step, access), value in zip(writes, values, strict=True):
-            view, origin, layout = self._window(access, None)
+            view, origin, layout = self._window(access, None, is_ours=bool(access.index_run))  # See lookups.scatter.
             if access.index_run:
                 (indices, values), method = value, self.spec.steps[step].attrs
                 runs = self._runs(access.index_run)
@@ -168,13 +168,15 @@ class Evaluation:
         fast = getattr(self.spec.config, "fast_axis", 1)  # A product's is its columns.
         return [math.gcd(length, size) if axis == fast else 1 for axis, size in enumerate(self.layout.shape)]
 
-    def _window(self, access: Access, dtype: DType | None) -> tuple[View, list[Any], Distribution]:
+    def _window(
+        self, access: Access, dtype: DType | None, *, is_ours: bool = False
+    ) -> tuple[View, list[Any], Distribution]:
         """The array, where the tile starts in it, and the tile's layout. An indexed array keeps its axis of indices."""
         mappings = access.indexing
         if access.array is None:
             base = rl.positions(dtype or dtypes.i64)
         else:
-            base = flat_array(access.array, self._dtypes[access.array], access.is_aligned)
+            base = flat_array(access.array, self._dtypes[access.array], access.is_aligned, is_ours=is_ours)
         sizes = [_length(mapping, 0) for mapping in mappings[1:]]
         view = base.under(functools.reduce(tuple.__add__, map(_as_stack, mappings, [*sizes, None])))
         varies = [bool(sub_axes) for sub_axes in mappings[0].axes[: len(self.origin)]]

@@ -141,12 +141,11 @@ def host_scalar(name: str, dtype: DType) -> Number:
     return Number(KernelFunction.current().argument(integer_type(dtype.bits), value=name)).bitcast(scalar_type(dtype))
 
 
-def flat_array(array: str, dtype: DType, is_aligned: bool) -> View:
-    """An operand or a workspace, by offsets from its first element."""
-    type_ = memref_type([None], scalar_type(dtype.storage), GLOBAL)
-    return View(
-        KernelFunction.current().argument(type_, array=array, alignment=CHUNK_BYTES if is_aligned else None), dtype
-    )
+def flat_array(array: str, dtype: DType, is_aligned: bool, *, is_ours: bool = False) -> View:
+    """An operand or a workspace, by offsets from its first element. With `is_ours`, the program allocates it."""
+    kernel, type_ = KernelFunction.current(), memref_type([None], scalar_type(dtype.storage), GLOBAL)
+    facts = {"coarse_grained": True} if is_ours and kernel.arch.vendor == "amd" else {}
+    return View(kernel.argument(type_, array=array, alignment=CHUNK_BYTES if is_aligned else None, **facts), dtype)
 
 
 def strided_view(

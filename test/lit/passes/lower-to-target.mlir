@@ -144,3 +144,19 @@ module attributes {rock.arch = "sm_90a"} {
     }
   }
 }
+
+// -----
+
+module attributes {rock.arch = "gfx90a"} {
+  gpu.module @kernels {
+    // CHECK-LABEL: @atomics(
+    gpu.func @atomics(%ours: memref<8xf32> {rock.argument = {array = "ours", coarse_grained}}, %any: memref<8xf32>,
+                      %i: index, %x: f32) kernel attributes {known_block_size = array<i32: 64, 1, 1>} {
+      // CHECK: llvm.atomicrmw fadd {{.*}} syncscope("agent") monotonic {{.*}}rocdl.no_fine_grained_memory
+      %first = "rock.atomic"(%x, %ours, %i) : (f32, memref<8xf32>, index) -> f32
+      // CHECK: llvm.atomicrmw fadd {{.*}} syncscope("agent") monotonic : !llvm.ptr<1>
+      %second = "rock.atomic"(%x, %any, %i) : (f32, memref<8xf32>, index) -> f32
+      gpu.return
+    }
+  }
+}
