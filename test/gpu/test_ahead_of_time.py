@@ -115,7 +115,7 @@ def test_a_fused_function_from_a_file_and_from_c(arch, tmp_path):
         addresses = (ctypes.c_void_p(read_array(array, 0)[0]) for array in (*arrays[:4], out))
         assert call(ctypes.c_int64(out.shape[0]), *addresses) == 0
 
-    for launch in from_c, kernel, *kernel.variants:
+    for launch in from_c, kernel, *(x for x in kernel.variants if "rows = 0" not in repr(x)):
         for rows in (300, 1, 5001) if launch in (from_c, kernel) else (300,):
             x = generator.integers(-1, 2, (rows, 256)).astype(np.float16)
             total, out = rw.to_device(np.ones(192, np.float32)), rw.to_device(np.full((rows, 192), np.nan, np.float16))

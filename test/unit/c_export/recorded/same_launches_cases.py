@@ -52,7 +52,7 @@ def test_a_split_gemm_with_tensor_maps(cuda, twins):
 
 
 def test_strides_that_no_tensor_map_holds(cuda, twins):
-    pair = twins(add_bands.for_arch("sm_90a"), cuda)
+    pair = twins(add_bands.for_arch("sm_90a")._current(), cuda)
     for stride, variant in [(64, "aligned, 32-bit"), (2**37, "aligned, 64-bit"), (2**38, "any strides, 64-bit")]:
         arrays = {"x": (BASE, (2, 64), (stride, 1)), "y": (BASE + 2**42, (8, 64), (64, 1))}
         status, log = pair.compare({"m": 2}, arrays)
