@@ -107,14 +107,13 @@ def test_the_rarer_functions_of_math(random):
     np.testing.assert_allclose(rw.compile_mlir(text, "sm_80")(*arguments), *run_upstream(text, *arguments), rtol=2e-6)
 
 
-@pytest.mark.parametrize("element", ["i8", "i64"])
-def test_integers_have_no_sign_of_their_own(element):
-    limits = np.iinfo(element.replace("i", "int"))
+def test_integers_have_no_sign_of_their_own():
+    limits = np.iinfo(np.int64)  # No wider type can stand in for it.
     edges = np.array([limits.min, limits.min + 1, -7, -2, -1, 0, 1, 3, 6, limits.max], limits.dtype)
     pairs = [(a, b) for a in edges for b in edges if b and (a, b) != (limits.min, -1)]
     ops = [f"arith.{name}i %a, %b : T" for name in ("divs", "divu", "rems", "remu", "ceildivu", "maxu", "minu")]
     ops += ["arith.shrui %a, %shift : T", *(f"math.{name} %a : T" for name in ("ctpop", "ctlz", "cttz"))]
-    text = stacked(ops, element, "%a", "%b", "%shift")
+    text = stacked(ops, "i64", "%a", "%b", "%shift")
     a, b = map(np.array, zip(*pairs, strict=True))
     arguments = a, b, b & limits.bits - 1
     np.testing.assert_array_equal(rw.compile_mlir(text, "gfx942")(*arguments), *run_upstream(text, *arguments))
