@@ -430,6 +430,13 @@ irdl.dialect @rock {
   irdl.operation @await_launch attributes {rock.stage = "loops"} {
   }
 
+  // Sets the wave's priority among those that share its matrix core. No instruction is moved across it. Ahead of a raise
+  // the wave waits for its reads of LDS, so that it never holds the priority while it stalls.
+  irdl.operation @set_priority attributes {rock.stage = "loops"} {
+    %level = irdl.base "#builtin.integer"
+    irdl.attributes {"level" = %level}
+  }
+
   // True in one lane of the wave, and always the same one.
   irdl.operation @elect attributes {rock.stage = "loops", rock.pure} {
     %flag = irdl.is i1
@@ -468,6 +475,29 @@ irdl.dialect @rock {
     %offset = irdl.is index
     irdl.operands(value: %value, dest: %dest, offset: %offset, expected: optional %value)
     irdl.results(old: %value)
+  }
+
+  // Reads a scalar or an aligned vector from a global array through an AMD buffer descriptor, or zeros if `valid` does
+  // not hold. The mask becomes an offset out of range, so it needs no branch. The array must have a `max_bytes`.
+  // The position is `offset + shift`. Neither is negative in a valid access, and a wave agrees on `shift`.
+  irdl.operation @buffer_load attributes {rock.stage = "loops", rock.reads = ["source"],
+                                          rock.optional = {cache = ["default", "stream"]}} {
+    %source = irdl.base "!builtin.memref"
+    %offset = irdl.is index
+    %valid = irdl.is i1
+    %value = irdl.any
+    irdl.operands(source: %source, offset: %offset, shift: %offset, valid: %valid)
+    irdl.results(value: %value)
+  }
+
+  // The reverse of `buffer_load`. It writes nothing if `valid` does not hold.
+  irdl.operation @buffer_store attributes {rock.stage = "loops", rock.writes = ["dest"],
+                                           rock.optional = {cache = ["default", "stream"]}} {
+    %value = irdl.any
+    %dest = irdl.base "!builtin.memref"
+    %offset = irdl.is index
+    %valid = irdl.is i1
+    irdl.operands(value: %value, dest: %dest, offset: %offset, shift: %offset, valid: %valid)
   }
 
   // Describes to wgmma the tile that starts `chunks` of 16 bytes into an LDS buffer. The attributes are in bytes.
@@ -511,13 +541,15 @@ irdl.dialect @rock {
   }
 
   // Starts one copy of `width` elements from global memory to LDS, or of zeros if `valid` does not hold.
+  // With a `shift`, it goes through a buffer descriptor, as `buffer_load` does.
   irdl.operation @async_copy attributes {rock.stage = "loops", rock.reads = ["source"], rock.writes = ["dest"]} {
     %source = irdl.base "!builtin.memref"
     %dest = irdl.base "!builtin.memref"
     %index = irdl.is index
     %valid = irdl.is i1
     %width = irdl.base "#builtin.integer"
-    irdl.operands(source: %source, source_offset: %index, dest: %dest, dest_offset: %index, valid: %valid)
+    irdl.operands(source: %source, source_offset: %index, dest: %dest, dest_offset: %index, valid: %valid,
+                  shift: optional %index)
     irdl.attributes {"width" = %width}
   }
 

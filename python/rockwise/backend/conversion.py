@@ -9,6 +9,7 @@ from mlir import ir
 from mlir.dialects import llvm
 from mlir.passmanager import PassManager
 
+from rockwise.backend.alias_scopes import separate_reads_from_copies
 from rockwise.backend.assertions import lower_index_checks
 from rockwise.backend.paired_rounding import round_in_pairs
 from rockwise.backend.scalarization import scalarize
@@ -70,6 +71,8 @@ def convert_to_llvm(module: ir.Operation) -> None:
         _resolve_base_address(cast)
     _run(module, "canonicalize,cse")
     for function in walk(module, "llvm.func"):
+        if "rock.version" in module.attributes:  # Plain IR may rely on LLVM's own waits.
+            separate_reads_from_copies(function)
         set_attributes(function, attributes.get(get_attribute(function, "sym_name"), {}))
     for variable in walk(module, "llvm.mlir.global"):
         if get_attribute(variable, "sym_name").startswith("__dynamic_shmem"):

@@ -37,12 +37,12 @@ def as_number(operand: Any) -> Number:
     return Number(as_value(operand))
 
 
-def emit(index: Index) -> Number:
+def emit(index: Index, *, may_wrap: bool = False) -> Number:
     """Terms from outer scopes are summed first, so that loops can hoist them, and the constant comes last, so that
     an address can hold it as an immediate."""
     if isinstance(index, int):
         return constant(index)
-    combine = _wrapping if may_cancel(index) else _exact
+    combine = _wrapping if may_wrap or may_cancel(index) else _exact
     terms = [
         _emit_atom(atom, combine) if weight == 1 else combine("muli", _emit_atom(atom, combine), constant(weight))
         for atom, weight in sorted(index.terms.items(), key=lambda term: _depth(term[0]))

@@ -3,7 +3,8 @@
 Each argument says what it means, in a `rock.argument` dictionary with one of these keys:
 
     array       the name of an operand or workspace, with the `alignment` of its first element in bytes; it may
-                start at an `offset` in bytes, and have a `role` of its own in this launch
+                start at an `offset` in bytes, and have a `role` of its own in this launch; with `max_bytes`,
+                all its elements lie within so many bytes from the first on
     value       a formula that the host evaluates, with its `min`, `max` and `divisor` where they are known
     tensor_map  the recipe for a TMA descriptor
 """

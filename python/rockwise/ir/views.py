@@ -41,6 +41,7 @@ from rockwise.layout.maps import Place, Stack, check_depth, locate, upper_shape
 from rockwise.layout.notation import symbol
 from rockwise.layout.tiles import CHUNK_BYTES, SWIZZLE_ALIGNMENT
 from rockwise.layout.transforms import Embed
+from rockwise.targets.archs import BUFFER_BYTES
 
 _LONGEST = 2**62  # Stands for the length of a buffer whose end the kernel does not know.
 
@@ -142,10 +143,19 @@ def alignment_of(buffer: ir.Value) -> int:
         return max(math.gcd(bytes_of(buffer.type), SWIZZLE_ALIGNMENT), CHUNK_BYTES)
     if space_of(buffer.type) == REGISTERS or is_iota(buffer):
         return CHUNK_BYTES
-    meaning = {}
+    return _meaning_of(buffer).get("alignment", dtype_of(buffer.type).bytes)
+
+
+def has_descriptor(buffer: ir.Value) -> bool:
+    """Whether AMD's buffer accesses, whose offsets have 32 bits and no sign, can reach all of a global array."""
+    is_small = _meaning_of(buffer).get("max_bytes", math.inf) <= BUFFER_BYTES
+    return is_small and bool(KernelFunction.around(owner_of(buffer)).arch.buffer_flags)
+
+
+def _meaning_of(buffer: ir.Value) -> dict[str, Any]:
     if defining_op(buffer) is None and (function := owner_of(buffer)).name == "gpu.func":
-        meaning = KernelFunction(function).meaning(ir.BlockArgument(buffer).arg_number)
-    return meaning.get("alignment", dtype_of(buffer.type).bytes)
+        return KernelFunction(function).meaning(ir.BlockArgument(buffer).arg_number)
+    return {}
 
 
 def bind_symbols(stack: Stack, symbols: Sequence[ir.Value]) -> Stack:

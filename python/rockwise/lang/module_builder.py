@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ from rockwise.ir.op_count import counting_ops
 from rockwise.ir.source import compile_error
 from rockwise.ir.structure import body_of
 from rockwise.ir.types import GLOBAL, index_type, integer_type, memref_type, scalar_type
-from rockwise.lang.assumptions import Assumptions, fast_axis
+from rockwise.lang.assumptions import MAX_32_BIT_INDEX, Assumptions, fast_axis
 from rockwise.lang.index_guards import index_guards
 from rockwise.lang.index_tiles import watching_widths
 from rockwise.lang.locations import here, is_user_code, naming_no_ops, naming_the_line
@@ -39,7 +40,7 @@ from rockwise.layout.tiles import CHUNK_BYTES, axis_names
 from rockwise.passes.pipeline import run_passes
 from rockwise.passes.remove_dead_ops import RemoveDeadOps
 from rockwise.runtime.variant import Variant
-from rockwise.targets.archs import Arch, find_arch
+from rockwise.targets.archs import BUFFER_BYTES, Arch, find_arch
 
 
 class ModuleBuilder:
@@ -141,11 +142,17 @@ def host_scalar(name: str, dtype: DType) -> Number:
     return Number(KernelFunction.current().argument(integer_type(dtype.bits), value=name)).bitcast(scalar_type(dtype))
 
 
-def flat_array(array: str, dtype: DType, is_aligned: bool, *, is_ours: bool = False) -> View:
-    """An operand or a workspace, by offsets from its first element. With `is_ours`, the program allocates it."""
+def flat_array(
+    array: str, dtype: DType, is_aligned: bool, max_bytes: int | None = None, *, is_ours: bool = False
+) -> View:
+    """An operand or a workspace, by offsets from its first element.
+
+    With `max_bytes`, all elements lie from there up to that. With `is_ours`, the program allocates it.
+    """
     kernel, type_ = KernelFunction.current(), memref_type([None], scalar_type(dtype.storage), GLOBAL)
     facts = {"coarse_grained": True} if is_ours and kernel.arch.vendor == "amd" else {}
-    return View(kernel.argument(type_, array=array, alignment=CHUNK_BYTES if is_aligned else None, **facts), dtype)
+    alignment = CHUNK_BYTES if is_aligned else None
+    return View(kernel.argument(type_, array=array, alignment=alignment, max_bytes=max_bytes, **facts), dtype)
 
 
 def strided_view(
@@ -154,7 +161,30 @@ def strided_view(
     names = axis_names(len(sizes))
     weights = {names[axis]: as_index(strides[axis]) for axis in sorted(range(len(sizes)), key=fast.__eq__)}
     builder = TopDownBuilder(**dict(zip(names, map(as_index, sizes), strict=True)))
-    return flat_array(array, dtype, is_aligned).under(builder.embed("offset", None, **weights).build())
+    max_bytes = BUFFER_BYTES if is_aligned and _fits_a_descriptor(array, dtype) else None
+    return flat_array(array, dtype, is_aligned, max_bytes).under(builder.embed("offset", None, **weights).build())
+
+
+def _fits_a_descriptor(array: str, dtype: DType) -> bool:
+    """For an aligned array, which has no negative stride."""
+    kernel = KernelFunction.current()
+    if not kernel.arch.buffer_flags or kernel.index_bits != 32:
+        return False
+    is_implied = dtype.bytes * MAX_32_BIT_INDEX <= BUFFER_BYTES
+    return is_implied or _descriptor_guard(array, dtype) in get_attribute(kernel.module, "rock.guards")
+
+
+def _descriptor_guard(array: str, dtype: DType) -> Formula:
+    return f"{array}.span <= {BUFFER_BYTES // dtype.bytes}"
+
+
+def _with_descriptor_guards(assumptions: Assumptions, arch: Arch) -> Assumptions:
+    """Larger arrays take a later variant, which has 64-bit addresses."""
+    if not arch.buffer_flags or assumptions.index_bits != 32:
+        return assumptions
+    aligned = [(x.name, as_dtype(x.dtype)) for x in assumptions.signature if x.name in assumptions.aligned]
+    guards = [_descriptor_guard(*x) for x in aligned if x[1].bytes * MAX_32_BIT_INDEX > BUFFER_BYTES]
+    return dataclasses.replace(assumptions, requirements=(*assumptions.requirements, *guards))
 
 
 def trace(
@@ -196,6 +226,7 @@ def variant(
     A `body` of the library is traced once for all processes, unless it is a closure or holds a user's code. So it may
     read only its own fields and arguments, and the constants of our modules.
     """
+    assumptions = _with_descriptor_guards(assumptions, arch)
     guards_indices = is_the_users and assumptions.index_bits == 32
     source = Source(functools.partial(trace, name, arch, assumptions, body, guards_indices), is_the_users=is_the_users)
 

@@ -11,6 +11,7 @@ from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, constant
 from rockwise.ir.tilings import instruction_of
 from rockwise.ir.types import bytes_of, vector_type
+from rockwise.passes.amd_buffers import copy_to_lds, lower_load, lower_store
 from rockwise.passes.base import Lowering
 
 
@@ -43,12 +44,14 @@ def _mma(op: RockOp) -> Number:
 
 
 def _async_copy(op: RockOp) -> None:
-    """The hardware takes one LDS address for the wave, and adds each lane's share. It has no way to write zeros."""
+    """The hardware takes one LDS address for the wave, and adds each lane's share. Only a buffer load gives zeros."""
     type_ = vector_type(op.width, op.dest.type.element_type)
-    lane = thread_id() % KernelFunction.current().arch.wave_size
+    base = Number(op.dest_offset) - thread_id() % KernelFunction.current().arch.wave_size * op.width
+    if op.shift is not None:
+        copy_to_lds(op, base)
+        return
     branch = scf.IfOp(op.valid, has_else=True)
     with filling(branch.then_block, "scf.yield"):
-        base = Number(op.dest_offset) - lane * op.width
         amdgpu.GatherToLDSOp(op.source, [op.source_offset], op.dest, [base.value], type_)
     with filling(branch.else_block, "scf.yield"):
         vector.store(constant(0, type_).value, op.dest, [op.dest_offset], alignment=bytes_of(type_))
@@ -58,7 +61,18 @@ def _wait_for_copies(op: RockOp) -> None:
     amdgpu.MemoryCounterWaitOp(load=0)
 
 
+def _set_priority(op: RockOp) -> None:
+    if op.level:
+        amdgpu.MemoryCounterWaitOp(ds=0)
+    rocdl.sched_barrier(0)
+    rocdl.s_setprio(op.level)
+    rocdl.sched_barrier(0)
+
+
 LOWERINGS: dict[str, Lowering] = {
+    "buffer_load": lower_load,
+    "buffer_store": lower_store,
+    "set_priority": _set_priority,
     "lds_barrier": _barrier,
     "mma": _mma,
     "matrix_load": lambda op: Number(amdgpu.TransposeLoadOp(op.result.type, op.source, [op.offset]).result),

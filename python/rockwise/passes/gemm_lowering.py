@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from mlir import ir
@@ -20,6 +22,8 @@ from rockwise.layout.tiles import permuted, row_major, selected
 from rockwise.targets.tiling import AccelTiling
 
 _Fragments = Callable[[Any, Any], ir.Value]  # From (repeat, packed) to one instruction's operand.
+_SIMDS = 4  # Of a compute unit. Each has a matrix core.
+_FEWEST_WITH_PRIORITY = 16  # Fewer instructions would not cover the other wave's reads.
 
 
 def lower_gemm_accel(op: RockOp) -> None:
@@ -31,7 +35,12 @@ def lower_gemm_accel(op: RockOp) -> None:
     with unrolled(k // tiling.k_step) as step:
         a, b = _operand(op.a, "m", tiling, k, step), _operand(op.b, "n", tiling, k, step)
         scales = [_scales(op, side, tiling, k, step) for side in "mn"] if instruction.scale else []
-        with unrolled(tiling.packed) as packed, unrolled(m_repeats) as m, unrolled(n_repeats) as n:
+        with (
+            _with_priority(tiling),
+            unrolled(tiling.packed) as packed,
+            unrolled(m_repeats) as m,
+            unrolled(n_repeats) as n,
+        ):
             c = _part(buffer_of(op.c), [m_repeats, n_repeats, instruction.c.elements], [m, n])
             scale_parts = [scale(repeat, 0) for scale, repeat in zip(scales, (m, n), strict=False)]
             rock.threadwise_gemm_accel(a(m, packed), b(n, packed), c, *scale_parts, instruction=instruction.name)
@@ -39,6 +48,18 @@ def lower_gemm_accel(op: RockOp) -> None:
         rock.async_commit(kind="gemm")
         if not op.async_:
             rock.async_wait(kind="gemm")
+
+
+@contextlib.contextmanager
+def _with_priority(tiling: AccelTiling) -> Iterator[None]:
+    """Of two waves that share a matrix core, one then runs all its instructions while the other reads LDS."""
+    arch, count = KernelFunction.current().arch, tiling.packed * math.prod(tiling.repeats)
+    if not arch.has_wave_priorities or tiling.threads <= _SIMDS * arch.wave_size or count < _FEWEST_WITH_PRIORITY:
+        yield
+        return
+    rock.set_priority(level=1)
+    yield
+    rock.set_priority(level=0)
 
 
 def _operand(tile: ir.Value, side: str, tiling: AccelTiling, k: int, step: Any) -> _Fragments:

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from mlir import ir
 
 from rockwise.base.errors import UnsupportedError
-from rockwise.ir.control import choose, loop, unrolled, when
+from rockwise.ir.control import choose, loop, thread_id, unrolled, wave_id, when
 from rockwise.ir.dialect import RockOp, rock
 from rockwise.ir.indices import as_index, emit_all_hold
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, constant, fma, from_elements
+from rockwise.ir.structure import defining_op
 from rockwise.ir.types import GLOBAL, LDS, REGISTERS, length_of, vector_type
 from rockwise.ir.views import View, transforming_for, write_registers
 from rockwise.layout import expr
@@ -105,8 +106,13 @@ def _lower_write(op: RockOp) -> None:
 def _lower_async_copy(op: RockOp) -> None:
     source, dest, ones = View.of(op.source), View.of(op.dest), [1] * len(op.indices)
     domains = [(view.stack, [*op.indices, 0]) for view in (source, dest)]
+    arch, first = KernelFunction.current().arch, defining_op(op.indices[0]) if op.indices else None
+    # AMD takes one address in LDS for the wave. Computed from the wave's id, it stays in the scalar unit.
+    is_by_wave = arch.direct_to_lds_bytes and first is not None and first.name == "gpu.thread_id"
+    domains += [(dest.stack, [wave_id() * arch.wave_size, *op.indices[1:], 0])] if is_by_wave else []
     with transforming_for(domains, [*ones, source.shape[-1]], [*ones, op.width]) as (offsets, valid), when(valid[1]):
-        rock.async_copy(source.buffer, offsets[0], dest.buffer, offsets[1], valid[0], width=op.width)
+        target = offsets[2] + thread_id() % arch.wave_size * op.width if is_by_wave else offsets[1]
+        rock.async_copy(source.buffer, offsets[0], dest.buffer, target, valid[0], width=op.width)
 
 
 def _lower_fill(op: RockOp) -> None:

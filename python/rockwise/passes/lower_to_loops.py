@@ -5,31 +5,35 @@ from __future__ import annotations
 import contextlib
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from mlir import ir
 from mlir.dialects import vector
 
 from rockwise.ir.control import choose, loop, unrolled, when
 from rockwise.ir.dialect import RockOp, rock
+from rockwise.ir.facts import Agreement, agreement_on, lift_as_polynomial
 from rockwise.ir.indices import as_index, emit, emit_all_hold, may_cancel
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, constant, constant_vector, select
+from rockwise.ir.rules.instructions import BUFFER_WIDTHS
 from rockwise.ir.structure import before, inline_block, is_inside, is_used
 from rockwise.ir.types import REGISTERS, bytes_of, element_type, length_of, space_of, vector_type
-from rockwise.ir.views import bind_symbols, is_iota
+from rockwise.ir.views import bind_symbols, has_descriptor, is_iota
 from rockwise.layout import expr
 from rockwise.layout.expr import Expr, Index
 from rockwise.layout.maps import Less, locate
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.passes.base import KernelPass, lower_ops
+from rockwise.passes.tile_copies import pads_with_zero_bits
 
 
 @dataclass(frozen=True)
 class LowerToLoops(KernelPass):
     """Lowers `transforming_for` to loops with explicit index arithmetic, and accesses to vector loads and stores.
 
-    An `affine.for` is one that will be unrolled, and an `scf.for` stays. A mask becomes an `scf.if`.
+    An `affine.for` is one that will be unrolled, and an `scf.for` stays. A mask becomes an `scf.if`, unless
+    AMD's buffer accesses can reach the array.
     """
 
     flag = "rock-lower-to-loops"
@@ -43,6 +47,7 @@ class LowerToLoops(KernelPass):
                 "in_bounds_store": _store,
                 "global_load": _lower_global_load,
                 "global_store": _lower_global_store,
+                "async_copy": _lower_async_copy,
             },
         )
         lower_ops(kernel, {"iota_buffer": lambda op: None})
@@ -123,11 +128,50 @@ def _lower_global_load(op: RockOp) -> Number:
         if isinstance(type_, ir.VectorType):
             positions += constant_vector(range(length_of(type_)), element)
         return select(Number(op.valid), positions, op.padding)
-    return choose(Number(op.valid), lambda: _load(op), constant(op.padding, op.result.type))
+    padding = constant(op.padding, op.result.type)
+    # LLVM gives a scalar that the whole block reads to the scalar unit.
+    is_scalar = not isinstance(op.result.type, ir.VectorType) and agreement_on(op.offset) >= Agreement.BLOCK
+    if is_scalar or not _suits_a_descriptor(op.source, op.result.type):
+        return choose(Number(op.valid), lambda: _load(op), padding)
+    value = Number(
+        rock.buffer_load(op.source, *_split(op.offset), op.valid, result=op.result.type, cache=op.cache).result
+    )
+    return value if pads_with_zero_bits(op) else select(Number(op.valid), value, padding)
+
+
+def _lower_async_copy(op: RockOp) -> None:
+    offset, shift = op.source_offset, op.shift
+    if shift is None and has_descriptor(op.source):
+        offset, shift = _split(offset)
+    rock.async_copy(op.source, offset, op.dest, op.dest_offset, op.valid, shift, width=op.width)
+
+
+def _split(offset: ir.Value) -> tuple[Any, Any]:
+    """The thread's own part, and the part that its wave shares. The scalar unit computes that."""
+    if isinstance(whole := lift_as_polynomial(offset), int):
+        return offset, 0
+    known: dict[ir.Value, Agreement] = {}
+
+    def is_shared(term: Expr) -> bool:
+        return all(agreement_on(cast(ir.Value, x.name), known) >= Agreement.WAVE for x in expr.variables(term))
+
+    shared = sum(term for term in (Expr({x: y}) for x, y in whole.terms.items()) if is_shared(term)) + whole.constant
+    if min(expr.bounds(shared)[0], expr.bounds(whole - shared)[0]) < 0:
+        return offset, 0
+    return emit(whole - shared), emit(shared, may_wrap=True)
+
+
+def _suits_a_descriptor(buffer: ir.Value, type_: ir.Type) -> bool:
+    return (
+        has_descriptor(buffer) and bytes_of(type_) in BUFFER_WIDTHS and str(element_type(type_)) not in ("i1", "index")
+    )
 
 
 def _lower_global_store(op: RockOp) -> None:
     value = Number(op.value)
+    if op.method == "set" and _suits_a_descriptor(op.dest, value.type):
+        rock.buffer_store(value, op.dest, *_split(op.offset), op.valid, cache=op.cache)
+        return
     with when(Number(op.valid)):
         if op.method == "set":
             _store(op)

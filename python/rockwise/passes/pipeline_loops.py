@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from mlir import ir
@@ -10,12 +13,16 @@ from rockwise.ir.attributes import set_attributes
 from rockwise.ir.control import when
 from rockwise.ir.dialect import RockOp, rock
 from rockwise.ir.effects import writers_of
-from rockwise.ir.indices import as_number
+from rockwise.ir.facts import facts_of
+from rockwise.ir.indices import as_index, as_number
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number
-from rockwise.ir.structure import at_end, at_start, before, children, inline_block, is_inside, owner_of, walk
-from rockwise.ir.types import LDS, bytes_of, space_of
-from rockwise.ir.views import RegisterTile, View, buffer_of, new_register_tile
+from rockwise.ir.structure import after, at_end, at_start, before, children, inline_block, is_inside, owner_of, walk
+from rockwise.ir.types import LDS, bytes_of, dtype_of, space_of
+from rockwise.ir.views import RegisterTile, View, buffer_of, has_descriptor, new_register_tile, transform
+from rockwise.layout.builders import TopDownBuilder
+from rockwise.layout.maps import Stack
+from rockwise.layout.tiles import CHUNK_BYTES, named
 from rockwise.passes.base import KernelPass
 from rockwise.passes.channels import (
     allocate_ring,
@@ -95,16 +102,31 @@ def _can_run_ahead(channel: RockOp, loop: ir.Operation) -> bool:
 
 
 def _can_be_async(channel: RockOp, kernel: KernelFunction) -> bool:
-    # Direct-to-LDS cannot transpose and is narrow on gfx942, so it is used only when asked for.
-    wanted = channel.mechanism in ("tma", "async") or (channel.mechanism == "best" and kernel.arch.async_copy_bytes)
-    can_be = ((async_gather_width if is_gather(load) else plan_async_copy)(load, kernel) for load in loads_of(channel))
-    return bool(wanted) and channel.depth > 1 and all(can_be)
+    if channel.depth == 1 or channel.mechanism == "registers":
+        return False
+    widths = [_async_bytes(load, kernel) for load in loads_of(channel)]
+    # Narrow direct-to-LDS loads are slower than wide ones through registers, so they are used only when asked for.
+    is_choosy = channel.mechanism == "best" and not kernel.arch.async_copy_bytes
+    return all(width == CHUNK_BYTES if is_choosy else width for width in widths)
+
+
+def _async_bytes(load: RockOp, kernel: KernelFunction) -> int:
+    """Of each asynchronous copy, or 0 if there can be none."""
+    if is_gather(load):
+        return async_gather_width(load, kernel) * dtype_of(load.source.type).bytes
+    return plan.width * dtype_of(load.source.type).bytes if (plan := plan_async_copy(load, kernel)) else 0
 
 
 def _staging_of(load: RockOp, kernel: KernelFunction) -> Staging:
     if is_gather(load):
         return Staging(distribution := RegisterTile.of(load.indices).distribution, distribution)
     return plan_staging(View.of(load.source), View.of(load.dest), kernel.threads)
+
+
+def _valid_within(shape: Sequence[int], step: Number, count: Number) -> Stack:
+    """The same tile, but wholly invalid unless the step is one of the loop's."""
+    builder = TopDownBuilder(**named(shape)).const_dim("step", 0, 1).below()
+    return builder.slice("step", as_index(step), of=as_index(count)).below().ignore("step").build(*named(shape))
 
 
 class _Pipeline:
@@ -114,12 +136,15 @@ class _Pipeline:
         self.loop, self.channels, self.depth = loop, channels, depth
         self.step, self.count = Number(loop.body.arguments[0]), Number(loop.count)
         self.loads = [load for channel in channels for load in loads_of(channel)]
+        # A masked buffer load costs less than a branch around it, which also splits the loop for LLVM's scheduler.
+        have_descriptors = all(has_descriptor(buffer_of(x.source)) and not is_gather(x) for x in self.loads)
+        self.masks_steps = have_descriptors and facts_of(loop.count).high >= 1
         with before(loop.operation):
             self.rings = {x: allocate_ring(x, depth) for channel in channels for x in buffers_of(channel)}
 
     def copy_asynchronously(self) -> None:
         def start(step: Number) -> None:
-            with when(step < self.count):
+            with self._if_within(step):
                 for load in self.loads:
                     set_attributes(self._load_at_step(load, step), {"async": True})
             rock.async_commit()  # Empty groups too, so that a wait always counts the same.
@@ -130,6 +155,9 @@ class _Pipeline:
         with before(self.channels[0].operation):
             rock.async_wait(pending=self.depth - 2)
             start(self.step + (self.depth - 1))
+        if self.masks_steps:  # The last step has started to write zeros.
+            with after(self.loop.operation):
+                rock.async_wait(pending=0)
         self._read_from_rings()
 
     def copy_through_registers(self, kernel: KernelFunction) -> None:
@@ -156,8 +184,8 @@ class _Pipeline:
         with before(self.channels[0].operation):
             if self.depth == 1:
                 deposit(self.step)
-            with when(self.step + 1 < self.count):
-                fetch(self.step + 1)
+            with self._if_within(following := self.step + 1):
+                fetch(following)
         if self.depth > 1:
             with at_end(self.loop.operation), when(self.step + 1 < self.count):
                 deposit(self.step + 1, spare_slot=True)
@@ -166,7 +194,13 @@ class _Pipeline:
     def _load_at_step(self, load: RockOp, step: Number, into: ir.Value | None = None) -> ir.Operation:
         copies = {self.step.value: step.value} | ({} if into is None else {load.dest: into})
         with load.operation.location:
+            if self.masks_steps:
+                source = self._at_step(load.source, step, copies)
+                copies[load.source] = transform(source, _valid_within(source.type.shape, step, self.count))
             return self._copy(load.operation, step, copies)
+
+    def _if_within(self, step: Number) -> AbstractContextManager[None]:
+        return contextlib.nullcontext() if self.masks_steps else when(step < self.count)
 
     def _copy(self, op: ir.Operation, step: Number, copies: dict[ir.Value, ir.Value]) -> ir.Operation:
         operands = [self._at_step(operand, step, copies) for operand in op.operands]

@@ -11,6 +11,7 @@ from rockwise.base.errors import ArgumentError
 KIB = 1024
 MBARRIER_BYTES = 8
 CACHE_LINE_BYTES = 128
+BUFFER_BYTES = 2**31  # The range of our buffer descriptors on AMD. A masked access takes this offset, which is outside.
 WARPGROUP = 128  # The threads that issue a wgmma together.
 _FIRST_CUDA_BY_PTX = {81: (12, 1), 84: (12, 4), 87: (12, 8)}
 # Words of PTX, and symbols that ptxas declares itself.
@@ -32,6 +33,8 @@ class Arch:
     registers_per_block: int = 64 * KIB
     async_copy_bytes: tuple[int, ...] = ()  # Widths of cp.async.
     direct_to_lds_bytes: tuple[int, ...] = ()  # Widths of AMD's loads from global memory into LDS.
+    buffer_flags: int = 0  # The last word of a raw buffer's descriptor. 0 if the arch has no buffer accesses.
+    has_wave_priorities: bool = False  # s_setprio, among waves that share a matrix core.
     barrier_waits_for_loads: bool = False  # Then there is no barrier for LDS alone.
     has_transposing_read: bool = False  # ds_read_b64_tr_b16
     has_dpp: bool = False  # An operand may come from another lane of its row of 16.
@@ -88,10 +91,10 @@ class Arch:
 
 
 _GFX908 = Arch("gfx908", "amd", 64, 64 * KIB, registers_per_thread=512, registers_per_block=128 * KIB)
-_GFX908 = replace(_GFX908, has_dpp=True, has_row_broadcast=True)
+_GFX908 = replace(_GFX908, has_dpp=True, has_row_broadcast=True, buffer_flags=0x27000, has_wave_priorities=True)
 # A block runs on the four SIMDs of a workgroup processor. Each has 1,536 registers a lane, or 1,024 on small chips.
 _GFX1100 = Arch("gfx1100", "amd", 32, 64 * KIB, registers_per_thread=256, registers_per_block=192 * KIB)
-_GFX1100 = replace(_GFX1100, has_dpp=True, has_permlanex16=True)
+_GFX1100 = replace(_GFX1100, has_dpp=True, has_permlanex16=True, buffer_flags=0x31027000)
 _GFX1102 = replace(_GFX1100, name="gfx1102", registers_per_block=128 * KIB)
 _SM_80 = Arch("sm_80", "nvidia", 32, 163 * KIB, async_copy_bytes=(4, 8, 16), has_matrix_load=True, ptx_version=81)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -135,6 +136,11 @@ def _scaled_mfma() -> Iterator[MatrixInstruction]:
             yield MatrixInstruction("mfma", size, size, k, a, b, dtypes.f32, *fragments, scale=scale)
 
 
+def _wide_fp8_mfma() -> Iterator[MatrixInstruction]:
+    """The scaled instructions, with scales of 1. They multiply fp8 twice as fast as the plain ones."""
+    return (dataclasses.replace(x, scale=None) for x in _scaled_mfma() if {x.a_type, x.b_type} <= set(_OCP_FP8))
+
+
 def _mfma_f64() -> Iterator[MatrixInstruction]:
     lane, f64 = {"group": 4, "x": 16}, dtypes.f64
     operand, result = _fragment(lane, {"e": 1}, "x", "group e"), _fragment(lane, {"e": 4}, "e group", "x")
@@ -207,6 +213,7 @@ _FAMILIES: dict[str, list] = {
         _of(_mfma, 16, dtypes.f16, dtypes.bf16, dtypes.i8, *_OCP_FP8),
         _of(_mfma, 32, dtypes.i8),
         _scaled_mfma,
+        _wide_fp8_mfma,
     ],
     **{name: [_wmma_rdna3] for name in ("gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151")},
     "gfx1200": [_wmma_rdna4],

@@ -11,12 +11,16 @@ from rockwise.ir.rules.checks import (
     require_flat_buffer,
     require_instruction,
     require_same_element,
+    require_scalar_or_vector,
     rule,
 )
 from rockwise.ir.rules.threadwise import require_async_width
-from rockwise.ir.types import GLOBAL, LDS, bytes_of, dtype_of, scalar_type, vector_type
+from rockwise.ir.types import GLOBAL, LDS, bytes_of, dtype_of, element_type, scalar_type, vector_type
+from rockwise.ir.views import has_descriptor
+from rockwise.targets.archs import BUFFER_BYTES
 
 MAX_TMA_RANK = 5
+BUFFER_WIDTHS = (1, 2, 4, 8, 16)
 _FEATURES = {
     "rock.elect": ("has_elect", "elect.sync"),
     "rock.tma_prefetch": ("has_tma", "TMA"),
@@ -30,6 +34,29 @@ def _atomic(op: RockOp) -> None:
     element = op.dest.type.element_type
     require(op, op.value.type == element, f"needs a scalar of {element}, not {op.value.type}")
     require_atomic_method(op)
+
+
+def _require_descriptor(op: RockOp, name: str) -> None:
+    require_feature(op, "buffer_flags", "buffer descriptors")
+    require(op, has_descriptor(getattr(op, name)), f"needs an array whose max_bytes is at most {BUFFER_BYTES}")
+
+
+@rule("buffer_load", "buffer_store")
+def _buffer_access(op: RockOp) -> None:
+    is_load = op.operation.name == "rock.buffer_load"
+    name, value = ("source", op.result) if is_load else ("dest", op.value)
+    require_flat_buffer(op, name, GLOBAL)
+    require_scalar_or_vector(op, value)
+    _require_descriptor(op, name)
+    element = getattr(op, name).type.element_type
+    require(op, element_type(value.type) == element, f"moves {value.type}, but the buffer has {element}")
+    require(op, bytes_of(value.type) in BUFFER_WIDTHS, f"moves {bytes_of(value.type)} bytes, not 1, 2, 4, 8 or 16")
+
+
+@rule("set_priority")
+def _set_priority(op: RockOp) -> None:
+    require_feature(op, "has_wave_priorities", "priorities of waves")
+    require(op, 0 <= op.level <= 3, f"needs a level from 0 to 3, not {op.level}")
 
 
 @rule("lds_barrier")
@@ -136,6 +163,8 @@ def _async_copy(op: RockOp) -> None:
     require_flat_buffer(op, "dest", LDS)
     require_same_element(op, "source", "dest")
     require_async_width(op)
+    if op.shift is not None:
+        _require_descriptor(op, "source")
 
 
 @rule("tma_load", "tma_store")

@@ -49,7 +49,7 @@ _LOWERED_DIALECTS = {
 }
 _NOT_LOWERED = {"gpu.launch": "run --gpu-kernel-outlining first"}
 _MEANINGS = {
-    **{"array": str, "alignment": int, "offset": str, "role": str, "coarse_grained": bool},
+    **{"array": str, "alignment": int, "max_bytes": int, "offset": str, "role": str, "coarse_grained": bool},
     **{"value": str, "min": int, "max": int, "divisor": int, "tensor_map": dict},
 }
 

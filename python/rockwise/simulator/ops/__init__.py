@@ -2,6 +2,7 @@
 
 from rockwise.simulator.ops import (  # noqa: F401
     arithmetic,
+    buffers,
     copies,
     inline_ptx,
     intrinsics,

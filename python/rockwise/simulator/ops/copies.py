@@ -66,23 +66,26 @@ def _gather_to_lds(op: ParsedOp) -> Any:
     source, source_indices, target, target_indices = op.segments()
     find_source, find_target = (indexing(op, op.operands[x.start].type) for x in (source, target))
     width = parse_type(op.attribute("transferType")).bytes
-    slot = 4 if width <= 4 else 16
 
     def copy(strand: Strand, *operands: Any) -> None:
-        geometry, lanes = strand.cohort.geometry, strand.lanes
         origin = find_source(strand, operands[source.start], operands[source_indices])
-        data = origin.memory.load(strand, origin, width, min(width, 4), lanes)
-        if width < slot == 4:
-            data = np.pad(data, ((0, 0), (0, 0), (0, slot - width)))
-        # The wave has one base, that of its first lane, and each lane has its own slot after it.
-        base = find_target(strand, operands[target.start], operands[target_indices])
-        first = lanes.row.reshape(-1, geometry.wave_size).argmax(axis=1)[geometry.wave_of]
-        if base.offset.shape[1] > 1:
-            base = base._replace(offset=base.offset[:, geometry.wave_of * geometry.wave_size + first])
-        _begin_copy(strand, base.advanced(geometry.lane_of[None] * slot), data, slot)
-        strand.cohort.copies.commit(lanes.widened)  # The counter counts instructions.
+        data = origin.memory.load(strand, origin, width, min(width, 4), strand.lanes)
+        begin_wave_copy(strand, find_target(strand, operands[target.start], operands[target_indices]), data)
 
     return copy
+
+
+def begin_wave_copy(strand: Strand, base: Pointer, data: Array) -> None:
+    """AMD's load into LDS. The wave has one base, that of its first lane, and each lane has its own slot after it."""
+    geometry, lanes, width = strand.cohort.geometry, strand.lanes, data.shape[2]
+    slot = 4 if width <= 4 else 16
+    if width < slot == 4:
+        data = np.pad(data, ((0, 0), (0, 0), (0, slot - width)))
+    first = lanes.row.reshape(-1, geometry.wave_size).argmax(axis=1)[geometry.wave_of]
+    if base.offset.shape[1] > 1:
+        base = base._replace(offset=base.offset[:, geometry.wave_of * geometry.wave_size + first])
+    _begin_copy(strand, base.advanced(geometry.lane_of[None] * slot), data, slot)
+    strand.cohort.copies.commit(lanes.widened)  # The counter counts instructions.
 
 
 def _issuers(strand: Strand, predicate: Sequence[Array]) -> list[Lanes]:
