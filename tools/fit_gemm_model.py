@@ -16,6 +16,7 @@ import numpy as np
 
 from rockwise.abi.configs import GemmConfig
 from rockwise.kernels.gemm.model import GemmSizes, Machine, Shapes, estimate
+from rockwise.targets.archs import find_arch
 
 MULTIPROCESSORS = 132
 
@@ -23,7 +24,10 @@ MULTIPROCESSORS = 132
 def main() -> None:
     problems = [problem for path in sys.argv[1:] for problem in json.loads(gzip.decompress(Path(path).read_bytes()))]
     runs = [(x, GemmConfig(**fields), time) for x, each in enumerate(problems) for fields, time in each["runs"]]
-    tiles, times = Shapes([config for _, config, _ in runs]), np.array([time for _, _, time in runs])
+    tiles, times = (
+        Shapes([config for _, config, _ in runs], find_arch("sm_90a"), 2),
+        np.array([time for _, _, time in runs]),
+    )
     sizes = GemmSizes(*np.array([problems[number]["shape"] for number, _, _ in runs]).T)
     groups = [np.flatnonzero([number == x for number, _, _ in runs]) for x in range(len(problems))]
     weights = np.concatenate([(times[x].min() / times[x]) ** 2 / len(x) ** 0.5 for x in groups])

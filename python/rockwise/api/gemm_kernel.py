@@ -11,7 +11,7 @@ from rockwise.base.dtypes import as_dtype
 from rockwise.base.errors import ArgumentError
 from rockwise.base.matmul_rules import dtype_and_precision, result_dtype
 from rockwise.kernels.gemm.body import Gemm
-from rockwise.kernels.gemm.choice import choose_config
+from rockwise.kernels.gemm.choice import choose_config, config_to_change
 from rockwise.kernels.gemm.config import with_fields
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.variants import plain_kernel
@@ -45,11 +45,11 @@ def gemm_kernel(
         if layout not in choices:
             raise ArgumentError(f"{name} is {layout!r}, but must be '{choices[0]}' or '{choices[1]}'")
     sizes = {name: str(size_or_name(name, size)) for name, size in {"batch": batch, "m": m, "n": n, "k": k}.items()}
-    # Fields change the config for large sizes, so that a dict means the same whatever sizes are fixed.
-    known = (m, n, k) if config is None else (None, None, None)
-    default = choose_config(
-        target, dtype, *known, batch=batch, a_layout=a_layout, b_layout=b_layout, precision=precision
-    )
+    options: dict[str, Any] = {"batch": batch, "a_layout": a_layout, "b_layout": b_layout, "precision": precision}
+    if config is None:
+        default = choose_config(target, dtype, m, n, k, **options)
+    else:
+        default = config_to_change(target, dtype, **options)
     result = result_dtype(dtype) if out_dtype is None else as_dtype(out_dtype)
     if config is None and batch and m and n and k:
         problem = GemmKey.of((batch, m, n, k), dtype, result, a_layout, b_layout, precision)

@@ -14,7 +14,7 @@ from rockwise.graph import nodes
 from rockwise.graph.graph import Graph, current_graph
 from rockwise.graph.tensor import Tensor
 from rockwise.kernels.family import Family
-from rockwise.kernels.gemm.choice import choose_config
+from rockwise.kernels.gemm.choice import config_to_change
 from rockwise.kernels.gemm.config import with_fields
 from rockwise.kernels.gemm.family import GemmFamily
 from rockwise.kernels.gemm.key import GemmKey
@@ -104,12 +104,12 @@ def _compiled(
 
 
 def _with_fields(fields: Mapping[str, Any], family: Family, problem: Any, target: Target) -> Any:
-    """They change the config for large sizes, so that they mean the same for any."""
+    """They mean the same for any sizes."""
     if not isinstance(family, GemmFamily):
         return family.default_config(problem, target)
     key = problem.key()
     options = {"a_layout": key.a_layout, "b_layout": key.b_layout, "precision": key.precision}
-    return with_fields(choose_config(target.arch, problem.a.dtype, None, None, None, batch=None, **options), fields)
+    return with_fields(config_to_change(target.arch, problem.a.dtype, **options), fields)
 
 
 def key_of_call(layouts: Sequence[Layout], out_dtype: DType | None, precision: str | None) -> GemmKey:

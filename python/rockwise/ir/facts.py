@@ -124,6 +124,8 @@ def _of_arithmetic(name: str, operands: list[Facts]) -> Facts:
         case "remui" if b.low >= 0:
             high = max(b.high - 1, 0)
             return Facts(0, min(high, a.high), shared) if a.low >= 0 else Facts(0, high)
+        case "xori" if a.low >= 0 and b.low >= 0:
+            return Facts(0, a.high + b.high)
         case "minsi":
             return Facts(min(a.low, b.low), min(a.high, b.high), shared)
         case "maxsi":

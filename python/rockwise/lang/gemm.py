@@ -21,7 +21,7 @@ from rockwise.lang.views import View, static_shape
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.maps import Stack
-from rockwise.layout.tiles import CHUNK_BYTES, swizzled, widest_swizzle
+from rockwise.layout.tiles import CHUNK_BYTES, for_transposing_reads, swizzled, widest_swizzle
 from rockwise.targets.selection import choose_tiling, needs_promotion, usable_instructions, with_k_dividing
 from rockwise.targets.tiling import FMA_GROUP_SIDE, FMA_GROUPS, AccelTiling, FmaTiling
 
@@ -101,7 +101,7 @@ def _fma_tiling(shape: Sequence[int], threads: int, dtype: DType) -> FmaTiling:
 
 
 @located
-def operand_layout(into: Accumulator, view: View, k_axis: int, *, transposing_reads: bool = False) -> Stack:
+def operand_layout(into: Accumulator, view: View, k_axis: int, *, transposing_reads: bool = True) -> Stack:
     """The LDS layout that `into` reads best. It follows global memory where the readers can transpose."""
     arch, axis = KernelFunction.current().arch, k_axis
     if isinstance(into._choice.tiling, FmaTiling):
@@ -111,6 +111,8 @@ def operand_layout(into: Accumulator, view: View, k_axis: int, *, transposing_re
         if instruction.reads_lds and axis != k_axis:  # Each instruction's part must be made of whole slabs.
             part = instruction.m if (k_axis == 1) != into._choice.is_swapped else instruction.n
             return swizzled(view.shape, axis, view.dtype.bytes, widest_swizzle(part * view.dtype.bytes))
+        if arch.has_transposing_read and axis != k_axis and view.shape[axis] % 16 == 0:
+            return for_transposing_reads(view.shape, axis)
     return default_layout(view.shape, view.dtype, axis)
 
 

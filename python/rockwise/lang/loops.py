@@ -212,7 +212,7 @@ def tiles(
 
     @contextlib.contextmanager
     def scope() -> Iterator[tuple[Number, ...]]:
-        first = control.block_id() // cluster
+        first = _by_die(control.block_id() // cluster)
         if kernel.arch.has_tma if persistent is None else persistent:
             multiprocessors = Number(kernel.argument(index_type(), value="multiprocessors", min=1))
             _set_grid((multiprocessors * kernel.occupancy // cluster).maximum(1).minimum(count) * cluster)
@@ -223,6 +223,14 @@ def tiles(
             yield origin_of(first)
 
     return _Loop(scope())
+
+
+def _by_die(block: Number) -> Number:
+    """Renumbers the blocks so that each die, which gets every nth block, has a run of neighbouring tiles."""
+    if (dies := KernelFunction.current().arch.dies) == 1:
+        return block
+    blocks, die = control.grid_size(), block % dies
+    return die * (blocks // dies) + die.minimum(blocks % dies) + block // dies
 
 
 def _set_grid(blocks: Any) -> None:

@@ -82,6 +82,24 @@ def swizzled(
     return builder.unmerge("offset", "slab", across, "chunk", "element").build()
 
 
+def for_transposing_reads(shape: Sequence[int], contiguous_axis: int) -> Stack:
+    """A 2-D tile of 16-bit elements, whose lines have a multiple of 16, without conflicts under AMD's transposing read.
+
+    Half a wave reads 32 bytes from each of eight lines: 0 to 7, or 0 to 3 and 8 to 11. For a 32 x 32 instruction
+    it reads 64 bytes from each of four. Those must fall in different parts of the 256 bytes of the banks.
+    """
+    along, across = ("column", "row") if contiguous_axis == 1 else ("row", "column")
+    parts, builder = math.gcd(shape[contiguous_axis] // 16, 4), TopDownBuilder(**named(shape))
+    high, low = max(parts // 2, 1), min(parts, 2)
+    builder.merge(along, slab=shape[contiguous_axis] // (16 * parts), high=high, low=low, element=16).below()
+    if parts == 1 and shape[1 - contiguous_axis] % 16 == 0:
+        builder.merge(across, eight=shape[1 - contiguous_axis] // 8, four=2, line=4).below()
+        builder.xor("four", by="eight", step=1, period=2).below().unmerge(across, "eight", "four", "line").below()
+    for name, step in [("low", 4), ("low", 8)] * (low > 1) + [("high", 2)] * (high > 1):
+        builder.xor(name, by=across, step=step, period=2).below()
+    return builder.unmerge("offset", "slab", across, "high", "low", "element").build()
+
+
 def widest_swizzle(line_bytes: int) -> int:
     """The widest slab that divides a line. A slab of one chunk has no swizzle."""
     return next((width for width in SWIZZLE_WIDTHS if line_bytes % width == 0), CHUNK_BYTES)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from mlir import ir
 
 from rockwise.ir.control import loop, thread_id, unrolled, wave_id
@@ -17,6 +18,7 @@ from rockwise.ir.tilings import accel_tiling, fma_tiling
 from rockwise.ir.types import REGISTERS
 from rockwise.ir.views import allocate, buffer_of, is_register_tile, read_registers, transform, write_registers
 from rockwise.layout.builders import TopDownBuilder
+from rockwise.layout.distribution import Distribution
 from rockwise.layout.maps import Stack, upper_shape
 from rockwise.layout.tiles import permuted, row_major, selected
 from rockwise.targets.tiling import AccelTiling
@@ -71,8 +73,24 @@ def _operand(tile: ir.Value, side: str, tiling: AccelTiling, k: int, step: Any) 
     shape = [repeats, tiling.packed, distribution.registers // (steps * repeats * tiling.packed)]
     if is_register_tile(tile):
         return lambda repeat, packed: _part(buffer_of(tile), [steps, *shape], [step, repeat, packed])
-    registers = _read_step(tile, distribution.stack, steps, step)
+    run = (tiling.instruction.a if side == "m" else tiling.instruction.b or tiling.instruction.a).run
+    if tiling.packed == 1 or shape[2] == run:
+        registers = _read_step(tile, distribution.stack, steps, step)
+    else:
+        registers = _read_run_by_run(tile, distribution, [steps, repeats, tiling.packed, shape[2] // run, run], step)
     return lambda repeat, packed: _part(registers, shape, [repeat, packed])
+
+
+def _read_run_by_run(tile: ir.Value, distribution: Distribution, sizes: Sequence[int], step: Any) -> ir.Value:
+    """For a fragment of several runs. Those of the packed instructions are neighbours in LDS, and are read together."""
+    steps, repeats, packed, runs, run = sizes
+    in_lds = TopDownBuilder(thread=distribution.threads, register=distribution.registers)
+    in_lds.merge("register", outer=steps * repeats, run=runs, packed=packed, element=run).below()
+    stack = in_lds.unmerge("register", "outer", "packed", "run", "element").build("thread", "register")
+    registers = _read_step(tile, stack + distribution.stack, steps, step)
+    order = np.arange(repeats * runs * packed * run).reshape(repeats, runs, packed, run).swapaxes(1, 2)
+    write_registers(read_registers(registers).pick(order.ravel().tolist()), registers)
+    return registers
 
 
 def _lds_fragments(tile: ir.Value, side: str, tiling: AccelTiling, steps: int, step: Any) -> _Fragments:

@@ -80,9 +80,30 @@ def _lower_transforming_for(op: RockOp) -> None:
                 argument.replace_all_uses_with(emit(prepared(coordinate)).value)
         for argument, conditions in zip(arguments[len(coordinates) :], validities, strict=True):
             if is_used(argument):
+                conditions = tuple(map(_for_the_scalar_unit, conditions))
                 checks = [Less(prepared(left), prepared(right)) for left, right in conditions]
                 argument.replace_all_uses_with(emit_all_hold(checks).value)
         inline_block(op.body)
+
+
+def _for_the_scalar_unit(condition: Less) -> Less:
+    """On AMD, with what a wave shares on one side. In a loop each lane then only compares, and adds nothing."""
+    if not KernelFunction.current().arch.buffer_flags or isinstance(condition.left, int):
+        return condition
+    shared = _shared_part(condition.left)
+    if min(expr.bounds(x)[0] for x in (shared, condition.right)) < 0:  # Their difference could overflow.
+        return condition
+    return Less(condition.left - shared, condition.right - shared)
+
+
+def _shared_part(index: Expr) -> Index:
+    """The terms that a wave agrees on."""
+    known: dict[ir.Value, Agreement] = {}
+
+    def is_shared(term: Expr) -> bool:
+        return all(agreement_on(cast(ir.Value, x.name), known) >= Agreement.WAVE for x in expr.variables(term))
+
+    return sum(filter(is_shared, (Expr({x: y}) for x, y in index.terms.items())), start=index.constant)
 
 
 def _with_hoisted_part(index: Index, outer_loop: ir.Operation) -> Index:
@@ -150,12 +171,7 @@ def _split(offset: ir.Value) -> tuple[Any, Any]:
     """The thread's own part, and the part that its wave shares. The scalar unit computes that."""
     if isinstance(whole := lift_as_polynomial(offset), int):
         return offset, 0
-    known: dict[ir.Value, Agreement] = {}
-
-    def is_shared(term: Expr) -> bool:
-        return all(agreement_on(cast(ir.Value, x.name), known) >= Agreement.WAVE for x in expr.variables(term))
-
-    shared = sum(term for term in (Expr({x: y}) for x, y in whole.terms.items()) if is_shared(term)) + whole.constant
+    shared = _shared_part(whole)
     if min(expr.bounds(shared)[0], expr.bounds(whole - shared)[0]) < 0:
         return offset, 0
     return emit(whole - shared), emit(shared, may_wrap=True)

@@ -50,6 +50,7 @@ class Arch:
     has_register_budgets: bool = False  # setmaxnreg
     has_dependent_launch: bool = False  # A launch may start before the one ahead of it has ended.
     has_narrow_fp8_accumulator: bool = False  # Its fp8 instructions keep fewer bits of a sum than f32 has.
+    dies: int = 1  # Blocks are dealt out to so many dies in turn, and each has an L2 cache of its own.
     max_cluster: int = 1
     ptx_version: int = 0
 
@@ -103,12 +104,13 @@ ARCHS = {
     for arch in (
         replace(_GFX908, barrier_waits_for_loads=True),
         replace(_GFX908, name="gfx90a"),
-        replace(_GFX908, name="gfx942", direct_to_lds_bytes=(4,)),
+        replace(_GFX908, name="gfx942", direct_to_lds_bytes=(4,), dies=8),
         replace(
             _GFX908,
             name="gfx950",
             shared_bytes=160 * KIB,
             banks=64,
+            dies=8,
             direct_to_lds_bytes=(4, 16),
             has_transposing_read=True,
             has_permlane_swap=True,

@@ -11,16 +11,17 @@ from rockwise.abi.configs import GemmConfig
 from rockwise.base.dtypes import as_dtype
 from rockwise.base.errors import ArgumentError
 from rockwise.kernels.gemm.calls import default_config
-from rockwise.kernels.gemm.choice import promising_configs
+from rockwise.kernels.gemm.choice import has_model, promising_configs
 from rockwise.kernels.gemm.config import tiling_of
 from rockwise.kernels.gemm.key import GemmKey
-from rockwise.kernels.gemm.model import GemmSizes, Machine, Shapes, estimate
+from rockwise.kernels.gemm.model import GemmSizes, Shapes, estimate, machine_of
 from rockwise.layout.expr import ceil_div
 from rockwise.targets.archs import Arch
-from rockwise.targets.selection import needs_promotion, usable_instructions
+from rockwise.targets.selection import needs_promotion
 
 _GROUPS = (1, 4, 16, 32)
 _REGROUPED = 2  # How many of the most promising configs are also tried with each of those groups.
+_CHANGED = 4
 _SIDES = (16, 32, 64, 128, 256)
 _SPLITS = (1, 2, 4, 8, 16, 32)
 _LEAST_STEPS = 4  # Of each part of a split.
@@ -32,7 +33,8 @@ def candidates_for(problem: GemmKey, arch: Arch, multiprocessors: int) -> Iterat
     """Distinct configs that fit the arch. The default one comes first."""
     yield (default := default_config(problem, arch, multiprocessors))
     found = {default}
-    for config in (_from_model if has_model(problem, arch) else _from_grid)(problem, arch, multiprocessors, default):
+    is_modelled = has_model(arch, as_dtype(problem.dtype), problem.precision)
+    for config in (_from_model if is_modelled else _from_grid)(problem, arch, multiprocessors, default):
         try:
             tiling_of(config, arch, as_dtype(problem.dtype), problem.precision)
         except ArgumentError:
@@ -42,16 +44,11 @@ def candidates_for(problem: GemmKey, arch: Arch, multiprocessors: int) -> Iterat
             yield config
 
 
-def has_model(problem: GemmKey, arch: Arch) -> bool:
-    """Whether the problem runs on wgmma, to whose timings the model is fitted."""
-    dtype = as_dtype(problem.dtype)
-    return any(x.reads_lds for x in usable_instructions(arch, dtype, dtype, problem.precision))
-
-
 def microseconds_of(configs: Sequence[GemmConfig], problem: GemmKey, arch: Arch, multiprocessors: int) -> list[float]:
     dtype, sizes = as_dtype(problem.dtype), GemmSizes(problem.batch, problem.m, problem.n, problem.k)
     promotes = needs_promotion(arch, dtype, problem.precision)
-    return estimate(Shapes(configs), sizes, dtype.bytes, multiprocessors, Machine(), promotes).tolist()
+    tiles, machine = Shapes(configs, arch, dtype.bytes), machine_of(arch, multiprocessors)
+    return estimate(tiles, sizes, dtype.bytes, multiprocessors, machine, promotes).tolist()
 
 
 def _from_model(problem: GemmKey, arch: Arch, multiprocessors: int, default: GemmConfig) -> Iterator[GemmConfig]:
@@ -66,14 +63,26 @@ def _from_model(problem: GemmKey, arch: Arch, multiprocessors: int, default: Gem
         for group in _GROUPS
         if _tiles(problem, config) > multiprocessors and problem.m > config.block_m and problem.n > config.block_n
     ]
-    for pair in itertools.zip_longest(ranked, regrouped):
-        yield from filter(None, pair)
+    changed = [] if arch.has_wgmma else [x for config in ranked[:_CHANGED] for x in _untimed_changes(config, arch)]
+    for some in itertools.zip_longest(ranked, changed, regrouped):
+        yield from filter(None, some)
+
+
+def _untimed_changes(config: GemmConfig, arch: Arch) -> Iterator[GemmConfig]:
+    """Choices that the model cannot weigh."""
+    if arch.vendor == "amd":
+        yield replace(config, instruction="auto")  # The largest.
+        yield replace(config, stages=3 - config.stages)
+    else:
+        yield from (replace(config, stages=stages) for stages in (2, 4))
+    yield replace(config, block_k=config.block_k // 2)
+    yield replace(config, block_m=config.block_n, block_n=config.block_m)
 
 
 def _from_grid(problem: GemmKey, arch: Arch, multiprocessors: int, default: GemmConfig) -> Iterator[GemmConfig]:
-    """Tiles, each with a few changes to the default's way of running it.
+    """For f64, and where there are no matrix cores: tiles, each with a few changes to the default's way of running it.
 
-    The model orders them. Its constants are Hopper's, but waves, traffic and splits weigh alike on any GPU.
+    The model orders them. It was not made for these, but waves, traffic and splits weigh alike.
     """
     tiles = []
     for m, n, waves, split_k in itertools.product(_SIDES, _SIDES, (1, 2, 4, 8), _SPLITS):

@@ -13,19 +13,28 @@ import numpy as np
 from rockwise.abi.configs import GemmConfig
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
-from rockwise.kernels.gemm.model import GemmSizes, Machine, Shapes, estimate
+from rockwise.kernels.gemm.model import GemmSizes, Shapes, estimate, machine_of
+from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.targets.archs import CACHE_LINE_BYTES, Arch
+from rockwise.targets.cards import card_of
 from rockwise.targets.selection import needs_promotion, usable_instructions
 
 _TINY = 8  # A problem with no size above this gets a thread for each sum.
 _LARGE = 8192  # What a size that is not known counts as.
-_MULTIPROCESSORS = 132
+_ENDLESS = 1 << 20  # The same for cards whose size is a guess, so that no last wave of blocks decides.
+_SHALLOW = 1024  # A small result with no deeper k is one wave's work.
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
 _STAGING_BYTES = 64  # For each thread, so that its wave can store through LDS.
 # A model meets every m up to a few thousand with the same n and k. So those share a few configs, which are chosen
 # to serve all of them well, and powers of two and square results best.
 _MOST_CONFIGS = 12
 _ROWS = (1, 16, 24, 32, 48, 64, 96, 128, 160, 192, *range(256, 1024, 64), *range(1024, 4097, 128))
+_PADDED = 4  # How many times slower a tile counts that is at least half padding.
+# (block_m, block_n, waves)
+_TILES_OF_WAVES = (
+    *((256, 256, 8), (128, 256, 8), (128, 128, 4), (64, 128, 4), (64, 64, 4)),
+    *((32, 128, 4), (32, 64, 4), (16, 128, 4), (16, 64, 4)),
+)
 
 
 def choose_config(
@@ -42,17 +51,33 @@ def choose_config(
     precision: str | None = None,
 ) -> GemmConfig:
     """A size of None stands for a large one."""
-    instructions, line = usable_instructions(arch, dtype, dtype, precision), CACHE_LINE_BYTES // dtype.bytes
     is_small = m is not None and n is not None and max(m, n) <= 64
     if is_small and max(m or 0, n or 0) <= _TINY and k is not None and k <= _TINY:
         return GemmConfig(block_m=_TINY, block_n=_TINY, block_k=_TINY, threads=64, stages=1, instruction="fma")
-    side = 32 if is_small else 64 if dtype is dtypes.f64 else 128
-    if not instructions:
+    is_slight = is_small and not arch.has_wgmma and k is not None and k <= _SHALLOW
+    if is_slight or not has_model(arch, dtype, precision):
+        return _plain_config(arch, dtype, precision, is_small)
+    large = _LARGE if arch.has_wgmma else _ENDLESS
+    sizes = GemmSizes(batch or 1, *(large if size is None else max(size, 1) for size in (m, n, k)))
+    pool = _candidates(arch, dtype, a_layout, b_layout, precision)
+    return pool.best(sizes, multiprocessors or card_of(arch).multiprocessors)
+
+
+def config_to_change(arch: Arch, dtype: DType, **options: Any) -> GemmConfig:
+    """What a dict of fields changes, whatever the sizes. Without wgmma it leaves room, so that most changes fit."""
+    if arch.has_wgmma:
+        return choose_config(arch, dtype, **options)
+    return _plain_config(arch, dtype, options["precision"], is_small=False)
+
+
+def has_model(arch: Arch, dtype: DType, precision: str | None) -> bool:
+    return dtype is not dtypes.f64 and bool(usable_instructions(arch, dtype, dtype, precision))
+
+
+def _plain_config(arch: Arch, dtype: DType, precision: str | None, is_small: bool) -> GemmConfig:
+    side, line = 32 if is_small else 64 if dtype is dtypes.f64 else 128, CACHE_LINE_BYTES // dtype.bytes
+    if not usable_instructions(arch, dtype, dtype, precision):
         return GemmConfig(block_m=side, block_n=side, block_k=16, threads=64 if is_small else 256, stages=2)
-    if any(instruction.reads_lds for instruction in instructions):
-        pool = _candidates(arch, dtype, a_layout, b_layout, precision)
-        sizes = GemmSizes(batch or 1, *(_LARGE if size is None else max(size, 1) for size in (m, n, k)))
-        return pool.best(sizes, multiprocessors or _MULTIPROCESSORS)
     if arch.vendor == "nvidia":
         return GemmConfig(block_m=side, block_n=side, block_k=line, threads=32 if is_small else 128, stages=3)
     threads = arch.wave_size if is_small else 256
@@ -68,19 +93,25 @@ def promising_configs(
     b_layout: str = "kn",
     precision: str | None = None,
 ) -> list[GemmConfig]:
-    """All that the model knows for an arch with wgmma, those that it expects most of first."""
+    """All that the model knows, those that it expects most of first."""
     pool = _candidates(arch, dtype, a_layout, b_layout, precision)
     return [pool.configs[number] for number in np.argsort(pool.times(sizes, multiprocessors), kind="stable")]
 
 
 class _Pool:
-    def __init__(self, configs: list[GemmConfig], element_bytes: int, promotes: bool) -> None:
-        self.configs, self._shapes, self._kind = configs, Shapes(configs), (element_bytes, promotes)
+    def __init__(self, configs: list[GemmConfig], arch: Arch, element_bytes: int, promotes: bool) -> None:
+        self.configs, self._shapes = configs, Shapes(configs, arch, element_bytes)
+        self._kind = arch, element_bytes, promotes
         self._shortlist = functools.lru_cache(maxsize=1024)(self._find_shortlist)
 
     def times(self, sizes: GemmSizes, multiprocessors: int) -> np.ndarray:
-        element_bytes, promotes = self._kind
-        return estimate(self._shapes, sizes, element_bytes, multiprocessors, Machine(), promotes)
+        arch, element_bytes, promotes = self._kind
+        machine = machine_of(arch, multiprocessors)
+        times = estimate(self._shapes, sizes, element_bytes, multiprocessors, machine, promotes)
+        # A taller tile than the rows need only multiplies padding. Hopper's timings have been fitted as they are.
+        return (
+            times if arch.has_wgmma else np.where(self._shapes.m < np.maximum(2 * sizes.m, 17), times, times * _PADDED)
+        )
 
     def best(self, sizes: GemmSizes, multiprocessors: int) -> GemmConfig:
         pool = self if sizes.m > _ROWS[-1] else self._shortlist(sizes._replace(m=None), multiprocessors)
@@ -102,6 +133,39 @@ class _Pool:
 @functools.cache
 def _candidates(arch: Arch, dtype: DType, a_layout: str, b_layout: str, precision: str | None) -> _Pool:
     promotes = needs_promotion(arch, dtype, precision)
+    if arch.has_wgmma:
+        configs = _for_warpgroups(arch, dtype, a_layout, b_layout, promotes)
+    else:
+        configs = _for_waves(arch, dtype, a_layout, b_layout, precision)
+    return _Pool(configs, arch, dtype.bytes, promotes)
+
+
+def _for_waves(arch: Arch, dtype: DType, a_layout: str, b_layout: str, precision: str | None) -> list[GemmConfig]:
+    """For MFMA, WMMA and mma.sync."""
+    plain, configs = _plain_config(arch, dtype, precision, is_small=False), list[GemmConfig]()
+    fields: dict[str, Any] = {}
+    if arch.has_transposing_read and dtype.bits == 16 and (a_layout, b_layout) != ("mk", "nk"):
+        fields["transposing_reads"] = "both"
+    # Direct-to-LDS loads cannot transpose. 8-bit operands that would need it are repacked first.
+    if CHUNK_BYTES in arch.direct_to_lds_bytes and (dtype.bits <= 16 or (a_layout, b_layout) == ("mk", "nk")):
+        fields["stages"] = 2
+    if arch.vendor == "amd":  # The 16 x 16 MFMA is as fast as the 32 x 32 one, and draws less power.
+        instructions = usable_instructions(arch, dtype, dtype, precision)
+        fields["instruction"] = max(instructions, key=lambda x: (-x.m, x.k)).name
+    is_rdna = arch.vendor == "amd" and arch.wave_size == 32
+    for (m, n, waves), lines in itertools.product(_TILES_OF_WAVES, (1, 2)):
+        threads = 256 if is_rdna and m * n > 64 * 128 else waves * arch.wave_size
+        config = dataclasses.replace(
+            plain, block_m=m, block_n=n, block_k=lines * plain.block_k, threads=threads, **fields
+        )
+        stage_bytes = (m + n) * lines * CACHE_LINE_BYTES
+        has_registers = m * n // threads <= (64 if is_rdna else 128) and stage_bytes // threads <= 256 // (1 + is_rdna)
+        if has_registers and config.stages * stage_bytes <= arch.shared_bytes and (lines == 1 or m <= 32):
+            configs += [dataclasses.replace(config, split_k=parts) for parts in _SPLITS]
+    return configs
+
+
+def _for_warpgroups(arch: Arch, dtype: DType, a_layout: str, b_layout: str, promotes: bool) -> list[GemmConfig]:
     configs, most_sums = [], 104 if promotes else 128
     for tile, lines in itertools.product(_tiles(), (1, 2)):
         m, n = tile["block_m"], tile["block_n"]
@@ -113,7 +177,7 @@ def _candidates(arch: Arch, dtype: DType, a_layout: str, b_layout: str, precisio
             plain = GemmConfig(**tile, block_k=lines * CACHE_LINE_BYTES // dtype.bytes, stages=stages, persistent=True)
             configs += [dataclasses.replace(plain, split_k=parts) for parts in _SPLITS if parts == 1 or n % 64 == 0]
             configs += [dataclasses.replace(plain, cluster=2, cluster_along=axis) for axis in ("m", "n") if m >= 64]
-    return _Pool(configs, dtype.bytes, promotes)
+    return configs
 
 
 def _tiles() -> Iterator[dict[str, Any]]:

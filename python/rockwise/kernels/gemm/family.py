@@ -23,7 +23,8 @@ from rockwise.kernels.family import Arguments, Buffer, Family, Filling, Trial
 from rockwise.kernels.fused import dataflow_trial
 from rockwise.kernels.gemm.body import Gemm
 from rockwise.kernels.gemm.calls import ANY_SIZES, default_config, kernel_for
-from rockwise.kernels.gemm.candidates import candidates_for, has_model, microseconds_of
+from rockwise.kernels.gemm.candidates import candidates_for, microseconds_of
+from rockwise.kernels.gemm.choice import has_model
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.variants import operands, variants
 from rockwise.kernels.scheduling import Schedule, common_vector
@@ -83,9 +84,9 @@ class GemmFamily(Family):
 
     def cost(self, problem: GemmProblem, config: GemmConfig, target: Target) -> float | None:
         """Without the epilogue."""
-        if not has_model(key := problem.key(), target.arch):
+        if not has_model(target.arch, problem.a.dtype, problem.precision):
             return None
-        return microseconds_of([config], key, target.arch, target.multiprocessors)[0] / 1e6
+        return microseconds_of([config], problem.key(), target.arch, target.multiprocessors)[0] / 1e6
 
     def trial(self, problem: GemmProblem) -> Trial | None:
         if problem.epilogue is None:

@@ -1,22 +1,26 @@
-"""Estimates the time of a GEMM with TMA and wgmma. It only has to rank configs, and it takes many at once.
+"""Estimates the time of a GEMM on matrix cores. It only has to rank configs, and it takes many at once.
 
 A block's step takes as long as the slowest of the units that it keeps busy. The blocks run in waves, and all of
 them together cannot beat device memory. `tools/fit_gemm_model.py` fits the constants to timings on an H100.
+Those of other archs are derived from their cards' published rates.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rockwise.abi.configs import GemmConfig
 from rockwise.layout.expr import ceil_div
-from rockwise.targets.archs import CACHE_LINE_BYTES
+from rockwise.targets.archs import CACHE_LINE_BYTES, Arch
+from rockwise.targets.cards import card_of
 
 _WGMMA_ROWS = 64
+_LOADED_BYTES_PER_CYCLE, _MEMORY_LATENCY, _LAUNCH = 64, 0.6, 2.5
+_SPARE_REGISTERS = 64  # What a thread needs beside its accumulator.
 
 
 class GemmSizes(NamedTuple):
@@ -56,10 +60,31 @@ class Machine:
     memory_sharpness: float = 2.48
 
 
+def machine_of(arch: Arch, multiprocessors: int) -> Machine:
+    if arch.has_wgmma:
+        return Machine()
+    card, hopper = card_of(arch), Machine()
+    memory = card.memory_gigabytes_per_second * 1e3 * multiprocessors / card.multiprocessors
+    return replace(
+        hopper,
+        tensor_cores=card.flops_per_cycle * card.megahertz,
+        one_warpgroup=1,
+        lds=card.lds_bytes_per_cycle * card.megahertz,
+        tma=_LOADED_BYTES_PER_CYCLE * card.megahertz,
+        padding=0,  # A masked load costs no more than a real one.
+        latency=_MEMORY_LATENCY,
+        l2=hopper.l2 * memory / hopper.memory / 2,
+        memory=memory,
+        parts=hopper.parts * memory / hopper.memory,
+        split=_LAUNCH,  # The second launch cannot start early.
+        sharpness=2,  # The same waves load, read LDS and multiply, so those overlap less.
+    )
+
+
 class Shapes:
     """The fields of many configs, as arrays."""
 
-    def __init__(self, configs: Sequence[GemmConfig]) -> None:
+    def __init__(self, configs: Sequence[GemmConfig], arch: Arch, element_bytes: int) -> None:
         fields = [
             (x.block_m, x.block_n, x.block_k, x.stages, x.split_k, x.cluster, x.cluster_along == "m", x.swap_operands)
             for x in configs
@@ -67,7 +92,21 @@ class Shapes:
         self.m, self.n, self.k, self.stages, self.split_k, cluster, is_along_m, is_swapped = np.array(fields).T
         self.threads = np.array([config.threads for config in configs])
         self.along_m, self.along_n = np.where(is_along_m, cluster, 1), np.where(is_along_m, 1, cluster)
-        self.streamed: Any = np.where(is_swapped, self.m, self.n)  # The side that wgmma takes whole.
+        area: Any = self.m * self.n
+        self.lds_lines: Any  # That pass through LDS in a step.
+        self.resident: Any  # How many blocks a multiprocessor runs at once.
+        if arch.has_wgmma:
+            streamed = np.where(is_swapped, self.m, self.n)  # The side that wgmma takes whole.
+            self.lds_lines, self.resident = area / (_WGMMA_ROWS * streamed) * (_WGMMA_ROWS + streamed), 1
+            self.in_flight: Any = np.maximum(self.stages - 1, 0.5)
+            return
+        waves = self.threads // arch.wave_size
+        side = np.minimum(np.sqrt(area / waves), np.minimum(self.m, self.n))  # Of a wave's part, if that is square.
+        self.lds_lines = waves * side + area / side + self.m + self.n
+        by_lds = arch.shared_bytes // (self.stages * (self.m + self.n) * self.k * element_bytes)
+        by_registers = arch.registers_per_block // (area + _SPARE_REGISTERS * self.threads)
+        self.resident = np.maximum(np.minimum(by_lds, by_registers), 1)
+        self.in_flight = np.maximum(self.stages - 1, 1)  # With one stage, the next step waits in registers.
 
 
 def estimate(
@@ -84,10 +123,10 @@ def estimate(
         return _slowest(
             machine.sharpness,
             area * depth / machine.tensor_cores * np.where(tiles.threads > 128, 1, machine.one_warpgroup),
-            area / (_WGMMA_ROWS * tiles.streamed) * (_WGMMA_ROWS + tiles.streamed) * depth / machine.lds,
+            tiles.lds_lines * depth / machine.lds,
             (tiles.m + tiles.n + machine.padding * missing_lines) * depth / machine.tma,
             machine.step,
-            machine.latency / np.maximum(tiles.stages - 1, 0.5),
+            machine.latency / tiles.in_flight / np.minimum(tiles.resident, waves),
         )
 
     # The slowest block meets an edge in at least one of its waves.

@@ -22,6 +22,7 @@ from rockwise.targets.archs import Arch
 
 _MOST_PREFETCHED = 48  # Elements that a thread can hold beside its sums, when each takes a register of its own.
 _MOST_THREADS = 256  # With more, each has fewer registers.
+_CROWDED_TILE = 256 * 256
 REPACKING_WORK = 1 << 25  # From this many products on, two more launches cost less than slow loads.
 
 
@@ -51,7 +52,10 @@ def variants(
     for assumptions, repacked in _cases(gemm, arch, signature):
         if assumptions.index_bits >= least_bits:
             is_direct = bool(repacked) or assumptions.aligned >= {"a", "b"}
-            config = gemm.config if is_direct or (keeps_config and not found) else _lighter(gemm, assumptions, arch)
+            is_first, fitting = keeps_config and not found, gemm
+            if found and not (repacked and "c" in assumptions.aligned):
+                fitting = dataclasses.replace(gemm, config=_with_spare_registers(gemm, arch))
+            config = fitting.config if is_direct or is_first else _lighter(fitting, assumptions, arch)
             body = dataclasses.replace(gemm, config=config, repacked=repacked)
             label = f"repacked {' '.join(repacked)}, {assumptions.name}" if repacked else ""
             found.append(variant("gemm", arch, _with_room_for_parts(assumptions, config), config, body, label))
@@ -75,8 +79,10 @@ def _cases(gemm: Gemm, arch: Arch, signature: tuple[Operand, ...]) -> list[tuple
     classes = dict.fromkeys([case.aligned - {"a", "b"} for case in small])
     repacking = [(Assumptions(signature, names, 32, tuple(needs), has_no_empty=True), ("a", "b")) for names in classes]
     # wgmma reads only 16-bit operands along m or n. Others would go through registers, even when they are aligned.
+    # On AMD, transposing bytes there takes several times the other instructions of a step.
     across = tuple(x.name for x, k_axis in ((a, 2), (b, 1)) if x.contiguous_axis != k_axis)
-    if across and small and small[0] in aligned and arch.has_wgmma and gemm.dtype.bits in (8, 32):
+    is_slow_across = gemm.dtype.bits in ((8, 32) if arch.has_wgmma else (8,) if arch.vendor == "amd" else ())
+    if across and small and small[0] in aligned and is_slow_across:
         first = [(dataclasses.replace(small[0], requirements=tuple(needs)), across)]
     else:
         first = []
@@ -91,12 +97,21 @@ def _with_room_for_parts(assumptions: Assumptions, config: GemmConfig) -> Assump
     return dataclasses.replace(assumptions, requirements=(*assumptions.requirements, fits))
 
 
+def _with_spare_registers(gemm: Gemm, arch: Arch) -> GemmConfig:
+    """On AMD, 64-bit addresses and the masks of single elements do not fit beside the largest tile's accumulator."""
+    config = gemm.config
+    if arch.vendor != "amd" or config.block_m * config.block_n < _CROWDED_TILE or config.waves_m:
+        return config
+    return dataclasses.replace(config, block_m=config.block_m // 2)
+
+
 def _lighter(gemm: Gemm, assumptions: Assumptions, arch: Arch) -> GemmConfig:
     """Misaligned operands are loaded one element to a register, so they need shallower steps, or else more threads."""
     config, most = gemm.config, _MOST_PREFETCHED * 32 // assumptions.index_bits  # Their addresses take registers too.
     if (config.block_m + config.block_n) * config.block_k <= most * config.threads:
         return config
     changes: list[dict[str, Any]] = [{"block_k": config.block_k // 2}]
+    changes += [{"block_k": config.block_k // 2, "instruction": "auto"}] * (arch.vendor == "amd")  # A shallower one.
     changes += [{"threads": 2 * config.threads}] if 2 * config.threads <= _MOST_THREADS else []
     for change in changes:
         try:
