@@ -25,6 +25,7 @@ from rockwise.layout.tiles import SWIZZLE_ALIGNMENT
 from rockwise.targets.archs import Arch
 
 _PLACEHOLDER_LENGTH = 2**31 - 1  # A bare pointer must stand for a static memref. No access reads the length.
+_SIMDS = 4  # Of the compute unit or the workgroup processor that runs a block.
 _GRID_WORD = 3  # Where grid_size_x, _y and _z start in HSA's dispatch packet.
 _TENSOR_MAP = "{llvm.align = 64 : i64, llvm.byval = !llvm.array<128 x i8>, nvvm.grid_constant}"
 # The features that upstream's ops need but do not check for. LLVM would abort the process.
@@ -137,6 +138,9 @@ def _launch_attributes(kernel: KernelFunction, roles: Mapping[str, str]) -> dict
         arguments.append(ir.Attribute.parse(_TENSOR_MAP if "tensor_map" in meaning else promises))
     attributes: dict[str, object] = {"arg_attrs": ir.ArrayAttr.get(arguments)}
     if kernel.arch.vendor == "amd":
+        if kernel.occupancy > 1:  # LLVM then leaves registers for the other blocks' waves.
+            waves = -(-kernel.occupancy * math.prod(kernel.block) // (kernel.arch.wave_size * _SIMDS))
+            attributes["rocdl.waves_per_eu"] = ir.IntegerAttr.get(integer_type(32), waves)
         return attributes | {"rocdl.flat_work_group_size": "{0},{0}".format(math.prod(kernel.block))}
     if "rock.threads" in kernel.op.attributes or kernel.occupancy > 1:  # ptxas must know the registers at entry.
         attributes["nvvm.minctasm"] = ir.IntegerAttr.get(integer_type(32), kernel.occupancy)

@@ -21,10 +21,11 @@ from rockwise.lang.views import View, static_shape
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.maps import Stack
-from rockwise.layout.tiles import CHUNK_BYTES, for_transposing_reads, swizzled, widest_swizzle
+from rockwise.layout.tiles import CHUNK_BYTES, for_transposing_reads, for_transposing_writes, swizzled, widest_swizzle
 from rockwise.targets.selection import choose_tiling, needs_promotion, usable_instructions, with_k_dividing
 from rockwise.targets.tiling import FMA_GROUP_SIDE, FMA_GROUPS, AccelTiling, FmaTiling
 
+_RESULT_RUN = 4
 _PROMOTION_INTERVAL = 128  # Of k. Hopper's fp8 accumulators keep about 14 bits, which is enough for this many products.
 
 
@@ -101,8 +102,13 @@ def _fma_tiling(shape: Sequence[int], threads: int, dtype: DType) -> FmaTiling:
 
 
 @located
-def operand_layout(into: Accumulator, view: View, k_axis: int, *, transposing_reads: bool = True) -> Stack:
-    """The LDS layout that `into` reads best. It follows global memory where the readers can transpose."""
+def operand_layout(
+    into: Accumulator, view: View, k_axis: int, *, transposing_reads: bool = True, other_is_a_result: bool = False
+) -> Stack:
+    """The LDS layout that `into` reads best. It follows global memory where the readers can transpose.
+
+    If the other operand comes from an accumulator, a lane may read less of k at once.
+    """
     arch, axis = KernelFunction.current().arch, k_axis
     if isinstance(into._choice.tiling, FmaTiling):
         axis = 1 - k_axis
@@ -113,6 +119,15 @@ def operand_layout(into: Accumulator, view: View, k_axis: int, *, transposing_re
             return swizzled(view.shape, axis, view.dtype.bytes, widest_swizzle(part * view.dtype.bytes))
         if arch.has_transposing_read and axis != k_axis and view.shape[axis] % 16 == 0:
             return for_transposing_reads(view.shape, axis)
+    elif (
+        arch.vendor == "amd"
+        and view.contiguous_axis != k_axis
+        and view.shape[k_axis] * view.dtype.bytes % CHUNK_BYTES == 0
+    ):
+        is_short = other_is_a_result and into._choice.tiling.instruction.family == "mfma"
+        read_bytes = min(_RESULT_RUN * view.dtype.bytes, CHUNK_BYTES) if is_short else CHUNK_BYTES
+        if arch.banks == 32:
+            return for_transposing_writes(view.shape, k_axis, view.dtype.bytes, read_bytes)
     return default_layout(view.shape, view.dtype, axis)
 
 
@@ -196,6 +211,8 @@ def _gemm_accel(
     if k % instruction.k:
         instruction = with_k_dividing(instruction, KernelFunction.current().arch, k)
     tiling = _with_k_packing(replace(tiling, instruction=instruction), a, b, k, into._choice.k_pack)
+    if instruction.family in ("mfma", "wmma") and instruction.can_pack and not _stays_in_place(tiling, a, b, k):
+        tiling, a, b = _with_k_in_the_order_of_an_accumulator(tiling, a, b, k)
     if isinstance(a, Tile):
         a = a._following(tiling.a(k))
     if isinstance(b, Tile):
@@ -220,10 +237,23 @@ def _with_k_packing(tiling: AccelTiling, a: View | Tile, b: View | Tile, k: int,
     widest = math.gcd(max(CHUNK_BYTES // (run * instruction.a_type.bytes), 1), k // instruction.k)
     options = [replace(tiling, packed=widest >> shift) for shift in range(widest.bit_length())]
 
-    def stays_in_place(option: AccelTiling) -> bool:
-        held = (
-            (x, wanted) for x, wanted in ((a, option.a), (b, option.b)) if isinstance(x, Tile) and not x._can_follow
-        )
-        return all(x._distribution.registers_for(wanted(k)) is not None for x, wanted in held)
+    return next((option for option in options if _stays_in_place(option, a, b, k)), options[0])
 
-    return next(filter(stays_in_place, options), options[0])
+
+def _stays_in_place(tiling: AccelTiling, a: View | Tile, b: View | Tile, k: int) -> bool:
+    pairs = (a, tiling.a), (b, tiling.b)
+    held = ((x, wanted) for x, wanted in pairs if isinstance(x, Tile) and not x._can_follow)
+    return all(x.layout.registers_for(wanted(k)) is not None for x, wanted in held)
+
+
+def _with_k_in_the_order_of_an_accumulator(tiling: AccelTiling, a: Any, b: Any, k: int) -> tuple[AccelTiling, Any, Any]:
+    """On AMD, a lane's runs of a result may differ from those of an operand. But k may be in any order that both
+    operands share, so one that is a result stays in its lanes, and the other is read in that order."""
+    instruction, unpacked = tiling.instruction, replace(tiling, packed=1)
+    runs, groups = instruction.a.elements // _RESULT_RUN, instruction.k // instruction.a.elements
+    if runs < 2:
+        return tiling, a, b
+    (m, _), (_, n), parts = a.shape, b.shape, (k // instruction.k, runs, groups, _RESULT_RUN)
+    left = a.reshape(m, *parts).permute(0, 1, 3, 2, 4).reshape(m, k)
+    right = b.reshape(*parts, n).permute(0, 2, 1, 3, 4).reshape(k, n)
+    return (unpacked, left, right) if _stays_in_place(unpacked, left, right, k) else (tiling, a, b)

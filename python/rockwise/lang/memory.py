@@ -35,7 +35,10 @@ def default_layout(shape: Sequence[int], dtype: DType, contiguous_axis: int) -> 
     line_bytes = shape[contiguous_axis] * dtype.bytes
     if len(shape) != 2 or line_bytes % tiles.CHUNK_BYTES:
         return tiles.row_major(shape)
-    bank_bytes = 4 * KernelFunction.current().arch.banks
+    arch = KernelFunction.current().arch
+    if arch.has_transposing_read and dtype.bits == 16 and line_bytes % 128 == 0:
+        return tiles.for_transposing_reads(shape, contiguous_axis)
+    bank_bytes = 4 * arch.banks
     return tiles.swizzled(shape, contiguous_axis, dtype.bytes, tiles.widest_swizzle(line_bytes), bank_bytes)
 
 

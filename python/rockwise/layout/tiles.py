@@ -87,17 +87,35 @@ def for_transposing_reads(shape: Sequence[int], contiguous_axis: int) -> Stack:
 
     Half a wave reads 32 bytes from each of eight lines: 0 to 7, or 0 to 3 and 8 to 11. For a 32 x 32 instruction
     it reads 64 bytes from each of four. Those must fall in different parts of the 256 bytes of the banks.
+    Lines of 128 bytes or more also suit plain reads of 16 bytes from each.
     """
     along, across = ("column", "row") if contiguous_axis == 1 else ("row", "column")
     parts, builder = math.gcd(shape[contiguous_axis] // 16, 4), TopDownBuilder(**named(shape))
     high, low = max(parts // 2, 1), min(parts, 2)
-    builder.merge(along, slab=shape[contiguous_axis] // (16 * parts), high=high, low=low, element=16).below()
+    builder.merge(along, slab=shape[contiguous_axis] // (16 * parts), high=high, low=low, chunk=2, element=8).below()
     if parts == 1 and shape[1 - contiguous_axis] % 16 == 0:
         builder.merge(across, eight=shape[1 - contiguous_axis] // 8, four=2, line=4).below()
         builder.xor("four", by="eight", step=1, period=2).below().unmerge(across, "eight", "four", "line").below()
-    for name, step in [("low", 4), ("low", 8)] * (low > 1) + [("high", 2)] * (high > 1):
+    for name, step in [("low", 4), ("low", 8)] * (low > 1) + [("high", 2), ("chunk", 8)] * (high > 1):
         builder.xor(name, by=across, step=step, period=2).below()
-    return builder.unmerge("offset", "slab", across, "high", "low", "element").build()
+    return builder.unmerge("offset", "slab", across, "high", "low", "chunk", "element").build()
+
+
+def for_transposing_writes(shape: Sequence[int], contiguous_axis: int, element_bytes: int, read_bytes: int) -> Stack:
+    """A 2-D tile that threads transpose on its way in, so that neighbours write lines that lie a vector apart.
+
+    Where several lines fit in the banks, those lines take different places. Reads of `read_bytes` meet no conflict.
+    """
+    along, across = ("column", "row") if contiguous_axis == 1 else ("row", "column")
+    slab_bytes = widest_swizzle(line_bytes := shape[contiguous_axis] * element_bytes)
+    side_by_side, vector, lines = 128 // slab_bytes, CHUNK_BYTES // element_bytes, shape[1 - contiguous_axis]
+    builder, chunks = TopDownBuilder(**named(shape)), slab_bytes // read_bytes
+    builder.merge(along, slab=line_bytes // slab_bytes, chunk=chunks, element=read_bytes // element_bytes).below()
+    builder.xor("chunk", by=across, step=side_by_side, period=chunks).below()
+    if 1 < side_by_side <= vector and lines % vector == 0:
+        builder.merge(across, vector=lines // vector, line=vector).below()
+        builder.xor("line", by="vector", step=1, period=side_by_side).below().unmerge(across, "vector", "line").below()
+    return builder.unmerge("offset", "slab", across, "chunk", "element").build()
 
 
 def widest_swizzle(line_bytes: int) -> int:

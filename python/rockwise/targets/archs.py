@@ -37,6 +37,7 @@ class Arch:
     has_wave_priorities: bool = False  # s_setprio, among waves that share a matrix core.
     barrier_waits_for_loads: bool = False  # Then there is no barrier for LDS alone.
     has_transposing_read: bool = False  # ds_read_b64_tr_b16
+    has_maximum3: bool = False  # v_maximum3_f32, which propagates NaN and needs no operand quieted first.
     has_dpp: bool = False  # An operand may come from another lane of its row of 16.
     has_row_broadcast: bool = False  # DPP's row_bcast
     has_permlane_swap: bool = False  # v_permlane16_swap and v_permlane32_swap
@@ -111,6 +112,7 @@ ARCHS = {
             shared_bytes=160 * KIB,
             banks=64,
             dies=8,
+            has_maximum3=True,
             direct_to_lds_bytes=(4, 16),
             has_transposing_read=True,
             has_permlane_swap=True,

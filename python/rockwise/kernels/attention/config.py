@@ -10,6 +10,7 @@ from rockwise.abi.configs import AttentionConfig
 from rockwise.base.dtypes import DType
 from rockwise.base.symbolic import size_class
 from rockwise.layout.expr import ceil_div
+from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.targets.archs import WARPGROUP, Arch
 
 MAX_SPLITS = 64
@@ -64,7 +65,30 @@ class AttentionSpec:
 def choose_config(arch: Arch, spec: AttentionSpec, output: Output, *, is_aligned: bool = True) -> AttentionConfig:
     if arch.has_tma and arch.has_wgmma and is_aligned and spec.dtype.bits == 16:
         return _for_warpgroups(spec, output)
-    return _portable(arch, spec, output, is_light=spec.rows == "few" or bool(spec.dropout) or not is_aligned)
+    is_rdna = arch.vendor == "amd" and arch.wave_size == 32
+    is_light = spec.rows == "few" or bool(spec.dropout) or not is_aligned or is_rdna
+    if output == "out" and not is_light and _suits_mfma(arch, spec):
+        return _for_mfma(arch, spec)
+    return _portable(arch, spec, output, is_light=is_light)
+
+
+def holds_queries_in_registers(arch: Arch, spec: AttentionSpec, config: AttentionConfig) -> bool:
+    """In the forward pass. That leaves LDS to the keys and the values, so that two blocks fit."""
+    return _suits_mfma(arch, spec) and config.instruction != "fma"
+
+
+def _suits_mfma(arch: Arch, spec: AttentionSpec) -> bool:
+    has_mfma = arch.vendor == "amd" and arch.wave_size == 64
+    return has_mfma and spec.dtype.bits == 16 and max(spec.head_width, spec.value_width) <= 128
+
+
+def _for_mfma(arch: Arch, spec: AttentionSpec) -> AttentionConfig:
+    """Each wave has 32 queries. Two blocks share a compute unit, so one's softmax runs during the other's matmuls."""
+    stages = 2 if CHUNK_BYTES in arch.direct_to_lds_bytes else 1
+    is_crowded = bool(spec.mask) or (stages == 1 and spec.head_width + spec.value_width > 128)
+    return AttentionConfig(
+        block_m=128, block_n=32 if is_crowded else 64, threads=256, stages=stages, occupancy=2, peeled=True
+    )
 
 
 def classify_rows(queries: int) -> Rows:
@@ -121,6 +145,8 @@ def _portable_threads(arch: Arch, block_m: int) -> int:
 
 def _fits_portably(config: AttentionConfig, arch: Arch, spec: AttentionSpec, output: Output) -> bool:
     elements = _operand_elements(config, spec, output) + 2 * config.block_m * config.block_n  # Weights may pass LDS.
+    if output == "out" and holds_queries_in_registers(arch, spec, config):
+        elements = config.stages * config.block_n * (spec.head_width + spec.value_width) * config.occupancy
     has_room = elements * spec.dtype.bytes + 2048 <= arch.shared_bytes
     return has_room and _registers(config, spec, output) <= _MAX_ACCUMULATOR_REGISTERS + 32
 

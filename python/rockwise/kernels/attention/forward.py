@@ -8,7 +8,7 @@ from typing import Any
 from rockwise import lang as rl
 from rockwise.abi.configs import AttentionConfig
 from rockwise.base.dtypes import f32
-from rockwise.kernels.attention.config import MAX_SPLITS, AttentionSpec
+from rockwise.kernels.attention.config import MAX_SPLITS, AttentionSpec, holds_queries_in_registers
 from rockwise.kernels.attention.schedule import Schedule, for_each_row, reciprocal_or_zero, scheduled_launch
 from rockwise.kernels.attention.scores import LOWEST, Corner, Scores
 from rockwise.lang.module_builder import ModuleBuilder, host_value
@@ -35,7 +35,10 @@ class _QueryTile:
         self.row_max = for_each_row(self.accumulator, LOWEST)
         self.row_sums = rl.full(self._partial_sums(schedule.accumulator(self.config.block_n)), 0)
         queries = schedule.q.tile((batch, head, row, 0), (self.config.block_m, self.spec.head_width))
-        (self.queries,) = rl.prefetch(queries, depth=self.config.held_stages)
+        if holds_queries_in_registers(schedule.builder.arch, self.spec, self.config):
+            self.queries: Any = rl.load(queries)
+        else:
+            (self.queries,) = rl.prefetch(queries, depth=self.config.held_stages)
 
     def run(self, split: Any = None) -> None:
         (whole, stop), start = self.schedule.key_blocks(self.row), 0
@@ -76,18 +79,23 @@ class _QueryTile:
 
     def _add_values(self, weights: rl.Tile, block: Any) -> None:
         values = self._block_of(self.schedule.v, block, self.spec.value_width)
-        layouts = [rl.operand_layout(self.accumulator, values, 0)]
+        layouts = [rl.operand_layout(self.accumulator, values, 0, other_is_a_result=True)]
         (values,) = rl.prefetch(values, depth=self.config.stages, layouts=layouts, ring="values")
         rl.gemm(weights, values, self.accumulator)
 
     def _block_of(self, array: rl.View, block: Any, width: int) -> rl.View:
+        if (
+            self.schedule.builder.arch.buffer_flags
+        ):  # The scalar unit adds only an offset that is known to have no sign.
+            block = rl.maximum(block, 0)
         return array.tile((self.batch, self.kv_head, block * self.config.block_n, 0), (self.config.block_n, width))
 
     def _softmax(self, qk: rl.Tile, block: Any, is_edge: Any) -> tuple[rl.Tile, rl.Tile]:
         """A block's weights, and the factor that rescales earlier sums to the new max."""
         corner = Corner(self.batch, self.head, self.row, block * self.config.block_n)
         scores = self.scores.masked(qk, corner, is_edge)
-        row_max = rl.maximum(self.row_max, rl.max(scores, ignore_nan=True))  # A NaN shows in its weight.
+        # A NaN shows in its weight anyway, so the max may be of whichever kind is cheaper.
+        row_max = rl.maximum(self.row_max, rl.max(scores, ignore_nan=not self.schedule.builder.arch.has_maximum3))
         weights, decay = self.scores.weights_below(scores, row_max), self.scores.decay(self.row_max, row_max)
         self.row_max.assign(row_max)
         self.row_sums.assign(rl.fma(self.row_sums, decay, self._partial_sums(weights)))

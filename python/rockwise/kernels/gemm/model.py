@@ -101,7 +101,9 @@ class Shapes:
             self.in_flight: Any = np.maximum(self.stages - 1, 0.5)
             return
         waves = self.threads // arch.wave_size
-        side = np.minimum(np.sqrt(area / waves), np.minimum(self.m, self.n))  # Of a wave's part, if that is square.
+        side: Any = np.minimum(
+            np.sqrt(area / waves), np.minimum(self.m, self.n)
+        )  # Of a wave's part, if that is square.
         self.lds_lines = waves * side + area / side + self.m + self.n
         by_lds = arch.shared_bytes // (self.stages * (self.m + self.n) * self.k * element_bytes)
         by_registers = arch.registers_per_block // (area + _SPARE_REGISTERS * self.threads)
