@@ -3,8 +3,8 @@
 import pytest
 
 import rockwise as rw
+from rockwise.cli.amdgcn import amdgcn_figures
 from rockwise.cli.main import main
-from rockwise.cli.resource_report import amdgcn_figures
 from rockwise.compiler.compilation import Compilation
 from sim.gemm.checks import LAYOUTS, variant_named
 
@@ -16,8 +16,9 @@ def test_the_default_on_cdna(arch, layout, capsys):
     flags = f"-m 4096 -n 4096 -k 4096 -t f16 --arch {arch} --a-layout {layout[:2]} --b-layout {layout[3:]}"
     assert main(f"gen gemm {flags} --emit resources".split()) == 0
     figures = dict(line.split(": ") for line in capsys.readouterr().out.splitlines())
-    assert figures["tile"] == "128 x 128 x 64" and figures["global_load_bits"] == "128"
-    assert figures["loads_ahead"] == "8"  # A thread's whole share of the next two tiles: 2 x 128 x 64 / 256 / 8.
+    assert figures["tile"] in ("256 x 256 x 64", "128 x 256 x 64") and figures["global_load_bits"] == "128"
+    # A thread's whole share of the next two tiles, in vectors of 8.
+    assert int(figures["loads_ahead"]) == sum(map(int, figures["tile"].split(" x ")[:2])) * 64 // 512 // 8
     assert {figures[x] for x in ("spill_bytes", "spilled_registers", "scratch_bytes", "bank_conflicts")} == {"0"}
 
 

@@ -102,11 +102,15 @@ class _QueryTile:
         return rl.where(self.scores.kept(scores, corner), weights, 0.0) if self.spec.dropout else weights, decay
 
     def _partial_sums(self, weights: rl.Tile) -> rl.Tile:
-        """wgmma deals the pairs of a row out to four lanes. Each keeps a sum of its own, so a step needs no shuffle."""
-        if not self.config.overlap_softmax:
+        """A row is dealt out to a few lanes, in runs. Each keeps a sum of its own, so a step needs no shuffle."""
+        (rows, columns), arch = weights.shape, self.schedule.builder.arch
+        if self.config.overlap_softmax:
+            lanes, run = 4, 2
+        elif holds_queries_in_registers(arch, self.spec, self.config):
+            lanes, run = 2 if min(rows * arch.wave_size // self.config.threads, columns) >= 32 else 4, 4
+        else:
             return rl.sum(weights)
-        rows, columns = weights.shape
-        return rl.sum(rl.sum(weights.reshape(rows, columns // 8, 4, 2), 1), 3).reshape(rows, 4)
+        return rl.sum(rl.sum(weights.reshape(rows, columns // (lanes * run), lanes, run), 1), 3).reshape(rows, lanes)
 
 
 def _finish(
