@@ -96,7 +96,7 @@ class Shapes:
         self.lds_lines: Any  # That pass through LDS in a step.
         self.resident: Any  # How many blocks a multiprocessor runs at once.
         if arch.has_wgmma:
-            streamed = np.where(is_swapped, self.m, self.n)  # The side that wgmma takes whole.
+            streamed: Any = np.where(is_swapped, self.m, self.n)  # The side that wgmma takes whole.
             self.lds_lines, self.resident = area / (_WGMMA_ROWS * streamed) * (_WGMMA_ROWS + streamed), 1
             self.in_flight: Any = np.maximum(self.stages - 1, 0.5)
             return
