@@ -32,6 +32,7 @@ _TENSOR_MAP = "{llvm.align = 64 : i64, llvm.byval = !llvm.array<128 x i8>, nvvm.
 _FEATURES_BY_PREFIX = {
     "wgmma": "has_wgmma",
     "mbarrier": "has_mbarriers",
+    "cp.async": "async_copy_bytes",
     "cp.async.bulk": "has_tma",
     "fence.": "has_tma",
     "prefetch": "has_tma",
@@ -60,7 +61,7 @@ def convert_to_llvm(module: ir.Operation) -> None:
         scalarize(kernel.op)
         if arch.vendor == "amd":
             _read_launch_shape(kernel)
-        else:
+        elif arch.has_paired_rounding:
             round_in_pairs(kernel.op)
     options = f"use-bare-ptr-memref-call-conv=1 index-bitwidth={bits}"
     if arch.vendor == "nvidia":

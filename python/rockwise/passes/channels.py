@@ -11,13 +11,15 @@ from rockwise.ir.indices import as_index
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number
 from rockwise.ir.rules.blockwise import CHANNEL_LOADS
-from rockwise.ir.structure import ancestors, children, defining_op, is_inside, owner_of
-from rockwise.ir.types import GLOBAL, LDS, REGISTERS, length_of, space_of
+from rockwise.ir.structure import ancestors, children, defining_op, is_inside, owner_of, walk
+from rockwise.ir.types import GLOBAL, LDS, REGISTERS, bytes_of, length_of, space_of
 from rockwise.ir.views import allocate, buffer_of, transform
+from rockwise.layout.expr import ceil_div
 from rockwise.layout.tiles import row_major, selected
 from rockwise.passes.tma import plan_tile_load
 from rockwise.targets.archs import WARPGROUP
 
+_SPARE_REGISTERS = 64  # What a thread needs beside its accumulator.
 # Their results, or the register tiles that they fill, depend only on their operands.
 _FILLING_OPS = (
     *CHANNEL_LOADS,
@@ -79,11 +81,24 @@ def is_register_buffer(value: ir.Value) -> bool:
     return (op := defining_op(value)) is not None and op.name == "rock.alloc" and space_of(value.type) == REGISTERS
 
 
+def _fits_producer(kernel: KernelFunction) -> bool:
+    """One that cannot give up its registers leaves fewer to each thread, and accumulators must not spill for it."""
+    arch = kernel.arch
+    if kernel.threads % WARPGROUP or kernel.threads + arch.producer_threads > arch.max_threads:
+        return False
+    if arch.has_register_budgets:
+        return True
+    gemms = walk(kernel.op, "rock.blockwise_gemm_accel", "rock.blockwise_gemm")
+    largest = max((bytes_of(buffer_of(RockOp(op).c).type) // 4 for op in gemms), default=0)
+    # Each quarter of a multiprocessor has its own registers, so a lone wave costs as much as a warpgroup.
+    threads = ceil_div(kernel.occupancy * (kernel.threads + arch.producer_threads), WARPGROUP) * WARPGROUP
+    return largest + _SPARE_REGISTERS <= arch.registers_per_block // threads
+
+
 def uses_tma(channel: RockOp, kernel: KernelFunction) -> bool:
-    """It needs room for a producer warpgroup, and that must be able to find its way here on its own."""
-    fits = kernel.threads % WARPGROUP == 0 and kernel.threads + WARPGROUP <= kernel.arch.max_threads
-    has_producer = kernel.arch.has_tma and kernel.arch.has_mbarriers and kernel.arch.has_register_budgets
-    if not (has_producer and fits and channel.mechanism in ("best", "tma")):
+    """It needs room for a producer, and that must be able to find its way here on its own."""
+    arch = kernel.arch
+    if not (arch.has_tma and arch.has_mbarriers and channel.mechanism in ("best", "tma") and _fits_producer(kernel)):
         return False
     around = list(ancestors(channel.operation))[1:]
     around = around[: around.index(kernel.op)]

@@ -131,14 +131,16 @@ def _async_copy(op: RockOp) -> None:
 
 
 def _tma_load(op: RockOp) -> None:
-    everyone = 2 ** KernelFunction.current().cluster - 1
+    kernel, dest = KernelFunction.current(), address_in(op.dest, op.offset)
+    everyone, is_local = 2**kernel.cluster - 1, not kernel.arch.has_clusters
     nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp(
-        llvm.addrspacecast(_in_cluster_space(), address_in(op.dest, op.offset)),
+        dest if is_local else llvm.addrspacecast(_in_cluster_space(), dest),
         op.tensor_map,
         [_word(coordinate) for coordinate in op.coordinates],
         address_in(op.barriers, op.index),
         [],
         multicastMask=constant(everyone, integer_type(16)).value if op.multicast else None,
+        isCTAOnly=is_local or None,  # On sm_120, ptxas makes a call of a copy that may reach another block.
     )
 
 

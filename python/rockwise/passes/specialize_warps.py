@@ -51,6 +51,7 @@ class SpecializeWarps(KernelPass):
     The producer gets a copy of the loops and branches around the channels, so it runs ahead into the next tile.
     Each slot has a `full` mbarrier that TMA completes, and an `empty` one at which every consumer wave arrives.
     A consumer that has read a slot other than by wgmma passes a proxy fence first.
+    On an arch without register budgets, the producer is a single wave.
     """
 
     flag = "rock-specialize-warps"
@@ -76,14 +77,15 @@ class SpecializeWarps(KernelPass):
         _keep_only_channels(body_of(producer))
         for op, ring, planned in zip(walk(producer, "rock.channel"), rings, plans, strict=True):
             _produce(RockOp(op), ring, planned, kernel)
-        _share_out_registers(consumer, producer, kernel)
+        if kernel.arch.has_register_budgets:
+            _share_out_registers(consumer, producer, kernel)
         with before(consumer):
             inline_block(body_of(consumer))
         consumer.erase()
         with at_end(producer):
             for ring in dict.fromkeys(rings):
                 ring.drain()
-        block = ir.DenseI32ArrayAttr.get([kernel.threads + WARPGROUP, 1, 1])
+        block = ir.DenseI32ArrayAttr.get([kernel.threads + kernel.arch.producer_threads, 1, 1])
         set_attributes(kernel.op, {"rock.threads": kernel.threads, "known_block_size": block})
         remove_dead_ops(kernel.body)
 

@@ -126,7 +126,7 @@ class CudaDevice:
         runnable = [arch for arch in ARCHS.values() if self.can_run(arch)]
         if not runnable:
             major, minor = self._capability
-            raise UnsupportedError(f"{self.name} is sm_{major}{minor}, and the oldest NVIDIA arch supported is sm_80")
+            raise UnsupportedError(f"{self.name} is sm_{major}{minor}, and the oldest NVIDIA arch supported is sm_75")
         return max(runnable, key=lambda arch: arch.capability).with_shared_bytes(self._shared_bytes)
 
     @property

@@ -13,7 +13,7 @@ MBARRIER_BYTES = 8
 CACHE_LINE_BYTES = 128
 BUFFER_BYTES = 2**31  # The range of our buffer descriptors on AMD. A masked access takes this offset, which is outside.
 WARPGROUP = 128  # The threads that issue a wgmma together.
-_FIRST_CUDA_BY_PTX = {81: (12, 1), 84: (12, 4), 87: (12, 8)}
+_FIRST_CUDA_BY_PTX = {81: (12, 1), 84: (12, 4), 87: (12, 8), 88: (12, 9)}
 # Words of PTX, and symbols that ptxas declares itself.
 _RESERVED_BY_PTXAS = (
     *("_", "WARP_SZ", "function_name", "inlined_at"),
@@ -44,6 +44,7 @@ class Arch:
     has_permlanex16: bool = False  # v_permlanex16
     has_matrix_load: bool = False  # ldmatrix
     has_matrix_store: bool = False  # stmatrix
+    has_paired_rounding: bool = False  # One cvt rounds two f32 to 16 bits.
     has_tma: bool = False  # Bulk copies of tensors, and the proxy fences that order them.
     has_mbarriers: bool = False  # Barriers in shared memory that count arrivals and bytes.
     has_elect: bool = False  # elect.sync
@@ -63,6 +64,11 @@ class Arch:
     @property
     def has_clusters(self) -> bool:
         return self.max_cluster > 1
+
+    @property
+    def producer_threads(self) -> int:
+        """Those that a block gains to load by TMA. One works, but only a whole warpgroup can give up its registers."""
+        return WARPGROUP if self.has_register_budgets else self.wave_size
 
     @property
     def oldest_cuda(self) -> tuple[int, int]:
@@ -98,7 +104,10 @@ _GFX908 = replace(_GFX908, has_dpp=True, has_row_broadcast=True, buffer_flags=0x
 _GFX1100 = Arch("gfx1100", "amd", 32, 64 * KIB, registers_per_thread=256, registers_per_block=192 * KIB)
 _GFX1100 = replace(_GFX1100, has_dpp=True, has_permlanex16=True, buffer_flags=0x31027000)
 _GFX1102 = replace(_GFX1100, name="gfx1102", registers_per_block=128 * KIB)
-_SM_80 = Arch("sm_80", "nvidia", 32, 163 * KIB, async_copy_bytes=(4, 8, 16), has_matrix_load=True, ptx_version=81)
+_SM_75 = Arch("sm_75", "nvidia", 32, 64 * KIB, has_matrix_load=True, ptx_version=81)
+_SM_80 = replace(_SM_75, name="sm_80", shared_bytes=163 * KIB, async_copy_bytes=(4, 8, 16), has_paired_rounding=True)
+_SM_100 = replace(_SM_80, name="sm_100", shared_bytes=227 * KIB, has_matrix_store=True, ptx_version=87)
+_SM_120 = replace(_SM_100, name="sm_120", shared_bytes=99 * KIB, has_tma=True, has_mbarriers=True, has_elect=True)
 
 ARCHS = {
     arch.name: arch
@@ -125,6 +134,7 @@ ARCHS = {
         replace(_GFX1100, name="gfx1151"),
         replace(_GFX1100, name="gfx1200"),
         replace(_GFX1100, name="gfx1201"),
+        _SM_75,
         _SM_80,
         replace(_SM_80, name="sm_86", shared_bytes=99 * KIB),
         replace(_SM_80, name="sm_87"),
@@ -144,8 +154,9 @@ ARCHS = {
             max_cluster=8,
             ptx_version=84,
         ),
-        replace(_SM_80, name="sm_100", shared_bytes=227 * KIB, has_matrix_store=True, ptx_version=87),
-        replace(_SM_80, name="sm_120", shared_bytes=99 * KIB, has_matrix_store=True, ptx_version=87),
+        _SM_100,
+        _SM_120,
+        replace(_SM_120, name="sm_121", ptx_version=88),
     )
 }
 
@@ -158,7 +169,7 @@ def find_arch(spelling: str | Arch) -> Arch:
     if amd := re.fullmatch(r"(?:amdgcn-amd-amdhsa[-:]+)?(gfx\w+)(?::(?:sramecc|xnack)[+-])*", text):
         text = amd[1]
     elif nvidia := re.fullmatch(r"(?:nvptx64-nvidia-cuda[-:]+)?(?:sm|compute)[_-]?(\d+)a?", text):
-        text = next((name for name in ARCHS if name.removesuffix("a") == f"sm_{nvidia[1]}"), text)
+        text = next((name for name in (f"sm_{nvidia[1]}", f"sm_{nvidia[1]}a") if name in ARCHS), text)
     if text not in ARCHS:
         raise ArgumentError(f"unknown arch {spelling!r}; the archs are {' '.join(ARCHS)}")
     return ARCHS[text]

@@ -180,6 +180,16 @@ def _mma(*types: DType) -> Iterator[MatrixInstruction]:
         )
 
 
+def _mma_turing() -> Iterator[MatrixInstruction]:
+    """Each takes 16 bytes of k, half of what its successor does."""
+    lane = {"g": 8, "q": 4}
+    for dtype, m in ((dtypes.f16, 16), (dtypes.i8, 8)):
+        run = 4 // dtype.bytes
+        a, c = (_fragment(lane, {"half": m // 8, "e": e}, "half g", "q e") for e in (run, 2))
+        b = _fragment(lane, {"e": run}, "g", "q e")
+        yield MatrixInstruction("mma", m, 8, 4 * run, dtype, dtype, accumulator_dtype(dtype), a, b, c)
+
+
 def _mma_f64() -> Iterator[MatrixInstruction]:
     lane, f64 = {"g": 8, "q": 4}, dtypes.f64
     operand, result = _fragment(lane, {"e": 1}, "g", "q e"), _fragment(lane, {"e": 2}, "g", "q e")
@@ -218,6 +228,7 @@ _FAMILIES: dict[str, list] = {
     **{name: [_wmma_rdna3] for name in ("gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151")},
     "gfx1200": [_wmma_rdna4],
     "gfx1201": [_wmma_rdna4],
+    "sm_75": [_mma_turing],
     "sm_80": _AMPERE,
     "sm_86": _AMPERE,
     "sm_87": _AMPERE,
@@ -225,4 +236,5 @@ _FAMILIES: dict[str, list] = {
     "sm_90a": [*_ADA, _wgmma],
     "sm_100": _ADA,
     "sm_120": _ADA,
+    "sm_121": _ADA,
 }

@@ -39,6 +39,8 @@ _named: Path | None = None
 _generation = 0
 _listeners: set[Callable[[], object]] = set()
 
+_ALSO_FILED_UNDER = {"sm_86": "sm_80", "sm_87": "sm_80", "sm_121": "sm_120"}  # In stores of version 1.
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -94,8 +96,8 @@ def tuned_config(problem: GemmKey, arch: Arch, device: str | None) -> GemmConfig
     """
     usable = _usable(location()).gemms
     entries = usable.get((problem, arch.name), [])
-    if device is not None and arch.name in ("sm_86", "sm_87"):  # Version 1 stores may file these cards under sm_80.
-        entries = usable.get((problem, "sm_80"), []) + entries
+    if device is not None and arch.name in _ALSO_FILED_UNDER:
+        entries = usable.get((problem, _ALSO_FILED_UNDER[arch.name]), []) + entries
     if entries and device is None and (place := find_gpu()) is not None and open_device(place).can_run(arch):
         device = open_device(place).name
     entry = next((entry for entry in reversed(entries) if device in (None, entry.device)), None)

@@ -109,6 +109,18 @@ def test_mma_sync_fragments(arch, name):
     assert_layout(ours.c, g + 8 * (i // 2), 2 * q + i % 2)
 
 
+def test_turing_fragments():
+    f16, i8 = (instructions(ARCHS["sm_75"])[name] for name in ("mma_16x8x8_f16", "mma_8x8x16_i8"))
+    _, g, q, i = nvidia_grid(32, 4)
+    for fragment in (f16.a, f16.c):
+        assert_layout(fragment, g + 8 * (i // 2), 2 * q + i % 2)
+    for fragment in (i8.a, i8.b):
+        assert_layout(fragment, g, 4 * q + i)
+    _, g, q, i = nvidia_grid(32, 2)
+    for fragment in (f16.b, i8.c):
+        assert_layout(fragment, g, 2 * q + i)
+
+
 @pytest.mark.parametrize("inputs", ["f16", "bf16", "tf32", "i8", "e4m3", "e5m2", "e4m3_e5m2", "e5m2_e4m3"])
 def test_wgmma_fragments(inputs):
     bits = {"f16": 16, "bf16": 16, "tf32": 32}.get(inputs, 8)

@@ -61,7 +61,7 @@ def _set_priority(op: RockOp) -> None:
 
 @rule("lds_barrier")
 def _barrier(op: RockOp) -> None:
-    if op.scope == "cluster":
+    if op.scope == "cluster" and not kernel_of(op).arch.has_tma:  # Without clusters, it is how a producer is met.
         require_feature(op, "has_clusters", "clusters")
 
 
@@ -172,4 +172,6 @@ def _tma(op: RockOp) -> None:
     require_feature(op, "has_tma", "TMA")
     for name in ("dest", "barriers") if op.operation.name == "rock.tma_load" else ("source",):
         require_flat_buffer(op, name, LDS)
+    if op.operation.name == "rock.tma_load" and op.multicast:
+        require_feature(op, "has_clusters", "clusters")
     require(op, 1 <= len(op.coordinates) <= MAX_TMA_RANK, f"needs 1 to {MAX_TMA_RANK} coordinates")

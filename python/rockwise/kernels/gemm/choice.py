@@ -79,7 +79,9 @@ def _plain_config(arch: Arch, dtype: DType, precision: str | None, is_small: boo
     if not usable_instructions(arch, dtype, dtype, precision):
         return GemmConfig(block_m=side, block_n=side, block_k=16, threads=64 if is_small else 256, stages=2)
     if arch.vendor == "nvidia":
-        return GemmConfig(block_m=side, block_n=side, block_k=line, threads=32 if is_small else 128, stages=3)
+        # Loads through registers hold a whole step there, and have two stages at most.
+        depth, stages = (line, 3) if arch.async_copy_bytes else (line // 2, 2)
+        return GemmConfig(block_m=side, block_n=side, block_k=depth, threads=32 if is_small else 128, stages=stages)
     threads = arch.wave_size if is_small else 256
     return GemmConfig(block_m=side, block_n=side, block_k=line, threads=threads, stages=1, swap_operands=True)
 
@@ -158,7 +160,10 @@ def _for_waves(arch: Arch, dtype: DType, a_layout: str, b_layout: str, precision
         config = dataclasses.replace(
             plain, block_m=m, block_n=n, block_k=lines * plain.block_k, threads=threads, **fields
         )
-        stage_bytes = (m + n) * lines * CACHE_LINE_BYTES
+        stage_bytes = (m + n) * config.block_k * dtype.bytes
+        if arch.has_tma and 2 * config.stages * stage_bytes > arch.shared_bytes:
+            # No second block can cover its epilogue, so its producer runs ahead into the next tile.
+            config = dataclasses.replace(config, persistent=True)
         has_registers = m * n // threads <= (64 if is_rdna else 128) and stage_bytes // threads <= 256 // (1 + is_rdna)
         if has_registers and config.stages * stage_bytes <= arch.shared_bytes and (lines == 1 or m <= 32):
             configs += [dataclasses.replace(config, split_k=parts) for parts in _SPLITS]

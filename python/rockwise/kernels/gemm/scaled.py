@@ -19,6 +19,8 @@ from rockwise.layout.tiles import row_major
 from rockwise.runtime.kernel import Kernel
 from rockwise.targets.archs import Arch
 from rockwise.targets.matrix import SCALE_BLOCK, instructions
+from rockwise.targets.selection import usable_instructions
+from rockwise.targets.tiling import FMA_GROUPS
 
 _PACKING_TILE = (8, 128)  # Lines, and pairs along k.
 
@@ -56,6 +58,8 @@ def scaled_gemm_kernel(arch: Arch, a: ScaledOperand, b: ScaledOperand, *, is_sma
     )
     is_native = any(x.scale and (x.a_type, x.b_type) == (a.dtype, b.dtype) for x in instructions(arch).values())
     side, threads = (32, arch.wave_size) if is_small else (128 if is_native else 64, 256 if is_native else 128)
+    if not usable_instructions(arch, dtypes.bf16, dtypes.bf16):
+        threads = max(threads, min(FMA_GROUPS))
     # Scales are seldom made of whole chunks, so no variant counts on it.
     inputs = frozenset(name for name, operand in (("a", a), ("b", b)) if not operand.needs_packing)
     loads, update, variants = _ScaledLoads(a, b), _ScaledUpdate((a.dtype, b.dtype), is_native), []

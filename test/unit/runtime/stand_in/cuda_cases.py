@@ -17,16 +17,17 @@ from support.described import DOUBLE_LAUNCH, described_kernel, described_variant
 from support.stand_in_drivers import array_at
 
 X = np.arange(8, dtype=np.float32)
-AMPERE = ["sm_80", "sm_86", "sm_87"]
+AMPERE = ["sm_75", "sm_80", "sm_86", "sm_87"]
 
 
 @pytest.mark.parametrize(
     "capability, best, runnable",
     [
-        ((8, 6), "sm_86", ["sm_80", "sm_86"]),
+        ((7, 5), "sm_75", ["sm_75"]),
+        ((8, 6), "sm_86", ["sm_75", "sm_80", "sm_86"]),
         ((9, 0), "sm_90a", [*AMPERE, "sm_89", "sm_90a"]),
         ((10, 0), "sm_100", [*AMPERE, "sm_89", "sm_100"]),
-        ((12, 1), "sm_120", [*AMPERE, "sm_89", "sm_100", "sm_120"]),
+        ((12, 1), "sm_121", [*AMPERE, "sm_89", "sm_100", "sm_120", "sm_121"]),
     ],
 )
 def test_which_archs_a_gpu_runs(cuda, capability, best, runnable):
@@ -41,8 +42,8 @@ def test_which_archs_a_gpu_runs(cuda, capability, best, runnable):
 
 
 def test_a_gpu_that_is_too_old_is_named(cuda):
-    cuda.capability = 7, 5
-    with pytest.raises(rw.UnsupportedError, match="Stand-in GPU is sm_75"):
+    cuda.capability = 7, 0
+    with pytest.raises(rw.UnsupportedError, match="Stand-in GPU is sm_70"):
         described_kernel(arch="sm_80")(rw.to_device(X))
 
 

@@ -1,0 +1,59 @@
+"""Turing, and the archs that feed mma.sync by TMA. ROCKWISE_TEST_SWEEP=1 runs every case on every arch."""
+
+import itertools
+import os
+
+import pytest
+
+from rockwise.cli.check.cases import cases_for
+from rockwise.cli.check.runner import _writing, run_case
+from rockwise.runtime.simulation import Target, simulate
+from rockwise.targets.archs import ARCHS
+from sim.gemm.checks import LAYOUTS, check_product, kernel_for
+from support.archs import sm_120_for_hopper
+
+SWEEP = bool(os.environ.get("ROCKWISE_TEST_SWEEP"))
+SWEPT = ["sm_75", "sm_120", "sm_121"]
+TILE = {"block_m": 64, "block_n": 32, "threads": 128, "persistent": True}
+SOME_CASES = [
+    *(("sm_75", title) for title in ("softmax bf16", "gemm f16 bias relu", "scaled_matmul e2m1 e4m3")),
+    ("sm_121", "gemm f16 bias relu"),
+]
+ALL_CASES = [(arch, case.title) for arch in SWEPT for case in cases_for(ARCHS[arch], small=True)]
+SOME_PRODUCTS = [("sm_75", "f16", "km,kn"), ("sm_75", "i8", "mk,nk"), ("sm_75", "bf16", "mk,kn")]
+ALL_PRODUCTS = list(itertools.product(SWEPT, ["f16", "bf16", "i8"], LAYOUTS))
+
+
+@pytest.mark.parametrize(("arch", "title"), ALL_CASES if SWEEP else SOME_CASES)
+def test_a_kernel_of_the_library_is_right_and_assembles(arch, title):
+    (case,) = (case for case in cases_for(ARCHS[arch], small=True) if case.title == title)
+    outcome = run_case(case, Target(ARCHS[arch], 4, None))
+    assert outcome.status == "ok", outcome.detail
+    fused, *arguments = _writing(case.call())
+    with simulate(arch):
+        assert all(variant.binary.startswith(b"\x7fELF") for variant in fused.explain(*arguments)._variants())
+
+
+@pytest.mark.parametrize(("arch", "dtype", "layout"), ALL_PRODUCTS if SWEEP else SOME_PRODUCTS)
+def test_ragged_products(arch, dtype, layout):
+    kernel = kernel_for(arch, dtype, layout, **TILE)
+    assert check_product(kernel, 144, 80, 176, dtype, layout, sms=2).variant == "aligned, 32-bit"
+    assert kernel.binary.startswith(b"\x7fELF")
+    if arch == "sm_75":
+        assert "cp.async" not in kernel.asm and ("mma.sync" in kernel.asm) == (dtype != "bf16")
+    if SWEEP:
+        check_product(kernel, 131, 67, 77, dtype, layout, offset=1)
+
+
+@pytest.mark.parametrize("for_hopper", [False, True])
+def test_one_more_warp_feeds_mma_sync_by_tma(for_hopper, monkeypatch):
+    kernel = kernel_for(sm_120_for_hopper(monkeypatch) if for_hopper else "sm_120", "f16", "km,kn", **TILE)
+    check_product(kernel, 136, 72, 200, "f16", "km,kn", sms=2)
+    assert kernel.binary.startswith(b"\x7fELF") and ".maxntid 160," in kernel.asm
+    assert "cp.async.bulk.tensor.3d.shared::cta.global" in kernel.asm and "mma.sync" in kernel.asm
+    assert "setmaxnreg" not in kernel.asm and "cp.async.cg" not in kernel.asm
+
+
+def test_a_producer_does_not_take_the_registers_of_an_accumulator():
+    kernel = kernel_for("sm_120", block_m=128, block_n=256, block_k=32, threads=256)
+    assert "rock.tma_load" not in kernel.ir("threadwise") and "rock.threadwise_copy_async" in kernel.ir("threadwise")
