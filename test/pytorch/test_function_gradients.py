@@ -107,6 +107,8 @@ WITHOUT_GRADIENTS = (
     "less_equal normal not_equal scaled_matmul uniform"
 )
 IN_OTHER_FILES = "attention dropout layer_norm linear matmul rms_norm"
+IN_OTHER_FILES += " bincount index_add index_put interpolate scatter_reduce"
+IN_OTHER_FILES += "".join(f" {kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_avg") for rank in (1, 2, 3))
 
 
 def check(table, *inputs, runs_forward=True):

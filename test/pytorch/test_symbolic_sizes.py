@@ -18,7 +18,7 @@ def attention_block(x, w):
     return F.layer_norm(x + y, (8,))
 
 
-LEFT = {"aten.cumsum.default", "aten.index_put.default"}  # The second accumulates, in a backward pass.
+LEFT = {"aten.cumsum.default"}
 CASES = {
     "attention": attention_block,
     "scores": lambda x, w: (x @ x.mT / x.shape[1] ** 0.5).softmax(-1) @ x,

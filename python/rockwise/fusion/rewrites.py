@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from rockwise.base.symbolic import example
+from rockwise.base.symbolic import Size, example
 from rockwise.fusion.early_gathers import moved_earlier
 from rockwise.graph import nodes
 from rockwise.graph.graph import Graph, Node, users_of
 from rockwise.graph.op import Kind
 from rockwise.graph.opaque import HOST_CALL, RESULT
 from rockwise.graph.operands import as_operand, strides_and_offset, strides_of_view
-from rockwise.graph.primitives import COPY, GATHER, OVERWRITE, PAD, SCATTER, VIEW, PartialUpdate
+from rockwise.graph.primitives import CAST, COPY, GATHER, OVERWRITE, PAD, SCATTER, VIEW, PartialUpdate
 from rockwise.runtime.memory import row_major_strides
 
 _COMPUTED = (Kind.POINTWISE, Kind.GATHER, Kind.CONTRACTION)
@@ -98,12 +98,18 @@ class _Writes:
     def _output(self, node: Node) -> Node:
         rounded = as_operand(node)
         output = nodes.copy(self._in_memory.get(rounded, rounded), "it is a result", is_unique=True)
+        output.strides = _asked_strides(node)
         self._note_in_memory(rounded, output)
         return output
 
     def _note_in_memory(self, node: Node, stored: Node) -> None:
         if (node.kind in _COMPUTED or node.op is PAD) and node.op is not COPY:
             self._in_memory.setdefault(node, stored)
+
+
+def _asked_strides(node: Node) -> tuple[Size, ...] | None:
+    """Such as channels last, for a result of pooling. Rounding keeps them."""
+    return node.strides or (node.inputs[0].strides if node.op is CAST else None)
 
 
 def _is_the_hosts(node: Node) -> bool:

@@ -96,6 +96,7 @@ class TracedFunction:
         """
 
         def replace(node: Node, copy: Node, _: object) -> Node:
+            copy.strides = None  # A kernel's results are row-major.
             return _argument(node.attrs.position, layouts[node.attrs.position]) if node.op is INPUT else copy
 
         graph, first = self._graph.rewritten(replace), len(self._function.arrays)

@@ -228,7 +228,9 @@ def _unmarked(node: Node, copy: Node) -> Node:
 
 
 def _copy(node: Node, new: Mapping[Node, Node], attrs: Any) -> Node:
-    return nodes.add(node.op, [new[each] for each in node.inputs], node.shape, node.dtype, attrs)
+    copy = nodes.add(node.op, [new[each] for each in node.inputs], node.shape, node.dtype, attrs)
+    copy.strides = copy.strides or node.strides
+    return copy
 
 
 def _scalars_of(node: Node) -> list[nodes.Literal]:

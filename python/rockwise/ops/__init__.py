@@ -4,14 +4,17 @@
 """
 
 from rockwise.ops import (  # noqa: F401  (Each enters its functions in the table that tensors use.)
+    accumulations,
     attention,
     creation,
     indexing,
+    interpolation,
     kernel_calls,
     losses,
     matmul,
     normalizations,
     pointwise,
+    pooling,
     random,
     reductions,
     scaled_matmul,

@@ -37,7 +37,7 @@ def index_node(index: Any, what: str = "indices") -> Node:
     return node
 
 
-def _bounds(mode: Any) -> Bounds:
+def bounds_of(mode: Any) -> Bounds:
     if isinstance(mode, Bounds):
         return mode
     if not (isinstance(mode, str) and mode in _MODES):
@@ -47,19 +47,19 @@ def _bounds(mode: Any) -> Bounds:
 
 def _gather(source: Node, index: Node, shape: Sequence[int], axis: int, mode: Any) -> Node:
     """The indices are broadcast to the result's `shape`."""
-    if _reaches_nothing(source, spread := nodes.broadcast(index, shape), axis, mode):
+    if reaches_nothing(source, spread := nodes.broadcast(index, shape), axis, mode):
         return nodes.full(shape, 0, source.dtype)
-    return noting_indices(lookups.gather(source, spread, Gathering(axis, _bounds(mode))), index)
+    return noting_indices(lookups.gather(source, spread, Gathering(axis, bounds_of(mode))), index)
 
 
-def _scatter(length: int, identity: float, index: Node, values: Node, scattering: Scattering) -> Node:
+def atomic_scatter(length: int, identity: float, index: Node, values: Node, scattering: Scattering) -> Node:
     result = lookups.scatter(length, identity, index, values, scattering)
     noting_indices(result.inputs[1], index)
     return result
 
 
-def _reaches_nothing(indexed: Node, index: Node, axis: int, mode: Any) -> bool:
-    if _bounds(mode) is not Bounds.FILL and index.size and not indexed.shape[axis]:
+def reaches_nothing(indexed: Node, index: Node, axis: int, mode: Any) -> bool:
+    if bounds_of(mode) is not Bounds.FILL and index.size and not indexed.shape[axis]:
         raise ArgumentError(f"every index is out of range for the empty axis {axis} of the shape {indexed.shape}")
     return not (index.size and indexed.shape[axis])
 
@@ -96,35 +96,37 @@ def gather(x: Any, /, axis: Any, index: Any, *, mode: Any = "raise") -> Any:
     """As in PyTorch: the result has the shape of `index`, which does not broadcast."""
     source, index = node_of(x), index_node(index)
     axis = checked_axis(axis, len(source.shape))
-    return _gather(_corner(source, index, axis), index, index.shape, axis, mode)
+    return _gather(corner_of(source, index, axis), index, index.shape, axis, mode)
 
 
 @tensor_function
 def scatter(x: Any, /, axis: Any, index: Any, source: Any, *, mode: Any = "raise") -> Any:
     """A copy of `x`, with `source` written where `gather` would read. Of equal indices, the last wins."""
-    target, axis, index, values = _scatter_operands(x, axis, index, source)
-    if _reaches_nothing(target, index, axis, mode):
+    target, axis, index, values = scatter_operands(x, axis, index, source)
+    if reaches_nothing(target, index, axis, mode):
         return target
     # The greatest of the positions that ask for a place does not depend on the order in which they arrive.
     positions = nodes.position(with_length([1] * len(index.shape), axis, index.shape[axis]))
     claims = nodes.broadcast(positions, index.shape)
-    winners = Tensor(_scatter(target.shape[axis], -1, index, claims, Scattering(axis, "max", _bounds(mode))))
+    winners = Tensor(atomic_scatter(target.shape[axis], -1, index, claims, Scattering(axis, "max", bounds_of(mode))))
     won = lookups.gather(
         nodes.cast(values, target.dtype), pointwise.maximum(winners, 0).node, Gathering(axis, Bounds.FILL)
     )
-    return _over(target, pointwise.where(winners >= 0, won, _corner(target, index, axis)).node)
+    return over_corner(target, pointwise.where(winners >= 0, won, corner_of(target, index, axis)).node)
 
 
 @tensor_function
 def scatter_add(x: Any, /, axis: Any, index: Any, source: Any, *, mode: Any = "raise") -> Any:
     """As `scatter`, but all elements are added. Floats arrive in no fixed order; narrow ones are summed in f32."""
-    target, axis, index, values = _scatter_operands(x, axis, index, source)
-    if _reaches_nothing(target, index, axis, mode):
+    target, axis, index, values = scatter_operands(x, axis, index, source)
+    if reaches_nothing(target, index, axis, mode):
         return target
     wide = working_dtype(target.dtype) if target.dtype.is_float or target.dtype.bits >= 32 else dtypes.i32
     values = nodes.convert(nodes.convert(values, target.dtype), wide)
-    sums = _scatter(target.shape[axis], -0.0, index, values, Scattering(axis, "add", _bounds(mode)))
-    return _over(target, nodes.convert(pointwise.ADD.node([_corner(target, index, axis), sums], wide), target.dtype))
+    sums = atomic_scatter(target.shape[axis], -0.0, index, values, Scattering(axis, "add", bounds_of(mode)))
+    return over_corner(
+        target, nodes.convert(pointwise.ADD.node([corner_of(target, index, axis), sums], wide), target.dtype)
+    )
 
 
 @tensor_function
@@ -133,17 +135,17 @@ def index_copy(x: Any, /, axis: Any, index: Any, source: Any, *, mode: Any = "ra
     target, index = node_of(x), index_node(index)
     if len(index.shape) > 1:
         raise ArgumentError(f"index_copy takes a vector of indices, not the shape {index.shape}")
-    gathering = Gathering(checked_axis(axis, len(target.shape)), _bounds(mode))
+    gathering = Gathering(checked_axis(axis, len(target.shape)), bounds_of(mode))
     return updates.with_rows(target, nodes.reshape(index, [index.size]), node_of(source), gathering)
 
 
-def _scatter_operands(x: Any, axis: Any, index: Any, source: Any) -> tuple[Node, int, Node, Node]:
+def scatter_operands(x: Any, axis: Any, index: Any, source: Any) -> tuple[Node, int, Node, Node]:
     target, index, values = node_of(x), index_node(index), operand(source)
     axis = checked_axis(axis, len(target.shape))
-    _corner(target, index, axis)  # Raises if the indices do not fit.
+    corner_of(target, index, axis)  # Raises if the indices do not fit.
     if not isinstance(values, Node):
         return target, axis, index, nodes.full(index.shape, values, target.dtype)
-    return target, axis, index, _corner(values, index) if values.shape else nodes.broadcast(values, index.shape)
+    return target, axis, index, corner_of(values, index) if values.shape else nodes.broadcast(values, index.shape)
 
 
 def _check_rank(index: Node, array: Node) -> None:
@@ -151,7 +153,7 @@ def _check_rank(index: Node, array: Node) -> None:
         raise ArgumentError(f"indices of shape {index.shape} need as many axes as the array, of shape {array.shape}")
 
 
-def _corner(array: Node, index: Node, whole_axis: int | None = None) -> Node:
+def corner_of(array: Node, index: Node, whole_axis: int | None = None) -> Node:
     """The part of an array that PyTorch pairs with these indices."""
     _check_rank(index, array)
     shape = index.shape if whole_axis is None else with_length(index.shape, whole_axis, array.shape[whole_axis])
@@ -160,7 +162,7 @@ def _corner(array: Node, index: Node, whole_axis: int | None = None) -> Node:
     return nodes.strided(array, shape, row_major_strides(array.shape))
 
 
-def _over(array: Node, corner: Node) -> Node:
+def over_corner(array: Node, corner: Node) -> Node:
     return corner if corner.shape == array.shape else nodes.place(corner, [0] * len(array.shape), array)
 
 

@@ -53,9 +53,10 @@ class ArrayAdapter:
         return 0
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] | None = None) -> Any:
-        """A new array on the device of `like`. Only PyTorch's are ever asked for strides that are not row-major."""
-        device = dlpack.device_of(like)
-        return np.empty(shape, dtype.numpy) if device == HOST else DeviceArray(shape, dtype, device)
+        """A new array on the device of `like`. The strides are dense, and row-major by default."""
+        if (device := dlpack.device_of(like)) == HOST:
+            return _empty_in(np, shape, dtype, strides)
+        return DeviceArray(shape, dtype, device, strides=strides)
 
     def address_of_new(self, array: Any, stream: int) -> int:
         """Of an array from `empty`."""
@@ -111,7 +112,14 @@ class _CuPy(_NativeAdapter):
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] | None = None) -> Any:
         with self._cupy.cuda.Device(like.device.id):
-            return self._cupy.empty(shape, dtype.numpy)
+            return _empty_in(self._cupy, shape, dtype, strides)
+
+
+def _empty_in(library: Any, shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] | None) -> Any:
+    if strides is None:
+        return library.empty(shape, dtype.numpy)
+    order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+    return library.empty([shape[axis] for axis in order], dtype.numpy).transpose([*map(order.index, sorted(order))])
 
 
 class _PyTorch(_NativeAdapter):

@@ -17,8 +17,16 @@ from rockwise.runtime.memory import Device, Layout, layout_of, row_major_strides
 class DeviceArray:
     """A dense array on a GPU, made by `to_device` or returned by a kernel. It works on the default stream."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: DType, device: Device, *, transposed: bool = False) -> None:
-        strides = row_major_strides(shape)
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        dtype: DType,
+        device: Device,
+        *,
+        transposed: bool = False,
+        strides: tuple[int, ...] | None = None,
+    ) -> None:
+        strides = strides or row_major_strides(shape)
         if transposed:
             *outer, rows, columns = shape
             *outer_strides, column_stride, row_stride = row_major_strides((*outer, columns, rows))

@@ -24,7 +24,7 @@ _COMPARISONS = _packets("eq ne lt le gt ge")
 _WITH_A_MASK = _packets("where masked_fill")
 _REDUCTIONS = _packets("sum prod mean")
 _SCATTERS = _packets("slice_scatter select_scatter")
-_UNTAGGED = _SCATTERS | _packets("floor_divide")  # They convert as pointwise ops do.
+_UNTAGGED = _SCATTERS | _packets("floor_divide heaviside")  # They convert as pointwise ops do.
 _WRAPPING = _COMPARISONS | _packets(
     "add sub rsub mul div floor_divide remainder fmod pow bitwise_and bitwise_or bitwise_xor bitwise_left_shift "
     "bitwise_right_shift"

@@ -11,17 +11,21 @@ from typing import Any
 import torch
 import torch._functorch.config
 import torch._inductor.config
+from torch._decomp.decompositions import upsample_compute_output_size
 from torch._dynamo.convert_frame import compile_lock
 from torch._guards import detect_fake_mode
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from rockwise.torch.aliases import SPLITS
 from rockwise.torch.in_place_draws import TRACERS
+from rockwise.torch.lowerings.images import UPSAMPLINGS
 from rockwise.torch.strides import eager_strides
 
 _aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_META = torch._C.DispatchKey.Meta
 
 
 @contextlib.contextmanager
@@ -52,6 +56,10 @@ def eager_layouts(fake_mode: Any) -> Iterator[None]:
             stack.enter_context(_with_python_kernels(op, "py_kernels", kernels))
         kernels = dict.fromkeys([*_aten.rrelu.default.py_kernels, _COMPOSITE], _rrelu)
         stack.enter_context(_with_python_kernels(_aten.rrelu.default, "py_kernels", kernels))
+        for name in UPSAMPLINGS:
+            stack.enter_context(_kept_whole(getattr(_aten, name)))
+            backward = getattr(_aten, f"{name}_backward").default
+            stack.enter_context(_with_python_kernels(backward, "py_kernels", {_META: _upsampling_gradient}))
         if fake_mode is not None:
             stack.enter_context(eager_strides(fake_mode))
         yield
@@ -73,6 +81,34 @@ def _matmul(python_kernel: Any, a: Any, b: Any, **options: Any) -> Any:
 def _rrelu(x: Any, *arguments: Any, **keywords: Any) -> Any:
     """The real kernel's result is row-major, and its functional twin's is so only for such an operand."""
     return _aten.rrelu.default._op_dk(_COMPOSITE, x.contiguous(), *arguments, **keywords)
+
+
+def _upsampling_gradient(grad: Any, lengths: Any, shape: Any, *_: Any, **__: Any) -> Any:
+    """PyTorch's own rules for its shape do not all take symbolic sizes."""
+    return torch.empty(shape, dtype=grad.dtype, device=grad.device, memory_format=suggest_memory_format(grad))
+
+
+@contextlib.contextmanager
+def _kept_whole(packet: Any) -> Iterator[None]:
+    """PyTorch would spell an upsampling as subscripts, whose gradient needs atomics.
+
+    Another thread that traces meanwhile also gets the op itself, which computes the same.
+    """
+
+    def by_sizes_or_factors(x: Any, lengths: Any, *options: Any) -> Any:
+        *flags, factors = options
+        lengths = upsample_compute_output_size(x.shape, lengths, factors)
+        return packet.default(x, lengths, *flags, *(factors or ()))
+
+    op, keys = packet.default, (torch._C.DispatchKey.Autograd, _COMPOSITE)
+    original, op.py_kernels = op.py_kernels, {key: x for key, x in op.py_kernels.items() if key not in keys}
+    op._dispatch_cache.clear()
+    try:
+        with _with_python_kernels(packet.vec, "py_kernels", dict.fromkeys(keys, by_sizes_or_factors)):
+            yield
+    finally:
+        op.py_kernels = original
+        op._dispatch_cache.clear()
 
 
 @contextlib.contextmanager

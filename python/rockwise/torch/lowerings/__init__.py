@@ -6,7 +6,17 @@ result's dtype or strides: the caller rounds to the one, as eager mode does afte
 
 from rockwise.torch.attention import ATTENTION, ATTENTION_BACKWARD, ATTENTION_GRADIENTS
 from rockwise.torch.functions import OPS
-from rockwise.torch.lowerings import arrangements, creation, indexing, pointwise, products, reductions, views  # noqa: F401
+from rockwise.torch.lowerings import (
+    arrangements,
+    creation,
+    images,
+    indexing,
+    pointwise,
+    products,
+    reductions,
+    special,
+    views,
+)
 from rockwise.torch.lowerings.table import LOWERINGS, Kind, Lowering
 
 __all__ = ["LOWERINGS", "Kind"]

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 import rockwise as rw
 from rockwise.base import dtypes
 from rockwise.base.errors import UnsupportedError
@@ -26,6 +28,18 @@ def _arange(*bounds: Any, dtype: Any = None, **_: Any) -> Tensor:
     return rw.arange(*bounds, dtype=None if is_whole else dtypes.f64)
 
 
+def _linspace(start: Any, end: Any, steps: int, dtype: Any = None, **_: Any) -> Tensor:
+    """Each half counts from its own end, so both ends are exact."""
+    dtype = dtypes.as_dtype(dtype or torch.get_default_dtype())
+    if not dtype.is_float or dtype.bits < 32:
+        raise UnsupportedError(f"how PyTorch rounds the steps of {dtype} depends on the device")
+    start, end, places = rw.asarray(start, dtype), rw.asarray(end, dtype), rw.arange(steps)
+    if steps == 1:
+        return start.reshape(1)
+    step = (end - start) / (steps - 1)
+    return rw.where(places < steps // 2, start + step * places, end - step * (steps - 1 - places))
+
+
 register(
     Kind.CREATION,
     {
@@ -34,6 +48,7 @@ register(
         "zeros.default": lambda sizes, **_: rw.full(sizes, 0),
         "ones.default": lambda sizes, **_: rw.full(sizes, 1),
         "arange.default arange.start arange.start_step": _arange,
+        "linspace.default": _linspace,
     },
 )
 register(

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 
 import rockwise as rw
+from rockwise.base import dtypes
 from rockwise.base.errors import UnsupportedError
 from rockwise.graph.primitives import Bounds
 from rockwise.graph.tensor import Tensor
+from rockwise.ops.accumulations import Subscripts
 from rockwise.torch.lowerings.arrangements import positions
 from rockwise.torch.lowerings.table import Kind, register
 from rockwise.torch.lowerings.views import along
@@ -20,27 +22,52 @@ _UNWRAPPED = Bounds.RAISE_IF_NEGATIVE  # Only in a subscript does a negative ind
 
 
 def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    axes = [axis for axis, index in enumerate(indices) if index is not None]
-    first, last = axes[0], axes[-1]
-    if last - first >= len(axes) or any(index is not None and index.dtype.bits == 8 for index in indices):
-        raise UnsupportedError("its indices are masks, or are not next to each other")
-    if first == last:
-        return rw.take(x, indices[first], first)
-    flat, is_inside = rw.asarray(0), rw.asarray(True)
-    for index, length in zip(indices[first : last + 1], x.shape[first : last + 1], strict=True):
-        wide = rw.astype(index, "i64")
-        flat, is_inside = flat * length + wide % length, is_inside & (wide >= -length) & (wide < length)
-    merged = x.reshape(*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :])
-    return rw.take(merged, rw.where(is_inside, flat, merged.shape[first]), first)
+    if any(index is not None and index.dtype.bits == 8 for index in indices):
+        raise UnsupportedError("its indices are masks")
+    subscripts = Subscripts(x.shape, indices)
+    return rw.take(Tensor(subscripts.merged(x.node)), subscripts.index, subscripts.axis)
 
 
 def _index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
-    (axis, index), *others = ((axis, index) for axis, index in enumerate(indices) if index is not None)
-    if others or accumulate or index.dtype.bits == 8:
-        raise UnsupportedError("it accumulates, or its indices are a mask or several tensors")
-    result = Tensor(x.node)  # It shares no update with x.
-    result[(slice(None),) * axis + (index,)] = values
-    return result
+    kinds = {index.dtype for index in indices if index is not None}
+    if dtypes.u8 in kinds:
+        raise UnsupportedError("its indices are a mask of bytes")
+    if accumulate and dtypes.bool_ not in kinds:
+        _check_any_order_is_allowed(x)
+    return rw.index_put(x, indices, values, accumulate)
+
+
+def _check_any_order_is_allowed(x: Tensor) -> None:
+    if torch.are_deterministic_algorithms_enabled() and x.dtype.is_float:
+        raise UnsupportedError("deterministic algorithms are asked for, and ours adds in no fixed order")
+
+
+def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any = 1) -> Tensor:
+    _check_any_order_is_allowed(x)
+    return rw.index_add(x, dim, index, source, alpha=None if alpha == 1 else alpha, mode=_UNWRAPPED)
+
+
+def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    is_named = rw.scatter_add(rw.full(x.shape[dim], 0, "i32"), 0, index.reshape(index.size), 1) > 0
+    return rw.where(is_named.reshape(positions(x, dim).shape), rw.asarray(value, x.dtype), x)
+
+
+def _scatter_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True) -> Any:
+    if reduce == "prod":
+        raise UnsupportedError("ours compares every place with every index")
+    if reduce in ("sum", "mean"):
+        _check_any_order_is_allowed(x)
+    return rw.scatter_reduce(x, dim, index, source, reduce, include_self=include_self, mode=_UNWRAPPED)
+
+
+def _histc(x: Tensor, bins: int = 100, low: Any = 0, high: Any = 0) -> Tensor:
+    if not -math.inf < low < high < math.inf or (x.dtype.is_float and x.dtype.bits < 32):
+        raise UnsupportedError("its range comes from the data, or it counts in a narrow float")
+    dtype = x.dtype if x.dtype.is_float else dtypes.i64
+    x, low, high = (rw.asarray(each, dtype) for each in (x.flatten(), low, high))
+    scaled = (x - low) * bins
+    places = rw.minimum((scaled / (high - low) if dtype.is_float else scaled // (high - low)).astype("i64"), bins - 1)
+    return rw.bincount(rw.where((x >= low) & (x <= high), places, bins), length=bins, mode="fill")
 
 
 def _index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
@@ -57,8 +84,7 @@ def _scatter(x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
 
 
 def _scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    if torch.are_deterministic_algorithms_enabled() and x.dtype.is_float:
-        raise UnsupportedError("deterministic algorithms are asked for, and ours adds in no fixed order")
+    _check_any_order_is_allowed(x)
     return rw.scatter_add(x, dim, index, source, mode=_UNWRAPPED)
 
 
@@ -75,8 +101,12 @@ register(
     {
         "embedding.default": lambda table, index, *_: rw.take(table, index, 0, mode=_UNWRAPPED),
         "index_select.default": lambda x, dim, index: rw.take(x, index.reshape(index.size), dim, mode=_UNWRAPPED),
-        "index.Tensor": _index,
-        "index_put.default": _index_put,
+        "index.Tensor _unsafe_index.Tensor": _index,
+        "index_put.default _unsafe_index_put.default": _index_put,
+        "index_add.default": _index_add,
+        "index_fill.int_Scalar index_fill.int_Tensor": _index_fill,
+        "scatter_reduce.two": _scatter_reduce,
+        "histc.default": _histc,
         "index_copy.default": _index_copy,
         "gather.default": lambda x, dim, index, sparse_grad=False: rw.gather(x, dim, index, mode=_UNWRAPPED),
         "scatter.src scatter.value": _scatter,

@@ -1,0 +1,117 @@
+"""`bincount`, `index_add`, `index_put` and `scatter_reduce`, called directly and through the back end."""
+
+import itertools
+import math
+import os
+
+import numpy as np
+import pytest
+import torch
+
+import rockwise as rw
+import rockwise.torch
+from support.pytorch import assert_compiles_as_eager, poisoned_outputs, with_gradients
+
+IS_LONG = bool(os.environ.get("ROCKWISE_LONG_TESTS"))
+
+
+def assert_same(ours, theirs, *inputs):
+    with poisoned_outputs():
+        found = with_gradients(ours, inputs)
+    torch.testing.assert_close(found, with_gradients(theirs, inputs), equal_nan=True)
+
+
+def test_repeated_indices(device):
+    x, i = torch.tensor([1.0, 10.0], device=device), torch.tensor([1, 1, 1], device=device)
+    x = rw.index_put(x, (i,), x[i] + x[i])
+    assert x.tolist() == [1, 20] and rw.index_put(x, (i,), 1, accumulate=True).tolist() == [1, 23]
+
+
+def test_bincount(device):
+    x, weights = torch.randint(7, (300,), device=device, dtype=torch.int32), torch.randn(300, device=device)
+    assert_same(lambda x: rw.bincount(x, length=9), lambda x: x.bincount(minlength=9), x)
+    assert_same(
+        lambda w: rw.bincount(x - 1, w, length=4, mode="fill"),
+        lambda w: w.new_zeros(7).index_add(0, x, w)[1:5],
+        weights.double().requires_grad_(),
+    )
+    assert rw.bincount(x[:0], length=2).tolist() == [0, 0]
+
+
+def test_index_add_and_index_put(device):
+    i, j = torch.tensor([2, 0, 2, -1], device=device), torch.tensor([[1], [-3]], device=device)
+    x, y = (torch.randn(shape, device=device, requires_grad=True) for shape in [(2, 3, 5), (2, 4, 5)])
+    assert_same(rw.fuse(lambda x, y, i, j: updates_of(rw, x, y, i, j)), lambda *a: updates_of(torch, *a), x, y, i, j)
+
+
+def updates_of(library, x, y, i, j):
+    added = library.index_add(x, 1, i % 3, y, alpha=-2)
+    return added, library.index_put(x, (j % 2, i), y[0], True), library.index_put(x, (x > 0,), y[0, 0, 0])
+
+
+REDUCTIONS = [("amax", True, torch.float32), ("mean", False, torch.float32), ("amin", False, torch.int8)]
+if IS_LONG:
+    DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.uint8, torch.int32]
+    REDUCTIONS = list(itertools.product(["sum", "prod", "mean", "amax", "amin"], [True, False], DTYPES))
+
+
+@pytest.mark.parametrize(("reduce", "include_self", "dtype"), REDUCTIONS)
+def test_scatter_reduce(reduce, include_self, dtype, device):
+    x, source = (torch.randint(-2, 3, shape, device=device).to(dtype) for shape in [(5, 6), (5, 9)])
+    index = torch.randint(5, (4, 8), device=device)
+    if dtype.is_floating_point:
+        if reduce != "prod":
+            source[0, :4] = source.new_tensor([math.nan, -math.nan, math.inf, -math.inf])
+            x[1, :3] = x.new_tensor([math.nan, math.inf, -math.inf])
+        x, source = x.requires_grad_(), source.requires_grad_()
+    elif reduce == "mean":
+        x, source = x.abs() % 4, source.abs() % 4 - 2 * dtype.is_signed
+
+    def reduced(library):
+        return lambda x, y: library.scatter_reduce(x, 1, index, y[:4, :8], reduce, include_self=include_self)
+
+    assert_same(reduced(rw), reduced(torch), x, source)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, i: rw.bincount(i, length=3),
+        lambda x, i: rw.bincount(i - 1, length=9),
+        lambda x, i: rw.index_add(x, 0, i, x[:2]),
+        lambda x, i: rw.index_put(x, (i * 0, i), 1.0),
+        lambda x, i: rw.scatter_reduce(x[0], 0, i, x[0], "amin"),
+        lambda x, i: rw.scatter_reduce(x[0], 0, i, x[0], "prod"),
+    ],
+)
+def test_an_index_out_of_range_is_an_error(call):
+    with pytest.raises(rw.SimulationError, match="out.of"):
+        call(np.ones((3, 3), np.float32), np.array([0, 3]))
+
+
+def updates(x, i):
+    y = x.detach().clone()
+    y[i[:2], :, i[1:3]] = x.detach()[0, :, 0]
+    y[y > 1] = 0.5
+    return x.index_add(1, i, x[:, :1].expand(-1, 4, -1), alpha=3), x[i, :, i - 2], y, x.index_fill(2, i, -1)
+
+
+def counts(x, i):
+    greatest = x[0, :, 0].scatter_reduce(0, i, x[1, 0, :4], "amax", include_self=False)
+    return greatest, (x.detach().round().log() * 2).histc(5, 0, 2), i.float().histc(3, 0, 2)
+
+
+@pytest.mark.parametrize("family", [updates, counts])
+def test_the_back_end(family, device):
+    x, i = torch.randn(3, 3, 5, device=device, requires_grad=IS_LONG), torch.tensor([2, 0, 2, 2], device=device)
+    assert_compiles_as_eager(family, x, i)
+
+
+def test_sums_in_no_fixed_order_stay_with_pytorch_when_it_must_be_deterministic(device):
+    x, i = torch.randn(3, device=device), torch.tensor([2, 0, 2], device=device)
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert_compiles_as_eager(lambda x: (x.index_add(0, i, x), x.index_put((i,), x, True)), x, strict=False)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert set(rockwise.torch.report().left) == {"aten.index_add.default", "aten.index_put.default"}

@@ -1,0 +1,104 @@
+"""Special functions, rearrangements and the ops of optimisers through the back end, against eager mode."""
+
+import copy
+import math
+import os
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import rockwise.torch
+from support.pytorch import assert_compiles_as_eager
+
+IS_LONG = bool(os.environ.get("ROCKWISE_LONG_TESTS"))
+DTYPES = [torch.float32, *[torch.float64, torch.bfloat16, torch.float16, torch.int32] * IS_LONG]
+SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.3, -0.75, 2.5, -7.0, 80.0, 1e-30, 3e30, -2e38, math.inf, -math.inf, math.nan]
+UNARY = "acos acosh asin asinh atan atanh cosh deg2rad erfc log10 logit rad2deg signbit sinh tan"
+BINARY = "atan2 copysign fmax fmin heaviside xlogy"
+
+
+def assert_same_special_values(functions, *inputs):
+    def every(*inputs):
+        return [function(*inputs) for function in functions.values()]
+
+    found = torch.compile(every, backend="rockwise", fullgraph=True, options={"strict": True})(*inputs)
+    for name, ours, eager in zip(functions, found, every(*inputs), strict=True):
+        eps = torch.finfo(eager.dtype).eps if eager.is_floating_point() else 0
+        rtol = eps * (2 if eager.itemsize == 2 else 12)
+        atol = eps * (name == "logaddexp2")  # It cancels at (-1, -1), where eager mode is not exact.
+        torch.testing.assert_close(ours, eager, rtol=rtol, atol=atol, equal_nan=True, msg=lambda x, y=name: f"{y}: {x}")
+        if name not in ("fmax", "fmin", "logaddexp2"):  # C leaves open which of two zeros the first two give.
+            assert torch.equal(ours.signbit()[eager == 0], eager.signbit()[eager == 0]), name
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_unary_functions_on_special_values(dtype, device):
+    functions = {name: getattr(torch, name) for name in UNARY.split()}
+    functions |= {"entr": torch.special.entr, "clamped logit": lambda x: x.logit(0.25)}
+    if dtype.is_floating_point:
+        functions |= {"frac": torch.frac, "sinc": lambda x: (x.clamp(-0.8, 0.8)).sinc()}
+        functions |= {"tenths": lambda x: x.round(decimals=1), "tens": lambda x: x.round(decimals=-1)}
+    assert_same_special_values(functions, torch.tensor(SPECIAL, device=device).to(dtype))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_binary_functions_on_special_values(dtype, device):
+    names = BINARY.split() + ["hypot", "logaddexp", "logaddexp2"] * dtype.is_floating_point
+    functions = {name: getattr(torch, name) for name in names} | {"xlog1py": torch.special.xlog1py}
+    functions |= {"sign of a number": lambda a, b: a.copysign(-0.0), "log of a number": lambda a, b: a.xlogy(3)}
+    values = torch.tensor(SPECIAL, device=device).to(dtype)
+    assert_same_special_values(functions, *torch.cartesian_prod(values, values).T.contiguous())
+
+
+def gradients_of_special_functions(x):
+    y = x.flip(0).sigmoid()
+    return x.atan2(y) + x.hypot(y) + x.logaddexp(y) + y.logit() + x.fmax(y) + F.softshrink(x) + F.hardshrink(x)
+
+
+def rearrangements(x):
+    last = x.contiguous(memory_format=torch.channels_last)
+    return F.pixel_shuffle(last, 2), F.pixel_unshuffle(x, 2), F.channel_shuffle(x, 2), x.rot90(1, (2, 3))
+
+
+def sums_and_ranges(x):
+    whole = (x.detach() * 50).int()
+    steps = [torch.linspace(-1, 2.5, count, device=x.device) for count in (0, 1, 7)]
+    filled = torch.empty_like(x).fill_(x.detach()[0, 0, 0, 0])
+    sums = x.detach().log().nansum(1), whole.count_nonzero(), x.dist(x.flip(0), 3), torch.ops.aten.norm(x, 1, [2])
+    return sums, steps, filled, whole << 3, whole >> (whole & 7)
+
+
+@pytest.mark.parametrize("family", [gradients_of_special_functions, rearrangements, sums_and_ranges])
+def test_family(family, device):
+    assert_compiles_as_eager(family, torch.randn(2, 4, 2, 6, device=device, requires_grad=True))
+
+
+def test_foreach_ops(device):
+    def function(first, second):
+        scaled = torch._foreach_addcdiv(first, second, torch._foreach_exp(first), [0.5, -2])
+        torch._foreach_lerp_(scaled, second, 0.25)
+        torch._foreach_mul_(scaled, torch.stack(torch._foreach_norm(first)).sum())
+        return torch._foreach_maximum(scaled, 0.1), torch._foreach_pow(2.0, torch._foreach_sub(first, second, alpha=3))
+
+    first, second = ([torch.randn(shape, device=device) for shape in [(3, 5), (7,)]] for _ in range(2))
+    assert_compiles_as_eager(function, first, second)
+
+
+@pytest.mark.parametrize("name", ["SGD", *["Adam", "AdamW", "RMSprop", "Adagrad"] * IS_LONG])
+def test_a_step_of_an_optimiser(name, device):
+    ours = [torch.nn.Parameter(torch.randn(shape, device=device)) for shape in [(3, 5), (7,)]]
+    theirs, options = copy.deepcopy(ours), {"momentum": 0.9} if name == "SGD" else {}
+    first, second = (
+        getattr(torch.optim, name)(x, lr=0.1, weight_decay=0.1, foreach=True, **options) for x in (ours, theirs)
+    )
+    compiled = torch.compile(first.step, backend="rockwise")
+    for step in (first.step, compiled, compiled):
+        for a, b in zip(ours, theirs, strict=True):
+            a.grad = torch.randn_like(a)
+            b.grad = a.grad.clone()
+        step()
+        second.step()
+    torch.testing.assert_close(ours, theirs)
+    report = rockwise.torch.report()
+    assert report.ops and not report.left
