@@ -7,6 +7,7 @@ import os
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional as F
 
 import rockwise as rw
 import rockwise.torch
@@ -85,7 +86,7 @@ def test_scatter_reduce(reduce, include_self, dtype, device):
     ],
 )
 def test_an_index_out_of_range_is_an_error(call):
-    with pytest.raises(rw.SimulationError, match="out.of"):
+    with pytest.raises(rw.SimulationError, match=r"out.of"):
         call(np.ones((3, 3), np.float32), np.array([0, 3]))
 
 
@@ -105,6 +106,19 @@ def counts(x, i):
 def test_the_back_end(family, device):
     x, i = torch.randn(3, 3, 5, device=device, requires_grad=IS_LONG), torch.tensor([2, 0, 2, 2], device=device)
     assert_compiles_as_eager(family, x, i)
+
+
+@pytest.mark.parametrize("mode", ["mean", *["sum", "max"] * IS_LONG])
+def test_embedding_bag(mode, device):
+    def bags(table, words, offsets):
+        weights = table[:, 0].exp() if mode == "sum" else None
+        options = {"mode": mode, "per_sample_weights": weights, "include_last_offset": True, "padding_idx": -4}
+        return F.embedding_bag(words, table, offsets, **options), F.embedding_bag(words.view(2, 3), table, mode=mode)
+
+    table = torch.randn(6, 4, device=device, requires_grad=IS_LONG)
+    words, offsets = (torch.tensor(x, device=device) for x in ([5, 2, 0, 5, 2, 1], [0, 0, 4, 5, 6, 6]))
+    assert_compiles_as_eager(bags, table, words, offsets, strict=False)
+    assert any("embedding_bag" in op for op in rockwise.torch.report().left) == (mode == "max")
 
 
 def test_sums_in_no_fixed_order_stay_with_pytorch_when_it_must_be_deterministic(device):

@@ -171,7 +171,7 @@ SYMBOLIC = {
 }
 
 
-@pytest.mark.parametrize("name", list(SYMBOLIC)[: None if RANDOM_CASES else 1])
+@pytest.mark.parametrize("name", SYMBOLIC if RANDOM_CASES else ["nearest"])
 def test_symbolic_sizes(name, device):
     for shape in [(2, 3, 9, 7), (3, 3, 4, 10)]:
         x = torch.randn(shape, device=device, requires_grad=bool(RANDOM_CASES))

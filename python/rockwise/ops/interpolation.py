@@ -133,8 +133,8 @@ class Axis(NamedTuple):
                 _, is_read, weight = self._filtered(index, places)
                 return Tap(index, is_read & (index < self.length), weight)
             terms = self._terms(index)
-            is_read = functools.reduce(operator.or_, (term.index == places for term in terms))
-            weights = [pointwise.where(x.index == places, x.weight, 0) for x in terms if x.weight is not None]
+            is_read = functools.reduce(operator.or_, (term.source == places for term in terms))
+            weights = [pointwise.where(x.source == places, x.weight, 0) for x in terms if x.weight is not None]
             return Tap(index, is_read & (index < self.length), functools.reduce(operator.add, weights or [None]))
 
         count = applied(math.floor, width / step + 2 * slack, least=0) + 1
@@ -161,7 +161,7 @@ def _far(x: Tensor, slope: float) -> Tensor:
 def _picked(terms: Sequence[Tap], tap: Tensor) -> Tap:
     index, _, weight = terms[0]
     for number, term in enumerate(terms[1:], 1):
-        index, weight = (pointwise.where(tap == number, *x) for x in ((term.index, index), (term.weight, weight)))
+        index, weight = (pointwise.where(tap == number, *x) for x in ((term.source, index), (term.weight, weight)))
     return Tap(index, None, weight)
 
 
@@ -200,7 +200,7 @@ class Resizing(NamedTuple):
         elif self.axes[0].mode in _NEAREST:
             total, index = math.prod(x.shape[2:]), None
             for number, axis in enumerate(self.axes):
-                own = axis.forward().at(places_along(axis.length, rank - 1 - number, total), 0).index
+                own = axis.forward().at(places_along(axis.length, rank - 1 - number, total), 0).source
                 index = own if index is None else index * axis.size + own
             result = indexing.take(x.reshape(*leading, total), index, 2, mode="fill")
         else:

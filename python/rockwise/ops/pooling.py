@@ -218,7 +218,7 @@ class AdaptiveAverage(NamedTuple):
 
             def at(places: Tensor, number: Any) -> Tap:
                 tap = taps.at(places, number)
-                return tap._replace(weight=1 / _span_length(size, length, tap.index).astype(widened(grad).dtype))
+                return tap._replace(weight=1 / _span_length(size, length, tap.source).astype(widened(grad).dtype))
 
             return taps._replace(at=at)
 

@@ -25,8 +25,8 @@ _MOST_32_BIT_PLACES = 2**30  # It leaves room for the sum of two.
 
 
 class Tap(NamedTuple):
-    index: Tensor
-    is_valid: Tensor | None = None  # The index may be out of range only where this is false.
+    source: Tensor  # The position that is read.
+    is_valid: Tensor | None = None  # That may be out of range only where this is false.
     weight: Tensor | None = None
 
 
@@ -78,7 +78,7 @@ def _sum(x: Tensor, first: int, axes: Sequence[Taps], choices: Tensor | None = N
 
     def term(numbers: Sequence[Any]) -> Tensor:
         taps = [each.at(place, number) for each, place, number in zip(axes, places, numbers, strict=True)]
-        index = _flat([tap.index for tap in taps], sizes)
+        index = _flat([tap.source for tap in taps], sizes)
         if flags := [tap.is_valid for tap in taps if tap.is_valid is not None]:
             index = pointwise.where(functools.reduce(operator.and_, flags), index, total)  # It reads as 0.
         index = Tensor(nodes.broadcast(index.node, [*lengths, *counts[:added]]))

@@ -19,6 +19,7 @@ from rockwise.torch.boundary import detach_false_views, save_copies_of, updated_
 from rockwise.torch.causal_masks import recognise_causal_masks
 from rockwise.torch.decompositions import decompositions
 from rockwise.torch.draws import partition_around_draws
+from rockwise.torch.embedding_bags import replace_embedding_bags
 from rockwise.torch.importer import AtenGraph
 from rockwise.torch.kernel_updates import update_inputs_in_place
 from rockwise.torch.log_softmax import recompute_wide_log_softmax
@@ -51,6 +52,7 @@ def compile_module(
     if any(isinstance(x, torch.Tensor) and x.is_cuda for x in inputs):
         start_workers()  # They load while PyTorch traces.
     replace_attention(module)
+    replace_embedding_bags(module)
     is_strict, views = bool((options or {}).get("strict")), watch_for_views(module)
     compiler = functools.partial(_compile, is_strict=is_strict, views=views, settings=_MODES[mode])
     windows = watch_for_windows(module)

@@ -37,7 +37,7 @@ def _for_each(function: Callable[..., Any], *arguments: Any, **keywords: Any) ->
 
 
 def foreach_decompositions() -> dict[Any, Callable[..., Any]]:
-    table = {}
+    table: dict[Any, Callable[..., Any]] = {}
     for name, function in _FUNCTIONS.items():
         packet = getattr(torch.ops.aten, f"_foreach_{name}", None)  # Older versions of PyTorch lack a few.
         for op in (getattr(packet, x) for x in packet.overloads()) if packet else ():

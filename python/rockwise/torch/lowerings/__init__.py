@@ -6,7 +6,7 @@ result's dtype or strides: the caller rounds to the one, as eager mode does afte
 
 from rockwise.torch.attention import ATTENTION, ATTENTION_BACKWARD, ATTENTION_GRADIENTS
 from rockwise.torch.functions import OPS
-from rockwise.torch.lowerings import (
+from rockwise.torch.lowerings import (  # noqa: F401  (Each enters its lowerings in the table.)
     arrangements,
     creation,
     images,

@@ -95,7 +95,7 @@ def _replicated(size: Size, before: Size, after: Size) -> tuple[Taps, Taps]:
 
     def backward(places: Tensor, tap: Any) -> Tap:
         index = rw.where(places == 0, 0, places + before) + tap
-        return Tap(index, (index < length) & (forward(index, 0).index == places))
+        return Tap(index, (index < length) & (forward(index, 0).source == places))
 
     return Taps(length, 1, forward), Taps(size, 1 + (before + after if size == 1 else max(before, after)), backward)
 
