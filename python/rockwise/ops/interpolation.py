@@ -19,7 +19,7 @@ from rockwise.graph.tensor import Tensor
 from rockwise.ops import indexing, pointwise, pooling, reductions, shapes
 from rockwise.ops.base import node_of, tensor_function
 from rockwise.ops.images import checked_images, for_each_axis, laid_out_as
-from rockwise.ops.taps import Tap, Taps, places_along, weighted_sum
+from rockwise.ops.taps import Tap, Taps, flat_position, places_along, weighted_sum
 
 _RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 _NEAREST = ("nearest", "nearest-exact")
@@ -198,10 +198,10 @@ class Resizing(NamedTuple):
             single = x.reshape(*leading, *(size for axis in self.axes for size in (axis.size, 1)))
             result = shapes.broadcast_to(single, (*leading, *sizes)).reshape(*leading, *lengths)
         elif self.axes[0].mode in _NEAREST:
-            total, index = math.prod(x.shape[2:]), None
-            for number, axis in enumerate(self.axes):
-                own = axis.forward().at(places_along(axis.length, rank - 1 - number, total), 0).source
-                index = own if index is None else index * axis.size + own
+            total = math.prod(x.shape[2:])
+            places = [places_along(length, rank - 1 - number, total) for number, length in enumerate(lengths)]
+            sources = [axis.forward().at(own, 0).source for axis, own in zip(self.axes, places, strict=True)]
+            index = flat_position(sources, x.shape[2:])
             result = indexing.take(x.reshape(*leading, total), index, 2, mode="fill")
         else:
             result = self._normalised(weighted_sum(x, [axis.forward() for axis in self.axes]))

@@ -1,4 +1,4 @@
-"""Pooling, with PyTorch's arguments. A window is a few strided views, so it fuses with the work around it."""
+"""Pooling, with PyTorch's arguments. It is made of views, gathers and pointwise ops, so it fuses as those do."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ from rockwise.graph import nodes
 from rockwise.graph.differentiation import Composite
 from rockwise.graph.scalars import as_integer, pinned_value
 from rockwise.graph.tensor import Tensor
-from rockwise.ops import pointwise, reductions, shapes
+from rockwise.ops import indexing, pointwise, reductions, shapes
 from rockwise.ops.base import tensor_function
 from rockwise.ops.images import checked_images, for_each_axis, laid_out_as
-from rockwise.ops.taps import Tap, Taps, is_unrolled, places_along, sum_of_chosen, weighted_sum, widened
+from rockwise.ops.taps import Tap, Taps, flat_position, is_unrolled, places_along, sum_of_chosen, weighted_sum, widened
 from rockwise.runtime.memory import row_major_strides
 
 
@@ -103,6 +103,19 @@ def _view(x: Tensor, windows: Sequence[Window], tap: Sequence[int] | None = None
     return Tensor(nodes.strided(x.node, shape + counts, steps + within)).reshape(*shape, math.prod(counts))
 
 
+def _element(x: Tensor, windows: Sequence[Window], tap: Sequence[int], fill: float) -> Tensor:
+    """One tap of each window. At the edges a gather tests once for each vector, where a pad tests each element."""
+    if not any(each.padding or each.overhang for each in windows):
+        return _view(x, windows, tap)
+    starts = map(Window.start, windows, _places_of_results(windows))
+    places = [start + number * each.dilation for start, number, each in zip(starts, tap, windows, strict=True)]
+    sizes, first = [each.size for each in windows], x.ndim - len(windows)
+    is_inside = functools.reduce(operator.and_, ((at >= 0) & (at < n) for at, n in zip(places, sizes, strict=True)))
+    index = pointwise.where(is_inside, flat_position(places, sizes), total := math.prod(sizes))
+    value = indexing.take(x.reshape(*x.shape[:first], total), index, first, mode="fill")
+    return pointwise.where(is_inside, value, fill) if fill else value
+
+
 def _taps_of(windows: Sequence[Window]) -> Iterator[tuple[int, ...]]:
     return itertools.product(*(range(each.taps) for each in windows))
 
@@ -114,33 +127,32 @@ def _places_of_results(windows: Sequence[Window]) -> list[Tensor]:
 
 def max_and_indices(x: Tensor, windows: Sequence[Window]) -> tuple[Tensor, Tensor]:
     """As in PyTorch, the last NaN wins, or else the first of the greatest elements. The padding never does."""
-    padded = _padded(x, windows, -math.inf if x.dtype.is_float else int(np.iinfo(x.dtype.numpy).min))
+    least = -math.inf if x.dtype.is_float else int(np.iinfo(x.dtype.numpy).min)
     strides = row_major_strides(tuple(each.size for each in windows))
     starts = [each.start(places) for each, places in zip(windows, _places_of_results(windows), strict=True)]
     steps = [each.dilation * stride for each, stride in zip(windows, strides, strict=True)]
-    corner = functools.reduce(operator.add, map(operator.mul, starts, strides))
+    corner = flat_position(starts, sizes := [each.size for each in windows])
     inside = [
         pointwise.where(start < 0, start % each.dilation, start) if each.padding else start
         for each, start in zip(windows, starts, strict=True)
     ]
-    index = functools.reduce(operator.add, map(operator.mul, inside, strides))
+    index = flat_position(inside, sizes)
     if is_unrolled([each.taps for each in windows]):
         first, *others = _taps_of(windows)
-        best = _view(padded, windows, first)  # If it is no padding, it is at the index.
+        best = _element(x, windows, first, least)  # If it is no padding, it is at the index.
         for tap in others:
-            value = _view(padded, windows, tap)
+            value = _element(x, windows, tap, least)
             wins = (value > best) | (value != value)
             best = pointwise.where(wins, value, best)
             index = pointwise.where(wins, corner + sum(map(operator.mul, tap, steps)), index)
         return best, index
-    values, counts = _view(padded, windows), [each.taps for each in windows]
+    values, counts = _view(_padded(x, windows, least), windows), [each.taps for each in windows]
     largest = math.prod(each.size + each.extent for each in windows)
     parts = [places_along(x, len(counts) - 1 - axis, largest) * steps[axis] for axis, x in enumerate(counts)]
     offsets, best = functools.reduce(operator.add, parts).flatten(), reductions.max(values, -1)
     # The offsets within the array rise with the taps, so one more reduction finds the winner's.
     ranks = pointwise.where(values != values, offsets, pointwise.where(values == best[..., None], -offsets, -largest))
-    is_least = best == (-math.inf if x.dtype.is_float else int(np.iinfo(x.dtype.numpy).min))
-    return best, pointwise.where(is_least, index, corner + abs(reductions.max(ranks, -1)))
+    return best, pointwise.where(best == least, index, corner + abs(reductions.max(ranks, -1)))
 
 
 def max_gradient(grad: Tensor, indices: Tensor, windows: Sequence[Window]) -> Tensor:
@@ -169,11 +181,11 @@ class Average(NamedTuple):
         return pointwise.minimum(start + window.taps, window.size + beyond) - pointwise.maximum(start, -beyond)
 
     def of(self, x: Tensor) -> Tensor:
-        padded, windows = _padded(x, self.windows, 0), self.windows
+        windows = self.windows
         if is_unrolled([each.taps for each in windows]):
-            total = functools.reduce(operator.add, (_view(padded, windows, tap) for tap in _taps_of(windows)))
+            total = functools.reduce(operator.add, (_element(x, windows, tap, 0) for tap in _taps_of(windows)))
         else:
-            total = reductions.sum(_view(padded, windows), -1)
+            total = reductions.sum(_view(_padded(x, windows, 0), windows), -1)
         if (divisor := self._divisor) is None:
             divisor = functools.reduce(operator.mul, map(self._count, windows, _places_of_results(windows)))
         return widened(total) / divisor

@@ -19,6 +19,7 @@ from rockwise.graph import nodes
 from rockwise.graph.graph import working_dtype
 from rockwise.graph.tensor import Tensor
 from rockwise.ops import indexing, pointwise, reductions
+from rockwise.ops.images import laid_out_as
 
 MOST_UNROLLED = 27  # More taps than this become the columns of a reduction.
 _MOST_32_BIT_PLACES = 2**30  # It leaves room for the sum of two.
@@ -58,7 +59,7 @@ def weighted_sum(x: Tensor, axes: Sequence[Taps]) -> Tensor:
     if is_unrolled([each.count for each in axes]):
         return _sum(x, first, axes)
     for axis, taps in enumerate(axes, first):
-        x = _sum(x, axis, [taps])
+        x = laid_out_as(partial := _sum(x, axis, [taps]), x, len(axes), partial.dtype)
     return x
 
 
@@ -78,7 +79,7 @@ def _sum(x: Tensor, first: int, axes: Sequence[Taps], choices: Tensor | None = N
 
     def term(numbers: Sequence[Any]) -> Tensor:
         taps = [each.at(place, number) for each, place, number in zip(axes, places, numbers, strict=True)]
-        index = _flat([tap.source for tap in taps], sizes)
+        index = flat_position([tap.source for tap in taps], sizes)
         if flags := [tap.is_valid for tap in taps if tap.is_valid is not None]:
             index = pointwise.where(functools.reduce(operator.and_, flags), index, total)  # It reads as 0.
         index = Tensor(nodes.broadcast(index.node, [*lengths, *counts[:added]]))
@@ -102,7 +103,7 @@ def _sum(x: Tensor, first: int, axes: Sequence[Taps], choices: Tensor | None = N
     return functools.reduce(operator.add, map(term, itertools.product(*map(range, counts))))
 
 
-def _flat(indices: Sequence[Tensor], sizes: Sequence[Size]) -> Tensor:
+def flat_position(indices: Sequence[Tensor], sizes: Sequence[Size]) -> Tensor:
     flat = indices[0]
     for index, size in zip(indices[1:], sizes[1:], strict=True):
         flat = flat * size + index
