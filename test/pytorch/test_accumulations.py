@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 
 import numpy as np
 import pytest
@@ -11,9 +10,7 @@ from torch.nn import functional as F
 
 import rockwise as rw
 import rockwise.torch
-from support.pytorch import assert_compiles_as_eager, poisoned_outputs, with_gradients
-
-IS_LONG = bool(os.environ.get("ROCKWISE_LONG_TESTS"))
+from support.pytorch import assert_compiles_as_eager, long_cases, poisoned_outputs, with_gradients
 
 
 def assert_same(ours, theirs, *inputs):
@@ -39,6 +36,7 @@ def test_bincount(device):
     assert rw.bincount(x[:0], length=2).tolist() == [0, 0]
 
 
+@pytest.mark.long
 def test_index_add_and_index_put(device):
     i, j = torch.tensor([2, 0, 2, -1], device=device), torch.tensor([[1], [-3]], device=device)
     x, y = (torch.randn(shape, device=device, requires_grad=True) for shape in [(2, 3, 5), (2, 4, 5)])
@@ -50,13 +48,11 @@ def updates_of(library, x, y, i, j):
     return added, library.index_put(x, (j % 2, i), y[0], True), library.index_put(x, (x > 0,), y[0, 0, 0])
 
 
-REDUCTIONS = [("amax", True, torch.float32), ("mean", False, torch.float32), ("amin", False, torch.int8)]
-if IS_LONG:
-    DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.uint8, torch.int32]
-    REDUCTIONS = list(itertools.product(["sum", "prod", "mean", "amax", "amin"], [True, False], DTYPES))
+DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.uint8, torch.int32]
+REDUCTIONS = list(itertools.product(["amax", "amin", "sum", "prod", "mean"], [True, False], DTYPES))
 
 
-@pytest.mark.parametrize(("reduce", "include_self", "dtype"), REDUCTIONS)
+@pytest.mark.parametrize(("reduce", "include_self", "dtype"), [REDUCTIONS[0], *long_cases(REDUCTIONS[1:])])
 def test_scatter_reduce(reduce, include_self, dtype, device):
     x, source = (torch.randint(-2, 3, shape, device=device).to(dtype) for shape in [(5, 6), (5, 9)])
     index = torch.randint(5, (4, 8), device=device)
@@ -80,9 +76,9 @@ def test_scatter_reduce(reduce, include_self, dtype, device):
         lambda x, i: rw.bincount(i, length=3),
         lambda x, i: rw.bincount(i - 1, length=9),
         lambda x, i: rw.index_add(x, 0, i, x[:2]),
-        lambda x, i: rw.index_put(x, (i * 0, i), 1.0),
+        *long_cases([lambda x, i: rw.index_put(x, (i * 0, i), 1.0)]),
         lambda x, i: rw.scatter_reduce(x[0], 0, i, x[0], "amin"),
-        lambda x, i: rw.scatter_reduce(x[0], 0, i, x[0], "prod"),
+        *long_cases([lambda x, i: rw.scatter_reduce(x[0], 0, i, x[0], "prod")]),
     ],
 )
 def test_an_index_out_of_range_is_an_error(call):
@@ -102,20 +98,21 @@ def counts(x, i):
     return greatest, (x.detach().round().log() * 2).histc(5, 0, 2), i.float().histc(3, 0, 2)
 
 
-@pytest.mark.parametrize("family", [updates, counts])
-def test_the_back_end(family, device):
-    x, i = torch.randn(3, 3, 5, device=device, requires_grad=IS_LONG), torch.tensor([2, 0, 2, 2], device=device)
+@pytest.mark.parametrize(("family", "has_gradient"), [(updates, False), *long_cases([(updates, True), (counts, True)])])
+def test_the_back_end(family, has_gradient, device):
+    x, i = torch.randn(3, 3, 5, device=device, requires_grad=has_gradient), torch.tensor([2, 0, 2, 2], device=device)
     assert_compiles_as_eager(family, x, i)
 
 
-@pytest.mark.parametrize("mode", ["mean", *["sum", "max"] * IS_LONG])
+@pytest.mark.parametrize("mode", ["mean", "sum", "max"])
+@pytest.mark.long
 def test_embedding_bag(mode, device):
     def bags(table, words, offsets):
         weights = table[:, 0].exp() if mode == "sum" else None
         options = {"mode": mode, "per_sample_weights": weights, "include_last_offset": True, "padding_idx": -4}
         return F.embedding_bag(words, table, offsets, **options), F.embedding_bag(words.view(2, 3), table, mode=mode)
 
-    table = torch.randn(6, 4, device=device, requires_grad=IS_LONG)
+    table = torch.randn(6, 4, device=device, requires_grad=True)
     words, offsets = (torch.tensor(x, device=device) for x in ([5, 2, 0, 5, 2, 1], [0, 0, 4, 5, 6, 6]))
     assert_compiles_as_eager(bags, table, words, offsets, strict=False)
     assert any("embedding_bag" in op for op in rockwise.torch.report().left) == (mode == "max")

@@ -1,7 +1,6 @@
 """Pooling and interpolation, called directly and through the back end, against eager mode."""
 
 import math
-import os
 import random
 
 import numpy as np
@@ -10,9 +9,7 @@ import torch
 from torch.nn import functional as F
 
 import rockwise as rw
-from support.pytorch import assert_compiles_as_eager, poisoned_outputs, with_gradients
-
-RANDOM_CASES = 120 if os.environ.get("ROCKWISE_LONG_TESTS") else 0
+from support.pytorch import assert_compiles_as_eager, long_cases, poisoned_outputs, with_gradients
 
 
 def assert_as_eager(name, x, *arguments, **options):
@@ -30,18 +27,21 @@ def channels_last(x):
 
 
 CASES = [
-    ("max_pool2d", (2, 3, 7, 6), {"kernel_size": (3, 2), "stride": (2, 1), "padding": 1, "dilation": (1, 3)}),
-    ("max_pool3d", (2, 5, 4, 7), {"kernel_size": (4, 3, 3), "stride": 2, "padding": 1, "ceil_mode": True}),
+    ("max_pool1d", (2, 3, 8), {"kernel_size": 3, "stride": 2, "padding": 1}),
     ("avg_pool1d", (2, 3, 8), {"kernel_size": 3, "stride": 2, "padding": 1, "ceil_mode": True}),
-    ("avg_pool2d", (1, 2, 7, 8), {"kernel_size": 6, "stride": 3, "padding": 2, "count_include_pad": False}),
-    ("adaptive_avg_pool2d", (2, 2, 7, 3), {"output_size": (3, 5)}),
     ("interpolate", (2, 2, 7, 3), {"scale_factor": (0.6, 3.3)}),
     ("interpolate", (1, 2, 5, 6), {"size": (8, 4), "mode": "bilinear"}),
+]
+LONG_CASES = [
+    ("max_pool2d", (2, 3, 7, 6), {"kernel_size": (3, 2), "stride": (2, 1), "padding": 1, "dilation": (1, 3)}),
+    ("max_pool3d", (2, 5, 4, 7), {"kernel_size": (4, 3, 3), "stride": 2, "padding": 1, "ceil_mode": True}),
+    ("avg_pool2d", (1, 2, 7, 8), {"kernel_size": 6, "stride": 3, "padding": 2, "count_include_pad": False}),
+    ("adaptive_avg_pool2d", (2, 2, 7, 3), {"output_size": (3, 5)}),
     ("interpolate", (1, 2, 9, 3), {"size": (4, 5), "mode": "bicubic", "antialias": True}),
 ]
 
 
-@pytest.mark.parametrize(("name", "shape", "options"), CASES)
+@pytest.mark.parametrize(("name", "shape", "options"), CASES + long_cases(LONG_CASES))
 def test_values_and_gradients(name, shape, options, device):
     x = torch.randn(shape, device=device)
     x = x.round() if name.startswith("max") else x  # So that there are ties.
@@ -74,7 +74,8 @@ def random_case(rng):
     return "interpolate", shape, options | rng.choice([{"size": each(1, 14)}, {"scale_factor": factors}])
 
 
-@pytest.mark.parametrize("seed", range(RANDOM_CASES or 1))
+@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.long
 def test_random_geometry(seed, device):
     name, shape, options = random_case(rng := random.Random(seed))
     x = torch.randn(shape, device=device, dtype=rng.choice([torch.float32, torch.float64]))
@@ -92,6 +93,7 @@ def test_windows_over_the_edge(device):
     assert rw.max_pool2d(whole, (1, 2), padding=(0, 1)).tolist() == [[[-128, -5, -7]]]
 
 
+@pytest.mark.long
 def test_channels_stay_last(device):
     x = channels_last(torch.randn(2, 8, 4, 6, device=device).bfloat16()).requires_grad_()
     assert assert_as_eager("avg_pool2d", x, 2).stride() == (48, 1, 24, 8)
@@ -107,6 +109,7 @@ def test_channels_stay_last_in_numpy_and_a_kernel_gives_rows():
     assert (pool.kernel(x, arch="gfx942")(x) == expected).all()
 
 
+@pytest.mark.long
 def test_pooling_fuses_with_the_work_around_it():
     stem = rw.fuse(lambda x, scale: rw.max_pool2d(rw.relu(x * scale), 3, 2, 1) + 1)
     up = rw.fuse(lambda x, skip: rw.interpolate(x, scale_factor=2, mode="bilinear") + skip)
@@ -143,6 +146,10 @@ def test_impossible_geometry_is_refused(call, message):
         call(np.ones((2, 3, 5, 6), np.float32))
 
 
+def down_and_up(x):
+    return F.interpolate(F.max_pool2d(x, 2), scale_factor=2)
+
+
 def pools(x):
     return F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 2, ceil_mode=True), F.adaptive_avg_pool2d(x, (2, 3))
 
@@ -155,7 +162,7 @@ def pads(x):
     return F.pad(x, (2, 1, 0, 3), "reflect"), F.pad(x, (2, 1, 0, 1), "replicate")
 
 
-@pytest.mark.parametrize("family", [pools, resizings, pads])
+@pytest.mark.parametrize("family", [down_and_up, *long_cases([pools, resizings, pads])])
 def test_the_back_end(family, device):
     assert_compiles_as_eager(family, channels_last(torch.randn(2, 3, 5, 7, device=device)).requires_grad_())
 
@@ -171,8 +178,8 @@ SYMBOLIC = {
 }
 
 
-@pytest.mark.parametrize("name", SYMBOLIC if RANDOM_CASES else ["nearest"])
-def test_symbolic_sizes(name, device):
+@pytest.mark.parametrize(("name", "has_gradient"), [("nearest", False), *long_cases((x, True) for x in SYMBOLIC)])
+def test_symbolic_sizes(name, has_gradient, device):
     for shape in [(2, 3, 9, 7), (3, 3, 4, 10)]:
-        x = torch.randn(shape, device=device, requires_grad=bool(RANDOM_CASES))
+        x = torch.randn(shape, device=device, requires_grad=has_gradient)
         assert_compiles_as_eager(lambda x: SYMBOLIC[name](F, x), x, dynamic=True)

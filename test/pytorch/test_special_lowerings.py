@@ -2,17 +2,15 @@
 
 import copy
 import math
-import os
 
 import pytest
 import torch
 from torch.nn import functional as F
 
 import rockwise.torch
-from support.pytorch import assert_compiles_as_eager
+from support.pytorch import assert_compiles_as_eager, long_cases
 
-IS_LONG = bool(os.environ.get("ROCKWISE_LONG_TESTS"))
-DTYPES = [torch.float32, *[torch.float64, torch.bfloat16, torch.float16, torch.int32] * IS_LONG]
+DTYPES = [torch.float32, *long_cases([torch.float64, torch.bfloat16, torch.float16, torch.int32])]
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.3, -0.75, 2.5, -7.0, 80.0, 1e-30, 3e30, -2e38, math.inf, -math.inf, math.nan]
 UNARY = "acos acosh asin asinh atan atanh cosh deg2rad erfc log10 logit rad2deg signbit sinh tan"
 BINARY = "atan2 copysign fmax fmin heaviside xlogy"
@@ -70,10 +68,12 @@ def sums_and_ranges(x):
 
 
 @pytest.mark.parametrize("family", [gradients_of_special_functions, rearrangements, sums_and_ranges])
+@pytest.mark.long
 def test_family(family, device):
     assert_compiles_as_eager(family, torch.randn(2, 4, 2, 6, device=device, requires_grad=True))
 
 
+@pytest.mark.long
 def test_foreach_ops(device):
     def function(first, second):
         scaled = torch._foreach_addcdiv(first, second, torch._foreach_exp(first), [0.5, -2])
@@ -85,7 +85,7 @@ def test_foreach_ops(device):
     assert_compiles_as_eager(function, first, second)
 
 
-@pytest.mark.parametrize("name", ["SGD", *["Adam", "AdamW", "RMSprop", "Adagrad"] * IS_LONG])
+@pytest.mark.parametrize("name", ["SGD", *long_cases(["Adam", "AdamW", "RMSprop", "Adagrad"])])
 def test_a_step_of_an_optimiser(name, device):
     ours = [torch.nn.Parameter(torch.randn(shape, device=device)) for shape in [(3, 5), (7,)]]
     theirs, options = copy.deepcopy(ours), {"momentum": 0.9} if name == "SGD" else {}

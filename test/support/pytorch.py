@@ -4,10 +4,16 @@ import contextlib
 import math
 from unittest import mock
 
+import pytest
 import torch
 from torch.utils import _pytree as pytree
 
 from rockwise.runtime.arrays import _PyTorch
+
+
+def long_cases(cases):
+    """For `parametrize`, with the mark `long`."""
+    return [pytest.param(*(x if isinstance(x, tuple) else [x]), marks=pytest.mark.long) for x in cases]
 
 
 @contextlib.contextmanager
