@@ -140,6 +140,7 @@ irdl.dialect @rock {
   // With `k_pack`, a lane reads that many neighbours along k at once. Swizzles, rotations and the major order are
   // the operands' own maps. A block-scaled instruction takes e8m0 scales of m x k/32 and k/32 x n, from LDS or
   // global memory. An `async` GEMM touches its operands until an `async_wait` covers it.
+  // A tcgen05 instruction takes the whole tile, and both operands from LDS. It sums in tensor memory, which is added to C.
   irdl.operation @blockwise_gemm_accel attributes {
       rock.stage = "blockwise", rock.reads = ["a", "b", "c", "a_scale", "b_scale"], rock.writes = ["c"],
       rock.optional = {k_pack = 0, async = false}} {
@@ -500,7 +501,7 @@ irdl.dialect @rock {
     irdl.operands(value: %value, dest: %dest, offset: %offset, shift: %offset, valid: %valid)
   }
 
-  // Describes to wgmma the tile that starts `chunks` of 16 bytes into an LDS buffer. The attributes are in bytes.
+  // Describes to wgmma or tcgen05 the tile that starts `chunks` of 16 bytes into an LDS buffer. The attributes are in bytes.
   irdl.operation @matrix_descriptor attributes {rock.stage = "loops", rock.pure} {
     %source = irdl.base "!builtin.memref"
     %chunks = irdl.is index
@@ -577,5 +578,71 @@ irdl.dialect @rock {
   irdl.operation @tma_prefetch attributes {rock.stage = "loops"} {
     %tensor_map = irdl.is !llvm.ptr
     irdl.operands(tensor_map: %tensor_map)
+  }
+
+  // # Tensor memory
+
+  // A whole wave takes `columns` of the block's tensor memory, and writes their address to `dest[0]` in LDS.
+  // An address is `lane * 65536 + column`, with 128 lanes. A block allocates only once.
+  irdl.operation @tmem_alloc attributes {rock.stage = "loops", rock.writes = ["dest"]} {
+    %dest = irdl.base "!builtin.memref"
+    %columns = irdl.base "#builtin.integer"
+    irdl.operands(dest: %dest)
+    irdl.attributes {"columns" = %columns}
+  }
+
+  // A whole wave gives the columns back, which must happen before the block ends.
+  irdl.operation @tmem_free attributes {rock.stage = "loops"} {
+    %address = irdl.is index
+    %columns = irdl.base "#builtin.integer"
+    irdl.operands(address: %address)
+    irdl.attributes {"columns" = %columns}
+  }
+
+  // One thread starts a tcgen05 instruction on LDS tiles [m, k] and [n, k]. The product goes to tensor memory, and is
+  // added to what is there if `adds` holds.
+  irdl.operation @tmem_gemm attributes {rock.stage = "threadwise", rock.reads = ["a", "b"]} {
+    %a = irdl.base "!builtin.memref"
+    %b = irdl.base "!builtin.memref"
+    %address = irdl.is index
+    %adds = irdl.is i1
+    %instruction = irdl.base "#builtin.string"
+    irdl.operands(a: %a, b: %b, address: %address, adds: %adds)
+    irdl.attributes {"instruction" = %instruction}
+  }
+
+  // The same on descriptors, of which each may be `mn_major`.
+  irdl.operation @tmem_mma attributes {rock.stage = "loops", rock.optional = {a_mn_major = false, b_mn_major = false}} {
+    %descriptor = irdl.is i64
+    %address = irdl.is index
+    %adds = irdl.is i1
+    %instruction = irdl.base "#builtin.string"
+    irdl.operands(a: %descriptor, b: %descriptor, address: %address, adds: %adds)
+    irdl.attributes {"instruction" = %instruction}
+  }
+
+  // Arrives at `barriers[index]` once all the tcgen05 instructions that this thread has started have ended.
+  irdl.operation @tmem_commit attributes {rock.stage = "loops", rock.writes = ["barriers"]} {
+    %barriers = irdl.base "!builtin.memref"
+    %index = irdl.is index
+    irdl.operands(barriers: %barriers, index: %index)
+  }
+
+  // A whole wave starts to load 16 lanes, and 8 columns for every 4 elements, in the layout of mma.sync's accumulator.
+  // Wave w reaches only the 32 lanes from `32 * (w % 4)`.
+  irdl.operation @tmem_load attributes {rock.stage = "loops"} {
+    %address = irdl.is index
+    %value = irdl.base "!builtin.vector"
+    irdl.operands(address: %address)
+    irdl.results(value: %value)
+  }
+
+  // Waits for the wave's loads from tensor memory.
+  irdl.operation @tmem_wait attributes {rock.stage = "loops"} {
+  }
+
+  // A barrier or an mbarrier orders accesses to tensor memory only with such a fence `before` it and one `after` it.
+  // A commit includes the first.
+  irdl.operation @tmem_fence attributes {rock.stage = "loops", rock.optional = {kind = ["before", "after"]}} {
   }
 }

@@ -1,9 +1,9 @@
-"""The kernels of archs that are not at hand, as far as a Hopper card can run them."""
+"""The kernels of other archs than the GPU gets by default, as far as it can run them."""
 
 import pytest
 
 from rockwise.cli.check.cases import cases_for
-from rockwise.cli.check.runner import run_case
+from rockwise.cli.check.runner import outcomes, run_case
 from rockwise.runtime.device import first_gpu, open_device
 from rockwise.runtime.simulation import target_at
 from rockwise.targets.archs import ARCHS, find_arch
@@ -30,3 +30,11 @@ def test_the_kernels_of_sm_75(arch, case, monkeypatch):
 @pytest.mark.parametrize("case", PIPELINED, ids=str)
 def test_the_pipeline_of_sm_120_built_for_hopper(arch, case, monkeypatch):
     check_as(sm_120_for_hopper(monkeypatch), case, monkeypatch)
+
+
+@pytest.mark.parametrize("arch", ["sm_100a", "sm_103a"], indirect=True)
+@pytest.mark.parametrize("case", PIPELINED, ids=str)
+def test_tcgen05_on_a_card_that_has_it(arch, case):
+    """In a process with a time limit, since a mistake here may hang the card."""
+    (outcome,) = outcomes([case], target_at(first_gpu())._replace(arch=find_arch(arch)), 120)
+    assert outcome.status == "ok", outcome.detail

@@ -1,4 +1,4 @@
-"""Turing, and the archs that feed mma.sync by TMA. ROCKWISE_TEST_SWEEP=1 runs every case on every arch."""
+"""The library on Turing and on Blackwell. ROCKWISE_TEST_SWEEP=1 runs every case on every arch."""
 
 import itertools
 import os
@@ -13,14 +13,15 @@ from sim.gemm.checks import LAYOUTS, check_product, kernel_for
 from support.archs import sm_120_for_hopper
 
 SWEEP = bool(os.environ.get("ROCKWISE_TEST_SWEEP"))
-SWEPT = ["sm_75", "sm_120", "sm_121"]
+SWEPT = ["sm_75", "sm_100a", "sm_103a", "sm_120", "sm_121"]
 TILE = {"block_m": 64, "block_n": 32, "threads": 128, "persistent": True}
 SOME_CASES = [
-    *(("sm_75", title) for title in ("softmax bf16", "gemm f16 bias relu", "scaled_matmul e2m1 e4m3")),
+    *(("sm_75", title) for title in ("gemm f16 bias relu", "scaled_matmul e2m1 e4m3")),
+    ("sm_103a", "gemm f16 bias relu"),
     ("sm_121", "gemm f16 bias relu"),
 ]
 ALL_CASES = [(arch, case.title) for arch in SWEPT for case in cases_for(ARCHS[arch], small=True)]
-SOME_PRODUCTS = [("sm_75", "f16", "km,kn"), ("sm_75", "i8", "mk,nk"), ("sm_75", "bf16", "mk,kn")]
+SOME_PRODUCTS = [("sm_75", "f16", "km,kn"), ("sm_75", "i8", "mk,nk")]
 ALL_PRODUCTS = list(itertools.product(SWEPT, ["f16", "bf16", "i8"], LAYOUTS))
 
 

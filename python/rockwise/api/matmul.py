@@ -15,7 +15,7 @@ from rockwise.graph.graph import Graph, current_graph
 from rockwise.graph.tensor import Tensor
 from rockwise.kernels.family import Family
 from rockwise.kernels.gemm.choice import config_to_change
-from rockwise.kernels.gemm.config import with_fields
+from rockwise.kernels.gemm.config import names_tcgen05, with_fields
 from rockwise.kernels.gemm.family import GemmFamily
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.layout.tiles import CHUNK_BYTES
@@ -109,7 +109,10 @@ def _with_fields(fields: Mapping[str, Any], family: Family, problem: Any, target
         return family.default_config(problem, target)
     key = problem.key()
     options = {"a_layout": key.a_layout, "b_layout": key.b_layout, "precision": key.precision}
-    return with_fields(config_to_change(target.arch, problem.a.dtype, **options), fields)
+    config = with_fields(config_to_change(target.arch, problem.a.dtype, **options), fields)
+    if target.specific is not None and names_tcgen05(config):
+        raise ArgumentError(f"for tcgen05, tune this product, or build it with gemm_kernel(arch='{target.specific}')")
+    return config
 
 
 def key_of_call(layouts: Sequence[Layout], out_dtype: DType | None, precision: str | None) -> GemmKey:

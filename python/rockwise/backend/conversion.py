@@ -31,6 +31,7 @@ _TENSOR_MAP = "{llvm.align = 64 : i64, llvm.byval = !llvm.array<128 x i8>, nvvm.
 # The features that upstream's ops need but do not check for. LLVM would abort the process.
 _FEATURES_BY_PREFIX = {
     "wgmma": "has_wgmma",
+    "tcgen05": "tensor_memory_columns",
     "mbarrier": "has_mbarriers",
     "cp.async": "async_copy_bytes",
     "cp.async.bulk": "has_tma",
@@ -102,7 +103,7 @@ def _has(arch: Arch, dialect: str, name: str) -> bool:
         is_cdna = arch.wave_size == 64
         return dialect in ("amdgpu", "rocdl") and ("wmma" if is_cdna else "mfma") not in name
     features = [feature for prefix, feature in _FEATURES_BY_PREFIX.items() if name.startswith(prefix)]
-    return dialect == "nvvm" and not name.startswith("tcgen05") and all(getattr(arch, x) for x in features)
+    return dialect == "nvvm" and all(getattr(arch, x) for x in features)
 
 
 def _read_launch_shape(kernel: KernelFunction) -> None:

@@ -15,7 +15,7 @@ from rockwise.cli.check.runner import compile_ahead, outcomes
 from rockwise.cli.failures import FAILURE, SUCCESS
 from rockwise.runtime.device import first_gpu, open_device
 from rockwise.runtime.memory import HOST
-from rockwise.runtime.simulation import DEFAULT_ARCH, target_at
+from rockwise.runtime.simulation import DEFAULT_ARCH, Target, target_at
 from rockwise.targets.archs import find_arch
 
 _LONGEST_WAIT = 86400  # The system refuses much longer ones.
@@ -51,14 +51,24 @@ def run(options: argparse.Namespace) -> int:
         gpu, target = open_device(place), target_at(place)
     cases = _selected(cases_for(target.arch, small=options.simulate), options.only or ["*"])
     print(heading(target.arch, gpu), flush=True)
+    passed, count = _check(cases, target, options.timeout), len(cases)
+    if target.specific is not None:
+        print(f"\nAs {target.specific}, which this card gets only where it is named or tuned:", flush=True)
+        passed += _check(cases, target._replace(arch=target.specific, specific=None), options.timeout)
+        count += len(cases)
+    print(f"\n{'PASS' if passed == count else 'FAIL'}: {passed} of {count} cases are right")
+    return SUCCESS if passed == count else FAILURE
+
+
+def _check(cases: list[Case], target: Target, seconds: float) -> int:
+    """Prints a line for each, and gives how many are right."""
     compile_ahead(cases, target)
     width, passed = max(len(str(case)) for case in cases), 0
-    with contextlib.closing(outcomes(cases, target, min(options.timeout, _LONGEST_WAIT))) as results:
+    with contextlib.closing(outcomes(cases, target, min(seconds, _LONGEST_WAIT))) as results:
         for case, (status, detail) in zip(cases, results, strict=True):
             print(f"{status:9}{case!s:{width}}  {anonymous(detail)}", flush=True)
             passed += status == "ok"
-    print(f"\n{'PASS' if passed == len(cases) else 'FAIL'}: {passed} of {len(cases)} cases are right")
-    return SUCCESS if passed == len(cases) else FAILURE
+    return passed
 
 
 def _selected(cases: list[Case], patterns: list[str]) -> list[Case]:

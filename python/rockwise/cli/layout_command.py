@@ -74,8 +74,10 @@ def _draw_fragment(args: argparse.Namespace) -> Picture:
     if (instruction := instructions(arch).get(str(args.instruction).lower())) is None:
         problem = f"{arch} has no instruction '{args.instruction}'" if args.instruction else "--svg needs --instruction"
         raise ArgumentError(f"{problem}; `rockwise layout fragment --arch {arch}` lists the instructions")
-    if (fragment := getattr(instruction, args.operand)) is None:
-        raise ArgumentError(f"{instruction.name} reads B from shared memory, which `rockwise layout lds` draws")
+    fragment = getattr(instruction, args.operand)
+    if fragment is None or (instruction.uses_tensor_memory and args.operand == "a"):
+        where = "shared memory, which `rockwise layout lds` draws"
+        raise ArgumentError(f"{instruction.name} reads {args.operand.upper()} from {where}")
     axes = {"a": "mk", "b": "nk", "c": "mn"}[args.operand]
     return draw_owners(f"Operand {args.operand.upper()} of {instruction.name} on {arch}", fragment.stack, axes)
 

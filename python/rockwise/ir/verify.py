@@ -12,7 +12,7 @@ from rockwise.base.errors import ArgumentError, CompileError, Diagnostic, Unsupp
 from rockwise.ir.attributes import from_attribute, get_attribute
 from rockwise.ir.dialect import SEGMENTS, RockOp, definitions
 from rockwise.ir.kernel_function import KernelFunction
-from rockwise.ir.rules import blockwise, instructions, threadwise, views  # noqa: F401  (They register the rules.)
+from rockwise.ir.rules import blockwise, instructions, tensor_memory, threadwise, views  # noqa: F401  (They register.)
 from rockwise.ir.rules.checks import RULES, require
 from rockwise.ir.rules.growth import check_growth, check_op_count
 from rockwise.ir.rules.module import check_kernel, check_module

@@ -90,6 +90,8 @@ def accumulator(
             known = " ".join([each.name for each in candidates][-4:]) or "fma"
             raise ArgumentError(f"{kernel.arch} has no instruction '{instruction}' for {a}; it has such as {known}")
         candidates = named
+    else:  # Outside a loop of nothing but loads, each product would pass through tensor memory on its own.
+        candidates = [each for each in candidates if not each.uses_tensor_memory]
     tiling = choose_tiling(candidates, shape[0], shape[1], kernel.threads, waves)
     promotes = needs_promotion(kernel.arch, a, precision)
     return Accumulator(_MatmulChoice(tiling, (a, b), swap_operands, k_pack, promotes))
@@ -214,7 +216,7 @@ def _gemm_accel(
     if instruction.family in ("mfma", "wmma") and instruction.can_pack and not _stays_in_place(tiling, a, b, k):
         tiling, a, b = _with_k_in_the_order_of_an_accumulator(tiling, a, b, k)
     if isinstance(a, Tile):
-        a = a._following(tiling.a(k))
+        a = _in_lds(a, into, 1) if instruction.uses_tensor_memory else a._following(tiling.a(k))
     if isinstance(b, Tile):
         b = _in_lds(b, into, 0) if instruction.reads_lds else b._following(tiling.b(k))
     k_pack = tiling.packed * instruction.a.run if tiling.packed > 1 else 0

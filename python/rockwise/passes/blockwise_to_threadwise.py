@@ -19,6 +19,7 @@ from rockwise.passes.base import KernelPass, lower_ops
 from rockwise.passes.gemm_lowering import lower_gemm, lower_gemm_accel
 from rockwise.passes.layout_conversion import lower_convert_layout
 from rockwise.passes.reduce_lowering import lower_reduce
+from rockwise.passes.tensor_memory import lower_gemms_without_issuer
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,14 @@ class BlockwiseToThreadwise(KernelPass):
     """Lowers the blockwise GEMMs, reductions, fills and layout conversions to threadwise ops.
 
     Pipelined loops become plain ones. It adds LDS workspaces but no barriers: a later pass places them all.
-    Lanes exchange values by `gpu.shuffle`, or on AMD by DPP and permlane ops.
+    Lanes exchange values by `gpu.shuffle`, or on AMD by DPP and permlane ops. A tcgen05 GEMM that has no issuing wave
+    is issued by one of the block's threads, and all wait to add its product from tensor memory.
     """
 
     flag = "rock-blockwise-gemm-to-threadwise"
 
     def run(self, kernel: KernelFunction) -> None:
+        lower_gemms_without_issuer(kernel)
         lower_ops(
             kernel,
             {

@@ -9,11 +9,11 @@ from rockwise.ir.effects import is_pure, own_accesses, writers_of
 from rockwise.ir.facts import Agreement, agreement_on
 from rockwise.ir.indices import as_index
 from rockwise.ir.kernel_function import KernelFunction
-from rockwise.ir.number import Number
+from rockwise.ir.number import Number, constant, select
 from rockwise.ir.rules.blockwise import CHANNEL_LOADS
 from rockwise.ir.structure import ancestors, children, defining_op, is_inside, owner_of, walk
-from rockwise.ir.types import GLOBAL, LDS, REGISTERS, bytes_of, length_of, space_of
-from rockwise.ir.views import allocate, buffer_of, transform
+from rockwise.ir.types import GLOBAL, LDS, REGISTERS, bytes_of, index_type, length_of, space_of, vector_type
+from rockwise.ir.views import allocate, buffer_of, read_registers, transform, write_registers
 from rockwise.layout.expr import ceil_div
 from rockwise.layout.tiles import row_major, selected
 from rockwise.passes.tma import plan_tile_load
@@ -29,6 +29,20 @@ _FILLING_OPS = (
     "rock.in_bounds_store",
     "memref.load",
 )
+
+
+class Cursor:
+    """A thread's place in a ring. It counts two laps, so that it gives the parity of the phase too."""
+
+    def __init__(self, depth: int) -> None:
+        self.depth, self.register = depth, allocate(1, index_type(), REGISTERS)
+        write_registers(constant(0, vector_type(1, index_type())), self.register)
+
+    def advance(self) -> tuple[Number, Number]:
+        """The slot and the parity that it leaves."""
+        place = read_registers(self.register).element(0)
+        write_registers(select(place == 2 * self.depth - 1, 0, place + 1).splat(1), self.register)
+        return place.remainder_unsigned(self.depth), place.divide_unsigned(self.depth)
 
 
 def loads_of(channel: RockOp) -> list[RockOp]:

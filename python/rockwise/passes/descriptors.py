@@ -1,4 +1,4 @@
-"""Derives a wgmma descriptor from the view of an operand in LDS."""
+"""Derives a descriptor for wgmma or tcgen05 from the view of an operand in LDS."""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ from rockwise.ir.types import LDS, bytes_of, space_of
 from rockwise.passes.base import KernelPass
 
 _LOOPS = ("scf.for", "affine.for", "rock.pipelined_loop")
-_GEMMS = ("rock.blockwise_gemm_accel", "rock.threadwise_gemm_accel")
+_GEMMS = ("rock.blockwise_gemm_accel", "rock.threadwise_gemm_accel", "rock.tmem_gemm")
 
 
 @dataclass(frozen=True)

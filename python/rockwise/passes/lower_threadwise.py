@@ -46,6 +46,7 @@ class LowerThreadwise(KernelPass):
                 "fill": _lower_fill,
                 "threadwise_gemm": _lower_gemm,
                 "threadwise_gemm_accel": _lower_gemm_accel,
+                "tmem_gemm": _lower_tmem_gemm,
             },
         )
         remove_dead_ops(kernel.body)
@@ -151,6 +152,11 @@ def _lower_gemm_accel(op: RockOp) -> None:
             operands[name] = _load_run(view)
     result = rock.mma(**operands, **options, instruction=op.instruction, result=operands["c"].type).result
     _store_run(Number(result), View.of(op.c))
+
+
+def _lower_tmem_gemm(op: RockOp) -> None:
+    (a, a_mn_major), (b, b_mn_major) = (build_descriptor(View.of(tile)) for tile in (op.a, op.b))
+    rock.tmem_mma(a, b, op.address, op.adds, instruction=op.instruction, a_mn_major=a_mn_major, b_mn_major=b_mn_major)
 
 
 def _load(buffer: ir.Value, offset: Number | expr.Index, type_: ir.Type) -> Number:

@@ -12,6 +12,7 @@ from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, constant, from_elements, select
 from rockwise.ir.types import bytes_of, dtype_of, element_type, integer_type
 from rockwise.layout.tiles import CHUNK_BYTES
+from rockwise.passes import nvidia_tcgen05
 from rockwise.passes.base import Lowering
 from rockwise.passes.nvidia_mma import attribute, lower_mma, lower_pin, unpack
 from rockwise.passes.pointers import address_in
@@ -19,6 +20,7 @@ from rockwise.passes.pointers import address_in
 _ALL_LANES = -1
 _CONSUMER_BARRIER = 1  # Barrier 0 is the whole launch's.
 _SWIZZLE_CODES = {0: 0, 128: 1, 64: 2, 32: 3}  # A tensor map numbers them the other way round.
+_TCGEN05_DESCRIPTOR = 1 << 46  # All that sets it apart from wgmma's.
 _SUSPEND_TICKS = 10_000_000  # How long one try of an mbarrier wait may sleep.
 
 
@@ -97,7 +99,9 @@ def _descriptor(op: RockOp) -> Number:
     word, wide = integer_type(32), integer_type(64)
     base = Number(llvm.ptrtoint(word, address_in(op.source))).shift_right_unsigned(4) & 0x3FFF
     low = base + (op.leading // CHUNK_BYTES << 16) + Number(op.chunks).cast(word)
-    return low.cast(wide, unsigned=True) | (op.stride // CHUNK_BYTES << 32 | _SWIZZLE_CODES[op.swizzle] << 62)
+    high = op.stride // CHUNK_BYTES << 32 | _SWIZZLE_CODES[op.swizzle] << 62
+    version = _TCGEN05_DESCRIPTOR if KernelFunction.current().arch.tensor_memory_columns else 0
+    return low.cast(wide, unsigned=True) | (high | version)
 
 
 def _matrix_form(op: RockOp) -> tuple[ir.Attribute, ...]:
@@ -179,4 +183,5 @@ LOWERINGS: dict[str, Lowering] = {
     "tma_store": _tma_store,
     "await_launch": _await_launch,
     "tma_prefetch": _tma_prefetch,
+    **nvidia_tcgen05.LOWERINGS,
 }

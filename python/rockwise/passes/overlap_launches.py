@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rockwise.ir.control import thread_id, when
 from rockwise.ir.dialect import rock
 from rockwise.ir.kernel_function import KernelFunction
-from rockwise.ir.structure import at_start, before, children
+from rockwise.ir.structure import at_start, before, children, walk
 from rockwise.passes.base import KernelPass
 
 
@@ -31,5 +31,7 @@ class OverlapLaunches(KernelPass):
             with at_start(kernel.op), when(thread_id() == kernel.threads - 1):
                 for tensor_map in tensor_maps:
                     rock.tma_prefetch(tensor_map)
-        with before(next((op for op in ops if "rock.roles" in op.attributes), ops[0])):
+        # A block that held tensor memory while it waited might starve one of the launch that it waits for.
+        later = (op for op in ops if "rock.roles" in op.attributes or walk(op, "rock.tmem_alloc"))
+        with before(next(later, ops[0])):
             rock.await_launch()

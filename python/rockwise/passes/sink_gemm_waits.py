@@ -34,7 +34,8 @@ class SinkGemmWaits(KernelPass):
 
 
 def _can_be_async(op: ir.Operation) -> bool:
-    return op.name == "rock.blockwise_gemm_accel" and not RockOp(op).async_ and instruction_of(RockOp(op)).reads_lds
+    is_gemm = op.name == "rock.blockwise_gemm_accel"
+    return is_gemm and not RockOp(op).async_ and instruction_of(RockOp(op)).family == "wgmma"
 
 
 def _sink_in(block: ir.Block, may_carry: bool) -> None:

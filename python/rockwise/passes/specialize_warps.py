@@ -15,7 +15,7 @@ from rockwise.ir.effects import accesses
 from rockwise.ir.facts import Agreement, convergence_at
 from rockwise.ir.indices import as_index
 from rockwise.ir.kernel_function import KernelFunction
-from rockwise.ir.number import Number, constant, select
+from rockwise.ir.number import Number, constant
 from rockwise.ir.structure import (
     after,
     at_end,
@@ -32,11 +32,12 @@ from rockwise.ir.structure import (
     walk,
 )
 from rockwise.ir.tilings import instruction_of
-from rockwise.ir.types import LDS, REGISTERS, bytes_of, index_type, integer_type, vector_type
-from rockwise.ir.views import View, allocate, read_registers, write_registers
+from rockwise.ir.types import LDS, bytes_of, integer_type
+from rockwise.ir.views import View, allocate
 from rockwise.passes.base import KernelPass
-from rockwise.passes.channels import allocate_ring, buffers_of, loads_of, slot_of, uses_tma
+from rockwise.passes.channels import Cursor, allocate_ring, buffers_of, loads_of, slot_of, uses_tma
 from rockwise.passes.remove_dead_ops import remove_dead_ops
+from rockwise.passes.tensor_memory import Accumulators, can_have_issuer, gemms_in_tensor_memory
 from rockwise.passes.tma import TileLoad, plan_tile_load
 from rockwise.targets.archs import WARPGROUP
 
@@ -52,6 +53,9 @@ class SpecializeWarps(KernelPass):
     Each slot has a `full` mbarrier that TMA completes, and an `empty` one at which every consumer wave arrives.
     A consumer that has read a slot other than by wgmma passes a proxy fence first.
     On an arch without register budgets, the producer is a single wave.
+
+    Where a loop only feeds a tcgen05 GEMM, a second wave of that warpgroup issues it, into two accumulators in tensor
+    memory that take turns. The block leaves that loop out, and only loads each finished accumulator.
     """
 
     flag = "rock-specialize-warps"
@@ -65,15 +69,22 @@ class SpecializeWarps(KernelPass):
                 fail(channel.operation, "cannot use TMA; run --rock-pipeline-loops first")
         # Planned now: once a single thread holds the loads, nothing shows that the whole cluster reaches them.
         plans = [[_plan(load, kernel) for load in loads_of(channel)] for channel in channels]
-        work = children(kernel.body)[:-1]
+        work, has_issuer = children(kernel.body)[:-1], can_have_issuer(kernel)
         with at_start(kernel.op):
             rings = _make_rings(channels, kernel)
-            _set_up_barriers(list(dict.fromkeys(rings)), kernel)
+            _set_up_barriers(list(dict.fromkeys(rings)), 1 if has_issuer else _waves(kernel), kernel)
+            accumulators = Accumulators(gemms_in_tensor_memory(kernel.op)[0], kernel) if has_issuer else None
             roles = scf.IfOp((wave_id() < _waves(kernel)).value, has_else=True).operation
         set_attributes(roles, {"rock.roles": True})
-        consumer, producer = _fill_roles(roles, work)
-        for op, ring in zip(walk(consumer, "rock.channel"), rings, strict=True):
-            _consume(RockOp(op), ring)
+        consumer, (producer, *issuer) = _fill_roles(roles, work, 1 + has_issuer)
+        if accumulators is None:
+            for op, ring in zip(walk(consumer, "rock.channel"), rings, strict=True):
+                _consume(RockOp(op), ring)
+        else:
+            _issue(issuer[0], rings, accumulators)
+            accumulators.drain(*_gemm_and_loop(consumer))
+            with at_end(consumer):
+                accumulators.free()
         _keep_only_channels(body_of(producer))
         for op, ring, planned in zip(walk(producer, "rock.channel"), rings, plans, strict=True):
             _produce(RockOp(op), ring, planned, kernel)
@@ -94,26 +105,12 @@ def _waves(kernel: KernelFunction) -> int:
     return kernel.threads // kernel.arch.wave_size
 
 
-class _Cursor:
-    """A thread's place in a ring. It counts two laps, so that it gives the parity of the phase too."""
-
-    def __init__(self, depth: int) -> None:
-        self.depth, self.register = depth, allocate(1, index_type(), REGISTERS)
-        write_registers(constant(0, vector_type(1, index_type())), self.register)
-
-    def advance(self) -> tuple[Number, Number]:
-        """The slot and the parity that it leaves."""
-        place = read_registers(self.register).element(0)
-        write_registers(select(place == 2 * self.depth - 1, 0, place + 1).splat(1), self.register)
-        return place.remainder_unsigned(self.depth), place.divide_unsigned(self.depth)
-
-
 class _Ring:
     def __init__(self, channel: RockOp, blocks: int, wave_size: int) -> None:
         self.depth, self.blocks, self.wave_size = channel.depth, blocks, wave_size
         self.buffers = [allocate_ring(buffer, self.depth, synchronized=True) for buffer in buffers_of(channel)]
         self.full, self.empty = (allocate(self.depth, integer_type(64), LDS, synchronized=True) for _ in range(2))
-        self.acquired, self.released = _Cursor(self.depth), _Cursor(self.depth)
+        self.acquired, self.released = Cursor(self.depth), Cursor(self.depth)
 
     def take_slot(self, channel: RockOp) -> tuple[Number, Number]:
         """Moves the channel's buffers into the next slot."""
@@ -164,18 +161,18 @@ def _plan(load: RockOp, kernel: KernelFunction) -> TileLoad:
     return plan
 
 
-def _set_up_barriers(rings: list[_Ring], kernel: KernelFunction) -> None:
+def _set_up_barriers(rings: list[_Ring], readers: int, kernel: KernelFunction) -> None:
     with when(wave_id() == 0), when(elected()):
         for ring in rings:
             for slot in range(ring.depth):
                 rock.mbarrier_init(ring.full, slot, count=1)
-                rock.mbarrier_init(ring.empty, slot, count=_waves(kernel) * ring.blocks)
+                rock.mbarrier_init(ring.empty, slot, count=readers * ring.blocks)
         rock.async_fence(kind="mbarrier")
     rock.lds_barrier(scope="cluster", relaxed=kernel.cluster > 1)
 
 
-def _fill_roles(roles: ir.Operation, work: list[ir.Operation]) -> tuple[ir.Operation, ir.Operation]:
-    """Puts the work in both branches, each copy inside an `scf.if` of its own. The producer's runs in one thread."""
+def _fill_roles(roles: ir.Operation, work: list[ir.Operation], waves: int) -> tuple[ir.Operation, list[ir.Operation]]:
+    """Copies the work for the block, and for one thread in each of so many more waves, each inside an `scf.if`."""
     consumer_block, producer_block = blocks_of(roles)
     with ir.InsertionPoint(consumer_block):
         consumer = scf.IfOp(constant(1, integer_type(1)).value).operation
@@ -185,21 +182,22 @@ def _fill_roles(roles: ir.Operation, work: list[ir.Operation]) -> tuple[ir.Opera
             point.insert(op.detach_from_parent())
         scf.yield_([])
     with ir.InsertionPoint(producer_block):
-        kernel = KernelFunction.around(roles)
-        with when(wave_id() == _waves(kernel)):
-            is_elected = elected()
-            producer = consumer.clone().operation
-            producer.operands[0] = is_elected.value
+        kernel, copies = KernelFunction.around(roles), []
+        for wave in range(waves):
+            with when(wave_id() == _waves(kernel) + wave):
+                is_elected = elected()
+                copies.append(consumer.clone().operation)
+                copies[-1].operands[0] = is_elected.value
         scf.yield_([])
-    return consumer, producer
+    return consumer, copies
 
 
-def _keep_only_channels(block: ir.Block) -> None:
+def _keep_only_channels(block: ir.Block, *others: ir.Operation) -> None:
     for op in reversed(children(block)[:-1]):
         if op.name != "rock.channel" and len(op.regions) and walk(op, "rock.channel"):
             for inner in blocks_of(op):
-                _keep_only_channels(inner)
-        elif op.name != "rock.channel" and not any(map(is_used, op.results)):
+                _keep_only_channels(inner, *others)
+        elif op.name != "rock.channel" and op not in others and not any(map(is_used, op.results)):
             op.erase()
 
 
@@ -227,6 +225,26 @@ def _produce(channel: RockOp, ring: _Ring, plans: list[TileLoad], kernel: Kernel
                     rock.tma_load(tensor_map, dest.buffer, offset, ring.full, slot, coordinates, multicast=multicast)
             load.operation.erase()
     channel.operation.erase()
+
+
+def _gemm_and_loop(role: ir.Operation) -> tuple[RockOp, RockOp]:
+    (gemm,) = gemms_in_tensor_memory(role)
+    return gemm, RockOp(parent_of(gemm.operation))
+
+
+def _issue(issuer: ir.Operation, rings: list[_Ring], accumulators: Accumulators) -> None:
+    """A commit releases each slot once the instructions that read it have ended."""
+    gemm, loop = _gemm_and_loop(issuer)
+    _keep_only_channels(body_of(issuer), gemm.operation)
+    for op, ring in zip(walk(issuer, "rock.channel"), rings, strict=True):
+        slot, parity = ring.take_slot(RockOp(op))
+        with before(op):
+            rock.mbarrier_wait(ring.full, slot, parity)
+            rock.tmem_fence(kind="after")
+        with at_end(loop.operation):
+            rock.tmem_commit(ring.empty, slot)
+        op.erase()
+    accumulators.fill(gemm, loop)
 
 
 def _consume(channel: RockOp, ring: _Ring) -> None:

@@ -123,7 +123,7 @@ class CudaDevice:
 
     @functools.cached_property
     def arch(self) -> Arch:
-        runnable = [arch for arch in ARCHS.values() if self.can_run(arch)]
+        runnable = [arch for arch in ARCHS.values() if self.can_run(arch) and not arch.stand_in]
         if not runnable:
             major, minor = self._capability
             raise UnsupportedError(f"{self.name} is sm_{major}{minor}, and the oldest NVIDIA arch supported is sm_75")

@@ -15,7 +15,7 @@ from rockwise.runtime.device import open_device
 from rockwise.runtime.kernel_call import KernelCall, KernelCode
 from rockwise.runtime.memory import HOST, Device, as_numpy
 from rockwise.runtime.variant import Variant
-from rockwise.targets.archs import Arch, find_arch
+from rockwise.targets.archs import Arch, find_arch, specific_archs
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class Target(NamedTuple):
     arch: Arch
     multiprocessors: int
     device: str | None  # The GPU's name, under which the tuning store keeps its results.
+    specific: Arch | None = None  # The GPU's own arch, where `arch` stands in for it. The tuner may try that too.
 
 
 def target_at(device: Device) -> Target:
@@ -61,7 +62,8 @@ def target_at(device: Device) -> Target:
         settings = _settings.get()
         return Target(settings.arch, settings.multiprocessors, None)
     context = open_device(device)
-    return Target(context.arch, context.multiprocessors, context.name)
+    specific = next((arch for arch in specific_archs(context.arch.name) if context.can_run(arch)), None)
+    return Target(context.arch, context.multiprocessors, context.name, specific)
 
 
 @contextlib.contextmanager

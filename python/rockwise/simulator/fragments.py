@@ -101,3 +101,16 @@ def wgmma_accumulator(n: int) -> Fragment:
 @functools.cache
 def wgmma_operand(bits: int) -> Fragment:
     return _in_quads(64, 256 // bits, run=32 // bits, lanes=128)
+
+
+@functools.cache
+def tensor_memory_lanes(m: int) -> Array:
+    """The lane of each row of a tcgen05 accumulator. The rows are dealt out to the four quarters in equal runs."""
+    quarter, row = np.divmod(np.arange(m), m // 4)
+    return 32 * quarter + row
+
+
+@functools.cache
+def tensor_memory_load(shape: str, registers: int) -> Fragment:
+    """Its rows are lanes of tensor memory."""
+    return Fragment(*_grid(32, registers)) if shape == "32x32b" else _in_quads(16, 2 * registers, run=2)

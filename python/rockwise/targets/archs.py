@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -49,6 +50,8 @@ class Arch:
     has_mbarriers: bool = False  # Barriers in shared memory that count arrivals and bytes.
     has_elect: bool = False  # elect.sync
     has_wgmma: bool = False  # Asynchronous matrix instructions that a warpgroup issues.
+    tensor_memory_columns: int = 0  # Of the memory in which tcgen05 instructions keep their accumulators.
+    stand_in: str = ""  # The arch that a card of this one gets unless this one is named.
     has_register_budgets: bool = False  # setmaxnreg
     has_dependent_launch: bool = False  # A launch may start before the one ahead of it has ended.
     has_narrow_fp8_accumulator: bool = False  # Its fp8 instructions keep fewer bits of a sum than f32 has.
@@ -108,6 +111,15 @@ _SM_75 = Arch("sm_75", "nvidia", 32, 64 * KIB, has_matrix_load=True, ptx_version
 _SM_80 = replace(_SM_75, name="sm_80", shared_bytes=163 * KIB, async_copy_bytes=(4, 8, 16), has_paired_rounding=True)
 _SM_100 = replace(_SM_80, name="sm_100", shared_bytes=227 * KIB, has_matrix_store=True, ptx_version=87)
 _SM_120 = replace(_SM_100, name="sm_120", shared_bytes=99 * KIB, has_tma=True, has_mbarriers=True, has_elect=True)
+_SM_100A = replace(
+    _SM_120,
+    name="sm_100a",
+    shared_bytes=227 * KIB,
+    tensor_memory_columns=512,
+    stand_in="sm_100",
+    has_register_budgets=True,
+    has_dependent_launch=True,
+)
 
 ARCHS = {
     arch.name: arch
@@ -155,6 +167,8 @@ ARCHS = {
             ptx_version=84,
         ),
         _SM_100,
+        _SM_100A,
+        replace(_SM_100A, name="sm_103a", ptx_version=88),
         _SM_120,
         replace(_SM_120, name="sm_121", ptx_version=88),
     )
@@ -168,11 +182,18 @@ def find_arch(spelling: str | Arch) -> Arch:
     text = str(spelling).strip().lower()
     if amd := re.fullmatch(r"(?:amdgcn-amd-amdhsa[-:]+)?(gfx\w+)(?::(?:sramecc|xnack)[+-])*", text):
         text = amd[1]
-    elif nvidia := re.fullmatch(r"(?:nvptx64-nvidia-cuda[-:]+)?(?:sm|compute)[_-]?(\d+)a?", text):
-        text = next((name for name in (f"sm_{nvidia[1]}", f"sm_{nvidia[1]}a") if name in ARCHS), text)
+    elif nvidia := re.fullmatch(r"(?:nvptx64-nvidia-cuda[-:]+)?(?:sm|compute)[_-]?(\d+)(a?)", text):
+        plain, specific = f"sm_{nvidia[1]}", ARCHS.get(f"sm_{nvidia[1]}a")
+        text = plain if specific is None else specific.name if nvidia[2] else specific.stand_in or specific.name
     if text not in ARCHS:
         raise ArgumentError(f"unknown arch {spelling!r}; the archs are {' '.join(ARCHS)}")
     return ARCHS[text]
+
+
+@functools.cache
+def specific_archs(name: str) -> tuple[Arch, ...]:
+    """Those that the arch of this name stands in for."""
+    return tuple(arch for arch in ARCHS.values() if arch.stand_in == name)
 
 
 def archs() -> list[str]:

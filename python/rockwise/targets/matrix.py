@@ -17,7 +17,7 @@ from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.maps import Stack
 from rockwise.targets.archs import Arch
 
-Family = Literal["mfma", "wmma", "mma", "wgmma"]
+Family = Literal["mfma", "wmma", "mma", "wgmma", "tcgen05"]
 SCALE_BLOCK = 32  # The elements of k that share one scale.
 
 
@@ -94,6 +94,16 @@ class MatrixInstruction:
     def reads_lds(self) -> bool:
         """Such an instruction is also asynchronous."""
         return self.b is None
+
+    @property
+    def uses_tensor_memory(self) -> bool:
+        """One thread issues it, for a whole tile, with A in LDS too. `c` is how `threads` load the result."""
+        return self.family == "tcgen05"
+
+
+def tensor_memory_columns(instruction: MatrixInstruction) -> int:
+    """What its accumulator takes. An allocation is a power of two, and at least 32."""
+    return max(1 << (instruction.n - 1).bit_length(), 32)
 
 
 @functools.cache
@@ -206,6 +216,20 @@ def _wgmma() -> Iterator[MatrixInstruction]:
                 )
 
 
+def _tcgen05(*types: DType) -> Iterator[MatrixInstruction]:
+    """Above 128 columns, two warpgroups share the result, since one has too few registers."""
+    for m, n in itertools.product((64, 128), (*range(16, 129, 16), *range(160, 257, 32))):
+        sides = 1 + (n > 128)
+        lane = {"side": sides, "warp": 4, "g": 8, "q": 4}
+        element = {"load": m // 64, "run": n // sides // 8, "half": 2, "e": 2}
+        c = _fragment(lane, element, "warp load half g", "side run q e")
+        for a, b in _pairs(types):
+            fragments = _nvidia_a(a, m // 16), None, c
+            yield MatrixInstruction(
+                "tcgen05", m, n, 32 // a.bytes, a, b, accumulator_dtype(a), *fragments, a is dtypes.f32
+            )
+
+
 _OCP_FP8 = (dtypes.e4m3, dtypes.e5m2)
 _FNUZ_FP8 = (dtypes.e4m3fnuz, dtypes.e5m2fnuz)
 _AMPERE_TYPES = (dtypes.f16, dtypes.bf16, dtypes.f32, dtypes.i8)
@@ -235,6 +259,8 @@ _FAMILIES: dict[str, list] = {
     "sm_89": _ADA,
     "sm_90a": [*_ADA, _wgmma],
     "sm_100": _ADA,
+    "sm_100a": [*_ADA, _of(_tcgen05, *_AMPERE_TYPES, *_OCP_FP8)],
+    "sm_103a": [*_ADA, _of(_tcgen05, dtypes.f16, dtypes.bf16, dtypes.f32, *_OCP_FP8)],
     "sm_120": _ADA,
     "sm_121": _ADA,
 }

@@ -40,11 +40,18 @@ def choose_tiling(
     """The largest instruction that fits, with the waves that then read the least LDS."""
     tilings = []
     for instruction in candidates:
+        if instruction.uses_tensor_memory and (instruction.m, instruction.n, instruction.threads) != (m, n, threads):
+            continue
         count, rest = divmod(threads, instruction.threads)
         grids = [(along_m, count // along_m) for along_m in range(count, 0, -1) if count % along_m == 0]
         for grid in [] if rest else grids:
             if waves in (None, grid) and m % (grid[0] * instruction.m) == n % (grid[1] * instruction.n) == 0:
                 tilings.append(AccelTiling(instruction, m, n, grid))
+    if not tilings and all(instruction.uses_tensor_memory for instruction in candidates):
+        raise LayoutError(
+            f"tcgen05 takes no tile of {m} x {n} on {threads} threads; it takes 64 or 128 rows, and either up to 128 "
+            "columns in steps of 16 on 128 threads, or up to 256 in steps of 32 on 256 threads, as one wave"
+        )
     if not tilings:
         smallest = min(candidates, key=lambda instruction: instruction.m * instruction.n)
         among = f"{threads} threads" if waves is None else f"{waves[0]} x {waves[1]} waves of {threads} threads in all"

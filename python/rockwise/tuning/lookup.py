@@ -40,4 +40,4 @@ def own_config(family: Family, problem: Any, target: Target) -> Any:
 def _of_plain_gemm(problem: GemmProblem, target: Target) -> Any:
     if target.device is None or is_symbolic(problem.a.shape + problem.b.shape):
         return None
-    return store.tuned_config(problem.key(), target.arch, target.device)
+    return store.tuned_config(problem.key(), target.arch, target.device, target.specific)

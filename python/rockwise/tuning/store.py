@@ -25,10 +25,10 @@ from rockwise.base.dtypes import as_dtype
 from rockwise.base.errors import ArgumentError
 from rockwise.base.forks import delaying_forks
 from rockwise.base.whole_files import write_whole
-from rockwise.kernels.gemm.config import tiling_of
+from rockwise.kernels.gemm.config import arch_for, names_tcgen05, tiling_of
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.runtime.device import find_gpu, open_device
-from rockwise.targets.archs import Arch
+from rockwise.targets.archs import Arch, specific_archs
 from rockwise.tuning.keys import KernelKey
 
 FORMAT, VERSION = "rockwise-tuning", 2
@@ -88,11 +88,11 @@ def on_change(listener: Callable[[], object]) -> None:
     _listeners.add(listener)
 
 
-def tuned_config(problem: GemmKey, arch: Arch, device: str | None) -> GemmConfig | None:
+def tuned_config(problem: GemmKey, arch: Arch, device: str | None, specific: Arch | None = None) -> GemmConfig | None:
     """The config that won on the GPU of this name.
 
     A kernel that is built for no GPU in particular passes None. It gets the config of this machine's first GPU, or
-    where that has another arch, the newest of any.
+    where that has another arch, the newest of any. A config for tcgen05 serves only a GPU with a `specific` arch.
     """
     usable = _usable(location()).gemms
     entries = usable.get((problem, arch.name), [])
@@ -101,10 +101,10 @@ def tuned_config(problem: GemmKey, arch: Arch, device: str | None) -> GemmConfig
     if entries and device is None and (place := find_gpu()) is not None and open_device(place).can_run(arch):
         device = open_device(place).name
     entry = next((entry for entry in reversed(entries) if device in (None, entry.device)), None)
-    if entry is None:
+    if entry is None or (specific is None and specific_archs(arch.name) and names_tcgen05(entry.config)):
         return None
     try:
-        tiling_of(entry.config, arch, as_dtype(problem.dtype), problem.precision)
+        tiling_of(entry.config, arch_for(entry.config, arch, specific), as_dtype(problem.dtype), problem.precision)
     except ArgumentError as error:
         warnings.warn(f"{location()} has a config for {problem} that is ignored: {error}", stacklevel=2)
         return None

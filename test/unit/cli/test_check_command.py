@@ -35,6 +35,21 @@ def test_it_goes_on_after_each_kind_of_failure(monkeypatch, capfd):
     assert verdict == "FAIL: 1 of 4 cases are right\n"
 
 
+def test_a_card_whose_arch_stands_in_for_its_own_is_checked_with_both(monkeypatch, capsys):
+    target, tried = Target(find_arch("sm_100"), 4, None, find_arch("sm_103a")), []
+
+    def outcomes(cases, target, seconds):
+        tried.append((target.arch.name, seconds))
+        yield runner.Outcome("TIMEOUT" if target.arch.stand_in else "ok", "")
+
+    for name, value in {"first_gpu": lambda: 0, "open_device": lambda _: None, "target_at": lambda _: target}.items():
+        monkeypatch.setattr(check_command, name, value)
+    monkeypatch.setattr(check_command, "outcomes", outcomes)
+    assert main(["check", "--only", "gemm f64", "--timeout", "7"]) == 1
+    assert tried == [("sm_100", 7), ("sm_103a", 7)]
+    assert re.search(r"\nok .*\n\nAs sm_103a, .*\nTIMEOUT .*\n\nFAIL: 1 of 2 cases", capsys.readouterr().out)
+
+
 def test_a_case_that_hangs_is_ended():
     cases, before = [Case("hanging", faulty_cases.hanging, (1,))] * 2, multiprocessing.active_children()
     assert [x.status for x in runner.outcomes(cases, Target(find_arch("gfx942"), 4, None), 0.1)] == ["TIMEOUT"] * 2

@@ -18,6 +18,7 @@ from rockwise.base import workers
 from rockwise.base.errors import first_line
 from rockwise.base.progress import LateProgress
 from rockwise.cli.check.cases import Call, Case
+from rockwise.runtime.device import first_gpu, open_device
 from rockwise.runtime.simulation import Target
 from rockwise.runtime.variant import compile_together
 from rockwise.tuning.accuracy import combined, compare, poisoned
@@ -81,6 +82,8 @@ def _next_outcome(child: Any, pipe: Connection, seconds: float) -> Outcome:
 def _serve(cases: Sequence[Case], target: Target, pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends this process.
     os.dup2(2, 1)  # What a driver prints is no part of the report.
+    if target.device is not None and target.arch.stand_in:
+        open_device(first_gpu()).arch = target.arch  # type: ignore[misc]  # For this process alone.
     for case in cases:
         pipe.send(outcome := run_case(case, target))
         if outcome.status != "ok":

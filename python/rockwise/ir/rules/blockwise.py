@@ -149,7 +149,7 @@ def _convert_layout(op: RockOp) -> None:
 @rule("blockwise_gemm_accel")
 def _gemm_accel(op: RockOp) -> None:
     instruction = require_instruction(op)
-    a = require_tile(op, "a", LDS, REGISTERS, rank=2)
+    a = require_tile(op, "a", *([LDS] if instruction.uses_tensor_memory else [LDS, REGISTERS]), rank=2)
     b = require_tile(op, "b", *([LDS] if instruction.reads_lds else [LDS, REGISTERS]), rank=2)
     m, n = require_tile(op, "c", REGISTERS, rank=2)
     require_operand_types(op, instruction)
@@ -164,6 +164,9 @@ def _gemm_accel(op: RockOp) -> None:
     require(op, tiling.threads == threads, f"has waves for {tiling.threads} threads, but the block has {threads}")
     require(op, k % tiling.k_step == 0, f"has k = {k}, which is no multiple of its step of {tiling.k_step}")
     require(op, not op.async_ or instruction.reads_lds, f"cannot be async with {instruction.name}")
+    if instruction.uses_tensor_memory:
+        require(op, (m, n) == (instruction.m, instruction.n), f"needs a tile of one {instruction.name}, not {[m, n]}")
+        require(op, not op.async_, f"cannot be async with {instruction.name}")
     _require_distribution(op, "c", tiling.c)
     for name, distribution in (("a", tiling.a), ("b", tiling.b)):
         if is_register_tile(getattr(op, name)):

@@ -125,6 +125,8 @@ def require_instruction(op: RockOp) -> MatrixInstruction:
     examples = " ".join([name for name in known if name.endswith("_f16")][-3:])
     require(op, op.instruction in known, f"names '{op.instruction}', which {arch} lacks; it has such as {examples}")
     instruction = known[op.instruction]
+    is_blockwise = op.operation.name == "rock.blockwise_gemm_accel"
+    require(op, is_blockwise or not instruction.uses_tensor_memory, f"cannot sum in registers with {instruction.name}")
     scales = (op.a_scale is not None) + (op.b_scale is not None)
     wanted = "both scales" if instruction.scale else "no scales"
     require(op, scales == (2 if instruction.scale else 0), f"needs {wanted} for {instruction.name}")

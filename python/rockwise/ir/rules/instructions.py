@@ -127,7 +127,8 @@ def _mma(op: RockOp) -> None:
 
 @rule("matrix_descriptor")
 def _descriptor(op: RockOp) -> None:
-    require_feature(op, "has_wgmma", "wgmma")
+    if not kernel_of(op).arch.tensor_memory_columns:
+        require_feature(op, "has_wgmma", "wgmma")
     require_flat_buffer(op, "source", LDS)
     require(op, op.swizzle in (0, 32, 64, 128), "needs a swizzle of 0, 32, 64 or 128 bytes")
     are_chunks = all(offset in range(0, 1 << 18, 16) for offset in (op.leading, op.stride))

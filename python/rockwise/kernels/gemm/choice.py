@@ -137,6 +137,8 @@ def _candidates(arch: Arch, dtype: DType, a_layout: str, b_layout: str, precisio
     promotes = needs_promotion(arch, dtype, precision)
     if arch.has_wgmma:
         configs = _for_warpgroups(arch, dtype, a_layout, b_layout, promotes)
+    elif any(x.uses_tensor_memory for x in usable_instructions(arch, dtype, dtype, precision)):
+        configs = _for_tensor_memory(arch, dtype, a_layout, b_layout)
     else:
         configs = _for_waves(arch, dtype, a_layout, b_layout, precision)
     return _Pool(configs, arch, dtype.bytes, promotes)
@@ -174,8 +176,7 @@ def _for_warpgroups(arch: Arch, dtype: DType, a_layout: str, b_layout: str, prom
     configs, most_sums = [], 104 if promotes else 128
     for tile, lines in itertools.product(_tiles(), (1, 2)):
         m, n = tile["block_m"], tile["block_n"]
-        # A tile that is contiguous along m or n is loaded in whole swizzled lines.
-        is_whole = not (dtype.bits == 16 and ((a_layout == "km" and m % 64) or (b_layout == "kn" and n % 64)))
+        is_whole = _has_whole_lines(m, n, dtype, a_layout, b_layout)
         room = arch.shared_bytes - tile["threads"] * _STAGING_BYTES * (1 if m * n > 128 * 208 else 2) - 256
         stages = min(room // ((m + n) * lines * CACHE_LINE_BYTES), 8)
         if is_whole and stages >= 4 and m * n // tile["threads"] <= most_sums:
@@ -183,6 +184,25 @@ def _for_warpgroups(arch: Arch, dtype: DType, a_layout: str, b_layout: str, prom
             configs += [dataclasses.replace(plain, split_k=parts) for parts in _SPLITS if parts == 1 or n % 64 == 0]
             configs += [dataclasses.replace(plain, cluster=2, cluster_along=axis) for axis in ("m", "n") if m >= 64]
     return configs
+
+
+def _for_tensor_memory(arch: Arch, dtype: DType, a_layout: str, b_layout: str) -> list[GemmConfig]:
+    """The instruction has its full rate only with 128 rows, so with fewer the operands swap."""
+    configs = []
+    for m, n in (*((128, n) for n in range(32, 257, 32)), (64, 128), (32, 128), (16, 128)):
+        threads, depth = 128 if n <= 128 else 256, CACHE_LINE_BYTES // dtype.bytes
+        room = arch.shared_bytes - 2 * threads * _STAGING_BYTES - 1024
+        stages = min(room // ((m + n) * CACHE_LINE_BYTES), 8)
+        if _has_whole_lines(m, n, dtype, a_layout, b_layout):
+            plain = GemmConfig(block_m=m, block_n=n, block_k=depth, threads=threads, stages=stages, persistent=True)
+            plain = dataclasses.replace(plain, instruction="tcgen05", swap_operands=m < 128)
+            configs += [dataclasses.replace(plain, split_k=parts) for parts in _SPLITS if parts == 1 or n % 64 == 0]
+    return configs
+
+
+def _has_whole_lines(m: int, n: int, dtype: DType, a_layout: str, b_layout: str) -> bool:
+    """A tile that is contiguous along m or n is loaded in whole swizzled lines."""
+    return not (dtype.bits == 16 and ((a_layout == "km" and m % 64) or (b_layout == "kn" and n % 64)))
 
 
 def _tiles() -> Iterator[dict[str, Any]]:

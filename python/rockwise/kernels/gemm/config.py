@@ -12,6 +12,7 @@ from rockwise.base.errors import ArgumentError
 from rockwise.base.matmul_rules import accumulator_dtype
 from rockwise.layout.transforms import LayoutError
 from rockwise.targets.archs import MBARRIER_BYTES, Arch
+from rockwise.targets.matrix import tensor_memory_columns
 from rockwise.targets.selection import choose_tiling, needs_promotion, usable_instructions
 from rockwise.targets.tiling import AccelTiling, FmaTiling
 
@@ -27,6 +28,15 @@ def with_fields(default: GemmConfig, config: GemmConfig | Mapping[str, Any] | No
     if unknown := [name for name in config if name not in names]:
         raise ArgumentError(f"a GEMM config has no field {unknown[0]!r}; its fields are {' '.join(names)}")
     return dataclasses.replace(default, **config)
+
+
+def names_tcgen05(config: GemmConfig) -> bool:
+    return config.instruction.startswith("tcgen05")
+
+
+def arch_for(config: GemmConfig, arch: Arch, specific: Arch | None) -> Arch:
+    """Only the tuner gives such a config to a GPU whose arch stands in for its own."""
+    return specific if specific is not None and names_tcgen05(config) else arch
 
 
 def tiling_of(config: GemmConfig, arch: Arch, dtype: DType, precision: str | None) -> AccelTiling | None:
@@ -78,7 +88,10 @@ def _checked_tiling(config: GemmConfig, arch: Arch, dtype: DType, precision: str
         tiling = choose_tiling(deep_enough, m, n, config.threads, waves[::-1] if config.swap_operands else waves)
     instruction, run = tiling.instruction, tiling.instruction.a.run
     at_launch = arch.registers_per_block // config.occupancy // (config.threads + instruction.threads)
-    if instruction.reads_lds and instruction.c.elements + 26 > at_launch:  # ptxas ignores what a producer gives up.
+    if instruction.uses_tensor_memory:
+        if (columns := 2 * tensor_memory_columns(instruction) * config.occupancy) > arch.tensor_memory_columns:
+            raise LayoutError(f"it needs {columns} columns of tensor memory, but has {arch.tensor_memory_columns}")
+    elif instruction.reads_lds and instruction.c.elements + 26 > at_launch:  # ptxas ignores what a producer gives up.
         raise LayoutError(f"{instruction.name} needs more than the {at_launch} registers that a thread starts with")
     if config.lds_layout != "swizzled" and instruction.reads_lds:
         raise LayoutError(f"{instruction.name} reads only swizzled tiles")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from rockwise.kernels.gemm.body import Gemm
 from rockwise.kernels.gemm.calls import ANY_SIZES, default_config, kernel_for
 from rockwise.kernels.gemm.candidates import candidates_for, microseconds_of
 from rockwise.kernels.gemm.choice import has_model
+from rockwise.kernels.gemm.config import arch_for, names_tcgen05
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.variants import operands, variants
 from rockwise.kernels.scheduling import Schedule, common_vector
@@ -80,13 +82,18 @@ class GemmFamily(Family):
         return default_config(dataclasses.replace(key, **classes), target.arch, target.multiprocessors)
 
     def configs(self, problem: GemmProblem, target: Target) -> Iterator[GemmConfig]:
-        return candidates_for(problem.key(), target.arch, target.multiprocessors)
+        usual = candidates_for(problem.key(), target.arch, target.multiprocessors)
+        if target.specific is None:
+            return usual
+        others = filter(names_tcgen05, candidates_for(problem.key(), target.specific, target.multiprocessors))
+        return (config for pair in itertools.zip_longest(usual, others) for config in pair if config is not None)
 
     def cost(self, problem: GemmProblem, config: GemmConfig, target: Target) -> float | None:
         """Without the epilogue."""
         if not has_model(target.arch, problem.a.dtype, problem.precision):
             return None
-        return microseconds_of([config], problem.key(), target.arch, target.multiprocessors)[0] / 1e6
+        arch = arch_for(config, target.arch, target.specific)
+        return microseconds_of([config], problem.key(), arch, target.multiprocessors)[0] / 1e6
 
     def trial(self, problem: GemmProblem) -> Trial | None:
         if problem.epilogue is None:
@@ -98,10 +105,10 @@ class GemmFamily(Family):
         return Trial(problem._replace(epilogue=trial.problem), {**trial.fillings, problem.b.array: weights})
 
     def call(self, problem: GemmProblem, config: GemmConfig, target: Target) -> KernelCall:
-        key = problem.key()
+        key, arch = problem.key(), arch_for(config, target.arch, target.specific)
         if (dataflow := problem.epilogue) is None:
             assert problem.c is not None
-            return KernelCall(kernel_for(key, target.arch, config), [x.view for x in (problem.a, problem.b, problem.c)])
+            return KernelCall(kernel_for(key, arch, config), [x.view for x in (problem.a, problem.b, problem.c)])
         arrangement = _by_batch_row_and_column(dataflow)
         # A bias is large only beside a few rows, and must not give those a kernel of their own.
         whole = [access for access in dataflow.accesses if not access.is_vector] or dataflow.accesses
@@ -109,7 +116,7 @@ class GemmFamily(Family):
         spec, views, scalars = abstract(
             dataflow, schedule, list(operands(ANY_SIZES, problem.a.dtype, key.a_layout, key.b_layout))
         )
-        return KernelCall(_with_epilogue(spec, target.arch), views, scalars)
+        return KernelCall(_with_epilogue(spec, arch), views, scalars)
 
 
 def _by_batch_row_and_column(dataflow: Dataflow) -> StridedMap:
@@ -145,7 +152,8 @@ class _Epilogue:
         steps, layout = self.spec.steps, accumulator.layout
         known = {number: accumulator for number, step in enumerate(steps) if step.op is ACCUMULATOR}
         # Half-finished results that wait for their turn to be stored would spill, beside so large an accumulator.
-        is_crowded = builder.arch.has_wgmma and layout.registers > _FEW_REGISTERS
+        has_large_tiles = builder.arch.has_wgmma or bool(builder.arch.tensor_memory_columns)
+        is_crowded = has_large_tiles and layout.registers > _FEW_REGISTERS
         has_temporaries = any(isinstance(step.op, Pointwise) and step.op.instructions > 1 for step in steps)
         evaluation = Evaluation(self.spec, origin, layout, known)
         evaluation.store(self.spec.writes, finishes_first=is_crowded and has_temporaries)

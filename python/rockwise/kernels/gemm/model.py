@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rockwise.abi.configs import GemmConfig
+from rockwise.kernels.gemm.config import names_tcgen05
 from rockwise.layout.expr import ceil_div
 from rockwise.targets.archs import CACHE_LINE_BYTES, Arch
 from rockwise.targets.cards import card_of
@@ -108,6 +109,9 @@ class Shapes:
         by_lds = arch.shared_bytes // (self.stages * (self.m + self.n) * self.k * element_bytes)
         by_registers = arch.registers_per_block // (area + _SPARE_REGISTERS * self.threads)
         self.resident = np.maximum(np.minimum(by_lds, by_registers), 1)
+        # tcgen05 reads each line once, for all waves.
+        is_tcgen05 = np.array([names_tcgen05(config) for config in configs])
+        self.lds_lines = np.where(is_tcgen05, self.m + self.n, self.lds_lines)
         self.in_flight = np.maximum(self.stages - 1, 1)  # With one stage, the next step waits in registers.
 
 

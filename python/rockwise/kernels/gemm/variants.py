@@ -78,10 +78,12 @@ def _cases(gemm: Gemm, arch: Arch, signature: tuple[Operand, ...]) -> list[tuple
     small = [case for case in usual if case.index_bits == 32] if is_possible else []
     classes = dict.fromkeys([case.aligned - {"a", "b"} for case in small])
     repacking = [(Assumptions(signature, names, 32, tuple(needs), has_no_empty=True), ("a", "b")) for names in classes]
-    # wgmma reads only 16-bit operands along m or n. Others would go through registers, even when they are aligned.
+    # Descriptors serve only 16-bit operands along m or n. Others would go through registers, even when aligned.
     # On AMD, transposing bytes there takes several times the other instructions of a step.
     across = tuple(x.name for x, k_axis in ((a, 2), (b, 1)) if x.contiguous_axis != k_axis)
-    is_slow_across = gemm.dtype.bits in ((8, 32) if arch.has_wgmma else (8,) if arch.vendor == "amd" else ())
+    tiling = tiling_of(gemm.config, arch, gemm.dtype, gemm.precision)
+    reads_lds = arch.has_wgmma or (tiling is not None and tiling.instruction.reads_lds)
+    is_slow_across = gemm.dtype.bits in ((8, 32) if reads_lds else (8,) if arch.vendor == "amd" else ())
     if across and small and small[0] in aligned and is_slow_across:
         first = [(dataclasses.replace(small[0], requirements=tuple(needs)), across)]
     else:

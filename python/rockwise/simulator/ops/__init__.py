@@ -10,6 +10,7 @@ from rockwise.simulator.ops import (  # noqa: F401
     matrix,
     memory,
     synchronisation,
+    tcgen05,
     threads,
     vectors,
     wgmma,

@@ -17,6 +17,7 @@ from rockwise.simulator.source import ParsedOp, Type, parse_type
 from rockwise.simulator.strand import Strand
 from rockwise.simulator.values import ZERO, Array, Pointer, from_bytes, to_bytes, uniform
 
+TENSOR_MEMORY = object()  # What a pointer there names as its memory. Only tcgen05 ops reach it.
 _DYNAMIC_INDEX = -(1 << 31)
 
 
@@ -193,8 +194,10 @@ def _to_address(op: ParsedOp) -> Any:
 
 @effect("llvm.inttoptr", work=2)
 def _from_address(op: ParsedOp) -> Any:
+    if op.type.text == "!llvm.ptr<6>":
+        return lambda strand, address: Pointer(TENSOR_MEMORY, address.astype(np.int64))
     if op.type.text != "!llvm.ptr<3>":
-        raise op.unsupported("it makes pointers from integers only in shared memory")
+        raise op.unsupported("it makes pointers from integers only in shared memory and tensor memory")
 
     def convert(strand: Strand, address: Array) -> Pointer:
         shared = strand.cohort.shared

@@ -102,28 +102,34 @@ class Wgmma:
         is_k_major: bool,
         now: int,
     ) -> Array:
-        """An operand in shared memory, as (clusters, rows, k)."""
-        shared, dtype, thread = strand.cohort.shared, PTX_TYPES[type], lanes.threads[0]
-        ((block, descriptor), _), *others = remembered_groups(strand, descriptors, lanes=lanes)
+        ((_, descriptor), _), *others = remembered_groups(strand, descriptors, lanes=lanes)
         if others or descriptor >> 49 & 7:
             raise strand.op.unsupported("a warpgroup must agree on each descriptor, and its base offset must be 0")
+        return read_operand(strand, lanes, cores.agent, descriptor, rows, type, is_k_major, now)
 
-        def build() -> Footprint:
-            chunks = ((descriptor & 0x3FFF) << 4) + _chunk_offsets(descriptor, rows, dtype.itemsize, is_k_major)
-            chunks = swizzle(chunks, _SWIZZLE_BYTES[descriptor >> 62 & 3]).reshape(1, -1) - BASE_ADDRESS
-            if chunks.min() < 0 or chunks.max() + CHUNK > shared.block_bytes:
-                problem = (
-                    f"gives the descriptor {descriptor % 2**64:#x}, which spans bytes {chunks.min()} to "
-                    f"{chunks.max() + CHUNK} of shared memory, but the block has {shared.block_bytes}"
-                )
-                raise strand.fault("out-of-bounds", thread, problem)
-            one_of_each_warp = lanes.where(strand.cohort.geometry.lane_of == 0)
-            return Footprint(one_of_each_warp, chunks + block * shared.block_stride, CHUNK)
 
-        footprint = shared.remembered((lanes, descriptor, rows, dtype.itemsize, is_k_major), build)
-        shared.note_read(strand, footprint, cores.agent, now, by_proxy=True)
-        elements = widen(shared.get(footprint).view(dtype), as_tf32=True)
-        return elements.reshape(len(elements), rows, -1) if is_k_major else elements.reshape(len(elements), -1, rows).mT
+def read_operand(
+    strand: Strand, lanes: Lanes, agent: int, descriptor: int, rows: int, type: str, is_k_major: bool, now: int
+) -> Array:
+    """An operand in shared memory, as (clusters, rows, k). `lanes` are the threads that issue the instruction."""
+    shared, geometry, dtype, thread = strand.cohort.shared, strand.cohort.geometry, PTX_TYPES[type], lanes.threads[0]
+
+    def build() -> Footprint:
+        chunks = ((descriptor & 0x3FFF) << 4) + _chunk_offsets(descriptor, rows, dtype.itemsize, is_k_major)
+        chunks = swizzle(chunks, _SWIZZLE_BYTES[descriptor >> 62 & 3]).reshape(1, -1) - BASE_ADDRESS
+        if chunks.min() < 0 or chunks.max() + CHUNK > shared.block_bytes:
+            problem = (
+                f"gives the descriptor {descriptor % 2**64:#x}, which spans bytes {chunks.min()} to "
+                f"{chunks.max() + CHUNK} of shared memory, but the block has {shared.block_bytes}"
+            )
+            raise strand.fault("out-of-bounds", thread, problem)
+        one_of_each_warp = lanes.where(geometry.lane_of == geometry.lane_of[thread])
+        return Footprint(one_of_each_warp, chunks + geometry.block_of[thread] * shared.block_stride, CHUNK)
+
+    footprint = shared.remembered((lanes, descriptor, rows, dtype.itemsize, is_k_major), build)
+    shared.note_read(strand, footprint, agent, now, by_proxy=True)
+    elements = widen(shared.get(footprint).view(dtype), as_tf32=True)
+    return elements.reshape(len(elements), rows, -1) if is_k_major else elements.reshape(len(elements), -1, rows).mT
 
 
 @effect("nvvm.wgmma.mma_async", converges="warpgroup", takes_in_flight=True, work=150, lane_work=8)

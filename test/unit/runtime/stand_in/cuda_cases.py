@@ -13,6 +13,7 @@ from rockwise.abi.description import Integer, Operand, TensorMap
 from rockwise.cli.main import main
 from rockwise.runtime.arrays import read_array
 from rockwise.runtime.device import first_gpu, open_device
+from rockwise.runtime.simulation import target_at
 from support.described import DOUBLE_LAUNCH, described_kernel, described_variant
 from support.stand_in_drivers import array_at
 
@@ -26,7 +27,8 @@ AMPERE = ["sm_75", "sm_80", "sm_86", "sm_87"]
         ((7, 5), "sm_75", ["sm_75"]),
         ((8, 6), "sm_86", ["sm_75", "sm_80", "sm_86"]),
         ((9, 0), "sm_90a", [*AMPERE, "sm_89", "sm_90a"]),
-        ((10, 0), "sm_100", [*AMPERE, "sm_89", "sm_100"]),
+        ((10, 0), "sm_100", [*AMPERE, "sm_89", "sm_100", "sm_100a"]),
+        ((10, 3), "sm_100", [*AMPERE, "sm_89", "sm_100", "sm_103a"]),
         ((12, 1), "sm_121", [*AMPERE, "sm_89", "sm_100", "sm_120", "sm_121"]),
     ],
 )
@@ -39,6 +41,13 @@ def test_which_archs_a_gpu_runs(cuda, capability, best, runnable):
         else:
             with pytest.raises(rw.UnsupportedError, match=f"compile it for {best}"):
                 described_kernel(arch=arch)(rw.to_device(X))
+
+
+@pytest.mark.parametrize("capability, specific", [((10, 0), "sm_100a"), ((10, 3), "sm_103a"), ((11, 0), "None")])
+def test_the_tuner_and_the_check_know_the_arch_that_sm_100_stands_in_for(cuda, capability, specific):
+    cuda.capability = capability
+    target = target_at(first_gpu())
+    assert (target.arch.name, str(target.specific)) == ("sm_100", specific)
 
 
 def test_a_gpu_that_is_too_old_is_named(cuda):

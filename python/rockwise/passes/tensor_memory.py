@@ -1,0 +1,167 @@
+"""GEMMs whose accumulator is in tensor memory: one thread issues them, and the block loads the result."""
+
+from __future__ import annotations
+
+from mlir import ir
+
+from rockwise.ir.control import elected, unrolled, wave_id, when
+from rockwise.ir.dialect import RockOp, rock
+from rockwise.ir.effects import is_pure
+from rockwise.ir.facts import Agreement, agreement_on
+from rockwise.ir.indices import as_index, as_number
+from rockwise.ir.kernel_function import KernelFunction
+from rockwise.ir.number import Number, constant
+from rockwise.ir.structure import after, at_end, at_start, before, children, is_inside, parent_of, walk
+from rockwise.ir.tilings import instruction_of
+from rockwise.ir.types import LDS, index_type, integer_type, vector_type
+from rockwise.ir.views import allocate, buffer_of, transform
+from rockwise.layout.builders import TopDownBuilder
+from rockwise.layout.tiles import selected
+from rockwise.passes.channels import Cursor, buffers_of, can_recompute
+from rockwise.targets.archs import WARPGROUP
+from rockwise.targets.matrix import tensor_memory_columns
+
+_ACCUMULATORS = 2
+_LANE = 1 << 16  # An address has the lane in its upper half, and the column in its lower.
+_LOADED_LANES, _MOST_LOADED_COLUMNS = 16, 64  # Of one load, which then fills 32 registers.
+
+
+def gemms_in_tensor_memory(root: ir.Operation) -> list[RockOp]:
+    gemms = map(RockOp, walk(root, "rock.blockwise_gemm_accel"))
+    return [gemm for gemm in gemms if instruction_of(gemm).uses_tensor_memory]
+
+
+def can_have_issuer(kernel: KernelFunction) -> bool:
+    """Whether the kernel has one such GEMM, in a loop that does nothing but feed it from all of the channels."""
+    gemms = gemms_in_tensor_memory(kernel.op)
+    if len(gemms) != 1 or (loop := parent_of(gemms[0].operation)) is None or loop.name != "rock.pipelined_loop":
+        return False
+    gemm, channels, body = gemms[0], walk(kernel.op, "rock.channel"), children(RockOp(loop).body)[:-1]
+    others = [op for op in body if op != gemm.operation and op not in channels]
+    buffers = {buffer for channel in channels for buffer in buffers_of(RockOp(channel))}
+    return (
+        all(channel in body and not RockOp(channel).ring for channel in channels)
+        and all(is_pure(op) or op.name == "rock.load_scalar" for op in others)
+        and buffers == {buffer_of(gemm.a), buffer_of(gemm.b)}
+        and all(can_recompute(x, kernel.op) and agreement_on(x) >= Agreement.BLOCK for x in (gemm.a, gemm.b))
+        and not is_inside(buffer_of(gemm.c), loop)
+    )
+
+
+class Accumulators:
+    """Two that take turns, so that the issuer starts on the next tile while the block finishes this one.
+
+    Each has a `ready` mbarrier that the issuer commits to, and a `drained` one at which every thread arrives.
+    """
+
+    def __init__(self, gemm: RockOp, kernel: KernelFunction) -> None:
+        self.columns, self.cursor = tensor_memory_columns(instruction_of(gemm)), Cursor(_ACCUMULATORS)
+        self.start, (self.ready, self.drained) = _set_up(_ACCUMULATORS, self.columns, [1, kernel.threads])
+
+    def fill(self, gemm: RockOp, loop: RockOp) -> None:
+        """In the issuer's copy of the loop."""
+        with before(loop.operation):
+            slot, parity = self.cursor.advance()
+            rock.mbarrier_wait(self.drained, slot, parity ^ 1)  # On the first lap this passes at once.
+            rock.tmem_fence(kind="after")
+        with before(gemm.operation):
+            _issue(gemm, self.start + slot * self.columns, Number(loop.body.arguments[0]) > 0)
+        with after(loop.operation):
+            rock.tmem_commit(self.ready, slot)
+        gemm.operation.erase()
+
+    def drain(self, gemm: RockOp, loop: RockOp) -> None:
+        """Takes the place of the block's copy of the loop."""
+        with before(loop.operation):
+            slot, parity = self.cursor.advance()
+            rock.mbarrier_wait(self.ready, slot, parity)
+            rock.tmem_fence(kind="after")
+            with when(Number(loop.count) > 0):
+                _add_to_registers(gemm, self.start + slot * self.columns)
+            rock.tmem_fence(kind="before")
+            rock.mbarrier_arrive(self.drained, slot)
+        loop.operation.erase()
+
+    def free(self) -> None:
+        _free(self.start, _ACCUMULATORS * self.columns)
+
+
+def lower_gemms_without_issuer(kernel: KernelFunction) -> None:
+    """The block meets, one of its threads issues the GEMM, and all wait to add the product to their registers."""
+    if not (gemms := gemms_in_tensor_memory(kernel.op)):
+        return
+    columns = max(tensor_memory_columns(instruction_of(gemm)) for gemm in gemms)
+    roles = next((op for op in children(kernel.body) if "rock.roles" in op.attributes), None)
+    with at_start(kernel.op):
+        cursor, (start, (ready,)) = Cursor(1), _set_up(1, columns, [1])
+    for gemm in gemms:
+        with before(gemm.operation):
+            rock.tmem_fence(kind="before")
+            rock.lds_barrier()
+            with when(wave_id() == 0), when(elected()):
+                rock.tmem_fence(kind="after")
+                _issue(gemm, start, constant(0, integer_type(1)))
+                rock.tmem_commit(ready, 0)
+            rock.mbarrier_wait(ready, *cursor.advance())
+            rock.tmem_fence(kind="after")
+            _add_to_registers(gemm, start)
+        gemm.operation.erase()
+    with at_end(kernel.op if roles is None else roles):
+        _free(start, columns)
+
+
+def _set_up(accumulators: int, columns: int, counts: list[int]) -> tuple[Number, list[ir.Value]]:
+    """Gives the first one's address, and for each count of arrivals an mbarrier to each accumulator."""
+    word = allocate(1, integer_type(32), LDS, synchronized=True)
+    barriers = [allocate(accumulators, integer_type(64), LDS, synchronized=True) for _ in counts]
+    with when(wave_id() == 0):
+        rock.tmem_alloc(word, columns=accumulators * columns)
+        with when(elected()):
+            for buffer, count in zip(barriers, counts, strict=True):
+                for slot in range(accumulators):
+                    rock.mbarrier_init(buffer, slot, count=count)
+            rock.async_fence(kind="mbarrier")
+    rock.tmem_fence(kind="before")
+    rock.lds_barrier(scope="cluster")
+    rock.tmem_fence(kind="after")
+    return Number(rock.in_bounds_load(word, 0, result=integer_type(32)).result).cast(index_type()), barriers
+
+
+def _free(start: Number, columns: int) -> None:
+    rock.tmem_fence(kind="before")
+    rock.lds_barrier()
+    with when(wave_id() == 0):
+        rock.tmem_fence(kind="after")
+        rock.tmem_free(start, columns=columns)
+
+
+def _issue(gemm: RockOp, address: Number, adds: Number) -> None:
+    """Unless it `adds`, the first instruction overwrites the accumulator."""
+    instruction = instruction_of(gemm)
+    steps = gemm.a.type.shape[1] // instruction.k
+
+    def part(tile: ir.Value, lines: int, axes: tuple[str, str], step: Number | int) -> ir.Value:
+        split = TopDownBuilder(step=steps, line=lines, j=instruction.k).unmerge("k", "step", "j").build(*axes)
+        return transform(tile, selected([steps, lines, instruction.k], [as_index(step)]) + split)
+
+    with unrolled(steps) as step:
+        a, b = part(gemm.a, instruction.m, ("line", "k"), step), part(gemm.b, instruction.n, ("k", "line"), step)
+        rock.tmem_gemm(a, b, address, adds | (as_number(step) > 0), instruction=instruction.name)
+
+
+def _add_to_registers(gemm: RockOp, address: Number) -> None:
+    """A wave reaches only its own quarter of the lanes. A second warpgroup takes the second half of the columns."""
+    instruction, wave_size = instruction_of(gemm), KernelFunction.current().arch.wave_size
+    waves, width = WARPGROUP // wave_size, instruction.n * WARPGROUP // instruction.threads
+    address += wave_id() % waves * (wave_size * _LANE) + wave_id() // waves * width
+    registers, register = buffer_of(gemm.c), 0
+    for lane in range(0, instruction.m // waves, _LOADED_LANES):
+        column = 0
+        while column < width:
+            count = min(1 << (width - column).bit_length() - 1, _MOST_LOADED_COLUMNS)
+            type_ = vector_type(count * _LOADED_LANES // wave_size, registers.type.element_type)
+            loaded = Number(rock.tmem_load(address + (lane * _LANE + column), result=type_).result)
+            rock.tmem_wait()
+            held = Number(rock.in_bounds_load(registers, register, result=type_).result)
+            rock.in_bounds_store(held + loaded, registers, register)
+            column, register = column + count, register + loaded.length

@@ -1,0 +1,61 @@
+"""The descriptors and layouts of tcgen05, against those that Triton and CuTe DSL give."""
+
+import numpy as np
+import pytest
+
+from rockwise.layout.analysis import enumerate_stack
+from rockwise.passes.nvidia_tcgen05 import instruction_descriptor
+from rockwise.simulator import fragments
+from rockwise.simulator.ops.tcgen05 import decode
+from rockwise.targets.archs import ARCHS
+from rockwise.targets.matrix import instructions
+
+KNOWN = instructions(ARCHS["sm_100a"])
+
+
+@pytest.mark.parametrize(
+    ("name", "mn_major", "kind", "value"),
+    [
+        ("128x256x16_bf16", "", "f16", 0x08400490),
+        ("128x256x16_bf16", "b", "f16", 0x08410490),
+        ("128x128x16_f16", "a", "f16", 0x08208010),
+        ("64x128x16_f16", "", "f16", 0x04200010),
+        ("128x256x32_e4m3", "", "f8f6f4", 0x08400010),
+        ("128x128x32_e5m2", "b", None, 0x08210490),  # No kernel here reads bytes along n.
+        ("128x128x8_tf32", "", "tf32", 0x08200910),
+        ("128x128x32_i8", "", "i8", 0x082004A0),
+    ],
+)
+def test_instruction_descriptors(name, mn_major, kind, value):
+    ours = KNOWN[f"tcgen05_{name}"]
+    assert instruction_descriptor(ours, mn_major == "a", mn_major == "b") == value
+    if kind:
+        dtype = name.split("_")[1].replace("i8", "s8")
+        assert decode(kind, value) == (ours.m, ours.n, (dtype, dtype), (mn_major != "a", mn_major != "b"), False, False)
+
+
+def lanes_of_rows(m):
+    return np.arange(m) if m == 128 else 32 * (np.arange(m) // 16) + np.arange(m) % 16
+
+
+def loaded_by_16x256b(registers):
+    t, i = np.indices((32, registers))
+    return t // 4 + 8 * (i // 2 % 2), 8 * (i // 4) + 2 * (t % 4) + i % 2
+
+
+def test_the_layouts_of_the_simulator():
+    for m in (64, 128):
+        np.testing.assert_array_equal(fragments.tensor_memory_lanes(m), lanes_of_rows(m))
+    for shape, wanted in (("16x256b", loaded_by_16x256b(32)), ("32x32b", np.indices((32, 32)))):
+        layout = fragments.tensor_memory_load(shape, 32)
+        np.testing.assert_array_equal([layout.rows, layout.columns], wanted)
+
+
+@pytest.mark.parametrize(("m", "n"), [(64, 16), (64, 256), (128, 48), (128, 128), (128, 160)])
+def test_a_warp_holds_what_it_loads_from_its_own_lanes(m, n):
+    ours = KNOWN[f"tcgen05_{m}x{n}x16_f16"]
+    rows, columns = (np.reshape(x, (-1, 32, m // 64, ours.c.elements * 64 // m)) for x in enumerate_stack(ours.c.stack))
+    lane, column = loaded_by_16x256b(rows.shape[3])
+    for warp, load in np.ndindex(len(rows), m // 64):
+        np.testing.assert_array_equal(lanes_of_rows(m)[rows[warp, :, load]], 32 * (warp % 4) + 16 * load + lane)
+        np.testing.assert_array_equal(columns[warp, :, load], warp // 4 * n // 2 + column)
