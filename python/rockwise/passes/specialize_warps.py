@@ -306,6 +306,8 @@ def _share_out_registers(consumer: ir.Operation, producer: ir.Operation, kernel:
     consumers, arch = kernel.threads // WARPGROUP, kernel.arch
     at_launch = _round_down(arch.registers_per_block // kernel.occupancy // (kernel.threads + WARPGROUP))
     kept = 40 if at_launch > 128 else 32 if consumers == 3 else 24
+    if kernel.index_bits == 32 and walk(kernel.op, "rock.tmem_gemm"):
+        kept = 24  # That is enough for it and the issuer, and an epilogue may need the rest.
     raised = min(_round_down((at_launch * (consumers + 1) - kept) // consumers), _MOST_REGISTERS)
     if raised > at_launch:
         with before(consumer):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 from mlir import ir
 
 from rockwise.ir.control import elected, unrolled, wave_id, when
@@ -23,7 +25,7 @@ from rockwise.targets.matrix import tensor_memory_columns
 
 _ACCUMULATORS = 2
 _LANE = 1 << 16  # An address has the lane in its upper half, and the column in its lower.
-_LOADED_LANES, _MOST_LOADED_COLUMNS = 16, 64  # Of one load, which then fills 32 registers.
+_LOADED_LANES = 16
 
 
 def gemms_in_tensor_memory(root: ir.Operation) -> list[RockOp]:
@@ -154,14 +156,12 @@ def _add_to_registers(gemm: RockOp, address: Number) -> None:
     instruction, wave_size = instruction_of(gemm), KernelFunction.current().arch.wave_size
     waves, width = WARPGROUP // wave_size, instruction.n * WARPGROUP // instruction.threads
     address += wave_id() % waves * (wave_size * _LANE) + wave_id() // waves * width
-    registers, register = buffer_of(gemm.c), 0
-    for lane in range(0, instruction.m // waves, _LOADED_LANES):
-        column = 0
-        while column < width:
-            count = min(1 << (width - column).bit_length() - 1, _MOST_LOADED_COLUMNS)
-            type_ = vector_type(count * _LOADED_LANES // wave_size, registers.type.element_type)
-            loaded = Number(rock.tmem_load(address + (lane * _LANE + column), result=type_).result)
-            rock.tmem_wait()
-            held = Number(rock.in_bounds_load(registers, register, result=type_).result)
-            rock.in_bounds_store(held + loaded, registers, register)
-            column, register = column + count, register + loaded.length
+    registers, digits = buffer_of(gemm.c), dict(instruction.c.element)
+    length = instruction.c.elements // (digits["strip"] * digits["load"])
+    type_ = vector_type(length, registers.type.element_type)
+    for number, (strip, load) in enumerate(itertools.product(range(digits["strip"]), range(digits["load"]))):
+        corner = load * _LOADED_LANES * _LANE + strip * width // digits["strip"]
+        loaded = Number(rock.tmem_load(address + corner, result=type_).result)
+        rock.tmem_wait()
+        held = Number(rock.in_bounds_load(registers, number * length, result=type_).result)
+        rock.in_bounds_store(held + loaded, registers, number * length)

@@ -69,6 +69,11 @@ class Arch:
         return self.max_cluster > 1
 
     @property
+    def has_async_gemms(self) -> bool:
+        """Matrix instructions that read LDS by descriptors."""
+        return self.has_wgmma or self.tensor_memory_columns > 0
+
+    @property
     def producer_threads(self) -> int:
         """Those that a block gains to load by TMA. One works, but only a whole warpgroup can give up its registers."""
         return WARPGROUP if self.has_register_budgets else self.wave_size

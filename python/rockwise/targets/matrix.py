@@ -221,8 +221,9 @@ def _tcgen05(*types: DType) -> Iterator[MatrixInstruction]:
     for m, n in itertools.product((64, 128), (*range(16, 129, 16), *range(160, 257, 32))):
         sides = 1 + (n > 128)
         lane = {"side": sides, "warp": 4, "g": 8, "q": 4}
-        element = {"load": m // 64, "run": n // sides // 8, "half": 2, "e": 2}
-        c = _fragment(lane, element, "warp load half g", "side run q e")
+        width = math.gcd(n // sides, 64)  # Of a strip. A load takes 16 rows of it, and fills up to 32 registers.
+        element = {"strip": n // sides // width, "load": m // 64, "run": width // 8, "half": 2, "e": 2}
+        c = _fragment(lane, element, "warp load half g", "side strip run q e")
         for a, b in _pairs(types):
             fragments = _nvidia_a(a, m // 16), None, c
             yield MatrixInstruction(

@@ -1,5 +1,7 @@
 """The descriptors and layouts of tcgen05, against those that Triton and CuTe DSL give."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -54,8 +56,11 @@ def test_the_layouts_of_the_simulator():
 @pytest.mark.parametrize(("m", "n"), [(64, 16), (64, 256), (128, 48), (128, 128), (128, 160)])
 def test_a_warp_holds_what_it_loads_from_its_own_lanes(m, n):
     ours = KNOWN[f"tcgen05_{m}x{n}x16_f16"]
-    rows, columns = (np.reshape(x, (-1, 32, m // 64, ours.c.elements * 64 // m)) for x in enumerate_stack(ours.c.stack))
-    lane, column = loaded_by_16x256b(rows.shape[3])
-    for warp, load in np.ndindex(len(rows), m // 64):
-        np.testing.assert_array_equal(lanes_of_rows(m)[rows[warp, :, load]], 32 * (warp % 4) + 16 * load + lane)
-        np.testing.assert_array_equal(columns[warp, :, load], warp // 4 * n // 2 + column)
+    per_warp = n // (2 if n > 128 else 1)
+    width = math.gcd(per_warp, 64)
+    rows, columns = np.reshape(enumerate_stack(ours.c.stack), (2, -1, 32, per_warp // width, m // 64, width // 2))
+    lane, column = loaded_by_16x256b(width // 2)
+    for warp, strip, load in np.ndindex(len(rows), per_warp // width, m // 64):
+        lanes = lanes_of_rows(m)[rows[warp, :, strip, load]]
+        np.testing.assert_array_equal(lanes, 32 * (warp % 4) + 16 * load + lane)
+        np.testing.assert_array_equal(columns[warp, :, strip, load], warp // 4 * per_warp + strip * width + column)

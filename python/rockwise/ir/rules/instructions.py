@@ -91,7 +91,7 @@ def _check_index(op: RockOp) -> None:
 
 @rule("pin")
 def _pin(op: RockOp) -> None:
-    require_feature(op, "has_wgmma", "asynchronous matrix instructions")
+    require_feature(op, "has_async_gemms", "asynchronous matrix instructions")
     require(op, op.value.type.rank == 1 and bytes_of(op.value.type) % 4 == 0, "takes a vector of whole registers")
 
 
@@ -127,8 +127,7 @@ def _mma(op: RockOp) -> None:
 
 @rule("matrix_descriptor")
 def _descriptor(op: RockOp) -> None:
-    if not kernel_of(op).arch.tensor_memory_columns:
-        require_feature(op, "has_wgmma", "wgmma")
+    require_feature(op, "has_async_gemms", "wgmma")
     require_flat_buffer(op, "source", LDS)
     require(op, op.swizzle in (0, 32, 64, 128), "needs a swizzle of 0, 32, 64 or 128 bytes")
     are_chunks = all(offset in range(0, 1 << 18, 16) for offset in (op.leading, op.stride))

@@ -30,7 +30,7 @@ from rockwise.kernels.gemm.config import arch_for, names_tcgen05
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.variants import operands, variants
 from rockwise.kernels.scheduling import Schedule, common_vector
-from rockwise.kernels.spec import ACCUMULATOR, KernelSpec
+from rockwise.kernels.spec import ACCUMULATOR, KernelSpec, Step
 from rockwise.lang import Tile
 from rockwise.lang.module_builder import ModuleBuilder
 from rockwise.layout.strided import StridedMap, SubAxis, compose
@@ -41,6 +41,7 @@ from rockwise.runtime.simulation import Target
 from rockwise.targets.archs import Arch
 
 _FEW_REGISTERS = 64
+_WIDEST_BESIDE_A_TILE = 192  # A wider tcgen05 accumulator spills beside an epilogue that needs many registers.
 # The classes of symbolic sizes.
 _BATCHES, _SIDES, _DEPTHS = (8, 128), (16, 64, 256, 1024, 2048, 4096, 8192), (512, 4096)
 
@@ -79,7 +80,10 @@ class GemmFamily(Family):
         key = problem.key()
         sizes = {"batch": _BATCHES, "m": _SIDES, "n": _SIDES[1::2], "k": _DEPTHS}
         classes: dict[str, Any] = {name: size_class(getattr(key, name), limits) for name, limits in sizes.items()}
-        return default_config(dataclasses.replace(key, **classes), target.arch, target.multiprocessors)
+        config = default_config(dataclasses.replace(key, **classes), target.arch, target.multiprocessors)
+        if names_tcgen05(config) and problem.epilogue is not None and _needs_many_registers(problem.epilogue):
+            return dataclasses.replace(config, block_n=min(config.block_n, _WIDEST_BESIDE_A_TILE))
+        return config
 
     def configs(self, problem: GemmProblem, target: Target) -> Iterator[GemmConfig]:
         usual = candidates_for(problem.key(), target.arch, target.multiprocessors)
@@ -119,6 +123,15 @@ class GemmFamily(Family):
         return KernelCall(_with_epilogue(spec, arch), views, scalars)
 
 
+def _has_temporaries(steps: Sequence[Step]) -> bool:
+    return any(isinstance(step.op, Pointwise) and step.op.instructions > 1 for step in steps)
+
+
+def _needs_many_registers(epilogue: Dataflow) -> bool:
+    """Whether it holds another whole tile while it computes something long."""
+    return sum(not access.is_vector for access in epilogue.accesses) > 1 and _has_temporaries(epilogue.steps)
+
+
 def _by_batch_row_and_column(dataflow: Dataflow) -> StridedMap:
     (batch, m, _), n = dataflow.operands[0].shape, dataflow.operands[1].shape[2]
     return StridedMap.of([[SubAxis(batch, m * n)], [SubAxis(m, n)], [SubAxis(n, 1)]])
@@ -152,11 +165,9 @@ class _Epilogue:
         steps, layout = self.spec.steps, accumulator.layout
         known = {number: accumulator for number, step in enumerate(steps) if step.op is ACCUMULATOR}
         # Half-finished results that wait for their turn to be stored would spill, beside so large an accumulator.
-        has_large_tiles = builder.arch.has_wgmma or bool(builder.arch.tensor_memory_columns)
-        is_crowded = has_large_tiles and layout.registers > _FEW_REGISTERS
-        has_temporaries = any(isinstance(step.op, Pointwise) and step.op.instructions > 1 for step in steps)
+        is_crowded = builder.arch.has_async_gemms and layout.registers > _FEW_REGISTERS
         evaluation = Evaluation(self.spec, origin, layout, known)
-        evaluation.store(self.spec.writes, finishes_first=is_crowded and has_temporaries)
+        evaluation.store(self.spec.writes, finishes_first=is_crowded and _has_temporaries(steps))
 
 
 @functools.partial(Interned, most=4096)

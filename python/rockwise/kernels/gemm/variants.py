@@ -13,15 +13,16 @@ from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
 from rockwise.base.errors import ArgumentError, UnsupportedError
 from rockwise.kernels.gemm.body import Gemm
-from rockwise.kernels.gemm.config import tiling_of
+from rockwise.kernels.gemm.config import names_tcgen05, tiling_of
 from rockwise.lang.assumptions import MAX_32_BIT_INDEX, Assumptions, usual_assumptions
 from rockwise.lang.module_builder import variant
 from rockwise.runtime.kernel import Kernel
 from rockwise.runtime.variant import Variant
-from rockwise.targets.archs import Arch
+from rockwise.targets.archs import WARPGROUP, Arch
 
 _MOST_PREFETCHED = 48  # Elements that a thread can hold beside its sums, when each takes a register of its own.
 _MOST_THREADS = 256  # With more, each has fewer registers.
+_MOST_WITHOUT_ISSUER = 64  # Registers of a tcgen05 accumulator.
 _CROWDED_TILE = 256 * 256
 REPACKING_WORK = 1 << 25  # From this many products on, two more launches cost less than slow loads.
 
@@ -110,6 +111,10 @@ def _with_spare_registers(gemm: Gemm, arch: Arch) -> GemmConfig:
 def _lighter(gemm: Gemm, assumptions: Assumptions, arch: Arch) -> GemmConfig:
     """Misaligned operands are loaded one element to a register, so they need shallower steps, or else more threads."""
     config, most = gemm.config, _MOST_PREFETCHED * 32 // assumptions.index_bits  # Their addresses take registers too.
+    if names_tcgen05(config) and config.block_m * config.block_n > _MOST_WITHOUT_ISSUER * config.threads:
+        # The block then adds each product to its registers, so it holds some of that too.
+        side: dict[str, Any] = {"block_m" if config.swap_operands else "block_n": _MOST_WITHOUT_ISSUER}
+        config = dataclasses.replace(config, **side, threads=WARPGROUP, instruction="tcgen05")
     if (config.block_m + config.block_n) * config.block_k <= most * config.threads:
         return config
     changes: list[dict[str, Any]] = [{"block_k": config.block_k // 2}]
