@@ -144,7 +144,7 @@ def _launch_attributes(kernel: KernelFunction, roles: Mapping[str, str]) -> dict
             waves = -(-kernel.occupancy * math.prod(kernel.block) // (kernel.arch.wave_size * _SIMDS))
             attributes["rocdl.waves_per_eu"] = ir.IntegerAttr.get(integer_type(32), waves)
         return attributes | {"rocdl.flat_work_group_size": "{0},{0}".format(math.prod(kernel.block))}
-    # ptxas must know the registers at entry. Left to itself, it also spills to fit more blocks than tensor memory holds.
+    # ptxas must know the registers at entry. Unless told, it also spills to fit more blocks than tensor memory can.
     if "rock.threads" in kernel.op.attributes or kernel.occupancy > 1 or walk(kernel.op, "nvvm.tcgen05.alloc"):
         attributes["nvvm.minctasm"] = ir.IntegerAttr.get(integer_type(32), kernel.occupancy)
     if kernel.cluster > 1:

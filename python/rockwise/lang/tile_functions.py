@@ -51,7 +51,8 @@ from rockwise.layout.distribution import Distribution
 def pin(tile: Tile) -> Tile:
     """The same values, across which no compiler moves or shares arithmetic. That can keep registers free.
 
-    It does nothing on an arch without wgmma or tcgen05, or if a thread's share of the tile is no whole number of 32-bit registers.
+    It does nothing on an arch without wgmma or tcgen05, or if a thread's share of the tile is no whole number of
+    32-bit registers.
     """
     registers = checked_tile(tile, "pin")._registers()
     if not KernelFunction.current().arch.has_async_gemms or tile.dtype is dtypes.bool_ or bytes_of(registers.type) % 4:

@@ -189,7 +189,10 @@ def find_arch(spelling: str | Arch) -> Arch:
         text = amd[1]
     elif nvidia := re.fullmatch(r"(?:nvptx64-nvidia-cuda[-:]+)?(?:sm|compute)[_-]?(\d+)(a?)", text):
         plain, specific = f"sm_{nvidia[1]}", ARCHS.get(f"sm_{nvidia[1]}a")
-        text = plain if specific is None else specific.name if nvidia[2] else specific.stand_in or specific.name
+        if specific is None or (plain in ARCHS and not nvidia[2]):
+            text = plain
+        else:
+            text = specific.stand_in if specific.stand_in and not nvidia[2] else specific.name
     if text not in ARCHS:
         raise ArgumentError(f"unknown arch {spelling!r}; the archs are {' '.join(ARCHS)}")
     return ARCHS[text]
