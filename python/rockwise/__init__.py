@@ -32,6 +32,7 @@ _NAMES_BY_MODULE = {
         "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d avg_pool1d avg_pool2d avg_pool3d interpolate "
         "max_pool1d max_pool2d max_pool3d "
         "all any argmax argmin logsumexp max mean min prod sum var var_mean "
+        "argsort cummax cummin cumprod cumsum logcumsumexp sort topk "
         "ascontiguousarray broadcast_to concat expand_dims flip pad permute_dims repeat reshape squeeze stack tile"
     ),
     "api.fuse": "fuse",

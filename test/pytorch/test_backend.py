@@ -42,30 +42,30 @@ def test_one_graph_serves_all_sizes(device):
 
 def test_the_report_lists_what_stays_with_pytorch(device, caplog):
     def function(x):
-        return (x.sin().cumsum(0) + 1).cumsum(1).sort().values * 2, torch.fft.fft(x).abs()
+        return (x.sin().renorm(2, 0, 1) + 1).renorm(2, 1, 1).median() * 2, torch.fft.fft(x).abs()
 
     assert_compiles_as_eager(function, normal(device, 3, 4, requires_grad=False), strict=False)
     report = rockwise.torch.report()
     assert (report.graphs, report.ops) == (1, 3)
     assert report.left == {
-        "aten.cumsum.default": 2,
-        "aten.sort.default": 1,
+        "aten.renorm.default": 2,
+        "aten.median.default": 1,
         "aten._fft_r2c.default": 1,
         "aten.abs.default": 1,
     }
     assert "complex" in report.reasons["aten.abs.default"]
-    assert "aten.sort.default" in str(report) and "aten.sort.default" in caplog.text
+    assert "aten.median.default" in str(report) and "aten.median.default" in caplog.text
 
 
 def test_bad_settings_are_errors():
     for settings, message in [
-        ({"options": {"strict": True}}, "aten.cumsum.default: Rockwise has no such op"),
+        ({"options": {"strict": True}}, "aten.median.default: Rockwise has no such op"),
         ({"options": {"fast": True}}, "no option 'fast'"),
         ({"mode": "fastest"}, "no mode 'fastest'"),
     ]:
         torch.compiler.reset()
         with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=message):
-            torch.compile(lambda x: x.cumsum(0), backend="rockwise", **settings)(torch.ones(3))
+            torch.compile(lambda x: x.median(), backend="rockwise", **settings)(torch.ones(3))
 
 
 def test_layouts_reach_the_ops_that_stay_with_pytorch(device):

@@ -48,6 +48,15 @@ REDUCTIONS = {
     "log_softmax": (rw.log_softmax, lambda x: x.log_softmax(1)),
 }
 PROD = {"prod": (lambda x: rw.prod(x, 1), lambda x: x.prod(1))}
+SCANS = {
+    "cumsum": (lambda x: rw.cumsum(x, 1), lambda x: x.cumsum(1)),
+    "cumprod": (lambda x: rw.cumprod(x, 1), lambda x: x.cumprod(1)),
+    "cummax": (lambda x: rw.cummax(x, 1)[0], lambda x: x.cummax(1).values),
+    "cummin": (lambda x: rw.cummin(x, 0)[0], lambda x: x.cummin(0).values),
+    "logcumsumexp": (lambda x: rw.logcumsumexp(x, 1), lambda x: x.logcumsumexp(1)),
+    "sort": (rw.sort, lambda x: x.sort(stable=True).values),
+    "topk": (lambda x: rw.topk(x, 2)[0], lambda x: x.sort(descending=True, stable=True).values[:, :2]),
+}
 SHAPES = {
     "reshape": (lambda x: rw.reshape(x, (7, 12))[1:, 1::5], lambda x: x.reshape(7, 12)[1:, 1::5]),
     "permute_dims": (lambda x: rw.permute_dims(x, (2, 0, 1)), lambda x: x.permute(2, 0, 1)),
@@ -103,8 +112,8 @@ INDEXING = {
     ),
 }
 WITHOUT_GRADIENTS = (
-    "all any arange argmax argmin attention_backward bitcast equal eye greater greater_equal isinf isnan less "
-    "less_equal normal not_equal scaled_matmul uniform"
+    "all any arange argmax argmin argsort attention_backward bitcast equal eye greater greater_equal isinf isnan "
+    "less less_equal normal not_equal scaled_matmul uniform"
 )
 IN_OTHER_FILES = "attention dropout layer_norm linear matmul rms_norm"
 IN_OTHER_FILES += " bincount index_add index_put interpolate scatter_reduce"
@@ -154,6 +163,7 @@ def test_no_function_is_left_out():
         *BINARY,
         *REDUCTIONS,
         *PROD,
+        *SCANS,
         *SHAPES,
         *INDEXING,
         *f"{WITHOUT_GRADIENTS} {IN_OTHER_FILES}".split(),
@@ -185,6 +195,18 @@ def test_reductions_of_short_axes(shape, device):
         {x: pair for x, pair in (REDUCTIONS | PROD).items() if shape[1] or x not in ("max", "min")},
         normal(shape, device),
     )
+
+
+def test_a_scan_and_a_sort(device):
+    check({name: SCANS[name] for name in ("cummax", "topk")}, floats([[1, 1, 0, 2]], device), runs_forward=False)
+
+
+@pytest.mark.parametrize("length", [1, 4, 600])
+@pytest.mark.long
+def test_scans_and_sorts(length, device):
+    x = 1 + normal((4, length + 1), device) / 8
+    x[1, length // 2 :: 3], x[2], x[3, 0] = 0, x[2].round(decimals=1), 0
+    check(SCANS, x)
 
 
 def test_views_pads_and_joins(device):

@@ -74,9 +74,9 @@ def test_a_cache_is_updated_in_place(function, rows, device):
 
 def test_an_update_waits_for_what_pytorch_reads(device):
     def function(x, y):
-        ranks, diagonal = x.cumsum(0), y.diagonal()
+        scaled, diagonal = x.renorm(2, 0, 1), y.diagonal()
         x.mul_(2), y.add_(1)
-        return ranks + x, diagonal * 2, x
+        return scaled + x, diagonal * 2, x
 
     theirs = torch.randn(2, 4, 4, device=device)
     ours = [x.clone() for x in theirs]
@@ -87,7 +87,7 @@ def test_an_update_waits_for_what_pytorch_reads(device):
 def test_an_update_waits_for_a_view_that_only_pytorch_can_take(device):
     def function(x, y):
         pairs, new = x.view(torch.complex64), x + 1
-        product = pairs * (y * 2).cumsum(0)
+        product = pairs * (y * 2).renorm(2, 0, 1)
         x.copy_(new)
         return product
 
@@ -99,7 +99,7 @@ def test_an_update_waits_for_a_view_that_only_pytorch_can_take(device):
 def test_an_updated_input_may_not_overlap_one_that_only_pytorch_reads(device):
     def function(x, y):
         new = x + 1
-        result = (x * 2).cumsum(0) + y.cumsum(0)
+        result = (x * 2).median() + y.median()
         x.copy_(new)
         return result
 
@@ -117,7 +117,7 @@ def test_a_long_chain_of_views(device):
         x = x * 2
         for _ in range(301):
             x = x.t()
-        return x.cumsum(0), x.sin()
+        return x.renorm(2, 0, 1), x.sin()
 
     assert_compiles_as_eager(function, torch.randn(3, 4, device=device), strict=False)
 
@@ -141,7 +141,7 @@ def test_strides_other_than_the_traced_ones(device):
 def test_numbers_on_the_host_are_arguments():
     def function(x, step):
         step += 1
-        return (x * step.sqrt()).cumsum(0).sum(1) / step + step.erfinv().isnan()
+        return (x * step.sqrt()).renorm(2, 0, 1).sum(1) / step + step.erfinv().isnan()
 
     compiled, x = torch.compile(function, backend="rockwise"), torch.randn(5, 7, device="cuda")
     ours, theirs = torch.tensor(0.5), torch.tensor(0.5)

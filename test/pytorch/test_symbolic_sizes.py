@@ -18,14 +18,14 @@ def attention_block(x, w):
     return F.layer_norm(x + y, (8,))
 
 
-LEFT = {"aten.cumsum.default"}
+LEFT = {"aten.renorm.default"}
 CASES = {
     "attention": attention_block,
     "scores": lambda x, w: (x @ x.mT / x.shape[1] ** 0.5).softmax(-1) @ x,
     "reductions": lambda x, w: (x.mean(1), x.var((0, 1)), x.amax(0), x.sum() / x.shape[1]),
     "slices": lambda x, w: torch.cat([x[:, 1:] - x[:, :-1], x[:, -1:], x[:, ::2]], 1).flip(1),
     "positions": lambda x, w: F.pad(x, (0, 0, 2, 1))[:, torch.arange(x.shape[1], device=x.device)].tril() * x.shape[0],
-    "with PyTorch between": lambda x, w: ((x * 2).cumsum(1).transpose(0, 1) @ w).reshape(-1, 24) + 1,
+    "with PyTorch between": lambda x, w: ((x * 2).renorm(2, 1, 1).transpose(0, 1) @ w).reshape(-1, 24) + 1,
 }
 
 

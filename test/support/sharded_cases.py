@@ -93,6 +93,16 @@ def reductions_over_a_sharded_axis_are_partial(mesh):
 
 
 @case
+def scans_and_sorts_need_whole_rows(mesh):
+    x = torch.randn(4, 6)
+    with exchanges([]):
+        sums, values = rw.fuse(lambda x: (rw.cumsum(x, 1), rw.topk(x, 2)[0]))(spread(mesh, x, Shard(0)))
+    check(sums, x.cumsum(1), Shard(0))
+    check(values, x.topk(2).values, Shard(0))
+    check(rw.cumsum(spread(mesh, x, Shard(1)), 1), x.cumsum(1), Replicate())
+
+
+@case
 def norms_over_a_sharded_axis_exchange_only_their_statistics(mesh):
     x = torch.randn(5, 8) + 100
     x[0, :4] = -math.inf

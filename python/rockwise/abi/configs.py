@@ -53,7 +53,7 @@ def _field_types() -> dict[str, Any]:
 class FusionConfig:
     """How a fused kernel is scheduled. The pairs are for (rows, columns)."""
 
-    scheduler: Literal["pointwise", "transpose", "reduction", "normalization"]
+    scheduler: Literal["pointwise", "transpose", "reduction", "normalization", "scan", "sort"]
     threads: int
     tile: tuple[int, int]
     threads_along: tuple[int, int]
@@ -65,6 +65,12 @@ class FusionConfig:
     is_split: bool = False  # Whether several blocks share a row. They meet in a workspace, between launches.
     cluster: int = 1  # How many blocks hold one row in their registers together.
     occupancy: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class SortConfig(FusionConfig):
+    kept: int  # How many of a tile's columns come out in order. For a top-k it is less than all.
+    merges: int = 0  # The launches that merge the sorted tiles of a row in pairs.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,5 +95,5 @@ class AttentionBackwardConfig:
 
 
 SAVED_CONFIGS: dict[str, type] = {
-    kind.__name__: kind for kind in (GemmConfig, FusionConfig, AttentionConfig, AttentionBackwardConfig)
+    kind.__name__: kind for kind in (GemmConfig, FusionConfig, SortConfig, AttentionConfig, AttentionBackwardConfig)
 }

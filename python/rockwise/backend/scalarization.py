@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from mlir import ir
-from mlir.dialects import llvm, vector
+from mlir.dialects import arith, llvm, vector
 
 from rockwise.ir.attributes import get_attribute
 from rockwise.ir.number import Number, from_elements
@@ -14,9 +14,10 @@ from rockwise.ir.types import element_type, length_of
 
 
 def scalarize(function: ir.Operation) -> None:
-    for op in walk(function, *_REWRITES):
+    rewrites = _REWRITES | ({"arith.select": _select} if "rock.scalar_selects" in function.attributes else {})
+    for op in walk(function, *rewrites):
         with before(op):
-            result = _REWRITES[op.name](op)
+            result = rewrites[op.name](op)
         if result is not None:
             op.results[0].replace_all_uses_with(result.value)
             op.erase()
@@ -78,6 +79,13 @@ def _intrinsic(op: ir.Operation) -> Number | None:
         return None
     calls = zip(*map(_registers, op.operands), strict=True)
     return from_elements([Number(llvm.call_intrinsic(element_type(result), name, list(x), [], [])) for x in calls])
+
+
+def _select(op: ir.Operation) -> Number | None:
+    """LLVM's VectorCombine aborts on a shuffle that takes one element from two selects of vectors."""
+    if not isinstance(op.operands[0].type, ir.VectorType):
+        return None
+    return from_elements([Number(arith.select(*x)) for x in zip(*map(_registers, op.operands), strict=True)])
 
 
 def _slice(op: ir.Operation) -> Number | None:

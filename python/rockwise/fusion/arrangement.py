@@ -1,7 +1,8 @@
 """Works out one kernel for some stores: its iteration, and what it computes and loads at each index.
 
 A kernel iterates over rows and columns, and its reductions run along the columns. So it can use a reduction's result
-only on that result's own row. A node that it cannot compute is a *cut*: an earlier kernel has to store it.
+only on that result's own row. In place of reductions it may have one scan or sort, whose results it can use only at
+their own places. A node that it cannot compute is a *cut*: an earlier kernel has to store it.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from rockwise.graph.graph import Node, reachable
 from rockwise.graph.groups import Group, Store
 from rockwise.graph.indexed_nodes import IndexedNode, walk
 from rockwise.graph.nodes import under_views
-from rockwise.graph.op import Kind
+from rockwise.graph.op import ALONG_ROWS, Kind
 from rockwise.graph.primitives import INPUT, MEMBER, OVERWRITE, PAD, POSITION, SCATTER, VIEW
 from rockwise.layout.strided import StridedMap, SubAxis, compose
 
@@ -39,6 +40,7 @@ class _Arranger:
         self._own = {store.array for store in stores if store.is_whole}
         self._cuts: Cuts = {}
         self._operands: _Operands = {}
+        self._scan: Node | None = None
 
     def arrange(self) -> Group | Cuts:
         ahead = {store: self._walk(IndexedNode.whole(store.value), _is_member, {}) for store in self._stores}
@@ -46,6 +48,7 @@ class _Arranger:
         order = sorted(self._stores, key=lambda store: (anchors[store] is None, -len(ahead[store])))
         first = anchors[order[0]]
         sizes = None if first is None else _sizes_of(first.node)
+        self._scan = None if first is None else _scan_of(first.node)
         length = order[0].value.size if sizes is None else math.prod(sizes)
         writes = []
         for store in order:
@@ -77,7 +80,7 @@ class _Arranger:
                 return True
             counts[node] += 1
             is_repeated = node.op is not VIEW and node.shape and counts[node] > _MOST_PLACES
-            if node.kind not in (Kind.REDUCTION, Kind.SOURCE) and (is_repeated or len(each.indexing) > _MOST_MAPS):
+            if node.kind not in (*ALONG_ROWS, Kind.SOURCE) and (is_repeated or len(each.indexing) > _MOST_MAPS):
                 self._cuts[node] = "computing it wherever it is used would cost more than storing it"
             return node in self._cuts
 
@@ -92,9 +95,13 @@ class _Arranger:
         return max(results, key=lambda each: each.node.number, default=None)
 
     def _along_rows(self, store: Store, anchor: IndexedNode, sizes: tuple[Size, Size] | None) -> IndexedNode | None:
-        if (own_sizes := _sizes_of(anchor.node)) != sizes:
+        if (own_sizes := _sizes_of(anchor.node)) != sizes or _scan_of(anchor.node) is not self._scan:
             return None
-        if (arrangement := _arrangement(anchor, *own_sizes)) is None:
+        if self._scan is not None:
+            if (arrangement := _scan_arrangement(anchor)) is None:
+                self._cuts[anchor.node] = f"{store.array!r} does not use each element of this once"
+                return None
+        elif (arrangement := _arrangement(anchor, *own_sizes)) is None:
             self._cuts[anchor.node] = f"{store.array!r} uses this reduction outside its own row"
             return None
         return IndexedNode(store.value, (arrangement,))
@@ -104,7 +111,7 @@ class _Arranger:
     ) -> IndexedNode | None:
         """If it uses a node that the others do, it follows their order through that, which is then computed once."""
         root = IndexedNode.whole(store.value)
-        if store.value.size != length:
+        if store.value.size != length or (self._scan is not None and self._scan.size != length):
             return None
         whole = {each.node for each in ahead if each.node.size == length and each.indexing == root.indexing}
         shared = (x for x in reversed(self._operands) if x.node in whole and x.is_one_to_one)
@@ -115,7 +122,13 @@ class _Arranger:
     def _does_not_fit(self, each: IndexedNode, root: Node, sizes: tuple[Size, Size] | None) -> bool:
         if not _is_member(each):
             return False
-        if sizes is None or _sizes_of(each.node) != sizes:
+        if _scan_of(each.node) is not self._scan:
+            self._cuts.setdefault(each.node, "a scan or a sort shares its kernel only with pointwise work")
+        elif self._scan is not None:
+            identity = StridedMap.identity(each.node.size)
+            if compose(each.indexing, identity) != compose((_places_of(self._scan),), identity):
+                self._cuts[each.node] = f"the kernel for {root!r} needs these elements in other places"
+        elif sizes is None or _sizes_of(each.node) != sizes:
             self._cuts.setdefault(each.node, f"the kernel for {root!r} needs this reduction along other axes")
         elif each.indexing != (StridedMap.flat([SubAxis(sizes[0], 1), SubAxis(sizes[1], 0)]),):
             self._cuts[each.node] = f"the kernel for {root!r} needs this reduction outside its own row"
@@ -146,7 +159,7 @@ class _Arranger:
             values = [each for each in value.inputs[1:] if old in reachable([each], self._stored)]
         else:
             written = compose(root.indexing, *[store.window] if store.window else [])
-            is_per_element = group.length == value.size and root.is_one_to_one
+            is_per_element = group.length == value.size and root.is_one_to_one and self._scan is None
             is_safe, values = all(is_per_element and each.indexing == written for each in reads), [value]
         if not is_safe:
             self._cuts |= dict.fromkeys(values or [store.array], f"it replaces {old!r}, which other threads still read")
@@ -163,6 +176,28 @@ def _is_member(each: IndexedNode) -> bool:
 def _sizes_of(member: Node) -> tuple[Size, Size]:
     rows, columns = member.inputs[0].inputs[0].shape
     return rows, columns
+
+
+def _scan_of(member: Node) -> Node | None:
+    return member.inputs[0] if member.inputs[0].kind is Kind.SCAN else None
+
+
+def _places_of(scan: Node) -> StridedMap:
+    """From (row, column) to the positions of its results. The columns that a top-k drops are padding."""
+    (rows, columns), kept = scan.inputs[0].shape, scan.shape[1]
+    return StridedMap.flat([SubAxis(rows, kept), SubAxis(columns, 1, (0, kept))])
+
+
+def _scan_arrangement(result: IndexedNode) -> StridedMap | None:
+    """From (row, column) to the positions of the node that `result` was reached from, such that each element is at the
+    place whose result it uses."""
+    if not result.is_one_to_one:
+        return None
+    mapping = result.indexing[0]
+    axes = sorted(zip(mapping.sub_axes, mapping.weights(), strict=True), key=lambda pair: -example(pair[0].stride))
+    inverse = StridedMap.flat(SubAxis(axis.size, weight) for axis, weight in axes)
+    arrangement, *rest = compose((_places_of(result.node.inputs[0]),), inverse)
+    return None if rest else arrangement
 
 
 def _arrangement(result: IndexedNode, rows: Size, columns: Size) -> StridedMap | None:

@@ -45,7 +45,12 @@ def seconds_of(group: Group) -> float:
 def _reads_twice(group: Group) -> bool:
     """Registers hold only a row that is short, or is contiguous. Any other is read again to write its elements."""
     loads = [each for each in group.loads if each.indexing]
-    if group.sizes is None or not loads or all(root.node.size != group.length for root, _ in group.writes):
+    if (
+        group.sizes is None
+        or group.scan
+        or not loads
+        or all(root.node.size != group.length for root, _ in group.writes)
+    ):
         return False
     node, indexing = max(loads, key=lambda each: bytes_of(each.node))
     offsets = compose(indexing, StridedMap.flat(map(SubAxis, node.shape, strides_in_memory(node))))[0].sub_axes

@@ -69,7 +69,8 @@ class _Merger:
     def _merge(self, earlier: int, later: int) -> int | None:
         """Gives the place of the merged group."""
         first, second, between = self.groups[earlier], self.groups[later], self.groups[earlier + 1 : later]
-        if first.sizes and second.sizes and not (self._depend(first, second) or _read_alike(first, second)):
+        are_reductions = first.sizes and second.sizes and first.scan is None
+        if are_reductions and not (self._depend(first, second) or _read_alike(first, second)):
             return None
         if not any(self._depend(each, second) for each in between):
             position = earlier
@@ -131,11 +132,11 @@ class _Without:
 
 
 def _have_one_iteration(first: Group, second: Group) -> bool:
-    """Work on the results of a reduction joins it too."""
+    """Work on the results of a reduction or a scan joins it too."""
     if first.sizes and second.sizes:
-        return first.sizes == second.sizes
+        return first.sizes == second.sizes and first.scan is second.scan
     return first.length == second.length or any(
-        x.sizes and x.sizes[0] == y.length for x, y in ((first, second), (second, first))
+        x.sizes and (x.scan.size if x.scan else x.sizes[0]) == y.length for x, y in ((first, second), (second, first))
     )
 
 

@@ -24,7 +24,7 @@ from rockwise.fusion.rewrites import reads_operands_from_memory
 from rockwise.graph.graph import Graph, Node, users_of
 from rockwise.graph.groups import Group, Store
 from rockwise.graph.nodes import under_views
-from rockwise.graph.op import Kind
+from rockwise.graph.op import ALONG_ROWS, Kind
 from rockwise.graph.opaque import HOST_CALL, RESULT
 from rockwise.graph.operands import strides_and_offset, strides_in_memory
 from rockwise.graph.primitives import CAST, COPY, GATHER, INPUT, MEMBER, OVERWRITE, SCATTER, VIEW
@@ -112,7 +112,7 @@ class _Partitioner:
                     f"it follows {MOST_ROUNDS} rounds of reductions, which each later one would repeat"
                 )
             below = max((rounds[each] for each in node.inputs), default=0) + (node.kind is Kind.REDUCTION)
-            rounds[node] = 0 if node in self.stored or node.kind is Kind.CONTRACTION else below
+            rounds[node] = 0 if node in self.stored or node.kind in (Kind.CONTRACTION, Kind.SCAN) else below
 
     def _stores_of(self, node: Node) -> list[Store]:
         if node.op is OVERWRITE:
@@ -193,7 +193,7 @@ class _Partitioner:
                 heapq.heappush(pending, (-each.number, each))
 
     def _reason_to_store(self, node: Node, is_shared: bool, position: int, count: int) -> str | None:
-        if node.op is VIEW or node.kind in (Kind.REDUCTION, Kind.SCATTER):
+        if node.op is VIEW or node.kind in (*ALONG_ROWS, Kind.SCATTER):
             return None
         if node.number < self._deadlines.get(node, position) < position:
             return "it reads an array that is updated before it is needed"

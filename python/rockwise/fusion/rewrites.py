@@ -8,7 +8,7 @@ from rockwise.base.symbolic import Size, example
 from rockwise.fusion.early_gathers import moved_earlier
 from rockwise.graph import nodes
 from rockwise.graph.graph import Graph, Node, users_of
-from rockwise.graph.op import Kind
+from rockwise.graph.op import ALONG_ROWS, Kind
 from rockwise.graph.opaque import HOST_CALL, RESULT
 from rockwise.graph.operands import as_operand, strides_and_offset, strides_of_view
 from rockwise.graph.primitives import CAST, COPY, GATHER, OVERWRITE, PAD, SCATTER, VIEW, PartialUpdate
@@ -55,7 +55,7 @@ def _last_read(node: Node, users: Mapping[Node, Sequence[Node]]) -> int:
     last, pending = node.number, list(users[node])
     while pending:
         last = max(last, (user := pending.pop()).number)
-        if user.op is VIEW or user.op is SCATTER or user.kind is Kind.REDUCTION:  # None of these is stored itself.
+        if user.op is VIEW or user.op is SCATTER or user.kind in ALONG_ROWS:  # None of these is stored itself.
             pending += users[user]
     return last
 

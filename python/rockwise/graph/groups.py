@@ -10,6 +10,7 @@ from rockwise.base.symbolic import Size
 from rockwise.graph.graph import Node
 from rockwise.graph.indexed_nodes import IndexedNode
 from rockwise.graph.nodes import under_views
+from rockwise.graph.op import Kind
 from rockwise.graph.primitives import OVERWRITE, SCALAR, SCATTER
 from rockwise.layout.strided import StridedMap
 
@@ -28,13 +29,18 @@ class Store(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """A kernel iterates over rows and columns, and reduces along the columns."""
+    """A kernel iterates over rows and columns, and reduces, scans or sorts along the columns."""
 
-    sizes: tuple[Size, Size] | None  # The rows and columns of its reductions, if it has any.
+    sizes: tuple[Size, Size] | None  # The rows and columns of its reductions or its scan, if it has any.
     length: Size  # Of its flat iteration.
     writes: list[tuple[IndexedNode, Store]]
     operands: dict[IndexedNode, list[IndexedNode] | None]  # Of each thing that it computes, in order. None: a load.
     anchor: Node | None = None  # The matmul whose epilogue the rest is, or the opaque call that is all there is.
+
+    @functools.cached_property
+    def scan(self) -> Node | None:
+        """Its one scan or sort. Such a group has no reduction."""
+        return next((each.node for each in self.operands if each.node.kind is Kind.SCAN), None)
 
     @functools.cached_property
     def loads(self) -> list[IndexedNode]:

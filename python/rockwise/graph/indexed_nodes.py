@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rockwise.graph.graph import Node
 from rockwise.graph.nodes import under_views
-from rockwise.graph.op import Kind
+from rockwise.graph.op import ALONG_ROWS, Kind
 from rockwise.graph.primitives import GATHER, OVERWRITE, PAD, SCATTER, VIEW
 from rockwise.layout.strided import Indexing, StridedMap, compose
 
@@ -28,7 +28,7 @@ class IndexedNode(NamedTuple):
             return [array, *(IndexedNode(each, indexing) for each in node.inputs[1:])]
         if node.op is OVERWRITE:
             return [IndexedNode(node.inputs[1], indexing)]
-        if node.kind is Kind.REDUCTION:  # Its rows and columns are the kernel's.
+        if node.kind in ALONG_ROWS:
             return [IndexedNode.whole(each) for each in node.inputs]
         return [IndexedNode(each, indexing) for each in node.inputs if node.kind is Kind.POINTWISE]
 

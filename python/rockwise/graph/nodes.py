@@ -30,6 +30,7 @@ from rockwise.graph.primitives import (
     Argument,
     Copy,
     Reduction,
+    RowFunction,
 )
 from rockwise.graph.scalars import Scalar, current_value, derive
 from rockwise.layout.strided import StridedMap, SubAxis
@@ -210,3 +211,9 @@ def reduce(op: Reduction, inputs: Sequence[Node], members: Sequence[DType]) -> l
     rows = inputs[0].shape[:1]
     tuples = add(op, inputs, rows, working_dtype(inputs[0].dtype))
     return [add(MEMBER, [tuples], rows, dtype, number) for number, dtype in enumerate(members)]
+
+
+def along_rows(op: RowFunction, inputs: Sequence[Node], columns: Size, attrs: Any) -> list[Node]:
+    """On matrices. It gives a matrix with so many columns for each member of the tuple."""
+    tuples = add(op, inputs, (inputs[0].shape[0], columns), working_dtype(inputs[0].dtype), attrs)
+    return [add(MEMBER, [tuples], tuples.shape, dtype, number) for number, dtype in enumerate(op.member_dtypes(inputs))]

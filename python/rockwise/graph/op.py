@@ -20,10 +20,14 @@ class Kind(enum.Enum):
     VIEW = "Each element is one of an input's, at a place that the shapes decide."
     POINTWISE = "Each element depends on the elements of its inputs at the same position."
     REDUCTION = "It combines each row of its inputs."
+    SCAN = "It makes a new row of each row of its inputs, as a scan or a sort does."
     GATHER = "It reads memory at indices that are data."
     SCATTER = "It writes to the memory of an array that exists."
     CONTRACTION = "It is a matmul, which reads its operands from memory."
     OPAQUE = "A kernel of its own or the host computes it, from memory."
+
+
+ALONG_ROWS = (Kind.REDUCTION, Kind.SCAN)  # Their nodes are tuples, and their rows and columns are their kernel's.
 
 
 class Op:
@@ -56,7 +60,7 @@ class Op:
     def gradient(self, node: Any, grad: Any) -> Sequence[Any]:
         """From the gradient of the node's result, one for each input: a tensor that broadcasts to it, or None.
 
-        For a reduction or a call, `grad` is a dict that has the gradients of the results that were used, by position.
+        For a tuple or a call, `grad` is a dict that has the gradients of the results that were used, by position.
         """
         raise UnsupportedError(f"{self.name} has no gradient")
 

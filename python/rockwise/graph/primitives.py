@@ -110,6 +110,18 @@ class Reduction(Op):
         return [(members[0], self.combined_by)]
 
 
+class RowFunction(Op):
+    """A scan or a sort along the rows of matrices. Its node is a matrix of tuples, from which `MEMBER` picks.
+
+    Its rows may be cut short, as those of a top-k are.
+    """
+
+    kind = Kind.SCAN
+
+    def member_dtypes(self, inputs: Sequence[Node]) -> list[DType]:
+        return [each.dtype for each in inputs]
+
+
 class _Member(Op):
     kind, instructions = Kind.POINTWISE, 0
 

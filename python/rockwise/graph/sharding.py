@@ -17,7 +17,7 @@ from rockwise.graph.graph import Graph, Node
 from rockwise.graph.op import Kind
 from rockwise.graph.opaque import RESULT, HostFunction, Opaque, ResultType, call_host
 from rockwise.graph.operands import as_operand
-from rockwise.graph.primitives import CAST, CONVERT, COPY, INPUT, MEMBER, VIEW, Reduction
+from rockwise.graph.primitives import CAST, CONVERT, COPY, INPUT, MEMBER, VIEW, Reduction, RowFunction
 from rockwise.graph.shards import Mesh, Partial, Placements, Split, with_placement
 from rockwise.graph.tensor import Tensor
 from rockwise.layout.strided import StridedMap, SubAxis
@@ -83,6 +83,7 @@ class ShardedGraph:
             Kind.VIEW: self._view,
             Kind.POINTWISE: self._pointwise,
             Kind.REDUCTION: self._reduce,
+            Kind.SCAN: self._scan,
             Kind.CONTRACTION: self._matmul,
             Kind.GATHER: self._gather,
             Kind.OPAQUE: self._call,
@@ -185,6 +186,18 @@ class ShardedGraph:
             self._members[node] = [spread(member.node, combined_by) for member, combined_by in parts]
         else:
             self._members[node] = [spread(member) for member in members]
+        return self._members[node][0]
+
+    def _scan(self, node: Node) -> Spread:
+        """Each device needs whole rows."""
+        mesh, shape = self._mesh, node.inputs[0].shape
+        kept = mesh.carried(self._spreads[node.inputs[0]].placements, shape, shape, [0])
+        inputs, placements = (
+            [self._moved(x, kept).node for x in node.inputs],
+            mesh.carried(kept, shape, node.shape, [0]),
+        )
+        members = nodes.along_rows(cast(RowFunction, node.op), inputs, node.shape[1], node.attrs)
+        self._members[node] = [Spread(member, node.shape, placements) for member in members]
         return self._members[node][0]
 
     def _matmul(self, node: Node) -> Spread:

@@ -102,7 +102,7 @@ class _Builder:
 
     def written(self, root: IndexedNode, store: Store) -> Written:
         sizes, step = self._group.sizes, self._values[root]
-        is_per_row = sizes is not None and root.node.size == sizes[0]
+        is_per_row = sizes is not None and self._group.scan is None and root.node.size == sizes[0]
         if root.node.op is SCATTER:
             return Written(step, self._indexed_access(root), is_per_row)
         buffer, windows = self._arguments.buffer(store.array), [store.window] if store.window else []

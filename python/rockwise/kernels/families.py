@@ -11,10 +11,14 @@ from rockwise.kernels.given import GivenKernelFamily
 from rockwise.kernels.literals import LiteralsFamily
 from rockwise.kernels.pointwise.family import PointwiseFamily
 from rockwise.kernels.reduction.family import ReductionFamily
+from rockwise.kernels.scan.family import ScanFamily
+from rockwise.kernels.sort.family import SortFamily
 
 FAMILIES: list[Family] = [
     PointwiseFamily(),
     ReductionFamily(),
+    ScanFamily(),
+    SortFamily(),
     GemmFamily(),
     ScaledGemmFamily(),
     AttentionFamily(),

@@ -1,4 +1,4 @@
-"""What the pointwise and the reduction family share: from a dataflow and a schedule to a kernel."""
+"""What the pointwise, reduction, scan and sort families share: from a dataflow and a schedule to a kernel."""
 
 from __future__ import annotations
 

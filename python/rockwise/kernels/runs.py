@@ -17,7 +17,7 @@ def steady_steps(steps: Sequence[Step], schedule: Schedule) -> set[int]:
         if step.op in (LOAD, GATHER):
             is_steady = run_along(schedule.indexing(step.attrs), axis, schedule.vector[axis]) == 0
         else:
-            is_steady = step.op is not ACCUMULATOR
+            is_steady = step.op is not ACCUMULATOR and step.op.kind is not Kind.SCAN
         if step.op.kind is Kind.REDUCTION:
             steady.update([number] if axis == 1 else [])
         elif is_steady and steady.issuperset(step.inputs):

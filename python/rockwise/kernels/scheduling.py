@@ -81,6 +81,14 @@ def sorted_by_strides(natural: StridedMap, access: MemoryAccess) -> StridedMap:
     return StridedMap.of([sub_axis for _, sub_axis in sorted(axis, key=lambda pair: -pair[0])] for axis in axes)
 
 
+def ordered_columns(sizes: tuple[Size, Size], main: MemoryAccess) -> tuple[StridedMap, int]:
+    """For a scan or a sort: an arrangement that reorders only the rows, and the axis along which the array is fast."""
+    natural = natural_order(*sizes)
+    arrangement = StridedMap((sorted_by_strides(natural, main).axes[0], natural.axes[1]))
+    rows, columns = map(least_stride, compose((arrangement,), *main.indexing)[0].axes)
+    return arrangement, int(columns <= rows)
+
+
 def common_vector(arrangement: StridedMap, accesses: Sequence[MemoryAccess], axis: int) -> int:
     """The widest that one of the large arrays allows."""
     most = max(map(bytes_touched, accesses))

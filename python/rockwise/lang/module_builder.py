@@ -76,6 +76,7 @@ class ModuleBuilder:
         occupancy: int = 1,
         overlaps: bool = False,
         alternates: bool = False,
+        scalar_selects: bool = False,
     ) -> Iterator[None]:
         """Traces one kernel function. It has a single block until its code asks for a grid."""
         with ir.InsertionPoint(body_of(self._kernels)), here():
@@ -89,6 +90,7 @@ class ModuleBuilder:
         options = {"rock.cluster": cluster, "rock.occupancy": occupancy}
         attributes |= {"rock.overlaps": True} if overlaps and self.arch.has_dependent_launch else {}
         attributes |= {"rock.alternates": True} if alternates else {}
+        attributes |= {"rock.scalar_selects": True} if scalar_selects else {}
         set_attributes(function, attributes | {key: value for key, value in options.items() if value != 1})
         with ir.InsertionPoint(function.regions[0].blocks.append()), function.location:
             with closing_loops():

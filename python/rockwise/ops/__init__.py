@@ -18,6 +18,8 @@ from rockwise.ops import (  # noqa: F401  (Each enters its functions in the tabl
     random,
     reductions,
     scaled_matmul,
+    scans,
     shapes,
+    sorting,
     updates,
 )

@@ -80,7 +80,7 @@ class Reducer(ABC):
         return total
 
 
-def _extreme_value(dtype: DType, sign: int) -> float:
+def extreme_value(dtype: DType, sign: int) -> float:
     if dtype.is_float:
         return sign * math.inf
     return int(np.iinfo(dtype.numpy).max if sign > 0 else np.iinfo(dtype.numpy).min)
@@ -110,7 +110,7 @@ class _ArgExtreme(Reducer):
     sign: int
 
     def identities(self, dtypes: Sequence[DType]) -> list[tuple[float, DType]]:
-        return [(_extreme_value(dtypes[0], -self.sign), dtypes[0]), (_extreme_value(dtypes[1], 1), dtypes[1])]
+        return [(extreme_value(dtypes[0], -self.sign), dtypes[0]), (extreme_value(dtypes[1], 1), dtypes[1])]
 
     def reduce(self, inputs: Sequence[Tile], line: Line) -> Partial:
         identities = [identity for identity, _ in self.identities([tile.dtype for tile in inputs])]
@@ -199,7 +199,7 @@ class _SoftmaxStatistics(Reducer):
 
 SUM = _Plain(rl.sum, operator.add, lambda dtype: -0.0 if dtype.is_float else 0)
 PROD = _Plain(rl.prod, operator.mul, lambda dtype: 1)
-MAX = _Plain(rl.max, rl.maximum, lambda dtype: _extreme_value(dtype, -1))
-MIN = _Plain(rl.min, rl.minimum, lambda dtype: _extreme_value(dtype, 1))
+MAX = _Plain(rl.max, rl.maximum, lambda dtype: extreme_value(dtype, -1))
+MIN = _Plain(rl.min, rl.minimum, lambda dtype: extreme_value(dtype, 1))
 ARGMAX, ARGMIN = _ArgExtreme(1), _ArgExtreme(-1)
 WELFORD, SOFTMAX = _Welford(), _SoftmaxStatistics()

@@ -22,7 +22,7 @@ def _packets(names: str) -> set[Any]:
 
 _COMPARISONS = _packets("eq ne lt le gt ge")
 _WITH_A_MASK = _packets("where masked_fill")
-_REDUCTIONS = _packets("sum prod mean")
+_REDUCTIONS = _packets("sum prod mean cumsum cumprod")
 _SCATTERS = _packets("slice_scatter select_scatter")
 _UNTAGGED = _SCATTERS | _packets("floor_divide heaviside")  # They convert as pointwise ops do.
 _WRAPPING = _COMPARISONS | _packets(

@@ -30,6 +30,10 @@ KERNEL_FILE = {
         "scheduler threads tile threads_along vector fast_axis through_lds is_looped held_trips is_split cluster "
         "occupancy"
     ),
+    "SortConfig": (
+        "scheduler threads tile threads_along vector fast_axis through_lds is_looped held_trips is_split cluster "
+        "occupancy kept merges"
+    ),
     "AttentionConfig": (
         "block_m block_n threads stages held_stages occupancy persistent peeled overlap_softmax ping_pong instruction"
     ),

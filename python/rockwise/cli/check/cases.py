@@ -68,6 +68,10 @@ def cases_for(arch: Arch, *, small: bool) -> list[Case]:
         ("softmax bf16", of(_softmax, "bf16"), (1024, 4096), (3, 4096)),
         ("softmax short rows f32", of(_softmax, "f32"), (4096, 100), (10, 100)),
         ("layer_norm f16", _layer_norm, (2048, 768), (5, 768)),
+        ("scan rows f32", of(_scan, 1), (4096, 1000), (6, 200)),
+        ("scan long columns f32", of(_scan, 0), (100003, 32), (130, 8)),
+        ("sort long rows f32", _argsort, (3, 20001), (3, 30)),
+        ("topk bf16", _topk, (64, 50000), (3, 30)),
         ("kernel cumsum f32", _cumsum, (1000, 256), (6, 256)),
         ("gemm bf16 mk,nk", of(_gemm, "bf16", "mk", "nk"), (4096, 4096, 1024), (72, 80, 136)),
         ("gemm f16 mk,kn", of(_gemm, "f16", "mk", "kn"), (2000, 2040, 1000), (72, 80, 136)),
@@ -162,6 +166,27 @@ def _layer_norm(random: _Random, shape: _Shape) -> Call:
 
     inputs = (_normal(random, each, "f16") for each in (shape, shape[1:], shape[1:]))
     return _near(lambda x, weight, bias: rw.layer_norm(x, weight, bias, eps=1e-5), reference, *inputs)
+
+
+def _scan(axis: int, random: _Random, shape: _Shape) -> Call:
+    """Small integers have exact sums in any order."""
+    inputs, results = [random.integers(-8, 9, shape).astype(np.float32)], [(shape, dtypes.f32)]
+    return Call(lambda x: rw.cumsum(x, axis), inputs, results, lambda x: [Expected(x.cumsum(axis), 0.0)])
+
+
+def _argsort(random: _Random, shape: _Shape) -> Call:
+    inputs, results = [_normal(random, shape, "f32")], [(shape, dtypes.i64)]
+    return Call(rw.argsort, inputs, results, lambda x: [Expected(x.argsort(stable=True).astype(float), 0.0)])
+
+
+def _topk(random: _Random, shape: _Shape) -> Call:
+    def expect(x: Any) -> list[Expected]:
+        positions = (-x).argsort(stable=True)[:, :k]
+        return [Expected(np.take_along_axis(x, positions, 1), 0.0), Expected(positions.astype(float), 0.0)]
+
+    k = 20
+    results = [((shape[0], k), dtype) for dtype in (dtypes.bf16, dtypes.i64)]
+    return Call(lambda x: rw.topk(x, k), [_normal(random, shape, "bf16")], results, expect)
 
 
 def _cumsum(random: _Random, shape: _Shape) -> Call:

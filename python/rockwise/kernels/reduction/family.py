@@ -31,7 +31,7 @@ class ReductionFamily(FusedFamily):
     name, body = "reduction", staticmethod(reduction)
 
     def accepts(self, group: Group) -> bool:
-        return group.anchor is None and group.sizes is not None
+        return group.anchor is None and group.sizes is not None and group.scan is None
 
     def default_config(self, problem: Dataflow, target: Target) -> Schedule:
         assert problem.sizes is not None

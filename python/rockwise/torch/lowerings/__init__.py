@@ -14,6 +14,7 @@ from rockwise.torch.lowerings import (  # noqa: F401  (Each enters its lowerings
     pointwise,
     products,
     reductions,
+    scans,
     special,
     views,
 )

@@ -1,0 +1,1 @@
+"""Scans, with the pointwise work before and after them."""

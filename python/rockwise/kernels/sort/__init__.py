@@ -1,0 +1,1 @@
+"""Sorts and top-k, with the pointwise work before and after them."""

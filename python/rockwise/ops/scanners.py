@@ -1,0 +1,90 @@
+"""The kinds of scan. Each makes a tuple of tiles of its inputs, and combines an earlier such tuple with a later one."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rockwise import lang as rl
+from rockwise.base.dtypes import DType
+from rockwise.ops.reducers import Partial, extreme_value
+
+
+class Scanner(ABC):
+    @abstractmethod
+    def identities(self, dtypes: Sequence[DType]) -> list[tuple[float, DType]]:
+        """The neutral value and the dtype of each member, for inputs of these dtypes."""
+
+    @abstractmethod
+    def combine(self, earlier: Partial, later: Partial) -> Partial: ...
+
+    def elements(self, inputs: Partial) -> Partial:
+        return inputs
+
+    def results(self, prefixes: Partial) -> Partial:
+        return prefixes
+
+
+@dataclass(frozen=True)
+class _Plain(Scanner):
+    over_pair: Callable[[Any, Any], Any]
+    identity: int
+
+    def identities(self, dtypes: Sequence[DType]) -> list[tuple[float, DType]]:
+        return [(self.identity, dtypes[0])]
+
+    def combine(self, earlier: Partial, later: Partial) -> Partial:
+        return (self.over_pair(earlier[0], later[0]),)
+
+
+@dataclass(frozen=True)
+class _Extreme(Scanner):
+    """(value, position). As in PyTorch, a NaN beats any number, and the last position wins a tie."""
+
+    sign: int
+
+    def identities(self, dtypes: Sequence[DType]) -> list[tuple[float, DType]]:
+        return [(extreme_value(dtypes[0], -self.sign), dtypes[0]), (0, dtypes[1])]
+
+    def combine(self, earlier: Partial, later: Partial) -> Partial:
+        (a, a_at), (b, b_at) = earlier, later
+        wins = ((b >= a) if self.sign > 0 else (b <= a)) | (b != b)
+        return rl.where(wins, b, a), rl.where(wins, b_at, a_at)
+
+
+class _LogSumExp(Scanner):
+    """(max, sum of exp(x - max) over the other elements). Without the max's own 1, a tiny sum keeps its precision."""
+
+    def identities(self, dtypes: Sequence[DType]) -> list[tuple[float, DType]]:
+        return [(-math.inf, dtypes[0]), (0.0, dtypes[0])]
+
+    def elements(self, inputs: Partial) -> Partial:
+        return inputs[0], rl.full(inputs[0], 0.0)
+
+    def combine(self, earlier: Partial, later: Partial) -> Partial:
+        (a, a_rest), (b, b_rest) = earlier, later
+        weight = rl.exp(rl.where(a == b, 0.0, -abs(a - b)))  # Equal infinities have no difference.
+        kept, scaled = rl.where(a > b, a_rest, b_rest), rl.where(a > b, b_rest, a_rest)
+        return rl.maximum(a, b), kept + (scaled + 1) * weight
+
+    def results(self, prefixes: Partial) -> Partial:
+        return (prefixes[0] + rl.log1p(prefixes[1]),)
+
+
+class _SegmentedSum(Scanner):
+    """(sum, key). The sum starts again where the key changes. No key is negative, or comes back later in its row."""
+
+    def identities(self, dtypes: Sequence[DType]) -> list[tuple[float, DType]]:
+        return [(0, dtypes[0]), (-1, dtypes[1])]
+
+    def combine(self, earlier: Partial, later: Partial) -> Partial:
+        key = rl.where(later[1] < 0, earlier[1], later[1])
+        return rl.where(earlier[1] == key, earlier[0] + later[0], later[0]), key
+
+
+SUM, PROD = _Plain(lambda a, b: a + b, 0), _Plain(lambda a, b: a * b, 1)
+MAX, MIN = _Extreme(1), _Extreme(-1)
+LOG_SUM_EXP, SEGMENTED_SUM = _LogSumExp(), _SegmentedSum()
