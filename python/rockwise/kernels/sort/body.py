@@ -138,7 +138,7 @@ class _MergeSort(_Block):
         tiles = rl.ceil_div(self.columns, self.width)
         self.row, tile = rl.grid(self.rows, tiles)
         self.column, self.length = tile * self.width, tiles * self.width
-        self.last_merge = sum(rl.where(tiles > 2 << number, 1, 0) for number in range(self.config.merges - 1))
+        self.last_merge: Any = sum(rl.where(tiles > 2 << number, 1, 0) for number in range(self.config.merges - 1))
         self.runs = self.workspaces(2, self.rows, self.length)
 
     def sort_tile(self) -> None:
