@@ -118,6 +118,12 @@ def test_embedding_bag(mode, device):
     assert any("embedding_bag" in op for op in rockwise.torch.report().left) == (mode == "max")
 
 
+def test_a_fill_that_overflows_is_refused(device):
+    x, i = torch.ones(3, device=device).half(), torch.tensor([1], device=device)
+    with pytest.raises(Exception, match="without overflow"):
+        torch.compile(lambda x: x.index_fill(0, i, 1e9), backend="rockwise")(x)
+
+
 def test_sums_in_no_fixed_order_stay_with_pytorch_when_it_must_be_deterministic(device):
     x, i = torch.randn(3, device=device), torch.tensor([2, 0, 2], device=device)
     torch.use_deterministic_algorithms(True)

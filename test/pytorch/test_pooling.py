@@ -117,6 +117,29 @@ def test_pooling_fuses_with_the_work_around_it():
     assert len(stem.explain(x, x[0, :, :1, :1]).kernels) == len(up.explain(x[..., :28, :28], x).kernels) == 1
 
 
+@pytest.mark.long
+def test_autocast_gives_the_dtypes_of_eager_mode(device):
+    x = torch.randn(1, 1, 2, 2, 2, device=device).bfloat16()
+    calls = [(f"{kind}_pool3d", {"kernel_size": 2}) for kind in ("avg", "max")]
+    calls += [("adaptive_avg_pool3d", {"output_size": 2}), ("interpolate", {"size": 2})]
+    with torch.autocast(device, torch.bfloat16):
+        for name, options in calls:
+            assert getattr(rw, name)(x, **options).dtype == getattr(F, name)(x, **options).dtype, name
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("arch", ["sm_80", "gfx90a", "gfx1100"])
+def test_a_kernel_with_run_time_sizes(arch):
+    def function(library, x):
+        return library.interpolate(library.max_pool2d(x, 2, padding=1), scale_factor=1.5, mode="bilinear")
+
+    example = np.ones((2, 3, 6, 8), np.float32)
+    kernel = rw.fuse(lambda x: function(rw, x)).kernel(example, arch=arch, dynamic={"x": {0: "n", 2: "h"}})
+    x = torch.randn(3, 3, 9, 8)
+    torch.testing.assert_close(kernel(x), function(F, x))
+    assert kernel.binary
+
+
 def test_an_empty_batch(device):
     x = torch.empty(0, 3, 5, 6, device=device, requires_grad=True)
     for name, argument in [("max_pool2d", 2), ("avg_pool2d", 3), ("adaptive_avg_pool2d", 4), ("interpolate", 7)]:
@@ -158,11 +181,15 @@ def resizings(x):
     return F.interpolate(x, scale_factor=2), F.interpolate(x, (4, 9), mode="bilinear", align_corners=True)
 
 
+def adaptive_maxima(x):
+    return F.adaptive_max_pool2d(x, 1), F.adaptive_max_pool2d(x[..., 1:], (5, 2), return_indices=True)
+
+
 def pads(x):
     return F.pad(x, (2, 1, 0, 3), "reflect"), F.pad(x, (2, 1, 0, 1), "replicate")
 
 
-@pytest.mark.parametrize("family", [down_and_up, *long_cases([pools, resizings, pads])])
+@pytest.mark.parametrize("family", [down_and_up, *long_cases([pools, resizings, adaptive_maxima, pads])])
 def test_the_back_end(family, device):
     assert_compiles_as_eager(family, channels_last(torch.randn(2, 3, 5, 7, device=device)).requires_grad_())
 

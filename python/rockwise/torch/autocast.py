@@ -24,6 +24,8 @@ def autocast(name: str, positional: Any, named: dict[str, Any], is_traced: bool 
     """The arguments, cast. A call that says its result's array or its precision is left as it is."""
     if name not in AUTOCAST_OPS or named.get("out") is not None or named.get("precision") is not None:
         return positional, named
+    if name == "interpolate" and "area" in (named.get("mode"), *positional[3:4]):  # That is pooling.
+        return positional, named
     cast = _cast_traced if is_traced else _cast
     return [cast(name, x) for x in positional], {key: cast(name, x) for key, x in named.items()}
 

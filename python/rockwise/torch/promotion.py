@@ -30,7 +30,8 @@ _WRAPPING = _COMPARISONS | _packets(
     "bitwise_right_shift"
 )
 _CHECKED = _packets(
-    "clamp clamp_min clamp_max masked_fill fill full full_like new_full scalar_tensor scatter constant_pad_nd"
+    "clamp clamp_min clamp_max masked_fill fill full full_like new_full scalar_tensor scatter constant_pad_nd "
+    "index_fill"
 )
 _NARROW = (torch.float16, torch.bfloat16)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import rockwise as rw
 from rockwise.base.errors import UnsupportedError
-from rockwise.base.symbolic import Size
+from rockwise.base.symbolic import Size, divides
 from rockwise.graph.tensor import Tensor
 from rockwise.ops import pooling
 from rockwise.ops.images import checked_images
@@ -40,7 +40,18 @@ def _pools(rank: int) -> dict[str, Callable[..., Any]]:
             return rw.full(x.shape, 0)
         return pooling.AdaptiveAverage(x.shape[-rank:], grad.shape[-rank:]).gradient(grad)
 
+    def even_windows(x: Tensor, lengths: Sequence[Size]) -> list[Size]:
+        pairs = list(zip(x.shape[-rank:], lengths, strict=True))
+        if not all(length and divides(length, size) for size, length in pairs):
+            raise UnsupportedError("its windows differ in size")
+        return [size // length for size, length in pairs]
+
+    def adaptive_max_backward(grad: Tensor, x: Tensor, indices: Tensor) -> Tensor:
+        return max_backward(grad, x, even_windows(x, grad.shape[-rank:]), None, 0, 1, False, indices)
+
     return {
+        f"adaptive_max_pool{rank}d.default": lambda x, lengths: max_pool(x, even_windows(x, lengths)),
+        f"adaptive_max_pool{rank}d_backward.default": adaptive_max_backward,
         f"max_pool{rank}d_with_indices.default": max_pool,
         f"max_pool{rank}d_with_indices_backward.default": max_backward,
         f"avg_pool{rank}d.default": getattr(rw, f"avg_pool{rank}d"),

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import rockwise as rw
+from rockwise.base.errors import UnsupportedError
 from rockwise.graph.graph import working_dtype
 from rockwise.graph.tensor import Tensor
 from rockwise.ops.special import SPECIAL
@@ -42,6 +43,8 @@ def _logit_backward(grad: Tensor, x: Tensor, eps: float | None = None) -> Tensor
 
 
 def _round(x: Tensor, decimals: int) -> Tensor:
+    if not x.dtype.is_float:
+        raise UnsupportedError("it rounds integers")
     scale = 10.0 ** abs(decimals)
     return rw.round(x / scale) * scale if decimals < 0 else rw.round(x * scale) / scale
 
