@@ -82,6 +82,13 @@ def test_a_long_sort_merges(device):
     check_sort(with_ties((8200,), torch.bfloat16), device, descending=True)
 
 
+@pytest.mark.long
+def test_indices_reach_the_whole_workspace_of_a_sort():
+    """The array has under 2^30 elements, and the workspace over 2^31."""
+    x = torch.ones(4100).expand(200_000, -1)
+    assert "rock.index_bits = 64" in rw.fuse(lambda x: rw.argsort(x)).explain(x).kernels[0].ir()
+
+
 def test_a_long_top_k_has_two_rounds(device):
     x = with_ties((2, 4200))
     assert_same(rw.topk(x.to(device), 3, largest=False), first_k(x, 3, largest=False))

@@ -71,7 +71,9 @@ class SortFamily(FusedFamily):
     def call(self, problem: Dataflow, config: Schedule, target: Target) -> KernelCall:
         """The kernel does not depend on k, which reaches it in the masks of its stores."""
         steps = (x._replace(attrs=x.attrs._replace(k=None)) if x.op is SORT else x for x in problem.steps)
-        return super().call(problem._replace(steps=tuple(steps)), config, target)
+        # Indices must also reach a merge sort's workspace: two copies of rows that padding may nearly double.
+        length = problem.length * (4 if config.config.merges else 1)
+        return super().call(problem._replace(steps=tuple(steps), length=length), config, target)
 
     def trial(self, problem: Dataflow) -> None:
         """It has one config for a problem."""
