@@ -19,7 +19,7 @@ _NAMES_BY_MODULE = {
     "api.attention_kernel": "attention_kernel",
     "api.autotune": "autotune",
     "api.functions": (
-        "attention attention_backward linear scaled_matmul "
+        "attention attention_backward varlen_attention varlen_attention_backward linear scaled_matmul "
         "arange asarray eye full "
         "embedding gather index_copy scatter scatter_add take take_along_axis "
         "bincount index_add index_put scatter_reduce "

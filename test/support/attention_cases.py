@@ -10,26 +10,38 @@ DTYPES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32}
 TOLERANCES = {"f16": 3e-3, "bf16": 2e-2, "f32": 2e-5}  # Shares of the largest expected value.
 
 
-def reference(q, k, v, grad, mask=None, causal=False, scale=None, dropout=0.0, seed=None, offset=0):
-    """out, lse, dq, dk and dv."""
+def reference(q, k, v, grad, mask=None, causal=False, scale=None, dropout=0.0, seed=None, offset=0, **others):
+    """out, lse, dq, dk and dv. For `score_mod` it takes `modified`, which gives the new scores and their slopes."""
     q, k, v, grad = (x.astype(np.float64) for x in (q, k, v, grad))
     (batch, heads, queries, size), (_, kv_heads, keys, _) = q.shape, k.shape
-    k, v = (np.repeat(x, heads // kv_heads, axis=1) for x in (k, v))
+    b, h, i, j = np.ogrid[:batch, :heads, :queries, :keys]
+    lengths = np.reshape(others.get("kv_lengths", keys), (-1, 1, 1, 1))
+    k, v = (np.repeat(np.where(j.mT < lengths, x, 0), heads // kv_heads, axis=1) for x in (k, v))
     scale = size**-0.5 if scale is None else scale
-    scores = q @ k.mT * scale
+    scores, inner = q @ k.mT * scale, 1.0
+    if cap := others.get("softcap"):
+        scores, inner = cap * np.tanh(scores / cap), np.cosh(scores / cap) ** -2
+    if modified := others.get("modified"):
+        scores, slope = modified(scores, b, h, i, j)
+        inner = inner * slope
     if mask is not None:
         scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask.astype(np.float64)
-    if causal:
-        scores = np.where(np.tri(queries, keys, keys - queries if causal == "bottom-right" else 0), scores, -np.inf)
-    peak = scores.max(-1, keepdims=True, initial=-1e300)
-    total = (weights := np.exp(scores - peak)).sum(-1, keepdims=True)
+    ahead, (left, right) = j - i - (lengths - queries) * (causal == "bottom-right"), others.get("window", (None, None))
+    hidden = (j >= lengths) | (ahead > (0 if causal else np.inf if right is None else right))
+    hidden = hidden | (-ahead > (np.inf if left is None else left))
+    if mask_mod := others.get("mask_mod"):
+        hidden = hidden | ~mask_mod(b, h, i, j)
+    scores, inner = np.where(hidden, -np.inf, scores), np.where(hidden, 0, inner)
+    sinks = np.asarray(others.get("sinks", -np.inf), np.float64).reshape(-1, 1, 1)
+    peak = np.maximum(scores.max(-1, keepdims=True, initial=-1e300), sinks)
+    total = (weights := np.exp(scores - peak)).sum(-1, keepdims=True) + np.exp(sinks - peak)
     weights /= np.where(total == 0, 1, total)
     boost = 1.0
     if dropout:
         uniform = philox.uniform(scores.shape, int(np.ravel(seed)[0]), int(np.ravel(offset)[0]))
         boost = (uniform >= np.float32(dropout)) / (1 - dropout)
     slopes = grad @ v.mT * boost
-    slopes = weights * (slopes - (weights * slopes).sum(-1, keepdims=True)) * scale
+    slopes = weights * (slopes - (weights * slopes).sum(-1, keepdims=True)) * scale * inner
     with np.errstate(divide="ignore"):
         lse = (peak + np.log(total))[..., 0]
 
@@ -63,8 +75,10 @@ def operands(shape, dtype, layout="aligned"):
 def check(shape, dtype, *, layout="aligned", backward=True, place=lambda x: x, fetch=lambda x: x, **options):
     """`place` takes an array to where the calls run, and `fetch` brings one back. Gives the results."""
     arrays = operands(shape, dtype, layout)
+    for sequence, length in enumerate(options.get("kv_lengths", ())):
+        arrays[1][sequence, :, length:] = arrays[2][sequence, :, length:] = np.nan
     q, k, v, grad = map(place, arrays)
-    placed = {name: place(x) if isinstance(x, np.ndarray) else x for name, x in options.items()}
+    placed = {name: place(x) if isinstance(x, np.ndarray) else x for name, x in options.items() if name != "modified"}
     results = rw.attention(q, k, v, return_lse=True, **placed)
     if backward:
         results += rw.attention_backward(grad, q, k, v, *results, **placed)

@@ -10,7 +10,7 @@ from rockwise.base.errors import ArgumentError
 from rockwise.fusion.graph_kernel import graph_kernel
 from rockwise.fusion.parameters import ArrayParameter, ScalarParameter
 from rockwise.graph.tensor import Tensor
-from rockwise.ops.attention import attention
+from rockwise.ops.attention.functions import attention
 from rockwise.runtime.kernel import Kernel
 from rockwise.targets.archs import Arch, find_arch
 

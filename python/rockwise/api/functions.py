@@ -9,11 +9,15 @@ from collections.abc import Callable
 from typing import Any
 
 from rockwise import ops
+from rockwise.api.captures import traced_with_its_arrays
 from rockwise.api.fuse import call_fused
 from rockwise.api.traces import Traces
+from rockwise.graph.graph import current_graph
 from rockwise.graph.tensor import FUNCTIONS
 from rockwise.ops.scaled_matmul import LABELS
 from rockwise.runtime.interception import known_to_pytorch
+
+_CAPTURING = ("score_mod", "mask_mod")
 
 
 def on_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -22,6 +26,9 @@ def on_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function, ("__name__", "__qualname__", "__doc__"))
     def call(*positional: Any, **named: Any) -> Any:
+        for name in _CAPTURING if named and current_graph.get() is None else ():
+            if callable(named.get(name)):
+                named[name] = traced_with_its_arrays(named[name], takes_a_score=name == "score_mod")
         return call_fused(traces, positional, named)
 
     return known_to_pytorch(call)

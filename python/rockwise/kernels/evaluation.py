@@ -74,7 +74,7 @@ def _by_index(view: View, batch: Sequence[Any]) -> View:
     return view[tuple(batch)] if batch else view
 
 
-_STRICTNESS: dict[Bounds, bool | str] = {
+STRICTNESS: dict[Bounds, bool | str] = {
     Bounds.FILL: False,
     Bounds.RAISE: "assert",
     Bounds.RAISE_IF_NEGATIVE: "assert non-negative",
@@ -124,7 +124,7 @@ class Evaluation:
             if access.index_run:
                 (indices, values), method = value, self.spec.steps[step].attrs
                 runs = self._runs(access.index_run)
-                strict = _STRICTNESS[access.bounds]
+                strict = STRICTNESS[access.bounds]
                 rl.scatter(values.to_layout(layout), view, indices, origin, method=method, strict=strict, runs=runs)
             else:
                 value = value if value.dtype is view.dtype else value.astype(view.dtype)
@@ -149,7 +149,7 @@ class Evaluation:
             return tile.to_layout(self.layout_of(tile.shape))
         if step.op is GATHER:
             view, origin, layout = self._window(step.attrs, step.dtype)
-            runs, strict = self._runs(step.attrs.index_run), _STRICTNESS[step.attrs.bounds]
+            runs, strict = self._runs(step.attrs.index_run), STRICTNESS[step.attrs.bounds]
             return rl.gather(view, inputs[0], origin, layout.shape, strict=strict, layout=layout, runs=runs)
         if step.op is SCATTER:
             return tuple(inputs)

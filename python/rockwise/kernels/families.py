@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from rockwise.graph.groups import Group
+from rockwise.kernels.attention.block_lists import BlockListsFamily
 from rockwise.kernels.attention.family import AttentionFamily
 from rockwise.kernels.family import Family
 from rockwise.kernels.gemm.family import GemmFamily
@@ -22,6 +23,7 @@ FAMILIES: list[Family] = [
     GemmFamily(),
     ScaledGemmFamily(),
     AttentionFamily(),
+    BlockListsFamily(),
     LiteralsFamily(),
     GivenKernelFamily(),
 ]

@@ -217,9 +217,19 @@ def _norms(rows: Tensor, norm_type: Any) -> Any:
 
 @tensor_function
 def subscript_by_tensor(x: Tensor, items: Sequence[Any], *, integers_are_arrays: bool) -> Tensor:
-    """Indexing where one of the items is an integer tensor."""
+    """Indexing where one of the items is an integer tensor, or where the first few are single integers."""
+    if (
+        sum(isinstance(item, Tensor) for item in items) > 1
+        and isinstance(items[0], Tensor | int)
+        and _are_single(items)
+    ):
+        return x[items[0]][tuple(items[1:])]
     sliced, axis, index, order = _taken_apart(x, items, integers_are_arrays)
     return Tensor(nodes.permute(take(sliced, index, axis).node, order))
+
+
+def _are_single(items: Sequence[Any]) -> bool:
+    return all(not item.shape for item in items if isinstance(item, Tensor))
 
 
 @tensor_function

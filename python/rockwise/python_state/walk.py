@@ -38,7 +38,7 @@ _CALLED = {"__call__", "forward"}
 _LOOKUPS = {"__getattr__", "__getattribute__", "__getitem__"}
 _NEVER_RUN = {"__repr__", "__setstate__", "__getstate__", "__del__", "__init_subclass__"}
 _DESCRIBING = {"shape", "dtype", "ndim", "size", "device", "requires_grad", "numel", "dim", "is_cuda", IS_NONE}
-_MODULE_STORES = ("_modules", "_parameters", "_buffers")  # Where a PyTorch module keeps some of its attributes.
+MODULE_STORES = ("_modules", "_parameters", "_buffers")  # Where a PyTorch module keeps some of its attributes.
 _MODULE_METHODS = re.compile(r"(named_|get_sub|get_)?(children|modules?|parameters?|buffers?)")
 
 
@@ -255,11 +255,11 @@ class Walk:
                     self._add_attribute(found, name)
 
     def _visit_pytorch_module(self, found: _Found, own: Mapping[str, Any]) -> None:
-        for store in _MODULE_STORES:
+        for store in MODULE_STORES:
             for name in sorted(own.get(store, {}).keys() & self._names.attributes):
                 self._add_attribute(found, name, functools.partial(reads.read_stored_attribute, store, name))
         lists_its_parts = any(_MODULE_METHODS.fullmatch(x or "") for x in self._uses(found)) or self._names.reflects
-        whole = list(_MODULE_STORES if lists_its_parts else ["_modules"] * hasattr(type(found.value), "__iter__"))
+        whole = list(MODULE_STORES if lists_its_parts else ["_modules"] * hasattr(type(found.value), "__iter__"))
         for name in whole + ["_forward_pre_hooks", "_forward_hooks"] * (None in self._uses(found)):
             if name in own:  # The values of parameters count only where the code names them.
                 self._add(found, functools.partial(reads.read_own_attribute, name), found.label, is_incidental=True)

@@ -19,6 +19,7 @@ _SAME_NAME += " adaptive_avg_pool3d avg_pool3d max_pool3d"
 # The ATen op whose rule for autocast each function follows.
 AUTOCAST_OPS = {name: name for name in _SAME_NAME.split()} | {
     "attention": "scaled_dot_product_attention",
+    "varlen_attention": "scaled_dot_product_attention",
     "cross_entropy": "nll_loss",
     "interpolate": "upsample_bilinear2d",
     "log_softmax": "log_softmax.int",

@@ -11,7 +11,7 @@ import rockwise as rw
 from rockwise.graph.derivatives import gradients_of_call
 from rockwise.graph.scalars import as_integers
 from rockwise.graph.tensor import Tensor
-from rockwise.ops.attention import attend
+from rockwise.ops.attention.functions import attend
 from rockwise.torch.custom_ops import Op, backward_op
 
 # A seed or an offset is the array, if there is one. `order` is that of the axes in memory, slowest first.
@@ -41,7 +41,7 @@ def _named(mask: Any, causal: Any, scale: Any, dropout: float, *counters: Any) -
 
 def _in_order(arrays: dict[str, Any], order: Sequence[int], **options: Any) -> list[Any]:
     """A fused function gives row-major arrays, so those of four axes come with their axes in this order."""
-    return [x.permute(order) if x.ndim == 4 else x for x in attend(arrays, **options, has_lse=True, order=order)]
+    return [x.permute(order) if x.ndim == 4 else x for x in attend(arrays, True, order, **options)]
 
 
 _in_order_on_arrays = rw.fuse(_in_order, static="order")
@@ -50,7 +50,7 @@ _in_order_on_arrays = rw.fuse(_in_order, static="order")
 def _attend(arrays: dict[str, Any], *options: Any) -> tuple[Any, ...]:
     order = list(as_integers(options[-1], "an axis"))
     if isinstance(arrays["q"], Tensor):
-        return attend(arrays, **_named(*options), has_lse=True, order=order)
+        return attend(arrays, True, order, **_named(*options))
     results = _in_order_on_arrays(arrays, tuple(order), **_named(*options))
     # Without `detach` it would be a view, which autograd lets no one update.
     return tuple(

@@ -11,7 +11,7 @@ from rockwise.graph.tensor import Tensor
 from rockwise.runtime.interception import AUTOCAST_OPS
 
 _CASTABLE = (torch.float32, torch.float16, torch.bfloat16)
-_TO_LOWER_PRECISION = ("matmul", "linear", "attention")
+_TO_LOWER_PRECISION = ("matmul", "linear", "attention", "varlen_attention")
 _DEVICE_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 # Which ops are cast differs between devices and between versions of PyTorch.
 _CAST_ON = {

@@ -21,6 +21,7 @@ from rockwise.torch.autocast import autocast
 from rockwise.torch.custom_ops import is_transformed
 
 _fused_matmul = rw.fuse(rw.matmul)  # Every other tensor function is a fused function already.
+_OPTIONS_WITH_NO_OP = ("window", "softcap", "sinks", "score_mod", "mask_mod", "kv_lengths", "page_table")
 
 
 def call_while_compiling(name: str, function: Callable[..., Any], positional: Any, named: dict[str, Any]) -> Any:
@@ -71,6 +72,8 @@ def _is_pending(value: Any) -> bool:
 
 def _has_op(name: str, positional: Any, named: dict[str, Any]) -> bool:
     if name not in _ARGUMENTS or named.get("out") is not None or isinstance(named.get("eps"), torch.Tensor):
+        return False
+    if name == "attention" and any(named.get(option) is not None for option in _OPTIONS_WITH_NO_OP):
         return False
     return any(isinstance(value, torch.Tensor) for value in (*positional, *named.values()))
 
@@ -127,7 +130,10 @@ def _attention(
     seed: Any = None,
     offset: Any = 0,
     return_lse: bool = False,
+    **unused: None,
 ) -> tuple[Any, ...]:
+    if unknown := [name for name in unused if name not in _OPTIONS_WITH_NO_OP]:
+        raise TypeError(f"attention() got an unexpected keyword argument '{unknown[0]}'")
     alignment = causal if isinstance(causal, str) else "top-left" if causal else None
     numbers = [
         None if x is None or isinstance(x, torch.Tensor) else x - 2**64 if x >= 2**63 else x for x in (seed, offset)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from rockwise.ops.attention import MAX_HEAD_SIZE
+from rockwise.ops.attention.checks import MAX_HEAD_SIZE
 from rockwise.torch.attention import ATTENTION, ROW_MAJOR
 from rockwise.torch.custom_ops import is_transformed
 from rockwise.torch.dtensors import is_dtensor

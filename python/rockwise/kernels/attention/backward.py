@@ -20,8 +20,16 @@ from rockwise.kernels.attention.log_sum_exp import (
     scaled_lse_of,
     subtract_maxes,
 )
-from rockwise.kernels.attention.schedule import Schedule, group_size, query_lines, scheduled_launch
-from rockwise.kernels.attention.scores import Corner, Scores
+from rockwise.kernels.attention.schedule import (
+    Schedule,
+    fill_between_sequences,
+    group_size,
+    query_lines,
+    scheduled_launch,
+)
+from rockwise.kernels.attention.scores import Scores, ScoreTile
+from rockwise.kernels.attention.sequences import Corner, coordinates
+from rockwise.kernels.attention.walks import Walk, past_keys, past_queries
 from rockwise.lang.module_builder import ModuleBuilder
 from rockwise.layout.tiles import row_major
 
@@ -34,7 +42,10 @@ _Coarse: TypeAlias = Literal["ignored", "branch", "only"]
 def backward(builder: ModuleBuilder, spec: AttentionSpec, config: AttentionBackwardConfig) -> None:
     with builder.launch("attention_statistics", threads=256, overlaps=True):
         _write_statistics(builder, spec)
-    if not config.dk_dv.peeled or spec.mask:
+    if spec.sequences.lengths == "packed":
+        with builder.launch("attention_fill", threads=128, overlaps=True):
+            fill_between_sequences(builder, dict.fromkeys(("dq", "dk", "dv"), 0))
+    if not config.dk_dv.peeled or spec.functions.score is not None:
         _gradients(builder, spec, config, "branch")
         return
     # The tuned loops have no registers to spare, and a branch would wait for their matmuls. So further launches
@@ -48,14 +59,19 @@ def _gradients(builder: ModuleBuilder, spec: AttentionSpec, config: AttentionBac
     suffix = ["coarse"] * (coarse == "only")
     with scheduled_launch(builder, "_".join(["attention_dq", *suffix]), spec, config.dq) as schedule:
         for batch, head, row in schedule.tiles((schedule.batches, schedule.heads), schedule.queries, longest_last=True):
-            with _taking(schedule, batch, head // schedule.group, coarse) as is_coarse:
-                _query_gradient(schedule, batch, head, row, is_coarse)
+            sequence = schedule.sequence(batch)
+            with (
+                schedule.if_within(row, sequence.queries),
+                _taking(schedule, batch, head // schedule.group, coarse) as is_coarse,
+            ):
+                _query_gradient(schedule, Corner(sequence, head, row, 0), is_coarse)
     for wanted in (["dk"], ["dv"]) if spec.sums_dk_and_dv_apart else (["dk", "dv"],):
         with scheduled_launch(builder, "_".join(["attention", *wanted, *suffix]), spec, config.dk_dv) as schedule:
             leading = schedule.batches, schedule.kv_heads
             for batch, head, row in schedule.tiles(leading, schedule.keys, longest_last=False):
-                with _taking(schedule, batch, head, coarse) as is_coarse:
-                    _key_gradients(schedule, batch, head, row, wanted, is_coarse)
+                sequence = schedule.sequence(batch)
+                with schedule.if_within(row, sequence.keys), _taking(schedule, batch, head, coarse) as is_coarse:
+                    _key_gradients(schedule, Corner(sequence, head, 0, row), wanted, is_coarse)
 
 
 @contextlib.contextmanager
@@ -88,73 +104,104 @@ def _write_statistics(builder: ModuleBuilder, spec: AttentionSpec) -> None:
             rl.store(values, _statistics(builder).tile((batch, head, line, row), values.shape))
 
 
-def _query_gradient(schedule: Schedule, batch: Any, head: Any, row: Any, is_coarse: Any) -> None:
+def _query_gradient(schedule: Schedule, origin: Corner, is_coarse: Any) -> None:
     spec, config, builder, scores = schedule.spec, schedule.config, schedule.builder, schedule.scores
-    held = _rows(spec, schedule.q, builder.operand("grad"), (batch, head, row), config.block_m)
-    queries, grads = rl.prefetch(*held, depth=config.held_stages)
-    accumulator, (whole, stop) = schedule.accumulator(spec.head_width), schedule.key_blocks(row)
-    lse_line, mean_line = (_statistics(builder).tile((batch, head, x, row), (1, config.block_m)).T for x in range(2))
-    running = None if is_coarse is False else RunningLse(schedule, (batch, head, row), like=accumulator)
+    sequence, head, row, _ = origin
+    queries, grads = rl.prefetch(
+        *_query_rows(schedule, origin, config.block_m, is_masked=False), depth=config.held_stages
+    )
+    accumulator, walk = schedule.accumulator(spec.head_width), past_keys(spec, config, sequence, head, row)
+    lse_line, mean_line = (
+        sequence.of_queries(_statistics(builder), (head, x, row), (1, config.block_m), axis=3).T for x in range(2)
+    )
+    running = None if is_coarse is False else RunningLse(schedule, origin, like=accumulator)
     scaled_lse = running.scaled_lse if running else rl.load(lse_line, like=accumulator)
     mean = rl.load(mean_line, like=accumulator)
-    for step, is_edge in schedule.steps(0, stop - whole, stop):
-        corner = Corner(batch, head, row, (stop - 1 - step) * config.block_n)
-        streamed = _rows(spec, schedule.k, schedule.v, (batch, head // schedule.group, corner.key), config.block_n)
-        keys, values = rl.prefetch(*streamed, depth=config.stages, ring="keys")
+    for block, is_edge, overhangs in _blocks(schedule, walk, sequence.keys if spec.sequences.lengths else None):
+        corner, is_masked = origin._replace(key=block * config.block_n), overhangs or not schedule.streams_by_tma
+        streamed = _key_rows(
+            schedule, corner._replace(head=head // schedule.group), config.block_n, is_masked=is_masked
+        )
+        keys, values = _in_lds(streamed, config.stages, "keys", overhangs)
         qk, weight_grads = schedule.matmul(queries, keys), schedule.matmul(grads, values)
-        masked = scores.masked(qk, corner, is_edge)
+        tile = ScoreTile(spec, qk, corner, is_edge, stages=config.stages)
         if running:
             with _only_if(is_coarse):
-                running.update(masked, corner, accumulator)
-        weights = scores.weights(masked, scaled_lse)
+                running.update(tile.masked, corner, accumulator)
+        weights = scores.weights(tile.masked, scaled_lse)
         kept = scores.kept(weights, corner) if spec.dropout else None
-        rl.gemm((weights * (_dropped(scores, weight_grads, kept) - mean)).astype(spec.dtype), keys, accumulator)
+        rl.gemm(
+            tile.gradient(weights, _dropped(scores, weight_grads, kept) - mean).astype(spec.dtype), keys, accumulator
+        )
     if running:
         with _only_if(is_coarse):
             rl.store(running.scaled_lse, lse_line)
             running.store_maxes()
-    rl.store(accumulator * scores.scale, builder.operand("dq").tile((batch, head, row, 0), accumulator.shape))
+    rl.store(accumulator * scores.scale, sequence.of_queries(builder.operand("dq"), (head, row, 0), accumulator.shape))
 
 
-def _key_gradients(
-    schedule: Schedule, batch: Any, kv_head: Any, row: Any, wanted: Sequence[str], is_coarse: Any
-) -> None:
+def _key_gradients(schedule: Schedule, origin: Corner, wanted: Sequence[str], is_coarse: Any) -> None:
     """The matmuls are transposed, so that each wave has whole keys and the weights stay in its registers.
 
-    Queries past the end need no mask: their gradient reads as 0, and so does their mean.
+    Without a score function, queries past the end need no mask: their gradient reads as 0, and so does their mean.
     """
     spec, config, builder, scores = schedule.spec, schedule.config, schedule.builder, schedule.scores
-    held = _rows(spec, schedule.k, schedule.v, (batch, kv_head, row), config.block_m)
+    (sequence, kv_head, _, row), is_packed = origin, spec.sequences.lengths == "packed"
+    held = _key_rows(schedule, origin, config.block_m, is_masked=False)
     keys, *values = rl.prefetch(*held[: 1 + ("dk" in wanted)], depth=config.held_stages)
     accumulators = {x: schedule.accumulator(spec.head_width if x == "dk" else spec.value_width) for x in wanted}
-    stop = rl.ceil_div(schedule.queries, config.block_n)
-    start = rl.minimum(scores.first_query_to_see(row) // config.block_n, stop)
-    edges = rl.ceil_div(scores.first_query_to_see(row + config.block_m - 1), config.block_n)
     for member in rl.loop(schedule.group):
-        for step, is_edge in schedule.steps(start, edges, stop):
-            corner = Corner(batch, kv_head * schedule.group + member, step * config.block_n, row)
-            streamed = _rows(spec, schedule.q, builder.operand("grad"), corner[:3], config.block_n)
-            lines = _statistics(builder).tile((batch, corner.head, 0, corner.query), (2, config.block_n))
-            queries, grads = rl.prefetch(*streamed, depth=config.stages, ring="queries")
-            (lines,) = rl.prefetch(lines, depth=config.stages, layouts=[row_major(lines.shape)], ring="statistics")
+        head = kv_head * schedule.group + member
+        walk = past_queries(spec, config, sequence, head, row)
+        for block, is_edge, overhangs in _blocks(schedule, walk, sequence.queries if is_packed else None):
+            corner, is_masked = (
+                Corner(sequence, head, block * config.block_n, row),
+                overhangs or not schedule.streams_by_tma,
+            )
+            streamed = _query_rows(schedule, corner, config.block_n, is_masked=is_masked)
+            lines = sequence.of_queries(_statistics(builder), (head, 0, corner.query), (2, config.block_n), axis=3)
+            queries, grads = _in_lds(streamed, config.stages, "queries", overhangs)
+            if not is_packed:  # TMA cannot start a line at any token.
+                (lines,) = rl.prefetch(lines, depth=config.stages, layouts=[row_major(lines.shape)], ring="statistics")
             qk = schedule.matmul(keys, queries).T
             weight_grads = schedule.matmul(values[0], grads).T if values else None
             lse_line, mean = (lines.tile((line, 0), (1, config.block_n)).T for line in range(2))
-            scaled_lse, masked = rl.load(lse_line, like=qk), scores.masked(qk, corner, is_edge)
+            scaled_lse = rl.load(lse_line, like=qk)
+            tile = ScoreTile(
+                spec, qk, corner, is_edge, stages=config.stages, hides_rows=spec.functions.score is not None
+            )
             if is_coarse is not False:
                 with _only_if(is_coarse):
-                    subtract_maxes(schedule, masked, corner)
-            weights = scores.weights(masked, scaled_lse)
+                    subtract_maxes(tile.masked, corner)
+            weights = scores.weights(tile.masked, scaled_lse)
             kept = scores.kept(weights, corner) if spec.dropout else None
             operands = {"dv": (_dropped(scores, weights, kept), grads)}
             if weight_grads is not None:
-                operands["dk"] = weights * (_dropped(scores, weight_grads, kept) - rl.load(mean, like=weights)), queries
+                slopes = _dropped(scores, weight_grads, kept) - rl.load(mean, like=weights)
+                operands["dk"] = tile.gradient(weights, slopes), queries
             narrowed = {name: operands[name][0].T.astype(spec.dtype) for name in wanted}
             for name in wanted:
                 rl.gemm(narrowed[name], operands[name][1], accumulators[name])
-    for name, tile in accumulators.items():
-        view = builder.operand(name).tile((batch, kv_head, row, 0), tile.shape)
-        rl.store(tile * scores.scale if name == "dk" else tile, view)
+    for name, sums in accumulators.items():
+        view = sequence.of_keys(builder.operand(name), kv_head, row, sums.shape, is_masked=is_packed)
+        result = sums * scores.scale if name == "dk" else sums
+        if spec.sequences.lengths == "keys":  # The rows past the length may have come from NaN.
+            result = rl.where(coordinates(result, 0) < sequence.keys - row, result, 0.0)
+        rl.store(result, view)
+
+
+def _blocks(schedule: Schedule, walk: Walk, length: Any) -> Iterator[tuple[Any, Any, bool]]:
+    """Loops over the blocks, each with whether it has scores to hide, and whether it overhangs the length."""
+    if length is not None and schedule.streams_by_tma:
+        steps, walk = schedule.overhanging(walk, length)
+        for step in steps:
+            yield walk.block(step), True, True
+    for step, is_edge in schedule.steps(walk):
+        yield walk.block(step), is_edge, False
+
+
+def _in_lds(views: Sequence[rl.View], stages: int, ring: str, overhangs: bool) -> Sequence[rl.View]:
+    return list(map(rl.load_shared, views)) if overhangs else rl.prefetch(*views, depth=stages, ring=ring)
 
 
 def _only_if(condition: Any) -> contextlib.AbstractContextManager[None]:
@@ -162,9 +209,19 @@ def _only_if(condition: Any) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if condition is True else rl.when(condition)
 
 
-def _rows(spec: AttentionSpec, heads: rl.View, values: rl.View, origin: Sequence[Any], count: int) -> list[rl.View]:
-    """The same rows of an array as wide as the keys, and of one as wide as the values."""
-    return [x.tile((*origin, 0), (count, width)) for x, width in ((heads, spec.head_width), (values, spec.value_width))]
+def _query_rows(schedule: Schedule, corner: Corner, count: int, *, is_masked: bool) -> list[rl.View]:
+    """Of q and of grad."""
+    arrays = (schedule.q, schedule.spec.head_width), (schedule.builder.operand("grad"), schedule.spec.value_width)
+    origin = corner.head, corner.query, 0
+    return [corner.sequence.of_queries(x, origin, (count, width), is_masked=is_masked) for x, width in arrays]
+
+
+def _key_rows(schedule: Schedule, corner: Corner, count: int, *, is_masked: bool) -> list[rl.View]:
+    """Of k and of v."""
+    arrays = (schedule.k, schedule.spec.head_width), (schedule.v, schedule.spec.value_width)
+    return [
+        corner.sequence.of_keys(x, corner.head, corner.key, (count, width), is_masked=is_masked) for x, width in arrays
+    ]
 
 
 def _dropped(scores: Scores, tile: rl.Tile, kept: rl.Tile | None) -> rl.Tile:

@@ -1,4 +1,4 @@
-"""What an attention kernel is specialised on, and the tiles that suit it. Nothing here needs MLIR."""
+"""What an attention kernel is specialised on, and the tiles that suit it."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from rockwise.base.dtypes import DType
 from rockwise.base.symbolic import size_class
 from rockwise.layout.expr import ceil_div
 from rockwise.layout.tiles import CHUNK_BYTES
+from rockwise.ops.attention.options import LISTED_BLOCK, Lengths
+from rockwise.ops.attention.subgraphs import KEY, NO_FUNCTIONS, Captured, Subgraph
 from rockwise.targets.archs import WARPGROUP, Arch
 
 MAX_SPLITS = 64
@@ -27,13 +29,36 @@ _PORTABLE_TILES = ((128, 64, 2), (128, 32, 2), (64, 64, 2), (64, 32, 2), (64, 32
 
 
 @dataclass(frozen=True, kw_only=True)
+class SequenceSpec:
+    """How a kernel finds each sequence, and which keys its queries may see by their positions."""
+
+    has_window: bool = False  # Whether keys can also be too early.
+    lengths: Lengths = None
+    is_bottom_right: bool = False  # Whether the band ends where each sequence does.
+    page_size: int = 0
+    has_own_sizes: bool = False  # Whether scalars give the longest sequence, because the arrays' shapes do not.
+    is_grouped: bool = False  # Whether the rows of a tile are the heads of a group, with one query each.
+
+    @property
+    def is_plain(self) -> bool:
+        return self == SequenceSpec()
+
+    @property
+    def size_names(self) -> tuple[str, str]:
+        return ("most_queries", "most_keys") if self.has_own_sizes else ("queries", "keys")
+
+
+@dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
     """Lengths, head counts, the causal diagonal and the scale are not here: they are run-time values."""
 
     dtype: DType
     head_size: int
     value_size: int
-    mask: DType | None = None
+    sequences: SequenceSpec = SequenceSpec()
+    functions: Subgraph = NO_FUNCTIONS
+    lists_vary: tuple[bool, bool] = (False, False)  # Whether each batch, and each head, has its own block lists.
+    sinks: Captured | None = None
     has_positive_scale: bool = True
     dropout: tuple[DType | None, DType | None] | None = None  # Of the seed's and the offset's array; None for an int.
     has_lse: bool = True
@@ -49,13 +74,26 @@ class AttentionSpec:
         return ceil_div(self.value_size, _HEAD_STEP) * _HEAD_STEP
 
     @property
-    def adds_mask(self) -> bool:
-        return self.mask is not None and self.mask.is_float
+    def has_lists(self) -> bool:
+        return self.functions.keep is not None
+
+    @property
+    def reads_along_keys(self) -> bool:
+        """Whether a function loads something for each key, whose addresses and values take registers."""
+        return any(x.varies[KEY] or x.bounds for x in self.functions.captured)
+
+    @property
+    def is_plain(self) -> bool:
+        return self.sequences.is_plain and not self.functions.steps
+
+    @property
+    def can_split(self) -> bool:
+        return self.rows == "few" and self.sequences.lengths != "packed"
 
     @property
     def folds_scale(self) -> bool:
         """Whether the scale can wait for the exponential's multiply-add, which needs the largest score to stay so."""
-        return self.has_positive_scale and self.dtype.bits == 16 and not self.adds_mask
+        return self.has_positive_scale and self.dtype.bits == 16 and self.functions.score is None
 
     @property
     def sums_dk_and_dv_apart(self) -> bool:
@@ -85,7 +123,7 @@ def _suits_mfma(arch: Arch, spec: AttentionSpec) -> bool:
 def _for_mfma(arch: Arch, spec: AttentionSpec) -> AttentionConfig:
     """Each wave has 32 queries. Two blocks share a compute unit, so one's softmax runs during the other's matmuls."""
     stages = 2 if CHUNK_BYTES in arch.direct_to_lds_bytes else 1
-    is_crowded = bool(spec.mask) or (stages == 1 and spec.head_width + spec.value_width > 128)
+    is_crowded = bool(spec.functions.steps) or (stages == 1 and spec.head_width + spec.value_width > 128)
     return AttentionConfig(
         block_m=128, block_n=32 if is_crowded else 64, threads=256, stages=stages, occupancy=2, peeled=True
     )
@@ -102,7 +140,7 @@ def choose_splits(config: AttentionConfig, tiles: int, keys: int, multiprocessor
 
 
 def _for_warpgroups(spec: AttentionSpec, output: Output) -> AttentionConfig:
-    width, has_extras = max(spec.head_width, spec.value_width), bool(spec.mask or spec.dropout)
+    width, has_extras = max(spec.head_width, spec.value_width), bool(spec.reads_along_keys or spec.dropout)
     usual = AttentionConfig(block_m=128, block_n=64, threads=256, persistent=True, peeled=not spec.dropout)
     if output == "out" and spec.rows == "few":
         return replace(usual, block_m=64, threads=128, occupancy=2 if width <= 128 else 1, peeled=False)
@@ -117,11 +155,12 @@ def _for_warpgroups(spec: AttentionSpec, output: Output) -> AttentionConfig:
     overlapped = replace(usual, overlap_softmax=True, ping_pong=True)
     if width > 128:
         return overlapped
-    overlapped = replace(overlapped, block_n=128, held_stages=2)
+    # The keys and values that reach past a sequence's end need room of their own.
+    overlapped = replace(overlapped, block_n=128, held_stages=1 if spec.sequences.lengths else 2)
     if width > 64:
         return overlapped
     # The softmax now takes longer than the matmuls. Long sequences get a third warpgroup, and others finer tiles.
-    if spec.rows == "many":
+    if spec.rows == "many" and spec.is_plain:
         return replace(overlapped, block_m=192, threads=384)
     return replace(overlapped, block_m=64, threads=128, occupancy=2, ping_pong=False)
 
@@ -182,6 +221,7 @@ def other_configs(arch: Arch, spec: AttentionSpec, output: Output) -> list[Atten
     configs = [replace(default, **change) for change in changes]
     configs = [replace(x, ping_pong=x.overlap_softmax and x.threads > WARPGROUP) for x in configs]
     fits = _fits_warpgroups if default.persistent else _fits_portably
+    configs = [x for x in configs if not spec.has_lists or LISTED_BLOCK % x.block_m == 0]
     return [
         x for x in dict.fromkeys(configs) if x != default and 16 <= x.block_n <= 128 and fits(x, arch, spec, output)
     ]

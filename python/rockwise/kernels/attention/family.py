@@ -6,12 +6,12 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from rockwise.abi.configs import AttentionBackwardConfig
-from rockwise.base.symbolic import Size, size_class
+from rockwise.base.symbolic import Size, is_always_one, size_class
 from rockwise.kernels.attention.config import (
     MAX_SPLITS,
     AttentionSpec,
@@ -20,10 +20,13 @@ from rockwise.kernels.attention.config import (
     classify_rows,
     other_configs,
 )
+from rockwise.kernels.attention.operands import Mapped, sequence_spec
 from rockwise.kernels.attention.variants import STREAMED, backward_kernel, forward_kernel
 from rockwise.kernels.family import Buffer, Filling, OpaqueFamily, OpaqueProblem, Trial
 from rockwise.layout.tiles import CHUNK_BYTES
-from rockwise.ops.attention import ATTENTION, ATTENTION_BACKWARD, ROW_MAJOR
+from rockwise.ops.attention.calls import ATTENTION, ATTENTION_BACKWARD
+from rockwise.ops.attention.options import ROW_MAJOR
+from rockwise.ops.attention.subgraphs import Captured
 from rockwise.runtime.kernel_call import KernelCall
 from rockwise.runtime.simulation import Target
 
@@ -39,28 +42,23 @@ class AttentionChoice:
     splits: int = 1
 
 
-class _Mapped(NamedTuple):
-    arrays: dict[str, Buffer]
-    spec: AttentionSpec
-    diagonal: Size
-
-
 class AttentionFamily(OpaqueFamily):
     name, ops = "attention", (ATTENTION, ATTENTION_BACKWARD)
 
     def default_config(self, problem: OpaqueProblem, target: Target) -> AttentionChoice:
-        arrays, spec, _ = _mapped(problem)
-        if spec.rows != "few":
+        mapped = _Attention(problem)
+        if not (spec := mapped.spec).can_split:
             return AttentionChoice()
-        tiles, length = size_class(math.prod(arrays["q"].shape[:2]), _TILES), size_class(arrays["k"].shape[2], _KEYS)
+        tiles, length = size_class(math.prod(mapped.arrays["q"].shape[:2]), _TILES), size_class(mapped.keys, _KEYS)
         config = choose_config(target.arch, spec, "out")
         return AttentionChoice(splits=choose_splits(config, tiles, length, target.multiprocessors))
 
     def configs(self, problem: OpaqueProblem, target: Target) -> Iterator[AttentionChoice]:
         yield (default := self.default_config(problem, target))
-        (arrays, spec, _), arch = _mapped(problem), target.arch
-        if spec.rows == "few":
-            most = max(min(MAX_SPLITS, arrays["k"].shape[2] // _FEWEST_KEYS), 1)
+        mapped, arch = _Attention(problem), target.arch
+        arrays, spec = mapped.arrays, mapped.spec
+        if spec.can_split:
+            most = max(min(MAX_SPLITS, mapped.keys // _FEWEST_KEYS), 1)
             counts = {min(2 * default.splits, most), max(default.splits // 2, 1), min(4 * default.splits, most)}
             yield from (AttentionChoice(splits=count) for count in sorted(counts - {default.splits}))
         if not all(_has_aligned_rows(buffer) for name, buffer in arrays.items() if name in STREAMED):
@@ -77,10 +75,20 @@ class AttentionFamily(OpaqueFamily):
     def fields(self, config: AttentionChoice) -> dict[str, Any]:
         return (dataclasses.asdict(config.config) if config.config else {}) | {"splits": config.splits}
 
-    def trial(self, problem: OpaqueProblem) -> Trial:
-        """The scores have a deviation of at most 1, and `lse` is about theirs. So no weight overflows."""
-        arrays, spec, _ = _mapped(problem)
-        scale = abs(np.int32(problem.scalars[0]).view(np.float32).item())
+    def trial(self, problem: OpaqueProblem) -> Trial | None:
+        """The scores have a deviation of at most 1, and `lse` is about theirs. So no weight overflows.
+
+        Random data would not show the work that lengths, block lists and a function's integers decide.
+        """
+        mapped = _Attention(problem)
+        arrays, spec = mapped.arrays, mapped.spec
+        if (
+            spec.sequences.lengths
+            or spec.has_lists
+            or any(x.bounds or not x.dtype.is_float for x in spec.functions.captured)
+        ):
+            return None
+        scale = abs(np.int32(mapped.scalars["scale"]).view(np.float32).item())
         factors = Filling(deviation=max(scale * math.sqrt(spec.head_size), 1) ** -0.5)
         fillings = {arrays["q"].array: factors, arrays["k"].array: factors}
         if "grad" in arrays:
@@ -88,40 +96,58 @@ class AttentionFamily(OpaqueFamily):
         return Trial(problem, fillings)
 
     def call(self, problem: OpaqueProblem, config: AttentionChoice, target: Target) -> KernelCall:
-        arrays, spec, diagonal = _mapped(problem)
-        spec = dataclasses.replace(spec, is_split=config.splits > 1)
-        kernel = (backward_kernel if "grad" in arrays else forward_kernel)(target.arch, spec, config.config)
-        scalars = *[config.splits] * spec.is_split, diagonal, *problem.scalars
-        return KernelCall(kernel, [x.view for x in arrays.values()], scalars, problem.options.names)
+        mapped = _Attention(problem)
+        spec, mapped.scalars["splits"] = dataclasses.replace(mapped.spec, is_split=config.splits > 1), config.splits
+        return mapped.call(
+            (backward_kernel if "grad" in mapped.arrays else forward_kernel)(target.arch, spec, config.config)
+        )
 
 
-def _mapped(problem: OpaqueProblem) -> _Mapped:
-    options = problem.options
-    arrays: dict[str, Buffer] = dict(zip(options.names, problem.buffers, strict=True))
-    for name in _RESULTS if "grad" in arrays else ["out"]:
-        arrays[name] = _permuted(arrays[name], [*map(options.order.index, ROW_MAJOR)])
-    (batch, heads, queries, head_size), (_, kv_heads, keys, value_size) = arrays["q"].shape, arrays["v"].shape
-    types = {name: buffer.dtype for name, buffer in arrays.items()}
-    spec = AttentionSpec(
-        dtype=types["q"],
-        head_size=head_size,
-        value_size=value_size,
-        mask=types.get("mask"),
-        has_positive_scale=options.has_positive_scale,
-        dropout=(types.get("seed"), types.get("offset")) if options.has_dropout else None,
-        has_lse="lse" in arrays,
-    )
-    arrays |= {x: arrays[x]._replace(shape=(1, 1), strides=(0, 0)) for x in ("seed", "offset") if x in arrays}
-    if mask := arrays.get("mask"):
-        arrays["mask"] = mask._replace(shape=(batch, heads, queries, keys), strides=mask.layout.strides)
-    diagonal = {None: keys, "top-left": 0, "bottom-right": keys - queries}[options.causal]
-    if "grad" in arrays:
-        return _Mapped(arrays, spec, diagonal)
-    if queries == 1 and diagonal >= keys - 1 and heads > kv_heads:
-        # The heads of a group become the rows of one tile, so that their keys are read once.
-        queries, diagonal = heads // kv_heads, keys
-        arrays |= {name: _grouped(arrays[name], kv_heads) for name in ("q", "mask", "out", "lse") if name in arrays}
-    return _Mapped(arrays, dataclasses.replace(spec, rows=classify_rows(queries)), diagonal)
+class _Attention(Mapped):
+    def __init__(self, problem: OpaqueProblem) -> None:
+        super().__init__(problem)
+        options, arrays, is_packed = self.options, self.arrays, self.options.lengths == "packed"
+        for name in _RESULTS if "grad" in arrays else ["out"]:
+            arrays[name] = _permuted(arrays[name], [*map(options.order.index, ROW_MAJOR)])
+        (_, heads, queries, head_size), (_, kv_heads, self.keys, value_size) = arrays["q"].shape, arrays["v"].shape
+        page_size = self.keys if "page_table" in arrays else 0
+        if page_size:
+            self.keys = arrays["page_table"].shape[1] * page_size
+        elif is_packed:
+            queries, self.keys = self.scalars["most_queries"], self.scalars["most_keys"]
+        types, lists = {name: buffer.dtype for name, buffer in arrays.items()}, arrays.get("query_lists")
+        self.spec = AttentionSpec(
+            dtype=types["q"],
+            head_size=head_size,
+            value_size=value_size,
+            sequences=sequence_spec(options, has_own_sizes=is_packed or bool(page_size), page_size=page_size),
+            functions=options.functions,
+            lists_vary=(not is_always_one(lists.shape[0]), not is_always_one(lists.shape[1]))
+            if lists
+            else (False, False),
+            sinks=Captured("sinks", types["sinks"], (False, True, False, False)) if "sinks" in types else None,
+            has_positive_scale=options.has_positive_scale,
+            dropout=(types.get("seed"), types.get("offset")) if "dropout" in self.scalars else None,
+            has_lse="lse" in arrays,
+        )
+        self.add_band(self.spec.sequences, queries, self.keys)
+        if "grad" not in arrays:
+            if queries == 1 and heads > kv_heads and not (is_packed or self.spec.lists_vary[1]):
+                queries = self._group(heads // kv_heads)
+            self.spec = dataclasses.replace(self.spec, rows=classify_rows(queries))
+        self.scalars |= {"most_queries": queries, "most_keys": self.keys}
+
+    def _group(self, group: Size) -> Size:
+        """The heads of a group become the rows of one tile, so that their keys are read once."""
+        spec, kv_heads = self.spec, self.arrays["k"].shape[1]
+        self.arrays |= {
+            name: _grouped(self.arrays[name], kv_heads) for name in ("q", "out", "lse") if name in self.arrays
+        }
+        if spec.is_plain and not spec.sinks and self.scalars["diagonal"] >= self.keys - 1:
+            self.scalars["diagonal"] = self.keys
+        else:
+            self.spec = dataclasses.replace(spec, sequences=dataclasses.replace(spec.sequences, is_grouped=True))
+        return group
 
 
 def _has_aligned_rows(buffer: Buffer) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import Any
 
@@ -9,8 +10,16 @@ from rockwise import lang as rl
 from rockwise.abi.configs import AttentionConfig
 from rockwise.base.dtypes import f32
 from rockwise.kernels.attention.config import MAX_SPLITS, AttentionSpec, holds_queries_in_registers
-from rockwise.kernels.attention.schedule import Schedule, for_each_row, reciprocal_or_zero, scheduled_launch
-from rockwise.kernels.attention.scores import LOWEST, Corner, Scores
+from rockwise.kernels.attention.schedule import (
+    Schedule,
+    fill_between_sequences,
+    for_each_row,
+    reciprocal_or_zero,
+    scheduled_launch,
+)
+from rockwise.kernels.attention.scores import LOWEST, Scores, ScoreTile
+from rockwise.kernels.attention.sequences import Corner, Sequence
+from rockwise.kernels.attention.walks import Walk, key_blocks, past_keys
 from rockwise.lang.module_builder import ModuleBuilder, host_value
 from rockwise.lang.workspaces import workspace_array
 
@@ -19,7 +28,12 @@ def forward(builder: ModuleBuilder, spec: AttentionSpec, config: AttentionConfig
     with scheduled_launch(builder, "attention", spec, config) as schedule:
         leading = [schedule.batches, schedule.heads, *[_splits()] * spec.is_split]
         for batch, head, *split, row in schedule.tiles(leading, schedule.queries, longest_last=True):
-            _QueryTile(schedule, batch, head, row).run(*split)
+            sequence = schedule.sequence(batch)
+            with schedule.if_within(row, sequence.queries):
+                _QueryTile(schedule, sequence, head, row).run(*split)
+    if spec.sequences.lengths == "packed":
+        with builder.launch("attention_fill", threads=128, overlaps=True):
+            fill_between_sequences(builder, {"out": 0} | ({"lse": -math.inf} if spec.has_lse else {}))
     if spec.is_split:
         with builder.launch("attention_combine", threads=256, overlaps=True):
             _combine(builder, spec)
@@ -28,72 +42,100 @@ def forward(builder: ModuleBuilder, spec: AttentionSpec, config: AttentionConfig
 class _QueryTile:
     """The accumulator and the row sums are relative to `row_max` so far. Keys are taken from the last block down."""
 
-    def __init__(self, schedule: Schedule, batch: Any, head: Any, row: Any) -> None:
+    def __init__(self, schedule: Schedule, sequence: Sequence, head: Any, row: Any) -> None:
         self.schedule, self.spec, self.config, self.scores = schedule, schedule.spec, schedule.config, schedule.scores
-        self.batch, self.head, self.kv_head, self.row = batch, head, head // schedule.group, row
+        self.sequence, self.head, self.kv_head, self.row = sequence, head, head // schedule.group, row
         self.accumulator = schedule.accumulator(self.spec.value_width)
         self.row_max = for_each_row(self.accumulator, LOWEST)
         self.row_sums = rl.full(self._partial_sums(schedule.accumulator(self.config.block_n)), 0)
-        queries = schedule.q.tile((batch, head, row, 0), (self.config.block_m, self.spec.head_width))
+        queries = sequence.of_queries(
+            schedule.q, (head, row, 0), (self.config.block_m, self.spec.head_width), is_masked=False
+        )
         if holds_queries_in_registers(schedule.builder.arch, self.spec, self.config):
             self.queries: Any = rl.load(queries)
         else:
             (self.queries,) = rl.prefetch(queries, depth=self.config.held_stages)
 
     def run(self, split: Any = None) -> None:
-        (whole, stop), start = self.schedule.key_blocks(self.row), 0
+        walk, run = self._walk(split), self._overlapped if self.config.overlap_softmax else self._in_order
+        if self.spec.sequences.lengths and self.schedule.streams_by_tma:
+            steps, rest = self.schedule.overhanging(walk, self.sequence.keys)
+            for step in steps:
+                self._step(walk.block(step), True, overhangs=True)
+            walk = rest
+        needs_a_step = self.config.overlap_softmax and not self._always_takes_a_step
+        with rl.when(walk.start < walk.stop) if needs_a_step else contextlib.nullcontext():
+            run(walk)
+        builder, corner = self.schedule.builder, Corner(self.sequence, self.head, self.row, 0)
+        row_sum = rl.sum(self.row_sums).like(self.row_max)
+        if split is None:
+            _finish(builder, self.spec, corner, self.accumulator, self.row_max, row_sum)
+        else:
+            for tile, parts in zip((self.accumulator, self.row_max, row_sum), _parts(builder, self.spec), strict=True):
+                rl.store(tile, parts.tile((self.sequence.batch, self.head, split, self.row, 0), tile.shape))
+
+    @property
+    def _always_takes_a_step(self) -> bool:
+        """Then a tile that sees no keys takes one in which all are hidden, which spares the others a branch."""
+        return self.spec.sequences.is_plain and not self.spec.has_lists
+
+    def _walk(self, split: Any) -> Walk:
+        if not self._always_takes_a_step:
+            walk = past_keys(self.spec, self.config, self.sequence, self.head, self.row)
+            return walk if split is None else walk.part(split, _splits())
+        (whole, stop), start = key_blocks(self.config, self.sequence, self.row), 0
         if split is not None:
             share = rl.ceil_div(stop, _splits())
             start, stop = split * share, stop.minimum((split + 1) * share)
-        stop = stop.maximum(start + 1)  # A tile that sees no keys still takes a step, in which all are hidden.
-        (self._overlapped if self.config.overlap_softmax else self._in_order)(start, whole, stop)
-        builder, place = self.schedule.builder, (self.batch, self.head)
-        row_sum = rl.sum(self.row_sums).like(self.row_max)
-        if split is None:
-            _finish(builder, self.spec, (*place, self.row), self.accumulator, self.row_max, row_sum)
-        else:
-            for tile, parts in zip((self.accumulator, self.row_max, row_sum), _parts(builder, self.spec), strict=True):
-                rl.store(tile, parts.tile((*place, split, self.row, 0), tile.shape))
+        stop = stop.maximum(start + 1)
+        return Walk(0, stop - whole, stop - start, lambda step: stop - 1 - step)
 
-    def _in_order(self, start: Any, whole: Any, stop: Any) -> None:
-        for step, is_edge in self.schedule.steps(0, stop - whole, stop - start):
-            block = stop - 1 - step
-            weights, decay = self._softmax(self._qk(block), block, is_edge)
-            self.accumulator *= decay
-            self._add_values(weights.astype(self.spec.dtype), block)
+    def _in_order(self, walk: Walk) -> None:
+        for step, is_edge in self.schedule.steps(walk):
+            self._step(walk.block(step), is_edge)
 
-    def _overlapped(self, start: Any, whole: Any, stop: Any) -> None:
-        waiting = self._softmax(self._qk(stop - 1), stop - 1, True)[0].astype(self.spec.dtype)
-        for step, is_edge in self.schedule.steps(1, stop - whole, stop - start):
-            block = stop - 1 - step
+    def _step(self, block: Any, is_edge: Any, *, overhangs: bool = False) -> None:
+        weights, decay = self._softmax(self._qk(block), block, is_edge)
+        self.accumulator *= decay
+        self._add_values(weights.astype(self.spec.dtype), block, overhangs=overhangs)
+
+    def _overlapped(self, walk: Walk) -> None:
+        first = walk.block(walk.start)
+        waiting = self._softmax(self._qk(first), first, True)[0].astype(self.spec.dtype)
+        for step, is_edge in self.schedule.steps(walk._replace(start=walk.start + 1)):
+            block = walk.block(step)
             qk = self._qk(block)
-            self._add_values(waiting, block + 1)
+            self._add_values(waiting, walk.block(step - 1))
             weights, decay = self._softmax(qk, block, is_edge)
             self.accumulator *= decay
             waiting.assign(weights)
-        self._add_values(waiting, start)
+        self._add_values(waiting, walk.block(walk.stop - 1))
 
     def _qk(self, block: Any) -> rl.Tile:
-        keys = self._block_of(self.schedule.k, block, self.spec.head_width)
+        """Keys past the end may hold anything, since their scores are replaced."""
+        keys = self._block_of(self.schedule.k, block, self.spec.head_width, is_masked=False)
         return self.schedule.matmul(self.queries, *rl.prefetch(keys, depth=self.config.stages, ring="keys"))
 
-    def _add_values(self, weights: rl.Tile, block: Any) -> None:
-        values = self._block_of(self.schedule.v, block, self.spec.value_width)
-        layouts = [rl.operand_layout(self.accumulator, values, 0, other_is_a_result=True)]
-        (values,) = rl.prefetch(values, depth=self.config.stages, layouts=layouts, ring="values")
+    def _add_values(self, weights: rl.Tile, block: Any, *, overhangs: bool = False) -> None:
+        is_masked = overhangs or not self.schedule.streams_by_tma
+        values = self._block_of(self.schedule.v, block, self.spec.value_width, is_masked=is_masked)
+        layout = rl.operand_layout(self.accumulator, values, 0, other_is_a_result=True)
+        if overhangs:
+            values = rl.load_shared(values, layout=layout)
+        else:
+            (values,) = rl.prefetch(values, depth=self.config.stages, layouts=[layout], ring="values")
         rl.gemm(weights, values, self.accumulator)
 
-    def _block_of(self, array: rl.View, block: Any, width: int) -> rl.View:
-        if (
-            self.schedule.builder.arch.buffer_flags
-        ):  # The scalar unit adds only an offset that is known to have no sign.
-            block = rl.maximum(block, 0)
-        return array.tile((self.batch, self.kv_head, block * self.config.block_n, 0), (self.config.block_n, width))
+    def _block_of(self, array: rl.View, block: Any, width: int, *, is_masked: bool) -> rl.View:
+        # The scalar unit adds only an offset that is known to have no sign.
+        block = rl.maximum(block, 0) if self.schedule.builder.arch.buffer_flags else block
+        shape = self.config.block_n, width
+        return self.sequence.of_keys(array, self.kv_head, block * shape[0], shape, is_masked=is_masked)
 
     def _softmax(self, qk: rl.Tile, block: Any, is_edge: Any) -> tuple[rl.Tile, rl.Tile]:
         """A block's weights, and the factor that rescales earlier sums to the new max."""
-        corner = Corner(self.batch, self.head, self.row, block * self.config.block_n)
-        scores = self.scores.masked(qk, corner, is_edge)
+        corner = Corner(self.sequence, self.head, self.row, block * self.config.block_n)
+        scores = ScoreTile(self.spec, qk, corner, is_edge, stages=self.config.stages).masked
         # A NaN shows in its weight anyway, so the max may be of whichever kind is cheaper.
         row_max = rl.maximum(self.row_max, rl.max(scores, ignore_nan=not self.schedule.builder.arch.has_maximum3))
         weights, decay = self.scores.weights_below(scores, row_max), self.scores.decay(self.row_max, row_max)
@@ -116,19 +158,27 @@ class _QueryTile:
 def _finish(
     builder: ModuleBuilder,
     spec: AttentionSpec,
-    origin: tuple[Any, ...],
+    corner: Corner,
     accumulator: rl.Tile,
     row_max: rl.Tile,
     row_sum: rl.Tile,
 ) -> None:
-    scores = Scores(builder, spec)
-    factor = reciprocal_or_zero(row_sum)
-    out = builder.operand("out").tile((*origin, 0), accumulator.shape)
+    scores, (sequence, head, row, _) = Scores(builder, spec), corner
+
+    def lse_of_keys() -> rl.Tile:
+        above_max = rl.fast_log2(row_sum * rl.fast_reciprocal(scores.weights_below(row_max, row_max)))
+        return rl.fma(above_max, math.log(2), scores.in_nats(row_max))
+
+    factor, lse = reciprocal_or_zero(row_sum), None
+    if spec.sinks:
+        lse, sinks = lse_of_keys(), scores.sinks(row_max, corner)
+        lead = rl.where(lse == -math.inf, -math.inf, lse - sinks)
+        factor, lse = factor * rl.sigmoid(lead), rl.maximum(lse, sinks) + rl.log1p(rl.exp(-abs(lead)))
+    out = sequence.of_queries(builder.operand("out"), (head, row, 0), accumulator.shape)
     rl.store(accumulator * (factor * scores.dropout_scale if spec.dropout else factor), out)
     if spec.has_lse:
-        above_max = rl.fast_log2(row_sum * rl.fast_reciprocal(scores.weights_below(row_max, row_max)))
-        lse = rl.fma(above_max, math.log(2), scores.in_nats(row_max))
-        rl.store(lse.T, builder.operand("lse").tile(origin, lse.T.shape))
+        lse = lse_of_keys() if lse is None else lse
+        rl.store(lse.T, sequence.of_queries(builder.operand("lse"), (head, row), lse.T.shape))
 
 
 def _splits() -> Any:
@@ -149,4 +199,5 @@ def _combine(builder: ModuleBuilder, spec: AttentionSpec) -> None:
     accumulator = rl.load(views[0])
     row_maxes, row_sums = rl.load(views[1], like=accumulator, padding=LOWEST), rl.load(views[2], like=accumulator)
     shares = Scores(builder, spec).decay(row_maxes, row_max := rl.max(row_maxes, 0))
-    _finish(builder, spec, origin, rl.sum(accumulator * shares, 0), row_max, rl.sum(row_sums * shares, 0))
+    corner = Corner(Sequence(builder, spec.sequences, origin[0]), origin[1], origin[2], 0)
+    _finish(builder, spec, corner, rl.sum(accumulator * shares, 0), row_max, rl.sum(row_sums * shares, 0))

@@ -13,7 +13,8 @@ from rockwise import lang as rl
 from rockwise.base.dtypes import f32, i32
 from rockwise.kernels.attention.config import AttentionSpec
 from rockwise.kernels.attention.schedule import Schedule, for_each_row, group_size, query_lines, reciprocal_or_zero
-from rockwise.kernels.attention.scores import LOWEST, Corner, Scores
+from rockwise.kernels.attention.scores import LOWEST, Scores
+from rockwise.kernels.attention.sequences import Corner
 from rockwise.lang.module_builder import ModuleBuilder
 from rockwise.lang.workspaces import workspace_array
 
@@ -42,7 +43,10 @@ def flag_coarse_rows(builder: ModuleBuilder, spec: AttentionSpec, batch: Any, kv
 
 def has_coarse_rows(schedule: Schedule, batch: Any, kv_head: Any) -> Any:
     """Read as a scalar, so that the compiler knows that the whole block agrees on it."""
-    return rl.load_scalar(_flags(schedule.builder), batch, kv_head) > 0
+    return (
+        rl.load_scalar(_flags(schedule.builder), 0 if schedule.spec.sequences.lengths == "packed" else batch, kv_head)
+        > 0
+    )
 
 
 def _flags(builder: ModuleBuilder) -> rl.View:
@@ -55,12 +59,18 @@ class RunningLse:
     There it is that of the scores less `row_max`, which the key `argmax` has. Other rows have 0 and -1 for these.
     """
 
-    def __init__(self, schedule: Schedule, origin: tuple[Any, ...], like: rl.Tile) -> None:
-        self.schedule, self.origin = schedule, origin
-        lse = rl.load(schedule.builder.operand("lse").tile(origin, (1, schedule.config.block_m)).T, like=like)
+    def __init__(self, schedule: Schedule, corner: Corner, like: rl.Tile) -> None:
+        self.schedule, self.corner, (sequence, head, row, _) = schedule, corner, corner
+        lse = rl.load(
+            sequence.of_queries(schedule.builder.operand("lse"), (head, row), (1, schedule.config.block_m)).T, like=like
+        )
         self.scaled_lse, self.is_coarse = scaled_lse_of(schedule.builder, schedule.spec, lse)
         self.row_max = rl.where(self.is_coarse, for_each_row(like, LOWEST), 0.0)
         self.argmax, self.row_sum = rl.full(self.row_max, -1, i32), for_each_row(like, 0)
+        if schedule.spec.sinks:  # A sink is the first key.
+            sinks = schedule.scores.from_nats(schedule.scores.sinks(self.row_max, corner))
+            self.row_max.assign(rl.where(self.is_coarse, rl.minimum(rl.maximum(sinks, LOWEST), -LOWEST), 0.0))
+            self.row_sum.assign(rl.where(self.row_max > LOWEST, 1.0, 0.0))
 
     def update(self, masked: rl.Tile, corner: Corner, accumulator: rl.Tile) -> None:
         """Subtracts the new max from the scores in place, and rescales the accumulator to the new log-sum-exp."""
@@ -76,25 +86,25 @@ class RunningLse:
         accumulator *= rl.where(is_coarse, earlier * reciprocal_or_zero(self.row_sum), 1.0)
 
     def store_maxes(self) -> None:
-        views = _maxes_and_argmaxes(self.schedule.builder, self.origin, self.schedule.config.block_m)
+        views = _maxes_and_argmaxes(self.corner, self.schedule.config.block_m)
         for tile, view in zip((self.row_max, self.argmax), views, strict=True):
             rl.store(tile, view)
 
 
-def subtract_maxes(schedule: Schedule, masked: rl.Tile, corner: Corner) -> None:
+def subtract_maxes(masked: rl.Tile, corner: Corner) -> None:
     """Subtracts in place what `RunningLse` stored.
 
     These scores come from transposed matmuls, which need not round as those did, and one step of a huge score would
     make its weight 0 or infinite. So the key at the argmax gets exactly 0, and no other gets more.
     """
-    views = _maxes_and_argmaxes(schedule.builder, corner[:3], masked.shape[0])
+    views = _maxes_and_argmaxes(corner, masked.shape[0])
     row_max, argmax = (rl.load(view, like=masked) for view in views)
     below = rl.minimum(masked - row_max, rl.where(argmax < 0, math.inf, 0.0))
     masked.assign(rl.where(rl.coordinates(masked, 1, i32) + corner.key == argmax, 0.0, below))
 
 
-def _maxes_and_argmaxes(builder: ModuleBuilder, origin: tuple[Any, ...], count: int) -> list[rl.View]:
+def _maxes_and_argmaxes(corner: Corner, count: int) -> list[rl.View]:
     """As columns. Only heads with coarse rows have them."""
-    batch, head, row = origin
+    (sequence, head, row, _), builder = corner, corner.sequence.builder
     lines = query_lines(builder, "row_maxes", 1), query_lines(builder, "argmaxes", 1, i32)
-    return [line.tile((batch, head, 0, row), (1, count)).T for line in lines]
+    return [sequence.of_queries(line, (head, 0, row), (1, count), axis=3).T for line in lines]

@@ -12,9 +12,14 @@ from rockwise.abi.configs import AttentionConfig
 from rockwise.base.dtypes import DType, f32
 from rockwise.kernels.attention.config import AttentionSpec
 from rockwise.kernels.attention.scores import Scores
+from rockwise.kernels.attention.sequences import Sequence as OneSequence
+from rockwise.kernels.attention.sequences import longest
+from rockwise.kernels.attention.walks import Walk
 from rockwise.lang.module_builder import ModuleBuilder, formula_of, host_value
 from rockwise.lang.workspaces import workspace_array
 from rockwise.targets.archs import WARPGROUP
+
+_FILLING_BLOCKS, _FILLED_ROWS = 8, 16
 
 
 @contextlib.contextmanager
@@ -33,9 +38,18 @@ class Schedule:
     def __init__(self, builder: ModuleBuilder, spec: AttentionSpec, config: AttentionConfig) -> None:
         self.builder, self.spec, self.config, self.scores = builder, spec, config, Scores(builder, spec)
         self.q, self.k, self.v = map(builder.operand, "qkv")
-        self.batches, self.heads, self.queries, _ = self.q.shape
-        _, self.kv_heads, self.keys, _ = self.k.shape
+        (self.batches, self.heads, *_), self.kv_heads = self.q.shape, self.k.shape[1]
+        self.queries, self.keys = longest(builder, spec.sequences)
+        if spec.sequences.lengths == "packed":
+            self.batches = builder.size("sequences")
         self.group = group_size()
+
+    def sequence(self, batch: Any) -> OneSequence:
+        return OneSequence(self.builder, self.spec.sequences, batch)
+
+    def if_within(self, row: Any, length: Any) -> contextlib.AbstractContextManager[None]:
+        """Packed sequences get as many tiles as the longest could need."""
+        return rl.when(row < length) if self.spec.sequences.lengths == "packed" else contextlib.nullcontext()
 
     def tiles(self, leading: Sequence[Any], length: Any, *, longest_last: bool) -> Iterator[tuple[Any, ...]]:
         """Launches blocks, and loops over this one's tiles: their `leading` coordinates, and then their first row.
@@ -48,7 +62,8 @@ class Schedule:
         together: Any = 1
         if is_persistent:
             tiles = formula_of(math.prod(leading) * count)
-            together = host_value(f"1 + (diagonal < keys and {tiles} > {formula_of(slots)})", min=1, max=2)
+            is_uneven = "" if self.spec.has_lists else f"diagonal < {self.spec.sequences.size_names[1]} and "
+            together = host_value(f"1 + ({is_uneven}{tiles} > {formula_of(slots)})", min=1, max=2)
         sizes = [*leading, rl.ceil_div(count, together) if is_persistent else count]
         blocks = slots.minimum(math.prod(sizes)) if is_persistent else math.prod(sizes)
         for number in rl.loop(rl.grid(blocks), math.prod(sizes), rl.maximum(blocks, 1)):
@@ -58,8 +73,17 @@ class Schedule:
             for half in rl.loop(rl.where(rank == mirror, 1, together) if is_persistent else 1):
                 yield *place, rl.where(half == 0, longer, shorter) * self.config.block_m
 
-    def steps(self, start: Any, edges: Any, stop: Any) -> Iterator[tuple[Any, Any]]:
-        """Loops over the steps, and tells whether each is among the first `edges`, which need their scores cut."""
+    def overhanging(self, walk: Walk, length: Any) -> tuple[Iterator[Any], Walk]:
+        """Loops over the steps whose rows may reach past the end of the sequence; and the rest of the walk.
+
+        TMA cannot stop at a length that is data, so those steps need loads of their own.
+        """
+        stop = rl.minimum(rl.maximum(walk.block(0) + 1 - length // self.config.block_n, walk.start), walk.stop)
+        return rl.loop(walk.start, stop), walk._replace(start=stop)
+
+    def steps(self, walk: Walk) -> Iterator[tuple[Any, Any]]:
+        """Loops over the steps, and tells whether each has scores to hide."""
+        start, edges, stop, _ = walk
         if self.config.peeled:
             middle = rl.minimum(rl.maximum(edges, start), stop)
             for step in rl.pipelined(middle - start):
@@ -70,10 +94,10 @@ class Schedule:
             for step in rl.pipelined(stop - start):
                 yield start + step, start + step < edges
 
-    def key_blocks(self, row: Any) -> tuple[Any, Any]:
-        """How many blocks of keys all the queries of a tile see whole, and how many any of them sees."""
-        first, last = (self.scores.keys_seen_by(row + x) for x in (0, self.config.block_m - 1))
-        return first // self.config.block_n, rl.ceil_div(last, self.config.block_n)
+    @property
+    def streams_by_tma(self) -> bool:
+        page_size = self.spec.sequences.page_size
+        return self.builder.arch.has_tma and self.config.persistent and page_size % self.config.block_n == 0
 
     def accumulator(self, width: int) -> rl.Accumulator:
         config, arch = self.config, self.builder.arch
@@ -113,3 +137,14 @@ def _digits(number: Any, sizes: Sequence[Any]) -> list[Any]:
         digits.append(number % size)
         number = number // size
     return [number, *reversed(digits)]
+
+
+def fill_between_sequences(builder: ModuleBuilder, values: dict[str, float]) -> None:
+    """Writes the tokens of these results that lie before the first packed sequence, or after the last."""
+    lengths, (head, part) = builder.operand("lengths"), rl.grid(builder.size("heads"), _FILLING_BLOCKS)
+    for name, value in values.items():
+        array, column = builder.operand(name)[0, head], 2 * (name in ("dk", "dv"))
+        last = [rl.load_scalar(lengths, lengths.shape[0] - 1, column + x) for x in range(2)]
+        for outside in (array[: rl.load_scalar(lengths, 0, column)], array[last[0] + last[1] :]):
+            for row in rl.loop(part * _FILLED_ROWS, outside.shape[0], _FILLING_BLOCKS * _FILLED_ROWS):
+                rl.fill(outside.tile((row, 0)[: len(array.shape)], (_FILLED_ROWS, *array.shape[1:])), value)

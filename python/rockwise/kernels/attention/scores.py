@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 from rockwise import lang as rl
 from rockwise.base import dtypes
 from rockwise.kernels.attention.config import AttentionSpec
+from rockwise.kernels.attention.functions import FunctionValues, captured_tile
+from rockwise.kernels.attention.sequences import Corner, coordinates, longest
 from rockwise.lang.module_builder import ModuleBuilder, host_scalar
 from rockwise.ops import philox
+from rockwise.ops.attention.subgraphs import ARRAY, SCORE, SCORE_GRADIENT, Captured
 
 LOG2_E = math.log2(math.e)
 LOWEST = -float.fromhex("0x1.fffffep127")  # Where a running max starts: -inf minus -inf would be NaN.
@@ -17,56 +20,23 @@ _MANTISSA_BITS = 23
 _EXPONENT_MASK = 0xFF << _MANTISSA_BITS
 
 
-class Corner(NamedTuple):
-    """Where a tile of scores starts."""
-
-    batch: Any
-    head: Any
-    query: Any
-    key: Any
-
-
 class Scores:
     """Tiles here have queries as rows. If the spec folds the scale, scores lack it, and scaled scores are in base 2."""
 
     def __init__(self, builder: ModuleBuilder, spec: AttentionSpec) -> None:
-        self._spec, self._mask = spec, builder.operand("mask") if spec.mask else None
-        self._heads, self._queries, self._keys = map(builder.size, ("heads", "queries", "keys"))
-        self.scale, self._diagonal = builder.scalar("scale"), builder.scalar("diagonal")
+        self._builder, self._spec, self.scale = builder, spec, builder.scalar("scale")
         self.lse_scale = LOG2_E if spec.folds_scale else 1.0
         if spec.dropout:
-            self._builder, self._dropout, self.dropout_scale = (
-                builder,
-                builder.scalar("dropout"),
-                builder.scalar("dropout_scale"),
-            )
+            self._dropout, self.dropout_scale = builder.scalar("dropout"), builder.scalar("dropout_scale")
 
-    def keys_seen_by(self, query: Any) -> Any:
-        return rl.maximum(rl.minimum(query + (self._diagonal + 1), self._keys), 0)
+    def sinks(self, column: rl.Tile, corner: Corner) -> rl.Tile:
+        """For each row, in nats."""
+        assert self._spec.sinks
+        view = captured_tile(corner, self._spec.sinks, column.shape)
+        return rl.load(view, layout=column.layout.broadcast_from(view.shape)).astype(dtypes.f32)
 
-    def first_query_to_see(self, key: Any) -> Any:
-        return rl.maximum(key - self._diagonal, 0)
-
-    def masked(self, qk: rl.Tile, corner: Corner, is_edge: Any) -> rl.Tile:
-        """The scores, with -inf for hidden keys. `is_edge` tells, at compile time or later, if any may be too late."""
-        scores = qk if self._spec.folds_scale else qk * self.scale
-        if self._mask is not None:
-            mask = rl.load(self._mask.tile(corner, scores.shape), like=scores)
-            scores = scores + mask if mask.dtype.is_float else rl.where(mask, scores, -math.inf)
-        if isinstance(is_edge, bool):
-            return self._cut(scores, corner) if is_edge else scores
-        with rl.when(is_edge):
-            scores.assign(self._cut(scores, corner))
-        return scores
-
-    def _cut(self, scores: rl.Tile, corner: Corner) -> rl.Tile:
-        columns = rl.coordinates(scores, 1)
-        # Counted from a thread's first, they are constants and need no registers.
-        seen = self.keys_seen_by(_coordinates(scores, 0) + corner.query) - corner.key
-        first, first_of_row = (
-            columns.registers([0] * x.layout.registers).reinterpret(x.layout) for x in (columns, seen)
-        )
-        return rl.where(columns - first < seen - first_of_row, scores, -math.inf)
+    def from_nats(self, scores: rl.Tile) -> rl.Tile:
+        return scores / self.scale if self._spec.folds_scale else scores
 
     def scaled(self, scores: rl.Tile) -> rl.Tile:
         return scores * (self.scale * LOG2_E) if self._spec.folds_scale else scores
@@ -117,8 +87,9 @@ class Scores:
 
     def kept(self, scores: rl.Tile, corner: Corner) -> rl.Tile:
         """Which weights the dropout spares. That depends only on their positions in (batch, heads, queries, keys)."""
-        head = rl.full(rows := _coordinates(scores, 0, "i64"), corner.batch) * self._heads + corner.head
-        starts = (head * self._queries + corner.query + rows) * self._keys + corner.key
+        (queries, keys), heads = longest(self._builder, self._spec.sequences), self._builder.size("heads")
+        head = rl.full(rows := coordinates(scores, 0, "i64"), corner.sequence.batch) * heads + corner.head
+        starts = (head * queries + corner.query + rows) * keys + corner.key
         positions = rl.coordinates(scores, 1, "i64") + starts
         return (
             philox.uniform(positions, self._random_state("seed", scores), self._random_state("offset", scores))
@@ -131,6 +102,58 @@ class Scores:
         return rl.load(self._builder.operand(name), like=like).astype("i64").like(like)
 
 
-def _coordinates(tile: rl.Tile, axis: int, dtype: Any = None) -> rl.Tile:
-    """With length 1 along the other axis."""
-    return rl.coordinates(tile.layout.reduced(1 - axis), axis, dtype)
+class ScoreTile:
+    """`masked` has the scores after the functions, with -inf for hidden keys.
+
+    `is_edge` tells, at compile time or later, whether any may be hidden. With `hides_rows`, so are queries past
+    the end.
+    """
+
+    def __init__(
+        self, spec: AttentionSpec, qk: rl.Tile, corner: Corner, is_edge: Any, *, stages: int, hides_rows: bool = False
+    ) -> None:
+        self._spec, self._corner, self._like, self._stages = spec, corner, qk, stages
+        self._is_edge, self._hides_rows = is_edge, hides_rows
+        self.masked = qk if spec.folds_scale else qk * corner.sequence.builder.scalar("scale")
+        if spec.functions.score is not None:
+            self._values = FunctionValues(spec.functions, corner, qk, self._is_used, self._prefetched)
+            self.masked = self._values.compute(spec.functions.score, {SCORE: self.masked})
+        if is_edge is True:
+            self.masked = rl.where(self._is_visible(), self.masked, -math.inf)
+        elif is_edge is not False:
+            with rl.when(is_edge):
+                self.masked.assign(rl.where(self._is_visible(), self.masked, -math.inf))
+
+    def gradient(self, weights: rl.Tile, slopes: rl.Tile) -> rl.Tile:
+        """That of the scaled scores, from the weights and the slopes that those have in the softmax."""
+        if (step := self._spec.functions.gradient) is None:
+            return weights * slopes
+        return rl.where(weights == 0, 0.0, self._values.compute(step, {SCORE_GRADIENT: weights * slopes}))
+
+    def _is_visible(self) -> rl.Tile:
+        functions, corner, like = self._spec.functions, self._corner, self._like
+        visible = corner.sequence.in_band(like, corner)
+        if self._hides_rows:
+            visible = visible & corner.sequence.has_queries(like, corner)
+        return (
+            visible
+            if functions.keep is None
+            else visible & FunctionValues(functions, corner, like).compute(functions.keep)
+        )
+
+    def _is_used(self) -> rl.Tile:
+        has_queries = self._corner.sequence.has_queries(self._like, self._corner)
+        return has_queries if self._is_edge is False else has_queries & self._is_visible()
+
+    def _prefetched(self, array: Captured, view: rl.View) -> rl.View:
+        """Every step reads a dense bias, so it runs ahead as the keys do. LDS has room for one."""
+        builder, functions = self._corner.sequence.builder, self._spec.functions
+        dense = [x.attrs for x in functions.needed_for(functions.score) if x.op is ARRAY and x.attrs.is_dense]
+        fits = (
+            array.dtype.bits <= 32
+            and self._spec.dtype.bits == 16
+            and self._spec.head_width + self._spec.value_width <= 256
+        )
+        if not (dense[:1] == [array] and array.name in builder.assumptions.aligned and builder.arch.has_wgmma and fits):
+            return view
+        return rl.prefetch(view, depth=self._stages, ring="bias")[0]

@@ -12,6 +12,7 @@ from rockwise.base.interning import Interned
 from rockwise.kernels.attention.backward import backward
 from rockwise.kernels.attention.config import AttentionSpec, choose_config
 from rockwise.kernels.attention.forward import forward
+from rockwise.kernels.attention.operands import function_operands, scalar_operands, with_aligned_captures
 from rockwise.lang.assumptions import MAX_32_BIT_INDEX, Assumptions, usual_assumptions
 from rockwise.lang.module_builder import variant
 from rockwise.runtime.kernel import Kernel
@@ -33,7 +34,7 @@ def forward_kernel(arch: Arch, spec: AttentionSpec, tuned: AttentionConfig | Non
     splits = [Operand("splits", "i64", (), "scalar")] * spec.is_split
     signature = (*_inputs(spec), *_optional_arrays(spec), *outputs, *splits, *_scalars(spec))
     variants = []
-    for case, is_aligned in _cases(signature):
+    for case, is_aligned in _cases(signature, spec):
         chosen = tuned if tuned and is_aligned else choose_config(arch, spec, "out", is_aligned=is_aligned)
         variants.append(variant("attention", arch, case, chosen, functools.partial(forward, spec=spec, config=chosen)))
     return Kernel("attention", arch, signature, variants)
@@ -45,9 +46,16 @@ def backward_kernel(arch: Arch, spec: AttentionSpec, tuned: AttentionBackwardCon
     saved = [Operand(name, spec.dtype.name, (*_QUERIES, str(spec.value_size))) for name in ("grad", "out")]
     saved.append(Operand("lse", "f32", _QUERIES))
     gradients = [Operand(f"d{x.name}", x.dtype, x.shape, "output") for x in _inputs(spec)]
-    signature = (*_inputs(spec), *saved, *_optional_arrays(spec), *gradients, *_scalars(spec))
+    signature = (
+        *_inputs(spec),
+        *saved,
+        *_optional_arrays(spec),
+        *_lists(spec, "key_lists"),
+        *gradients,
+        *_scalars(spec),
+    )
     variants = []
-    for case, is_aligned in _cases(signature):
+    for case, is_aligned in _cases(signature, spec):
         choose = functools.partial(choose_config, arch, spec, is_aligned=is_aligned)
         chosen = tuned if tuned and is_aligned else AttentionBackwardConfig(dq=choose("dq"), dk_dv=choose("dk dv"))
         body = functools.partial(backward, spec=spec, config=chosen)
@@ -57,30 +65,40 @@ def backward_kernel(arch: Arch, spec: AttentionSpec, tuned: AttentionBackwardCon
 
 
 def _inputs(spec: AttentionSpec) -> list[Operand]:
-    shapes = {"q": (*_QUERIES, spec.head_size), "k": (*_KEYS, spec.head_size), "v": (*_KEYS, spec.value_size)}
+    keys = ("pages", "kv_heads", spec.sequences.page_size) if spec.sequences.page_size else _KEYS
+    shapes = {"q": (*_QUERIES, spec.head_size), "k": (*keys, spec.head_size), "v": (*keys, spec.value_size)}
     return [Operand(name, spec.dtype.name, tuple(map(str, shape))) for name, shape in shapes.items()]
 
 
+def _lists(spec: AttentionSpec, name: str) -> list[Operand]:
+    return [Operand(name, "i32", ("list_batch", "list_heads", f"{name}_count", f"{name}_length"))] * spec.has_lists
+
+
 def _optional_arrays(spec: AttentionSpec) -> Iterator[Operand]:
-    if spec.mask:
-        yield Operand("mask", spec.mask.name, (*_QUERIES, "keys"))
+    yield from function_operands(spec.sequences, spec.functions)
+    yield from _lists(spec, "query_lists")
+    if spec.sequences.page_size:
+        yield Operand("page_table", "i32", ("batch", "table_entries"))
+    if spec.sinks:
+        yield Operand("sinks", spec.sinks.dtype.name, ("1", "all_heads", "1", "1"))
     for name, dtype in zip(("seed", "offset"), spec.dropout or (), strict=False):
         if dtype:
             yield Operand(name, dtype.name, ("1", "1"))
 
 
 def _scalars(spec: AttentionSpec) -> Iterator[Operand]:
-    """Query i sees the keys up to i + `diagonal`. `dropout_scale` makes up for the weights that are dropped."""
-    dtypes = {"diagonal": "i64", "scale": "f32"}
+    """`dropout_scale` makes up for the weights that are dropped."""
+    yield from scalar_operands(spec.sequences, spec.functions)
+    dtypes = {"scale": "f32"}
     if spec.dropout:
         # These are 64 plain bits. As an i64 they would be indices, and a large seed would slow the kernel down.
         integers = {name: "f64" for name, array in zip(("seed", "offset"), spec.dropout, strict=True) if not array}
         dtypes |= {"dropout": "f32", "dropout_scale": "f32", **integers}
-    return (Operand(name, dtype, (), "scalar") for name, dtype in dtypes.items())
+    yield from (Operand(name, dtype, (), "scalar") for name, dtype in dtypes.items())
 
 
-def _cases(signature: tuple[Operand, ...]) -> Iterator[tuple[Assumptions, bool]]:
-    """Each with whether all that it streams is aligned. A mask never counts as such, since its rows have any length."""
-    names = {operand.name for operand in signature}
-    for case in usual_assumptions(signature, among=(*STREAMED, "out", "dq", "dk", "dv")):
+def _cases(signature: tuple[Operand, ...], spec: AttentionSpec) -> Iterator[tuple[Assumptions, bool]]:
+    """Each with whether all of q, k, v and grad are aligned."""
+    names, usual = {x.name for x in signature}, usual_assumptions(signature, among=(*STREAMED, "out", "dq", "dk", "dv"))
+    for case in (*with_aligned_captures(usual[0], spec.functions), *usual):
         yield case, case.aligned >= STREAMED & names
