@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import rockwise as rw
-from support import attention_cases, huge_scores
+from support import attention_cases, attention_options, huge_scores
 
 pytestmark = pytest.mark.gpu
 RANDOM = np.random.default_rng(0)
@@ -120,3 +120,20 @@ def test_a_replayed_graph_reads_the_offset_again(torch):
     graph.replay()
     assert torch.equal(out, call(offset=1))
     assert not torch.equal(out, before)
+
+
+@pytest.mark.parametrize("dtype", ["f16", "f32"])
+@pytest.mark.parametrize("name", attention_options.CASES)
+def test_options(transport, name, dtype):
+    attention_options.check_case(name, dtype, **transport)
+
+
+@pytest.mark.parametrize("queries", [1, 70])
+@pytest.mark.parametrize("page_size", [2, 16, 256])
+def test_pages(transport, page_size, queries):
+    attention_options.check_pages(page_size, queries, **transport)
+
+
+@pytest.mark.parametrize("options", [{}, {"causal": "bottom-right"}, {"window": (20, 3), "softcap": 3.0}])
+def test_packed_sequences(transport, options):
+    attention_options.check_packed(**transport, **options)

@@ -147,6 +147,25 @@ def test_the_gradient_of_attentions_mask(device):
     assert_near_float64(ours, reference, mask)
 
 
+def test_the_gradients_of_sinks_and_of_captured_arrays(device):
+    (q, k, v), lengths = (x.detach() for x in leaves(QKV, device)), torch.tensor([9, 4], device=device)
+    distances = torch.arange(5, device=device)[:, None] - torch.arange(9, device=device)
+
+    def ours(table, sinks):
+        def score_mod(score, b, h, q, k):
+            return score + rw.sin(table[q - k, h])
+
+        return rw.attention(q, k, v, score_mod=score_mod, sinks=sinks, kv_lengths=lengths, return_lse=True)
+
+    def reference(table, sinks):  # A sink is one more key, whose key and value are 0.
+        is_hidden = torch.arange(9, device=device) >= lengths[:, None, None, None]
+        bias = table[distances].sin().permute(2, 0, 1).masked_fill(is_hidden, -math.inf)
+        bias = torch.cat([bias, sinks[:, None, None].expand(2, 4, 5, 1)], 3)
+        return attention_reference(q.double(), *(functional.pad(x.double(), (0, 0, 0, 1)) for x in (k, v)), bias)
+
+    assert_near_float64(ours, reference, *leaves([(11, 4), (4,)], device))
+
+
 def test_a_gradient_that_cannot_be_given_is_an_error(device):
     a, b = leaves([(4, 4), (4, 4)], device)
     for call in (

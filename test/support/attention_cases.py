@@ -11,7 +11,10 @@ TOLERANCES = {"f16": 3e-3, "bf16": 2e-2, "f32": 2e-5}  # Shares of the largest e
 
 
 def reference(q, k, v, grad, mask=None, causal=False, scale=None, dropout=0.0, seed=None, offset=0, **others):
-    """out, lse, dq, dk and dv. For `score_mod` it takes `modified`, which gives the new scores and their slopes."""
+    """out, lse, dq, dk and dv. For `score_mod` it takes `modified`, which gives the new scores and their slopes.
+
+    `kept` replaces a `mask_mod` whose arrays are on a GPU.
+    """
     q, k, v, grad = (x.astype(np.float64) for x in (q, k, v, grad))
     (batch, heads, queries, size), (_, kv_heads, keys, _) = q.shape, k.shape
     b, h, i, j = np.ogrid[:batch, :heads, :queries, :keys]
@@ -29,7 +32,7 @@ def reference(q, k, v, grad, mask=None, causal=False, scale=None, dropout=0.0, s
     ahead, (left, right) = j - i - (lengths - queries) * (causal == "bottom-right"), others.get("window", (None, None))
     hidden = (j >= lengths) | (ahead > (0 if causal else np.inf if right is None else right))
     hidden = hidden | (-ahead > (np.inf if left is None else left))
-    if mask_mod := others.get("mask_mod"):
+    if mask_mod := others.get("kept", others.get("mask_mod")):
         hidden = hidden | ~mask_mod(b, h, i, j)
     scores, inner = np.where(hidden, -np.inf, scores), np.where(hidden, 0, inner)
     sinks = np.asarray(others.get("sinks", -np.inf), np.float64).reshape(-1, 1, 1)
@@ -78,7 +81,11 @@ def check(shape, dtype, *, layout="aligned", backward=True, place=lambda x: x, f
     for sequence, length in enumerate(options.get("kv_lengths", ())):
         arrays[1][sequence, :, length:] = arrays[2][sequence, :, length:] = np.nan
     q, k, v, grad = map(place, arrays)
-    placed = {name: place(x) if isinstance(x, np.ndarray) else x for name, x in options.items() if name != "modified"}
+    placed = {
+        name: place(x) if isinstance(x, np.ndarray) else x
+        for name, x in options.items()
+        if name not in ("modified", "kept")
+    }
     results = rw.attention(q, k, v, return_lse=True, **placed)
     if backward:
         results += rw.attention_backward(grad, q, k, v, *results, **placed)

@@ -136,7 +136,9 @@ class _Substitution:
         if package_of(type(value).__module__) in OPAQUE_PACKAGES:
             return value
         # Its own methods may name more. A PyTorch module keeps its tensors in dicts.
-        names = names.union(*(_attributes_of(getattr(type(value), x, None)) for x in (*names, "__call__", "forward")))
+        names |= {"__call__", "forward"}
+        while (more := names.union(*(_attributes_of(getattr(type(value), x, None)) for x in names))) != names:
+            names = more
         own = vars(value) | {x: y for store in MODULE_STORES for x, y in vars(value).get(store, {}).items()}
         changed = {x: new for x in sorted(names & own.keys()) if (new := self.of(own[x], names, depth)) is not own[x]}
         if not changed:

@@ -91,7 +91,7 @@ def _is_supported(q: Any, k: Any, v: Any, mask: Any, enable_gqa: bool) -> bool:
         return False
     if any(x.ndim != 4 or x.is_nested or is_dtensor(x) or x.dtype not in _FLOATS for x in (q, k, v)):
         return False
-    if mask is not None and (mask.requires_grad or mask.dtype not in (torch.bool, *_FLOATS)):
+    if mask is not None and mask.dtype not in (torch.bool, *_FLOATS):
         return False
     return (
         q.device.type in ("cpu", "cuda")

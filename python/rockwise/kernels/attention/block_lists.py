@@ -42,7 +42,7 @@ _LEADING = ("list_batch", "list_heads")
 
 
 class BlockListsFamily(OpaqueFamily):
-    name, ops = "block lists", (BLOCK_LISTS,)
+    name, ops = "block_lists", (BLOCK_LISTS,)
 
     def call(self, problem: OpaqueProblem, config: Any, target: Target) -> KernelCall:
         mapped, sequences = Mapped(problem), sequence_spec(problem.options, has_own_sizes=True)
@@ -96,7 +96,6 @@ def _kinds(builder: ModuleBuilder) -> rl.View:
 
 def _classify(functions: Subgraph, corner: Corner) -> rl.Tile:
     sequence, like = corner.sequence, rl.full((_ROWS_AT_ONCE, LISTED_BLOCK), 0, "i8")
-    like = like.to_layout(like.layout)
     sees, misses = rl.full(like, 0, i32), rl.full(like, 0, i32)
     is_near = corner.key < sequence.keys_seen_by(corner.query + LISTED_BLOCK - 1)
     is_near &= True if sequence.lower is None else corner.key + LISTED_BLOCK > corner.query + sequence.lower

@@ -101,7 +101,10 @@ class _QueryTile:
 
     def _overlapped(self, walk: Walk) -> None:
         first = walk.block(walk.start)
-        waiting = self._softmax(self._qk(first), first, True)[0].astype(self.spec.dtype)
+        weights_of_first, decay_of_first = self._softmax(self._qk(first), first, True)
+        if self.spec.sequences.lengths:  # The overhanging steps came earlier.
+            self.accumulator *= decay_of_first
+        waiting = weights_of_first.astype(self.spec.dtype)
         for step, is_edge in self.schedule.steps(walk._replace(start=walk.start + 1)):
             block = walk.block(step)
             qk = self._qk(block)

@@ -15,13 +15,15 @@ from rockwise.graph.opaque import ResultType
 from rockwise.graph.scalars import Scalar, as_word, derive, pinned_value
 from rockwise.graph.tensor import Tensor
 from rockwise.layout.expr import ceil_div
+from rockwise.layout.strided import StridedMap, SubAxis, compose
 from rockwise.ops.attention import checks
 from rockwise.ops.attention.calls import ATTENTION, BLOCK_LISTS, backward
 from rockwise.ops.attention.lengths import Packing, checked_lengths, checked_packing, checked_pages, page_table_node
 from rockwise.ops.attention.options import LISTED_BLOCK, ROW_MAJOR, AttentionOptions, Lengths
 from rockwise.ops.attention.score_functions import Bound, ScoreFunctions
-from rockwise.ops.attention.subgraphs import BATCH, HEAD
+from rockwise.ops.attention.subgraphs import BATCH, HEAD, is_always_zero
 from rockwise.ops.base import node_of, tensor_function
+from rockwise.runtime.memory import row_major_strides
 
 _LARGEST_SCALE = 2.0**126
 _TOKENS_FIRST = (0, 2, 1, 3)
@@ -170,6 +172,8 @@ def attend(
     results = {"out": ResultType((*q.shape[:3], v.shape[3]), q.dtype), "lse": ResultType(q.shape[:3], dtypes.f32)}
     if "grad" in inputs:
         checks.check_saved(inputs, results)
+    elif (k_once := _heads_once(inputs["k"])) and (v_once := _heads_once(v)) and k_once.shape[1] == v_once.shape[1]:
+        inputs |= {"k": k_once, "v": v_once}
     shape, lengths = _add_lengths(inputs, packing, kv_lengths, page_table)
     functions = ScoreFunctions(
         shape, None if mask is None else checks.checked_mask(mask, shape), softcap, score_mod, mask_mod
@@ -186,6 +190,20 @@ def attend(
     if "grad" in inputs:
         return backward(inputs | bound.arrays, options, scalars)
     return ATTENTION.of(inputs | bound.arrays, results if has_lse else {"out": results["out"]}, options, scalars)
+
+
+def _heads_once(x: Node) -> Node | None:
+    """If each head was repeated for a group of queries, the same without the repeats. Those need no copy."""
+    views = nodes.under_views(x)[1]
+    strides = row_major_strides(x.shape)
+    heads = compose((StridedMap.of([axis] for axis in map(SubAxis, x.shape, strides)),), *(y.attrs for y in views))[
+        0
+    ].axes[1]
+    if len(heads) != 2 or not is_always_zero(heads[1].stride):
+        return None
+    return nodes.strided(
+        x, (x.shape[0], heads[0].size, *x.shape[2:]), (strides[0], strides[1] * heads[1].size, *strides[2:])
+    )
 
 
 def _add_lengths(

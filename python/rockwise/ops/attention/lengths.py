@@ -13,7 +13,7 @@ from rockwise.graph.primitives import Bounds, Gathering
 from rockwise.graph.scalars import as_integer
 from rockwise.graph.tensor import Tensor
 from rockwise.ops.indexing import index_node
-from rockwise.ops.pointwise import where
+from rockwise.ops.pointwise import minimum, where
 from rockwise.ops.shapes import stack
 
 
@@ -60,7 +60,7 @@ def checked_packing(cu_seqlens: tuple[Any, Any], most: tuple[Any, Any], tokens: 
     for each, limit, count in zip(bounds, longest, tokens, strict=True):
         ends, given = _below(each, count + 1), Tensor(each).astype(dtypes.i64)
         counts = _below((given[1:] - given[:-1]).node, limit + 1)
-        columns += [ends[1:] - counts, counts]
+        columns += [ends[:-1], minimum(counts, ends[1:])]  # Only the entries that are read get checked.
     return Packing(stack(columns, 1).node, *longest)
 
 
