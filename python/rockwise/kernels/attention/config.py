@@ -146,7 +146,7 @@ def _for_warpgroups(spec: AttentionSpec, output: Output) -> AttentionConfig:
         return replace(usual, block_m=64, threads=128, occupancy=2 if width <= 128 else 1, peeled=False)
     if output != "out" and width > 128:
         return replace(usual, block_n=32)
-    if has_extras:  # Their addresses and random numbers take registers.
+    if has_extras and (spec.dropout or output != "out" or width > 128):  # Their addresses and random numbers take registers.
         return replace(usual, block_n=32 if spec.dropout or output == "dk dv" or width > 128 else 64)
     if output != "out":
         return replace(
@@ -157,6 +157,8 @@ def _for_warpgroups(spec: AttentionSpec, output: Output) -> AttentionConfig:
         return overlapped
     # The keys and values that reach past a sequence's end need room of their own.
     overlapped = replace(overlapped, block_n=128, held_stages=1 if spec.sequences.lengths else 2)
+    if has_extras or (width > 64 and spec.functions.score is not None):
+        return replace(overlapped, block_n=64)
     if width > 64:
         return overlapped
     # The softmax now takes longer than the matmuls. Long sequences get a third warpgroup, and others finer tiles.
