@@ -5,6 +5,7 @@ import hypothesis
 import pytest
 
 from rockwise.runtime.device import find_gpu
+from support.sweeps import SWEEP
 
 collect_ignore = ["lit"]
 
@@ -29,6 +30,8 @@ _find_gpu_once = functools.cache(find_gpu)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and _find_gpu_once() is None:
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("long") and not (item.get_closest_marker("gpu") or SWEEP):
+        pytest.skip("set ROCKWISE_TEST_SWEEP=1 to run it")
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import rockwise as rw
+from support.sweeps import sampled
 
 ROOT = Path(__file__).resolve().parents[1]
 JOBS = "rockwise run gemm -m 48 -n 40 -k 32 -t f16 --arch gfx942; rock-opt --arch gfx942 --lower-to=asm"
@@ -57,7 +58,7 @@ def git_url(folder):
     return f"git+{folder.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize("source", sampled([wheel, git_url], wheel))
 def test_an_install_does_the_main_jobs(source, tmp_path):
     pytest.importorskip("pip")
     pip("install", "--no-compile", "--target", site := tmp_path / "site", source(tmp_path / "source"))

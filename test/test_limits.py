@@ -17,6 +17,7 @@ from rockwise.ir import op_count, text_limits, trial
 from rockwise.ir.rules import blockwise, checks, growth, upstream, views
 from rockwise.lang import loops
 from rockwise.layout import maps, pictures
+from rockwise.linalg import constants
 from rockwise.simulator import private_memory, work
 from rockwise.tuning import store, suite_files
 
@@ -52,6 +53,7 @@ STATED = {
     "Seconds": codegen.MAX_LLVM_SECONDS,
     "Nodes": graph.MAX_NODES,
     "Arrays": arguments.MAX_ARRAYS,
+    "Elements of a constant": constants.MAX_CONSTANT_ELEMENTS,
     "Axes of a tensor": graph.MAX_RANK,
     "Units of work in a call": work.DEFAULT_LIMIT,
     "Units of work in one run": work.DEFAULT_LIMIT // work.WHILE_SHARE,

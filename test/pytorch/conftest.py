@@ -1,18 +1,10 @@
 """Each test with a `device` runs in the simulator, and again on a GPU. PyTorch's own ops are the reference."""
 
 import importlib.util
-import os
 
 import pytest
 
 collect_ignore_glob = [] if importlib.util.find_spec("torch") else ["test_*.py"]
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("long") and not (
-        item.get_closest_marker("gpu") or os.environ.get("ROCKWISE_TEST_SWEEP")
-    ):
-        pytest.skip("set ROCKWISE_TEST_SWEEP=1 to run it in the simulator")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -9,6 +9,7 @@ from rockwise import lang as rl
 from support import math_sweep
 from support.archs import MAIN_ARCHS
 from support.math_sweep import FLOATS, FP8, NUMPY, assert_same_floats, from_codes, rows_kernel
+from support.sweeps import sampled
 
 BYTES = np.arange(256, dtype=np.uint8)
 NIBBLES = np.stack([BYTES & 15, BYTES >> 4]).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
@@ -81,7 +82,7 @@ def test_nothing_rounds_to_e8m0():
         rows_kernel("sm_90a", "f32", "e8m0", (1, 1), lambda x: [rl.exp2(x).astype("e8m0")]).ir("target")
 
 
-@pytest.mark.parametrize("arch", MAIN_ARCHS)
+@pytest.mark.parametrize("arch", sampled(MAIN_ARCHS, "gfx90a", "gfx950", "gfx1100", "sm_80", "sm_90a"))
 def test_every_arch_compiles_them(arch):
     kernels = [math_sweep.conversion_kernel(arch, "bf16"), rw.compile_mlir(WIDEN_E2M1, arch)]
     kernels += [math_sweep.narrow_arithmetic_kernel(arch, dtype) for dtype in ("e4m3fnuz", "bf16")]

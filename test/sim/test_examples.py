@@ -9,6 +9,7 @@ import pytest
 
 import rockwise as rw
 from rockwise import lang as rl
+from support.sweeps import sampled
 
 ROOT = Path(__file__).parents[2]
 
@@ -23,7 +24,9 @@ def example(name):
     return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "gfx1201"])  # Each example runs itself on sm_90a and gfx942.
+@pytest.mark.parametrize(
+    "arch", sampled(["sm_80", "gfx1201"], "gfx1201")
+)  # Each example runs itself on sm_90a and gfx942.
 @pytest.mark.parametrize("name", ["int4_gemm", "grouped_gemm", "paged_attention", "row_scan", "histogram"])
 def test_an_example_on_other_archs(name, arch):
     names = example(name)

@@ -15,6 +15,7 @@ from rockwise.simulator.ops import intrinsics
 from support import math_sweep
 from support.archs import MAIN_ARCHS
 from support.math_sweep import FLOATS, FUNCTIONS, NUMPY, math_kernel, rows_kernel
+from support.sweeps import sampled
 
 ROOT = Path(__file__).resolve().parents[2]
 ARCHS = ["sm_90a", "gfx942"]
@@ -85,7 +86,7 @@ def test_integer_functions(dtype):
     math_sweep.check_integers(simulate, "gfx942", dtype)
 
 
-@pytest.mark.parametrize("arch", MAIN_ARCHS)
+@pytest.mark.parametrize("arch", sampled(MAIN_ARCHS, "gfx90a", "gfx950", "gfx1100", "sm_80", "sm_90a"))
 def test_every_arch_compiles_every_function(arch):
     for dtype in ("f32", "f64"):
         assert math_kernel(arch, dtype).binary.startswith(b"\x7fELF")
@@ -218,7 +219,7 @@ def test_fma_does_not_round_its_product():
 @pytest.mark.parametrize(
     ("compute", "message"),
     [
-        (lambda x: rl.bitcast(x, "f16"), "cannot bitcast f32 to f16"),
+        (lambda x: rl.bitcast(x, "bool"), "cannot bitcast f32 to bool"),
         (lambda x: rl.bitcast(1.0, "i32"), "bitcast takes a tile"),
         (lambda x: rl.exp("x"), "expected a tile or a number"),
         (lambda x: rl.pow(x, None), "expected a tile or a number"),

@@ -1,7 +1,6 @@
 """The library on Turing and on Blackwell. ROCKWISE_TEST_SWEEP=1 runs every case on every arch."""
 
 import itertools
-import os
 
 import pytest
 
@@ -11,8 +10,8 @@ from rockwise.runtime.simulation import Target, simulate
 from rockwise.targets.archs import ARCHS
 from sim.gemm.checks import LAYOUTS, check_product, kernel_for
 from support.archs import sm_120_for_hopper
+from support.sweeps import SWEEP
 
-SWEEP = bool(os.environ.get("ROCKWISE_TEST_SWEEP"))
 SWEPT = ["sm_75", "sm_100a", "sm_103a", "sm_120", "sm_121"]
 TILE = {"block_m": 64, "block_n": 32, "threads": 128, "persistent": True}
 SOME_CASES = [

@@ -1,16 +1,16 @@
 """The archs for tests that are too slow to run on all."""
 
 import dataclasses
-import os
 
 import rockwise as rw
 from rockwise.targets import cards, matrix
 from rockwise.targets.archs import ARCHS
+from support.sweeps import SWEEP
 
 # Each of these has the features and the matrix instructions of the arch that it names.
 RELATIVES = {**dict.fromkeys(["gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151"], "gfx1100"), "gfx1200": "gfx1201"}
 # These have tests of their own, and with ROCKWISE_TEST_SWEEP=1 they join the others.
-TESTED_APART = [] if os.environ.get("ROCKWISE_TEST_SWEEP") else ["sm_75", "sm_100a", "sm_103a", "sm_121"]
+TESTED_APART = [] if SWEEP else ["sm_75", "sm_100a", "sm_103a", "sm_121"]
 MAIN_ARCHS = [arch for arch in rw.archs() if arch not in RELATIVES and arch not in TESTED_APART]
 
 

@@ -13,6 +13,8 @@ from typing import Any, TypeAlias
 
 from rockwise.base import dtypes
 from rockwise.base.errors import ArgumentError
+from rockwise.ir.attributes import set_attributes
+from rockwise.ir.kernel_function import KernelFunction
 from rockwise.lang.index_tiles import require_wide_indices
 from rockwise.lang.locations import located
 from rockwise.lang.math import isnan
@@ -162,6 +164,8 @@ def _seen_as(values: _Tiles, layout: Distribution) -> _Tiles:
 
 
 def _chosen(condition: Tile, if_true: _Tiles, if_false: _Tiles) -> _Tiles:
+    # LLVM's VectorCombine aborts on a shuffle that takes one element from two selects of vectors.
+    set_attributes(KernelFunction.current().op, {"rock.scalar_selects": True})
     return tuple(where(condition, *pair) for pair in zip(if_true, if_false, strict=True))
 
 

@@ -1,11 +1,10 @@
 """Windows, lengths, pages, packed sequences, sinks, and score and mask functions.
 
-With ATTENTION_OPTIONS=all, every case runs in both directions on each kind of arch.
+With ROCKWISE_TEST_SWEEP=1, every case runs in both directions on each kind of arch.
 """
 
 import dataclasses
 import functools
-import os
 import re
 
 import numpy as np
@@ -14,9 +13,9 @@ import pytest
 import rockwise as rw
 from support.attention_cases import operands, reference
 from support.attention_options import CASES, check_case, check_packed, check_pages
+from support.sweeps import SWEEP
 
 ARCHS = ("sm_90a", "sm_80", "gfx942", "gfx1201")
-TAKES_ALL = os.environ.get("ATTENTION_OPTIONS") == "all"
 QUICK = [
     ("lengths", "sm_90a", True),
     ("functions", "gfx942", True),
@@ -27,25 +26,23 @@ QUICK = [
 SMALL = operands((1, 2, 2, 5, 7, 8, 8), "f32")
 
 
-@pytest.mark.parametrize(
-    ("name", "arch", "backward"), [(x, y, True) for x in CASES for y in ARCHS] if TAKES_ALL else QUICK
-)
+@pytest.mark.parametrize(("name", "arch", "backward"), [(x, y, True) for x in CASES for y in ARCHS] if SWEEP else QUICK)
 def test_options(name, arch, backward):
     with rw.simulate(arch):
         check_case(name, backward=backward)
 
 
-@pytest.mark.parametrize("arch", ARCHS if TAKES_ALL else ARCHS[:1])
-@pytest.mark.parametrize(("page_size", "queries"), [(2, 1), (64, 1), *[(16, 70), (256, 70)] * TAKES_ALL])
+@pytest.mark.parametrize("arch", ARCHS if SWEEP else ARCHS[:1])
+@pytest.mark.parametrize(("page_size", "queries"), [(2, 1), (64, 1), *[(16, 70), (256, 70)] * SWEEP])
 def test_pages(arch, page_size, queries):
     with rw.simulate(arch):
         check_pages(page_size, queries)
 
 
-@pytest.mark.parametrize("arch", ARCHS if TAKES_ALL else ARCHS[:1])
+@pytest.mark.parametrize("arch", ARCHS if SWEEP else ARCHS[:2])
 def test_packed_sequences(arch):
     with rw.simulate(arch):
-        check_packed(causal="bottom-right")
+        check_packed(causal="bottom-right", backward=SWEEP or arch != "sm_90a")
 
 
 def test_hidden_blocks_are_never_read():

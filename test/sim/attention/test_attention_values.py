@@ -8,6 +8,7 @@ import pytest
 import rockwise as rw
 from rockwise.kernels.attention import variants
 from support.attention_cases import check, operands
+from support.sweeps import sampled
 
 ARCHS = ["gfx942", "gfx950", "gfx1100", "sm_80", "sm_90a"]
 RANDOM = np.random.default_rng(0)
@@ -17,7 +18,7 @@ def column(*values):
     return np.float32(values).reshape(1, 1, -1, 1)
 
 
-@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("arch", sampled(ARCHS, "gfx950", "gfx1100", "sm_90a"))
 def test_grouped_heads_with_unequal_lengths(arch):
     with rw.simulate(arch, multiprocessors=2):
         check((1, 2, 1, 150, 270, 40, 32), "bf16", causal="bottom-right")
@@ -54,7 +55,7 @@ def test_any_strides_with_a_boolean_mask(arch, layout):
         check((2, 2, 1, 20, 45, 17, 5), "f16", layout=layout, mask=mask, scale=-0.3)
 
 
-@pytest.mark.parametrize("arch", ["gfx942", "sm_90a"])
+@pytest.mark.parametrize("arch", sampled(["gfx942", "sm_90a"], "sm_90a"))
 def test_offsets_beyond_32_bits(arch):
     def spread_out(x):
         memory = np.zeros(2**31 + x.size, x.dtype)  # Only the pages that are touched take room.
@@ -83,14 +84,17 @@ def test_additive_mask_in_f32():
 
 
 @pytest.mark.parametrize(
-    ("arch", "seed"), list(zip(ARCHS, [np.int64([2**40 + 1]), 7, 2**63 + 5, np.int32([3]), 2**63 + 5], strict=True))
+    ("arch", "seed"),
+    sampled(
+        zip(ARCHS, [np.int64([2**40 + 1]), 7, 2**63 + 5, np.int32([3]), 2**63 + 5], strict=True), "gfx942", "sm_90a"
+    ),
 )
 def test_backward_replays_the_dropout(arch, seed):
     with rw.simulate(arch):
         check((2, 2, 1, 10, 37, 16, 16), "f16", dropout=0.3, seed=seed, offset=2**33 + 2)
 
 
-@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("arch", sampled(ARCHS, "gfx950", "sm_90a"))
 def test_decoding_splits_the_keys_and_compiles_few_kernels(arch):
     mask = RANDOM.random((4, 1, 8192)) < 0.5
     mask[1], mask[2, 0, :600] = False, False  # A head with no keys, and one with parts that have none.

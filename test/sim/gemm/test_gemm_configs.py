@@ -65,15 +65,18 @@ def test_k_packing_widens_the_reads(k_pack, read):
 @pytest.mark.parametrize(
     ("arch", "layout", "reads", "load"),
     [
-        ("gfx942", "mk,nk", "none", "global_load_lds_dword "),
-        ("gfx950", "mk,nk", "none", "global_load_lds_dwordx4"),
-        ("gfx950", "km,kn", "both", "global_load_lds_dwordx4"),
+        ("gfx942", "mk,nk", "none", "buffer_load_dword"),
+        ("gfx950", "mk,nk", "none", "buffer_load_dwordx4"),
+        ("gfx950", "km,kn", "both", "buffer_load_dwordx4"),
     ],
 )
 def test_direct_to_lds(arch, layout, reads, load):
     kernel = small_kernel(arch, "f16", layout, loads="async", stages=2, transposing_reads=reads)
     check_product(kernel, 72, 40, 200, "f16", layout, padding=8)
-    assert load in kernel.asm and "global_load_dword" not in kernel.asm
+    loads = [
+        line.split() for line in kernel.asm.splitlines() if line.lstrip().startswith(("buffer_load", "global_load"))
+    ]
+    assert {(words[0], words[-1]) for words in loads} == {(load, "lds")}
     assert kernel.binary.startswith(b"\x7fELF")
 
 

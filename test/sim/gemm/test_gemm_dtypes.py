@@ -26,7 +26,8 @@ INSTRUCTIONS = {
     "gfx908": _CDNA | {"f64": FMA, "bf16": "32x32x4bf16", "i8": "32x32x8i8"},
     "gfx90a": _CDNA | {"i8": "32x32x8i8"},
     "gfx942": _CDNA | {"tf32": "xf32", "i8": "32x32x16_i8", "e4m3fnuz": "fp8_fp8", "e5m2fnuz": "bf8_bf8"},
-    "gfx950": _CDNA | {"f16": "x16_f16", "bf16": "x16_bf16", "i8": "x32_i8", "e4m3": "fp8_fp8", "e5m2": "bf8_bf8"},
+    "gfx950": _CDNA
+    | {"f16": "x16_f16", "bf16": "x16_bf16", "i8": "x32_i8", "e4m3": "x64_f8f6f4", "e5m2": "x64_f8f6f4"},
     "gfx1100": _RDNA,
     "gfx1201": _RDNA | {"e4m3": "fp8_fp8", "e5m2": "bf8_bf8"},
     **dict.fromkeys(["sm_80", "sm_86", "sm_87"], _AMPERE),

@@ -41,7 +41,13 @@ BARRIER = r'rock\.lds_barrier"?(\(\))? (?!.*scope)'
     [
         ("gfx942", {}, "threadwise", [BARRIER]),
         ("gfx942", {"stages": 2}, "target", [r"amdgpu\.lds_barrier"]),
-        ("gfx950", {"stages": 2, "loads": "async"}, "target", [r"amdgpu\.lds_barrier", "memory_counter_wait"]),
+        # The wait inside the loop. The one after it matters only if the epilogue uses LDS.
+        (
+            "gfx950",
+            {"stages": 2, "loads": "async"},
+            "target",
+            [r"amdgpu\.lds_barrier", r" {8}amdgpu\.memory_counter_wait"],
+        ),
         ("sm_80", {}, "target", ["barrier", r"cp\.async\.wait", r"cp\.async\.commit"]),
         (
             "sm_90a",

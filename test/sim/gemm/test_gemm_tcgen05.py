@@ -1,7 +1,6 @@
 """GEMMs that sum in tensor memory. ROCKWISE_TEST_SWEEP=1 runs every dtype, layout and shape of instruction."""
 
 import itertools
-import os
 import re
 
 import numpy as np
@@ -13,8 +12,8 @@ from rockwise.kernels.gemm.calls import default_config
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.targets.archs import ARCHS
 from sim.gemm.checks import LAYOUTS, assert_is_product, check_product, kernel_for, operand, poisoned
+from support.sweeps import SWEEP
 
-SWEEP = bool(os.environ.get("ROCKWISE_TEST_SWEEP"))
 SOME = [
     ("sm_100a", "bf16", "km,kn", 128, 160, {}),
     ("sm_100a", "i8", "mk,nk", 64, 48, {"split_k": 2}),

@@ -29,7 +29,7 @@ def test_rows_are_gathered_and_scattered(random, arch):
     expected[2:14, :20] = table[index[2:14, 0], 4:]
     assert (move(table, index, sums) == expected).all()
     assert (sums[:, 4:] == 2 * table[:, 4:]).all() and not sums[:, :4].any()
-    assert re.search(r"vector\.load.*vector<4xf32>", move.ir("target"))
+    assert re.search(r"(vector|buffer)\.load.*vector<4x[fi]32>", move.ir("target"))
 
 
 def test_elements_are_scattered_once_and_checked_if_strict():
@@ -53,7 +53,7 @@ def test_elements_are_scattered_once_and_checked_if_strict():
         (lambda x, y, i: rl.gather(rl.shared((4,), "f32"), i), "global memory"),
         (lambda x, y, i: rl.scatter(i, x[0], i), "it is an input"),
         (lambda x, y, i: rl.scatter(i, y, i, method="min"), "method is"),
-        (lambda x, y, i: rl.scatter(i, y, i, method="add"), "only the types f64 f32 i32 i64"),
+        (lambda x, y, i: rl.scatter(i, y, i, method="add"), "global memory of f64, f32, i32 or i64"),
         (lambda x, y, i: rl.scatter(rl.full((1,), 0), y, i), "do not broadcast"),
     ],
 )

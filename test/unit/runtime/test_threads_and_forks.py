@@ -71,8 +71,8 @@ def test_threads_share_a_fused_function_and_count_one_miss():
 def test_threads_that_all_miss_a_kernel_make_one_plan(monkeypatch):
     from rockwise.kernels import fused
 
-    all_have_missed, make = threading.Barrier(3, timeout=60), fused.kernel_of_variants
-    monkeypatch.setattr(fused, "kernel_of_variants", lambda *given: (all_have_missed.wait(), make(*given))[1])
+    all_have_missed, make = threading.Barrier(3, timeout=60), fused.Kernel
+    monkeypatch.setattr(fused, "Kernel", lambda *given: (all_have_missed.wait(), make(*given))[1])
     fused.fused_kernel.cache_clear()
     function, x = rw.fuse(lambda x: x * 3 + 1), random(0, 4, 8)
     np.testing.assert_array_equal(at_once(*[lambda: function(x)] * 3), [x * 3 + 1] * 3)

@@ -58,7 +58,7 @@ def test_gfx950_fragments(arch, name):
     lane, e = grid(64, per_lane)
     x, g = lane % size, lane // size
     for fragment, dtype in ((ours.a, ours.a_type), (ours.b, ours.b_type)):
-        if name.startswith("scaled") and dtype.bits == 8:
+        if per_lane == 32 and dtype.bits == 8:  # The f8f6f4 instruction, with or without scales.
             assert_layout(fragment, x, {16: 64, 32: 32}[size] * (e // 16) + 16 * g + e % 16)
         elif dtype.bits == 4:  # The fragment counts bytes, which hold two values each.
             assert_layout(fragment, x[:, :1], (per_lane * g + e)[:, ::2] // 2)

@@ -14,6 +14,7 @@ from rockwise.runtime.simulation import target_at
 from rockwise.tuning import lookup, store, tuner
 from rockwise.tuning.scratch import Scratch
 from support.processes import environment
+from support.sweeps import sampled
 
 RANDOM = np.random.default_rng(0)
 
@@ -83,7 +84,7 @@ def assert_right(results, reference, arguments):
         np.testing.assert_allclose(result, expected, rtol=4e-3, atol=4e-3 * abs(expected).mean())
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", sampled(CASES, *CASES.keys() - {"attention backward"}))
 def test_each_family_stores_a_right_winner_which_the_next_call_uses(gpu, name):
     function, reference, arguments = CASES[name]
     fused, before = rw.fuse(function), [x.copy() for x in arguments]
@@ -97,7 +98,9 @@ def test_each_family_stores_a_right_winner_which_the_next_call_uses(gpu, name):
     assert name == "decoding" or tuned.launches[0].kernel is not default.launches[0].kernel
 
 
-@pytest.mark.parametrize("name", ["pointwise", "transpose", "narrow transpose", "long rows", "columns"])
+@pytest.mark.parametrize(
+    "name", sampled(["pointwise", "transpose", "narrow transpose", "long rows", "columns"], "pointwise", "long rows")
+)
 def test_every_candidate_is_right(gpu, name):
     function, _, arguments = CASES[name]
     (result,) = rw.fuse(function).tune(*arguments, candidates=1000)

@@ -146,7 +146,9 @@ def _for_warpgroups(spec: AttentionSpec, output: Output) -> AttentionConfig:
         return replace(usual, block_m=64, threads=128, occupancy=2 if width <= 128 else 1, peeled=False)
     if output != "out" and width > 128:
         return replace(usual, block_n=32)
-    if has_extras and (spec.dropout or output != "out" or width > 128):  # Their addresses and random numbers take registers.
+    if has_extras and (
+        spec.dropout or output != "out" or width > 128
+    ):  # Their addresses and random numbers take registers.
         return replace(usual, block_n=32 if spec.dropout or output == "dk dv" or width > 128 else 64)
     if output != "out":
         return replace(
