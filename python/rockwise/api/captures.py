@@ -55,8 +55,8 @@ class Replay(NamedTuple):
     def __call__(self, *arguments: Tensor) -> Tensor:
         made = [x.node if x.dtype.is_float else nodes.convert(x.node, dtypes.i32) for x in arguments]
         made += [x.node for x in self.arrays]
-        for op, inputs, *others in self.nodes.others:
-            made.append(nodes.add(op, [made[x] for x in inputs], *others))
+        for op, inputs, shape, dtype, attrs in self.nodes.others:
+            made.append(nodes.add(op, [made[x] for x in inputs], shape, dtype, attrs))
         return Tensor(made[self.nodes.result])
 
 

@@ -130,9 +130,18 @@ MEMBER = _Member("member")
 
 
 class Contraction(Op):
-    """(batch, m, k) by (batch, k, n). Its attributes are the precision."""
+    """A sum of products that a GEMM computes, from operands in memory. Its node is the accumulator.
+
+    Its attributes become part of its kernel, so they hold no size.
+    """
 
     kind = Kind.CONTRACTION
+    is_plain = False  # Whether it takes (batch, m, k) by (batch, k, n). Its attributes are then the precision.
+    writes_any_order = False  # Whether its epilogue can store an array that is not row-major quickly.
+
+    def contiguous_axes(self, node: Node, position: int) -> Sequence[int]:
+        """The operand must lie in whole vectors along one of these axes, or it is copied. With none, any strides do."""
+        return ()
 
 
 class Bounds(enum.Enum):

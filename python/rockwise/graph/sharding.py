@@ -17,7 +17,7 @@ from rockwise.graph.graph import Graph, Node
 from rockwise.graph.op import Kind
 from rockwise.graph.opaque import RESULT, HostFunction, Opaque, ResultType, call_host
 from rockwise.graph.operands import as_operand
-from rockwise.graph.primitives import CAST, CONVERT, COPY, INPUT, MEMBER, VIEW, Reduction, RowFunction
+from rockwise.graph.primitives import CAST, CONVERT, COPY, INPUT, MEMBER, VIEW, Contraction, Reduction, RowFunction
 from rockwise.graph.shards import Mesh, Partial, Placements, Split, with_placement
 from rockwise.graph.tensor import Tensor
 from rockwise.layout.strided import StridedMap, SubAxis
@@ -75,7 +75,7 @@ class ShardedGraph:
             return Spread(local, node.shape, placements)
         if not node.size:
             return Spread(nodes.full(node.shape, 0, node.dtype), node.shape, self._mesh.replicated)
-        if node.kind in _ON_WHOLE_ARRAYS:
+        if node.kind in _ON_WHOLE_ARRAYS or (isinstance(node.op, Contraction) and not node.op.is_plain):
             return self._copy(node, [self._moved(x, self._mesh.replicated) for x in node.inputs], self._mesh.replicated)
         if node.op is MEMBER or node.op is RESULT:
             return self._members[node.inputs[0]][node.attrs]

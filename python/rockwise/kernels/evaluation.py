@@ -84,7 +84,8 @@ STRICTNESS: dict[Bounds, bool | str] = {
 class Evaluation:
     """The values of steps on the tile at `origin`, which the threads hold as `layout` says.
 
-    A value has length 1 along an axis on which it does not depend, and then takes fewer registers.
+    A value has length 1 along an axis on which it does not depend, and then takes fewer registers. The rows from
+    `end` on are neither read nor written.
     """
 
     def __init__(
@@ -94,8 +95,10 @@ class Evaluation:
         layout: Distribution,
         known: dict[int, Any] | None = None,
         transposed_layout: Distribution | None = None,
+        *,
+        end: Any = None,
     ) -> None:
-        self.spec, self.origin, self.layout = spec, origin, layout
+        self.spec, self.origin, self.layout, self._end = spec, origin, layout, end
         self.values, self._transposed_layout = dict(known or {}), transposed_layout
         self._dtypes = {operand.name: as_dtype(operand.dtype) for operand in spec.signature}
 
@@ -182,6 +185,8 @@ class Evaluation:
         varies = [bool(sub_axes) for sub_axes in mappings[0].axes[: len(self.origin)]]
         origin = [start if changes else 0 for start, changes in zip(self.origin, varies, strict=True)]
         shape = [size if changes else 1 for size, changes in zip(self.layout.shape, varies[-2:], strict=True)]
+        if self._end is not None and varies[-2]:
+            view = view[(slice(None),) * (len(varies) - 2) + (slice(self._end),)]
         if access.index_run:
             view, origin = _by_index(view, origin[:-2]), origin[-2:]
         return view, origin, self.layout_of(shape, self._transposed_layout if access.is_transposed else None)

@@ -85,7 +85,7 @@ def usual_assumptions(signature: tuple[Operand, ...], among: Collection[str] | N
 
     Only the operands `among` these are ever taken to be aligned.
     """
-    chosen = [x for x in signature if x.name in (among or [x.name])]
+    chosen = [x for x in signature if among is None or x.name in among]
     everything, inputs = _alignable(chosen), _alignable(x for x in chosen if x.role == "input")
     return _listed(signature, [(everything, 32), (everything, 64), (inputs, 32)])
 

@@ -21,6 +21,8 @@ from rockwise.ops.base import node_of, tensor_function
 
 
 class _Matmul(Contraction):
+    is_plain = True
+
     def gradient(self, node: Node, grad: Tensor) -> Sequence[Any]:
         (a, b), (batch, m, n) = node.inputs, node.shape
         if a.dtype.bits < 16:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from rockwise import lang as rl
 from rockwise.abi.configs import GemmConfig
@@ -18,21 +19,37 @@ from rockwise.lang.workspaces import workspace_array
 from rockwise.layout.maps import Stack
 from rockwise.layout.tiles import CHUNK_BYTES, along_lines, rotated
 
-# Takes the finished accumulator, and its origin in the result.
-Epilogue: TypeAlias = Callable[[ModuleBuilder, rl.Tile, Sequence[Any]], None]
-
 _PARTS_AT_ONCE = 8
 
 
-class TileReader(Protocol):
+class Place(NamedTuple):
+    """Where one tile of the result lies, and what it takes."""
+
+    origin: tuple[Any, ...]  # Its batch, if there is one, and its first row and column.
+    steps: Any = 0  # How many cover its k.
+    end: Any = None  # The rows from here on belong to another tile.
+    source: Any = None  # Whatever else the reader needs to find its operands.
+
+    def window(self, result: rl.View, shape: Sequence[int]) -> rl.View:
+        return (result if self.end is None else result[:, : self.end]).tile(self.origin, shape)
+
+
+Epilogue: TypeAlias = Callable[[ModuleBuilder, rl.Tile, Place], None]  # It takes the finished accumulator.
+
+
+class TileReader(ABC):
     """The operands as one launch sees them."""
 
-    @property
-    def steps(self) -> Any:
-        """How many cover k."""
+    def covered(self, shape: Sequence[Any]) -> Sequence[Any]:
+        """What the tiles are laid over, for a result of this shape. `place` takes them from there to the result."""
+        return shape
 
-    def load(self, accumulator: rl.Accumulator, origin: Sequence[Any], step: Any) -> Sequence[rl.View]:
-        """The tiles of one step, in LDS."""
+    @abstractmethod
+    def place(self, origin: tuple[Any, ...]) -> Place: ...
+
+    @abstractmethod
+    def load(self, accumulator: Any, place: Place, step: Any) -> Sequence[Any]:
+        """The tiles of one step."""
 
 
 class OperandLoads(Protocol):
@@ -49,14 +66,14 @@ class AccumulatorUpdate(Protocol):
     @property
     def accumulator_dtype(self) -> DType: ...
 
-    def zeros(self, builder: ModuleBuilder, config: GemmConfig) -> rl.Accumulator: ...
+    def zeros(self, builder: ModuleBuilder, config: GemmConfig) -> rl.Tile: ...
 
-    def add(self, accumulator: rl.Accumulator, tiles: Sequence[rl.View]) -> None:
+    def add(self, accumulator: Any, tiles: Sequence[Any]) -> None:
         """Adds one step, from the tiles that the reader gave."""
 
 
-def store_to_c(builder: ModuleBuilder, accumulator: rl.Tile, origin: Sequence[Any]) -> None:
-    rl.store(accumulator, builder.operand("c").tile(origin, accumulator.shape))
+def store_to_c(builder: ModuleBuilder, accumulator: rl.Tile, place: Place) -> None:
+    rl.store(accumulator, place.window(builder.operand("c"), accumulator.shape))
 
 
 @dataclass(frozen=True)
@@ -81,15 +98,16 @@ class TiledGemm:
 
     def _main_loop(self, builder: ModuleBuilder) -> None:
         reader, is_split = self.loads.reader(builder, self.config), self.config.split_k > 1
-        share = rl.ceil_div(reader.steps, self.config.split_k) if is_split else 0
-        for batch, part, row, column in self._tiles(self.loads.result_shape(builder)):
+        for batch, part, row, column in self._tiles(reader.covered(self.loads.result_shape(builder))):
+            place = reader.place((*batch, row, column))
+            share = rl.ceil_div(place.steps, self.config.split_k) if is_split else 0
             accumulator, first = self.update.zeros(builder, self.config), part * share
-            for step in rl.pipelined(rl.minimum(share, reader.steps - first) if is_split else reader.steps):
-                self.update.add(accumulator, reader.load(accumulator, (*batch, row, column), first + step))
+            for step in rl.pipelined(rl.minimum(share, place.steps - first) if is_split else place.steps):
+                self.update.add(accumulator, reader.load(accumulator, place, first + step))
             if is_split:
-                rl.store(accumulator, self._parts(builder).tile((*batch, part, row, column), accumulator.shape))
+                self._store_part(builder, accumulator, place, part)
             else:
-                self.epilogue(builder, accumulator, (*batch, row, column))
+                self.epilogue(builder, accumulator, place)
 
     def _tiles(self, shape: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
         """Loops over this block's tiles: the batch, the part of k, the row and the column of each.
@@ -107,6 +125,11 @@ class TiledGemm:
         *batches, m, n = self.loads.result_shape(builder)
         shape = *batches, self.config.split_k, m, n
         return workspace_array(builder, "parts", self.update.accumulator_dtype, shape, padded_axis=len(shape) - 1)
+
+    def _store_part(self, builder: ModuleBuilder, accumulator: rl.Tile, place: Place, part: Any) -> None:
+        parts, (*batch, row, column) = self._parts(builder), place.origin
+        parts = parts if place.end is None else parts[:, :, : place.end]
+        rl.store(accumulator, parts.tile((*batch, part, row, column), accumulator.shape))
 
     def _add_parts(self, builder: ModuleBuilder) -> None:
         """A launch of its own adds the parts of a split, always in the same order, and then runs the epilogue."""
@@ -126,7 +149,7 @@ class TiledGemm:
             accumulator = sum_from(0)
             for first in range(_PARTS_AT_ONCE, split_k, _PARTS_AT_ONCE):
                 accumulator += sum_from(first)
-            self.epilogue(builder, accumulator, (*batch, row, column))
+            self.epilogue(builder, accumulator, Place((*batch, row, column)))
 
 
 @dataclass(frozen=True)
@@ -182,27 +205,34 @@ class MatrixLoads:
 
 
 @dataclass(frozen=True)
-class _MatrixReader:
+class _MatrixReader(TileReader):
     a: rl.View
     b: rl.View
     config: GemmConfig
     steps: Any
 
-    def load(self, accumulator: rl.Accumulator, origin: Sequence[Any], step: Any) -> Sequence[rl.View]:
-        config, (batch, row, column), start = self.config, origin, step * self.config.block_k
+    def place(self, origin: tuple[Any, ...]) -> Place:
+        return Place(origin, self.steps)
+
+    def load(self, accumulator: rl.Accumulator, place: Place, step: Any) -> Sequence[rl.View]:
+        config, (batch, row, column), start = self.config, place.origin, step * self.config.block_k
         a = self.a.tile((batch, row, start), (config.block_m, config.block_k))
         b = self.b.tile((batch, start, column), (config.block_k, config.block_n))
-        layouts = self._layout(accumulator, a, "a"), self._layout(accumulator, b, "b")
-        return rl.prefetch(a, b, depth=config.stages, layouts=layouts, mechanism=config.loads)
+        return prefetched(config, accumulator, a, b)
 
-    def _layout(self, accumulator: rl.Accumulator, tile: rl.View, side: str) -> Stack:
-        config, k_axis = self.config, 1 if side == "a" else 0
-        if config.lds_layout == "swizzled":
-            return rl.operand_layout(
-                accumulator, tile, k_axis, transposing_reads=config.transposing_reads in (side, "both")
-            )
-        pack = config.k_pack or math.gcd(CHUNK_BYTES // tile.dtype.bytes, config.block_k)
-        return rotated(tile.shape, k_axis, pack, stride=int(config.lds_layout == "rotated"))
+
+def prefetched(config: GemmConfig, accumulator: rl.Accumulator, a: rl.View, b: rl.View) -> Sequence[rl.View]:
+    """The tiles of both operands, in LDS."""
+    layouts = lds_layout(config, accumulator, a, "a"), lds_layout(config, accumulator, b, "b")
+    return rl.prefetch(a, b, depth=config.stages, layouts=layouts, mechanism=config.loads)
+
+
+def lds_layout(config: GemmConfig, accumulator: rl.Accumulator, tile: rl.View, side: str) -> Stack:
+    k_axis, transposing_reads = 1 if side == "a" else 0, config.transposing_reads in (side, "both")
+    if config.lds_layout == "swizzled":
+        return rl.operand_layout(accumulator, tile, k_axis, transposing_reads=transposing_reads)
+    pack = config.k_pack or math.gcd(CHUNK_BYTES // tile.dtype.bytes, config.block_k)
+    return rotated(tile.shape, k_axis, pack, stride=int(config.lds_layout == "rotated"))
 
 
 @dataclass(frozen=True)

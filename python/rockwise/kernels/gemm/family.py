@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from rockwise.abi.configs import GemmConfig
 from rockwise.base.dtypes import as_dtype
 from rockwise.base.interning import Interned
 from rockwise.base.matmul_rules import layouts_of
-from rockwise.base.symbolic import size_class
 from rockwise.graph.groups import Group
-from rockwise.graph.op import Kind
 from rockwise.graph.primitives import CAST
-from rockwise.kernels.abstraction import abstract
 from rockwise.kernels.dataflow import Dataflow, dataflow_of
-from rockwise.kernels.evaluation import Evaluation
 from rockwise.kernels.family import Arguments, Buffer, Family, Filling, Trial
 from rockwise.kernels.fused import dataflow_trial
 from rockwise.kernels.gemm.body import Gemm
@@ -27,23 +21,16 @@ from rockwise.kernels.gemm.calls import ANY_SIZES, default_config, kernel_for
 from rockwise.kernels.gemm.candidates import candidates_for, microseconds_of
 from rockwise.kernels.gemm.choice import has_model
 from rockwise.kernels.gemm.config import arch_for, names_tcgen05
+from rockwise.kernels.gemm.epilogue import FusedEpilogue, abstracted, by_batch_row_and_column, with_room_for
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.variants import operands, variants
-from rockwise.kernels.scheduling import Schedule, common_vector
-from rockwise.kernels.spec import ACCUMULATOR, KernelSpec, Step
-from rockwise.lang import Tile
-from rockwise.lang.module_builder import ModuleBuilder
-from rockwise.layout.strided import StridedMap, SubAxis, compose
-from rockwise.ops.pointwise_op import Pointwise
+from rockwise.kernels.spec import ACCUMULATOR, KernelSpec
+from rockwise.layout.strided import StridedMap, compose
+from rockwise.ops.matmul import MATMUL
 from rockwise.runtime.kernel import Kernel
 from rockwise.runtime.kernel_call import KernelCall
 from rockwise.runtime.simulation import Target
 from rockwise.targets.archs import Arch
-
-_FEW_REGISTERS = 64
-_WIDEST_BESIDE_A_TILE = 192  # A wider tcgen05 accumulator spills beside an epilogue that needs many registers.
-# The classes of symbolic sizes.
-_BATCHES, _SIDES, _DEPTHS = (8, 128), (16, 64, 256, 1024, 2048, 4096, 8192), (512, 4096)
 
 
 class GemmProblem(NamedTuple):
@@ -64,7 +51,7 @@ class GemmFamily(Family):
     name = "matmul"
 
     def accepts(self, group: Group) -> bool:
-        return group.anchor is not None and group.anchor.kind is Kind.CONTRACTION and group.sizes is None
+        return group.anchor is not None and group.anchor.op is MATMUL and group.sizes is None
 
     def problem(self, group: Group, arguments: Arguments) -> GemmProblem:
         assert group.anchor is not None
@@ -77,13 +64,8 @@ class GemmFamily(Family):
         return GemmProblem(a, b, precision, c, None)
 
     def default_config(self, problem: GemmProblem, target: Target) -> GemmConfig:
-        key = problem.key()
-        sizes = {"batch": _BATCHES, "m": _SIDES, "n": _SIDES[1::2], "k": _DEPTHS}
-        classes: dict[str, Any] = {name: size_class(getattr(key, name), limits) for name, limits in sizes.items()}
-        config = default_config(dataclasses.replace(key, **classes), target.arch, target.multiprocessors)
-        if names_tcgen05(config) and problem.epilogue is not None and _needs_many_registers(problem.epilogue):
-            return dataclasses.replace(config, block_n=min(config.block_n, _WIDEST_BESIDE_A_TILE))
-        return config
+        config = default_config(problem.key().with_size_classes(), target.arch, target.multiprocessors)
+        return config if problem.epilogue is None else with_room_for(problem.epilogue, config)
 
     def configs(self, problem: GemmProblem, target: Target) -> Iterator[GemmConfig]:
         usual = candidates_for(problem.key(), target.arch, target.multiprocessors)
@@ -113,28 +95,14 @@ class GemmFamily(Family):
         if (dataflow := problem.epilogue) is None:
             assert problem.c is not None
             return KernelCall(kernel_for(key, arch, config), [x.view for x in (problem.a, problem.b, problem.c)])
-        arrangement = _by_batch_row_and_column(dataflow)
-        # A bias is large only beside a few rows, and must not give those a kernel of their own.
-        whole = [access for access in dataflow.accesses if not access.is_vector] or dataflow.accesses
-        schedule = Schedule(arrangement, config, epilogue_vector=common_vector(arrangement, whole, 2))
-        spec, views, scalars = abstract(
-            dataflow, schedule, list(operands(ANY_SIZES, problem.a.dtype, key.a_layout, key.b_layout))
-        )
+        leading = list(operands(ANY_SIZES, problem.a.dtype, key.a_layout, key.b_layout))
+        spec, views, scalars = abstracted(dataflow, _arrangement(dataflow), config, leading)
         return KernelCall(_with_epilogue(spec, arch), views, scalars)
 
 
-def _has_temporaries(steps: Sequence[Step]) -> bool:
-    return any(isinstance(step.op, Pointwise) and step.op.instructions > 1 for step in steps)
-
-
-def _needs_many_registers(epilogue: Dataflow) -> bool:
-    """Whether it holds another whole tile while it computes something long."""
-    return sum(not access.is_vector for access in epilogue.accesses) > 1 and _has_temporaries(epilogue.steps)
-
-
-def _by_batch_row_and_column(dataflow: Dataflow) -> StridedMap:
+def _arrangement(dataflow: Dataflow) -> StridedMap:
     (batch, m, _), n = dataflow.operands[0].shape, dataflow.operands[1].shape[2]
-    return StridedMap.of([[SubAxis(batch, m * n)], [SubAxis(m, n)], [SubAxis(n, 1)]])
+    return by_batch_row_and_column(batch, m, n)
 
 
 def _plain_result(dataflow: Dataflow) -> Buffer | None:
@@ -144,7 +112,7 @@ def _plain_result(dataflow: Dataflow) -> Buffer | None:
     if others or access.buffer is None or access.lookup:
         return None
     source = dataflow.steps[step.inputs[0]] if step.op is CAST and step.dtype is access.buffer.dtype else step
-    offsets, *rest = compose((_by_batch_row_and_column(dataflow),), *access.indexing)
+    offsets, *rest = compose((_arrangement(dataflow),), *access.indexing)
     if source.op is not ACCUMULATOR or rest or any(len(axis) > 1 for axis in offsets.axes):
         return None
     shape = (*dataflow.operands[0].shape[:2], dataflow.operands[1].shape[2])
@@ -157,21 +125,8 @@ def _transposed(buffer: Buffer) -> Buffer:
     return buffer._replace(shape=(batch, columns, rows), strides=(batch_stride, column_stride, row_stride))
 
 
-@dataclass(frozen=True)
-class _Epilogue:
-    spec: KernelSpec
-
-    def __call__(self, builder: ModuleBuilder, accumulator: Tile, origin: Sequence[Any]) -> None:
-        steps, layout = self.spec.steps, accumulator.layout
-        known = {number: accumulator for number, step in enumerate(steps) if step.op is ACCUMULATOR}
-        # Half-finished results that wait for their turn to be stored would spill, beside so large an accumulator.
-        is_crowded = builder.arch.has_async_gemms and layout.registers > _FEW_REGISTERS
-        evaluation = Evaluation(self.spec, origin, layout, known)
-        evaluation.store(self.spec.writes, finishes_first=is_crowded and _has_temporaries(steps))
-
-
 @functools.partial(Interned, most=4096)
 def _with_epilogue(spec: KernelSpec, arch: Arch) -> Kernel:
     precision = next(step.attrs for step in spec.steps if step.op is ACCUMULATOR)
-    body = Gemm(spec.config, as_dtype(spec.signature[0].dtype), precision, _Epilogue(spec))
+    body = Gemm(spec.config, as_dtype(spec.signature[0].dtype), precision, FusedEpilogue(spec))
     return Kernel("gemm", arch, spec.signature, variants(body, arch, spec.signature, least_bits=spec.index_bits))

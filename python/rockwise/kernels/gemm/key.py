@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
+from rockwise.base.symbolic import size_class
+
+_BATCHES, _SIDES, _DEPTHS = (8, 128), (16, 64, 256, 1024, 2048, 4096, 8192), (512, 4096)
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,13 @@ class GemmKey:
             "nk" if b_layout == "nk" else "kn",
             "tf32" if is_tf32 else "fast" if is_fast else None,
         )
+
+    def with_size_classes(self) -> GemmKey:
+        """With a number to choose a config for in place of each symbolic size."""
+        batch, m, n, k = map(
+            size_class, (self.batch, self.m, self.n, self.k), (_BATCHES, _SIDES, _SIDES[1::2], _DEPTHS)
+        )
+        return replace(self, batch=batch, m=m, n=n, k=k)
 
     def __str__(self) -> str:
         sizes = "x".join(map(str, (self.batch,) * (self.batch > 1) + (self.m, self.n, self.k)))

@@ -11,7 +11,7 @@ from rockwise.abi.configs import GemmConfig
 from rockwise.abi.description import Operand
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
-from rockwise.kernels.gemm.body import TiledGemm, TileReader, store_to_c
+from rockwise.kernels.gemm.body import Place, TiledGemm, TileReader, store_to_c
 from rockwise.lang.assumptions import Assumptions
 from rockwise.lang.module_builder import ModuleBuilder, variant
 from rockwise.lang.workspaces import workspace_array
@@ -95,18 +95,17 @@ class _ScaledLoads:
 
 
 @dataclass(frozen=True)
-class _ScaledReader:
+class _ScaledReader(TileReader):
     data: tuple[rl.View, rl.View]
     scales: tuple[rl.View, rl.View]
     config: GemmConfig
 
-    @property
-    def steps(self) -> Any:
-        return rl.ceil_div(self.scales[0].shape[1], self.config.block_k // SCALE_BLOCK)
+    def place(self, origin: tuple[Any, ...]) -> Place:
+        return Place(origin, rl.ceil_div(self.scales[0].shape[1], self.config.block_k // SCALE_BLOCK))
 
-    def load(self, accumulator: rl.Accumulator, origin: Sequence[Any], step: Any) -> Sequence[rl.View]:
+    def load(self, accumulator: rl.Accumulator, place: Place, step: Any) -> Sequence[rl.View]:
         def cut(view: rl.View, side: int, length: int) -> rl.View:
-            return view.tile((origin[side], step * length), (accumulator.shape[side], length))
+            return view.tile((place.origin[side], step * length), (accumulator.shape[side], length))
 
         # Past the edge the data is zero, and a scale's bits are too, which is 2^-127 and not NaN.
         config = self.config

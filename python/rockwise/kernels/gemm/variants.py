@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rockwise.abi.configs import GemmConfig
@@ -55,11 +55,14 @@ def variants(
             is_direct = bool(repacked) or assumptions.aligned >= {"a", "b"}
             is_first, fitting = keeps_config and not found, gemm
             if found and not (repacked and "c" in assumptions.aligned):
-                fitting = dataclasses.replace(gemm, config=_with_spare_registers(gemm, arch))
-            config = fitting.config if is_direct or is_first else _lighter(fitting, assumptions, arch)
+                fitting = dataclasses.replace(gemm, config=with_spare_registers(gemm.config, arch))
+            config = fitting.config
+            if not (is_direct or is_first):
+                config = lighter(config, arch, gemm.dtype, gemm.precision, assumptions.index_bits)
             body = dataclasses.replace(gemm, config=config, repacked=repacked)
             label = f"repacked {' '.join(repacked)}, {assumptions.name}" if repacked else ""
-            found.append(variant("gemm", arch, _with_room_for_parts(assumptions, config), config, body, label))
+            shape = *signature[0].shape[:2], signature[1].shape[2]
+            found.append(variant("gemm", arch, with_room_for_parts(assumptions, config, shape), config, body, label))
     return found
 
 
@@ -92,25 +95,25 @@ def _cases(gemm: Gemm, arch: Arch, signature: tuple[Operand, ...]) -> list[tuple
     return [*first, *((x, ()) for x in aligned), *repacking, *((x, ()) for x in usual if x not in aligned)]
 
 
-def _with_room_for_parts(assumptions: Assumptions, config: GemmConfig) -> Assumptions:
+def with_room_for_parts(assumptions: Assumptions, config: GemmConfig, shape: Sequence[str]) -> Assumptions:
+    """`shape` has formulas for the result's batch, m and n."""
     if config.split_k == 1 or assumptions.index_bits == 64:
         return assumptions
-    (batch, m, _), n = assumptions.signature[0].shape, assumptions.signature[1].shape[2]
+    batch, m, n = shape
     fits = f"{batch} * {config.split_k} * {m} * ({n} + 32) <= {MAX_32_BIT_INDEX}"
     return dataclasses.replace(assumptions, requirements=(*assumptions.requirements, fits))
 
 
-def _with_spare_registers(gemm: Gemm, arch: Arch) -> GemmConfig:
+def with_spare_registers(config: GemmConfig, arch: Arch) -> GemmConfig:
     """On AMD, 64-bit addresses and the masks of single elements do not fit beside the largest tile's accumulator."""
-    config = gemm.config
     if arch.vendor != "amd" or config.block_m * config.block_n < _CROWDED_TILE or config.waves_m:
         return config
     return dataclasses.replace(config, block_m=config.block_m // 2)
 
 
-def _lighter(gemm: Gemm, assumptions: Assumptions, arch: Arch) -> GemmConfig:
+def lighter(config: GemmConfig, arch: Arch, dtype: DType, precision: str | None, index_bits: int) -> GemmConfig:
     """Misaligned operands are loaded one element to a register, so they need shallower steps, or else more threads."""
-    config, most = gemm.config, _MOST_PREFETCHED * 32 // assumptions.index_bits  # Their addresses take registers too.
+    most = _MOST_PREFETCHED * 32 // index_bits  # Their addresses take registers too.
     if names_tcgen05(config) and config.block_m * config.block_n > _MOST_WITHOUT_ISSUER * config.threads:
         # The block then adds each product to its registers, so it holds some of that too.
         side: dict[str, Any] = {"block_m" if config.swap_operands else "block_n": _MOST_WITHOUT_ISSUER}
@@ -122,8 +125,8 @@ def _lighter(gemm: Gemm, assumptions: Assumptions, arch: Arch) -> GemmConfig:
     changes += [{"threads": 2 * config.threads}] if 2 * config.threads <= _MOST_THREADS else []
     for change in changes:
         try:
-            tiling_of(lighter := dataclasses.replace(config, **change), arch, gemm.dtype, gemm.precision)
+            tiling_of(changed := dataclasses.replace(config, **change), arch, dtype, precision)
         except ArgumentError:
             continue
-        return _lighter(dataclasses.replace(gemm, config=lighter), assumptions, arch)
+        return lighter(changed, arch, dtype, precision, index_bits)
     return config

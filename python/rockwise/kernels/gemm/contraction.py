@@ -1,0 +1,150 @@
+"""What the families of convolutions, grouped products and their like share: the one main loop, and any epilogue.
+
+Each supplies only how its operands are loaded, and how the accumulator is updated.
+"""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from rockwise.abi.configs import GemmConfig
+from rockwise.abi.description import Operand
+from rockwise.base.dtypes import DType
+from rockwise.base.interning import Interned
+from rockwise.base.symbolic import Size
+from rockwise.graph.groups import Group
+from rockwise.graph.primitives import Contraction
+from rockwise.kernels.dataflow import Dataflow, dataflow_of
+from rockwise.kernels.family import Arguments, Buffer, Family, Filling, Trial
+from rockwise.kernels.fused import dataflow_trial
+from rockwise.kernels.gemm.body import AccumulatorUpdate, MatmulUpdate, TiledGemm, TileReader
+from rockwise.kernels.gemm.calls import default_config
+from rockwise.kernels.gemm.candidates import candidates_for
+from rockwise.kernels.gemm.epilogue import FusedEpilogue, abstracted, with_room_for
+from rockwise.kernels.gemm.key import GemmKey
+from rockwise.kernels.gemm.variants import lighter, with_room_for_parts, with_spare_registers
+from rockwise.kernels.scheduling import sizes_of
+from rockwise.kernels.spec import KernelSpec
+from rockwise.lang.assumptions import MAX_32_BIT_INDEX, usual_assumptions
+from rockwise.lang.module_builder import ModuleBuilder, host_value, variant
+from rockwise.layout.strided import StridedMap
+from rockwise.runtime.kernel import Kernel
+from rockwise.runtime.kernel_call import KernelCall
+from rockwise.runtime.simulation import Target
+from rockwise.targets.archs import Arch
+
+_RESULT_SIZES = ("result_batch", "result_rows", "result_columns")
+
+
+class ContractionProblem(NamedTuple):
+    attrs: Any
+    shape: tuple[Size, ...]  # Of its node.
+    epilogue: Dataflow
+
+    @property
+    def operands(self) -> tuple[Buffer, ...]:
+        return self.epilogue.operands
+
+    @property
+    def result_dtype(self) -> DType:
+        written = self.epilogue.writes[0].access.buffer
+        assert written is not None
+        return written.dtype
+
+
+@dataclass(frozen=True)
+class ContractionLoads(ABC):
+    """All that a kernel knows of its contraction. It holds no size, since it identifies the kernel."""
+
+    dtype: DType  # What the matrix cores multiply.
+    precision: str | None
+
+    def prepare(self, builder: ModuleBuilder) -> None:  # noqa: B027
+        """Adds any launches that must run first."""
+
+    def result_shape(self, builder: ModuleBuilder) -> Sequence[Any]:
+        return [positive_size(builder, name) for name in _RESULT_SIZES]
+
+    @abstractmethod
+    def reader(self, builder: ModuleBuilder, config: GemmConfig) -> TileReader: ...
+
+    def update(self) -> AccumulatorUpdate:
+        return MatmulUpdate(self.dtype, self.precision)
+
+    def when_misaligned(self, config: GemmConfig, arch: Arch, index_bits: int) -> GemmConfig:
+        return lighter(config, arch, self.dtype, self.precision, index_bits)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How one problem runs with one config."""
+
+    loads: ContractionLoads
+    arrangement: StridedMap  # From the GEMM's batch, row and column to the row-major position in the node.
+    operands: Sequence[tuple[Operand, Buffer]]  # One with a contiguous axis has a variant in which it is aligned.
+    sizes: Mapping[str, Size] = field(default_factory=dict)  # Further ones, for `positive_size`.
+
+
+def positive_size(builder: ModuleBuilder, name: str) -> Any:
+    """One of a plan's sizes, in the kernel that is being traced."""
+    return host_value(name, min=1, **({"max": MAX_32_BIT_INDEX} if builder.assumptions.index_bits == 32 else {}))
+
+
+class ContractionFamily(Family):
+    ops: tuple[Contraction, ...]
+
+    @abstractmethod
+    def key(self, problem: ContractionProblem) -> GemmKey:
+        """The plain GEMM that does the same work. The configs are chosen for that."""
+
+    @abstractmethod
+    def plan(self, problem: ContractionProblem, config: GemmConfig) -> Plan: ...
+
+    def accepts(self, group: Group) -> bool:
+        return group.anchor is not None and group.anchor.op in self.ops and group.sizes is None
+
+    def problem(self, group: Group, arguments: Arguments) -> ContractionProblem:
+        assert group.anchor is not None
+        return ContractionProblem(group.anchor.attrs, group.anchor.shape, dataflow_of(group, arguments))
+
+    def default_config(self, problem: ContractionProblem, target: Target) -> GemmConfig:
+        config = default_config(self.key(problem).with_size_classes(), target.arch, target.multiprocessors)
+        return with_room_for(problem.epilogue, config)
+
+    def configs(self, problem: ContractionProblem, target: Target) -> Iterable[GemmConfig]:
+        others = candidates_for(self.key(problem), target.arch, target.multiprocessors)
+        return dict.fromkeys([self.default_config(problem, target), *others])
+
+    def trial(self, problem: ContractionProblem) -> Trial | None:
+        if (trial := dataflow_trial(problem.epilogue)) is None:
+            return None
+        # Then the accumulator is about as large as a layer's, and no activation saturates.
+        weights = Filling(deviation=2.0 ** -(self.key(problem).k.bit_length() // 2))
+        return Trial(problem._replace(epilogue=trial.problem), {**trial.fillings, problem.operands[1].array: weights})
+
+    def call(self, problem: ContractionProblem, config: GemmConfig, target: Target) -> KernelCall:
+        plan = self.plan(problem, config)
+        sizes = {**dict(zip(_RESULT_SIZES, sizes_of(plan.arrangement), strict=True)), **plan.sizes}
+        arrays, buffers = zip(*plan.operands, strict=True)
+        leading = [*arrays, *(Operand(name, "i64", (), "scalar") for name in sizes)]
+        spec, views, scalars = abstracted(
+            problem.epilogue._replace(operands=buffers), plan.arrangement, config, leading
+        )
+        return KernelCall(_kernel(self.name, spec, plan.loads, target.arch), views, [*sizes.values(), *scalars])
+
+
+@functools.partial(Interned, most=4096)
+def _kernel(name: str, spec: KernelSpec, loads: ContractionLoads, arch: Arch) -> Kernel:
+    alignable, variants = {x.name for x in spec.signature if x.contiguous_axis is not None}, []
+    for assumptions in usual_assumptions(spec.signature, among=alignable):
+        if assumptions.index_bits >= spec.index_bits:
+            is_aligned, config = assumptions.aligned >= alignable, spec.config
+            config = config if is_aligned and assumptions.index_bits == 32 else with_spare_registers(config, arch)
+            config = config if is_aligned else loads.when_misaligned(config, arch, assumptions.index_bits)
+            body = TiledGemm(config, loads, loads.update(), FusedEpilogue(spec), name)
+            variants.append(variant(name, arch, with_room_for_parts(assumptions, config, _RESULT_SIZES), config, body))
+    return Kernel(name, arch, spec.signature, variants)
