@@ -153,13 +153,15 @@ def test_the_gradients_of_sinks_and_of_captured_arrays(device):
 
     def ours(table, sinks):
         def score_mod(score, b, h, q, k):
-            return score + rw.sin(table[q - k, h])
+            return score + rw.sin(table[q - k, h]) + sinks[h] * rw.log(lengths[b] - k)  # NaN where it is hidden.
 
         return rw.attention(q, k, v, score_mod=score_mod, sinks=sinks, kv_lengths=lengths, return_lse=True)
 
     def reference(table, sinks):  # A sink is one more key, whose key and value are 0.
         is_hidden = torch.arange(9, device=device) >= lengths[:, None, None, None]
-        bias = table[distances].sin().permute(2, 0, 1).masked_fill(is_hidden, -math.inf)
+        left = (lengths[:, None, None, None] - torch.arange(9, device=device)).clamp(min=1).double()
+        bias = table[distances].sin().permute(2, 0, 1) + sinks[:, None, None] * left.log()
+        bias = bias.masked_fill(is_hidden, -math.inf)
         bias = torch.cat([bias, sinks[:, None, None].expand(2, 4, 5, 1)], 3)
         return attention_reference(q.double(), *(functional.pad(x.double(), (0, 0, 0, 1)) for x in (k, v)), bias)
 

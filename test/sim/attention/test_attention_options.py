@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import rockwise as rw
-from support.attention_cases import operands, reference
+from support.attention_cases import check, operands, reference
 from support.attention_options import CASES, check_case, check_packed, check_pages
 from support.sweeps import SWEEP
 
@@ -148,3 +148,25 @@ def test_repeated_heads_are_read_in_place():
     repeated = rw.fuse(lambda q, k, v: rw.attention(q, rw.repeat(k, 3, axis=1), rw.repeat(v, 3, axis=1)))
     np.testing.assert_allclose(repeated(q, k, v), reference(q, k, v, grad)[0], atol=1e-5)
     assert len(re.findall(r"^\d+ ", str(repeated.explain(q, k, v)), re.MULTILINE)) == 1
+
+
+def test_a_mask_with_more_heads_in_a_group_than_a_listed_block_has_rows():
+    check((1, 130, 1, 1, 24, 8, 8), "f32", backward=False, mask=np.arange(24) % 3 > 0)
+
+
+def test_an_additive_mask_that_is_cast_to_bool():
+    (q, k, v, grad), flags = SMALL, np.arange(7) % 3 == 0
+    function = rw.fuse(lambda q, k, v, x: rw.attention(q, k, v, mask=rw.where(x, 0.0, -np.inf).astype("bool")))
+    np.testing.assert_allclose(function(q, k, v, flags), reference(q, k, v, grad, ~flags)[0], atol=1e-5)
+
+
+@pytest.mark.long
+def test_a_function_does_not_see_positions_past_the_ends():
+    """There it would index out of range, and divide by 0 in a head whose log-sum-exp is coarse."""
+    table, temperatures = np.linspace(0, 1, 199, dtype=np.float32), np.full(100, 2, np.float32)
+
+    def score_mod(score, b, h, q, k):
+        return score / temperatures[q] + table[k - q + 99] + 1030
+
+    with rw.simulate("sm_90a"):
+        check((1, 1, 1, 100, 100, 16, 16), "f16", score_mod=score_mod, modified=lambda *x: (score_mod(*x), 0.5))

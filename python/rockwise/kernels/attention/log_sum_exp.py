@@ -98,7 +98,7 @@ def subtract_maxes(masked: rl.Tile, corner: Corner) -> None:
     make its weight 0 or infinite. So the key at the argmax gets exactly 0, and no other gets more.
     """
     views = _maxes_and_argmaxes(corner, masked.shape[0])
-    row_max, argmax = (rl.load(view, like=masked) for view in views)
+    row_max, argmax = rl.load(views[0], like=masked), rl.load(views[1], like=masked, padding=-1)
     below = rl.minimum(masked - row_max, rl.where(argmax < 0, math.inf, 0.0))
     masked.assign(rl.where(rl.coordinates(masked, 1, i32) + corner.key == argmax, 0.0, below))
 

@@ -143,7 +143,9 @@ class ScoreTile:
 
     def _is_used(self) -> rl.Tile:
         has_queries = self._corner.sequence.has_queries(self._like, self._corner)
-        return has_queries if self._is_edge is False else has_queries & self._is_visible()
+        if self._is_edge is not False:
+            return has_queries & self._is_visible()
+        return has_queries & (coordinates(self._like, 1) < self._corner.sequence.keys - self._corner.key)
 
     def _prefetched(self, array: Captured, view: rl.View) -> rl.View:
         """Every step reads a dense bias, so it runs ahead as the keys do. LDS has room for one."""

@@ -31,7 +31,7 @@ class Walk(NamedTuple):
 def past_keys(spec: AttentionSpec, config: AttentionConfig, sequence: Sequence, head: Any, row: Any) -> Walk:
     """For a tile of queries."""
     if spec.has_lists:
-        return _listed("query_lists", spec, config, sequence, head, row)
+        return _listed("query_lists", spec, config, sequence, head, 0 if spec.sequences.is_grouped else row)
     if spec.sequences.is_plain:
         whole, stop = key_blocks(config, sequence, row)
         return Walk(0, stop - whole, stop, lambda step: stop - 1 - step)

@@ -45,10 +45,10 @@ def captured_gradients(
 
     def scores_of(scaled: Tensor, in_band: Tensor, *arrays: Tensor) -> Tensor:
         named = {name: x.node for name, x in zip(all_names, arrays, strict=True)}
-        scores, keep = as_nodes(functions, scaled.node, named, scalars)
-        return where(
-            in_band & Tensor(keep) if keep else in_band, nodes.broadcast(scores or scaled.node, scaled.shape), -math.inf
-        )
+        keep = as_nodes(functions, scaled.node, named, scalars)[1]
+        visible = in_band & Tensor(keep) if keep else in_band
+        scores = as_nodes(functions, scaled.node, named, scalars, visible)[0] or scaled.node
+        return where(visible, nodes.broadcast(scores, scaled.shape), -math.inf)
 
     q, k, v = padded.queries(Tensor(given["q"])), padded.keys(Tensor(given["k"])), padded.keys(Tensor(given["v"]))
     arguments = [_by_groups(q, k) * number("scale"), padded.band(), *(Tensor(given[name]) for name in all_names)]

@@ -107,16 +107,20 @@ def called(function: Callable[..., Any], arguments: Sequence[Node]) -> Node:
 def _as_boolean(mask: Node) -> Node:
     """An additive mask that only chooses between 0 and -inf lets blocks be skipped too."""
     node, views = mask, []
-    while node.op is VIEW or (node.op in (CAST, CONVERT) and node.inputs[0].dtype.bits >= 16):
+    while node.op is VIEW or (node.op in (CAST, CONVERT) and all(map(_holds_infinity, (node, *node.inputs)))):
         views += [node] * (node.op is VIEW)
         node = node.inputs[0]
-    choices = [_constant(x) for x in node.inputs[1:]] if node.op is WHERE else None
+    choices = [constant_of(x) for x in node.inputs[1:]] if node.op is WHERE else None
     if choices not in ([0, -math.inf], [-math.inf, 0]):
         return mask
     return nodes.with_views(node.inputs[0] if choices[0] == 0 else logical_not(node.inputs[0]).node, views)
 
 
-def _constant(node: Node) -> float | None:
-    while node.op is VIEW or (node.op in (CAST, CONVERT) and node.dtype.is_float and node.dtype.bits >= 16):
+def constant_of(node: Node) -> float | None:
+    while node.op is VIEW or (node.op in (CAST, CONVERT) and _holds_infinity(node)):
         node = node.inputs[0]
     return node.attrs.number if node.op is SCALAR and type(node.attrs.number) in (int, float) else None
+
+
+def _holds_infinity(node: Node) -> bool:
+    return node.dtype.is_float and node.dtype.bits >= 16

@@ -232,9 +232,16 @@ def _is_part_of_a_mask(node: Node) -> bool:
 
 
 def as_nodes(
-    subgraph: Subgraph, score: Node, arrays: Mapping[str, Node], scalars: Mapping[str, tuple[nodes.Literal, DType]]
+    subgraph: Subgraph,
+    score: Node,
+    arrays: Mapping[str, Node],
+    scalars: Mapping[str, tuple[nodes.Literal, DType]],
+    visible: Tensor | None = None,
 ) -> list[Node | None]:
-    """The subgraph's score and keep, as nodes of the graph that is being traced."""
+    """The subgraph's score and keep, as nodes of the graph that is being traced.
+
+    Floats are read only where they are `visible`, so that a NaN at a hidden score does not reach their gradients.
+    """
     made: list[Node] = []
     for op, dtype, numbers, attrs in subgraph.steps:
         inputs = [made[number] for number in numbers]
@@ -245,7 +252,8 @@ def as_nodes(
         elif op is NUMBER:
             made.append(nodes.add(SCALAR, [], (), dtype, scalars[attrs][0]))
         elif op is ARRAY or op is TABLE:
-            made.append(_looked_up(arrays[attrs.name], *inputs) if inputs else arrays[attrs.name])
+            read = _looked_up(arrays[attrs.name], *inputs) if inputs else arrays[attrs.name]
+            made.append(where(visible, read, 0).node if visible is not None and dtype.is_float else read)
         else:
             shape = nodes.common_shape(inputs)
             made.append(nodes.add(op, [nodes.broadcast(x, shape) for x in inputs], shape, dtype, attrs))
