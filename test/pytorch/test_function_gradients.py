@@ -113,9 +113,9 @@ INDEXING = {
 }
 WITHOUT_GRADIENTS = (
     "all any arange argmax argmin argsort attention_backward bitcast equal eye greater greater_equal isinf isnan "
-    "less less_equal normal not_equal scaled_matmul uniform"
+    "less less_equal normal not_equal scaled_matmul uniform varlen_attention_backward"
 )
-IN_OTHER_FILES = "attention dropout layer_norm linear matmul rms_norm"
+IN_OTHER_FILES = "attention dropout layer_norm linear matmul rms_norm varlen_attention"
 IN_OTHER_FILES += " bincount index_add index_put interpolate scatter_reduce"
 IN_OTHER_FILES += "".join(f" {kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_avg") for rank in (1, 2, 3))
 

@@ -24,6 +24,19 @@ def attention_reference(q, k, v, mask=None, diagonal=None):
     return scores.softmax(-1) @ v, scores.logsumexp(-1)
 
 
+def packed_attention(q, k, v):
+    ends = [torch.tensor(x, device=q.device) for x in ([0, 2, 7], [0, 6, 9])]
+    return rw.varlen_attention(q, k, v, *ends, 5, 6, causal=True, return_lse=True)
+
+
+def packed_reference(q, k, v):
+    sequences = zip(q.split([2, 5]), k.split([6, 3]), v.split([6, 3]), strict=True)
+    outs, lses = zip(
+        *(attention_reference(*(x.transpose(0, 1)[None] for x in each), diagonal=0) for each in sequences), strict=True
+    )
+    return torch.cat(outs, 2)[0].transpose(0, 1), torch.cat(lses, 2)[0]
+
+
 def norm_along_axis_0(x, weight, bias):
     return functional.layer_norm(x.T, weight.shape, weight, bias, 0.1).T
 
@@ -50,6 +63,7 @@ CASES = {
         lambda *x: attention_reference(*x, diagonal=4),
         QKV,
     ),
+    "varlen_attention": (packed_attention, packed_reference, [(7, 4, 16), (9, 2, 16), (9, 2, 16)]),
 }
 
 

@@ -151,7 +151,19 @@ def test_repeated_heads_are_read_in_place():
 
 
 def test_a_mask_with_more_heads_in_a_group_than_a_listed_block_has_rows():
-    check((1, 130, 1, 1, 24, 8, 8), "f32", backward=False, mask=np.arange(24) % 3 > 0)
+    check((1, 130, 1, 1, 24, 8, 8), "f32", backward=False, mask_mod=lambda b, h, q, k: k % 3 > 0)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize(
+    "options", [{}, {"kv_lengths": np.int32([290, 131]), "window": (200, 0), "causal": "bottom-right"}]
+)
+def test_one_query_reads_its_mask_in_every_step(arch, options):
+    mask = np.random.default_rng(0).random((2, 4, 1, 300)) < 0.5
+    with rw.simulate(arch) as simulation:
+        check((2, 4, 2, 1, 300, 32, 32), "f16", mask=mask, **options)
+    assert not any("block_lists" in repr(x.kernel) for x in simulation.launches)
 
 
 def test_an_additive_mask_that_is_cast_to_bool():

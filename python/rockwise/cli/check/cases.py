@@ -87,6 +87,7 @@ def cases_for(arch: Arch, *, small: bool) -> list[Case]:
         ("attention f16 causal", of(_attention, "f16", True, False), (2, 8, 1000, 64), (1, 2, 70, 64)),
         ("attention bf16", of(_attention, "bf16", False, False), (2, 8, 1024, 128), (1, 2, 40, 128)),
         ("attention f32", of(_attention, "f32", False, False), (1, 4, 300, 32), (1, 2, 20, 32)),
+        ("attention f16 window as a mask", _masked_attention, (2, 4, 1000, 64), (1, 1, 140, 32)),
         ("attention bf16 causal backward", of(_attention, "bf16", True, True), (1, 8, 520, 128), (1, 2, 40, 32)),
     ]
     return [Case(title, make, little if small else large) for title, make, large, little in rows]
@@ -266,3 +267,15 @@ def _attention(name: str, causal: bool, is_backward: bool, random: _Random, size
         [(shape, dtype) for shape in (shapes if is_backward else shapes[:1])],
         expect,
     )
+
+
+def _masked_attention(random: _Random, sizes: _Shape) -> Call:
+    """At the large size, the mask has blocks that are hidden, visible in part, and whole."""
+    length, size = sizes[2:]
+    mask = np.tri(length, dtype=bool) & ~np.tri(length, k=-length // 3, dtype=bool)
+
+    def expect(q: Any, k: Any, v: Any, _: Any) -> Sequence[Expected]:
+        return expected_attention(dtypes.f16, _weights(np.where(mask, q @ k.mT * size**-0.5, -np.inf)), q, k, v)
+
+    inputs = [*(_normal(random, sizes, "f16") for _ in "qkv"), mask]
+    return Call(lambda q, k, v, mask: rw.attention(q, k, v, mask=mask), inputs, [(sizes, dtypes.f16)], expect)

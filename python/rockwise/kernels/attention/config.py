@@ -57,6 +57,7 @@ class AttentionSpec:
     value_size: int
     sequences: SequenceSpec = SequenceSpec()
     functions: Subgraph = NO_FUNCTIONS
+    has_lists: bool = False  # Without them, a function that hides keys runs on every block.
     lists_vary: tuple[bool, bool] = (False, False)  # Whether each batch, and each head, has its own block lists.
     sinks: Captured | None = None
     has_positive_scale: bool = True
@@ -72,10 +73,6 @@ class AttentionSpec:
     @property
     def value_width(self) -> int:
         return ceil_div(self.value_size, _HEAD_STEP) * _HEAD_STEP
-
-    @property
-    def has_lists(self) -> bool:
-        return self.functions.keep is not None
 
     @property
     def reads_along_keys(self) -> bool:

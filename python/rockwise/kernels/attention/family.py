@@ -84,7 +84,7 @@ class AttentionFamily(OpaqueFamily):
         arrays, spec = mapped.arrays, mapped.spec
         if (
             spec.sequences.lengths
-            or spec.has_lists
+            or spec.functions.keep is not None
             or any(x.bounds or not x.dtype.is_float for x in spec.functions.captured)
         ):
             return None
@@ -122,6 +122,7 @@ class _Attention(Mapped):
             value_size=value_size,
             sequences=sequence_spec(options, has_own_sizes=is_packed or bool(page_size), page_size=page_size),
             functions=options.functions,
+            has_lists=lists is not None,
             lists_vary=(not is_always_one(lists.shape[0]), not is_always_one(lists.shape[1]))
             if lists
             else (False, False),

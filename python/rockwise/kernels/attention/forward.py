@@ -77,7 +77,7 @@ class _QueryTile:
     @property
     def _always_takes_a_step(self) -> bool:
         """Then a tile that sees no keys takes one in which all are hidden, which spares the others a branch."""
-        return self.spec.sequences.is_plain and not self.spec.has_lists
+        return self.spec.sequences.is_plain and self.spec.functions.keep is None
 
     def _walk(self, split: Any) -> Walk:
         if not self._always_takes_a_step:

@@ -32,6 +32,15 @@ def past_keys(spec: AttentionSpec, config: AttentionConfig, sequence: Sequence, 
     """For a tile of queries."""
     if spec.has_lists:
         return _listed("query_lists", spec, config, sequence, head, 0 if spec.sequences.is_grouped else row)
+    return _with_edges(spec, _keys_in_band(spec, config, sequence, row))
+
+
+def _with_edges(spec: AttentionSpec, walk: Walk) -> Walk:
+    """A mask whose blocks were not sorted may hide scores in any step."""
+    return walk if spec.functions.keep is None else walk._replace(edges=walk.stop)
+
+
+def _keys_in_band(spec: AttentionSpec, config: AttentionConfig, sequence: Sequence, row: Any) -> Walk:
     if spec.sequences.is_plain:
         whole, stop = key_blocks(config, sequence, row)
         return Walk(0, stop - whole, stop, lambda step: stop - 1 - step)
@@ -49,6 +58,10 @@ def past_queries(spec: AttentionSpec, config: AttentionConfig, sequence: Sequenc
     """For a tile of keys."""
     if spec.has_lists:
         return _listed("key_lists", spec, config, sequence, head, row)
+    return _with_edges(spec, _queries_in_band(spec, config, sequence, row))
+
+
+def _queries_in_band(spec: AttentionSpec, config: AttentionConfig, sequence: Sequence, row: Any) -> Walk:
     if spec.sequences.is_plain and spec.functions.score is None:
         stop = rl.ceil_div(sequence.queries, config.block_n)
         start = rl.minimum(sequence.first_query_to_see(row) // config.block_n, stop)

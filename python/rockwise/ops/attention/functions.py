@@ -8,10 +8,11 @@ from typing import Any
 
 from rockwise.base import dtypes
 from rockwise.base.errors import ArgumentError
-from rockwise.base.symbolic import Size, Symbolic
+from rockwise.base.symbolic import Size, Symbolic, is_always_one
 from rockwise.graph import nodes
 from rockwise.graph.graph import Node, traced_graph
 from rockwise.graph.opaque import ResultType
+from rockwise.graph.primitives import INPUT
 from rockwise.graph.scalars import Scalar, as_word, derive, pinned_value
 from rockwise.graph.tensor import Tensor
 from rockwise.layout.expr import ceil_div
@@ -21,7 +22,7 @@ from rockwise.ops.attention.calls import ATTENTION, BLOCK_LISTS, backward
 from rockwise.ops.attention.lengths import Packing, checked_lengths, checked_packing, checked_pages, page_table_node
 from rockwise.ops.attention.options import LISTED_BLOCK, ROW_MAJOR, AttentionOptions, Lengths
 from rockwise.ops.attention.score_functions import Bound, ScoreFunctions
-from rockwise.ops.attention.subgraphs import BATCH, HEAD, is_always_zero
+from rockwise.ops.attention.subgraphs import ARRAY, BATCH, HEAD, QUERY, is_always_zero
 from rockwise.ops.base import node_of, tensor_function
 from rockwise.runtime.memory import row_major_strides
 
@@ -180,7 +181,7 @@ def attend(
     )
     bound, is_positive = functions.bound(), scale is None or float(scale) >= 1 / _LARGEST_SCALE
     options = AttentionOptions(band, lengths, bound.subgraph, is_positive, tuple(order), functions.gradient_error)
-    if bound.subgraph.keep is not None:
+    if bound.subgraph.keep is not None and not (is_always_one(shape[QUERY]) and _keeps_by_an_argument(bound)):
         inputs["query_lists"] = _block_lists(shape, functions.bound(only_keep=True), options, inputs.get("lengths"))
     if sinks is not None:
         inputs["sinks"] = checks.checked_sinks(sinks, q.shape[1])
@@ -224,6 +225,12 @@ def _add_lengths(
     if table is not None:
         inputs["page_table"] = checked_pages(table, inputs["lengths"], pages, keys)
     return (batch, heads, queries, capacity), "keys"
+
+
+def _keeps_by_an_argument(bound: Bound) -> bool:
+    """Then decoding reads the mask as it goes. It is bound by launches, and sorting the blocks would add two."""
+    first, *others = bound.subgraph.needed_for(bound.subgraph.keep)
+    return first.op is ARRAY and not others and nodes.under_views(bound.arrays[first.attrs.name])[0].op is INPUT
 
 
 def _block_lists(shape: Sequence[Size], keep: Bound, options: AttentionOptions, lengths: Node | None) -> Node:

@@ -125,6 +125,9 @@ class Extraction:
     def add_mask(self, mask: Node) -> int:
         """A mask that is computed stays a function, unless reading it from memory costs less."""
         trial, seen = Extraction(self._shape), self._whole(mask)
+        if is_always_one(self._shape[KEY]):  # The first step of a growing cache shares the kernel of the later ones.
+            captured = self._captured(seen._replace(node=nodes.cast(mask, mask.dtype)), [], None)
+            return self.step(ARRAY, mask.dtype, attrs=captured._replace(varies=(*captured.varies[:KEY], True)))
         try:
             trial._visit(seen, _is_part_of_a_mask, {})
         except _TooLongError:
