@@ -124,11 +124,45 @@ def test_a_fill_that_overflows_is_refused(device):
         torch.compile(lambda x: x.index_fill(0, i, 1e9), backend="rockwise")(x)
 
 
-def test_sums_in_no_fixed_order_stay_with_pytorch_when_it_must_be_deterministic(device):
+def test_sums_compile_when_they_must_be_deterministic(device):
     x, i = torch.randn(3, device=device), torch.tensor([2, 0, 2], device=device)
     torch.use_deterministic_algorithms(True)
     try:
-        assert_compiles_as_eager(lambda x: (x.index_add(0, i, x), x.index_put((i,), x, True)), x, strict=False)
+        assert_compiles_as_eager(lambda x: (x.index_add(0, i, x), x.index_put((i,), x, True)), x)
     finally:
         torch.use_deterministic_algorithms(False)
-    assert set(rockwise.torch.report().left) == {"aten.index_add.default", "aten.index_put.default"}
+
+
+@pytest.mark.parametrize("options", [{"padding_idx": 3}, *long_cases([{}, {"scale_grad_by_freq": True}])], ids=str)
+def test_an_embedding_gradient_at_sizes_that_change(options, device):
+    def embed(tokens, table):
+        return F.embedding(tokens, table, **options)
+
+    compiled = torch.compile(embed, backend="rockwise", dynamic=True, options={"strict": True})
+    for count, rows in [(150, 11), (23, 70), (0, 5)]:
+        tokens = torch.randint(rows, (2, count), device=device)
+        assert_same(compiled, embed, tokens, torch.randn(rows, 8, device=device, requires_grad=True))
+
+
+@pytest.mark.long
+def test_updates_in_place(device):
+    def update(x, i, y):
+        x.index_add_(0, i, y).scatter_add_(1, i[:, None] % 4, y)
+        x.index_put_((i, i % 4), y[:, 0], accumulate=True)
+
+    x, i, y = torch.randn(9, 4, device=device), torch.randint(9, (7,), device=device), torch.randn(7, 4, device=device)
+    update(expected := x.clone(), i, y)
+    torch.compile(update, backend="rockwise", options={"strict": True})(x, i, y)
+    torch.testing.assert_close(x, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("count", "rows", "width"), [(8192, 128256, 2048), (8192, 50257, 768), (3_000_001, 1000, 1)])
+def test_sums_have_the_same_bits_on_every_run(count, rows, width, dtype):
+    tokens = (rows * torch.rand(count, device="cuda") ** 8).long().clamp(max=rows - 1)
+    table, terms = (torch.randn(size, width, device="cuda", dtype=dtype) for size in (rows, count))
+    first = rw.index_add(table, 0, tokens, terms)
+    assert all(torch.equal(first, rw.index_add(table, 0, tokens, terms)) for _ in range(10))
+    exact = table.double().index_add(0, tokens, terms.double())
+    torch.testing.assert_close(first.double(), exact, rtol=torch.finfo(dtype).eps, atol=2e-3)

@@ -71,6 +71,7 @@ class FusionConfig:
 class SortConfig(FusionConfig):
     kept: int  # How many of a tile's columns come out in order. For a top-k it is less than all.
     merges: int = 0  # The launches that merge the sorted tiles of a row in pairs.
+    position_bits: int = 0  # If not 0, indices are sorted, and each shares 32 bits with a position of so many.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -155,6 +155,7 @@ class _Arranger:
         if value.op is SCATTER:
             target = IndexedNode(old, ())
             readers = [each for each, operands in group.operands.items() if operands and target in operands]
+            readers = [each for each in readers if not _reads_own_place(each, root)]
             is_safe = reads == [target] and readers == [root]
             values = [each for each in value.inputs[1:] if old in reachable([each], self._stored)]
         else:
@@ -163,6 +164,13 @@ class _Arranger:
             is_safe, values = all(is_per_element and each.indexing == written for each in reads), [value]
         if not is_safe:
             self._cuts |= dict.fromkeys(values or [store.array], f"it replaces {old!r}, which other threads still read")
+
+
+def _reads_own_place(reader: IndexedNode, scatter: IndexedNode) -> bool:
+    """Whether it gathers just the elements that the same threads, and no others, then write."""
+    ours, theirs = reader.node, scatter.node
+    is_alike = ours.inputs == theirs.inputs[:2] and reader.indexing == scatter.indexing
+    return is_alike and theirs.attrs.is_distinct and ours.attrs.axis == theirs.attrs.axis
 
 
 def count_accesses(operands: Mapping[IndexedNode, list[IndexedNode] | None]) -> int:

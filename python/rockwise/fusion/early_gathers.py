@@ -13,10 +13,9 @@ from rockwise.graph import lookups, nodes
 from rockwise.graph.graph import Node
 from rockwise.graph.primitives import VIEW, Bounds, Conversion, Gathering
 from rockwise.graph.tensor import Tensor
-from rockwise.layout.strided import StridedMap, SubAxis, compose
+from rockwise.layout.strided import StridedMap
 from rockwise.ops import pointwise
 from rockwise.ops.pointwise_op import Pointwise
-from rockwise.runtime.memory import row_major_strides
 
 
 def moved_earlier(gather: Node) -> Node:
@@ -33,7 +32,7 @@ def moved_earlier(gather: Node) -> Node:
         if not isinstance(operation.op, Pointwise | Conversion) or example(index.size) > example(operation.size):
             break
         operands = [nodes.with_views(each, views) for each in operation.inputs]
-        if len(varying := {each for each in operands if _varies(each, axis)}) != 1:
+        if len(varying := {each for each in operands if lookups.varies(each, axis)}) != 1:
             break
         (source,) = varying
         strides = lookups.strides_across(source.shape, axis)
@@ -57,12 +56,6 @@ def _axes_kept_by_squeeze(node: Node) -> list[int] | None:
         elif size != 1:
             return None
     return kept if len(kept) == len(node.shape) else None
-
-
-def _varies(node: Node, axis: int) -> bool:
-    axes = StridedMap.of([sub_axis] for sub_axis in map(SubAxis, node.shape, row_major_strides(node.shape)))
-    mapping = compose((axes,), *(view.attrs for view in nodes.under_views(node)[1]))[0]
-    return any(sub_axis.stride for sub_axis in mapping.axes[axis])
 
 
 def _applied(operation: Node, others: Sequence[Node | None], gathered: Node) -> Node:

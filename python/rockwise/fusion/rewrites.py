@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from rockwise.base.symbolic import Size, example
+from rockwise.fusion.accumulations import accumulated
 from rockwise.fusion.early_gathers import moved_earlier
 from rockwise.graph import nodes
 from rockwise.graph.graph import Graph, Node, users_of
 from rockwise.graph.op import ALONG_ROWS, Kind
 from rockwise.graph.opaque import HOST_CALL, RESULT
 from rockwise.graph.operands import as_operand, strides_and_offset, strides_of_view
-from rockwise.graph.primitives import CAST, COPY, GATHER, OVERWRITE, PAD, SCATTER, VIEW, PartialUpdate
+from rockwise.graph.primitives import ACCUMULATE, CAST, COPY, GATHER, OVERWRITE, PAD, SCATTER, VIEW, PartialUpdate
 from rockwise.runtime.memory import row_major_strides
 
 _COMPUTED = (Kind.POINTWISE, Kind.GATHER, Kind.CONTRACTION)
@@ -21,9 +22,12 @@ def prepared(graph: Graph) -> Graph:
     """Afterwards each output is a copy of its own or an object of the host's, and each update is an `OVERWRITE`."""
     live = graph.live_nodes()
     if any(node.op is GATHER or isinstance(node.op, PartialUpdate) for node in live):
-        in_place = set(_updates_in_place(graph, users_of(live)))
+        users = users_of(live)
+        in_place = {*_updates_in_place(graph, users), *_further_accumulations(graph, users)}
 
         def replace(node: Node, copy: Node, _: object) -> Node:
+            if node.op is ACCUMULATE:
+                return accumulated(copy, node in in_place)
             if isinstance(node.op, PartialUpdate):
                 return node.op.in_place(copy) if node in in_place else node.op.as_value(copy)
             return moved_earlier(copy) if node.op is GATHER else copy
@@ -48,6 +52,14 @@ def _updates_in_place(graph: Graph, users: Mapping[Node, Sequence[Node]]) -> Ite
             chain.append(chain[-1].inputs[0])
         if chain.pop() is target and all(_last_read(x.inputs[0], users) <= x.number for x in chain):
             yield from chain
+
+
+def _further_accumulations(graph: Graph, users: Mapping[Node, Sequence[Node]]) -> Iterator[Node]:
+    """Those that go on adding to the result of another, which nothing else needs."""
+    kept = {*graph.outputs, *graph.updates.values()}
+    for node, (first, *others) in ((x, y) for x, y in users.items() if x.op is ACCUMULATE and x not in kept):
+        if not others and first.op is ACCUMULATE and first.inputs[0] is node:
+            yield first
 
 
 def _last_read(node: Node, users: Mapping[Node, Sequence[Node]]) -> int:
@@ -96,6 +108,8 @@ class _Writes:
         return self._in_memory.get(copy, copy)
 
     def _output(self, node: Node) -> Node:
+        if _is_a_scattered_copy(node) and node not in self._outputs.values():
+            return node
         rounded = as_operand(node)
         output = nodes.copy(self._in_memory.get(rounded, rounded), "it is a result", is_unique=True)
         output.strides = _asked_strides(node)
@@ -110,6 +124,14 @@ class _Writes:
 def _asked_strides(node: Node) -> tuple[Size, ...] | None:
     """Such as channels last, for a result of pooling. Rounding keeps them."""
     return node.strides or (node.inputs[0].strides if node.op is CAST else None)
+
+
+def _is_a_scattered_copy(node: Node) -> bool:
+    """Then it has memory of its own already, which nothing overwrites later."""
+    array = node
+    while array.op is OVERWRITE and array.inputs[1].op is SCATTER:
+        array = array.inputs[0]
+    return array is not node and array.op is COPY and node.strides in (None, array.strides)
 
 
 def _is_the_hosts(node: Node) -> bool:

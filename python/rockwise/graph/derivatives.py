@@ -12,7 +12,7 @@ from rockwise.graph.graph import Graph, Node, reachable, users_of
 from rockwise.graph.op import Kind
 from rockwise.graph.opaque import RESULT, Call
 from rockwise.graph.operands import as_operand, strides_and_offset
-from rockwise.graph.primitives import COPY, INPUT, MEMBER, OVERWRITE, SCALAR, PartialUpdate
+from rockwise.graph.primitives import ACCUMULATE, COPY, INPUT, MEMBER, OVERWRITE, SCALAR, PartialUpdate
 from rockwise.graph.scalars import Scalar
 from rockwise.graph.tensor import Tensor
 from rockwise.runtime.memory import row_major_strides
@@ -170,7 +170,7 @@ def _choose_saved(roots: Sequence[Node], forward: Container[Node], free: Contain
     def must_be_saved(node: Node) -> bool:
         if node.op is MEMBER or node.op is RESULT:
             return node.inputs[0] in forward
-        return node in forward and (node.op in (INPUT, OVERWRITE) or node.kind is Kind.CONTRACTION)
+        return node in forward and (node.op in (INPUT, OVERWRITE, ACCUMULATE) or node.kind is Kind.CONTRACTION)
 
     saved = {x for x in reachable(roots) if x in free or must_be_saved(x)}
     order = reachable(roots, saved)

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from rockwise.base.errors import UnsupportedError
 from rockwise.base.symbolic import Size, divides, example
 from rockwise.graph import lookups, nodes
-from rockwise.graph.graph import Node, reachable, traced_graph, working_dtype
+from rockwise.graph.graph import Node, reachable, traced_graph
 from rockwise.graph.op import Kind, Op
 from rockwise.graph.opaque import RESULT
 from rockwise.graph.primitives import (
+    ACCUMULATE,
     BITCAST,
     CAST,
     CONVERT,
@@ -25,7 +26,6 @@ from rockwise.graph.primitives import (
     VIEW,
     Bounds,
     Gathering,
-    Scattering,
 )
 from rockwise.graph.tensor import FUNCTIONS, Tensor
 from rockwise.layout.strided import StridedMap, SubAxis, compose
@@ -145,7 +145,7 @@ def _onto(source: Node, grad: Node, sub_axes: Sequence[SubAxis], offset: Size) -
     ordered = [SubAxis(x.size, -x.stride if x.stride < 0 else x.stride) for x, _ in pairs]
     if any(x.stride < _extent(ordered[axis + 1 :]) for axis, x in enumerate(ordered)):  # Windows that overlap.
         places = nodes.strided(nodes.position([source.size]), grad.shape, [x.stride for x in ordered], offset)
-        grad = _scattered(source.size, 0, nodes.reshape(places, [grad.size]), nodes.reshape(grad, [grad.size]))
+        grad = _scattered(source, source.size, 0, *(nodes.reshape(x, [grad.size]) for x in (places, grad)))
     else:
         grad = _among_zeros(grad, ordered, offset, source.size)
     return Tensor(_as_one_view(nodes.reshape(grad, source.shape)))
@@ -177,17 +177,18 @@ def _as_one_view(node: Node) -> Node:
     return nodes.add(VIEW, [source], node.shape, node.dtype, mappings[0])
 
 
-def _scattered(length: Size, axis: int, index: Node, values: Node) -> Node:
-    wide = nodes.convert(values, working_dtype(values.dtype))
-    return nodes.convert(lookups.scatter(length, 0.0, index, wide, Scattering(axis, "add", Bounds.FILL)), values.dtype)
+def _scattered(source: Node, length: Size, axis: int, index: Node, values: Node) -> Node:
+    """The sums are rounded only if the source of the elements was."""
+    zeros = nodes.full(lookups.with_length(index.shape, axis, length), 0, nodes.under_views(source)[0].storage_dtype)
+    return nodes.convert(lookups.accumulate(zeros, zeros, index, values, axis, Bounds.FILL), values.dtype)
 
 
 def _of_gather(node: Node, grad: Tensor) -> Sequence[Any]:
     (source, index), axis = node.inputs, node.attrs.axis
     length = source.shape[axis]
     if index.shape[axis] != 1:
-        return Tensor(_scattered(length, axis, index, grad.node)), None
-    # One index for each line, as a loss has, needs no memory and no atomics.
+        return Tensor(_scattered(source, length, axis, index, grad.node)), None
+    # One index for each line, as a loss has, needs no memory and no sort.
     places = Tensor(nodes.position(lookups.with_length([1] * len(source.shape), axis, length)))
     return FUNCTIONS["where"]((places == Tensor(index)) | (places - length == Tensor(index)), grad, 0), None
 
@@ -196,8 +197,13 @@ def _of_overwrite(node: Node, grad: Tensor) -> Sequence[Any]:
     write = node.inputs[1]
     if write.op is not SCATTER:
         return write.op.gradient(write, {})  # A called kernel, which raises.
-    assert write.attrs.method == "add"  # The others take integers, or are made by planning.
+    assert write.attrs.is_distinct  # It sets elements among zeros. The others take integers, or are made by planning.
     return grad, Tensor(lookups.gather(grad.node, write.inputs[1], Gathering(write.attrs.axis, Bounds.FILL)))
+
+
+def _of_accumulation(node: Node, grad: Tensor) -> Sequence[Any]:
+    seen = lookups.seen_by(node, grad.node)
+    return grad, None, Tensor(lookups.gather(seen, node.inputs[1], Gathering(node.attrs.axis, Bounds.FILL)))
 
 
 _RULES: dict[Op, Callable[[Node, Any], Sequence[Any]]] = {
@@ -205,6 +211,7 @@ _RULES: dict[Op, Callable[[Node, Any], Sequence[Any]]] = {
     PAD: _of_pad,
     **dict.fromkeys((CAST, CONVERT, COPY), lambda node, grad: [grad]),
     GATHER: _of_gather,
+    ACCUMULATE: _of_accumulation,
     OVERWRITE: _of_overwrite,
     SCATTER: lambda node, grad: [None, None, grad],
 }

@@ -4,36 +4,43 @@ from __future__ import annotations
 
 import math
 
+from rockwise.base.symbolic import Size
 from rockwise.graph import lookups, nodes
 from rockwise.graph.graph import Graph, Node, current_graph
 from rockwise.graph.op import Kind
-from rockwise.graph.primitives import COPY, GATHER, PAD, SCATTER, Bounds, Gathering
+from rockwise.graph.primitives import ACCUMULATE, COPY, GATHER, PAD, SCATTER, Bounds, Gathering
 
 _READ_MEMORY = (Kind.CONTRACTION, Kind.OPAQUE)
 
 
 def noting_indices(lookup: Node, indices: Node) -> Node:
-    """For a gather or a scatter, and its indices before they were broadcast."""
+    """For a gather, a scatter or an accumulation, and its indices before they were broadcast."""
     if lookup.attrs.bounds is not Bounds.FILL and (graph := current_graph.get()) is not None:
         graph.checked_indices[lookup] = indices
     return lookup
 
 
+def checked(indices: Node, length: Size, bounds: Bounds) -> Node:
+    """The same indices. Each reads itself from a line of its copies, and that checks it."""
+    column = nodes.reshape(indices, [indices.size, 1])
+    copies = nodes.broadcast(column, [indices.size, length])
+    return nodes.reshape(lookups.gather(copies, column, Gathering(1, bounds)), indices.shape)
+
+
 def check_unread_indices(graph: Graph) -> None:
-    """Each check is one more output, which nobody receives: every index reads itself from a line of its copies."""
+    """Each check is one more output, which nobody receives."""
     whole = _computed_whole(graph) if graph.checked_indices else set()
     for lookup, indices in graph.checked_indices.items():
         if lookup not in whole:
-            column, length = nodes.reshape(indices, [indices.size, 1]), lookup.inputs[0].shape[lookup.attrs.axis]
-            copies = nodes.broadcast(column, [indices.size, length])
-            graph.outputs.append(lookups.gather(copies, column, Gathering(1, lookup.attrs.bounds)))
+            indexed = lookups.seen_by(lookup, lookup) if lookup.op is ACCUMULATE else lookup.inputs[0]
+            graph.outputs.append(checked(indices, indexed.shape[lookup.attrs.axis], lookup.attrs.bounds))
 
 
 def _computed_whole(graph: Graph) -> set[Node]:
     """The nodes of which some kernel is sure to compute every element."""
     live = graph.live_nodes()
     whole = {*graph.outputs, *graph.updates.values()}
-    whole |= {node for node in live if node.op in (COPY, SCATTER)}
+    whole |= {node for node in live if node.op in (COPY, SCATTER, ACCUMULATE)}
     whole |= {nodes.under_views(x)[0] for node in live if node.kind in _READ_MEMORY for x in node.inputs}
     for node in reversed(live):
         if node in whole and node.size:

@@ -11,7 +11,18 @@ from typing import NamedTuple
 
 from rockwise.graph import nodes
 from rockwise.graph.graph import Node
-from rockwise.graph.primitives import GATHER, OVERWRITE, SCATTER, Bounds, Gathering, Scattering
+from rockwise.graph.operands import strides_and_offset
+from rockwise.graph.primitives import (
+    ACCUMULATE,
+    GATHER,
+    OVERWRITE,
+    SCATTER,
+    VIEW,
+    Accumulating,
+    Bounds,
+    Gathering,
+    Scattering,
+)
 from rockwise.layout.strided import Indexing, StridedMap, SubAxis, compose
 from rockwise.runtime.memory import row_major_strides
 
@@ -53,6 +64,10 @@ def with_length(shape: Sequence[int], axis: int, length: int) -> tuple[int, ...]
     return (*shape[:axis], length, *shape[axis + 1 :])
 
 
+def along(vector: Node, axis: int, shape: Sequence[int]) -> Node:
+    return nodes.broadcast(nodes.reshape(vector, with_length([1] * len(shape), axis, vector.size)), shape)
+
+
 def gather(source: Node, index: Node, gathering: Gathering) -> Node:
     """The two have one shape, but for the axis."""
     if not index.size:
@@ -61,7 +76,7 @@ def gather(source: Node, index: Node, gathering: Gathering) -> Node:
 
 
 def scatter(length: int, identity: float, index: Node, values: Node, scattering: Scattering) -> Node:
-    """An array that starts as `identity`, and is then updated atomically. It has `length` along the axis.
+    """An array that starts as `identity`, and is then updated in place. It has `length` along the axis.
 
     It is always a new array. Kernels rely on that for AMD's native atomics, which fail on some of a caller's memory.
     """
@@ -69,3 +84,35 @@ def scatter(length: int, identity: float, index: Node, values: Node, scattering:
     array = nodes.copy(start, "a scatter updates it", is_unique=True)
     updates = nodes.add(SCATTER, [array, index, values], index.shape, array.dtype, scattering)
     return nodes.add(OVERWRITE, [array, updates], array.shape, array.dtype)
+
+
+def accumulate(whole: Node, seen: Node, index: Node, values: Node, axis: int, bounds: Bounds) -> Node:
+    """`whole`, with the values added where a gather would read `seen`. That is a view of it, with no element twice."""
+    views = []
+    while seen is not whole:
+        views.append((seen.shape, seen.attrs))
+        seen = seen.inputs[0]
+    inputs = [nodes.cast(whole, whole.dtype), index, nodes.convert(values, whole.dtype)]
+    return nodes.add(ACCUMULATE, inputs, whole.shape, whole.dtype, Accumulating(axis, bounds, tuple(views[::-1])))
+
+
+def seen_by(accumulation: Node, array: Node) -> Node:
+    """An array of the accumulation's shape, as its indices see it."""
+    for shape, mapping in accumulation.attrs.views:
+        array = nodes.add(VIEW, [array], shape, array.dtype, mapping)
+    return array
+
+
+def varies(node: Node, axis: int) -> bool:
+    """False only if its views repeat each element all along the axis."""
+    axes = StridedMap.of([sub_axis] for sub_axis in map(SubAxis, node.shape, row_major_strides(node.shape)))
+    mapping = compose((axes,), *(view.attrs for view in nodes.under_views(node)[1]))[0]
+    return any(sub_axis.stride for sub_axis in mapping.axes[axis])
+
+
+def without_repeats(index: Node, axis: int) -> Node:
+    """It has length 1 along each other axis on which it does not vary, as the indices of whole rows do not."""
+    strides = found[0] if (found := strides_and_offset(index)) else [1] * len(index.shape)
+    kept = [x == axis or (strides[x] and varies(index, x)) for x in range(len(index.shape))]
+    shape = [size if is_kept else 1 for size, is_kept in zip(index.shape, kept, strict=True)]
+    return nodes.strided(index, shape, row_major_strides(index.shape))

@@ -162,11 +162,21 @@ class Gathering(NamedTuple):
 
 class Scattering(NamedTuple):
     axis: int
-    method: str  # "set", or the atomic "add" or "max".
+    method: str  # "set", or for integers the atomic "add" or "max".
     bounds: Bounds
+    is_distinct: bool = False  # Whether no two elements go to one place.
 
     def __str__(self) -> str:
         return f"{self.method} along axis {self.axis}"
+
+
+class Accumulating(NamedTuple):
+    axis: int
+    bounds: Bounds
+    views: tuple[tuple[tuple[Size, ...], Any], ...] = ()  # Shapes and maps, through which the indices see the array.
+
+    def __str__(self) -> str:
+        return f"along axis {self.axis}"
 
 
 class Gather(_Moving):
@@ -197,3 +207,12 @@ class PartialUpdate(Write):
     def in_place(self, node: Node) -> Node:
         """An `OVERWRITE` of only those elements."""
         raise NotImplementedError
+
+
+class _Accumulation(PartialUpdate):
+    def as_value(self, node: Node) -> Node:
+        """It stays one node, which has a gradient, until `fusion/accumulations.py` takes it apart."""
+        return node
+
+
+ACCUMULATE = _Accumulation("accumulate")  # Its first input, with its third added at the indices that are its second.

@@ -13,7 +13,7 @@ import numpy as np
 from rockwise.base import dtypes
 from rockwise.base.errors import ArgumentError, UnsupportedError
 from rockwise.base.symbolic import Size
-from rockwise.graph import nodes
+from rockwise.graph import lookups, nodes
 from rockwise.graph.differentiation import Composite
 from rockwise.graph.graph import Node, working_dtype
 from rockwise.graph.lookups import with_length
@@ -53,9 +53,8 @@ def index_add(x: Any, /, axis: Any, index: Any, source: Any, *, alpha: Any = Non
         raise ArgumentError(
             f"{index.size} indices into {target.shape} need values of shape {wanted}, not {values.shape}"
         )
-    line = nodes.reshape(index, with_length([1] * len(wanted), axis, index.size))
     values = values if alpha is None else values * creation.asarray(alpha, working_dtype(target.dtype))
-    return indexing.scatter_add(target, axis, nodes.broadcast(line, wanted), values, mode=mode)
+    return indexing.scatter_add(target, axis, lookups.along(index, axis, wanted), values, mode=mode)
 
 
 class Subscripts:
@@ -108,8 +107,10 @@ def index_put(x: Any, /, indices: Any, values: Any, accumulate: bool = False, *,
     extra = max(len(given.shape) - len(shape), 0)  # Leading axes of length 1 are dropped.
     given = nodes.reshape(given, given.shape[extra:]) if math.prod(given.shape[:extra]) == 1 else given
     rows = nodes.reshape(nodes.broadcast(given, shape), (*before, index.size, *after))
-    update = index_add if accumulate else indexing.index_copy
-    return subscripts.restored(update(subscripts.merged(target), subscripts.axis, index, rows, mode=mode).node)
+    merged, axis = subscripts.merged(target), subscripts.axis
+    if accumulate:
+        return indexing.added_at(target, merged, axis, lookups.along(index.node, axis, rows.shape), rows, mode)
+    return subscripts.restored(indexing.index_copy(merged, axis, index, rows, mode=mode).node)
 
 
 def _put_by_mask(x: Tensor, indices: Sequence[Any], value: Tensor, accumulate: bool) -> Tensor:
@@ -135,9 +136,13 @@ def scatter_reduce(
     old, new = Tensor(indexing.corner_of(whole, index, axis)), Tensor(nodes.convert(values, whole.dtype))
     includes_self, bounds = bool(pinned_value(include_self)), indexing.bounds_of(mode)
     # The scatter of the values checks the indices, so the counts take no work unless they are used.
-    counts = _counts(old, axis, Tensor(index), 1)
+    counts = _counts(old, axis, Tensor(lookups.without_repeats(index, axis)), 1)
+    if reduce == "sum" and includes_self:
+        return indexing.scatter_add(whole, axis, index, new, mode=bounds)
     if reduce in ("sum", "mean"):
         start = old if includes_self else creation.full(old.shape, 0, old.dtype)
+        # The sum of a mean may not fit a narrow float.
+        start = start if reduce == "sum" else nodes.convert(start.node, working_dtype(old.dtype))
         result = indexing.scatter_add(start, axis, index, new, mode=bounds)
         if reduce == "mean":
             divisor = counts + 1 if includes_self else pointwise.maximum(counts, 1)
@@ -158,7 +163,8 @@ def scatter_reduce(
 
 def _counts(like: Tensor, axis: int, index: Tensor, flags: Any) -> Tensor:
     dtype = nodes.position([index.shape[axis]]).dtype
-    return indexing.scatter_add(creation.full(like.shape, 0, dtype), axis, index, flags, mode="fill")
+    zeros = nodes.full(with_length(index.shape, axis, like.shape[axis]), 0, dtype)
+    return indexing.scatter_add(zeros, axis, index, flags, mode="fill")
 
 
 def _products(length: Size, axis: int, index: Tensor, values: Tensor, bounds: Bounds) -> Tensor:

@@ -117,16 +117,18 @@ def scatter(x: Any, /, axis: Any, index: Any, source: Any, *, mode: Any = "raise
 
 @tensor_function
 def scatter_add(x: Any, /, axis: Any, index: Any, source: Any, *, mode: Any = "raise") -> Any:
-    """As `scatter`, but all elements are added. Floats arrive in no fixed order; narrow ones are summed in f32."""
+    """As `scatter`, but all elements are added, with the same bits on every run. Narrow floats are summed in f32."""
     target, axis, index, values = scatter_operands(x, axis, index, source)
-    if reaches_nothing(target, index, axis, mode):
-        return target
-    wide = working_dtype(target.dtype) if target.dtype.is_float or target.dtype.bits >= 32 else dtypes.i32
-    values = nodes.convert(nodes.convert(values, target.dtype), wide)
-    sums = atomic_scatter(target.shape[axis], -0.0, index, values, Scattering(axis, "add", bounds_of(mode)))
-    return over_corner(
-        target, nodes.convert(pointwise.ADD.node([corner_of(target, index, axis), sums], wide), target.dtype)
-    )
+    return added_at(target, corner_of(target, index, axis), axis, index, values, mode)
+
+
+def added_at(whole: Node, seen: Node, axis: int, index: Node, values: Node, mode: Any) -> Node:
+    """`seen` is the view of `whole` that the indices are for."""
+    if index.dtype is dtypes.u64:
+        raise ArgumentError("indices must be integers that fit i64, not u64")
+    if reaches_nothing(seen, index, axis, mode):
+        return whole
+    return noting_indices(lookups.accumulate(whole, seen, index, values, axis, bounds_of(mode)), index)
 
 
 @tensor_function

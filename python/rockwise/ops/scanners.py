@@ -78,7 +78,7 @@ class _SegmentedSum(Scanner):
     """(sum, key). The sum starts again where the key changes. No key is negative, or comes back later in its row."""
 
     def identities(self, dtypes: Sequence[DType]) -> list[tuple[float, DType]]:
-        return [(0, dtypes[0]), (-1, dtypes[1])]
+        return [(-0.0 if dtypes[0].is_float else 0, dtypes[0]), (-1, dtypes[1])]
 
     def combine(self, earlier: Partial, later: Partial) -> Partial:
         key = rl.where(later[1] < 0, earlier[1], later[1])

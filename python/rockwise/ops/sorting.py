@@ -26,6 +26,7 @@ class Ordering(NamedTuple):
     dtype: DType  # It holds every value exactly.
     is_descending: bool
     k: Size | None  # Of a top-k.
+    greatest: Size | None = None  # Of indices, none of which is negative.
 
     def __str__(self) -> str:
         return ("descending" if self.is_descending else "ascending") + f", first {self.k}" * (self.k is not None)
@@ -40,19 +41,30 @@ class _Sort(RowFunction):
     def gradient(self, node: Node, grad: Mapping[int, Tensor]) -> Sequence[Tensor]:
         """No two positions are equal, so the order of the scatter does not matter."""
         positions = nodes.along_rows(self, node.inputs, node.shape[1], node.attrs)[1]
-        terms, scattering = nodes.convert(grad[0].node, working_dtype(grad[0].dtype)), Scattering(1, "add", Bounds.FILL)
+        terms = nodes.convert(grad[0].node, working_dtype(grad[0].dtype))
+        scattering = Scattering(1, "set", Bounds.FILL, is_distinct=True)
         return [Tensor(lookups.scatter(node.inputs[0].shape[1], 0.0, positions, terms, scattering))]
 
 
 SORT = _Sort("sort")
 
 
+def _check_length(rows: Rows) -> None:
+    if rows.length > LONGEST_ROW:
+        raise UnsupportedError(f"an axis of {rows.length} elements is too long to sort; the limit is {LONGEST_ROW}")
+
+
+def sorted_indices(indices: Node, axis: int, greatest: Size) -> list[Node]:
+    """Integers from 0 to `greatest` in order, and the i32 positions that they came from."""
+    _check_length(rows := Rows(indices, axis))
+    return rows.apply(SORT, [rows.matrix], rows.length, Ordering(indices.dtype, False, None, greatest))
+
+
 def _sorted(x: Any, axis: Any, is_descending: Any, count: Size | None = None) -> tuple[Node, Node]:
     rows = Rows(node := node_of(x), axis)
     if count is not None and not 0 <= count <= rows.length:
         raise ArgumentError(f"k is {count}, but must be from 0 to {rows.length}, the length of axis {axis}")
-    if rows.length > LONGEST_ROW:
-        raise UnsupportedError(f"an axis of {rows.length} elements is too long to sort; the limit is {LONGEST_ROW}")
+    _check_length(rows)
     ordering = Ordering(node.storage_dtype, bool(is_descending), count)
     values, positions = rows.apply(SORT, [rows.matrix], rows.length if count is None else count, ordering)
     return values, nodes.convert(positions, dtypes.i64)

@@ -6,7 +6,7 @@ On an argument the update stays one node, so that planning can write only those 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rockwise.base import dtypes
 from rockwise.base.errors import ArgumentError
@@ -97,7 +97,7 @@ class _RowUpdate(PartialUpdate):
 
     def as_value(self, node: Node) -> Node:
         (whole, _, rows), axis = node.inputs, node.attrs.axis
-        winners = Tensor(_along(self._winners(node), axis, node.shape))
+        winners = Tensor(lookups.along(self._winners(node), axis, node.shape))
         won = lookups.gather(rows, pointwise.maximum(winners, 0).node, Gathering(axis, Bounds.FILL))
         return nodes.cast(pointwise.where(winners >= 0, won, whole).node, node.dtype)
 
@@ -110,7 +110,7 @@ class _RowUpdate(PartialUpdate):
             is_last = winner == Tensor(nodes.position(index.shape))
             index = pointwise.where(is_last, nodes.convert(index, dtypes.i64), node.shape[axis]).node
             bounds = Bounds.FILL
-        inputs = [whole, _along(index, axis, rows.shape), rows]
+        inputs = [whole, lookups.along(index, axis, rows.shape), rows]
         scatter = nodes.add(SCATTER, inputs, rows.shape, node.dtype, Scattering(axis, "set", bounds))
         return nodes.add(OVERWRITE, [whole, scatter], node.shape, node.dtype)
 
@@ -118,10 +118,6 @@ class _RowUpdate(PartialUpdate):
         """For each row, the last index that names it, or -1. This also checks the indices."""
         index, (axis, bounds) = node.inputs[1], node.attrs
         return lookups.scatter(node.shape[axis], -1, index, nodes.position(index.shape), Scattering(0, "max", bounds))
-
-
-def _along(vector: Node, axis: int, shape: Sequence[Any]) -> Node:
-    return nodes.broadcast(nodes.reshape(vector, with_length([1] * len(shape), axis, vector.size)), shape)
 
 
 _SLICE_UPDATE, _ROW_UPDATE = _SliceUpdate("update_slice"), _RowUpdate("update_rows")

@@ -31,7 +31,7 @@ def _embedding_bag(
     padding_idx: int | None = None,
 ) -> Any:
     is_plain = max_norm is None and not (scale_grad_by_freq or sparse or input.is_nested or input.is_floating_point())
-    if not is_plain or mode == "max" or torch.are_deterministic_algorithms_enabled():
+    if not is_plain or mode == "max":
         options = scale_grad_by_freq, mode, sparse, per_sample_weights, include_last_offset, padding_idx
         return functional.embedding_bag(input, weight, offsets, max_norm, norm_type, *options)
     rows = functional.embedding(input, weight).to(torch.promote_types(weight.dtype, torch.float32))

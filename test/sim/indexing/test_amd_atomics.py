@@ -15,18 +15,17 @@ def atomics_in(*kernels):
     return {name for kernel in kernels for name in re.findall(r"(?:global|buffer|flat)_atomic_(\w+)", kernel.asm)}
 
 
-def add_in_place(x, index, terms):
-    x[...] = rw.scatter_add(x, 0, index, terms)
+def scatter_in_place(x, index, terms):
+    x[...] = rw.scatter(x, 0, index, terms)
 
 
-@pytest.mark.parametrize(
-    ("arch", "dtype", "expected"),
-    [("gfx908", "float32", "add_f32"), ("gfx90a", "float64", "add_f64"), ("gfx1100", "float32", "add_f32")],
-)
-def test_a_scatter_adds_natively_and_only_to_its_own_workspace(arch, dtype, expected):
-    generator, fused = np.random.default_rng(1), rw.fuse(add_in_place)
-    x, terms = (generator.integers(-9, 9, shape).astype(dtype) for shape in [(5, 8), (9, 8)])
-    np.add.at(wanted := x.copy(), (INDEX, np.arange(8)), terms)
+@pytest.mark.parametrize(("arch", "expected"), [("gfx908", "smax"), ("gfx90a", "smax"), ("gfx1100", "max_i32")])
+def test_a_scatter_takes_the_max_natively_and_only_in_its_own_workspace(arch, expected):
+    generator, fused = np.random.default_rng(1), rw.fuse(scatter_in_place)
+    x, terms = (generator.integers(-9, 9, shape).astype(np.float32) for shape in [(5, 8), (9, 8)])
+    wanted = x.copy()
+    for places, row in zip(INDEX, terms, strict=True):
+        wanted[places, np.arange(8)] = row
     with rw.simulate(arch):
         explanation = fused.explain(x, INDEX, terms)
         fused(x, INDEX, terms)
@@ -36,7 +35,7 @@ def test_a_scatter_adds_natively_and_only_to_its_own_workspace(arch, dtype, expe
 
 def test_a_kernel_for_c_loops_since_its_workspace_may_be_any_memory():
     x, terms = np.zeros((5, 8), np.float32), np.zeros((9, 8), np.float32)
-    kernel = rw.fuse(lambda x, index, terms: rw.scatter_add(x, 0, index, terms)).kernel(x, INDEX, terms, arch="gfx90a")
+    kernel = rw.fuse(lambda x, index, terms: rw.scatter(x, 0, index, terms)).kernel(x, INDEX, terms, arch="gfx90a")
     assert atomics_in(kernel) == {"cmpswap"}
 
 

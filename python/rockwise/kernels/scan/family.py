@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 from rockwise.abi.configs import FusionConfig
 from rockwise.base import symbolic
@@ -17,11 +18,13 @@ from rockwise.kernels.scheduling import (
     bytes_touched,
     common_vector,
     is_small,
+    least_stride,
     natural_order,
     ordered_columns,
     power_of_two_from,
 )
 from rockwise.layout.expr import ceil_div
+from rockwise.layout.strided import compose
 from rockwise.ops.scans import Scan
 from rockwise.runtime.simulation import Target
 from rockwise.targets.archs import CACHE_LINE_BYTES
@@ -30,6 +33,7 @@ _THREADS = 256
 _HELD_BYTES = 64  # Of what is scanned, in each thread.
 _BLOCKS_PER_MULTIPROCESSOR = 8  # What a split aims for.
 _LEAST_TILES_TO_SPLIT = 8  # Fewer take less time than a second launch.
+_GATHERED_RUN = 4  # Of vectors, in each thread.
 _GENERAL_COLUMNS = 128
 _GENERAL = FusionConfig(
     scheduler="scan", threads=128, tile=(4, 32), threads_along=(4, 32), vector=(1, 1), is_looped=True
@@ -50,6 +54,10 @@ class ScanFamily(FusedFamily):
             return Schedule(natural_order(*problem.sizes), _GENERAL, is_general=True)
         main = max(problem.accesses[::-1], key=bytes_touched)
         arrangement, fast_axis = ordered_columns(problem.sizes, main)
+        is_gathered = least_stride(compose((arrangement,), *main.indexing)[0].axes[1]) == math.inf
+        if main.lookup and is_gathered:
+            rows, _, indices = map(least_stride, main.lookup.indexing(arrangement)[0].axes)
+            fast_axis = int(indices <= rows)  # The columns move through the array by their indices.
         vector = common_vector(arrangement, [main, *problem.reads], fast_axis)
         step = next(step for step in problem.steps if step.op.kind is Kind.SCAN)
         held = max(_HELD_BYTES // power_of_two_from(sum(problem.steps[x].dtype.bytes for x in step.inputs)), vector)
@@ -57,7 +65,11 @@ class ScanFamily(FusedFamily):
         if fast_axis == 1:
             config = _along_rows(rows, columns, vector, held, target)
         else:
-            config = _across_rows(rows, columns, vector, held, CACHE_LINE_BYTES // max(main.element_bytes, 1), target)
+            threads = _THREADS
+            if main.lookup and is_gathered:  # Fewer waves exchange their totals, which take a register each.
+                threads, held = _THREADS // 2, max(held, _GATHERED_RUN * vector)
+            per_line = CACHE_LINE_BYTES // max(main.element_bytes, 1)
+            config = _across_rows(rows, columns, vector, held, per_line, threads, target)
         config = dataclasses.replace(config, is_looped=columns > config.tile[1])
         bands, tiles = map(ceil_div, (rows, columns), config.tile)
         if bands >= 2 * target.multiprocessors or tiles < _LEAST_TILES_TO_SPLIT:
@@ -81,19 +93,21 @@ def _along_rows(rows: int, columns: int, vector: int, held: int, target: Target)
     return FusionConfig(scheduler="scan", threads=threads, tile=tile, threads_along=along, vector=(1, vector))
 
 
-def _across_rows(rows: int, columns: int, vector: int, held: int, per_line: int, target: Target) -> FusionConfig:
+def _across_rows(
+    rows: int, columns: int, vector: int, held: int, per_line: int, threads: int, target: Target
+) -> FusionConfig:
     """Neighbouring rows are contiguous. A thread holds a run of columns, which it scans alone."""
     run = min(max(held // vector, 2), power_of_two_from(columns))
     vectors = power_of_two_from(ceil_div(rows, vector))
-    if rows // vector >= 4 * _THREADS * target.multiprocessors:
+    if rows // vector >= 4 * threads * target.multiprocessors:
         column_threads = 1
     else:
         row_threads = min(vectors, per_line // vector)
-        column_threads = min(_THREADS // row_threads, power_of_two_from(columns) // run)
-    along = _THREADS // column_threads, column_threads
+        column_threads = min(threads // row_threads, power_of_two_from(columns) // run)
+    along = threads // column_threads, column_threads
     return FusionConfig(
         scheduler="scan",
-        threads=_THREADS,
+        threads=threads,
         tile=(along[0] * vector, along[1] * run),
         threads_along=along,
         vector=(vector, run),

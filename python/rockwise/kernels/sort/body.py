@@ -60,7 +60,8 @@ class _Block:
         self.layout, (self.height, self.width) = layout_of(self.config), self.config.tile
         self.rows, self.columns = map(size_value, spec.sizes)
         is_short = not self.config.is_looped and self.width << self.config.merges <= SHORT_ROW
-        self.format = KeyFormat(self.step.attrs.dtype, self.step.attrs.is_descending, is_short)
+        ordering = self.step.attrs
+        self.format = KeyFormat(ordering.dtype, ordering.is_descending, is_short, self.config.position_bits)
 
     def computed_keys(self, column: Any) -> Keys:
         """Any order within a row will do, so the keys change threads only if those do not lie along the rows."""

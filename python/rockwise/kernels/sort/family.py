@@ -22,17 +22,19 @@ from rockwise.kernels.scheduling import (
 )
 from rockwise.kernels.sort.body import sort
 from rockwise.layout.expr import ceil_div
-from rockwise.ops.sorting import LONGEST_ROW, SORT
+from rockwise.ops.sorting import LONGEST_ROW, SORT, Ordering
 from rockwise.runtime.kernel_call import KernelCall
 from rockwise.runtime.simulation import Target
 
 _THREADS, _HELD_KEYS = 256, 16  # Keys of two words take half as many.
+_MOST_THREADS, _HELD_INDICES = 1024, 4  # For the indices of an accumulation.
 _RESIDENT_THREADS = 512  # Told this, ptxas does not spill to fit more.
 _LEAST_SHRINKING = 4  # A top-k that keeps more of a tile than one part in so many is a whole sort.
 _BLOCKS_PER_MULTIPROCESSOR = 8  # What a split aims for.
 _GENERAL_COLUMNS = 32
 # The classes of symbolic sizes.
 _ROWS, _COLUMNS, _COUNTS = (64, 1 << 16), (256, 2048, 1 << 17, LONGEST_ROW), (64, LONGEST_ROW)
+_COLUMNS_OF_INDICES = (256, 8192, 1 << 17, LONGEST_ROW)
 
 
 class SortFamily(FusedFamily):
@@ -47,7 +49,8 @@ class SortFamily(FusedFamily):
             config = _config(_GENERAL_COLUMNS, _GENERAL_COLUMNS, held=1)
             return Schedule(natural_order(*problem.sizes), config, is_general=True)
         ordering = next(step.attrs for step in problem.steps if step.op is SORT)
-        rows, columns = size_class(problem.sizes[0], _ROWS), size_class(problem.sizes[1], _COLUMNS)
+        limits = _COLUMNS if ordering.greatest is None else _COLUMNS_OF_INDICES
+        rows, columns = size_class(problem.sizes[0], _ROWS), size_class(problem.sizes[1], limits)
         kept = power_of_two_from(columns if ordering.k is None else size_class(ordering.k, _COUNTS))
         held = _HELD_KEYS // 2 if ordering.dtype.bits == 64 else _HELD_KEYS
         width = min(power_of_two_from(columns), _THREADS * held)
@@ -55,7 +58,13 @@ class SortFamily(FusedFamily):
         arrangement, fast_axis = ordered_columns(problem.sizes, main)
         if fast_axis == 1 and rows * columns < _THREADS * held * target.multiprocessors:  # Then latency counts.
             held = max(4, width // _THREADS)
+        position_bits = _position_bits(ordering, columns)
+        if ordering.greatest is not None and ordering.dtype.bits == 32:
+            # A network is unrolled over a thread's keys, so the time to compile it grows with their number.
+            held = _HELD_INDICES * (2 if position_bits and columns > _MOST_THREADS * _HELD_INDICES else 1)
+            width = min(power_of_two_from(columns), _MOST_THREADS * held)
         config = _config(width, min(kept, width), min(held, width))
+        config = dataclasses.replace(config, position_bits=position_bits)
         config = _with_vectors(config, fast_axis, common_vector(arrangement, [main, *problem.reads], fast_axis))
         if columns <= width:
             return Schedule(arrangement, config)
@@ -69,14 +78,23 @@ class SortFamily(FusedFamily):
         return Schedule(arrangement, dataclasses.replace(config, is_looped=True, is_split=most > 1), splits)
 
     def call(self, problem: Dataflow, config: Schedule, target: Target) -> KernelCall:
-        """The kernel does not depend on k, which reaches it in the masks of its stores."""
-        steps = (x._replace(attrs=x.attrs._replace(k=None)) if x.op is SORT else x for x in problem.steps)
+        """The kernel does not depend on k, which reaches it in the masks of its stores, or on the greatest index."""
+        steps = (
+            x._replace(attrs=x.attrs._replace(k=None, greatest=None)) if x.op is SORT else x for x in problem.steps
+        )
         # Indices must also reach a merge sort's workspace: two copies of rows that padding may nearly double.
         length = problem.length * (4 if config.config.merges else 1)
         return super().call(problem._replace(steps=tuple(steps), length=length), config, target)
 
     def trial(self, problem: Dataflow) -> None:
         """It has one config for a problem."""
+
+
+def _position_bits(ordering: Ordering, columns: int) -> int:
+    """Those of a key of 32 bits, or 0 if none holds an index and its position and still precedes the padding."""
+    bits = max((columns - 1).bit_length(), 1)
+    is_narrow = ordering.greatest is not None and ordering.dtype.bits == 32
+    return bits if is_narrow and symbolic.fits(ordering.greatest, (1 << 31 - bits) - 2) else 0
 
 
 def _config(width: int, kept: int, held: int) -> SortConfig:
@@ -90,7 +108,7 @@ def _config(width: int, kept: int, held: int) -> SortConfig:
         threads_along=along,
         vector=(1, 1),
         kept=kept,
-        occupancy=_RESIDENT_THREADS // threads,
+        occupancy=max(_RESIDENT_THREADS // threads, 1),
     )
 
 

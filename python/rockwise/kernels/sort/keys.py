@@ -27,11 +27,14 @@ class KeyFormat:
     dtype: DType
     is_descending: bool
     is_short: bool  # Whether the row is no longer than `SHORT_ROW`.
+    position_bits: int = 0  # If not 0, the values are indices that fit the bits of an i32 above these.
 
     @property
     def words(self) -> list[DType]:
         if self.dtype.bits == 64:
             return [dtypes.i64, dtypes.i32]
+        if self.position_bits:
+            return [dtypes.i32]
         return [dtypes.i32 if self.is_short and self.dtype.bits <= 16 else dtypes.i64]
 
     @property
@@ -44,6 +47,8 @@ class KeyFormat:
 
     def encode(self, values: Tile, positions: Tile) -> Keys:
         """The positions are i32, and below 2^30."""
+        if self.position_bits:
+            return (values << self.position_bits | positions,)
         low = positions << 1
         if self.dtype.is_float:
             exact = values.astype(self._float)
@@ -62,6 +67,8 @@ class KeyFormat:
 
     def decode(self, keys: Keys) -> tuple[Tile, Tile]:
         """The values in their working dtype, and the i32 positions."""
+        if self.position_bits:
+            return keys[0] >> self.position_bits, keys[0] & (1 << self.position_bits) - 1
         if len(keys) == 2:
             rank, low = keys
         else:

@@ -6,11 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 import rockwise as rw
 from rockwise.base import dtypes
 from rockwise.base.errors import UnsupportedError
+from rockwise.graph.index_checks import checked
 from rockwise.graph.primitives import Bounds
 from rockwise.graph.tensor import Tensor
 from rockwise.ops.accumulations import Subscripts
@@ -29,21 +28,12 @@ def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 
 
 def _index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
-    kinds = {index.dtype for index in indices if index is not None}
-    if dtypes.u8 in kinds:
+    if any(index is not None and index.dtype is dtypes.u8 for index in indices):
         raise UnsupportedError("its indices are a mask of bytes")
-    if accumulate and dtypes.bool_ not in kinds:
-        _check_any_order_is_allowed(x)
     return rw.index_put(x, indices, values, accumulate)
 
 
-def _check_any_order_is_allowed(x: Tensor) -> None:
-    if torch.are_deterministic_algorithms_enabled() and x.dtype.is_float:
-        raise UnsupportedError("deterministic algorithms are asked for, and ours adds in no fixed order")
-
-
 def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any = 1) -> Tensor:
-    _check_any_order_is_allowed(x)
     return rw.index_add(x, dim, index, source, alpha=None if alpha == 1 else alpha, mode=_UNWRAPPED)
 
 
@@ -55,8 +45,6 @@ def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
 def _scatter_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True) -> Any:
     if reduce == "prod":
         raise UnsupportedError("ours compares every place with every index")
-    if reduce in ("sum", "mean"):
-        _check_any_order_is_allowed(x)
     return rw.scatter_reduce(x, dim, index, source, reduce, include_self=include_self, mode=_UNWRAPPED)
 
 
@@ -84,16 +72,18 @@ def _scatter(x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
 
 
 def _scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    _check_any_order_is_allowed(x)
     return rw.scatter_add(x, dim, index, source, mode=_UNWRAPPED)
 
 
 def _embedding_backward(grad: Tensor, index: Tensor, rows: int, padding: int, by_frequency: bool) -> Tensor:
+    index, grad = index.reshape(index.size), grad.reshape(index.size, grad.shape[-1])
+    zeros, mode = rw.full((rows, grad.shape[1]), 0, grad.dtype), _UNWRAPPED
     if by_frequency:
-        raise UnsupportedError("scale_grad_by_freq is not supported")
-    index, grad = index.reshape(index.size, 1), grad.reshape(index.size, grad.shape[-1])
-    zeros = rw.full((rows, grad.shape[1]), 0, grad.dtype)
-    return _scatter_add(zeros, 0, rw.broadcast_to(index, grad.shape), rw.where(index == padding, 0, grad))
+        grad = grad / rw.take(rw.bincount(index, length=rows), index)[:, None]
+    if padding >= 0 and index.size and rows:  # Its terms are sent out of range, so that the others stay where they are.
+        index = Tensor(checked(index.node, rows, mode)).astype("i64")
+        index, mode = rw.where(index == padding, rows, index), Bounds.FILL
+    return rw.index_add(zeros, 0, index, grad, mode=mode)
 
 
 register(
