@@ -67,15 +67,17 @@ def _sums_of_runs(index: Node, values: Node, axis: int, length: Size, bounds: Bo
     keys = nodes.as_rows(nodes.broadcast(places, index.shape), [axis])
     sums = rows.apply(SEGMENTED_SUM, [rows.matrix, keys], rows.length, False)[0]
     back = with_length([0] * len(index.shape), axis, -1)
-    following = nodes.place(places, back, nodes.full(places.shape, length, places.dtype))
-    return nodes.broadcast(pointwise.where(Tensor(places) == Tensor(following), length, places).node, index.shape), sums
+    end = nodes.size_as_scalar(length, places.dtype)
+    following = nodes.place(places, back, nodes.broadcast(end, places.shape))
+    return nodes.broadcast(pointwise.where(Tensor(places) == Tensor(following), end, places).node, index.shape), sums
 
 
 def _places(index: Node, length: Size, bounds: Bounds) -> Node:
     """None is negative, and `length` stands for all that are out of range."""
     wide = Tensor(nodes.convert(index if bounds is Bounds.FILL else checked(index, length, bounds), dtypes.i64))
+    end = Tensor(nodes.size_as_scalar(length))
     if bounds is not Bounds.RAISE_IF_NEGATIVE:
-        wide = pointwise.where(wide < 0, wide + length, wide)
+        wide = pointwise.where(wide < 0, wide + end, wide)
     if bounds is Bounds.FILL:
-        wide = pointwise.where((wide >= 0) & (wide < length), wide, length)
+        wide = pointwise.where((wide >= 0) & (wide < end), wide, end)
     return nodes.convert(wide.node, dtypes.i32 if fits(length, 2**31 - 1) else dtypes.i64)

@@ -83,6 +83,11 @@ def scalar(number: Any, dtype: DType) -> Node:
     return add(SCALAR, [], (), dtype, Literal.of(number))
 
 
+def size_as_scalar(size: Size, dtype: DType = dtypes.i64) -> Node:
+    """For a size that is known to fit. Unlike `scalar` it adds no check, which only Python could make."""
+    return add(SCALAR, [], (), dtype, Literal.of(size))
+
+
 def fitted(dtype: DType, number: Any) -> Size:
     limits = np.iinfo(dtype.numpy)
     if not limits.min - 1 < number < limits.max + 1:

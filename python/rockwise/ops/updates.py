@@ -108,7 +108,9 @@ class _RowUpdate(PartialUpdate):
         ):  # All but the last of equal indices are sent out of range, where they write nothing.
             winner = Tensor(lookups.gather(self._winners(node), index, Gathering(0, Bounds.FILL)))
             is_last = winner == Tensor(nodes.position(index.shape))
-            index = pointwise.where(is_last, nodes.convert(index, dtypes.i64), node.shape[axis]).node
+            index = pointwise.where(
+                is_last, nodes.convert(index, dtypes.i64), nodes.size_as_scalar(node.shape[axis])
+            ).node
             bounds = Bounds.FILL
         inputs = [whole, lookups.along(index, axis, rows.shape), rows]
         scatter = nodes.add(SCATTER, inputs, rows.shape, node.dtype, Scattering(axis, "set", bounds))
