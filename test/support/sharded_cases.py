@@ -163,6 +163,13 @@ def gathers_and_attention_run_on_their_own_batch_or_heads(mesh):
 
 
 @case
+def sums_by_indices_take_whole_arrays(mesh):
+    table, tokens, terms = torch.randn(9, 4), torch.randint(9, (6,)), torch.randn(6, 4)
+    sums = rw.index_add(spread(mesh, table, Shard(1)), 0, spread(mesh, tokens, Shard(0)), spread(mesh, terms, Shard(0)))
+    check(sums, table.index_add(0, tokens, terms), Replicate())
+
+
+@case
 def gradients_are_dtensors(mesh):
     wholes = [torch.randn(shape, requires_grad=True) for shape in [(4, 8), (8,), (6, 8)]]
     x, scale, w = (spread(mesh, *pair) for pair in zip(wholes, [Shard(0), Replicate(), Replicate()], strict=True))
