@@ -41,6 +41,8 @@ _NAMES_BY_MODULE = {
     "api.mlir": "compile_mlir",
     "api.reduce_kernel": "reduce_kernel",
     "api.tune": "tune",
+    "api.weight_packing": "pack_weight",
+    "runtime.packed_weight": "PackedWeight",
     "tuning.store": "use_tuning_store",
 }
 _LAZY = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}

@@ -7,6 +7,7 @@ from rockwise.kernels.attention.block_lists import BlockListsFamily
 from rockwise.kernels.attention.family import AttentionFamily
 from rockwise.kernels.family import Family
 from rockwise.kernels.gemm.family import GemmFamily
+from rockwise.kernels.gemm.packed_family import PackedGemmFamily
 from rockwise.kernels.gemm.scaled_family import ScaledGemmFamily
 from rockwise.kernels.given import GivenKernelFamily
 from rockwise.kernels.literals import LiteralsFamily
@@ -21,6 +22,7 @@ FAMILIES: list[Family] = [
     ScanFamily(),
     SortFamily(),
     GemmFamily(),
+    PackedGemmFamily(),
     ScaledGemmFamily(),
     AttentionFamily(),
     BlockListsFamily(),

@@ -18,6 +18,8 @@ from rockwise.graph.primitives import CONVERT, VIEW, Contraction
 from rockwise.graph.tensor import Tensor
 from rockwise.layout.strided import StridedMap, SubAxis
 from rockwise.ops.base import node_of, tensor_function
+from rockwise.ops.packed_matmul import packed_matmul
+from rockwise.runtime.packed_weight import PackedWeight
 
 
 class _Matmul(Contraction):
@@ -119,11 +121,16 @@ def _with_one_batch_axis(left: Node, right: Node) -> list[Node]:
 
 @tensor_function
 def linear(x: Any, w: Any, bias: Any = None, *, precision: str | None = None) -> Any:
-    """`x @ w.T + bias`, in one kernel. `w` is stored n x k. Only a float bias on integers changes the dtype."""
-    weights = node_of(w)
-    if len(weights.shape) != 2:
+    """`x @ w.T + bias`, in one kernel. `w` is stored n x k, or comes from `pack_weight`.
+
+    Only a float bias on integers changes the dtype.
+    """
+    if isinstance(w, PackedWeight):
+        result = packed_matmul(node_of(x), w, precision)
+    elif len((weights := node_of(w)).shape) == 2:
+        result = matmul(x, nodes.permute(weights, (1, 0)), precision=precision)
+    else:
         raise ArgumentError(f"linear takes w of shape (n, k), not {weights.shape}")
-    result = matmul(x, nodes.permute(weights, (1, 0)), precision=precision)
     if bias is None:
         return result
     total = (result + Tensor(nodes.broadcast(node_of(bias), result.shape))).node

@@ -14,6 +14,7 @@ from rockwise.base.dtypes import as_dtype
 from rockwise.graph.graph import current_graph
 from rockwise.runtime.arrays import NoPlainTensorError, torch_dtype
 from rockwise.runtime.interception import known_to_pytorch
+from rockwise.runtime.packed_weight import PackedWeight
 from rockwise.runtime.torch_guards import is_being_recorded
 from rockwise.torch import autograd, dtensors, functions, kernel_calls  # noqa: F401  (`functions` registers its ops.)
 from rockwise.torch.attention import ROW_MAJOR
@@ -79,7 +80,11 @@ def _has_op(name: str, positional: Any, named: dict[str, Any]) -> bool:
 
 
 def _call_op(name: str, positional: Any, named: dict[str, Any]) -> Any:
-    result = getattr(torch.ops.rockwise, name).default(*_ARGUMENTS[name](*positional, **named))
+    arguments = _ARGUMENTS[name](*positional, **named)
+    if name == "linear" and isinstance(arguments[1], PackedWeight):
+        x, weight, bias, precision = arguments
+        return torch.ops.rockwise.packed_linear.default(x, bias, precision, *weight)
+    result = getattr(torch.ops.rockwise, name).default(*arguments)
     return result[0] if name == "attention" and not named.get("return_lse") else result
 
 

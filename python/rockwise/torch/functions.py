@@ -25,11 +25,13 @@ def _define(
     run: Callable[..., Any],
     shape_of: Callable[..., Any] = lambda x, *_: x.shape,
     saves_result: bool = False,
+    keeps_dtype: bool = False,
 ) -> None:
     """With `saves_result`, the gradient reads the result and not the first argument, so one stands in for the other."""
 
     def fake(*arguments: Any) -> Any:
-        return arguments[0].new_empty(shape_of(*arguments), dtype=_result_dtype(run, arguments))
+        dtype = None if keeps_dtype else _result_dtype(run, arguments)
+        return arguments[0].new_empty(shape_of(*arguments), dtype=dtype)
 
     def saved(arguments: Sequence[Any], result: Any) -> Sequence[Any]:
         return (result, *arguments[1:]) if saves_result else arguments
@@ -70,6 +72,14 @@ _define(
     "Tensor x, Tensor w, Tensor? bias, str? precision",
     lambda x, w, bias, precision: rw.linear(x, w, bias, precision=precision),
     lambda x, w, *_: _matmul_shape(x, w.t()),
+)
+_define(
+    "packed_linear",
+    "Tensor x, Tensor? bias, str? precision, "
+    "Tensor words, Tensor scales, Tensor? zeros, Tensor? order, int n, int k, int group_size, int bits",
+    lambda x, bias, precision, *fields: rw.linear(x, rw.PackedWeight(*fields), bias, precision=precision),
+    lambda x, bias, precision, *fields: (*x.shape[:-1], rw.PackedWeight(*fields).n),
+    keeps_dtype=True,
 )
 _define("softmax", "Tensor x, int[] axes", rw.softmax, saves_result=True)
 _define("log_softmax", "Tensor x, int[] axes", rw.log_softmax, saves_result=True)

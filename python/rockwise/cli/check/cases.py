@@ -83,6 +83,9 @@ def cases_for(arch: Arch, *, small: bool) -> list[Case]:
             for x in ("f32", "f64", "i8", *special)
         ),
         ("gemm f16 bias relu", _linear, (1000, 1024, 512), (40, 48, 64)),
+        ("packed 4-bit bf16 few rows", of(_packed, "bf16", 4, 128), (3, 4000, 4096), (3, 40, 1024)),
+        ("packed 4-bit f16", of(_packed, "f16", 4, 32), (1000, 4100, 1056), (40, 70, 160)),
+        ("packed 8-bit f16", of(_packed, "f16", 8, 128), (16, 4096, 4096), (16, 24, 256)),
         ("scaled_matmul e2m1 e4m3", _scaled_matmul, (520, 512, 1024), (40, 32, 128)),
         ("attention f16 causal", of(_attention, "f16", True, False), (2, 8, 1000, 64), (1, 2, 70, 64)),
         ("attention bf16", of(_attention, "bf16", False, False), (2, 8, 1024, 128), (1, 2, 40, 128)),
@@ -224,6 +227,22 @@ def _linear(random: _Random, sizes: _Shape) -> Call:
     m, n, k = sizes
     inputs = [_normal(random, shape, "f16") for shape in [(m, k), (n, k), (n,)]]
     return Call(lambda *operands: rw.relu(rw.linear(*operands)), inputs, [((m, n), dtypes.f16)], expect)
+
+
+def _packed(name: str, bits: int, group: int, random: _Random, sizes: _Shape) -> Call:
+    (m, n, k), dtype = sizes, as_dtype(name)
+    codes, zeros = (random.integers(0, 1 << bits, (n, length), np.uint8) for length in (k, k // group))
+    scales = (random.uniform(1, 2, zeros.shape) / 2**bits).astype(dtype.numpy)
+    packed = rw.pack_weight(codes, scales, zeros, bits=bits)
+
+    def expect(x: Any, *_: Any) -> list[Expected]:
+        weights = (codes - zeros.astype(np.float32).repeat(group, 1)) * scales.astype(np.float32).repeat(group, 1)
+        return [expected_product(x, weights.astype(dtype.numpy).astype(float).T, dtype, dtype)]
+
+    def linear(x: Any, *arrays: Any) -> Any:
+        return rw.linear(x, rw.PackedWeight(*arrays, None, n, k, group, bits))
+
+    return Call(linear, [_normal(random, (m, k), dtype), *packed[:3]], [((m, n), dtype)], expect)
 
 
 def _scaled_matmul(random: _Random, sizes: _Shape) -> Call:
