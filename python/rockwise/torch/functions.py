@@ -61,6 +61,12 @@ def _matmul_shape(a: Any, b: Any, *_: Any) -> Any:
     return torch.matmul(*(x.new_empty(x.shape, dtype=torch.float32) for x in (a, b))).shape
 
 
+def _packed_linear_shape(x: Any, bias: Any, precision: Any, *fields: Any) -> Any:
+    for size in (*x.shape[-1:], *(size for each in fields if isinstance(each, torch.Tensor) for size in each.shape)):
+        int(size)  # The weight's integers fix these, so PyTorch must not leave them symbolic.
+    return torch.broadcast_shapes((*x.shape[:-1], rw.PackedWeight(*fields).n), () if bias is None else bias.shape)
+
+
 _define(
     "matmul",
     "Tensor a, Tensor b, ScalarType? out_dtype, str? precision",
@@ -78,7 +84,7 @@ _define(
     "Tensor x, Tensor? bias, str? precision, "
     "Tensor words, Tensor scales, Tensor? zeros, Tensor? order, int n, int k, int group_size, int bits",
     lambda x, bias, precision, *fields: rw.linear(x, rw.PackedWeight(*fields), bias, precision=precision),
-    lambda x, bias, precision, *fields: (*x.shape[:-1], rw.PackedWeight(*fields).n),
+    _packed_linear_shape,
     keeps_dtype=True,
 )
 _define("softmax", "Tensor x, int[] axes", rw.softmax, saves_result=True)

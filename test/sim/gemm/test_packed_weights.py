@@ -51,8 +51,8 @@ def model_kernel(arch, m, dtype, bits=4, group=128, scales=None, zeros=np.uint8)
 def test_each_arch_and_dtype(arch, dtype, bits):
     (launch,) = check(arch, (5, 139, 320), 64, bits, dtype)
     assert launch.kernel.resources.spill_bytes == 0
-    # On AMD, a lane's 8-bit weights lie in every other word.
-    assert launch.bank_conflicts == 0 or dtype == "f32" or (bits == 8 and arch.startswith("gfx"))
+    if launch.kernel.config.swap_operands and not (bits == 8 and "gfx" in arch):  # There a lane skips every other word.
+        assert launch.bank_conflicts == 0
 
 
 @pytest.mark.parametrize("arch", sampled(["sm_80", "sm_90a", "gfx942", "gfx1100"], "sm_80"))

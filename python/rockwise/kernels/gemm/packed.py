@@ -21,7 +21,7 @@ from rockwise.base import dtypes
 from rockwise.kernels.gemm.body import AccumulatorUpdate, MatmulUpdate, Place, TileReader, lds_layout
 from rockwise.kernels.gemm.config import tiling_of
 from rockwise.kernels.gemm.contraction import ContractionLoads, positive_size
-from rockwise.kernels.gemm.packed_configs import Weights, for_tiling, lightest_config
+from rockwise.kernels.gemm.packed_configs import Weights, for_tiling, is_rdna, lightest_config
 from rockwise.lang.module_builder import ModuleBuilder
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.distribution import Distribution
@@ -33,7 +33,7 @@ from rockwise.targets.archs import Arch
 # The bits of the power of two at which each float's spacing is 1. A code is written into its mantissa.
 _UNIT_SPACING = {dtypes.f16: 0x6400, dtypes.bf16: 0x4300, dtypes.f32: 0x4B000000}
 _BOTH_HALVES = 0x10001
-_WGMMA_SLICE = 32  # Columns. One slice is dequantised while the matrix cores work on the one before.
+_SLICE = 32  # Of a step's columns.
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,8 @@ class _PackedReader(TileReader):
         return rl.load(view, layout=self._fragments(STEP).reshaped((n, runs, run)).broadcast_from(view.shape))
 
     def _slices(self, words: rl.Tile, by_run: Sequence[rl.Tile]) -> Iterator[rl.Tile]:
-        width = _WGMMA_SLICE if self.config.instruction == "wgmma" else STEP
+        """With wgmma, one is dequantised while the one before is multiplied. On RDNA, a whole step would spill."""
+        width = _SLICE if self.config.instruction == "wgmma" or is_rdna(self.arch) else STEP
         for start in range(0, STEP, width):
             cuts = [(x, STEP // x.shape[1]) for x in (words, *by_run)]
             yield self._dequantised(width, *(x[:, start // run : -(-(start + width) // run)] for x, run in cuts))

@@ -94,6 +94,10 @@ def for_tiling(config: GemmConfig) -> GemmConfig:
     return dataclasses.replace(config, block_k=32, stages=1)
 
 
+def is_rdna(arch: Arch) -> bool:
+    return arch.vendor == "amd" and arch.wave_size == 32
+
+
 def _tiles(arch: Arch, dtype: DType, precision: str | None) -> list[tuple[int, int, int]]:
     """(block_m, block_n, threads), from the lowest to the tallest."""
     if not usable_instructions(arch, dtype, dtype, precision):
@@ -127,7 +131,7 @@ def _config(
     room = arch.shared_bytes_at(occupancy) - config.threads * _STAGING_BYTES * arch.has_tma - 1024
     room -= uses_fma * config.block_n * STEP * dtype.bytes  # Plain multiply-adds read the weights from LDS.
     stages = room // (config.block_m * STEP * dtype.bytes + weights.step_bytes(config.block_n, arch))
-    most = _MOST_STAGES if arch.has_tma else 4 if arch.async_copy_bytes else 2
+    most = _MOST_STAGES if arch.has_tma else 4 if arch.async_copy_bytes else 1 if is_rdna(arch) else 2
     return dataclasses.replace(config, stages=min(stages, most), persistent=arch.has_wgmma) if stages > 0 else None
 
 
