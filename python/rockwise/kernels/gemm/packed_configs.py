@@ -14,9 +14,8 @@ from rockwise.base.errors import ArgumentError
 from rockwise.kernels.gemm.config import tiling_of
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.layout.expr import ceil_div
-from rockwise.passes.tma import LDS_ALIGNMENT
 from rockwise.runtime.packed_weight import STEP
-from rockwise.targets.archs import Arch
+from rockwise.targets.archs import CACHE_LINE_BYTES, Arch
 from rockwise.targets.selection import usable_instructions
 
 _LEAST_PREFETCHED_GROUP = 16
@@ -43,7 +42,7 @@ class Weights:
         """How many groups' scales a step loads: all that it may touch, and enough to make a box of TMA."""
         group = self.group_size or STEP
         touched = ceil_div(STEP - math.gcd(group, STEP), group) + 1 if STEP % group else STEP // group
-        multiple = max(ceil_div(LDS_ALIGNMENT, block_n), 2) if arch.has_tma else 1
+        multiple = max(ceil_div(CACHE_LINE_BYTES, block_n), 2) if arch.has_tma else 1
         return ceil_div(touched, multiple) * multiple
 
     def step_bytes(self, block_n: int, arch: Arch) -> int:
