@@ -17,7 +17,7 @@ from rockwise.torch.examples import tensors_in, value_of
 from rockwise.torch.replay import make_replayable, restore_replayed
 
 _aten = torch.ops.aten
-_TAGGED_NAMESPACES = ("aten", "prims", "rockwise", "_dtensor", "profiler")
+_TAGGED_NAMESPACES = ("aten", "prims", "rockwise", "_dtensor", "profiler", "flex_lib")
 _RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 

@@ -16,7 +16,9 @@ def value_of(node: Any) -> Any:
 
 
 def tensors_in(value: Any) -> list[Any]:
-    return [x for x in (value if isinstance(value, tuple | list) else [value]) if isinstance(x, torch.Tensor)]
+    if isinstance(value, tuple | list):
+        return [x for each in value for x in tensors_in(each)]
+    return [value] if isinstance(value, torch.Tensor) else []
 
 
 def hint(number: Any) -> Any:

@@ -17,6 +17,7 @@ from rockwise.torch.kernel_ops import KERNEL_OPS
 from rockwise.torch.lowerings import LOWERINGS
 from rockwise.torch.precision import may_use_tf32
 from rockwise.torch.promotion import converted, operand_dtype
+from rockwise.torch.scalar_graphs import ScalarGraph
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,10 @@ class LoweredNode:
         def plain(place: int | str, value: Any) -> Any:
             if isinstance(value, tuple | list):
                 return [plain(place, each) for each in value]
+            if isinstance(value, torch.fx.Node) and value.op == "get_attr":
+                attribute = operator.attrgetter(str(value.target))(node.graph.owning_module)
+                if isinstance(attribute, torch.fx.GraphModule):
+                    return ScalarGraph(attribute, LoweredNode)
             dtype = operand_dtype(node, place, value)
             return _Operand(value, dtype) if isinstance(value, torch.fx.Node) else converted(value, dtype, None)
 
@@ -53,6 +58,11 @@ class LoweredNode:
         if self._target is operator.getitem:
             return arguments[0][arguments[1]]
         result = (self._kernel or LOWERINGS[self._target].function)(*arguments, **keywords)
+        return self._rounded(result, self._dtypes)
+
+    def _rounded(self, result: Any, dtypes: Any) -> Any:
+        if dtypes is None:
+            return None
         if isinstance(result, Tensor):
-            return cast(result, self._dtypes, self._device)
-        return [cast(each, dtype, self._device) for each, dtype in zip(result, self._dtypes, strict=True)]
+            return cast(result, dtypes, self._device)
+        return [self._rounded(each, dtype) for each, dtype in zip(result, dtypes, strict=True)]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch._prims_common import clone_preserve_strides
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves
 
 from rockwise.base.dtypes import as_dtype
 from rockwise.base.errors import Error, UnsupportedError
@@ -25,6 +26,7 @@ from rockwise.torch.kernel_ops import KERNEL_OPS, joins_graphs
 from rockwise.torch.kernel_updates import call_updating_kernel
 from rockwise.torch.lowered_node import LoweredNode
 from rockwise.torch.lowerings import LOWERINGS, Kind
+from rockwise.torch.lowerings.flex_attention import FLEX_ATTENTION
 from rockwise.torch.replay import generator_state
 from rockwise.torch.sizes import SYMBOLIC_TYPES, Sizes
 
@@ -77,13 +79,15 @@ class Support:
             if _computes(node):
                 self.refusals[node] = str(error)
         else:
-            items = [x for x in node.users if x.target is operator.getitem]
+            items = list(_items_of(node))
             self.lowered |= {x: LoweredNode(x) for x in items}
             self.views.update([node, *items] if is_view else ())
 
     def _lower(self, node: Any) -> tuple[LoweredNode, bool]:
         if node.target not in LOWERINGS and not joins_graphs(node.target):
             raise UnsupportedError("it draws from PyTorch's generator" if is_draw(node) else "Rockwise has no such op")
+        if node.target is FLEX_ATTENTION and any(x.args[1] == 2 and x.users for x in _items_of(node)):
+            raise UnsupportedError("the max of its scores is used")
         if self._has_mutation:
             raise UnsupportedError("its graph writes in place, so no op may be moved")
         kind, results = lowering_kind(node.target), tensors_in(value_of(node))
@@ -128,7 +132,7 @@ class Support:
                 result = (lowered := LoweredNode(node)).trace(stand_in)
             except (TypeError, LookupError, ZeroDivisionError, AttributeError) as error:
                 raise UnsupportedError(f"Rockwise does not take these arguments ({error})") from None
-        if (found := [(x.shape, x.dtype) for x in (result if isinstance(result, list) else [result])]) != wanted:
+        if (found := [(x.shape, x.dtype) for x in tree_leaves(result) if x is not None]) != wanted:
             raise UnsupportedError(f"Rockwise would give {found} for these arguments, and PyTorch {wanted}")
         return lowered
 
@@ -165,6 +169,12 @@ def views_under(node: Any, views: Container[Any], known: Container[Any]) -> list
         pending += (new := [x for x in pending.pop().all_input_nodes if x in views and not (x in known or x in found)])
         found.update(new)
     return sorted(found)
+
+
+def _items_of(node: Any) -> Iterator[Any]:
+    for item in (x for x in node.users if x.target is operator.getitem):
+        yield item
+        yield from _items_of(item) if isinstance(value_of(item), tuple | list) else ()
 
 
 def _memory_of(node: Any) -> set[StorageWeakRef]:

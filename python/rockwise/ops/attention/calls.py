@@ -78,7 +78,7 @@ def backward(inputs: Mapping[str, Node], options: AttentionOptions, scalars: Sca
     if options.gradient_error:
         raise UnsupportedError(f"score_mod cannot be differentiated: {options.gradient_error}")
     if "query_lists" in inputs:  # The call that gave these gives the lists for the keys too.
-        inputs = {**inputs, "key_lists": result_of(inputs["query_lists"].inputs[0], 1)}
+        inputs = {**inputs, "key_lists": result_of(nodes.under_views(inputs["query_lists"])[0].inputs[0], 1)}
     results = {f"d{name}": ResultType(inputs[name].shape, inputs[name].dtype) for name in "qkv"}
     return ATTENTION_BACKWARD.of(inputs, results, options, scalars)
 

@@ -20,14 +20,13 @@ from rockwise.layout.strided import StridedMap, SubAxis, compose
 from rockwise.ops.attention import checks
 from rockwise.ops.attention.calls import ATTENTION, BLOCK_LISTS, backward
 from rockwise.ops.attention.lengths import Packing, checked_lengths, checked_packing, checked_pages, page_table_node
-from rockwise.ops.attention.options import LISTED_BLOCK, ROW_MAJOR, AttentionOptions, Lengths
+from rockwise.ops.attention.options import LISTED_BLOCK, ROW_MAJOR, TOKENS_FIRST, AttentionOptions, Lengths
 from rockwise.ops.attention.score_functions import Bound, ScoreFunctions
 from rockwise.ops.attention.subgraphs import ARRAY, BATCH, HEAD, QUERY, is_always_zero
 from rockwise.ops.base import node_of, tensor_function
 from rockwise.runtime.memory import row_major_strides
 
 _LARGEST_SCALE = 2.0**126
-_TOKENS_FIRST = (0, 2, 1, 3)
 
 
 @tensor_function
@@ -139,7 +138,7 @@ def _packed(
             raise ArgumentError(f"{name} has shape {x.shape}, but for packed sequences it must be {wanted}")
     packing = checked_packing(bounds, most, (given["q"].shape[0], given["k"].shape[0]))
     batched = {name: x[None] if name == "lse" else x.permute(1, 0, 2)[None] for name, x in given.items()}
-    results = attend(batched, has_lse, _TOKENS_FIRST, packing, **options)
+    results = attend(batched, has_lse, TOKENS_FIRST, packing, **options)
     return tuple(x[0].permute(1, 0, 2) if x.ndim == 4 else x[0] for x in results)
 
 

@@ -9,7 +9,7 @@ from rockwise.base.dtypes import DType
 from rockwise.graph import nodes
 from rockwise.ops.attention.subgraphs import Subgraph
 
-ROW_MAJOR = (0, 1, 2, 3)
+ROW_MAJOR, TOKENS_FIRST = (0, 1, 2, 3), (0, 2, 1, 3)
 LISTED_BLOCK = 128  # The side of the blocks of scores that are skipped, masked or taken whole.
 
 # What the input `lengths` has for each sequence: its count of keys, or its first query, queries, first key and keys.

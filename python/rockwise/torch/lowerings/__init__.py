@@ -9,6 +9,7 @@ from rockwise.torch.functions import OPS
 from rockwise.torch.lowerings import (  # noqa: F401  (Each enters its lowerings in the table.)
     arrangements,
     creation,
+    flex_attention,
     images,
     indexing,
     pointwise,
