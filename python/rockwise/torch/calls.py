@@ -18,19 +18,25 @@ from rockwise.runtime.packed_weight import PackedWeight
 from rockwise.runtime.torch_guards import is_being_recorded
 from rockwise.torch import autograd, dtensors, functions, kernel_calls  # noqa: F401  (`functions` registers its ops.)
 from rockwise.torch.attention import ROW_MAJOR
+from rockwise.torch.attention_arguments import POSITIONAL, RECORDINGS, op_arguments
+from rockwise.torch.attention_calls import ATTENTION_CALL
 from rockwise.torch.autocast import autocast
 from rockwise.torch.custom_ops import is_transformed
 
 _fused_matmul = rw.fuse(rw.matmul)  # Every other tensor function is a fused function already.
-_OPTIONS_WITH_NO_OP = ("window", "softcap", "sinks", "score_mod", "mask_mod", "kv_lengths", "page_table")
+_FURTHER_OPTIONS = ("window", "softcap", "sinks", "score_mod", "mask_mod", "kv_lengths", "page_table")
 
 
 def call_while_compiling(name: str, function: Callable[..., Any], positional: Any, named: dict[str, Any]) -> Any:
     """A call that no op can serve breaks the graph, and runs as it would without `torch.compile`."""
+    if RECORDINGS:
+        return RECORDINGS[-1].record(name, positional, named)
     positional, named = autocast(name, positional, named)
     has_dtensors = any(map(dtensors.is_dtensor, (*positional, *named.values())))
     if _has_op(name, positional, named) and not has_dtensors and not is_transformed():
         return _call_op(name, positional, named)
+    if name in POSITIONAL and not is_transformed() and (arguments := op_arguments(name, positional, named)):
+        return _call_attention(arguments, named)
     if name in kernel_calls.NAMES and (call := kernel_calls.as_op(positional, named)) is not None:
         return kernel_calls.call_op(*call)
     return _outside_the_graph(function, positional, named)
@@ -61,8 +67,10 @@ def call_through_pytorch(
         return _fused_matmul(*positional, **named)
     if _has_op(name, positional, named):
         return _call_op(name, positional, named)
-    is_traced = name in kernel_calls.NAMES and (is_being_recorded(torch) or any(map(is_fake, values)))
-    if is_traced and (call := kernel_calls.as_op(positional, named)) is not None:
+    is_traced = is_being_recorded(torch) or any(map(is_fake, values))
+    if is_traced and name in POSITIONAL and (arguments := op_arguments(name, positional, named)):
+        return _call_attention(arguments, named)
+    if is_traced and name in kernel_calls.NAMES and (call := kernel_calls.as_op(positional, named)) is not None:
         return kernel_calls.call_op(*call)
     raise NoPlainTensorError(refusal)
 
@@ -74,7 +82,7 @@ def _is_pending(value: Any) -> bool:
 def _has_op(name: str, positional: Any, named: dict[str, Any]) -> bool:
     if name not in _ARGUMENTS or named.get("out") is not None or isinstance(named.get("eps"), torch.Tensor):
         return False
-    if name == "attention" and any(named.get(option) is not None for option in _OPTIONS_WITH_NO_OP):
+    if name == "attention" and any(named.get(option) is not None for option in _FURTHER_OPTIONS):
         return False
     return any(isinstance(value, torch.Tensor) for value in (*positional, *named.values()))
 
@@ -86,6 +94,11 @@ def _call_op(name: str, positional: Any, named: dict[str, Any]) -> Any:
         return torch.ops.rockwise.packed_linear.default(x, bias, precision, *weight)
     result = getattr(torch.ops.rockwise, name).default(*arguments)
     return result[0] if name == "attention" and not named.get("return_lse") else result
+
+
+def _call_attention(arguments: Any, named: dict[str, Any]) -> Any:
+    out, lse = ATTENTION_CALL.overload(*arguments)
+    return (out, lse) if named.get("return_lse") else out
 
 
 @torch.compiler.assume_constant_result
@@ -137,7 +150,7 @@ def _attention(
     return_lse: bool = False,
     **unused: None,
 ) -> tuple[Any, ...]:
-    if unknown := [name for name in unused if name not in _OPTIONS_WITH_NO_OP]:
+    if unknown := [name for name in unused if name not in _FURTHER_OPTIONS]:
         raise TypeError(f"attention() got an unexpected keyword argument '{unknown[0]}'")
     alignment = causal if isinstance(causal, str) else "top-left" if causal else None
     numbers = [

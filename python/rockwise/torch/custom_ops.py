@@ -22,8 +22,8 @@ class Op:
 
     def __init__(self, name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
         self.name, self.run = name, run
-        self._definition = torch.library.custom_op(f"rockwise::{name}", run, mutates_args=(), schema=schema)
-        self._definition.register_fake(fake)
+        self.definition = torch.library.custom_op(f"rockwise::{name}", run, mutates_args=(), schema=schema)
+        self.definition.register_fake(fake)
         self.overload = getattr(torch.ops.rockwise, name).default
 
     def set_gradient(
@@ -44,7 +44,7 @@ class Op:
             found = iter(gradients(grads, wanted, *restored(ctx)))
             return tuple(next(found) if is_wanted else None for is_wanted in wanted)
 
-        self._definition.register_autograd(backward, setup_context=setup_context)
+        self.definition.register_autograd(backward, setup_context=setup_context)
 
 
 def backward_op(name: str, parameters: str, backward: Callable[..., Sequence[Any]]) -> Op:

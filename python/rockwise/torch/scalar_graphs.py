@@ -36,7 +36,7 @@ class ScalarGraph:
                 if node.op != "call_function":
                     raise UnsupportedError("its score or mask function holds a constant tensor")
                 arguments, keywords = torch.fx.map_arg((node.args, node.kwargs), value_of)
-                node.meta["val"] = node.target(*arguments, **keywords)  # type: ignore[operator]
+                node.meta["val"] = node.target(*arguments, **keywords)
         calls = [x for x in graph.nodes if x.op == "call_function"]
         if missing := [x.target for x in calls if x.target not in LOWERINGS and x.target is not operator.getitem]:
             raise UnsupportedError(f"its score or mask function uses {missing[0]}")

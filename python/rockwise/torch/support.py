@@ -20,6 +20,7 @@ from rockwise.graph.graph import Graph
 from rockwise.graph.tensor import Tensor
 from rockwise.runtime.memory import row_major_strides
 from rockwise.torch.attention import ATTENTION, ATTENTION_BACKWARD
+from rockwise.torch.attention_calls import ATTENTION_CALL, ATTENTION_CALL_GRADIENTS
 from rockwise.torch.draws import is_draw
 from rockwise.torch.examples import is_dense, tensors_in, value_of
 from rockwise.torch.kernel_ops import KERNEL_OPS, joins_graphs
@@ -31,7 +32,9 @@ from rockwise.torch.replay import generator_state
 from rockwise.torch.sizes import SYMBOLIC_TYPES, Sizes
 
 # Where one of these cannot join the graph, as with a symbolic head size, the host makes a direct call of it.
-_DIRECT_CALLS = {op.overload: op.run for op in (ATTENTION, ATTENTION_BACKWARD)}
+_DIRECT_CALLS = {
+    op.overload: op.run for op in (ATTENTION, ATTENTION_BACKWARD, ATTENTION_CALL, ATTENTION_CALL_GRADIENTS)
+}
 _DIRECT_CALLS[call_updating_kernel] = call_updating_kernel
 
 

@@ -5,6 +5,7 @@ result's dtype or strides: the caller rounds to the one, as eager mode does afte
 """
 
 from rockwise.torch.attention import ATTENTION, ATTENTION_BACKWARD, ATTENTION_GRADIENTS
+from rockwise.torch.attention_calls import ATTENTION_CALL, ATTENTION_CALL_GRADIENTS
 from rockwise.torch.functions import OPS
 from rockwise.torch.lowerings import (  # noqa: F401  (Each enters its lowerings in the table.)
     arrangements,
@@ -26,6 +27,13 @@ __all__ = ["LOWERINGS", "Kind"]
 LOWERINGS.update(
     {
         op.overload: Lowering(Kind.OTHER, op.run)
-        for op in (*OPS.values(), ATTENTION, ATTENTION_BACKWARD, ATTENTION_GRADIENTS)
+        for op in (
+            *OPS.values(),
+            ATTENTION,
+            ATTENTION_BACKWARD,
+            ATTENTION_GRADIENTS,
+            ATTENTION_CALL,
+            ATTENTION_CALL_GRADIENTS,
+        )
     }
 )
