@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 
 from rockwise.base.symbolic import example
 from rockwise.graph.graph import Node
@@ -20,6 +20,7 @@ BYTE_SECONDS = 1 / 3e12
 _HIDDEN_INSTRUCTIONS, _INSTRUCTION_SECONDS = 12, 1 / 1.3e13
 _MORE_BYTES = 1.25  # So that a bias or a row's statistics do not tip the balance.
 _MANY_INSTRUCTIONS = 12
+_SLOW_INSTRUCTIONS = 4  # From here on an op is a division or a math function, which loads do not hide.
 _LONGEST_HELD_ROW, _LONGEST_HELD_COLUMN = 1 << 17, 64
 
 
@@ -76,6 +77,14 @@ def is_worth_storing(node: Node, stored: Container[Node]) -> bool:
         if size > 1 and (read > _MORE_BYTES * bytes_of(node) or instructions >= _MANY_INSTRUCTIONS):
             return True
     return False
+
+
+def is_worth_computing_once(node: Node, instructions: Sequence[float], uses: int) -> bool:
+    """For a node that one kernel broadcasts to so many elements, and the ops that it takes."""
+    if max(instructions, default=0) < _SLOW_INSTRUCTIONS:
+        return False
+    saved = sum(instructions) * (uses - example(node.size)) * _INSTRUCTION_SECONDS
+    return saved > LAUNCH_SECONDS + 2 * bytes_of(node) * BYTE_SECONDS
 
 
 def _inlined_with(root: Node, stored: Container[Node]) -> Iterable[tuple[Node, bool]]:

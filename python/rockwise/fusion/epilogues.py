@@ -100,7 +100,9 @@ class EpilogueChooser:
                 for each in set(node.inputs) - seen if node.kind is not Kind.CONTRACTION else ():
                     seen.add(each)
                     heapq.heappush(pending, (-each.number, each))
-        return sum(node.op.instructions for node in inside if node.shape)
+        # Work on a broadcast operand counts once for each of its own values, since a kernel of its own can do it.
+        size = max(example(members[0].size), 1)
+        return sum(node.op.instructions * min(example(node.size) / size, 1) for node in inside if node.shape)
 
 
 def _can_follow(node: Node) -> bool:

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 
 from rockwise.base.symbolic import example
 from rockwise.fusion.arrangement import MOST_ACCESSES, Cuts, arrange, count_accesses
+from rockwise.fusion.broadcast_work import broadcast_work
 from rockwise.fusion.costs import is_worth_storing
 from rockwise.fusion.epilogues import Epilogue, EpilogueChooser
 from rockwise.fusion.merging import MOST_NODES, MOST_ROUNDS, merged
@@ -139,10 +140,14 @@ class _Partitioner:
         are_long = all(example(part.size) > _SHORT_PART and window.sub_axes[-1].stride == 1 for part, window in parts)
         return parts if are_equal and are_long else ()
 
+    def _arranged(self, stores: Sequence[Store], matmul: Node | None = None) -> Group | Cuts:
+        result = arrange(stores, self.stored, matmul)
+        return (broadcast_work(result) or result) if isinstance(result, Group) else result
+
     def _place(self, store: Store) -> Group:
         while True:
             self._store_shared_nodes([store.array], store.array.number)
-            if isinstance(result := arrange([store], self.stored), Group):
+            if isinstance(result := self._arranged([store]), Group):
                 return result
             assert result.keys() - self.stored.keys(), result
             self.stored |= {node: reason for node, reason in result.items() if node not in self.stored}
@@ -153,7 +158,7 @@ class _Partitioner:
         stores = [store for node in epilogue.stores for store in self._stores_in_epilogue(node)]
         while True:
             self._store_shared_nodes(epilogue.members, epilogue.stores[-1].number)
-            result = arrange(stores, self.stored, matmul)
+            result = self._arranged(stores, matmul)
             if isinstance(result, Group) and count_accesses(result.operands) + len(stores) <= MOST_ACCESSES + 1:
                 return result
             if isinstance(result, Group) or not result or any(self._follows(x, epilogue) for x in result):
