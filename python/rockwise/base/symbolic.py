@@ -319,6 +319,12 @@ def example(number: Any) -> Any:
     return number.evaluate(_current.get().examples) if type(number) is Symbolic else number
 
 
+def fixed(number: Size) -> int:
+    """Its value in the call at hand, with a guard. It is for what becomes part of a kernel's code."""
+    is_zero(number - (value := example(number)))
+    return value
+
+
 def is_zero(number: Size) -> bool:
     if type(number) is not Symbolic:
         return number == 0

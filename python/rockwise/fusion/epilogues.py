@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from rockwise.base.symbolic import example
 from rockwise.fusion.costs import (
@@ -17,7 +17,7 @@ from rockwise.graph.graph import Node
 from rockwise.graph.nodes import under_views
 from rockwise.graph.op import Kind
 from rockwise.graph.operands import strides_in_memory
-from rockwise.graph.primitives import MEMBER, OVERWRITE, VIEW
+from rockwise.graph.primitives import MEMBER, OVERWRITE, VIEW, Contraction
 from rockwise.layout.strided import StridedMap
 from rockwise.runtime.memory import row_major_strides
 
@@ -74,7 +74,7 @@ class EpilogueChooser:
                     heapq.heappush(pending, (reader.number, reader))
             if not pending or (node := heapq.heappop(pending)[1]) in reordered or node.number > deadline:
                 break
-            if node in self._taken or not _can_follow(node):
+            if node in self._taken or not _can_follow(node, matmul):
                 break
             members.append(node)
         return members
@@ -105,8 +105,9 @@ class EpilogueChooser:
         return sum(node.op.instructions * min(example(node.size) / size, 1) for node in inside if node.shape)
 
 
-def _can_follow(node: Node) -> bool:
+def _can_follow(node: Node, matmul: Node) -> bool:
     """The stores of an epilogue are fast only along its rows."""
     strides = zip(node.shape, strides_in_memory(node), row_major_strides(node.shape), strict=True)
     is_row_major = all(size == 1 or stride == wanted for size, stride, wanted in strides)
-    return node.op is OVERWRITE or (node.kind is Kind.POINTWISE and is_row_major)
+    is_fast = is_row_major or cast(Contraction, matmul.op).writes_any_order
+    return node.op is OVERWRITE or (node.kind is Kind.POINTWISE and is_fast)

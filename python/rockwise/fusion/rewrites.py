@@ -7,12 +7,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from rockwise.base.symbolic import Size, example
 from rockwise.fusion.accumulations import accumulated
 from rockwise.fusion.early_gathers import moved_earlier
+from rockwise.fusion.layouts import needs_a_copy, with_operands_laid_out
 from rockwise.graph import nodes
 from rockwise.graph.graph import Graph, Node, users_of
 from rockwise.graph.op import ALONG_ROWS, Kind
 from rockwise.graph.opaque import HOST_CALL, RESULT
 from rockwise.graph.operands import as_operand, strides_and_offset, strides_of_view
-from rockwise.graph.primitives import ACCUMULATE, CAST, COPY, GATHER, OVERWRITE, PAD, SCATTER, VIEW, PartialUpdate
+from rockwise.graph.primitives import (
+    ACCUMULATE,
+    COPY,
+    GATHER,
+    MEMBER,
+    OVERWRITE,
+    PAD,
+    SCATTER,
+    VIEW,
+    PartialUpdate,
+)
 from rockwise.runtime.memory import row_major_strides
 
 _COMPUTED = (Kind.POINTWISE, Kind.GATHER, Kind.CONTRACTION)
@@ -33,7 +44,7 @@ def prepared(graph: Graph) -> Graph:
             return moved_earlier(copy) if node.op is GATHER else copy
 
         graph = graph.rewritten(replace)
-    return _Writes(graph).rewritten()
+    return _Writes(with_operands_laid_out(graph), list(map(_asked_strides, graph.outputs))).rewritten()
 
 
 def with_updates_as_values(graph: Graph) -> Graph:
@@ -75,7 +86,8 @@ def _last_read(node: Node, users: Mapping[Node, Sequence[Node]]) -> int:
 class _Writes:
     """Each write goes as early in the program as it can, where the kernel that computes its value can make it."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, strides_of_outputs: Sequence[tuple[Size, ...] | None]) -> None:
+        self._strides_of_outputs = strides_of_outputs
         self._graph, users = graph, users_of(graph.live_nodes())
         self._updates_at: dict[int, list[Node]] = {}
         for target, value in graph.updates.items():
@@ -96,9 +108,11 @@ class _Writes:
 
     def _replace(self, node: Node, copy: Node, new: dict[Node, Node]) -> Node:
         if reads_operands_from_memory(node) and node.op is not HOST_CALL:
-            copy = nodes.add(node.op, [_strided(each) for each in copy.inputs], node.shape, node.dtype, node.attrs)
+            operands = [_as_read(copy, position) for position in range(len(copy.inputs))]
+            copy, strides = nodes.add(node.op, operands, node.shape, node.dtype, node.attrs), copy.strides
+            copy.strides = strides
         for position in self._positions.get(node, ()):
-            self._outputs[position] = copy if _is_the_hosts(node) else self._output(copy)
+            self._outputs[position] = copy if _is_the_hosts(node) else self._output(copy, position)
         new[node] = copy
         for target in self._updates_at.get(node.number, ()):
             value = new[self._graph.updates[target]]
@@ -107,12 +121,12 @@ class _Writes:
             self._note_in_memory(value, write)
         return self._in_memory.get(copy, copy)
 
-    def _output(self, node: Node) -> Node:
+    def _output(self, node: Node, position: int) -> Node:
         if _is_a_scattered_copy(node) and node not in self._outputs.values():
             return node
         rounded = as_operand(node)
         output = nodes.copy(self._in_memory.get(rounded, rounded), "it is a result", is_unique=True)
-        output.strides = _asked_strides(node)
+        output.strides = self._strides_of_outputs[position]
         self._note_in_memory(rounded, output)
         return output
 
@@ -122,8 +136,15 @@ class _Writes:
 
 
 def _asked_strides(node: Node) -> tuple[Size, ...] | None:
-    """Such as channels last, for a result of pooling. Rounding keeps them."""
-    return node.strides or (node.inputs[0].strides if node.op is CAST else None)
+    """Such as channels last, for a result of a convolution or of pooling. Pointwise work keeps them."""
+    seen, pending = {node}, [node]
+    while pending:
+        if (each := pending.pop()).strides:
+            return each.strides
+        if each.kind is Kind.POINTWISE and each.op not in (COPY, MEMBER):
+            pending += (new := [x for x in reversed(each.inputs) if x not in seen and x.shape == node.shape])
+            seen.update(new)
+    return None
 
 
 def _is_a_scattered_copy(node: Node) -> bool:
@@ -142,6 +163,12 @@ def _is_in_place(target: Node, value: Node) -> bool:
     while value.op is OVERWRITE:
         value = value.inputs[0]
     return value is target
+
+
+def _as_read(node: Node, position: int) -> Node:
+    if needs_a_copy(node, position, operand := as_operand(node.inputs[position])):
+        return nodes.copy(operand, f"{node.op} reads it in another order")
+    return _strided(operand)
 
 
 def _strided(node: Node) -> Node:

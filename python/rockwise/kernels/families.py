@@ -5,6 +5,9 @@ from __future__ import annotations
 from rockwise.graph.groups import Group
 from rockwise.kernels.attention.block_lists import BlockListsFamily
 from rockwise.kernels.attention.family import AttentionFamily
+from rockwise.kernels.convolution.depthwise import DepthwiseFamily
+from rockwise.kernels.convolution.family import ConvolutionFamily
+from rockwise.kernels.convolution.weight_gradient import WeightGradientFamily
 from rockwise.kernels.family import Family
 from rockwise.kernels.gemm.family import GemmFamily
 from rockwise.kernels.gemm.packed_family import PackedGemmFamily
@@ -23,6 +26,9 @@ FAMILIES: list[Family] = [
     SortFamily(),
     GemmFamily(),
     PackedGemmFamily(),
+    ConvolutionFamily(),
+    DepthwiseFamily(),
+    WeightGradientFamily(),
     ScaledGemmFamily(),
     AttentionFamily(),
     BlockListsFamily(),

@@ -219,10 +219,12 @@ class Expr:
         return -self + other
 
     def __rfloordiv__(self, other: int) -> Index:
-        return other and _alone(Quotient(other, self))
+        outer = other - other % divisor(self)  # As in `_never_carrying`.
+        return outer and _alone(Quotient(outer, self))
 
     def __rmod__(self, other: int) -> Index:
-        return other and _alone(Remainder(other, self))
+        outer = other - (inner := other % divisor(self))
+        return (outer and _alone(Remainder(outer, self))) + inner
 
     def __rxor__(self, other: int) -> Index:
         return _alone(BitwiseXor(self, other)) if other else self

@@ -6,6 +6,7 @@
 from rockwise.ops import (  # noqa: F401  (Each enters its functions in the table that tensors use.)
     accumulations,
     attention,
+    convolution,
     creation,
     indexing,
     interpolation,

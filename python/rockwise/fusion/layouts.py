@@ -1,0 +1,65 @@
+"""Gives a contraction its operands in the order in which it reads them, such as with the channels last.
+
+An operand that an earlier kernel computes is stored so from the start. Only one that already lies otherwise is copied.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rockwise.base.symbolic import Size, example, is_zero
+from rockwise.graph import nodes
+from rockwise.graph.graph import Graph, Node
+from rockwise.graph.op import Kind
+from rockwise.graph.operands import strides_and_offset, strides_of_view
+from rockwise.graph.primitives import COPY, PAD, Contraction
+from rockwise.layout.strided import StridedMap, SubAxis, compose
+from rockwise.layout.tiles import CHUNK_BYTES
+
+
+def with_operands_laid_out(graph: Graph) -> Graph:
+    wanted: dict[Node, tuple[Size, ...]] = {}
+    for node in graph.live_nodes():
+        for position, operand in enumerate(node.inputs if isinstance(node.op, Contraction) else ()):
+            source = nodes.under_views(operand)[0]
+            is_ours = source.op is PAD or (
+                source.kind in (Kind.POINTWISE, Kind.GATHER, Kind.CONTRACTION) and source.op is not COPY
+            )
+            if is_ours and needs_a_copy(node, position, operand) and (strides := _strides_of_source(operand)):
+                wanted.setdefault(source, strides)
+
+    def replace(node: Node, copy: Node, _: object) -> Node:
+        copy.strides = wanted.get(node, copy.strides)
+        return copy
+
+    return graph.rewritten(replace) if wanted else graph
+
+
+def needs_a_copy(node: Node, position: int, operand: Node) -> bool:
+    """Whether the node would read this operand faster if it were row-major."""
+    if not (axes := node.op.contiguous_axes(node, position) if isinstance(node.op, Contraction) else ()):
+        return False
+    if (found := strides_and_offset(operand)) is None:
+        return True
+    (strides, offset), vector = found, CHUNK_BYTES // operand.dtype.bytes
+    contiguous = [axis for axis in axes if strides[axis] == 1]
+    for axis in contiguous:
+        if _are_multiples([operand.shape[axis], offset, *strides[:axis], *strides[axis + 1 :]], vector):
+            return False
+    return _are_multiples(operand.shape[-1:], vector) or not (contiguous or operand.shape[-1] == 1)
+
+
+def _are_multiples(sizes: Sequence[Size], vector: int) -> bool:
+    return all(size >= 0 and is_zero(size % vector) for size in sizes)
+
+
+def _strides_of_source(operand: Node) -> tuple[Size, ...] | None:
+    """Those with which the operand is row-major, if it only reorders its source."""
+    source, views = nodes.under_views(operand)
+    mapping, *rest = compose((StridedMap.identity(operand.size),), *(view.attrs for view in views))
+    if rest or not mapping.is_permutation_of(source.size):
+        return None
+    axes = sorted(zip(mapping.sub_axes, mapping.weights(), strict=True), key=lambda pair: -example(pair[0].stride))
+    inverse = StridedMap.flat(SubAxis(axis.size, weight) for axis, weight in axes)
+    found = strides_of_view(source.shape, [inverse], [operand.size], [1])
+    return found and found[0]

@@ -1,0 +1,1 @@
+"""Convolutions, as GEMMs whose operands are views of the images."""

@@ -1,0 +1,114 @@
+"""Which pixels and which weights each pixel of a result reads, as transform maps.
+
+The gradient of the images is a convolution too. Its pixels fall into phases, by their position modulo the stride. The
+pixels of one phase have the same taps, so each phase is a dense product, and a batch of the GEMM.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from rockwise import lang as rl
+from rockwise.layout.builders import TopDownBuilder
+from rockwise.ops.convolution.products import Axis, Geometry
+from rockwise.runtime.memory import row_major_strides
+
+
+class Window(NamedTuple):
+    """Along one axis, in one phase: the tap `t` of the pixel `p` reads at `start + p * stride + t * dilation`."""
+
+    taps: Any
+    start: Any
+    stride: int
+    dilation: int
+    first_weight: Any
+    weight_step: int
+
+
+def pixel_axes(geometry: Geometry) -> tuple[Axis, ...]:
+    """The batch is an axis too, with one tap."""
+    return Axis(), *geometry.axes
+
+
+def phase_counts(geometry: Geometry) -> list[int]:
+    return [axis.stride if geometry.is_transposed else 1 for axis in pixel_axes(geometry)]
+
+
+def group_and_windows(geometry: Geometry, batch: Any) -> tuple[Any, list[Window]]:
+    """Of a batch of the GEMM."""
+    group, *phases = digits(batch, [None, *phase_counts(geometry)])
+    if not geometry.is_transposed:
+        return group, [Window(x.taps, -x.padding, x.stride, x.dilation, 0, 1) for x in pixel_axes(geometry)]
+    return group, list(map(_transposed_window, pixel_axes(geometry), phases))
+
+
+def _transposed_window(axis: Axis, phase: Any) -> Window:
+    """It takes the taps backward, so that it reads the pixels forward."""
+    taps, stride, padding, dilation = axis
+    reaching = [[x for x in range(taps) if (each + padding - x * dilation) % stride == 0] for each in range(stride)]
+    lasts, common = [max(each, default=0) for each in reaching], math.gcd(stride, dilation)
+    starts = [(each + padding - last * dilation) // stride for each, last in enumerate(lasts)]
+    count, start, last = (_chosen(phase, x) for x in (list(map(len, reaching)), starts, lasts))
+    return Window(count, start, 1, dilation // common, last, -stride // common)
+
+
+def _chosen(phase: Any, values: Sequence[int]) -> Any:
+    changes = [(each, value) for each, value in enumerate(values) if each and value != values[each - 1]]
+    return functools.reduce(lambda found, change: rl.where(phase >= change[0], change[1], found), changes, values[0])
+
+
+def digits(number: Any, sizes: Sequence[Any]) -> list[Any]:
+    """The coordinates of a row-major position. The first size is not used."""
+    found = []
+    for size in reversed(sizes[1:]):
+        is_one = isinstance(size, int) and size == 1
+        found.append(0 if is_one else number % size)
+        number = number if is_one else number // size
+    return [number, *reversed(found)] if sizes else []
+
+
+def tap_counts(windows: Sequence[Window]) -> list[Any]:
+    """What to divide by. A phase with no taps makes no step, so 1 serves for it."""
+    return [rl.maximum(window.taps, 1) for window in windows]
+
+
+def weight_position(geometry: Geometry, windows: Sequence[Window], taps: Sequence[Any]) -> Any:
+    """Among all the taps, in row-major order."""
+    strides = row_major_strides(tuple(axis.taps for axis in pixel_axes(geometry)))
+    return sum((x.first_weight + tap * x.weight_step) * y for x, tap, y in zip(windows, taps, strides, strict=True))
+
+
+def by_pixel_and_tap(images: rl.View, windows: Sequence[Window], lengths: Sequence[Any]) -> rl.View:
+    """Images (pixels..., channels) as (the result's pixel, taps..., channels). The padding lies outside the array."""
+    pixels, taps, places = ([f"{name}{axis}" for axis in range(len(windows))] for name in ("pixel", "tap", "place"))
+    counts, (*sizes, channels) = tap_counts(windows), images.shape
+    builder = TopDownBuilder(pixel=math.prod(lengths), **dict(zip(taps, counts, strict=True)), channel=channels)
+    builder.merge("pixel", **dict(zip(pixels, lengths, strict=True))).below()
+    for axis, window in enumerate(windows):
+        span = (lengths[axis] - 1) * window.stride + (counts[axis] - 1) * window.dilation + 1
+        builder.embed(places[axis], span, **{pixels[axis]: window.stride, taps[axis]: window.dilation})
+    builder.below()
+    for place, window, size in zip(places, windows, sizes, strict=True):
+        builder.slice(place, window.start, of=size)
+    return images.under(builder.build(*places, "channel"))
+
+
+def by_tap(weights: rl.View, geometry: Geometry, windows: Sequence[Window]) -> rl.View:
+    """Weights (result's channels, all taps, channels) as (result's channels, these windows' taps..., channels)."""
+    (results, total, channels), taps = weights.shape, [f"tap{axis}" for axis in range(len(windows))]
+    strides = row_major_strides(tuple(axis.taps for axis in pixel_axes(geometry)))
+    steps = {tap: window.weight_step * stride for tap, window, stride in zip(taps, windows, strides, strict=True)}
+    builder = TopDownBuilder(result=results, **dict(zip(taps, tap_counts(windows), strict=True)), channel=channels)
+    builder.const_dim("first", weight_position(geometry, windows, [0] * len(windows)), total).below()
+    return weights.under(builder.embed("tap", total, first=1, **steps).build("result", "tap", "channel"))
+
+
+def as_matrix(view: rl.View) -> rl.View:
+    """With all its axes but the first merged."""
+    rows, *others = view.shape
+    names = {f"axis{axis}": size for axis, size in enumerate(others)}
+    builder = TopDownBuilder(row=rows, column=math.prod(others))
+    return view.under(builder.merge("column", **names).build("row", *names))

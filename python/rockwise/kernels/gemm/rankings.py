@@ -1,0 +1,83 @@
+"""Ranks configs for a GEMM whose operands are no plain matrices, so that TMA can load them only at a price, or not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from rockwise.abi.configs import GemmConfig
+from rockwise.base.dtypes import as_dtype
+from rockwise.kernels.gemm.calls import default_config
+from rockwise.kernels.gemm.candidates import microseconds_of
+from rockwise.kernels.gemm.choice import has_model, promising_configs
+from rockwise.kernels.gemm.key import GemmKey
+from rockwise.kernels.gemm.model import GemmSizes
+from rockwise.kernels.gemm.variants import lighter
+from rockwise.layout.expr import ceil_div
+from rockwise.runtime.simulation import Target
+from rockwise.targets.archs import CACHE_LINE_BYTES
+
+Ranking: TypeAlias = list[tuple[float, GemmConfig]]  # Each with its estimated time.
+
+_WITHOUT_A_PRODUCER = 1.5  # The threads that multiply also load, and wait for each step's product. It is a guess.
+_LARGEST_TILE = 128 * 128  # The addresses of the loads need registers too.
+_MOST_STAGES = 4
+_SPLITS, _LEAST_STEPS = (1, 2, 4, 8, 16, 32, 64, 128), 8
+
+
+def cheapest_first(*rankings: Ranking) -> list[GemmConfig]:
+    timed = sorted((each for ranking in rankings for each in ranking), key=lambda each: each[0])
+    return list(dict.fromkeys(config for _, config in timed))
+
+
+def loaded_by_tma(key: GemmKey, target: Target, padding: Callable[[GemmConfig], Mapping[str, float] | None]) -> Ranking:
+    """`padding` says how many times longer m, n or k become with a config, or gives None if that cannot serve."""
+    if not (target.arch.has_tma and has_model(target.arch, as_dtype(key.dtype), key.precision)) or _transposes(key):
+        return []
+    shares = {config: found for config in _modelled(key, target) if (found := padding(config)) is not None}
+    if not shares:
+        return []
+    sizes = {name: np.array([x.get(name, 1) for x in shares.values()]) * getattr(key, name) for name in "mnk"}
+    times = microseconds_of(list(shares), replace(key, **sizes), target.arch, target.multiprocessors)  # type: ignore[arg-type]
+    return [(time, replace(config, loads="tma")) for time, config in zip(times, shares, strict=True)]
+
+
+def loaded_by_threads(key: GemmKey, target: Target) -> Ranking:
+    arch, dtype = target.arch, as_dtype(key.dtype)
+    if not has_model(arch, dtype, key.precision):
+        return [(0, _split_to_fill(default_config(key, arch, target.multiprocessors), key, target))]
+    configs = [x for x in _modelled(key, target) if x.block_m * x.block_n <= _LARGEST_TILE and x.cluster == 1]
+    if arch.has_tma:
+        configs = [
+            _sharing_a_multiprocessor(x, key, target) for x in configs if x.block_k * dtype.bytes <= CACHE_LINE_BYTES
+        ]
+    times = microseconds_of(configs, key, arch, target.multiprocessors)
+    if _transposes(key) and arch.vendor == "nvidia":
+        configs = [lighter(config, arch, dtype, key.precision, 32) for config in configs[:_MOST_STAGES]]
+    return [(time * _WITHOUT_A_PRODUCER, config) for time, config in zip(times, configs, strict=False)]
+
+
+def _modelled(key: GemmKey, target: Target) -> Sequence[GemmConfig]:
+    sizes, layouts = GemmSizes(key.batch, key.m, key.n, key.k), (key.a_layout, key.b_layout)
+    return promising_configs(target.arch, as_dtype(key.dtype), sizes, target.multiprocessors, *layouts, key.precision)
+
+
+def _transposes(key: GemmKey) -> bool:
+    """Only 16-bit operands can reach the matrix cores along m or n without passing through registers."""
+    return as_dtype(key.dtype).bits != 16 and (key.a_layout, key.b_layout) != ("mk", "nk")
+
+
+def _sharing_a_multiprocessor(config: GemmConfig, key: GemmKey, target: Target) -> GemmConfig:
+    """A second block multiplies while this one waits."""
+    stage = (config.block_m + config.block_n) * config.block_k * as_dtype(key.dtype).bytes
+    stages = max(min(target.arch.shared_bytes_at(2) // stage, config.stages, _MOST_STAGES), 2)
+    return replace(config, stages=stages, persistent=False, loads="async")
+
+
+def _split_to_fill(config: GemmConfig, key: GemmKey, target: Target) -> GemmConfig:
+    tiles = key.batch * ceil_div(key.m, config.block_m) * ceil_div(key.n, config.block_n)
+    most = min(2 * target.multiprocessors // tiles, key.k // (_LEAST_STEPS * config.block_k))
+    return replace(config, split_k=max(parts for parts in _SPLITS if parts <= max(most, 1)))
