@@ -30,7 +30,7 @@ _NAMES_BY_MODULE = {
         "multiply negative not_equal pow relu remainder round rsqrt sigmoid silu sin sqrt subtract tanh trunc where "
         "dropout normal uniform "
         "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d avg_pool1d avg_pool2d avg_pool3d interpolate "
-        "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d "
+        "grouped_matmul conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d "
         "max_pool1d max_pool2d max_pool3d "
         "all any argmax argmin logsumexp max mean min prod sum var var_mean "
         "argsort cummax cummin cumprod cumsum logcumsumexp sort topk "

@@ -11,6 +11,7 @@ from rockwise.kernels.convolution.weight_gradient import WeightGradientFamily
 from rockwise.kernels.family import Family
 from rockwise.kernels.gemm.family import GemmFamily
 from rockwise.kernels.gemm.packed_family import PackedGemmFamily
+from rockwise.kernels.gemm.grouped import GroupedRowsFamily, GroupedTermsFamily
 from rockwise.kernels.gemm.scaled_family import ScaledGemmFamily
 from rockwise.kernels.given import GivenKernelFamily
 from rockwise.kernels.literals import LiteralsFamily
@@ -26,6 +27,8 @@ FAMILIES: list[Family] = [
     SortFamily(),
     GemmFamily(),
     PackedGemmFamily(),
+    GroupedRowsFamily(),
+    GroupedTermsFamily(),
     ConvolutionFamily(),
     DepthwiseFamily(),
     WeightGradientFamily(),

@@ -8,6 +8,7 @@ from rockwise.ops import (  # noqa: F401  (Each enters its functions in the tabl
     attention,
     convolution,
     creation,
+    grouped_matmul,
     indexing,
     interpolation,
     kernel_calls,

@@ -27,9 +27,7 @@ class _Matmul(Contraction):
 
     def gradient(self, node: Node, grad: Tensor) -> Sequence[Any]:
         (a, b), (batch, m, n) = node.inputs, node.shape
-        if a.dtype.bits < 16:
-            raise UnsupportedError(f"a matmul of {a.dtype} has no gradient, which would have to be rounded to that")
-        rounded, k = _rounded(grad.node, a.dtype), a.shape[2]
+        rounded, k = rounded_gradient(grad.node, a.dtype), a.shape[2]
         of_a = self._like(a, rounded, _transposed(b), node.attrs)
         repeated = nodes.under_reshapes(b)
         is_shared = repeated.op is VIEW and repeated.attrs == StridedMap.flat([SubAxis(batch, 0), SubAxis(k * n, 1)])
@@ -43,9 +41,7 @@ class _Matmul(Contraction):
 
     def _like(self, operand: Node, left: Node, right: Node, precision: str | None) -> Tensor:
         """`left @ right`. For an operand that is a transpose it is computed transposed, and so needs no copy."""
-        source, views = nodes.under_views(operand)
-        found = strides_of_view(operand.shape, [x.attrs for x in views], [source.size], [1])
-        if is_transposed := found is not None and found[0][1] == 1 and found[0][2] > 1:
+        if is_transposed := is_a_transpose(operand):
             left, right = _transposed(right), _transposed(left)
         shape = (*left.shape[:2], right.shape[2])
         result = nodes.convert(
@@ -54,12 +50,20 @@ class _Matmul(Contraction):
         return Tensor(_transposed(result) if is_transposed else result)
 
 
+def is_a_transpose(matrices: Node) -> bool:
+    source, views = nodes.under_views(matrices)
+    found = strides_of_view(matrices.shape, [x.attrs for x in views], [source.size], [1])
+    return found is not None and found[0][1] == 1 and found[0][2] > 1
+
+
 def _transposed(matrices: Node) -> Node:
     return nodes.permute(matrices, (0, 2, 1))
 
 
-def _rounded(node: Node, dtype: DType) -> Node:
-    """Rounded to the dtype. A value that was only widened is read where it is."""
+def rounded_gradient(node: Node, dtype: DType) -> Node:
+    """Rounded to the operands' dtype. A value that was only widened is read where it is."""
+    if dtype.bits < 16:
+        raise UnsupportedError(f"a matmul of {dtype} has no gradient, which would have to be rounded to that")
     source, views = nodes.under_views(node)
     if source.op is CONVERT and source.inputs[0].dtype is dtype:
         return as_operand(nodes.with_views(source.inputs[0], views))

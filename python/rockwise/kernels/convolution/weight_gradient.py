@@ -25,6 +25,7 @@ from rockwise.ops.convolution.products import WEIGHT_GRADIENT, Geometry
 from rockwise.runtime.simulation import Target
 
 _PIXEL_COUNTS = (2**9, 2**13, 2**17)  # The classes of a symbolic k.
+_GATHERING = 3  # Each load of each step has to find its own pixel, which takes about this many times the instructions.
 
 
 class WeightGradientFamily(ContractionFamily):
@@ -47,7 +48,7 @@ class WeightGradientFamily(ContractionFamily):
             share = padded_share(images, config.block_k) if problem.attrs.axes else 1
             return {"k": share} if has_lines(problem.attrs, images) and share <= MOST_PADDING else None
 
-        gathering = loaded_by_threads(key.with_size_classes(), target)
+        gathering = loaded_by_threads(key.with_size_classes(), target, _GATHERING)
         return cheapest_first(gathering, loaded_by_tma(by_tap.with_size_classes(), target, padding))
 
     def plan(self, problem: ContractionProblem, config: GemmConfig) -> Plan:

@@ -53,7 +53,7 @@ class TileReader(ABC):
 
 
 class OperandLoads(Protocol):
-    def prepare(self, builder: ModuleBuilder) -> None:
+    def prepare(self, builder: ModuleBuilder, config: GemmConfig) -> None:
         """Adds any launches that must run first."""
 
     def result_shape(self, builder: ModuleBuilder) -> Sequence[Any]:
@@ -89,7 +89,7 @@ class TiledGemm:
 
     def __call__(self, builder: ModuleBuilder) -> None:
         config = self.config
-        self.loads.prepare(builder)
+        self.loads.prepare(builder, config)
         options: dict[str, Any] = {"cluster": config.cluster, "occupancy": config.occupancy, "overlaps": self.overlaps}
         with builder.launch(self.name, threads=config.threads, **options):
             self._main_loop(builder)
@@ -174,7 +174,7 @@ class MatrixLoads:
     dtype: DType
     repacked: tuple[str, ...]
 
-    def prepare(self, builder: ModuleBuilder) -> None:
+    def prepare(self, builder: ModuleBuilder, config: GemmConfig) -> None:
         for name in self.repacked:
             self._repack(builder, name)
 

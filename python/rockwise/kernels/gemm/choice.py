@@ -24,7 +24,7 @@ _LARGE = 8192  # What a size that is not known counts as.
 _ENDLESS = 1 << 20  # The same for cards whose size is a guess, so that no last wave of blocks decides.
 _SHALLOW = 1024  # A small result with no deeper k is one wave's work.
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
-_STAGING_BYTES = 64  # For each thread, so that its wave can store through LDS.
+STAGING_BYTES = 64  # For each thread, so that its wave can store through LDS.
 # A model meets every m up to a few thousand with the same n and k. So those share a few configs, which are chosen
 # to serve all of them well, and powers of two and square results best.
 _MOST_CONFIGS = 12
@@ -177,7 +177,7 @@ def _for_warpgroups(arch: Arch, dtype: DType, a_layout: str, b_layout: str, prom
     for tile, lines in itertools.product(_tiles(), (1, 2)):
         m, n = tile["block_m"], tile["block_n"]
         is_whole = _has_whole_lines(m, n, dtype, a_layout, b_layout)
-        room = arch.shared_bytes - tile["threads"] * _STAGING_BYTES * (1 if m * n > 128 * 208 else 2) - 256
+        room = arch.shared_bytes - tile["threads"] * STAGING_BYTES * (1 if m * n > 128 * 208 else 2) - 256
         stages = min(room // ((m + n) * lines * CACHE_LINE_BYTES), 8)
         if is_whole and stages >= 4 and m * n // tile["threads"] <= most_sums:
             plain = GemmConfig(**tile, block_k=lines * CACHE_LINE_BYTES // dtype.bytes, stages=stages, persistent=True)
@@ -191,7 +191,7 @@ def _for_tensor_memory(arch: Arch, dtype: DType, a_layout: str, b_layout: str) -
     configs = []
     for m, n in (*((128, n) for n in range(32, 257, 32)), (64, 128), (32, 128), (16, 128)):
         threads, depth = 128 if n <= 128 else 256, CACHE_LINE_BYTES // dtype.bytes
-        room = arch.shared_bytes - 2 * threads * _STAGING_BYTES - 1024
+        room = arch.shared_bytes - 2 * threads * STAGING_BYTES - 1024
         stages = min(room // ((m + n) * CACHE_LINE_BYTES), 8)
         if _has_whole_lines(m, n, dtype, a_layout, b_layout):
             plain = GemmConfig(block_m=m, block_n=n, block_k=depth, threads=threads, stages=stages, persistent=True)

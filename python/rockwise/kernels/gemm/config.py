@@ -87,7 +87,8 @@ def _checked_tiling(config: GemmConfig, arch: Arch, dtype: DType, precision: str
         waves = config.waves_m, config.threads // tiling.instruction.threads // config.waves_m
         tiling = choose_tiling(deep_enough, m, n, config.threads, waves[::-1] if config.swap_operands else waves)
     instruction, run = tiling.instruction, tiling.instruction.a.run
-    at_launch = arch.registers_per_block // config.occupancy // (config.threads + instruction.threads)
+    producer = instruction.threads if config.loads in ("best", "tma") else 0
+    at_launch = arch.registers_per_block // config.occupancy // (config.threads + producer)
     if instruction.uses_tensor_memory:
         if (columns := 2 * tensor_memory_columns(instruction) * config.occupancy) > arch.tensor_memory_columns:
             raise LayoutError(f"it needs {columns} columns of tensor memory, but has {arch.tensor_memory_columns}")

@@ -63,7 +63,7 @@ class ContractionLoads(ABC):
     dtype: DType  # What the matrix cores multiply.
     precision: str | None
 
-    def prepare(self, builder: ModuleBuilder) -> None:  # noqa: B027
+    def prepare(self, builder: ModuleBuilder, config: GemmConfig) -> None:  # noqa: B027
         """Adds any launches that must run first."""
 
     def result_shape(self, builder: ModuleBuilder) -> Sequence[Any]:

@@ -12,7 +12,7 @@ from rockwise.abi.configs import GemmConfig
 from rockwise.base.dtypes import as_dtype
 from rockwise.kernels.gemm.calls import default_config
 from rockwise.kernels.gemm.candidates import microseconds_of
-from rockwise.kernels.gemm.choice import has_model, promising_configs
+from rockwise.kernels.gemm.choice import STAGING_BYTES, has_model, promising_configs
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.model import GemmSizes
 from rockwise.kernels.gemm.variants import lighter
@@ -24,7 +24,7 @@ Ranking: TypeAlias = list[tuple[float, GemmConfig]]  # Each with its estimated t
 
 _WITHOUT_A_PRODUCER = 1.5  # The threads that multiply also load, and wait for each step's product. It is a guess.
 _LARGEST_TILE = 128 * 128  # The addresses of the loads need registers too.
-_MOST_STAGES = 4
+_MOST_LINES_OF_A_WAVE, _MOST_STAGES, _MOST_RANKED = 64, 4, 16
 _SPLITS, _LEAST_STEPS = (1, 2, 4, 8, 16, 32, 64, 128), 8
 
 
@@ -37,30 +37,35 @@ def loaded_by_tma(key: GemmKey, target: Target, padding: Callable[[GemmConfig], 
     """`padding` says how many times longer m, n or k become with a config, or gives None if that cannot serve."""
     if not (target.arch.has_tma and has_model(target.arch, as_dtype(key.dtype), key.precision)) or _transposes(key):
         return []
-    shares = {config: found for config in _modelled(key, target) if (found := padding(config)) is not None}
+    shares = {config: found for config in modelled_configs(key, target) if (found := padding(config)) is not None}
     if not shares:
         return []
     sizes = {name: np.array([x.get(name, 1) for x in shares.values()]) * getattr(key, name) for name in "mnk"}
-    times = microseconds_of(list(shares), replace(key, **sizes), target.arch, target.multiprocessors)  # type: ignore[arg-type]
+    times = microseconds_of(list(shares), replace(key, **sizes), target.arch, target.multiprocessors)
     return [(time, replace(config, loads="tma")) for time, config in zip(times, shares, strict=True)]
 
 
-def loaded_by_threads(key: GemmKey, target: Target) -> Ranking:
+def loaded_by_threads(key: GemmKey, target: Target, slowdown: float = _WITHOUT_A_PRODUCER) -> Ranking:
     arch, dtype = target.arch, as_dtype(key.dtype)
     if not has_model(arch, dtype, key.precision):
         return [(0, _split_to_fill(default_config(key, arch, target.multiprocessors), key, target))]
-    configs = [x for x in _modelled(key, target) if x.block_m * x.block_n <= _LARGEST_TILE and x.cluster == 1]
-    if arch.has_tma:
-        configs = [
-            _sharing_a_multiprocessor(x, key, target) for x in configs if x.block_k * dtype.bytes <= CACHE_LINE_BYTES
-        ]
+    configs = [x for x in modelled_configs(key, target) if _is_easy_to_load(x, key, target)][:_MOST_RANKED]
+    configs = [_sharing_a_multiprocessor(x, key, target) for x in configs] if arch.has_tma else configs
     times = microseconds_of(configs, key, arch, target.multiprocessors)
     if _transposes(key) and arch.vendor == "nvidia":
-        configs = [lighter(config, arch, dtype, key.precision, 32) for config in configs[:_MOST_STAGES]]
-    return [(time * _WITHOUT_A_PRODUCER, config) for time, config in zip(times, configs, strict=False)]
+        configs = [lighter(config, arch, dtype, key.precision, 32) for config in configs]
+    return [(time * slowdown, config) for time, config in zip(times, configs, strict=True)]
 
 
-def _modelled(key: GemmKey, target: Target) -> Sequence[GemmConfig]:
+def _is_easy_to_load(config: GemmConfig, key: GemmKey, target: Target) -> bool:
+    """With sides that are powers of two, a thread's loads lie in one column, and share its index arithmetic."""
+    area, is_deep = config.block_m * config.block_n, config.block_k * as_dtype(key.dtype).bytes > CACHE_LINE_BYTES
+    lines = (config.block_m + config.block_n) * target.arch.wave_size // config.threads
+    is_light = area <= _LARGEST_TILE and area & (area - 1) == 0 and lines <= _MOST_LINES_OF_A_WAVE
+    return is_light and config.cluster == 1 and not is_deep
+
+
+def modelled_configs(key: GemmKey, target: Target) -> Sequence[GemmConfig]:
     sizes, layouts = GemmSizes(key.batch, key.m, key.n, key.k), (key.a_layout, key.b_layout)
     return promising_configs(target.arch, as_dtype(key.dtype), sizes, target.multiprocessors, *layouts, key.precision)
 
@@ -73,8 +78,9 @@ def _transposes(key: GemmKey) -> bool:
 def _sharing_a_multiprocessor(config: GemmConfig, key: GemmKey, target: Target) -> GemmConfig:
     """A second block multiplies while this one waits."""
     stage = (config.block_m + config.block_n) * config.block_k * as_dtype(key.dtype).bytes
-    stages = max(min(target.arch.shared_bytes_at(2) // stage, config.stages, _MOST_STAGES), 2)
-    return replace(config, stages=stages, persistent=False, loads="async")
+    room = target.arch.shared_bytes_at(2) - config.threads * STAGING_BYTES
+    stages = max(min(room // stage, config.stages, _MOST_STAGES), 2)
+    return replace(config, stages=stages, occupancy=2, persistent=False, loads="async")
 
 
 def _split_to_fill(config: GemmConfig, key: GemmKey, target: Target) -> GemmConfig:

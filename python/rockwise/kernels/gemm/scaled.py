@@ -78,7 +78,7 @@ class _ScaledLoads:
     a: ScaledOperand
     b: ScaledOperand
 
-    def prepare(self, builder: ModuleBuilder) -> None:
+    def prepare(self, builder: ModuleBuilder, config: GemmConfig) -> None:
         for name, lines, operand in zip("ab", "mn", (self.a, self.b), strict=True):
             if operand.needs_packing:
                 _pack(builder, name, lines)

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from rockwise.base import dtypes
 from rockwise.base.errors import ArgumentError
 from rockwise.base.symbolic import Size
-from rockwise.graph import lookups, nodes
+from rockwise.graph import nodes
 from rockwise.graph.graph import Node
-from rockwise.graph.primitives import Bounds, Gathering
 from rockwise.graph.scalars import as_integer
 from rockwise.graph.tensor import Tensor
+from rockwise.ops.checked_numbers import below
 from rockwise.ops.indexing import index_node
 from rockwise.ops.pointwise import minimum, where
 from rockwise.ops.shapes import stack
@@ -29,7 +29,7 @@ def checked_lengths(kv_lengths: Any, batch: Size, keys: Size) -> Node:
         raise ArgumentError(
             f"kv_lengths has shape {lengths.shape}, but must have a length for each of {batch} sequences"
         )
-    return _below(lengths, keys + 1).reshape(batch, 1).node
+    return below(lengths, keys + 1).reshape(batch, 1).node
 
 
 def page_table_node(page_table: Any, batch: Size) -> Node:
@@ -42,8 +42,8 @@ def checked_pages(table: Node, lengths: Node, pages: Size, page_size: int) -> No
     """The entries that no key uses may hold anything, and become 0."""
     is_used = Tensor(nodes.position([table.shape[1]])).astype(dtypes.i64) * page_size < Tensor(lengths)
     if not pages:  # No page is in range, so the lengths have to be 0.
-        return (_below(is_used.astype(dtypes.i32).node, 1)).node
-    return _below(where(is_used, table, 0).node, pages).node
+        return (below(is_used.astype(dtypes.i32).node, 1)).node
+    return below(where(is_used, table, 0).node, pages).node
 
 
 def checked_packing(cu_seqlens: tuple[Any, Any], most: tuple[Any, Any], tokens: tuple[Size, Size]) -> Packing:
@@ -58,16 +58,7 @@ def checked_packing(cu_seqlens: tuple[Any, Any], most: tuple[Any, Any], tokens: 
         raise ArgumentError(f"max_seqlen_q and max_seqlen_k are {longest[0]} and {longest[1]}, but cannot be negative")
     columns = []
     for each, limit, count in zip(bounds, longest, tokens, strict=True):
-        ends, given = _below(each, count + 1), Tensor(each).astype(dtypes.i64)
-        counts = _below((given[1:] - given[:-1]).node, limit + 1)
+        ends, given = below(each, count + 1), Tensor(each).astype(dtypes.i64)
+        counts = below((given[1:] - given[:-1]).node, limit + 1)
         columns += [ends[:-1], minimum(counts, ends[1:])]  # Only the entries that are read get checked.
     return Packing(stack(columns, 1).node, *longest)
-
-
-def _below(numbers: Node, limit: Size) -> Tensor:
-    """The same numbers as i32. Each reads itself from a line of its copies, which is an error if it is out of range."""
-    column = nodes.reshape(numbers, [numbers.size, 1])
-    same = lookups.gather(
-        nodes.broadcast(column, [numbers.size, limit]), column, Gathering(1, Bounds.RAISE_IF_NEGATIVE)
-    )
-    return Tensor(nodes.convert(nodes.reshape(same, numbers.shape), dtypes.i32))
