@@ -116,6 +116,8 @@ WITHOUT_GRADIENTS = (
     "less less_equal normal not_equal scaled_matmul uniform varlen_attention_backward"
 )
 IN_OTHER_FILES = "attention dropout layer_norm linear matmul rms_norm varlen_attention"
+IN_OTHER_FILES += "".join(f" conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))
+IN_OTHER_FILES += " grouped_matmul"
 IN_OTHER_FILES += " bincount index_add index_put interpolate scatter_reduce"
 IN_OTHER_FILES += "".join(f" {kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_avg") for rank in (1, 2, 3))
 

@@ -15,11 +15,13 @@ from rockwise.runtime.arrays import NoPlainTensorError
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _package: Any = sys.modules["rockwise"]
 _SAME_NAME = "matmul linear layer_norm rms_norm exp expm1 log log2 log1p rsqrt sum prod logsumexp"
-_SAME_NAME += " adaptive_avg_pool3d avg_pool3d max_pool3d"
+_SAME_NAME += " adaptive_avg_pool3d avg_pool3d max_pool3d conv1d conv2d conv3d conv_transpose1d"
 # The ATen op whose rule for autocast each function follows.
 AUTOCAST_OPS = {name: name for name in _SAME_NAME.split()} | {
     "attention": "scaled_dot_product_attention",
     "varlen_attention": "scaled_dot_product_attention",
+    "conv_transpose2d": "conv_transpose2d.input",
+    "conv_transpose3d": "conv_transpose3d.input",
     "cross_entropy": "nll_loss",
     "interpolate": "upsample_bilinear2d",
     "log_softmax": "log_softmax.int",

@@ -11,7 +11,8 @@ from rockwise.graph.tensor import Tensor
 from rockwise.runtime.interception import AUTOCAST_OPS
 
 _CASTABLE = (torch.float32, torch.float16, torch.bfloat16)
-_TO_LOWER_PRECISION = ("matmul", "linear", "attention", "varlen_attention")
+_TO_LOWER_PRECISION: tuple[str, ...] = ("matmul", "linear", "attention", "varlen_attention")
+_TO_LOWER_PRECISION += tuple(name for name in AUTOCAST_OPS if name.startswith("conv"))
 _DEVICE_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 # Which ops are cast differs between devices and between versions of PyTorch.
 _CAST_ON = {

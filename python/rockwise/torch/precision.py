@@ -1,4 +1,4 @@
-"""PyTorch's setting for the precision of f32 products."""
+"""PyTorch's settings for the precision of f32 products and convolutions."""
 
 from __future__ import annotations
 
@@ -11,21 +11,28 @@ from rockwise.base.errors import UnsupportedError
 from rockwise.runtime.arrays import torch_device
 from rockwise.runtime.simulation import target_at
 from rockwise.targets.selection import usable_instructions
-from rockwise.torch.examples import value_of
+from rockwise.torch.examples import tensors_in, value_of
 from rockwise.torch.lowerings import LOWERINGS, Kind
 
 
 def may_use_tf32(node: Any) -> bool:
     """The setting allows TF32 and does not demand it, so an arch that has none runs f32."""
-    if getattr(node.target, "namespace", None) != "aten" or LOWERINGS[node.target].kind is not Kind.MATMUL:
+    kind = LOWERINGS[node.target].kind if getattr(node.target, "namespace", None) == "aten" else None
+    if kind not in (Kind.MATMUL, Kind.CONVOLUTION) or not (results := tensors_in(value_of(node))):
         return False
-    result = value_of(node)
-    if result.dtype != torch.float32 or not is_tf32_allowed(result.device):
+    result, is_allowed = results[0], is_tf32_allowed if kind is Kind.MATMUL else _is_allowed_in_convolutions
+    if result.dtype != torch.float32 or not is_allowed(result.device):
         return False
     try:
         return bool(usable_instructions(target_at(torch_device(result.device)).arch, dtypes.f32, dtypes.f32, "tf32"))
     except UnsupportedError:
         return False
+
+
+def _is_allowed_in_convolutions(device: Any) -> bool:
+    """Unlike for products, that is PyTorch's default."""
+    cudnn: Any = torch.backends.cudnn
+    return device.type == "cuda" and cudnn.enabled and cudnn.conv.fp32_precision == "tf32"
 
 
 def is_tf32_allowed(device: Any) -> bool:

@@ -105,7 +105,7 @@ class Support:
         if device != self.device:
             if (
                 self.device is None
-                or kind in (Kind.OTHER, Kind.MATMUL)
+                or kind in (Kind.OTHER, Kind.MATMUL, Kind.CONVOLUTION)
                 or not all(map(is_host_number, operands + results))
             ):
                 raise UnsupportedError(f"it runs on the device '{device if device.type == 'cuda' else device.type}'")

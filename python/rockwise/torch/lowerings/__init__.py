@@ -9,6 +9,7 @@ from rockwise.torch.attention_calls import ATTENTION_CALL, ATTENTION_CALL_GRADIE
 from rockwise.torch.functions import OPS
 from rockwise.torch.lowerings import (  # noqa: F401  (Each enters its lowerings in the table.)
     arrangements,
+    convolutions,
     creation,
     flex_attention,
     images,

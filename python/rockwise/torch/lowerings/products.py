@@ -32,3 +32,12 @@ register(
     },
 )
 register(Kind.MATMUL, {"_int_mm.default": rw.matmul})
+
+
+def _grouped(a: Tensor, b: Tensor, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None) -> Tensor:
+    if bias is not None:
+        raise UnsupportedError("it has a bias, which PyTorch does not define yet")
+    return rw.grouped_matmul(a, b, offs, out_dtype=out_dtype)
+
+
+register(Kind.OTHER, {"_grouped_mm.default": _grouped})

@@ -14,6 +14,7 @@ class Kind(enum.Enum):
     CREATION = "It reads no tensor."
     POINTWISE = "Each element of its result depends on one of each operand."
     MATMUL = "It is a matmul, to which PyTorch's setting for the precision of f32 applies."
+    CONVOLUTION = "It is a convolution, to which cuDNN's setting for the precision of f32 applies."
     OTHER = "It is none of these."
 
 
