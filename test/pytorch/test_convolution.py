@@ -10,7 +10,6 @@ import torch
 from torch.nn import functional as F
 
 import rockwise as rw
-from support.archs import ARCHS
 from support.pytorch import assert_compiles_as_eager, assert_near_float64, long_cases, poisoned_outputs, with_gradients
 
 
@@ -91,10 +90,10 @@ def random_case(rng, is_large):
 def test_random_geometries(seed, device):
     rng = random.Random(seed)
     while True:
-        case = name, shape, weights, *_ = random_case(rng, is_large=device == "cuda" or seed % 3 == 0)
+        case = _, shape, weights, *_ = random_case(rng, is_large=device == "cuda" or seed % 3 == 0)
         if math.prod(shape) * math.prod(weights) // shape[1] < (2**32 if device == "cuda" else 2**25):
             break
-    check(device, "sm_90a" if seed % 3 == 0 else rng.choice(ARCHS), *case)
+    check(device, "sm_90a" if seed % 3 == 0 else rng.choice(rw.archs()), *case)
 
 
 @pytest.mark.parametrize("grad", [1, math.inf])

@@ -10,7 +10,6 @@ import pytest
 import torch
 
 import rockwise as rw
-from support.archs import ARCHS
 from support.pytorch import assert_near_float64, long_cases, poisoned_outputs, with_gradients
 
 
@@ -71,7 +70,7 @@ def test_random_groups(seed, device):
     dtype, transposed = rng.choice([torch.bfloat16, torch.float16, torch.float32]), rng.choices([False, True], k=2)
     check(
         device,
-        rng.choice(["sm_90a", rng.choice(ARCHS)]),
+        rng.choice(["sm_90a", rng.choice(rw.archs())]),
         rng.choice("mmnk"),
         counts,
         rng.choice([0, 70]),

@@ -186,11 +186,17 @@ def _divide(dividend: Size, divisor: Size) -> tuple[Size, Size]:
     for borrowed in (0, 1):
         if _is_at_least(remainder := rest + borrowed * divisor, 0) and _is_at_least(divisor - remainder, 1):
             return quotient - borrowed, remainder
+    remainder = applied(operator.mod, rest, divisor, least=0)
+    if type(divisor) is int:  # Equal sizes of strided windows get equal forms, however they were written.
+        carried, constant = divmod(_terms_of(rest).get((), 0), divisor)
+        quotient, rest = quotient + carried, rest - carried * divisor
+        match list(_terms_of(rest - constant).items()):
+            case [((_Atom(function=operator.floordiv, operands=(inner, int(first))),), 1)] if first > 0:
+                return quotient + (inner + constant * first) // (first * divisor), remainder
     least = _least(rest)
     if least is not None:
         least = least // divisor if type(divisor) is int else 0 if least >= 0 else None
-    whole = applied(operator.floordiv, rest, divisor, least=least)
-    return quotient + whole, applied(operator.mod, rest, divisor, least=0)
+    return quotient + applied(operator.floordiv, rest, divisor, least=least), remainder
 
 
 class Symbolic:
