@@ -14,6 +14,7 @@ from rockwise import lang as rl
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType, as_dtype
 from rockwise.base.matmul_rules import dtype_and_precision, result_dtype
+from rockwise.ops.convolution.functions import convolution_of
 from rockwise.targets.archs import Arch
 from rockwise.targets.matrix import instructions
 from rockwise.tuning.accuracy import (
@@ -82,6 +83,10 @@ def cases_for(arch: Arch, *, small: bool) -> list[Case]:
             (f"gemm {x} mk,nk", of(_gemm, x, "mk", "nk"), (1040, 1008, 1056), (48, 32, 160))
             for x in ("f32", "f64", "i8", *special)
         ),
+        ("grouped_matmul bf16 rows and k", _grouped, (4000, 1024, 512), (50, 16, 24)),
+        ("conv2d bf16", of(_convolution, "bf16"), (128, 14, 128), (2, 4, 8)),
+        ("conv2d f16 few images", of(_convolution, "f16"), (3, 37, 72), (1, 5, 16)),
+        ("conv2d f16 depthwise", _depthwise, (16, 28, 144), (2, 4, 8)),
         ("gemm f16 bias relu", _linear, (1000, 1024, 512), (40, 48, 64)),
         ("packed 4-bit bf16 few rows", of(_packed, "bf16", 4, 128), (3, 4000, 4096), (3, 40, 1024)),
         ("packed 4-bit f16", of(_packed, "f16", 4, 32), (1000, 4100, 1056), (40, 70, 160)),
@@ -243,6 +248,58 @@ def _packed(name: str, bits: int, group: int, random: _Random, sizes: _Shape) ->
         return rw.linear(x, rw.PackedWeight(*arrays, None, n, k, group, bits))
 
     return Call(linear, [_normal(random, (m, k), dtype), *packed[:3]], [((m, n), dtype)], expect)
+
+
+def _grouped(random: _Random, sizes: _Shape) -> Call:
+    (m, n, k), dtype = sizes, dtypes.bf16
+    ends = np.array([m // 3, m // 3, m - 1, m], np.int32)
+    spans = list(map(slice, [0, *ends], ends))
+
+    def products(a: Any, w: Any, grad: Any, ends: Any) -> Any:
+        return rw.grouped_matmul(a, w.mT, ends), rw.grouped_matmul(grad.T, a, ends)
+
+    def expect(a: Any, w: Any, grad: Any, _: Any) -> list[Expected]:
+        by_rows = [expected_product(a[x], y.T, dtype, dtype) for x, y in zip(spans, w, strict=True)]
+        by_terms = [expected_product(grad[x].T, a[x], dtype, dtype) for x in spans]
+        pairs = (np.concatenate, by_rows), (np.stack, by_terms)
+        return [Expected(join([x.values for x in parts]), join([x.tolerance for x in parts])) for join, parts in pairs]
+
+    inputs = [*(_normal(random, shape, dtype) for shape in [(m, k), (len(ends), n, k), (m, n)]), ends]
+    return Call(products, inputs, [((m, n), dtype), ((len(ends), n, k), dtype)], expect)
+
+
+def _windows(images: Any) -> Any:
+    """Of 3 x 3, as (pixels, channels, taps), for images with their channels last."""
+    padded = np.pad(images, [(0, 0), (1, 1), (1, 1), (0, 0)])
+    return np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2)).reshape(-1, images.shape[3], 9)
+
+
+def _convolution(name: str, random: _Random, sizes: _Shape) -> Call:
+    """The result, and the gradient of the weights if the images were also the result's gradient."""
+    (batch, side, channels), dtype = sizes, as_dtype(name)
+
+    def both(x: Any, w: Any) -> Any:
+        x, w = x.permute(0, 3, 1, 2), w.reshape(channels, channels, 3, 3)
+        of_weights = convolution_of(w, 1, 1, 1, 1, None, False)[0].of_weights(x, x)
+        return rw.conv2d(x, w, padding=1).permute(0, 2, 3, 1).reshape(-1, channels), of_weights.reshape(channels, -1)
+
+    def expect(x: Any, w: Any) -> list[Expected]:
+        unfolded, pixels = _windows(x).reshape(-1, 9 * channels), x.reshape(-1, channels)
+        return [expected_product(unfolded, w.T, dtype, dtype), expected_product(pixels.T, unfolded, dtype, dtypes.f32)]
+
+    x, w = _normal(random, (batch, side, side, channels), dtype), _normal(random, (channels, 9 * channels), dtype)
+    return Call(both, [x, w], [((batch * side * side, channels), dtype), (w.shape, dtypes.f32)], expect)
+
+
+def _depthwise(random: _Random, sizes: _Shape) -> Call:
+    batch, side, channels = sizes
+
+    def convolved(x: Any, w: Any) -> Any:
+        y = rw.conv2d(x.permute(0, 3, 1, 2), w.reshape(channels, 1, 3, 3), padding=1, groups=channels)
+        return y.permute(0, 2, 3, 1)
+
+    x, w = _normal(random, (batch, side, side, channels), "f16"), _normal(random, (channels, 9), "f16")
+    return _near(convolved, lambda x, w: (_windows(x) * w).sum(2).reshape(x.shape), x, w)
 
 
 def _scaled_matmul(random: _Random, sizes: _Shape) -> Call:
