@@ -63,7 +63,11 @@ class CompiledGraph:
         **settings: Any,
     ) -> None:
         self.graph = graph = prepared(graph)
-        self.partition, self.target, self.kernels = partition(graph), target, list[PlannedKernel]()
+        self.partition, self.target, self.kernels = (
+            partition(graph, target.specific or target.arch),
+            target,
+            list[PlannedKernel](),
+        )
         self.updated = tuple(node.attrs.position for node in graph.updates)
         self._aligned, self._device, self._choose_config = aligned, device, choose_config
         self._symbols = {name: len(inputs) + number for number, name in enumerate(sizes)}
@@ -168,7 +172,8 @@ class CompiledGraph:
         self.kernels.append(PlannedKernel(group, family, problem, choice))
 
     def _symbols_read_by(self, group: Group, arguments: _GroupArguments) -> tuple[str, ...]:
-        calls = [x.node.inputs[0] for x in group.operands if x.node.op is SCALAR and x.node.inputs]
+        computed = [*group.operands, *(group.prologue.group.operands if group.prologue else ())]
+        calls = [x.node.inputs[0] for x in computed if x.node.op is SCALAR and x.node.inputs]
         return (*arguments.symbols, *(name for call in calls for name in call.attrs.options.symbols))
 
 

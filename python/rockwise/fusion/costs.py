@@ -18,6 +18,7 @@ BYTE_SECONDS = 1 / 3e12
 # The matrix cores idle during an epilogue, whose first few instructions hide behind its stores. A kernel that is bound
 # by memory hides them all.
 _HIDDEN_INSTRUCTIONS, _INSTRUCTION_SECONDS = 12, 1 / 1.3e13
+_PRODUCT_SECONDS = {1: 1 / 7e14, 2: 1 / 3.5e14, 4: 1 / 2.5e13}  # By the bytes of an operand's element.
 _MORE_BYTES = 1.25  # So that a bias or a row's statistics do not tip the balance.
 _MANY_INSTRUCTIONS = 12
 _SLOW_INSTRUCTIONS = 4  # From here on an op is a division or a math function, which loads do not hide.
@@ -26,6 +27,12 @@ _LONGEST_HELD_ROW, _LONGEST_HELD_COLUMN = 1 << 17, 64
 
 def bytes_of(node: Node) -> int:
     return example(node.size) * node.storage_dtype.bytes
+
+
+def matmul_seconds(matmul: Node) -> float:
+    """Of its arithmetic alone."""
+    a = matmul.inputs[0]
+    return example(matmul.size) * example(a.shape[2]) * _PRODUCT_SECONDS[min(a.dtype.bytes, 4)]
 
 
 def epilogue_seconds(instructions: float, elements: int) -> float:

@@ -1,4 +1,4 @@
-"""Merges neighbouring kernels that are bound by memory, while a family accepts the result and the cost falls."""
+"""Merges neighbouring kernels, while a family accepts the result and the cost falls."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from rockwise.base.symbolic import example
 from rockwise.fusion.arrangement import MOST_ACCESSES, Cuts, arrange, count_accesses
 from rockwise.fusion.costs import seconds_of
+from rockwise.fusion.pairs import can_pair, is_worth_pairing
 from rockwise.graph.graph import Node
 from rockwise.graph.groups import Group
 from rockwise.graph.indexed_nodes import IndexedNode
@@ -17,6 +18,7 @@ from rockwise.graph.opaque import RESULT
 from rockwise.graph.primitives import OVERWRITE
 from rockwise.kernels.families import family_of
 from rockwise.layout.strided import Indexing
+from rockwise.targets.archs import Arch
 
 MOST_ROUNDS = 4  # Of reductions that depend on each other.
 MOST_NODES = 2048
@@ -24,12 +26,12 @@ _NEIGHBOURS = 16  # So many kernels back. A kernel that moved further would keep
 
 
 def merged(
-    groups: Sequence[Group], stored: Cuts, required: Container[Node], renamed: Mapping[Node, Node]
+    groups: Sequence[Group], stored: Cuts, required: Container[Node], renamed: Mapping[Node, Node], arch: Arch
 ) -> list[Group]:
     """A stored node that only its own kernel then reads is taken out of `stored`, unless it is `required`."""
     merger = _Merger(groups, stored, required, renamed)
     for group in groups:
-        merger.add(group)
+        merger.add(group, arch)
     return merger.groups
 
 
@@ -42,9 +44,12 @@ class _Merger:
         self._orders: dict[Group, tuple[set[Node], set[Node]]] = {}
         self._readers = collections.Counter(node for group in groups for node in group.needs)
 
-    def add(self, group: Group) -> None:
+    def add(self, group: Group, arch: Arch) -> None:
         self.groups.append(group)
-        position: int | None = len(self.groups) - 1
+        position: int | None = (last := len(self.groups) - 1)
+        for other in reversed(range(max(last - _NEIGHBOURS, 0), last)) if group.anchor else ():
+            if can_pair(self.groups[other], group, arch) and self._merge(other, last) is not None:
+                return
         while position is not None and self.groups[position].anchor is None:
             position = next(
                 (x for other in self._partners(position) if (x := self._merge(*sorted((other, position)))) is not None),
@@ -85,10 +90,8 @@ class _Merger:
         loads = {x for each in (first, second) for x in each.loads if x.node not in first.written}
         if not kept or len(kept) + len(loads) > MOST_ACCESSES:  # Trying each full neighbour would take long.
             return None
-        group = arrange(kept, _Without(self._stored, inner))
-        if not (
-            isinstance(group, Group) and _fits(group) and seconds_of(group) < seconds_of(first) + seconds_of(second)
-        ):
+        group = arrange(kept, _Without(self._stored, inner), *first.matmuls, *second.matmuls)
+        if not (isinstance(group, Group) and _fits(group) and _costs_less(first, second, group)):
             return None
         if not group.needs <= first.needs | second.needs:  # A node was stored after one of them had been placed.
             return None
@@ -138,6 +141,12 @@ def _have_one_iteration(first: Group, second: Group) -> bool:
     return first.length == second.length or any(
         x.sizes and (x.scan.size if x.scan else x.sizes[0]) == y.length for x, y in ((first, second), (second, first))
     )
+
+
+def _costs_less(first: Group, second: Group, merged: Group) -> bool:
+    if merged.sibling is not None:
+        return is_worth_pairing(first, second, merged)
+    return seconds_of(merged) < seconds_of(first) + seconds_of(second)
 
 
 def _fits(group: Group) -> bool:

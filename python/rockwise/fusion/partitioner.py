@@ -1,7 +1,7 @@
 """Cuts a whole graph into groups that are one kernel each.
 
 1. Some nodes have to be in memory: results, updates, and the operands of matmuls, gathers and opaque calls.
-2. Each matmul takes an epilogue.
+2. Each matmul takes an epilogue, and perhaps computes one operand itself, in a prologue.
 3. From the end of the program, each stored node gets a kernel that computes it from memory. On the way a node is
    stored if several kernels need it and computing it in each would cost more, or if no kernel could compute it there.
 4. Neighbouring kernels are merged while the cost falls.
@@ -11,7 +11,9 @@ Each decision looks only at its surroundings, so the work is linear, and equal l
 
 from __future__ import annotations
 
+import dataclasses
 import heapq
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -21,6 +23,7 @@ from rockwise.fusion.broadcast_work import broadcast_work
 from rockwise.fusion.costs import is_worth_storing
 from rockwise.fusion.epilogues import Epilogue, EpilogueChooser
 from rockwise.fusion.merging import MOST_NODES, MOST_ROUNDS, merged
+from rockwise.fusion.prologues import candidates, prologue_of
 from rockwise.fusion.rewrites import reads_operands_from_memory
 from rockwise.graph.graph import Graph, Node, users_of
 from rockwise.graph.groups import Group, Store
@@ -31,6 +34,7 @@ from rockwise.graph.operands import strides_and_offset, strides_in_memory
 from rockwise.graph.primitives import CAST, COPY, GATHER, INPUT, MEMBER, OVERWRITE, SCATTER, VIEW
 from rockwise.layout.strided import StridedMap
 from rockwise.ops.kernel_calls import KERNEL_CALL
+from rockwise.targets.archs import Arch
 
 _MOST_PARTS = 4
 _SHORT_PART = 16384  # Small problems keep to the one general kernel.
@@ -43,11 +47,11 @@ class Partition:
     renamed: dict[Node, Node]  # The copies that need no kernel, because an opaque call writes its result there.
 
 
-def partition(graph: Graph) -> Partition:
+def partition(graph: Graph, arch: Arch) -> Partition:
     """For a graph that `rewrites.prepared` gave."""
     partitioner = _Partitioner(graph)
     groups = partitioner.groups()
-    groups = merged(groups, partitioner.stored, partitioner.required, partitioner.renamed)
+    groups = merged(groups, partitioner.stored, partitioner.required, partitioner.renamed, arch)
     return Partition(groups, partitioner.stored, partitioner.renamed)
 
 
@@ -66,6 +70,7 @@ class _Partitioner:
             self._epilogues[epilogue.stores[-1]] = epilogue
             for node in epilogue.stores:
                 self.stored.setdefault(node, "it ends the epilogue of a matmul")
+        self._in_epilogues = {node for epilogue in self._epilogues.values() for node in epilogue.members}
         self._cut_chains_of_reductions()
 
     def groups(self) -> list[Group]:
@@ -74,7 +79,7 @@ class _Partitioner:
             if reads_operands_from_memory(node) and node.kind is Kind.OPAQUE:
                 groups.append(Group(None, 0, [], {}, node))
             elif node in self._epilogues and (group := self._place_epilogue(self._epilogues[node])):
-                groups.append(group)
+                groups.append(self._with_prologue(group, self._epilogues[node].stores[-1]))
                 placed.update(self._epilogues[node].stores)
             elif node in self.stored and node not in placed and node.op is not RESULT:
                 groups += [self._place(store) for store in self._stores_of(node)[::-1] if store.value.size]
@@ -166,6 +171,17 @@ class _Partitioner:
                 self._epilogues[matmul] = Epilogue([matmul], [matmul])
                 return None
             self.stored |= result
+
+    def _with_prologue(self, group: Group, last: Node) -> Group:
+        assert group.anchor is not None
+        for position in candidates(group.anchor, self._users):
+            source = under_views(group.anchor.inputs[position])[0]
+            if source in self._in_epilogues or self._deadlines.get(source, math.inf) <= last.number:
+                continue
+            if prologue := prologue_of(group.anchor, position, self._place(Store(source, source))):
+                del self.stored[source]
+                return dataclasses.replace(group, prologue=prologue)
+        return group
 
     def _stores_in_epilogue(self, node: Node) -> list[Store]:
         return self._stores_of(node) if node.op is OVERWRITE else [Store(node, node)]

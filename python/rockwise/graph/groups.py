@@ -27,6 +27,14 @@ class Store(NamedTuple):
         return self.window is None and self.value.op is not SCATTER
 
 
+class Prologue(NamedTuple):
+    """An operand that a matmul's kernel computes as it goes, and that is never stored."""
+
+    position: int
+    group: Group  # The kernel that would have stored it.
+    arrangement: StridedMap  # From the operand's batch, row and column to that kernel's flat iteration index.
+
+
 @dataclass(frozen=True, eq=False)
 class Group:
     """A kernel iterates over rows and columns, and reduces, scans or sorts along the columns."""
@@ -36,6 +44,19 @@ class Group:
     writes: list[tuple[IndexedNode, Store]]
     operands: dict[IndexedNode, list[IndexedNode] | None]  # Of each thing that it computes, in order. None: a load.
     anchor: Node | None = None  # The matmul whose epilogue the rest is, or the opaque call that is all there is.
+    sibling: Node | None = None  # A second matmul of the same left operand.
+    prologue: Prologue | None = None
+
+    @property
+    def matmuls(self) -> list[Node]:
+        """Or the opaque call."""
+        return [node for node in (self.anchor, self.sibling) if node is not None]
+
+    @property
+    def operands_in_memory(self) -> list[Node]:
+        """Of its matmuls or its call."""
+        computed = self.prologue and self.prologue.position
+        return [each for node in self.matmuls for position, each in enumerate(node.inputs) if position != computed]
 
     @functools.cached_property
     def scan(self) -> Node | None:
@@ -45,7 +66,8 @@ class Group:
     @functools.cached_property
     def loads(self) -> list[IndexedNode]:
         """What it reads. Those that it reads in an order of their own have no indexing."""
-        direct = [IndexedNode(under_views(each)[0], ()) for each in self.anchor.inputs] if self.anchor else []
+        direct = [IndexedNode(under_views(each)[0], ()) for each in self.operands_in_memory]
+        direct += [IndexedNode(each.node, ()) for each in self.prologue.group.loads] if self.prologue else []
         return [each for each, operands in self.operands.items() if operands is None] + direct
 
     @functools.cached_property
@@ -58,4 +80,4 @@ class Group:
         """The stored nodes that must be complete before it runs."""
         earlier = [x.node for x in self.operands if x.node.op is SCALAR] + [store.array for _, store in self.writes]
         earlier = [node.inputs[0] for node in earlier if node.op in (SCALAR, OVERWRITE) and node.inputs]
-        return {each.node for each in self.loads}.union(earlier)
+        return {each.node for each in self.loads}.union(earlier, self.prologue.group.needs if self.prologue else ())

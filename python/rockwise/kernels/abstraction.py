@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rockwise.abi.description import Operand
-from rockwise.base.symbolic import Size, divides, fits, is_always_one
+from rockwise.base.symbolic import Size, divides, fits, is_always_one, is_symbolic
 from rockwise.graph.op import Kind
 from rockwise.graph.primitives import GATHER, SCALAR
 from rockwise.kernels.dataflow import Buffer, Dataflow, MemoryAccess, carrier_of
@@ -29,14 +29,14 @@ class Abstracted(NamedTuple):
     scalars: list[Size]
 
 
-def abstract(dataflow: Dataflow, schedule: Schedule, leading: Sequence[Operand] = ()) -> Abstracted:
-    """`leading` declares the dataflow's operands."""
-    return _Abstraction(dataflow, schedule).abstracted(leading)
+def abstract(dataflow: Dataflow, schedule: Schedule, leading: Sequence[Operand] = (), prefix: str = "") -> Abstracted:
+    """`leading` declares the dataflow's operands. The names of all others start with the prefix."""
+    return _Abstraction(dataflow, schedule, prefix).abstracted(leading)
 
 
 class _Abstraction:
-    def __init__(self, dataflow: Dataflow, schedule: Schedule) -> None:
-        self.dataflow, self.schedule, self.config = dataflow, schedule, schedule.config
+    def __init__(self, dataflow: Dataflow, schedule: Schedule, prefix: str) -> None:
+        self.dataflow, self.schedule, self.config, self.prefix = dataflow, schedule, schedule.config, prefix
         self.scalars: list[tuple[Operand, Size]] = []
         accesses = dataflow.accesses
         self.buffers = list(dict.fromkeys(access.buffer for access in accesses[::-1] if access.buffer))
@@ -91,7 +91,7 @@ class _Abstraction:
         return buffer._replace(shape=(size,), strides=(1,)) if is_dense else buffer
 
     def _name(self, buffer: Buffer) -> str:
-        return f"array{self.buffers.index(buffer)}"
+        return f"{self.prefix}array{self.buffers.index(buffer)}"
 
     def _operand(self, buffer: Buffer) -> Operand:
         name, writes = self._name(buffer), [x.access for x in self.dataflow.writes if x.access.buffer == buffer]
@@ -101,7 +101,7 @@ class _Abstraction:
         return Operand(name, buffer.dtype.name, tuple(f"{name}_{x}" for x in range(rank)), role)
 
     def _pass(self, number: Any, dtype: str = "i64") -> str:
-        self.scalars.append((Operand(f"scalar{len(self.scalars)}", dtype, (), "scalar"), number))
+        self.scalars.append((Operand(f"{self.prefix}scalar{len(self.scalars)}", dtype, (), "scalar"), number))
         return self.scalars[-1][0].name
 
     def _size(self, size: Size, divisor: int = 1) -> KernelSize:
@@ -164,7 +164,9 @@ class _Abstraction:
             for place, sub_axis in enumerate(padded):
                 is_run = axis == fast and place == len(padded) - 1
                 divisor = width if is_run and run is not None and divides(width, sub_axis.size) else 1
-                if is_top and len(padded) == 1 and axis < len(self.sizes):
+                if is_known := self.schedule.fixes_inner_sizes and place > 0 and type(sub_axis.size) is int:
+                    size: KernelSize = sub_axis.size
+                elif is_top and len(padded) == 1 and axis < len(self.sizes):
                     size = self.sizes[axis]
                 else:
                     size = self._shared_size((axis, is_top, place, *(x.size for x in padded)), sub_axis.size, divisor)
@@ -173,7 +175,9 @@ class _Abstraction:
                 else:
                     stride = self._number(sub_axis.stride, multiple)
                 ends = sub_axis.span if sub_axis.valid or masks_all else None
-                abstracted.append(SubAxis(size, stride, ends and tuple(self._number(end, divisor) for end in ends)))  # type: ignore[arg-type]
+                if ends and not (is_known and not is_symbolic(ends)):
+                    ends = tuple(self._number(end, divisor) for end in ends)  # type: ignore[assignment]
+                abstracted.append(SubAxis(size, stride, ends))
             axes.append(tuple(abstracted))
         return StridedMap(tuple(axes), self._number(mapping.offset, multiple) if mapping.offset or is_general else 0)
 

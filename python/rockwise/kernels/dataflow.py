@@ -64,7 +64,7 @@ class Dataflow(NamedTuple):
     length: Size
     steps: tuple[Step, ...]
     writes: tuple[Written, ...]
-    operands: tuple[Buffer, ...]  # Those of its matmul, if it has one.
+    operands: tuple[Buffer, ...]  # Those that its matmuls read from memory.
 
     @property
     def reads(self) -> list[MemoryAccess]:
@@ -82,10 +82,17 @@ def carrier_of(dtype: DType) -> DType:
 
 
 def dataflow_of(group: Group, arguments: Arguments) -> Dataflow:
-    operands = tuple(operand_buffer(arguments, node) for node in group.anchor.inputs) if group.anchor else ()
+    operands = tuple(operand_buffer(arguments, node) for node in group.operands_in_memory)
     builder = _Builder(group, arguments)
     writes = tuple(builder.written(root, store) for root, store in group.writes)
     return Dataflow(group.sizes, group.length, tuple(builder.steps), writes, operands)
+
+
+def value_of(group: Group, arguments: Arguments) -> tuple[Dataflow, int]:
+    """For a prologue: the group without its one write, and the step that gives what it would have written."""
+    ((root, _),), builder = group.writes, _Builder(group, arguments)
+    result = builder.value(root, root.node.dtype)
+    return Dataflow(group.sizes, group.length, tuple(builder.steps), (), ()), result
 
 
 class _Builder:
@@ -99,6 +106,9 @@ class _Builder:
                 self._values[each] = self._compute(each, [self._values[x] for x in operands if x.indexing])
             elif each.indexing:
                 self._values[each] = self._load(each)
+
+    def value(self, root: IndexedNode, dtype: DType) -> int:
+        return self._unwidened(self._values[root], dtype)
 
     def written(self, root: IndexedNode, store: Store) -> Written:
         sizes, step = self._group.sizes, self._values[root]
@@ -140,8 +150,8 @@ class _Builder:
 
     def _compute(self, each: IndexedNode, inputs: list[int]) -> int:
         node, op, dtype = each.node, each.node.op, working_dtype(each.node.dtype)
-        if node is self._group.anchor:
-            return self._add(ACCUMULATOR, dtype, attrs=node.attrs)
+        if node in self._group.matmuls:
+            return self._add(ACCUMULATOR, dtype, attrs=self._group.matmuls.index(node))
         if op is SCALAR:
             return self._add(SCALAR, dtype, attrs=self._arguments.scalar(node.attrs, carrier_of(dtype)))
         if op is POSITION:

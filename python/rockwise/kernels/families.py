@@ -12,6 +12,8 @@ from rockwise.kernels.family import Family
 from rockwise.kernels.gemm.family import GemmFamily
 from rockwise.kernels.gemm.packed_family import PackedGemmFamily
 from rockwise.kernels.gemm.grouped import GroupedRowsFamily, GroupedTermsFamily
+from rockwise.kernels.gemm.pairs import PairFamily
+from rockwise.kernels.gemm.prologues import PrologueFamily
 from rockwise.kernels.gemm.scaled_family import ScaledGemmFamily
 from rockwise.kernels.given import GivenKernelFamily
 from rockwise.kernels.literals import LiteralsFamily
@@ -27,6 +29,8 @@ FAMILIES: list[Family] = [
     SortFamily(),
     GemmFamily(),
     PackedGemmFamily(),
+    PairFamily(),
+    PrologueFamily(),
     GroupedRowsFamily(),
     GroupedTermsFamily(),
     ConvolutionFamily(),

@@ -23,6 +23,7 @@ class Schedule:
     splits: int = 1
     is_general: bool = False
     epilogue_vector: int = 0  # Of a product, whose axes are (batch, row, column).
+    fixes_inner_sizes: bool = False  # Whether the kernel knows such sizes as that of a group of weights.
 
     def indexing(self, access: MemoryAccess) -> Indexing:
         if access.lookup:

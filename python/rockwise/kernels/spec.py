@@ -55,7 +55,7 @@ class Step(NamedTuple):
 
 
 LOAD = Source("load")  # It reads an `Access`.
-ACCUMULATOR = Source("accumulator")  # That of the kernel's GEMM. It has the attributes of that node.
+ACCUMULATOR = Source("accumulator")  # That of the kernel's GEMM. Its attributes say which, if there are two.
 IS_POSITION = Pointwise("is_position", lambda position: position >= 0)
 
 

@@ -34,7 +34,7 @@ class Place(NamedTuple):
         return (result if self.end is None else result[:, : self.end]).tile(self.origin, shape)
 
 
-Epilogue: TypeAlias = Callable[[ModuleBuilder, rl.Tile, Place], None]  # It takes the finished accumulator.
+Epilogue: TypeAlias = Callable[[ModuleBuilder, Sequence[rl.Tile], Place], None]  # It takes the accumulators.
 
 
 class TileReader(ABC):
@@ -66,14 +66,15 @@ class AccumulatorUpdate(Protocol):
     @property
     def accumulator_dtype(self) -> DType: ...
 
-    def zeros(self, builder: ModuleBuilder, config: GemmConfig) -> rl.Tile: ...
+    def zeros(self, builder: ModuleBuilder, config: GemmConfig) -> Any:
+        """An accumulator, or a tuple with one for each of the GEMM's `products`."""
 
     def add(self, accumulator: Any, tiles: Sequence[Any]) -> None:
         """Adds one step, from the tiles that the reader gave."""
 
 
-def store_to_c(builder: ModuleBuilder, accumulator: rl.Tile, place: Place) -> None:
-    rl.store(accumulator, place.window(builder.operand("c"), accumulator.shape))
+def store_to_c(builder: ModuleBuilder, accumulators: Sequence[rl.Tile], place: Place) -> None:
+    rl.store(accumulators[0], place.window(builder.operand("c"), accumulators[0].shape))
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,7 @@ class TiledGemm:
     epilogue: Epilogue
     name: str = "gemm"
     overlaps: bool = True  # Whether its launches may start before the one ahead has ended.
+    products: int = 1
 
     def __call__(self, builder: ModuleBuilder) -> None:
         config = self.config
@@ -104,10 +106,11 @@ class TiledGemm:
             accumulator, first = self.update.zeros(builder, self.config), part * share
             for step in rl.pipelined(rl.minimum(share, place.steps - first) if is_split else place.steps):
                 self.update.add(accumulator, reader.load(accumulator, place, first + step))
+            accumulators = accumulator if self.products > 1 else [accumulator]
             if is_split:
-                self._store_part(builder, accumulator, place, part)
+                self._store_part(builder, accumulators, place, part)
             else:
-                self.epilogue(builder, accumulator, place)
+                self.epilogue(builder, accumulators, place)
 
     def _tiles(self, shape: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
         """Loops over this block's tiles: the batch, the part of k, the row and the column of each.
@@ -121,35 +124,39 @@ class TiledGemm:
             part = batch.pop() if parts else 0
             yield batch, part, *(first, second)[::way]
 
-    def _parts(self, builder: ModuleBuilder) -> rl.View:
+    def _parts(self, builder: ModuleBuilder, product: int) -> rl.View:
         *batches, m, n = self.loads.result_shape(builder)
         shape = *batches, self.config.split_k, m, n
-        return workspace_array(builder, "parts", self.update.accumulator_dtype, shape, padded_axis=len(shape) - 1)
+        name = f"parts{product or ''}"
+        return workspace_array(builder, name, self.update.accumulator_dtype, shape, padded_axis=len(shape) - 1)
 
-    def _store_part(self, builder: ModuleBuilder, accumulator: rl.Tile, place: Place, part: Any) -> None:
-        parts, (*batch, row, column) = self._parts(builder), place.origin
-        parts = parts if place.end is None else parts[:, :, : place.end]
-        rl.store(accumulator, parts.tile((*batch, part, row, column), accumulator.shape))
+    def _store_part(self, builder: ModuleBuilder, accumulators: Sequence[rl.Tile], place: Place, part: Any) -> None:
+        for product, accumulator in enumerate(accumulators):
+            parts, (*batch, row, column) = self._parts(builder, product), place.origin
+            parts = parts if place.end is None else parts[:, :, : place.end]
+            rl.store(accumulator, parts.tile((*batch, part, row, column), accumulator.shape))
 
     def _add_parts(self, builder: ModuleBuilder) -> None:
         """A launch of its own adds the parts of a split, always in the same order, and then runs the epilogue."""
         threads, shape, split_k = 128, (4, 128), self.config.split_k
         with builder.launch(f"{self.name}_sum", threads=threads, overlaps=self.overlaps):
-            (*batches, m, n), parts = self.loads.result_shape(builder), self._parts(builder)
+            *batches, m, n = self.loads.result_shape(builder)
+            workspaces = [self._parts(builder, product) for product in range(self.products)]
             *batch, row, column = rl.grid(*batches, rl.ceil_div(m, shape[0]), rl.ceil_div(n, shape[1]))
             row, column, layout = row * shape[0], column * shape[1], along_lines(shape, threads, 1, 4)
 
-            def sum_from(first: Any) -> rl.Tile:
+            def sum_from(parts: rl.View, first: Any) -> rl.Tile:
                 views = (
                     parts.tile((*batch, first + x, row, column), shape) for x in range(min(split_k, _PARTS_AT_ONCE))
                 )
                 loaded = [rl.load(view, layout=layout) for view in views]
                 return sum(loaded[1:], loaded[0])
 
-            accumulator = sum_from(0)
+            accumulators = [sum_from(parts, 0) for parts in workspaces]
             for first in range(_PARTS_AT_ONCE, split_k, _PARTS_AT_ONCE):
-                accumulator += sum_from(first)
-            self.epilogue(builder, accumulator, Place((*batch, row, column)))
+                for accumulator, parts in zip(accumulators, workspaces, strict=True):
+                    accumulator += sum_from(parts, first)
+            self.epilogue(builder, accumulators, Place((*batch, row, column)))
 
 
 @dataclass(frozen=True)

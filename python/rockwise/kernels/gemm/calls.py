@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from rockwise.abi.configs import GemmConfig
 from rockwise.base.dtypes import as_dtype
 from rockwise.base.interning import Interned
@@ -9,15 +11,20 @@ from rockwise.kernels.gemm import variants
 from rockwise.kernels.gemm.body import Gemm
 from rockwise.kernels.gemm.choice import choose_config
 from rockwise.kernels.gemm.key import GemmKey
+from rockwise.kernels.gemm.streaming import streaming_configs
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.runtime.kernel import Kernel
 from rockwise.targets.archs import Arch
 
 ANY_SIZES = {name: name for name in ("batch", "m", "n", "k")}
+_FEW_LINES, _LEAST_STREAMED = 16, 1 << 21
 _COARSE_ROWS = (16, 32, 64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
 
 
 def default_config(problem: GemmKey, arch: Arch, multiprocessors: int) -> GemmConfig:
+    if (streamed := _streamed(problem)) is not None:
+        config = next(streaming_configs(problem, streamed, arch, multiprocessors, _FEW_LINES))
+        return dataclasses.replace(config, loads="registers")
     return choose_config(
         arch,
         as_dtype(problem.dtype),
@@ -32,15 +39,27 @@ def default_config(problem: GemmKey, arch: Arch, multiprocessors: int) -> GemmCo
     )
 
 
+def _streamed(problem: GemmKey) -> str | None:
+    """A large operand that is read only once costs less to load an element at a time than to repack."""
+    sizes = (("b", problem.n, problem.m), ("a", problem.m, problem.n))
+    large = (name for name, own, other in sizes if other <= _FEW_LINES and own * problem.k >= _LEAST_STREAMED)
+    return None if _is_aligned(problem) else next(large, None)
+
+
+def _is_aligned(problem: GemmKey) -> bool:
+    """If its operands are dense. That of `a` is left out when it depends on m."""
+    b_line = problem.k if problem.b_layout == "nk" else problem.n
+    lines = (b_line, problem.k) if problem.a_layout == "mk" else (b_line,)
+    return all(length * as_dtype(problem.dtype).bytes % CHUNK_BYTES == 0 for length in lines)
+
+
 def _rows_to_choose_for(problem: GemmKey) -> int:
     """Misaligned operands are repacked only in large products, so one config may cost two compiles.
 
     To keep every m within 12 kernels, the small products share one config, and the large ones at most 11.
     """
-    b_line = problem.k if problem.b_layout == "nk" else problem.n
-    lines = (b_line, problem.k) if problem.a_layout == "mk" else (b_line,)
     is_tiny = max(problem.n, problem.k) <= 64  # These have few configs anyway, and some only for a small m.
-    if all(length * as_dtype(problem.dtype).bytes % CHUNK_BYTES == 0 for length in lines) or is_tiny:
+    if _is_aligned(problem) or is_tiny:
         return problem.m
     if problem.batch * problem.m * problem.n * problem.k < variants.REPACKING_WORK:
         return 64

@@ -176,7 +176,7 @@ def _for_warpgroups(arch: Arch, dtype: DType, a_layout: str, b_layout: str, prom
     configs, most_sums = [], 104 if promotes else 128
     for tile, lines in itertools.product(_tiles(), (1, 2)):
         m, n = tile["block_m"], tile["block_n"]
-        is_whole = _has_whole_lines(m, n, dtype, a_layout, b_layout)
+        is_whole = has_whole_lines(m, n, dtype, a_layout, b_layout)
         room = arch.shared_bytes - tile["threads"] * STAGING_BYTES * (1 if m * n > 128 * 208 else 2) - 256
         stages = min(room // ((m + n) * lines * CACHE_LINE_BYTES), 8)
         if is_whole and stages >= 4 and m * n // tile["threads"] <= most_sums:
@@ -193,14 +193,14 @@ def _for_tensor_memory(arch: Arch, dtype: DType, a_layout: str, b_layout: str) -
         threads, depth = 128 if n <= 128 else 256, CACHE_LINE_BYTES // dtype.bytes
         room = arch.shared_bytes - 2 * threads * STAGING_BYTES - 1024
         stages = min(room // ((m + n) * CACHE_LINE_BYTES), 8)
-        if _has_whole_lines(m, n, dtype, a_layout, b_layout):
+        if has_whole_lines(m, n, dtype, a_layout, b_layout):
             plain = GemmConfig(block_m=m, block_n=n, block_k=depth, threads=threads, stages=stages, persistent=True)
             plain = dataclasses.replace(plain, instruction="tcgen05", swap_operands=m < 128)
             configs += [dataclasses.replace(plain, split_k=parts) for parts in _SPLITS if parts == 1 or n % 64 == 0]
     return configs
 
 
-def _has_whole_lines(m: int, n: int, dtype: DType, a_layout: str, b_layout: str) -> bool:
+def has_whole_lines(m: int, n: int, dtype: DType, a_layout: str, b_layout: str) -> bool:
     """A tile that is contiguous along m or n is loaded in whole swizzled lines."""
     return not (dtype.bits == 16 and ((a_layout == "km" and m % 64) or (b_layout == "kn" and n % 64)))
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple
 
 from rockwise.abi.configs import GemmConfig
 from rockwise.abi.description import Operand
@@ -18,6 +18,7 @@ from rockwise.base.interning import Interned
 from rockwise.base.symbolic import Size
 from rockwise.graph.groups import Group
 from rockwise.graph.primitives import Contraction
+from rockwise.kernels.abstraction import Abstracted
 from rockwise.kernels.dataflow import Dataflow, dataflow_of
 from rockwise.kernels.family import Arguments, Buffer, Family, Filling, Trial
 from rockwise.kernels.fused import dataflow_trial
@@ -62,6 +63,7 @@ class ContractionLoads(ABC):
 
     dtype: DType  # What the matrix cores multiply.
     precision: str | None
+    products: ClassVar[int] = 1
 
     def prepare(self, builder: ModuleBuilder, config: GemmConfig) -> None:  # noqa: B027
         """Adds any launches that must run first."""
@@ -87,6 +89,7 @@ class Plan:
     arrangement: StridedMap  # From the GEMM's batch, row and column to the row-major position in the node.
     operands: Sequence[tuple[Operand, Buffer]]  # One with a contiguous axis has a variant in which it is aligned.
     sizes: Mapping[str, Size] = field(default_factory=dict)  # Further ones, for `positive_size`.
+    prologue: Abstracted | None = None  # Its arrays and scalars become the kernel's too.
 
 
 def positive_size(builder: ModuleBuilder, name: str) -> Any:
@@ -131,9 +134,13 @@ class ContractionFamily(Family):
         sizes = {**dict(zip(_RESULT_SIZES, sizes_of(plan.arrangement), strict=True)), **plan.sizes}
         arrays, buffers = zip(*plan.operands, strict=True)
         leading = [*arrays, *(Operand(name, "i64", (), "scalar") for name in sizes)]
+        leading += plan.prologue.spec.signature if plan.prologue else ()
         spec, views, scalars = abstracted(
             problem.epilogue._replace(operands=buffers), plan.arrangement, config, leading
         )
+        if plan.prologue is not None:
+            spec = replace(spec, index_bits=max(spec.index_bits, plan.prologue.spec.index_bits))
+            views[len(buffers) : len(buffers)], scalars[:0] = plan.prologue.views, plan.prologue.scalars
         return KernelCall(_kernel(self.name, spec, plan.loads, target.arch), views, [*sizes.values(), *scalars])
 
 
@@ -145,6 +152,6 @@ def _kernel(name: str, spec: KernelSpec, loads: ContractionLoads, arch: Arch) ->
             is_aligned, config = assumptions.aligned >= alignable, spec.config
             config = config if is_aligned and assumptions.index_bits == 32 else with_spare_registers(config, arch)
             config = config if is_aligned else loads.when_misaligned(config, arch, assumptions.index_bits)
-            body = TiledGemm(config, loads, loads.update(), FusedEpilogue(spec), name)
+            body = TiledGemm(config, loads, loads.update(), FusedEpilogue(spec), name, products=loads.products)
             variants.append(variant(name, arch, with_room_for_parts(assumptions, config, _RESULT_SIZES), config, body))
     return Kernel(name, arch, spec.signature, variants)

@@ -29,11 +29,11 @@ _WIDEST_BESIDE_A_TILE = 192  # A wider tcgen05 accumulator spills beside an epil
 class FusedEpilogue:
     spec: KernelSpec
 
-    def __call__(self, builder: ModuleBuilder, accumulator: Tile, place: Place) -> None:
-        steps, layout = self.spec.steps, accumulator.layout
-        known = {number: accumulator for number, step in enumerate(steps) if step.op is ACCUMULATOR}
+    def __call__(self, builder: ModuleBuilder, accumulators: Sequence[Tile], place: Place) -> None:
+        steps, layout = self.spec.steps, accumulators[0].layout
+        known = {number: accumulators[step.attrs] for number, step in enumerate(steps) if step.op is ACCUMULATOR}
         # Half-finished results that wait for their turn to be stored would spill, beside so large an accumulator.
-        is_crowded = builder.arch.has_async_gemms and layout.registers > _FEW_REGISTERS
+        is_crowded = builder.arch.has_async_gemms and len(accumulators) * layout.registers > _FEW_REGISTERS
         evaluation = Evaluation(self.spec, place.origin, layout, known, end=place.end)
         evaluation.store(self.spec.writes, finishes_first=is_crowded and _has_temporaries(steps))
 

@@ -51,7 +51,8 @@ class GemmFamily(Family):
     name = "matmul"
 
     def accepts(self, group: Group) -> bool:
-        return group.anchor is not None and group.anchor.op is MATMUL and group.sizes is None
+        is_alone = not (group.sibling or group.prologue or group.sizes)
+        return group.anchor is not None and group.anchor.op is MATMUL and is_alone
 
     def problem(self, group: Group, arguments: Arguments) -> GemmProblem:
         assert group.anchor is not None
@@ -97,7 +98,7 @@ class GemmFamily(Family):
             return KernelCall(kernel_for(key, arch, config), [x.view for x in (problem.a, problem.b, problem.c)])
         leading = list(operands(ANY_SIZES, problem.a.dtype, key.a_layout, key.b_layout))
         spec, views, scalars = abstracted(dataflow, _arrangement(dataflow), config, leading)
-        return KernelCall(_with_epilogue(spec, arch), views, scalars)
+        return KernelCall(_with_epilogue(spec, problem.precision, arch), views, scalars)
 
 
 def _arrangement(dataflow: Dataflow) -> StridedMap:
@@ -126,7 +127,6 @@ def _transposed(buffer: Buffer) -> Buffer:
 
 
 @functools.partial(Interned, most=4096)
-def _with_epilogue(spec: KernelSpec, arch: Arch) -> Kernel:
-    precision = next(step.attrs for step in spec.steps if step.op is ACCUMULATOR)
+def _with_epilogue(spec: KernelSpec, precision: str | None, arch: Arch) -> Kernel:
     body = Gemm(spec.config, as_dtype(spec.signature[0].dtype), precision, FusedEpilogue(spec))
     return Kernel("gemm", arch, spec.signature, variants(body, arch, spec.signature, least_bits=spec.index_bits))

@@ -78,7 +78,9 @@ def _cases(gemm: Gemm, arch: Arch, signature: tuple[Operand, ...]) -> list[tuple
         f"{batch} * (max({m}, {n}) + 128) * ({k} + 128) <= {MAX_32_BIT_INDEX}",
     ]
     needs += [f"{batch} == 1 or {name}.stride0 != 0" for name in "ab"]
-    is_possible = all(names_in(formula) or evaluate(formula, {}) for formula in needs)
+    is_possible = gemm.config.loads != "registers" and all(
+        names_in(formula) or evaluate(formula, {}) for formula in needs
+    )
     small = [case for case in usual if case.index_bits == 32] if is_possible else []
     classes = dict.fromkeys([case.aligned - {"a", "b"} for case in small])
     repacking = [(Assumptions(signature, names, 32, tuple(needs), has_no_empty=True), ("a", "b")) for names in classes]

@@ -1,0 +1,48 @@
+"""Configs for a GEMM that streams a large operand through its threads' registers, past a few rows of the other.
+
+No copy can run far ahead there. So the tiles are small and k is split, until each multiprocessor holds enough blocks to
+keep memory busy.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from rockwise.abi.configs import GemmConfig
+from rockwise.base.dtypes import as_dtype
+from rockwise.base.errors import ArgumentError
+from rockwise.kernels.gemm.config import tiling_of
+from rockwise.kernels.gemm.key import GemmKey
+from rockwise.layout.expr import ceil_div
+from rockwise.targets.archs import CACHE_LINE_BYTES, Arch
+from rockwise.targets.selection import usable_instructions
+
+_STREAMED_LINES, _LEAST_LINES = 64, 16
+_BLOCKS_TO_FILL, _LEAST_STEPS = 4, 4  # For each multiprocessor, and in each part of k.
+_SPLITS = (1, 2, 4, 8, 16, 32)
+
+
+def streaming_configs(key: GemmKey, streamed: str, arch: Arch, multiprocessors: int, most: int) -> Iterator[GemmConfig]:
+    """`streamed` is "a" or "b". A tile has at most `most` lines of the other."""
+    dtype, others = as_dtype(key.dtype), key.m if streamed == "b" else key.n
+    families = [x.family for x in usable_instructions(arch, dtype, dtype, key.precision) if not x.uses_tensor_memory]
+    instruction = (
+        "wgmma" if "wgmma" in families and dtype.bits == 16 else next((x for x in families if x != "wgmma"), "fma")
+    )
+    fields: dict[str, Any] = {"block_k": CACHE_LINE_BYTES // max(dtype.bytes, 2), "stages": 2, "loads": "async"}
+    fields |= {"instruction": instruction, "swap_operands": (streamed == "b") if arch.vendor == "nvidia" else True}
+    least = min(max(1 << (others - 1).bit_length(), _LEAST_LINES), most)
+    for lines, threads in itertools.product((least, 2 * least, 4 * least), (4 * arch.wave_size, 256)):
+        m, n = (lines, _STREAMED_LINES) if streamed == "b" else (_STREAMED_LINES, lines)
+        config = GemmConfig(block_m=m, block_n=n, threads=threads, **fields)
+        try:
+            tiling_of(config, arch, dtype, key.precision)
+        except ArgumentError:
+            continue
+        tiles = key.batch * ceil_div(key.m, m) * ceil_div(key.n, n)
+        enough = ceil_div(_BLOCKS_TO_FILL * multiprocessors, tiles)
+        parts = min(enough, max(key.k // (_LEAST_STEPS * config.block_k), 1))
+        yield replace(config, split_k=max(x for x in _SPLITS if x <= parts))
