@@ -10,8 +10,8 @@ from rockwise.kernels.convolution.family import ConvolutionFamily
 from rockwise.kernels.convolution.weight_gradient import WeightGradientFamily
 from rockwise.kernels.family import Family
 from rockwise.kernels.gemm.family import GemmFamily
-from rockwise.kernels.gemm.packed_family import PackedGemmFamily
 from rockwise.kernels.gemm.grouped import GroupedRowsFamily, GroupedTermsFamily
+from rockwise.kernels.gemm.packed_family import PackedGemmFamily
 from rockwise.kernels.gemm.pairs import PairFamily
 from rockwise.kernels.gemm.prologues import PrologueFamily
 from rockwise.kernels.gemm.scaled_family import ScaledGemmFamily

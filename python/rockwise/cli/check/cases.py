@@ -83,6 +83,8 @@ def cases_for(arch: Arch, *, small: bool) -> list[Case]:
             (f"gemm {x} mk,nk", of(_gemm, x, "mk", "nk"), (1040, 1008, 1056), (48, 32, 160))
             for x in ("f32", "f64", "i8", *special)
         ),
+        ("gemm f16 gate and up", _gated, (1000, 1024, 512), (20, 24, 40)),
+        ("gemm f16 of i8 weights", _widened_weights, (8, 4096, 4096), (3, 40, 72)),
         ("grouped_matmul bf16 rows and k", _grouped, (4000, 1024, 512), (50, 16, 24)),
         ("conv2d bf16", of(_convolution, "bf16"), (128, 14, 128), (2, 4, 8)),
         ("conv2d f16 few images", of(_convolution, "f16"), (3, 37, 72), (1, 5, 16)),
@@ -248,6 +250,28 @@ def _packed(name: str, bits: int, group: int, random: _Random, sizes: _Shape) ->
         return rw.linear(x, rw.PackedWeight(*arrays, None, n, k, group, bits))
 
     return Call(linear, [_normal(random, (m, k), dtype), *packed[:3]], [((m, n), dtype)], expect)
+
+
+def _gated(random: _Random, sizes: _Shape) -> Call:
+    def expect(x: Any, *weights: Any) -> list[Expected]:
+        gate, up = (expected_product(x, w.T, dtypes.f16, dtypes.f32) for w in weights)
+        result = expected_near(np.maximum(gate.values, 0) - up.values, dtypes.f16)
+        return [Expected(result.values, result.tolerance + gate.tolerance + up.tolerance)]
+
+    m, n, k = sizes
+    inputs = [_normal(random, shape, "f16") for shape in [(m, k), (n, k), (n, k)]]
+    return Call(lambda x, gate, up: rw.relu(x @ gate.T) - x @ up.T, inputs, [((m, n), dtypes.f16)], expect)
+
+
+def _widened_weights(random: _Random, sizes: _Shape) -> Call:
+    (m, n, k), dtype = sizes, dtypes.f16
+    inputs = _normal(random, (m, k), dtype), random.integers(-8, 8, (n, k), np.int8)
+    return Call(
+        lambda x, w: x @ w.astype(dtype).T,
+        inputs,
+        [((m, n), dtype)],
+        lambda x, w: [expected_product(x, w.T, dtype, dtype)],
+    )
 
 
 def _grouped(random: _Random, sizes: _Shape) -> Call:
