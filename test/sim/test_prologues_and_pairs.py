@@ -4,9 +4,9 @@ import dataclasses
 
 import numpy as np
 import pytest
-from rockwise.kernels.gemm.pairs import PairFamily
 
 import rockwise as rw
+from rockwise.kernels.gemm.pairs import PairFamily
 from support.sweeps import sampled
 
 RANDOM = np.random.default_rng(0)

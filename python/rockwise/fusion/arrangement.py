@@ -29,14 +29,18 @@ _MOST_PLACES = 16  # A node that one kernel would compute in more places than th
 _MOST_MAPS = 4
 
 
-def arrange(stores: Sequence[Store], stored: Container[Node], *matmuls: Node) -> Group | Cuts:
+def arrange(
+    stores: Sequence[Store], stored: Container[Node], matmul: Node | None = None, sibling: Node | None = None
+) -> Group | Cuts:
     """The cuts are empty if the stores cannot share a kernel, whatever is stored."""
-    return _Arranger(stores, stored, matmuls).arrange()
+    return _Arranger(stores, stored, matmul, sibling).arrange()
 
 
 class _Arranger:
-    def __init__(self, stores: Sequence[Store], stored: Container[Node], matmuls: Sequence[Node]) -> None:
-        self._stores, self._stored, self._matmuls = stores, stored, matmuls
+    def __init__(
+        self, stores: Sequence[Store], stored: Container[Node], matmul: Node | None, sibling: Node | None
+    ) -> None:
+        self._stores, self._stored, self._matmul, self._sibling = stores, stored, matmul, sibling
         self._own = {store.array for store in stores if store.is_whole}
         self._cuts: Cuts = {}
         self._operands: _Operands = {}
@@ -60,7 +64,7 @@ class _Arranger:
                 return self._cuts
             self._walk(root, lambda each, root=root: self._does_not_fit(each, root.node, sizes), self._operands)  # type: ignore[misc]
             writes.append((root, store))
-        group = Group(sizes, length, writes, self._operands, *self._matmuls)  # type: ignore[arg-type]
+        group = Group(sizes, length, writes, self._operands, self._matmul, self._sibling)
         if not self._cuts:
             self._cut_wide_expressions()
         for root, store in writes if not self._cuts else ():
@@ -89,7 +93,7 @@ class _Arranger:
 
     def _last_reduction(self, ahead: _Operands) -> IndexedNode | None:
         results = [each for each in ahead if _is_member(each) and not self._is_load(each)]
-        if self._matmuls:
+        if self._matmul is not None:
             self._cuts |= {each.node: "the epilogue of a matmul cannot reduce" for each in results}
             return None
         return max(results, key=lambda each: each.node.number, default=None)
@@ -115,7 +119,7 @@ class _Arranger:
             return None
         whole = {each.node for each in ahead if each.node.size == length and each.indexing == root.indexing}
         shared = (x for x in reversed(self._operands) if x.node in whole and x.is_one_to_one)
-        if not self._matmuls and (meeting := next(shared, None)):
+        if self._matmul is None and (meeting := next(shared, None)):
             return IndexedNode(store.value, meeting.indexing)
         return root if may_stand_apart else None
 

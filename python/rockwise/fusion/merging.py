@@ -90,7 +90,7 @@ class _Merger:
         loads = {x for each in (first, second) for x in each.loads if x.node not in first.written}
         if not kept or len(kept) + len(loads) > MOST_ACCESSES:  # Trying each full neighbour would take long.
             return None
-        group = arrange(kept, _Without(self._stored, inner), *first.matmuls, *second.matmuls)
+        group = arrange(kept, _Without(self._stored, inner), first.anchor, second.anchor)
         if not (isinstance(group, Group) and _fits(group) and _costs_less(first, second, group)):
             return None
         if not group.needs <= first.needs | second.needs:  # A node was stored after one of them had been placed.
