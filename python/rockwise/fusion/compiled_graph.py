@@ -11,6 +11,7 @@ from rockwise.base.errors import ArgumentError
 from rockwise.base.symbolic import Size, Symbolic, applied, assuming, is_integer, symbol
 from rockwise.fusion.partitioner import partition
 from rockwise.fusion.rewrites import prepared
+from rockwise.fusion.written_attention import with_attention_kernels
 from rockwise.graph.graph import Graph, Node, working_dtype
 from rockwise.graph.groups import Group
 from rockwise.graph.nodes import Literal
@@ -62,7 +63,7 @@ class CompiledGraph:
         choose_config: ConfigChooser = tuned_or_default,
         **settings: Any,
     ) -> None:
-        self.graph = graph = prepared(graph)
+        self.graph = graph = prepared(with_attention_kernels(graph))
         self.partition, self.target, self.kernels = (
             partition(graph, target.specific or target.arch),
             target,

@@ -63,6 +63,8 @@ class AttentionSpec:
     has_positive_scale: bool = True
     dropout: tuple[DType | None, DType | None] | None = None  # Of the seed's and the offset's array; None for an int.
     has_lse: bool = True
+    out_dtype: DType | None = None  # If it is not the operands'.
+    is_nan_without_keys: bool = False
     rows: Rows = "some"
     is_split: bool = False
 

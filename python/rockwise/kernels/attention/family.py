@@ -130,6 +130,8 @@ class _Attention(Mapped):
             has_positive_scale=options.has_positive_scale,
             dropout=(types.get("seed"), types.get("offset")) if "dropout" in self.scalars else None,
             has_lse="lse" in arrays,
+            out_dtype=None if types["out"] is types["q"] else types["out"],
+            is_nan_without_keys=options.is_nan_without_keys,
         )
         self.add_band(self.spec.sequences, queries, self.keys)
         if "grad" not in arrays:

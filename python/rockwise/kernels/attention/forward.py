@@ -172,7 +172,7 @@ def _finish(
         above_max = rl.fast_log2(row_sum * rl.fast_reciprocal(scores.weights_below(row_max, row_max)))
         return rl.fma(above_max, math.log(2), scores.in_nats(row_max))
 
-    factor, lse = reciprocal_or_zero(row_sum), None
+    factor, lse = (rl.fast_reciprocal if spec.is_nan_without_keys else reciprocal_or_zero)(row_sum), None
     if spec.sinks:
         lse, sinks = lse_of_keys(), scores.sinks(row_max, corner)
         lead = rl.where(lse == -math.inf, -math.inf, lse - sinks)

@@ -29,7 +29,7 @@ def forward_kernel(arch: Arch, spec: AttentionSpec, tuned: AttentionConfig | Non
 
     `tuned` replaces the config for aligned operands.
     """
-    outputs = [Operand("out", spec.dtype.name, (*_QUERIES, str(spec.value_size)), "output")]
+    outputs = [Operand("out", (spec.out_dtype or spec.dtype).name, (*_QUERIES, str(spec.value_size)), "output")]
     outputs += [Operand("lse", "f32", _QUERIES, "output")] * spec.has_lse
     splits = [Operand("splits", "i64", (), "scalar")] * spec.is_split
     signature = (*_inputs(spec), *_optional_arrays(spec), *outputs, *splits, *_scalars(spec))

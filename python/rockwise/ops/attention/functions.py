@@ -172,8 +172,8 @@ def attend(
     results = {"out": ResultType((*q.shape[:3], v.shape[3]), q.dtype), "lse": ResultType(q.shape[:3], dtypes.f32)}
     if "grad" in inputs:
         checks.check_saved(inputs, results)
-    elif (k_once := _heads_once(inputs["k"])) and (v_once := _heads_once(v)) and k_once.shape[1] == v_once.shape[1]:
-        inputs |= {"k": k_once, "v": v_once}
+    else:
+        inputs |= with_heads_once(inputs["k"], v)
     shape, lengths = _add_lengths(inputs, packing, kv_lengths, page_table)
     functions = ScoreFunctions(
         shape, None if mask is None else checks.checked_mask(mask, shape), softcap, score_mod, mask_mod
@@ -192,8 +192,14 @@ def attend(
     return ATTENTION.of(inputs | bound.arrays, results if has_lse else {"out": results["out"]}, options, scalars)
 
 
-def _heads_once(x: Node) -> Node | None:
+def with_heads_once(k: Node, v: Node) -> dict[str, Node]:
     """If each head was repeated for a group of queries, the same without the repeats. Those need no copy."""
+    if (k_once := _heads_once(k)) and (v_once := _heads_once(v)) and k_once.shape[1] == v_once.shape[1]:
+        return {"k": k_once, "v": v_once}
+    return {"k": k, "v": v}
+
+
+def _heads_once(x: Node) -> Node | None:
     views = nodes.under_views(x)[1]
     strides = row_major_strides(x.shape)
     heads = compose((StridedMap.of([axis] for axis in map(SubAxis, x.shape, strides)),), *(y.attrs for y in views))[
