@@ -58,7 +58,7 @@ class WrittenAttention(NamedTuple):
 
 def matrices(shape: Sequence[int], is_transposed: bool) -> StridedMap:
     """Into an array of this shape, or of its transposes."""
-    batch, m, n = shape
+    _, m, n = shape
     return StridedMap.flat(map(SubAxis, shape, (m * n, 1, m) if is_transposed else (m * n, n, 1)))
 
 

@@ -131,3 +131,21 @@ def test_an_operand_that_is_updated_between_the_matmuls():
         np.testing.assert_allclose(step(q, k, v, scale), expected, rtol=0, atol=5e-3)
         assert not k[:, :, :9].any()
     assert "attention" in families(step, q, k, v, 1.0)
+
+
+@pytest.mark.long
+def test_a_kernel_for_any_lengths():
+    def program(library, q, k, v, keep):
+        return PROGRAMS["hidden row"](library, q, k, v, keep, None)
+
+    keys = {2: "keys"}
+    dynamic = {"q": {2: "queries"}, "k": keys, "v": keys, "keep": {2: "queries", 3: "keys"}}
+    function = rw.fuse(lambda q, k, v, keep: program(rw, q, k, v, keep))
+    kernel = function.kernel(*operands(), KEEP, arch="sm_80", dynamic=dynamic)
+    for queries, count in ((4, 33), (1, 1)):
+        q, k, v = operands(count)
+        arguments = q[:, :, :queries], k, v, KEEP[:, :, :queries, :count]
+        with np.errstate(invalid="ignore"):
+            expected = program(np, *(x.astype(np.float64) for x in arguments[:3]), arguments[3])
+        np.testing.assert_allclose(kernel(*arguments), expected, rtol=0, atol=5e-3)
+    assert "attention" in kernel.asm
