@@ -44,10 +44,10 @@ _scaled_matmul = Traces(ops.scaled_matmul.scaled_matmul)
 
 
 @known_to_pytorch
-def scaled_matmul(a: Any, a_scale: Any, b: Any, b_scale: Any) -> Any:
+def scaled_matmul(a: Any, a_scale: Any, b: Any, b_scale: Any, *, out_dtype: Any = "f32") -> Any:
     are_packed = _is_packed(a), _is_packed(b)
     a, b = (x.view(sys.modules["torch"].uint8) if packed else x for x, packed in zip((a, b), are_packed, strict=True))
-    return call_fused(_scaled_matmul, (a, a_scale, b, b_scale, are_packed), {}, labels=LABELS)
+    return call_fused(_scaled_matmul, (a, a_scale, b, b_scale, are_packed), {"out_dtype": out_dtype}, labels=LABELS)
 
 
 scaled_matmul.__doc__ = inspect.getdoc(ops.scaled_matmul.scaled_matmul)

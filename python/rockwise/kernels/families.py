@@ -9,6 +9,7 @@ from rockwise.kernels.convolution.depthwise import DepthwiseFamily
 from rockwise.kernels.convolution.family import ConvolutionFamily
 from rockwise.kernels.convolution.weight_gradient import WeightGradientFamily
 from rockwise.kernels.family import Family
+from rockwise.kernels.gemm.blocks_family import BlockGemmFamily
 from rockwise.kernels.gemm.family import GemmFamily
 from rockwise.kernels.gemm.grouped import GroupedRowsFamily, GroupedTermsFamily
 from rockwise.kernels.gemm.packed_family import PackedGemmFamily
@@ -37,6 +38,7 @@ FAMILIES: list[Family] = [
     DepthwiseFamily(),
     WeightGradientFamily(),
     ScaledGemmFamily(),
+    BlockGemmFamily(),
     AttentionFamily(),
     BlockListsFamily(),
     LiteralsFamily(),

@@ -6,6 +6,7 @@ import pytest
 
 import rockwise as rw
 from sim.gemm.checks import TYPES
+from support.sweeps import sampled
 
 DATA = {**TYPES, "e2m1": ml_dtypes.float4_e2m1fn}
 BOTH_WAYS = ["gfx950", "sm_90a"]
@@ -104,6 +105,15 @@ def test_packed_tensors(arch):
     c, launches = multiply(arch, packed(a), scales[0], packed(b.T).T, scales[1])
     assert isinstance(c, torch.Tensor) and len(launches) == 1
     assert_is_scaled_product(c.numpy(), a, a_scale, b, b_scale)
+
+
+@pytest.mark.parametrize("arch", sampled(BOTH_WAYS, "gfx950"))
+def test_an_epilogue_in_the_same_kernel(arch):
+    arrays = operands(21, 19, 96, "e4m3", "e5m2")
+    with rw.simulate(arch) as simulation:
+        c, rounded = rw.fuse(lambda *x: (-rw.scaled_matmul(*x), rw.scaled_matmul(*x, out_dtype="f16")))(*arrays)
+    assert_is_scaled_product(-c, *arrays)
+    assert len(simulation.launches) == 1 and np.array_equal(rounded, -c.astype(np.float16))
 
 
 def test_empty_sizes():

@@ -94,6 +94,10 @@ def cases_for(arch: Arch, *, small: bool) -> list[Case]:
         ("packed 4-bit f16", of(_packed, "f16", 4, 32), (1000, 4100, 1056), (40, 70, 160)),
         ("packed 8-bit f16", of(_packed, "f16", 8, 128), (16, 4096, 4096), (16, 24, 256)),
         ("scaled_matmul e2m1 e4m3", _scaled_matmul, (520, 512, 1024), (40, 32, 128)),
+        *(
+            (f"scaled_matmul {x} blocks", of(_block_matmul, x), (1000, 1100, 2080), (40, 136, 288))
+            for x in list(narrow)[:1]
+        ),
         ("attention f16 causal", of(_attention, "f16", True, False), (2, 8, 1000, 64), (1, 2, 70, 64)),
         ("attention bf16", of(_attention, "bf16", False, False), (2, 8, 1024, 128), (1, 2, 40, 128)),
         ("attention f32", of(_attention, "f32", False, False), (1, 4, 300, 32), (1, 2, 20, 32)),
@@ -340,6 +344,17 @@ def _scaled_matmul(random: _Random, sizes: _Shape) -> Call:
         _normal(random, (n, k), "e4m3").T,
         scales(k // 32, n),
     ]
+    return Call(rw.scaled_matmul, inputs, [((m, n), dtypes.f32)], expect)
+
+
+def _block_matmul(name: str, random: _Random, sizes: _Shape) -> Call:
+    def expect(a: Any, a_scale: Any, b: Any, b_scale: Any) -> list[Expected]:
+        a, b = a * a_scale.repeat(128, 1)[:, :k], b * b_scale.repeat(128, 0).repeat(128, 1)[:k, :n]
+        return [expected_product(a, b, as_dtype(name), dtypes.f32)]
+
+    m, n, k = sizes
+    a_scale, b_scale = (random.uniform(0.5, 2, (x, -(-k // 128))).astype(np.float32) for x in (m, -(-n // 128)))
+    inputs = [_normal(random, (m, k), name), a_scale, _normal(random, (n, k), name).T, b_scale.T]
     return Call(rw.scaled_matmul, inputs, [((m, n), dtypes.f32)], expect)
 
 

@@ -47,6 +47,10 @@ class TileReader(ABC):
     @abstractmethod
     def place(self, origin: tuple[Any, ...]) -> Place: ...
 
+    def started(self, accumulator: Any, place: Place, first: Any) -> Place:
+        """The place that `load` gets. A reader may put tiles in its `source`, to carry them from step to step."""
+        return place
+
     @abstractmethod
     def load(self, accumulator: Any, place: Place, step: Any) -> Sequence[Any]:
         """The tiles of one step."""
@@ -104,6 +108,7 @@ class TiledGemm:
             place = reader.place((*batch, row, column))
             share = rl.ceil_div(place.steps, self.config.split_k) if is_split else 0
             accumulator, first = self.update.zeros(builder, self.config), part * share
+            place = reader.started(accumulator, place, first)
             for step in rl.pipelined(rl.minimum(share, place.steps - first) if is_split else place.steps):
                 self.update.add(accumulator, reader.load(accumulator, place, first + step))
             accumulators = accumulator if self.products > 1 else [accumulator]

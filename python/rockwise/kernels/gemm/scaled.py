@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rockwise import lang as rl
 from rockwise.abi.configs import GemmConfig
-from rockwise.abi.description import Operand
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
-from rockwise.kernels.gemm.body import Place, TiledGemm, TileReader, store_to_c
-from rockwise.lang.assumptions import Assumptions
-from rockwise.lang.module_builder import ModuleBuilder, variant
+from rockwise.kernels.gemm.body import AccumulatorUpdate, Place, TileReader
+from rockwise.kernels.gemm.contraction import ContractionLoads
+from rockwise.lang.module_builder import ModuleBuilder
 from rockwise.lang.workspaces import workspace_array
 from rockwise.layout.tiles import row_major
-from rockwise.runtime.kernel import Kernel
 from rockwise.targets.archs import Arch
 from rockwise.targets.matrix import SCALE_BLOCK, instructions
-from rockwise.targets.selection import usable_instructions
-from rockwise.targets.tiling import FMA_GROUPS
 
 _PACKING_TILE = (8, 128)  # Lines, and pairs along k.
 
@@ -38,41 +35,12 @@ class ScaledOperand:
         return self.dtype is dtypes.e2m1 and not self.is_packed
 
 
-def scaled_gemm_kernel(arch: Arch, a: ScaledOperand, b: ScaledOperand, *, is_small: bool = False) -> Kernel:
-    """A kernel of (a, a_scale, b, b_scale, c), with b and its scales transposed so that k is the last axis of all four.
-
-    e2m1 that is not packed yet is passed as u8.
-    """
-
-    def data(name: str, lines: str, operand: ScaledOperand) -> Operand:
-        shape = lines, f"{SCALE_BLOCK // (1 + operand.is_packed)} * blocks"
-        dtype = dtypes.u8 if operand.needs_packing else operand.dtype
-        return Operand(name, dtype.name, shape, contiguous_axis=int(operand.is_k_contiguous))
-
-    signature = (
-        data("a", "m", a),
-        Operand("a_scale", "e8m0", ("m", "blocks")),
-        data("b", "n", b),
-        Operand("b_scale", "e8m0", ("n", "blocks")),
-        Operand("c", "f32", ("m", "n"), "output"),
-    )
-    is_native = any(x.scale and (x.a_type, x.b_type) == (a.dtype, b.dtype) for x in instructions(arch).values())
-    side, threads = (32, arch.wave_size) if is_small else (128 if is_native else 64, 256 if is_native else 128)
-    if not usable_instructions(arch, dtypes.bf16, dtypes.bf16):
-        threads = max(threads, min(FMA_GROUPS))
-    # Scales are seldom made of whole chunks, so no variant counts on it.
-    inputs = frozenset(name for name, operand in (("a", a), ("b", b)) if not operand.needs_packing)
-    loads, update, variants = _ScaledLoads(a, b), _ScaledUpdate((a.dtype, b.dtype), is_native), []
-    for aligned, bits in dict.fromkeys([(inputs | {"c"}, 32), (inputs, 32), (frozenset(), 32), (frozenset(), 64)]):
-        block_k = 128 if is_native and aligned >= inputs else 64
-        config = GemmConfig(block_m=side, block_n=side, block_k=block_k, threads=threads, stages=1)
-        body = TiledGemm(config, loads, update, store_to_c, "scaled_gemm", overlaps=False)
-        variants.append(variant("scaled_gemm", arch, Assumptions(signature, aligned, bits), config, body))
-    return Kernel("scaled_gemm", arch, signature, variants)
+def has_scaled_instruction(arch: Arch, a: DType, b: DType) -> bool:
+    return any(x.scale and (x.a_type, x.b_type) == (a, b) for x in instructions(arch).values())
 
 
 @dataclass(frozen=True)
-class _ScaledLoads:
+class ScaledLoads(ContractionLoads):
     """Loads tiles of a, b and their scales, in that order. Each has k as its last axis."""
 
     a: ScaledOperand
@@ -83,15 +51,18 @@ class _ScaledLoads:
             if operand.needs_packing:
                 _pack(builder, name, lines)
 
-    def result_shape(self, builder: ModuleBuilder) -> Sequence[Any]:
-        return builder.size("m"), builder.size("n")
+    def update(self) -> AccumulatorUpdate:
+        return _ScaledUpdate((self.a.dtype, self.b.dtype))
+
+    def when_misaligned(self, config: GemmConfig, arch: Arch, index_bits: int) -> GemmConfig:
+        return dataclasses.replace(config, block_k=64)
 
     def reader(self, builder: ModuleBuilder, config: GemmConfig) -> TileReader:
         a, b = (
             _packed_copy(builder, name, lines, dtypes.e2m1) if operand.needs_packing else builder.operand(name)
             for name, lines, operand in zip("ab", "mn", (self.a, self.b), strict=True)
         )
-        return _ScaledReader((a, b), (builder.operand("a_scale"), builder.operand("b_scale")), config)
+        return _ScaledReader((a, b), (builder.operand("a_scale"), builder.operand("b_scale")), config, builder.arch)
 
 
 @dataclass(frozen=True)
@@ -99,38 +70,39 @@ class _ScaledReader(TileReader):
     data: tuple[rl.View, rl.View]
     scales: tuple[rl.View, rl.View]
     config: GemmConfig
+    arch: Arch
 
     def place(self, origin: tuple[Any, ...]) -> Place:
         return Place(origin, rl.ceil_div(self.scales[0].shape[1], self.config.block_k // SCALE_BLOCK))
 
-    def load(self, accumulator: rl.Accumulator, place: Place, step: Any) -> Sequence[rl.View]:
+    def load(self, accumulator: rl.Accumulator, place: Place, step: Any) -> Sequence[Any]:
         def cut(view: rl.View, side: int, length: int) -> rl.View:
-            return view.tile((place.origin[side], step * length), (accumulator.shape[side], length))
+            return view.tile((place.origin[1 + side], step * length), (accumulator.shape[side], length))
 
         # Past the edge the data is zero, and a scale's bits are too, which is 2^-127 and not NaN.
         config = self.config
         data = [cut(view, side, config.block_k // view.dtype.per_storage) for side, view in enumerate(self.data)]
         scales = [cut(view, side, config.block_k // SCALE_BLOCK) for side, view in enumerate(self.scales)]
         layouts = [rl.operand_layout(accumulator, x, k_axis=1) for x in data] + [row_major(x.shape) for x in scales]
-        return rl.prefetch(*data, *scales, depth=config.stages, layouts=layouts, mechanism=config.loads)
+        return self.arch, *rl.prefetch(*data, *scales, depth=config.stages, layouts=layouts, mechanism=config.loads)
 
 
 @dataclass(frozen=True)
 class _ScaledUpdate:
     operand_dtypes: tuple[DType, DType]
-    is_native: bool  # Whether the matrix cores apply the scales.
 
     @property
     def accumulator_dtype(self) -> DType:
         return dtypes.f32
 
     def zeros(self, builder: ModuleBuilder, config: GemmConfig) -> rl.Accumulator:
-        operands = self.operand_dtypes if self.is_native else dtypes.bf16
-        return rl.accumulator((config.block_m, config.block_n), operands, scaled=self.is_native)
+        is_native = has_scaled_instruction(builder.arch, *self.operand_dtypes)
+        operands = self.operand_dtypes if is_native else dtypes.bf16
+        return rl.accumulator((config.block_m, config.block_n), operands, scaled=is_native)
 
-    def add(self, accumulator: rl.Accumulator, tiles: Sequence[rl.View]) -> None:
-        a, b, a_scale, b_scale = tiles
-        if self.is_native:
+    def add(self, accumulator: rl.Accumulator, tiles: Sequence[Any]) -> None:
+        arch, a, b, a_scale, b_scale = tiles
+        if has_scaled_instruction(arch, *self.operand_dtypes):
             rl.gemm(a, b.T, accumulator, a_scale=a_scale, b_scale=b_scale.T)
         else:
             _multiply_then_scale(_as_bf16(a), a_scale, _as_bf16(b), b_scale, accumulator)

@@ -1,37 +1,62 @@
-"""The matmul of block-scaled operands."""
+"""The matmul of operands with e8m0 scales."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterable
 
+from rockwise.abi.configs import GemmConfig
+from rockwise.abi.description import Operand
 from rockwise.base import dtypes
-from rockwise.base.interning import Interned
-from rockwise.kernels.family import OpaqueFamily, OpaqueProblem
-from rockwise.kernels.gemm.scaled import ScaledOperand, scaled_gemm_kernel
-from rockwise.ops.scaled_matmul import LABELS, SCALED_MATMUL
-from rockwise.runtime.kernel import Kernel
-from rockwise.runtime.kernel_call import KernelCall
+from rockwise.kernels.family import Buffer, Trial
+from rockwise.kernels.gemm.contraction import ContractionFamily, ContractionProblem, Plan
+from rockwise.kernels.gemm.epilogue import by_batch_row_and_column
+from rockwise.kernels.gemm.key import GemmKey
+from rockwise.kernels.gemm.scaled import ScaledLoads, ScaledOperand, has_scaled_instruction
+from rockwise.ops.scaled_matmul import SCALED_MATMUL
 from rockwise.runtime.simulation import Target
-from rockwise.targets.archs import Arch
+from rockwise.targets.matrix import SCALE_BLOCK
 
-_ONE_WAVE = 64  # Up to this many rows and columns, a wave takes a tile on its own.
+_SMALL = 64  # Up to this many rows and columns, a small tile serves.
 
 
-class ScaledGemmFamily(OpaqueFamily):
+class ScaledGemmFamily(ContractionFamily):
     name, ops = "scaled_matmul", (SCALED_MATMUL,)
 
-    def call(self, problem: OpaqueProblem, config: Any, target: Target) -> KernelCall:
-        a, a_scale, b, b_scale, c = problem.buffers
-        b, b_scale = (x._replace(shape=x.shape[::-1], strides=x.strides[::-1]) for x in (b, b_scale))
-        operands, data = [], []
-        for buffer, is_packed in zip((a, b), problem.options, strict=True):
-            is_k_contiguous = buffer.layout.strides[1] == 1 or buffer.layout.strides[0] != 1
-            operands.append(ScaledOperand(dtypes.e2m1 if is_packed else buffer.dtype, is_packed, is_k_contiguous))
-            data.append(buffer._replace(dtype=dtypes.u8 if operands[-1].needs_packing else operands[-1].dtype))
-        kernel = _kernel(target.arch, *operands, max(c.shape) <= _ONE_WAVE)
-        return KernelCall(kernel, [x.view for x in (data[0], a_scale, data[1], b_scale, c)], labels=LABELS)
+    def key(self, problem: ContractionProblem) -> GemmKey:
+        (_, m, n), k = problem.shape, problem.operands[2].shape[1] * SCALE_BLOCK
+        return GemmKey.of((1, m, n, k), dtypes.bf16, problem.result_dtype, "mk", "nk", None)
+
+    def default_config(self, problem: ContractionProblem, target: Target) -> GemmConfig:
+        arch, is_native = target.arch, has_scaled_instruction(target.arch, *(x.dtype for x in _operands(problem)))
+        side, threads = (128, 256) if is_native else (64, 128)
+        if all(size <= _SMALL for size in problem.shape):
+            side, threads = 32, 64
+        return GemmConfig(block_m=side, block_n=side, block_k=128 if is_native else 64, threads=threads, stages=1)
+
+    def configs(self, problem: ContractionProblem, target: Target) -> Iterable[GemmConfig]:
+        return [self.default_config(problem, target)]
+
+    def trial(self, problem: ContractionProblem) -> Trial | None:
+        return None
+
+    def plan(self, problem: ContractionProblem, config: GemmConfig) -> Plan:
+        a, b = _operands(problem)
+        operands = [_data("a", "m", a, problem.operands[0]), _data("b", "n", b, problem.operands[1])]
+        # Scales are seldom made of whole chunks, so no variant counts on it.
+        scales = Operand("a_scale", "e8m0", ("m", "blocks")), Operand("b_scale", "e8m0", ("n", "blocks"))
+        operands += zip(scales, problem.operands[2:], strict=True)
+        return Plan(ScaledLoads(dtypes.bf16, None, a, b), by_batch_row_and_column(*problem.shape), operands)
 
 
-@Interned
-def _kernel(arch: Arch, a: ScaledOperand, b: ScaledOperand, is_small: bool) -> Kernel:
-    return scaled_gemm_kernel(arch, a, b, is_small=is_small)
+def _operands(problem: ContractionProblem) -> list[ScaledOperand]:
+    return [
+        ScaledOperand(dtypes.e2m1 if is_packed else x.dtype, is_packed, x.strides[1] == 1 or x.strides[0] != 1)
+        for x, is_packed in zip(problem.operands, problem.attrs, strict=False)
+    ]
+
+
+def _data(name: str, lines: str, operand: ScaledOperand, buffer: Buffer) -> tuple[Operand, Buffer]:
+    """e2m1 that is not packed yet is passed as u8, with any strides."""
+    shape = lines, f"{SCALE_BLOCK // (1 + operand.is_packed)} * blocks"
+    dtype, axis = (dtypes.u8, None) if operand.needs_packing else (operand.dtype, int(operand.is_k_contiguous))
+    return Operand(name, dtype.name, shape, contiguous_axis=axis), buffer._replace(dtype=dtype)

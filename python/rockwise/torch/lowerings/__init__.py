@@ -16,6 +16,7 @@ from rockwise.torch.lowerings import (  # noqa: F401  (Each enters its lowerings
     indexing,
     pointwise,
     products,
+    quantised,
     reductions,
     scans,
     special,

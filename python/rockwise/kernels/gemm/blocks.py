@@ -1,0 +1,119 @@
+"""The loads and the update of an fp8 GEMM with an f32 scale for each 128 of k.
+
+Each step's products are summed on their own, and then scaled and added to the accumulator. On Hopper that is also the
+promotion that fp8 sums need.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rockwise import lang as rl
+from rockwise.abi.configs import GemmConfig
+from rockwise.base import dtypes
+from rockwise.base.dtypes import DType
+from rockwise.kernels.gemm.body import AccumulatorUpdate, Place, TileReader, prefetched
+from rockwise.kernels.gemm.config import tiling_of
+from rockwise.kernels.gemm.contraction import ContractionLoads
+from rockwise.lang.module_builder import ModuleBuilder
+from rockwise.layout.builders import TopDownBuilder
+from rockwise.ops.scaled_matmul import F32_BLOCK, Blocks
+from rockwise.targets.archs import Arch
+from rockwise.targets.selection import usable_instructions
+
+
+@dataclass(frozen=True)
+class BlockLoads(ContractionLoads):
+    b_dtype: DType
+    blocks: Blocks
+
+    def reader(self, builder: ModuleBuilder, config: GemmConfig) -> TileReader:
+        scales = {side: builder.operand(f"{'ab'[side]}_scale") for side, lines in enumerate(self.blocks) if lines}
+        return _BlockReader(builder.operand("a"), builder.operand("b").T, scales, self, config, builder.arch)
+
+    def update(self) -> AccumulatorUpdate:
+        return _BlockUpdate(self)
+
+    def sums(self, config: GemmConfig, arch: Arch) -> rl.Accumulator:
+        """Zeros, which take a step's products with no promotion of their own."""
+        types, way = (self.dtype, self.b_dtype), -1 if config.swap_operands else 1
+        candidates, tiling = usable_instructions(arch, *types[::way]), tiling_of(config, arch, self.dtype, None)
+        assert tiling is not None
+        like = tiling.instruction
+        name = next(x.name for x in candidates if (x.family, x.m, x.n, x.k) == (like.family, like.m, like.n, like.k))
+        options: dict[str, Any] = {"waves": tiling.waves[::way], "swap_operands": config.swap_operands}
+        return rl.accumulator((config.block_m, config.block_n), types, precision="fast", instruction=name, **options)
+
+
+@dataclass(frozen=True)
+class _BlockReader(TileReader):
+    """A step loads the scales of the next one into registers, so that it does not wait for its own."""
+
+    a: rl.View
+    b: rl.View
+    scales: dict[int, rl.View]  # For the accumulator's axis that they vary along.
+    loads: BlockLoads
+    config: GemmConfig
+    arch: Arch
+
+    def place(self, origin: tuple[Any, ...]) -> Place:
+        return Place(origin, rl.ceil_div(self.a.shape[1], self.config.block_k))
+
+    def started(self, accumulator: rl.Accumulator, place: Place, first: Any) -> Place:
+        return place._replace(source=self._scales_of(accumulator, place, first))
+
+    def load(self, accumulator: rl.Accumulator, place: Place, step: Any) -> Sequence[Any]:
+        config, (_, row, column), start = self.config, place.origin, step * self.config.block_k
+        a = self.a.tile((row, start), (config.block_m, config.block_k))
+        b = self.b.tile((start, column), (config.block_k, config.block_n))
+        factors = [each.like(each) for each in place.source]
+        if len(factors) == 2 and F32_BLOCK in self.loads.blocks:  # Few of their products differ.
+            shape = [max(sizes) for sizes in zip(factors[0].shape, factors[1].shape, strict=True)]
+            factors = [factors[0].to_layout(self._by_run(accumulator).broadcast_from(shape)) * factors[1]]
+        for held, following in zip(place.source, self._scales_of(accumulator, place, step + 1), strict=True):
+            held.assign(following)
+        partial = self.loads.sums(config, self.arch)
+        return *prefetched(config, accumulator, a, b), partial, self._by_run(accumulator).shape, factors
+
+    def _by_run(self, accumulator: rl.Accumulator) -> rl.Layout:
+        """Its layout, with both axes split into runs whose lines are sure to share a scale."""
+        runs = [math.gcd(size, lines or size) for size, lines in zip(accumulator.shape, self.loads.blocks, strict=True)]
+        return accumulator.layout.reshaped(
+            [x for size, run in zip(accumulator.shape, runs, strict=True) for x in (size // run, run)]
+        )
+
+    def _scales_of(self, accumulator: rl.Accumulator, place: Place, step: Any) -> list[rl.Tile]:
+        layout, found = self._by_run(accumulator), []
+        for side, scales in self.scales.items():
+            (count, run), lines = layout.shape[2 * side :][:2], self.loads.blocks[side] or 1
+            builder = TopDownBuilder(run=scales.shape[0] * (lines // run), block=scales.shape[1])
+            builder.merge("run", line=scales.shape[0], in_line=lines // run).below().ignore("in_line")
+            by_run = scales if run == lines else scales.under(builder.build("line", "block"))
+            view = by_run.tile((place.origin[1 + side] // run, step * self.config.block_k // F32_BLOCK), (count, 1))
+            shape = [count if axis == 2 * side else 1 for axis in range(4)]
+            found.append(rl.load(view.reshape(*shape), layout=layout.broadcast_from(shape)))
+        return found
+
+
+@dataclass(frozen=True)
+class _BlockUpdate:
+    loads: BlockLoads
+
+    @property
+    def accumulator_dtype(self) -> DType:
+        return dtypes.f32
+
+    def zeros(self, builder: ModuleBuilder, config: GemmConfig) -> rl.Accumulator:
+        return self.loads.sums(config, builder.arch)
+
+    def add(self, accumulator: rl.Accumulator, tiles: Sequence[Any]) -> None:
+        a, b, partial, by_run, factors = tiles
+        rl.gemm(a, b, partial)
+        if not factors:
+            accumulator += partial
+            return
+        scaled, total = math.prod(factors[1:], start=partial.reshape(*by_run)), accumulator.reshape(*by_run)
+        total.assign(rl.fma(scaled, factors[0], total))
