@@ -56,7 +56,7 @@ def test_scales_that_are_steady_along_k_are_an_epilogue(a_block, b_block):
 
 
 @pytest.mark.parametrize("arch", sampled(ARCHS, "gfx942"))
-@pytest.mark.parametrize("block", sampled([LINE, ROW_BLOCK], LINE))
+@pytest.mark.parametrize("block", [LINE, pytest.param(ROW_BLOCK, marks=pytest.mark.long)])
 def test_two_flavours(arch, block):
     check(arch, 9, 40, 160, block, block, ("e4m3", "e5m2"))
 

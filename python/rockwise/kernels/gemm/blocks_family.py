@@ -69,7 +69,7 @@ def _without_tensor_memory(arch: Arch) -> Arch:
 def _with_room(config: GemmConfig, blocks: Blocks, arch: Arch) -> GemmConfig:
     """A plain GEMM's config, with steps of at most one block, and registers for a second set of sums."""
     # A thread's sums lie in a few rows and many columns, so a scale for each column takes many registers.
-    most = _MOST_SUMS // (2 if blocks.b == 1 and not config.swap_operands else 1)
+    most = _MOST_SUMS // (2 if blocks.b == 1 else 1)
     m, n, threads = config.block_m, config.block_n, config.threads
     while m * n > most * threads:
         if arch.has_wgmma and m > 64 * threads // WARPGROUP:  # A warpgroup takes 64 rows at once.
@@ -81,4 +81,6 @@ def _with_room(config: GemmConfig, blocks: Blocks, arch: Arch) -> GemmConfig:
     depth, stages = min(config.block_k, F32_BLOCK), config.stages
     if arch.has_wgmma:
         stages = min(stages * (config.block_m + config.block_n) * config.block_k // ((m + n) * depth), _MOST_STAGES)
+    elif arch.vendor == "nvidia":  # Beside a producer for TMA, the other threads would have too few registers.
+        config = dataclasses.replace(config, loads="async", persistent=False)
     return dataclasses.replace(config, block_m=m, block_n=n, block_k=depth, threads=threads, stages=stages)

@@ -27,11 +27,13 @@ class ScaledGemmFamily(ContractionFamily):
         return GemmKey.of((1, m, n, k), dtypes.bf16, problem.result_dtype, "mk", "nk", None)
 
     def default_config(self, problem: ContractionProblem, target: Target) -> GemmConfig:
-        arch, is_native = target.arch, has_scaled_instruction(target.arch, *(x.dtype for x in _operands(problem)))
+        is_native = has_scaled_instruction(target.arch, *(x.dtype for x in _operands(problem)))
         side, threads = (128, 256) if is_native else (64, 128)
         if all(size <= _SMALL for size in problem.shape):
             side, threads = 32, 64
-        return GemmConfig(block_m=side, block_n=side, block_k=128 if is_native else 64, threads=threads, stages=1)
+        # Without an occupancy, ptxas spills a few registers to reach one of its own choice.
+        depth, occupancy = (128, 1) if is_native else (64, 2)
+        return GemmConfig(block_m=side, block_n=side, block_k=depth, threads=threads, stages=1, occupancy=occupancy)
 
     def configs(self, problem: ContractionProblem, target: Target) -> Iterable[GemmConfig]:
         return [self.default_config(problem, target)]
