@@ -25,7 +25,7 @@ def leaves(device, *shapes, dtype=torch.float16):
 
 @pytest.mark.parametrize(
     ("group", "k", "bits", "dtype"),
-    sampled([(32, 160, 4, torch.float16), (45, 45, 8, torch.bfloat16), (3, 141, 8, torch.float32)], 32),
+    sampled([(32, 160, 4, torch.float16), (45, 45, 8, torch.bfloat16), (3, 141, 8, torch.float32)]),
 )
 def test_gradients(group, k, bits, dtype, device):
     weight, matrix = weight_and_matrix(device, 21, k, group, bits)

@@ -11,7 +11,7 @@ from rockwise.base.errors import ArgumentError
 from rockwise.base.matmul_rules import check_precision
 from rockwise.graph import nodes
 from rockwise.graph.graph import Node
-from rockwise.graph.operands import as_operand, strides_and_offset
+from rockwise.graph.operands import as_operand
 from rockwise.graph.primitives import Contraction
 from rockwise.graph.scalars import as_integer
 from rockwise.graph.tensor import FUNCTIONS, Tensor
@@ -92,8 +92,6 @@ def packed_matmul(x: Node, weight: PackedWeight, precision: str | None) -> Tenso
     rows = rows if weight.order is None else FUNCTIONS["take"](rows, weight.order, 1)
     # Rows that end within a vector would have the whole step loaded element by element.
     rows = _widened(rows, k + -k % (CHUNK_BYTES // x.dtype.bytes))
-    if (found := strides_and_offset(rows.node)) and found[0][1] != 1:
-        rows = Tensor(nodes.copy(rows.node, "a GEMM reads it along its rows"))
     packing = Packing(bits, None if group_size == k else group_size, precision if x.dtype is dtypes.f32 else None)
     product = nodes.add(PACKED_MATMUL, list(map(as_operand, [rows.node, *arrays])), (1, m, n), dtypes.f32, packing)
     return Tensor(nodes.convert(nodes.reshape(product, shape), x.dtype))

@@ -40,7 +40,8 @@ class BlockLoads(ContractionLoads):
     def sums(self, config: GemmConfig, arch: Arch) -> rl.Accumulator:
         """Zeros, which take a step's products with no promotion of their own."""
         types, way = (self.dtype, self.b_dtype), -1 if config.swap_operands else 1
-        candidates, tiling = usable_instructions(arch, *types[::way]), tiling_of(config, arch, self.dtype, None)
+        first, second = types[::way]
+        candidates, tiling = usable_instructions(arch, first, second), tiling_of(config, arch, self.dtype, None)
         assert tiling is not None
         like = tiling.instruction
         name = next(x.name for x in candidates if (x.family, x.m, x.n, x.k) == (like.family, like.m, like.n, like.k))

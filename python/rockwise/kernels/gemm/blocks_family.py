@@ -15,9 +15,10 @@ from rockwise.kernels.gemm.config import tiling_of
 from rockwise.kernels.gemm.contraction import ContractionFamily, ContractionProblem, Plan
 from rockwise.kernels.gemm.epilogue import by_batch_row_and_column
 from rockwise.kernels.gemm.key import GemmKey
+from rockwise.kernels.gemm.packed_configs import is_rdna
 from rockwise.ops.scaled_matmul import BLOCK_MATMUL, F32_BLOCK, Blocks
 from rockwise.runtime.simulation import Target
-from rockwise.targets.archs import WARPGROUP, Arch, find_arch
+from rockwise.targets.archs import WARPGROUP, Arch, find_arch, specific_archs
 from rockwise.targets.selection import usable_instructions
 
 _MOST_SUMS = 64  # Of a thread. It holds as many partial sums, and the scales of two steps.
@@ -33,7 +34,8 @@ class BlockGemmFamily(ContractionFamily):
         return GemmKey.of((1, m, n, a.shape[1]), a.dtype, problem.result_dtype, "mk", "nk", None)
 
     def default_config(self, problem: ContractionProblem, target: Target) -> GemmConfig:
-        usable_instructions(target.arch, *(x.dtype for x in problem.operands[:2]))  # It raises if there are none.
+        a, b, *_ = problem.operands
+        usable_instructions(target.arch, a.dtype, b.dtype)  # It raises if there are none.
         key, arch = self.key(problem).with_size_classes(), _without_tensor_memory(target.arch)
         key = dataclasses.replace(key, k=max(key.k, _LEAST_K))
         return _with_room(default_config(key, arch, target.multiprocessors), problem.attrs, arch)
@@ -70,6 +72,7 @@ def _with_room(config: GemmConfig, blocks: Blocks, arch: Arch) -> GemmConfig:
     """A plain GEMM's config, with steps of at most one block, and registers for a second set of sums."""
     # A thread's sums lie in a few rows and many columns, so a scale for each column takes many registers.
     most = _MOST_SUMS // (2 if blocks.b == 1 else 1)
+    most //= 2 if is_rdna(arch) or specific_archs(arch.name) else 1  # RDNA and sm_100 spill otherwise.
     m, n, threads = config.block_m, config.block_n, config.threads
     while m * n > most * threads:
         if arch.has_wgmma and m > 64 * threads // WARPGROUP:  # A warpgroup takes 64 rows at once.
