@@ -6,6 +6,7 @@ A kernel of its own can do that work once for each value, as for the square root
 from __future__ import annotations
 
 import math
+from typing import cast
 
 from rockwise.base.symbolic import example
 from rockwise.fusion.arrangement import Cuts
@@ -13,7 +14,7 @@ from rockwise.fusion.costs import is_worth_computing_once
 from rockwise.graph.groups import Group
 from rockwise.graph.indexed_nodes import IndexedNode
 from rockwise.graph.op import Kind
-from rockwise.graph.primitives import MEMBER
+from rockwise.graph.primitives import MEMBER, Contraction
 
 _PER_ELEMENT = (Kind.SOURCE, Kind.VIEW, Kind.POINTWISE, Kind.GATHER)
 
@@ -39,10 +40,12 @@ def broadcast_work(group: Group) -> Cuts:
 
 
 def _is_repeated(each: IndexedNode, group: Group) -> bool:
-    """Not if it is the same all along a row of the kernel, since its tile then has one column."""
+    """Not if it is the same all along a row of the kernel, since its tile then has one column. A convolution's rows may
+    run along any axis."""
     columns = group.sizes[1] if group.sizes else group.anchor.shape[-1] if group.anchor else group.length
     sub_axes = each.indexing[0].sub_axes
-    if not sub_axes or (not sub_axes[-1].stride and example(sub_axes[-1].size) >= example(columns)):
+    has_rows = not (group.anchor and cast(Contraction, group.anchor.op).writes_any_order)
+    if not sub_axes or (has_rows and not sub_axes[-1].stride and example(sub_axes[-1].size) >= example(columns)):
         return False
     return math.prod(example(x.size) for mapping in each.indexing for x in mapping.sub_axes if not x.stride) > 1
 
