@@ -103,6 +103,10 @@ class Family(ABC):
         """Estimated seconds, if the family has a model."""
         return None
 
+    def operations(self, problem: Any) -> Size:
+        """How many its products take, where a multiply-add is two. Profiles show it."""
+        return 0
+
     def fields(self, config: Any) -> dict[str, Any]:
         """What tells a config from the problem's others, as JSON values. The tuning store keeps these."""
         return dataclasses.asdict(config)

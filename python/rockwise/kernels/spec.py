@@ -6,15 +6,18 @@ columns. Every array is reached through its own `Indexing` from (row, column).
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from rockwise.abi.description import Formula, Operand
 from rockwise.base.dtypes import DType
-from rockwise.graph.op import Op
+from rockwise.graph.op import Kind, Op
 from rockwise.graph.primitives import Bounds, Source
 from rockwise.layout.strided import Indexing
 from rockwise.ops.pointwise_op import Pointwise
+
+_OPS_IN_A_NAME = 3
 
 
 class SymbolicSize(NamedTuple):
@@ -73,3 +76,10 @@ class KernelSpec:
     config: Any
     index_bits: int
     splits: KernelSize = 1
+
+    def named(self, kind: str) -> str:
+        """What profilers show for a launch: its kind, and its costliest ops in their order."""
+        ops = [x.op for x in self.steps if x.op.kind is Kind.GATHER or (x.op.instructions and not x.op.only_moves)]
+        ops = [op for op in dict.fromkeys(ops) if op is not IS_POSITION and op.name != kind]
+        shown = sorted(ops, key=lambda op: (op.kind is Kind.POINTWISE, -op.instructions))[:_OPS_IN_A_NAME]
+        return re.sub(r"\W", "_", "_".join([kind, *(op.name for op in ops if op in shown)]), flags=re.ASCII)

@@ -16,9 +16,10 @@ from rockwise.torch import autograd as autograd
 from rockwise.torch import calls as calls  # It registers the custom ops.
 from rockwise.torch.dynamo import trace_with_eager_layouts_for as _trace_with_eager_layouts_for
 from rockwise.torch.kernel_ops import custom_op
+from rockwise.torch.profiles import profile
 from rockwise.torch.reports import report
 
-__all__ = ["backend", "custom_op", "report"]
+__all__ = ["backend", "custom_op", "profile", "report"]
 
 
 def backend(module: _typing.Any, inputs: _typing.Any, **settings: _typing.Any) -> _typing.Any:

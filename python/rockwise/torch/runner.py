@@ -21,6 +21,7 @@ from rockwise.runtime.arrays import adapter_of, read_arrays, torch_device, torch
 from rockwise.runtime.memory import HOST, Layout
 from rockwise.runtime.program import IMPOSSIBLE_SIZES, InputArray, Program
 from rockwise.runtime.simulation import Target, target_at
+from rockwise.torch import profiles
 from rockwise.torch.conformance import conformed
 from rockwise.torch.examples import value_of
 from rockwise.torch.importer import AtenGraph
@@ -34,6 +35,7 @@ _LARGEST_SAMPLE_BYTES = 1 << 30  # Kernels are compiled ahead only for sizes at 
 class _Found(NamedTuple):
     program: Program
     updated: tuple[int, ...]
+    compiled: CompiledGraph
 
 
 class Runner:
@@ -82,11 +84,13 @@ class Runner:
             aligned = tuple([x % CHUNK_BYTES == 0 for x in addresses]) if misaligned else None
             if self._has_to_tune:
                 self._tune(sizes, aligned)
-            program, updated = self._find(sizes, aligned, target_at(self._device), store.generation())
+            program, updated, compiled = self._find(sizes, aligned, target_at(self._device), store.generation())
             copies = [(originals[x], objects[x]) for x in updated if x in originals] if originals else ()
             numbers = [*addresses, *[0] * (len(self._order) - self._count), *sizes]
             for slot in self._host_layouts:
                 numbers[slot] = torch.Tensor.data_ptr(objects[slot])
+            for calls in profiles.recordings:
+                calls.append(profiles.Call(compiled, self._at(sizes), tuple(numbers)))
             outputs, *_ = program.run(
                 objects, numbers, self._adapter.current_stream(self._like), self._adapter, self._like
             )
@@ -144,7 +148,7 @@ class Runner:
             with assuming(values) as guards:
                 found = self._compile(aligned, target, guards)
             self._compiled = [*(x for x in self._compiled if x[0][2] == generation), (kind, guards, found)]
-        return _Found(found.program, found.updated)
+        return _Found(found.program, found.updated, found)
 
     def _tune(self, sizes: tuple[int, ...], aligned: tuple[bool, ...] | None) -> None:
         """A program chooses its configs when it first runs, so the plan that gives the problems also serves after."""

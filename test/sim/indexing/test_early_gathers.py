@@ -106,3 +106,12 @@ def test_it_reads_large_logits_once(arch):
     texts = [kernel.ir("blockwise") for kernel in plan.kernels]
     assert [len(re.findall(r"blockwise_load_tile.*bf16", text)) for text in texts] == [1, 0]
     assert plan.kernels[0].config.scheduler == "reduction" and plan.kernels[0].config.vector == (1, 8)
+
+
+def test_a_gather_stays_behind_the_rounding_of_a_product():
+    """Ahead of it, the accumulator would be stored, in twice the bytes."""
+    x, many, few = np.empty((64, 64), np.float16), np.zeros(64, np.int32), np.zeros(2, np.int32)
+    function = rw.fuse(lambda x, i: rw.take(rw.tanh((x @ x).astype("f16")).astype("f16"), i, 0))
+    plans = [function.explain(x, indices) for indices in (many, few)]
+    assert [plan.workspace_bytes for plan in plans] == [x.nbytes] * 2
+    assert [plan.graph.index("gather") > plan.graph.index("tanh") for plan in plans] == [True, False]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rockwise.abi.configs import AttentionBackwardConfig
-from rockwise.base.symbolic import Size, is_always_one, size_class
+from rockwise.base.symbolic import Size, is_always_one, maximum, minimum, size_class
 from rockwise.kernels.attention.config import (
     MAX_SPLITS,
     AttentionSpec,
@@ -71,6 +71,23 @@ class AttentionFamily(OpaqueFamily):
             changes = [{"dk_dv": dk_dv}] * bool(dk_dv) + [{"dq": dq}] * bool(dq)
             changes += [{"dk_dv": dk_dv, "dq": dq}] * bool(dk_dv and dq)
             yield from (AttentionChoice(dataclasses.replace(usual, **change)) for change in changes)
+
+    def operations(self, problem: OpaqueProblem) -> Size:
+        """Of the scores that the causal diagonal leaves. What other masks hide is data, so it counts too."""
+        mapped = _Attention(problem)
+        (batch, heads, queries, _), spec, keys = mapped.arrays["q"].shape, mapped.spec, mapped.keys
+        hidden = minimum(maximum(keys - 1 - mapped.scalars["diagonal"], 0), keys)  # From the first query.
+        rows = 0 if spec.sequences.is_grouped else minimum(hidden, queries)
+        scores = batch * heads * (queries * keys - rows * (2 * hidden - rows + 1) // 2)
+        return (
+            2
+            * scores
+            * (
+                3 * spec.head_size + 2 * spec.value_size
+                if "grad" in mapped.arrays
+                else spec.head_size + spec.value_size
+            )
+        )
 
     def fields(self, config: AttentionChoice) -> dict[str, Any]:
         return (dataclasses.asdict(config.config) if config.config else {}) | {"splits": config.splits}

@@ -22,6 +22,7 @@ from rockwise.ops.convolution.products import CONVOLUTION, Geometry
 from rockwise.runtime.simulation import Target
 
 MOST_PADDING = 1.5  # Of a line, to whole tiles.
+_FEW_READS, _SHALLOW, _ROOMY_TILE = 2, 512, 128 * 128
 _MOST_PIXEL_AXES = 3  # A tensor map has five axes, and the groups and the channels take two.
 
 
@@ -56,7 +57,10 @@ class ConvolutionFamily(ContractionFamily):
         return GemmKey.of(sizes, weights.dtype, problem.result_dtype, *layouts, problem.attrs.precision)
 
     def default_config(self, problem: ContractionProblem, target: Target) -> GemmConfig:
-        return with_room_for(problem.epilogue, next(iter(self.configs(problem, target))))
+        """After few steps the epilogue is most of the work. One with many arrays spills beside a large accumulator."""
+        is_crowded = len(problem.epilogue.reads) > _FEW_READS and example(self.key(problem).k) <= _SHALLOW
+        fitting = (x for x in self.configs(problem, target) if not is_crowded or x.block_m * x.block_n <= _ROOMY_TILE)
+        return with_room_for(problem.epilogue, next(fitting))
 
     def configs(self, problem: ContractionProblem, target: Target) -> Iterable[GemmConfig]:
         key, lines = self.key(problem).with_size_classes(), _lines(problem)

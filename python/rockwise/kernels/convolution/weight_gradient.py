@@ -10,7 +10,7 @@ from typing import Any
 
 from rockwise import lang as rl
 from rockwise.abi.configs import GemmConfig
-from rockwise.base.symbolic import size_class
+from rockwise.base.symbolic import Size, size_class
 from rockwise.kernels.convolution import windows as geometries
 from rockwise.kernels.convolution.family import MOST_PADDING, has_lines, images_operand, padded_share
 from rockwise.kernels.convolution.loads import box, of_group
@@ -36,6 +36,9 @@ class WeightGradientFamily(ContractionFamily):
         *lengths, groups, _ = grad.shape
         sizes = groups, results // groups, math.prod(taps) * channels, size_class(math.prod(lengths), _PIXEL_COUNTS)
         return GemmKey.of(sizes, grad.dtype, problem.result_dtype, "km", "kn", problem.attrs.precision)
+
+    def operations(self, problem: ContractionProblem) -> Size:
+        return 2 * math.prod(problem.shape) * math.prod(problem.operands[0].shape[:-2])
 
     def default_config(self, problem: ContractionProblem, target: Target) -> GemmConfig:
         return next(iter(self.configs(problem, target)))

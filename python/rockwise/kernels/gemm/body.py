@@ -173,10 +173,11 @@ class Gemm:
     precision: str | None
     epilogue: Epilogue = store_to_c
     repacked: tuple[str, ...] = ()
+    name: str = "gemm"
 
     def __call__(self, builder: ModuleBuilder) -> None:
         loads, update = MatrixLoads(self.dtype, self.repacked), MatmulUpdate(self.dtype, self.precision)
-        TiledGemm(self.config, loads, update, self.epilogue)(builder)
+        TiledGemm(self.config, loads, update, self.epilogue, self.name)(builder)
 
 
 @dataclass(frozen=True)

@@ -122,6 +122,9 @@ class ContractionFamily(Family):
         others = candidates_for(self.key(problem), target.arch, target.multiprocessors)
         return dict.fromkeys([self.default_config(problem, target), *others])
 
+    def operations(self, problem: ContractionProblem) -> Size:
+        return self.key(problem).operations
+
     def trial(self, problem: ContractionProblem) -> Trial | None:
         if (trial := dataflow_trial(problem.epilogue)) is None:
             return None
@@ -152,6 +155,8 @@ def _kernel(name: str, spec: KernelSpec, loads: ContractionLoads, arch: Arch) ->
             is_aligned, config = assumptions.aligned >= alignable, spec.config
             config = config if is_aligned and assumptions.index_bits == 32 else with_spare_registers(config, arch)
             config = config if is_aligned else loads.when_misaligned(config, arch, assumptions.index_bits)
-            body = TiledGemm(config, loads, loads.update(), FusedEpilogue(spec), name, products=loads.products)
+            body = TiledGemm(
+                config, loads, loads.update(), FusedEpilogue(spec), spec.named(name), products=loads.products
+            )
             variants.append(variant(name, arch, with_room_for_parts(assumptions, config, _RESULT_SIZES), config, body))
     return Kernel(name, arch, spec.signature, variants)

@@ -82,6 +82,9 @@ class GemmFamily(Family):
         arch = arch_for(config, target.arch, target.specific)
         return microseconds_of([config], problem.key(), arch, target.multiprocessors)[0] / 1e6
 
+    def operations(self, problem: GemmProblem) -> int:
+        return problem.key().operations
+
     def trial(self, problem: GemmProblem) -> Trial | None:
         if problem.epilogue is None:
             return Trial(problem, {})
@@ -128,5 +131,5 @@ def _transposed(buffer: Buffer) -> Buffer:
 
 @functools.partial(Interned, most=4096)
 def _with_epilogue(spec: KernelSpec, precision: str | None, arch: Arch) -> Kernel:
-    body = Gemm(spec.config, as_dtype(spec.signature[0].dtype), precision, FusedEpilogue(spec))
+    body = Gemm(spec.config, as_dtype(spec.signature[0].dtype), precision, FusedEpilogue(spec), name=spec.named("gemm"))
     return Kernel("gemm", arch, spec.signature, variants(body, arch, spec.signature, least_bits=spec.index_bits))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from rockwise.abi.configs import GemmConfig
 from rockwise.abi.description import Operand
 from rockwise.base import dtypes
 from rockwise.base.matmul_rules import layouts_of
-from rockwise.base.symbolic import ceil_div, size_class
+from rockwise.base.symbolic import Size, ceil_div, size_class
 from rockwise.kernels.gemm.body import Place, TileReader, prefetched
 from rockwise.kernels.gemm.choice import has_model
 from rockwise.kernels.gemm.contraction import ContractionFamily, ContractionLoads, ContractionProblem, Plan
@@ -31,6 +32,9 @@ _TABLE_THREADS = 128
 class _GroupedFamily(ContractionFamily):
     def default_config(self, problem: ContractionProblem, target: Target) -> GemmConfig:
         return with_room_for(problem.epilogue, next(iter(self.configs(problem, target))))
+
+    def operations(self, problem: ContractionProblem) -> Size:
+        return 2 * math.prod(problem.operands[0].shape) * problem.shape[-1]
 
     def trial(self, problem: ContractionProblem) -> None:
         """Random ends would say nothing of the real groups."""

@@ -48,6 +48,10 @@ class GemmKey:
             "tf32" if is_tf32 else "fast" if is_fast else None,
         )
 
+    @property
+    def operations(self) -> int:
+        return 2 * self.batch * self.m * self.n * self.k
+
     def with_size_classes(self) -> GemmKey:
         """With a number to choose a config for in place of each symbolic size."""
         batch, m, n, k = map(

@@ -31,7 +31,7 @@ from rockwise.ops.reducers import Line, Partial, Reducer, weight_for
 
 def reduction(program: ModuleBuilder, spec: KernelSpec) -> None:
     config: FusionConfig = spec.config
-    rounds, launch = _rounds(spec), functools.partial(_launch, program, config)
+    rounds, launch = _rounds(spec), functools.partial(_launch, program, spec)
     per_row = [write for write in spec.writes if not write.access.indexing[0].axes[1]]
     per_element = [write for write in spec.writes if write not in per_row]
     if not config.is_looped:
@@ -55,8 +55,9 @@ def reduction(program: ModuleBuilder, spec: KernelSpec) -> None:
             rows.store(per_row, per_element)
 
 
-def _launch(program: ModuleBuilder, config: FusionConfig, name: str) -> Any:
-    return program.launch(name, threads=config.threads, cluster=config.cluster, occupancy=config.occupancy)
+def _launch(program: ModuleBuilder, spec: KernelSpec, kind: str) -> Any:
+    config: FusionConfig = spec.config
+    return program.launch(spec.named(kind), threads=config.threads, cluster=config.cluster, occupancy=config.occupancy)
 
 
 def _rounds(spec: KernelSpec) -> list[list[int]]:

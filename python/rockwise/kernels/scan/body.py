@@ -30,7 +30,7 @@ def scan(program: ModuleBuilder, spec: KernelSpec) -> None:
     if config.is_split:
         with launch("scan_totals"):
             _Part(program, spec).publish_total()
-    with launch("scan"):
+    with launch(spec.named("scan")):
         _Part(program, spec).store()
 
 
