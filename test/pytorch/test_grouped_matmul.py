@@ -91,6 +91,12 @@ def test_a_group_sees_no_other_and_an_empty_one_has_a_gradient_of_zero(device):
     assert of_w[0].isnan().all() and not of_w[1].any() and not of_w[2].isnan().any() and not of_a.isnan().any()
 
 
+@pytest.mark.long
+def test_weights_whose_groups_are_contiguous(device):
+    a, w = torch.randn(9, 8, device=device).half(), torch.randn(8, 16, 2, device=device).half().permute(2, 0, 1)
+    assert_near_float64(rw.grouped_matmul, by_loop, a, w, torch.tensor([4, 9], device=device))
+
+
 def test_the_epilogue_stays_within_each_group(device):
     def layer(library, product, a, w, offsets, bias, experts, residual):
         return library.relu(product(a, w, offsets) + bias[experts]) + residual

@@ -7,19 +7,25 @@ import pytest
 import torch
 
 import rockwise.torch
+from support.pytorch import long_cases
 
 transformers = pytest.importorskip("transformers")
 EXAMPLES = Path(__file__).parents[2] / "examples" / "pytorch"
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama_block"])
+@pytest.mark.parametrize("name", ["gpt2", "llama_block", *long_cases(["generate", "train"])])
 def test_example(name, device, monkeypatch):
-    """Each compares its outputs and its gradients with eager mode's."""
+    """Each compares its results with eager mode's."""
     if device == "cpu":
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"]()
     report = rockwise.torch.report()
     assert report.ops > 50 and not report.left
+
+
+@pytest.mark.gpu
+def test_200_training_steps_follow_eager_modes_loss_curve():
+    runpy.run_path(str(EXAMPLES / "train.py"))["main"](200)
 
 
 @pytest.mark.gpu

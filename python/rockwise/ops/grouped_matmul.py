@@ -28,7 +28,8 @@ class _GroupedRows(Contraction):
 
     def contiguous_axes(self, node: Node, position: int) -> Sequence[int]:
         operand = node.inputs[position]
-        return (len(operand.shape) - 1,) if position < 2 and operand.dtype.bits == 8 else ()
+        k_axis = len(operand.shape) - 1
+        return () if position == 2 else (k_axis,) if operand.dtype.bits == 8 else (k_axis, k_axis - 1)
 
     def gradient(self, node: Node, grad: Tensor) -> Sequence[Any]:
         (a, weights, ends), rounded = (
