@@ -166,3 +166,16 @@ def test_sums_have_the_same_bits_on_every_run(count, rows, width, dtype):
     assert all(torch.equal(first, rw.index_add(table, 0, tokens, terms)) for _ in range(10))
     exact = table.double().index_add(0, tokens, terms.double())
     torch.testing.assert_close(first.double(), exact, rtol=torch.finfo(dtype).eps, atol=2e-3)
+
+
+@pytest.mark.parametrize("order", [(0, 1), pytest.param((1, 0), marks=pytest.mark.long)])
+def test_pytorch_gets_the_memory_in_which_the_sums_were_made(order):
+    def function(x, i, y):
+        total = x.index_add(0, i, y)
+        return total, total.index_add(0, i, y), total * 2
+
+    x, i, y = torch.randn(9, 9).permute(order), torch.randint(9, (7,)), torch.randn(7, 9)
+    assert_compiles_as_eager(function, x, i, y)
+    with rw.simulate() as sim:
+        torch.compile(lambda x, i, y: x.index_add(0, i, y), backend="rockwise")(x, i, y)
+    assert [launch.kernel.config.scheduler for launch in sim.launches] == ["pointwise", "sort", "scan"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 from rockwise.base.symbolic import Size, example
@@ -35,10 +36,14 @@ def prepared(graph: Graph) -> Graph:
     if any(node.op is GATHER or isinstance(node.op, PartialUpdate) for node in live):
         users = users_of(live)
         in_place = {*_updates_in_place(graph, users), *_further_accumulations(graph, users)}
+        handed_over = set(_copies_for_the_host(graph, users))
 
         def replace(node: Node, copy: Node, _: object) -> Node:
             if node.op is ACCUMULATE:
                 return accumulated(copy, node in in_place)
+            if node in handed_over and (array := _scattered_copy(copy.inputs[0])):
+                array.strides = node.strides
+                return copy.inputs[0]
             if isinstance(node.op, PartialUpdate):
                 return node.op.in_place(copy) if node in in_place else node.op.as_value(copy)
             return moved_earlier(copy) if node.op is GATHER else copy
@@ -71,6 +76,13 @@ def _further_accumulations(graph: Graph, users: Mapping[Node, Sequence[Node]]) -
     for node, (first, *others) in ((x, y) for x, y in users.items() if x.op is ACCUMULATE and x not in kept):
         if not others and first.op is ACCUMULATE and first.inputs[0] is node:
             yield first
+
+
+def _copies_for_the_host(graph: Graph, users: Mapping[Node, Sequence[Node]]) -> Iterator[Node]:
+    """One for each accumulation, whose own memory the host can have in its place."""
+    for node in (x for x in users if x.op is ACCUMULATE and x not in graph.outputs):
+        copies = (x for x in users[node] if x.op is COPY and x not in graph.outputs)
+        yield from itertools.islice((x for x in copies if all(user.op is HOST_CALL for user in users[x])), 1)
 
 
 def _last_read(node: Node, users: Mapping[Node, Sequence[Node]]) -> int:
@@ -122,7 +134,7 @@ class _Writes:
         return self._in_memory.get(copy, copy)
 
     def _output(self, node: Node, position: int) -> Node:
-        if _is_a_scattered_copy(node) and node not in self._outputs.values():
+        if _scattered_copy(node) and node not in self._outputs.values():
             return node
         rounded = as_operand(node)
         output = nodes.copy(self._in_memory.get(rounded, rounded), "it is a result", is_unique=True)
@@ -147,12 +159,12 @@ def _asked_strides(node: Node) -> tuple[Size, ...] | None:
     return None
 
 
-def _is_a_scattered_copy(node: Node) -> bool:
-    """Then it has memory of its own already, which nothing overwrites later."""
+def _scattered_copy(node: Node) -> Node | None:
+    """The copy in whose memory scatters have made this value, if they have. Nothing overwrites that later."""
     array = node
     while array.op is OVERWRITE and array.inputs[1].op is SCATTER:
         array = array.inputs[0]
-    return array is not node and array.op is COPY and node.strides in (None, array.strides)
+    return array if array is not node and array.op is COPY and node.strides in (None, array.strides) else None
 
 
 def _is_the_hosts(node: Node) -> bool:
