@@ -22,3 +22,4 @@ _INSTRUCTIONS = {"copysign": 1, "fmax": 1, "fmin": 1, "log10": 14, "atan2": 30, 
 _INSTRUCTIONS |= dict.fromkeys(["acos", "acosh", "asin", "asinh", "atan", "atanh", "cosh", "erfc", "sinh"], 24)
 SPECIAL = {x: Pointwise(x, getattr(rl, x), dtype=as_float, instructions=count) for x, count in _INSTRUCTIONS.items()}
 SPECIAL["hypot"] = Pointwise("hypot", _hypot, dtype=as_float, instructions=18)
+FMA = Pointwise("fma", rl.fma)

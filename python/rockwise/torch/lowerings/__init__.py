@@ -19,8 +19,10 @@ from rockwise.torch.lowerings import (  # noqa: F401  (Each enters its lowerings
     quantised,
     reductions,
     scans,
+    searches,
     special,
     views,
+    windows,
 )
 from rockwise.torch.lowerings.table import LOWERINGS, Kind, Lowering
 

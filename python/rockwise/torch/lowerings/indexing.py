@@ -48,6 +48,15 @@ def _scatter_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: 
     return rw.scatter_reduce(x, dim, index, source, reduce, include_self=include_self, mode=_UNWRAPPED)
 
 
+def _index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True) -> Any:
+    spread = rw.broadcast_to(index.reshape(positions(source, dim).shape), source.shape)
+    return _scatter_reduce(x, dim, spread, source, reduce, include_self)
+
+
+def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    return rw.index_put(x.flatten(), (index.flatten(),), source.flatten(), accumulate).reshape(x.shape)
+
+
 def _histc(x: Tensor, bins: int = 100, low: Any = 0, high: Any = 0) -> Tensor:
     if not -math.inf < low < high < math.inf or (x.dtype.is_float and x.dtype.bits < 32):
         raise UnsupportedError("its range comes from the data, or it counts in a narrow float")
@@ -96,6 +105,9 @@ register(
         "index_add.default": _index_add,
         "index_fill.int_Scalar index_fill.int_Tensor": _index_fill,
         "scatter_reduce.two": _scatter_reduce,
+        "index_reduce.default": _index_reduce,
+        "take.default": rw.take,
+        "put.default": _put,
         "histc.default": _histc,
         "index_copy.default": _index_copy,
         "gather.default": lambda x, dim, index, sparse_grad=False: rw.gather(x, dim, index, mode=_UNWRAPPED),

@@ -23,6 +23,11 @@ def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
     return reduce
 
 
+def _over_listed_axes(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Here an empty list means no axis."""
+    return lambda x, dim=None, keepdim=False: x != 0 if dim == [] else _reduction(function)(x, dim, keepdim)
+
+
 def _variance(x: Tensor, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Any:
     return rw.var_mean(x, _axes(x, dim), correction=1 if correction is None else correction, keepdims=keepdim)
 
@@ -47,6 +52,8 @@ register(
         "argmin.default": _reduction(rw.argmin),
         "any.default any.dim": _reduction(rw.any),
         "all.default all.dim": _reduction(rw.all),
+        "any.dims": _over_listed_axes(rw.any),
+        "all.dims": _over_listed_axes(rw.all),
         "logsumexp.default": _reduction(rw.logsumexp),
         "max.dim": _with_position(rw.max, rw.argmax),
         "min.dim": _with_position(rw.min, rw.argmin),

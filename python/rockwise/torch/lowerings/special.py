@@ -6,11 +6,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+import torch._inductor.inductor_prims
+
 import rockwise as rw
 from rockwise.base.errors import UnsupportedError
 from rockwise.graph.graph import working_dtype
 from rockwise.graph.tensor import Tensor
-from rockwise.ops.special import SPECIAL
+from rockwise.ops.special import FMA, SPECIAL
 from rockwise.torch.lowerings.table import Kind, register
 
 
@@ -81,3 +84,5 @@ register(
         "hardshrink_backward.default softshrink_backward.default": _shrink_backward,
     },
 )
+if hasattr(torch.ops.prims, "fma"):  # Dynamo spells `addcmul_` with it, which optimisers call.
+    register(Kind.POINTWISE, {"fma.default": FMA}, torch.ops.prims)
