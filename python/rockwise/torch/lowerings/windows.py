@@ -26,7 +26,7 @@ def _windows(x: Tensor, axis: int, size: int, step: int, dilation: int = 1) -> T
 
 
 def _folded(windows: Tensor, axis: int, length: int, step: int, dilation: int = 1) -> Tensor:
-    """The sum of each element's places in the windows. Each term has a part of them all that is too short to overlap."""
+    """The sum of each element's places in the windows. Each term takes a part that is too short to overlap."""
     size, part = windows.shape[-1], (step - 1) // dilation + 1
     if not windows.size or size > part * _MOST_OVERLAPS:
         raise UnsupportedError(f"it is empty, or more than {_MOST_OVERLAPS} windows overlap")
