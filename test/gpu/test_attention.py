@@ -36,9 +36,9 @@ def check(transport):
 @pytest.mark.parametrize(
     ("dtype", "sizes"),
     [
-        *[("bf16", (size, size)) for size in (64, 128, 256)],
-        *[("f16", sizes) for sizes in ((16, 16), (40, 40), (96, 96), (192, 128), (64, 160))],
-        *[("f32", sizes) for sizes in ((40, 64), (256, 256))],
+        *[("bf16", (size, size)) for size in (64, 128, 256, 512)],
+        *[("f16", sizes) for sizes in ((16, 16), (40, 40), (96, 96), (192, 128), (64, 160), (576, 512), (264, 40))],
+        *[("f32", sizes) for sizes in ((40, 64), (256, 256), (576, 576))],
     ],
 )
 def test_lengths_and_alignments(check, dtype, sizes):

@@ -74,12 +74,12 @@ def _assert_near(result, expected, dtype):
     np.testing.assert_allclose(result.astype(np.float64), expected, rtol=0, atol=atol)
 
 
-def check_pages(page_size, queries, dtype="f16", *, place=_same, fetch=_same):
+def check_pages(page_size, queries, dtype="f16", *, size=32, place=_same, fetch=_same):
     """Every slot that no key uses holds NaN, and so does the page that the unused entries of the table name."""
     lengths, entries = np.int32([page_size + 131, 0, 3]), 131 // page_size + 4
-    q, k, v, grad = operands((3, 4, 2, queries, entries * page_size, 32, 32), dtype)
+    q, k, v, grad = operands((3, 4, 2, queries, entries * page_size, size, size), dtype)
     table = 1 + np.random.default_rng(0).permutation(3 * entries).reshape(3, entries)
-    stored = np.full((2, 3 * entries + 1, page_size, 2, 32), np.nan, DTYPES[dtype])
+    stored = np.full((2, 3 * entries + 1, page_size, 2, size), np.nan, DTYPES[dtype])
     for sequence, length in enumerate(lengths):
         pages, slots = table[sequence, np.arange(length) // page_size], np.arange(length) % page_size
         stored[:, pages, slots] = np.stack([k, v])[:, sequence, :, :length].swapaxes(1, 2)
@@ -89,14 +89,14 @@ def check_pages(page_size, queries, dtype="f16", *, place=_same, fetch=_same):
     _assert_near(fetch(result), reference(q, k, v, grad, causal="bottom-right", kv_lengths=lengths)[0], dtype)
 
 
-def check_packed(dtype="f16", *, backward=True, place=_same, fetch=_same, **options):
+def check_packed(dtype="f16", *, size=32, backward=True, place=_same, fetch=_same, **options):
     """The tokens that belong to no sequence hold NaN."""
     ends_q, ends_k, random = (
         np.int32([2, 133, 133, 140, 143]),
         np.int32([1, 141, 146, 146, 216]),
         np.random.default_rng(0),
     )
-    shapes = (150, 2, 32), (220, 1, 32), (220, 1, 32), (150, 2, 32)
+    shapes = (150, 2, size), (220, 1, size), (220, 1, size), (150, 2, size)
     arrays = [random.normal(size=x).astype(DTYPES[dtype]) for x in shapes]
     for x, ends in zip(arrays, (ends_q, ends_k, ends_k, ends_q), strict=True):
         x[: ends[0]] = x[ends[-1] :] = np.nan

@@ -45,6 +45,15 @@ def test_packed_sequences(arch):
         check_packed(causal="bottom-right", backward=SWEEP or arch != "sm_90a")
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("arch", ARCHS[:2])
+def test_wide_heads_in_pages_and_packed(arch):
+    with rw.simulate(arch):
+        check_pages(16, 1, size=264)
+        check_pages(64, 1, size=264)
+        check_packed(size=264, causal=True)
+
+
 def test_hidden_blocks_are_never_read():
     q, k, v, grad = operands((1, 1, 1, 3, 500, 8, 8), "f32")
     mask = np.arange(500) // 128 % 2 == 1

@@ -4,7 +4,7 @@ import pytest
 
 from rockwise.base.dtypes import bf16
 from rockwise.kernels.attention.config import AttentionSpec
-from rockwise.kernels.attention.variants import forward_kernel
+from rockwise.kernels.attention.variants import backward_kernel, forward_kernel
 from rockwise.targets.archs import find_arch
 
 
@@ -19,6 +19,13 @@ def test_hopper_neither_spills_nor_serialises(size, rows):
     assert "cp.async.bulk.tensor" in kernel.asm
     assert kernel.resources.spill_bytes == 0
     assert "Potential Performance Loss" not in kernel._variants[0].make_build().assembled[1]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80", "gfx942"])
+def test_the_widest_heads_do_not_spill(arch):
+    spec = AttentionSpec(dtype=bf16, head_size=576, value_size=512)
+    assert [x(find_arch(arch), spec).resources.spill_bytes for x in (forward_kernel, backward_kernel)] == [0, 0]
 
 
 def test_amd_uses_its_matrix_cores_without_spills():

@@ -47,6 +47,37 @@ def test_head_sizes(arch, dtype, sizes):
         check((1, 1, 1, 66, 35, *sizes), dtype, backward=arch != "gfx1100")
 
 
+WIDE = [
+    ("sm_90a", "f16", (576, 512)),
+    ("gfx942", "f32", (576, 576)),
+    ("sm_80", "bf16", (264, 40)),
+    ("gfx1100", "f16", (64, 320)),
+]
+WIDE += [("sm_90a", "f32", (300, 300)), ("gfx950", "bf16", (512, 512)), ("sm_120", "f16", (576, 576))]
+
+
+@pytest.mark.parametrize(("arch", "dtype", "sizes"), sampled(WIDE, "sm_80"))
+def test_wide_heads(arch, dtype, sizes):
+    with rw.simulate(arch):
+        check((1, 2, 1, 66, 35, *sizes), dtype, causal="bottom-right")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("arch", ["sm_90a", "gfx942"])
+@pytest.mark.parametrize(
+    ("queries", "keys", "options"),
+    [
+        (1, 600, {"kv_lengths": np.int32([555]), "sinks": np.float32([1, -1]), "softcap": 3.0}),
+        (20, 140, {"mask": np.arange(140) % 130 < 9, "dropout": 0.25, "seed": 1, "layout": "misaligned"}),
+        (20, 40, {"mask": np.float16(np.arange(800).reshape(20, 40) % 3 + 1100)}),  # Its log-sum-exp is coarse.
+    ],
+    ids=["decoding", "lists", "bias"],
+)
+def test_wide_heads_with_options(arch, queries, keys, options):
+    with rw.simulate(arch, multiprocessors=12):
+        check((1, 2, 1, queries, keys, 288, 320), "f16", **options)
+
+
 @pytest.mark.parametrize(("arch", "layout"), [("sm_90a", "misaligned"), ("gfx950", "transposed")])
 def test_any_strides_with_a_boolean_mask(arch, layout):
     mask = RANDOM.random((2, 1, 20, 45)) < 0.7
@@ -163,5 +194,5 @@ def test_the_manual_example_runs():
 
 
 def test_heads_that_are_too_wide():
-    with pytest.raises(rw.UnsupportedError, match="head sizes from 1 to 256"):
-        rw.attention(*operands((1, 1, 1, 2, 2, 264, 8), "f16")[:3])
+    with pytest.raises(rw.UnsupportedError, match="head sizes from 1 to 576"):
+        rw.attention(*operands((1, 1, 1, 2, 2, 584, 8), "f16")[:3])

@@ -235,7 +235,7 @@ def test_attention_with_a_mask_and_dropout(random):
     "arguments, error, message",
     [
         ({"head_size": None}, rw.ArgumentError, "one head size"),
-        ({"head_size": 512}, rw.UnsupportedError, "head sizes from 1 to 256"),
+        ({"head_size": 640}, rw.UnsupportedError, "head sizes from 1 to 576"),
         ({"heads": 6, "kv_heads": 4}, rw.ArgumentError, "a multiple of those of k"),
         ({"keys": -1}, rw.ArgumentError, "keys is -1"),
         ({"dropout": 0.5, "seed": 1}, rw.ArgumentError, "takes the seed at each call"),

@@ -6,7 +6,8 @@ One block sums each gradient in a fixed order. So dq has a launch of its own, at
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
@@ -21,6 +22,8 @@ from rockwise.kernels.attention.log_sum_exp import (
     subtract_maxes,
 )
 from rockwise.kernels.attention.schedule import (
+    Part,
+    Parts,
     Schedule,
     fill_between_sequences,
     group_size,
@@ -33,10 +36,12 @@ from rockwise.kernels.attention.walks import Walk, past_keys, past_queries
 from rockwise.lang.module_builder import ModuleBuilder
 from rockwise.layout.tiles import row_major
 
-_ROWS_AT_ONCE = 32
+_ROWS_AT_ONCE, _WIDE_ROWS_AT_ONCE = 32, 8
 
 # What a launch does about heads with coarse rows: nothing, a branch in each step, or those heads alone.
 _Coarse: TypeAlias = Literal["ignored", "branch", "only"]
+# Some rows of q and grad, or of k and v. Each function gives the view of some of their columns.
+_Rows: TypeAlias = Sequence[Callable[[Part], rl.View]]
 
 
 def backward(builder: ModuleBuilder, spec: AttentionSpec, config: AttentionBackwardConfig) -> None:
@@ -58,20 +63,23 @@ def backward(builder: ModuleBuilder, spec: AttentionSpec, config: AttentionBackw
 def _gradients(builder: ModuleBuilder, spec: AttentionSpec, config: AttentionBackwardConfig, coarse: _Coarse) -> None:
     suffix = ["coarse"] * (coarse == "only")
     with scheduled_launch(builder, "_".join(["attention_dq", *suffix]), spec, config.dq) as schedule:
-        for batch, head, row in schedule.tiles((schedule.batches, schedule.heads), schedule.queries, longest_last=True):
+        of_dq = Parts(spec, config.dq, spec.head_width)
+        leading = schedule.batches, schedule.heads, *of_dq.axes
+        for batch, head, *part, row in schedule.tiles(leading, schedule.queries, longest_last=True):
             sequence = schedule.sequence(batch)
             with (
                 schedule.if_within(row, sequence.queries),
                 _taking(schedule, batch, head // schedule.group, coarse) as is_coarse,
             ):
-                _query_gradient(schedule, Corner(sequence, head, row, 0), is_coarse)
+                _query_gradient(schedule, Corner(sequence, head, row, 0), of_dq.at(part), is_coarse)
     for wanted in (["dk"], ["dv"]) if spec.sums_dk_and_dv_apart else (["dk", "dv"],):
         with scheduled_launch(builder, "_".join(["attention", *wanted, *suffix]), spec, config.dk_dv) as schedule:
-            leading = schedule.batches, schedule.kv_heads
-            for batch, head, row in schedule.tiles(leading, schedule.keys, longest_last=False):
-                sequence = schedule.sequence(batch)
+            shares = {x: Parts(spec, config.dk_dv, spec.head_width if x == "dk" else spec.value_width) for x in wanted}
+            leading = schedule.batches, schedule.kv_heads, *shares[wanted[0]].axes
+            for batch, head, *part, row in schedule.tiles(leading, schedule.keys, longest_last=False):
+                sequence, parts = schedule.sequence(batch), {name: x.at(part) for name, x in shares.items()}
                 with schedule.if_within(row, sequence.keys), _taking(schedule, batch, head, coarse) as is_coarse:
-                    _key_gradients(schedule, Corner(sequence, head, 0, row), wanted, is_coarse)
+                    _key_gradients(schedule, Corner(sequence, head, 0, row), parts, is_coarse)
 
 
 @contextlib.contextmanager
@@ -92,25 +100,26 @@ def _statistics(builder: ModuleBuilder) -> rl.View:
 def _write_statistics(builder: ModuleBuilder, spec: AttentionSpec) -> None:
     """A head's first block only looks for coarse rows."""
     batches, heads, queries = map(builder.size, ("batch", "heads", "queries"))
-    batch, head, block = rl.grid(batches, heads, rl.ceil_div(queries, _ROWS_AT_ONCE) + 1)
+    count = _WIDE_ROWS_AT_ONCE if spec.is_wide else _ROWS_AT_ONCE
+    batch, head, block = rl.grid(batches, heads, rl.ceil_div(queries, count) + 1)
     with rl.when((block == 0) & (head % group_size() == 0)):
         flag_coarse_rows(builder, spec, batch, head // group_size())
     with rl.when(block > 0):
-        row, shape = rl.maximum(block - 1, 0) * _ROWS_AT_ONCE, (_ROWS_AT_ONCE, spec.value_width)
+        row, shape = rl.maximum(block - 1, 0) * count, (count, spec.value_width)
         out = rl.load(builder.operand("out").tile((batch, head, row, 0), shape))
         grad = rl.load(builder.operand("grad").tile((batch, head, row, 0), shape), like=out)
-        lse = rl.load(builder.operand("lse").tile((batch, head, row), (1, _ROWS_AT_ONCE)))
+        lse = rl.load(builder.operand("lse").tile((batch, head, row), (1, count)))
         for line, values in enumerate((scaled_lse_of(builder, spec, lse)[0], rl.sum(out.astype("f32") * grad).T)):
             rl.store(values, _statistics(builder).tile((batch, head, line, row), values.shape))
 
 
-def _query_gradient(schedule: Schedule, origin: Corner, is_coarse: Any) -> None:
+def _query_gradient(schedule: Schedule, origin: Corner, part: Part, is_coarse: Any) -> None:
     spec, config, builder, scores = schedule.spec, schedule.config, schedule.builder, schedule.scores
     sequence, head, row, _ = origin
-    queries, grads = rl.prefetch(
-        *_query_rows(schedule, origin, config.block_m, is_masked=False), depth=config.held_stages
-    )
-    accumulator, walk = schedule.accumulator(spec.head_width), past_keys(spec, config, sequence, head, row)
+    held = _query_rows(schedule, origin, config.block_m, is_masked=False)
+    if not schedule.takes_chunks:
+        queries, grads = rl.prefetch(*_whole(spec, held), depth=config.held_stages)
+    accumulator, walk = schedule.accumulator(part.width), past_keys(spec, config, sequence, head, row)
     lse_line, mean_line = (
         sequence.of_queries(_statistics(builder), (head, x, row), (1, config.block_m), axis=3).T for x in range(2)
     )
@@ -122,8 +131,12 @@ def _query_gradient(schedule: Schedule, origin: Corner, is_coarse: Any) -> None:
         streamed = _key_rows(
             schedule, corner._replace(head=head // schedule.group), config.block_n, is_masked=is_masked
         )
-        keys, values = _in_lds(streamed, config.stages, "keys", overhangs)
-        qk, weight_grads = schedule.matmul(queries, keys), schedule.matmul(grads, values)
+        if schedule.takes_chunks:
+            qk, weight_grads = _products_in_chunks(schedule, held, streamed)
+            keys = rl.load_shared(streamed[0](part))
+        else:
+            keys, values = _in_lds(_whole(spec, streamed), config.stages, "keys", overhangs)
+            qk, weight_grads = schedule.matmul(queries, keys), schedule.matmul(grads, values)
         tile = ScoreTile(spec, qk, corner, is_edge, stages=config.stages)
         if running:
             with _only_if(is_coarse):
@@ -134,22 +147,26 @@ def _query_gradient(schedule: Schedule, origin: Corner, is_coarse: Any) -> None:
             tile.gradient(weights, _dropped(scores, weight_grads, kept) - mean).astype(spec.dtype), keys, accumulator
         )
     if running:
-        with _only_if(is_coarse):
+        with _only_if(is_coarse), part.if_first():
             rl.store(running.scaled_lse, lse_line)
             running.store_maxes()
-    rl.store(accumulator * scores.scale, sequence.of_queries(builder.operand("dq"), (head, row, 0), accumulator.shape))
+    rl.store(
+        accumulator * scores.scale,
+        sequence.of_queries(builder.operand("dq"), (head, row, part.column), accumulator.shape),
+    )
 
 
-def _key_gradients(schedule: Schedule, origin: Corner, wanted: Sequence[str], is_coarse: Any) -> None:
+def _key_gradients(schedule: Schedule, origin: Corner, wanted: Mapping[str, Part], is_coarse: Any) -> None:
     """The matmuls are transposed, so that each wave has whole keys and the weights stay in its registers.
 
     Without a score function, queries past the end need no mask: their gradient reads as 0, and so does their mean.
     """
     spec, config, builder, scores = schedule.spec, schedule.config, schedule.builder, schedule.scores
     (sequence, kv_head, _, row), is_packed = origin, spec.sequences.lengths == "packed"
-    held = _key_rows(schedule, origin, config.block_m, is_masked=False)
-    keys, *values = rl.prefetch(*held[: 1 + ("dk" in wanted)], depth=config.held_stages)
-    accumulators = {x: schedule.accumulator(spec.head_width if x == "dk" else spec.value_width) for x in wanted}
+    held = _key_rows(schedule, origin, config.block_m, is_masked=False)[: 1 + ("dk" in wanted)]
+    if not schedule.takes_chunks:
+        keys, *values = rl.prefetch(*_whole(spec, held), depth=config.held_stages)
+    accumulators = {name: schedule.accumulator(part.width) for name, part in wanted.items()}
     for member in rl.loop(schedule.group):
         head = kv_head * schedule.group + member
         walk = past_queries(spec, config, sequence, head, row)
@@ -160,11 +177,17 @@ def _key_gradients(schedule: Schedule, origin: Corner, wanted: Sequence[str], is
             )
             streamed = _query_rows(schedule, corner, config.block_n, is_masked=is_masked)
             lines = sequence.of_queries(_statistics(builder), (head, 0, corner.query), (2, config.block_n), axis=3)
-            queries, grads = _in_lds(streamed, config.stages, "queries", overhangs)
-            if not is_packed:  # TMA cannot start a line at any token.
-                (lines,) = rl.prefetch(lines, depth=config.stages, layouts=[row_major(lines.shape)], ring="statistics")
-            qk = schedule.matmul(keys, queries).T
-            weight_grads = schedule.matmul(values[0], grads).T if values else None
+            if schedule.takes_chunks:
+                qk, *weight_grads = (x.T for x in _products_in_chunks(schedule, held, streamed))
+                factors = {name: rl.load_shared(streamed[name == "dv"](part)) for name, part in wanted.items()}
+            else:
+                queries, grads = _in_lds(_whole(spec, streamed), config.stages, "queries", overhangs)
+                if not is_packed:  # TMA cannot start a line at any token.
+                    (lines,) = rl.prefetch(
+                        lines, depth=config.stages, layouts=[row_major(lines.shape)], ring="statistics"
+                    )
+                qk, factors = schedule.matmul(keys, queries).T, {"dk": queries, "dv": grads}
+                weight_grads = [schedule.matmul(x, grads).T for x in values]
             lse_line, mean = (lines.tile((line, 0), (1, config.block_n)).T for line in range(2))
             scaled_lse = rl.load(lse_line, like=qk)
             tile = ScoreTile(
@@ -175,15 +198,17 @@ def _key_gradients(schedule: Schedule, origin: Corner, wanted: Sequence[str], is
                     subtract_maxes(tile.masked, corner)
             weights = scores.weights(tile.masked, scaled_lse)
             kept = scores.kept(weights, corner) if spec.dropout else None
-            operands = {"dv": (_dropped(scores, weights, kept), grads)}
-            if weight_grads is not None:
-                slopes = _dropped(scores, weight_grads, kept) - rl.load(mean, like=weights)
-                operands["dk"] = tile.gradient(weights, slopes), queries
-            narrowed = {name: operands[name][0].T.astype(spec.dtype) for name in wanted}
+            operands = {"dv": _dropped(scores, weights, kept)}
+            if weight_grads:
+                slopes = _dropped(scores, weight_grads[0], kept) - rl.load(mean, like=weights)
+                operands["dk"] = tile.gradient(weights, slopes)
+            narrowed = {name: operands[name].T.astype(spec.dtype) for name in wanted}
             for name in wanted:
-                rl.gemm(narrowed[name], operands[name][1], accumulators[name])
+                rl.gemm(narrowed[name], factors[name], accumulators[name])
     for name, sums in accumulators.items():
-        view = sequence.of_keys(builder.operand(name), kv_head, row, sums.shape, is_masked=is_packed)
+        view = sequence.of_keys(
+            builder.operand(name), kv_head, row, sums.shape, column=wanted[name].column, is_masked=is_packed
+        )
         result = sums * scores.scale if name == "dk" else sums
         if spec.sequences.lengths == "keys":  # The rows past the length may have come from NaN.
             result = rl.where(coordinates(result, 0) < sequence.keys - row, result, 0.0)
@@ -209,19 +234,30 @@ def _only_if(condition: Any) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if condition is True else rl.when(condition)
 
 
-def _query_rows(schedule: Schedule, corner: Corner, count: int, *, is_masked: bool) -> list[rl.View]:
-    """Of q and of grad."""
-    arrays = (schedule.q, schedule.spec.head_width), (schedule.builder.operand("grad"), schedule.spec.value_width)
-    origin = corner.head, corner.query, 0
-    return [corner.sequence.of_queries(x, origin, (count, width), is_masked=is_masked) for x, width in arrays]
+def _query_rows(schedule: Schedule, corner: Corner, count: int, *, is_masked: bool) -> _Rows:
+    def view(array: rl.View, part: Part) -> rl.View:
+        origin = corner.head, corner.query, part.column
+        return corner.sequence.of_queries(array, origin, (count, part.width), is_masked=is_masked)
+
+    return [functools.partial(view, x) for x in (schedule.q, schedule.builder.operand("grad"))]
 
 
-def _key_rows(schedule: Schedule, corner: Corner, count: int, *, is_masked: bool) -> list[rl.View]:
-    """Of k and of v."""
-    arrays = (schedule.k, schedule.spec.head_width), (schedule.v, schedule.spec.value_width)
-    return [
-        corner.sequence.of_keys(x, corner.head, corner.key, (count, width), is_masked=is_masked) for x, width in arrays
-    ]
+def _key_rows(schedule: Schedule, corner: Corner, count: int, *, is_masked: bool) -> _Rows:
+    def view(array: rl.View, part: Part) -> rl.View:
+        shape = count, part.width
+        return corner.sequence.of_keys(array, corner.head, corner.key, shape, column=part.column, is_masked=is_masked)
+
+    return [functools.partial(view, x) for x in (schedule.k, schedule.v)]
+
+
+def _whole(spec: AttentionSpec, rows: _Rows) -> list[rl.View]:
+    return [view(Part(0, width)) for view, width in zip(rows, (spec.head_width, spec.value_width), strict=False)]
+
+
+def _products_in_chunks(schedule: Schedule, held: _Rows, streamed: _Rows) -> list[rl.Tile]:
+    """The scores, and the gradients of the weights if both `held` operands are given."""
+    widths = schedule.spec.head_width, schedule.spec.value_width
+    return [schedule.matmul_in_chunks(*each) for each in zip(held, streamed, widths, strict=False)]
 
 
 def _dropped(scores: Scores, tile: rl.Tile, kept: rl.Tile | None) -> rl.Tile:

@@ -23,6 +23,8 @@ Rows: TypeAlias = Literal["few", "some", "many"]  # Of queries in each head.
 
 _HEAD_STEP = 32  # The widest of AMD's instructions. TMA and masked loads pad the rest with zeros.
 _MAX_ACCUMULATOR_REGISTERS = 128  # In each thread.
+_WIDEST_PART = 256  # Of a result, in one block's accumulator.
+_CHUNK_BYTES_OF_A_HEAD = 128
 _KEYS_WORTH_A_SPLIT = 256
 # (block_m, block_n, stages), from the fastest to the smallest.
 _PORTABLE_TILES = ((128, 64, 2), (128, 32, 2), (64, 64, 2), (64, 32, 2), (64, 32, 1), (32, 16, 1), (16, 8, 1))
@@ -77,6 +79,16 @@ class AttentionSpec:
         return ceil_div(self.value_size, _HEAD_STEP) * _HEAD_STEP
 
     @property
+    def is_wide(self) -> bool:
+        """Then blocks share out the columns of each result, and each computes the scores for itself."""
+        return max(self.head_width, self.value_width) > _WIDEST_PART
+
+    @property
+    def chunk_width(self) -> int:
+        """How much of a wide head is in LDS at once, where the whole does not fit."""
+        return _CHUNK_BYTES_OF_A_HEAD // self.dtype.bytes
+
+    @property
     def reads_along_keys(self) -> bool:
         """Whether a function loads something for each key, whose addresses and values take registers."""
         return any(x.varies[KEY] or x.bounds for x in self.functions.captured)
@@ -99,11 +111,26 @@ class AttentionSpec:
         return self.head_width + self.value_width > 2 * _MAX_ACCUMULATOR_REGISTERS
 
 
+def part_width(spec: AttentionSpec, config: AttentionConfig, width: int) -> int:
+    """How many of a result's columns a block computes. The loops over chunks need half of the registers."""
+    of_chunks = _MAX_ACCUMULATOR_REGISTERS // 2 * config.threads // config.block_m
+    parts = ceil_div(width, min(of_chunks, _WIDEST_PART) if takes_heads_in_chunks(spec, config) else _WIDEST_PART)
+    return ceil_div(width, parts * _HEAD_STEP) * _HEAD_STEP
+
+
+def takes_heads_in_chunks(spec: AttentionSpec, config: AttentionConfig) -> bool:
+    """Then no rows are held, and each step reads both operands of its scores."""
+    return spec.is_wide and not config.persistent
+
+
 def choose_config(arch: Arch, spec: AttentionSpec, output: Output, *, is_aligned: bool = True) -> AttentionConfig:
     if arch.has_tma and arch.has_wgmma and is_aligned and spec.dtype.bits == 16:
-        return _for_warpgroups(spec, output)
+        if not spec.is_wide:
+            return _for_warpgroups(spec, output)
+        if output == "out":  # LDS holds the queries of one warpgroup.
+            return AttentionConfig(block_m=64, block_n=32, threads=WARPGROUP, persistent=True)
     is_rdna = arch.vendor == "amd" and arch.wave_size == 32
-    is_light = spec.rows == "few" or bool(spec.dropout) or not is_aligned or is_rdna
+    is_light = spec.is_wide or spec.rows == "few" or bool(spec.dropout) or not is_aligned or is_rdna
     if output == "out" and not is_light and _suits_mfma(arch, spec):
         return _for_mfma(arch, spec)
     return _portable(arch, spec, output, is_light=is_light)
@@ -195,6 +222,9 @@ def _fits_portably(config: AttentionConfig, arch: Arch, spec: AttentionSpec, out
 
 def _operand_elements(config: AttentionConfig, spec: AttentionSpec, output: Output) -> int:
     """In LDS."""
+    if takes_heads_in_chunks(spec, config):
+        chunks = (1 if output == "out" else 2) * config.stages * (config.block_m + config.block_n) * spec.chunk_width
+        return chunks + config.block_n * _summed_width(config, spec, output)
     both = spec.head_width + spec.value_width
     held = spec.head_width if output == "out" else both
     return config.held_stages * config.block_m * held + config.stages * config.block_n * both
@@ -202,15 +232,20 @@ def _operand_elements(config: AttentionConfig, spec: AttentionSpec, output: Outp
 
 def _registers(config: AttentionConfig, spec: AttentionSpec, output: Output) -> int:
     """Of accumulators, in each thread."""
+    scores = config.block_n * (1 if output == "out" else 2)
+    return config.block_m * (_summed_width(config, spec, output) + scores) // config.threads
+
+
+def _summed_width(config: AttentionConfig, spec: AttentionSpec, output: Output) -> int:
     both = min(spec.head_width + spec.value_width, 2 * _MAX_ACCUMULATOR_REGISTERS)
-    summed = {"out": spec.value_width, "dq": spec.head_width, "dk dv": both}[output]
-    return config.block_m * (summed + config.block_n * (1 if output == "out" else 2)) // config.threads
+    head, value = (part_width(spec, config, x) for x in (spec.head_width, spec.value_width))
+    return {"out": value, "dq": head, "dk dv": max(head, value) if spec.is_wide else both}[output]
 
 
 def other_configs(arch: Arch, spec: AttentionSpec, output: Output) -> list[AttentionConfig]:
     """For the tuner, on aligned operands: the default with one change, and then with two."""
     default = choose_config(arch, spec, output)
-    if default.instruction is not None:
+    if default.instruction is not None or spec.is_wide:
         return []
     choices: list[list[dict[str, Any]]] = [[{"block_n": x} for x in (2 * default.block_n, default.block_n // 2)]]
     if default.persistent:

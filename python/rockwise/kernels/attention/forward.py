@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from typing import Any
 
@@ -11,6 +12,8 @@ from rockwise.abi.configs import AttentionConfig
 from rockwise.base.dtypes import f32
 from rockwise.kernels.attention.config import MAX_SPLITS, AttentionSpec, holds_queries_in_registers
 from rockwise.kernels.attention.schedule import (
+    Part,
+    Parts,
     Schedule,
     fill_between_sequences,
     for_each_row,
@@ -25,32 +28,33 @@ from rockwise.lang.workspaces import workspace_array
 
 
 def forward(builder: ModuleBuilder, spec: AttentionSpec, config: AttentionConfig) -> None:
+    parts = Parts(spec, config, spec.value_width)
     with scheduled_launch(builder, "attention", spec, config) as schedule:
-        leading = [schedule.batches, schedule.heads, *[_splits()] * spec.is_split]
-        for batch, head, *split, row in schedule.tiles(leading, schedule.queries, longest_last=True):
-            sequence = schedule.sequence(batch)
+        leading = [schedule.batches, schedule.heads, *[_splits()] * spec.is_split, *parts.axes]
+        for batch, head, *others, row in schedule.tiles(leading, schedule.queries, longest_last=True):
+            sequence, part = schedule.sequence(batch), parts.at(others[spec.is_split :])
             with schedule.if_within(row, sequence.queries):
-                _QueryTile(schedule, sequence, head, row).run(*split)
+                _QueryTile(schedule, sequence, head, row, part).run(*others[: spec.is_split])
     if spec.sequences.lengths == "packed":
         with builder.launch("attention_fill", threads=128, overlaps=True):
             fill_between_sequences(builder, {"out": 0} | ({"lse": -math.inf} if spec.has_lse else {}))
     if spec.is_split:
         with builder.launch("attention_combine", threads=256, overlaps=True):
-            _combine(builder, spec)
+            _combine(builder, spec, parts)
 
 
 class _QueryTile:
     """The accumulator and the row sums are relative to `row_max` so far. Keys are taken from the last block down."""
 
-    def __init__(self, schedule: Schedule, sequence: Sequence, head: Any, row: Any) -> None:
+    def __init__(self, schedule: Schedule, sequence: Sequence, head: Any, row: Any, part: Part) -> None:
         self.schedule, self.spec, self.config, self.scores = schedule, schedule.spec, schedule.config, schedule.scores
         self.sequence, self.head, self.kv_head, self.row = sequence, head, head // schedule.group, row
-        self.accumulator = schedule.accumulator(self.spec.value_width)
+        self.part, self.accumulator = part, schedule.accumulator(part.width)
         self.row_max = for_each_row(self.accumulator, LOWEST)
         self.row_sums = rl.full(self._partial_sums(schedule.accumulator(self.config.block_n)), 0)
-        queries = sequence.of_queries(
-            schedule.q, (head, row, 0), (self.config.block_m, self.spec.head_width), is_masked=False
-        )
+        if schedule.takes_chunks:
+            return
+        queries = self._queries(Part(0, self.spec.head_width))
         if holds_queries_in_registers(schedule.builder.arch, self.spec, self.config):
             self.queries: Any = rl.load(queries)
         else:
@@ -69,10 +73,13 @@ class _QueryTile:
         builder, corner = self.schedule.builder, Corner(self.sequence, self.head, self.row, 0)
         row_sum = rl.sum(self.row_sums).like(self.row_max)
         if split is None:
-            _finish(builder, self.spec, corner, self.accumulator, self.row_max, row_sum)
-        else:
-            for tile, parts in zip((self.accumulator, self.row_max, row_sum), _parts(builder, self.spec), strict=True):
-                rl.store(tile, parts.tile((self.sequence.batch, self.head, split, self.row, 0), tile.shape))
+            _finish(builder, self.spec, corner, self.part, self.accumulator, self.row_max, row_sum)
+            return
+        (sums, *statistics), origin = _of_splits(builder, self.spec), (self.sequence.batch, self.head, split, self.row)
+        rl.store(self.accumulator, sums.tile((*origin, self.part.column), self.accumulator.shape))
+        with self.part.if_first():
+            for tile, array in zip((self.row_max, row_sum), statistics, strict=True):
+                rl.store(tile, array.tile((*origin, 0), tile.shape))
 
     @property
     def _always_takes_a_step(self) -> bool:
@@ -116,24 +123,33 @@ class _QueryTile:
 
     def _qk(self, block: Any) -> rl.Tile:
         """Keys past the end may hold anything, since their scores are replaced."""
-        keys = self._block_of(self.schedule.k, block, self.spec.head_width, is_masked=False)
+        keys_of = functools.partial(self._block_of, self.schedule.k, block, is_masked=False)
+        if self.schedule.takes_chunks:
+            return self.schedule.matmul_in_chunks(self._queries, keys_of, self.spec.head_width)
+        keys = keys_of(Part(0, self.spec.head_width))
         return self.schedule.matmul(self.queries, *rl.prefetch(keys, depth=self.config.stages, ring="keys"))
+
+    def _queries(self, part: Part) -> rl.View:
+        origin, shape = (self.head, self.row, part.column), (self.config.block_m, part.width)
+        return self.sequence.of_queries(self.schedule.q, origin, shape, is_masked=False)
 
     def _add_values(self, weights: rl.Tile, block: Any, *, overhangs: bool = False) -> None:
         is_masked = overhangs or not self.schedule.streams_by_tma
-        values = self._block_of(self.schedule.v, block, self.spec.value_width, is_masked=is_masked)
+        values = self._block_of(self.schedule.v, block, self.part, is_masked=is_masked)
         layout = rl.operand_layout(self.accumulator, values, 0, other_is_a_result=True)
-        if overhangs:
+        if overhangs or self.schedule.takes_chunks:
             values = rl.load_shared(values, layout=layout)
         else:
             (values,) = rl.prefetch(values, depth=self.config.stages, layouts=[layout], ring="values")
         rl.gemm(weights, values, self.accumulator)
 
-    def _block_of(self, array: rl.View, block: Any, width: int, *, is_masked: bool) -> rl.View:
+    def _block_of(self, array: rl.View, block: Any, part: Part, *, is_masked: bool) -> rl.View:
         # The scalar unit adds only an offset that is known to have no sign.
         block = rl.maximum(block, 0) if self.schedule.builder.arch.buffer_flags else block
-        shape = self.config.block_n, width
-        return self.sequence.of_keys(array, self.kv_head, block * shape[0], shape, is_masked=is_masked)
+        shape = self.config.block_n, part.width
+        return self.sequence.of_keys(
+            array, self.kv_head, block * shape[0], shape, column=part.column, is_masked=is_masked
+        )
 
     def _softmax(self, qk: rl.Tile, block: Any, is_edge: Any) -> tuple[rl.Tile, rl.Tile]:
         """A block's weights, and the factor that rescales earlier sums to the new max."""
@@ -162,6 +178,7 @@ def _finish(
     builder: ModuleBuilder,
     spec: AttentionSpec,
     corner: Corner,
+    part: Part,
     accumulator: rl.Tile,
     row_max: rl.Tile,
     row_sum: rl.Tile,
@@ -177,30 +194,35 @@ def _finish(
         lse, sinks = lse_of_keys(), scores.sinks(row_max, corner)
         lead = rl.where(lse == -math.inf, -math.inf, lse - sinks)
         factor, lse = factor * rl.sigmoid(lead), rl.maximum(lse, sinks) + rl.log1p(rl.exp(-abs(lead)))
-    out = sequence.of_queries(builder.operand("out"), (head, row, 0), accumulator.shape)
+    out = sequence.of_queries(builder.operand("out"), (head, row, part.column), accumulator.shape)
     rl.store(accumulator * (factor * scores.dropout_scale if spec.dropout else factor), out)
     if spec.has_lse:
         lse = lse_of_keys() if lse is None else lse
-        rl.store(lse.T, sequence.of_queries(builder.operand("lse"), (head, row), lse.T.shape))
+        with part.if_first():
+            rl.store(lse.T, sequence.of_queries(builder.operand("lse"), (head, row), lse.T.shape))
 
 
 def _splits() -> Any:
     return host_value("splits", min=1, max=MAX_SPLITS)
 
 
-def _parts(builder: ModuleBuilder, spec: AttentionSpec) -> list[rl.View]:
+def _of_splits(builder: ModuleBuilder, spec: AttentionSpec) -> list[rl.View]:
     """The accumulator, row max and row sum of each split, as (batch, heads, splits, queries, width)."""
     shape = builder.size("batch"), builder.size("heads"), _splits(), builder.size("queries")
     widths = {"accumulators": spec.value_width, "row_maxes": 1, "row_sums": 1}
     return [workspace_array(builder, name, f32, (*shape, width)) for name, width in widths.items()]
 
 
-def _combine(builder: ModuleBuilder, spec: AttentionSpec) -> None:
-    """A block merges all the parts of one row, always in the same order."""
-    origin = rl.grid(*map(builder.size, ("batch", "heads", "queries")))
-    views = [x.permute(0, 1, 3, 2, 4).tile((*origin, 0, 0), (MAX_SPLITS, x.shape[-1])) for x in _parts(builder, spec)]
+def _combine(builder: ModuleBuilder, spec: AttentionSpec, parts: Parts) -> None:
+    """A block merges all the splits of one row, always in the same order."""
+    place = rl.grid(*map(builder.size, ("batch", "heads", "queries")), *parts.axes)
+    origin, part = place[:3], parts.at(place[3:])
+    views = [
+        x.permute(0, 1, 3, 2, 4).tile((*origin, 0, column), (MAX_SPLITS, width))
+        for x, (column, width) in zip(_of_splits(builder, spec), (part, Part(0, 1), Part(0, 1)), strict=True)
+    ]
     accumulator = rl.load(views[0])
     row_maxes, row_sums = rl.load(views[1], like=accumulator, padding=LOWEST), rl.load(views[2], like=accumulator)
     shares = Scores(builder, spec).decay(row_maxes, row_max := rl.max(row_maxes, 0))
     corner = Corner(Sequence(builder, spec.sequences, origin[0]), origin[1], origin[2], 0)
-    _finish(builder, spec, corner, rl.sum(accumulator * shares, 0), row_max, rl.sum(row_sums * shares, 0))
+    _finish(builder, spec, corner, part, rl.sum(accumulator * shares, 0), row_max, rl.sum(row_sums * shares, 0))

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from rockwise import lang as rl
 from rockwise.abi.configs import AttentionConfig
 from rockwise.base.dtypes import DType, f32
-from rockwise.kernels.attention.config import AttentionSpec
+from rockwise.kernels.attention.config import AttentionSpec, part_width, takes_heads_in_chunks
 from rockwise.kernels.attention.scores import Scores
 from rockwise.kernels.attention.sequences import Sequence as OneSequence
 from rockwise.kernels.attention.sequences import longest
 from rockwise.kernels.attention.walks import Walk
 from rockwise.lang.module_builder import ModuleBuilder, formula_of, host_value
 from rockwise.lang.workspaces import workspace_array
+from rockwise.layout.expr import ceil_div
 from rockwise.targets.archs import WARPGROUP
 
 _FILLING_BLOCKS, _FILLED_ROWS = 8, 16
@@ -32,6 +33,28 @@ def scheduled_launch(
         yield Schedule(builder, spec, config)
 
 
+class Part(NamedTuple):
+    """The columns of a result that a block computes."""
+
+    column: Any
+    width: int
+
+    def if_first(self) -> contextlib.AbstractContextManager[None]:
+        """For what all the parts of a row compute alike."""
+        return contextlib.nullcontext() if isinstance(self.column, int) else rl.when(self.column == 0)
+
+
+class Parts:
+    """How blocks share out the columns of a result. `axes` is what that adds to a grid: one axis, or none."""
+
+    def __init__(self, spec: AttentionSpec, config: AttentionConfig, width: int) -> None:
+        self._width = part_width(spec, config, width)
+        self.axes = [ceil_div(width, self._width)] * (width > self._width)
+
+    def at(self, coordinates: Sequence[Any]) -> Part:
+        return Part(coordinates[0] * self._width if coordinates else 0, self._width)
+
+
 class Schedule:
     """A block holds `block_m` rows of one sequence, and streams the other past them. Each wave has whole rows."""
 
@@ -42,7 +65,7 @@ class Schedule:
         self.queries, self.keys = longest(builder, spec.sequences)
         if spec.sequences.lengths == "packed":
             self.batches = builder.size("sequences")
-        self.group = group_size()
+        self.group, self.takes_chunks = group_size(), takes_heads_in_chunks(spec, config)
 
     def sequence(self, batch: Any) -> OneSequence:
         return OneSequence(self.builder, self.spec.sequences, batch)
@@ -84,7 +107,10 @@ class Schedule:
     def steps(self, walk: Walk) -> Iterator[tuple[Any, Any]]:
         """Loops over the steps, and tells whether each has scores to hide."""
         start, edges, stop, _ = walk
-        if self.config.peeled:
+        if self.takes_chunks:  # The loop over those is the pipelined one.
+            for step in rl.loop(start, stop):
+                yield step, step < edges
+        elif self.config.peeled:
             middle = rl.minimum(rl.maximum(edges, start), stop)
             for step in rl.pipelined(middle - start):
                 yield start + step, True
@@ -107,6 +133,17 @@ class Schedule:
 
     def matmul(self, held: rl.View, streamed: rl.View) -> rl.Accumulator:
         rl.gemm(held, streamed.T, accumulator := self.accumulator(self.config.block_n))
+        return accumulator
+
+    def matmul_in_chunks(
+        self, held: Callable[[Part], rl.View], streamed: Callable[[Part], rl.View], width: int
+    ) -> rl.Accumulator:
+        """The functions give some columns of their rows, in global memory."""
+        accumulator, size = self.accumulator(self.config.block_n), self.spec.chunk_width
+        for number in rl.pipelined(ceil_div(width, size)):
+            chunk = Part(number * size, size)
+            left, right = rl.prefetch(held(chunk), streamed(chunk), depth=self.config.stages)
+            rl.gemm(left, right.T, accumulator)
         return accumulator
 
 

@@ -78,27 +78,31 @@ class Sequence:
             return array.tile((self.batch, *origin), shape)
         return _in_span(array, [0, *origin], shape, axis, self._first_query, self.queries if is_masked else None)
 
-    def of_keys(self, array: rl.View, head: Any, key: Any, shape: Items[int], *, is_masked: bool = True) -> rl.View:
+    def of_keys(
+        self, array: rl.View, head: Any, key: Any, shape: Items[int], *, column: Any = 0, is_masked: bool = True
+    ) -> rl.View:
         """The same for an array like k. What lies past the sequence's end may hold NaN."""
         if self.spec.page_size:
-            return self._in_pages(array, head, key, shape, is_masked)
+            return self._in_pages(array, head, key, column, shape, is_masked)
         if self._first_key is not None:
-            return _in_span(array, [0, head, key, 0], shape, 2, self._first_key, self.keys if is_masked else None)
+            return _in_span(array, [0, head, key, column], shape, 2, self._first_key, self.keys if is_masked else None)
         if self.spec.lengths and is_masked:
             array = array[:, :, : self.keys]
-        return array.tile((self.batch, head, key, 0), shape)
+        return array.tile((self.batch, head, key, column), shape)
 
-    def _in_pages(self, array: rl.View, head: Any, key: Any, shape: Items[int], is_masked: bool) -> rl.View:
+    def _in_pages(
+        self, array: rl.View, head: Any, key: Any, column: Any, shape: Items[int], is_masked: bool
+    ) -> rl.View:
         table, size, key = self.builder.operand("page_table"), self.spec.page_size, rl.maximum(key, 0)
         if size % shape[0] == 0:
             page = array[rl.load_scalar(table, self.batch, key // size), head]
-            return (page[: self.keys - key // size * size] if is_masked else page).tile((key % size, 0), shape)
+            return (page[: self.keys - key // size * size] if is_masked else page).tile((key % size, column), shape)
         (pages, _, _, width), entries = array.shape, table.shape[1]
         pages_of_keys = table[self.batch].reshape(entries, 1).broadcast_to((entries, size)).reshape(entries * size)
         numbers = rl.load(pages_of_keys.tile((key,), shape[:1]))
         keys = rl.coordinates(numbers, 0) + key
         rows = rl.where(keys < self.keys, numbers.astype(keys.dtype) * size + keys % size, pages * size)
-        return array[:, head].reshape(pages * size, width).take(rows).tile((0, 0), shape)
+        return array[:, head].reshape(pages * size, width).take(rows).tile((0, column), shape)
 
 
 def _in_span(array: rl.View, origin: list[Any], shape: Items[int], axis: int, start: Any, length: Any) -> rl.View:

@@ -19,7 +19,7 @@ from rockwise.graph.scalars import pinned_value
 from rockwise.ops.attention.options import Band
 from rockwise.ops.base import node_of
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 576
 _FLOATS = (dtypes.f16, dtypes.bf16, dtypes.f32)
 _ALIGNMENTS = ("top-left", "bottom-right")
 _WIDEST_WINDOW = 2**60
