@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 import rockwise as rw
 from support.pytorch import assert_compiles_as_eager, assert_near_float64, long_cases, poisoned_outputs, with_gradients
+from support.sweeps import sampled
 
 
 def channels_last(x):
@@ -212,3 +213,31 @@ def test_autocast_lowers_the_precision(device):
     x, w = torch.randn(1, 8, 5, device=device), torch.randn(8, 8, 2, device=device)
     with torch.autocast(device, torch.bfloat16):
         torch.testing.assert_close(rw.conv1d(x, w), F.conv1d(x, w))
+
+
+def last(x):
+    return x.permute(0, 2, 3, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "after", "kernels"),
+    sampled(
+        [
+            ("both orders", lambda y, z: (y + 1, last(y) * z), 1),
+            ("work before and after", lambda y, z: (last(y * 2) + z,), 1),
+            ("an update", lambda y, z: (z.copy_(z + last(y)) * 1,), 2),
+            ("two orders in one sum", lambda y, z: (last(y) + y + z,), 2),
+            ("twice", lambda y, z: (last(last(y) + z) * 2,), 2),
+        ],
+        "both orders",
+        "two orders in one sum",
+    ),
+)
+def test_the_epilogue_follows_a_permute_that_puts_the_channels_last(name, after, kernels, device):
+    x, w, z = (torch.randint(-2, 3, (8, 8, size, size), device=device).half() for size in (8, 1, 8))
+    x, w, wide = channels_last(x), channels_last(w), z.double()
+    expected, fused = after(F.conv2d(x.double(), w.double()), wide), rw.fuse(lambda x, w, z: after(rw.conv2d(x, w), z))
+    with simulating(device, "sm_80"), poisoned_outputs():
+        assert len(fused.explain(x, w, z).kernels) <= kernels
+        for result, wanted in zip((*fused(x, w, z), z), (*expected, wide), strict=True):
+            assert torch.equal(result.double(), wanted)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import collections
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from rockwise.base.symbolic import Size, example
 from rockwise.graph.graph import Node, reachable
@@ -18,7 +18,7 @@ from rockwise.graph.groups import Group, Store
 from rockwise.graph.indexed_nodes import IndexedNode, walk
 from rockwise.graph.nodes import under_views
 from rockwise.graph.op import ALONG_ROWS, Kind
-from rockwise.graph.primitives import INPUT, MEMBER, OVERWRITE, PAD, POSITION, SCATTER, VIEW
+from rockwise.graph.primitives import INPUT, MEMBER, OVERWRITE, PAD, POSITION, SCATTER, VIEW, Contraction
 from rockwise.layout.strided import StridedMap, SubAxis, compose
 
 Cuts: TypeAlias = dict[Node, str]  # With the reason for each.
@@ -42,6 +42,7 @@ class _Arranger:
     ) -> None:
         self._stores, self._stored, self._matmul, self._sibling = stores, stored, matmul, sibling
         self._own = {store.array for store in stores if store.is_whole}
+        self._other_order = matmul and cast(Contraction, matmul.op).other_order(matmul)
         self._cuts: Cuts = {}
         self._operands: _Operands = {}
         self._scan: Node | None = None
@@ -64,6 +65,8 @@ class _Arranger:
                 return self._cuts
             self._walk(root, lambda each, root=root: self._does_not_fit(each, root.node, sizes), self._operands)  # type: ignore[misc]
             writes.append((root, store))
+        if self._other_order and any(x.node is self._matmul and x != IndexedNode.whole(x.node) for x in self._operands):
+            return {}
         group = Group(sizes, length, writes, self._operands, self._matmul, self._sibling)
         if not self._cuts:
             self._cut_wide_expressions()
@@ -117,6 +120,8 @@ class _Arranger:
         root = IndexedNode.whole(store.value)
         if store.value.size != length or (self._scan is not None and self._scan.size != length):
             return None
+        if self._matmul and self._other_order and IndexedNode(self._matmul, (self._other_order,)) in ahead:
+            return IndexedNode(store.value, (_inverse(self._other_order),))
         whole = {each.node for each in ahead if each.node.size == length and each.indexing == root.indexing}
         shared = (x for x in reversed(self._operands) if x.node in whole and x.is_one_to_one)
         if self._matmul is None and (meeting := next(shared, None)):
@@ -205,11 +210,13 @@ def _scan_arrangement(result: IndexedNode) -> StridedMap | None:
     place whose result it uses."""
     if not result.is_one_to_one:
         return None
-    mapping = result.indexing[0]
-    axes = sorted(zip(mapping.sub_axes, mapping.weights(), strict=True), key=lambda pair: -example(pair[0].stride))
-    inverse = StridedMap.flat(SubAxis(axis.size, weight) for axis, weight in axes)
-    arrangement, *rest = compose((_places_of(result.node.inputs[0]),), inverse)
+    arrangement, *rest = compose((_places_of(result.node.inputs[0]),), _inverse(result.indexing[0]))
     return None if rest else arrangement
+
+
+def _inverse(permutation: StridedMap) -> StridedMap:
+    pairs = zip(permutation.sub_axes, permutation.weights(), strict=True)
+    return StridedMap.flat(SubAxis(x.size, weight) for x, weight in sorted(pairs, key=lambda x: -example(x[0].stride)))
 
 
 def _arrangement(result: IndexedNode, rows: Size, columns: Size) -> StridedMap | None:

@@ -47,14 +47,14 @@ class EpilogueChooser:
         self._taken |= inside
         return Epilogue(members, [x for x in members if x in self._stored or self._is_needed_outside(x, inside)])
 
-    def _readers(self, node: Node) -> Iterator[tuple[Node, bool]]:
-        """Each with whether it sees the same elements in the same order."""
+    def _readers(self, node: Node, other_order: StridedMap | None = None) -> Iterator[tuple[Node, bool]]:
+        """Each with whether it sees the same elements, in the same order or in that other one."""
         pending = [(user, True) for user in self._users[node]]
         while pending:
             user, is_in_order = pending.pop()
             if user.op is VIEW:
-                is_reshape = user.size == node.size and user.attrs == StridedMap.identity(node.size)
-                pending += [(each, is_in_order and is_reshape) for each in self._users[user]]
+                is_whole = user.size == node.size and user.attrs in (StridedMap.identity(node.size), other_order)
+                pending += [(each, is_in_order and is_whole) for each in self._users[user]]
             else:
                 yield user, is_in_order
 
@@ -64,11 +64,11 @@ class EpilogueChooser:
     def _followers(self, matmul: Node) -> list[Node]:
         """It stops at the first reader that cannot follow, so that nothing outside has to wait for the kernel."""
         members, reordered, pending = [matmul], set[Node](), list[tuple[int, Node]]()
-        deadline = float("inf")
+        deadline, other_order = float("inf"), cast(Contraction, matmul.op).other_order(matmul)
         while len(members) < _MOST_MEMBERS and members[-1].op is not OVERWRITE:
             read = (under_views(each)[0] for each in members[-1].inputs)
             deadline = min([deadline, *(self._overwritten_at.get(each, deadline) for each in read)])
-            for reader, is_in_order in self._readers(members[-1]):
+            for reader, is_in_order in self._readers(members[-1], other_order):
                 reordered |= set() if is_in_order else {reader}
                 if (reader.number, reader) not in pending:
                     heapq.heappush(pending, (reader.number, reader))

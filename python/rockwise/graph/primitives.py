@@ -11,6 +11,7 @@ from rockwise.base.dtypes import DType
 from rockwise.base.symbolic import Size
 from rockwise.graph.graph import Node
 from rockwise.graph.op import Kind, Op
+from rockwise.layout.strided import StridedMap
 
 
 class Source(Op):
@@ -142,6 +143,10 @@ class Contraction(Op):
     def contiguous_axes(self, node: Node, position: int) -> Sequence[int]:
         """The operand must lie in whole vectors along one of these axes, or it is copied. With none, any strides do."""
         return ()
+
+    def other_order(self, node: Node) -> StridedMap | None:
+        """A transposed view of the node, through which its epilogue may follow it too."""
+        return None
 
 
 class Bounds(enum.Enum):

@@ -17,6 +17,7 @@ from rockwise.graph.graph import Node
 from rockwise.graph.operands import as_operand, strides_and_offset
 from rockwise.graph.primitives import Contraction
 from rockwise.graph.tensor import Tensor
+from rockwise.layout.strided import StridedMap, SubAxis
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.ops import reductions, shapes
 from rockwise.ops.taps import widened
@@ -48,10 +49,17 @@ class Geometry(NamedTuple):
         return ", ".join([*(f"{name} {x}" for name, x in fields), *["transposed"] * self.is_transposed]) or "1 tap"
 
 
-class _Convolution(Contraction):
-    """Of images (pixels..., groups, channels) and weights (groups, result's channels, taps, channels)."""
-
+class _OfImages(Contraction):
     writes_any_order = True
+
+    def other_order(self, node: Node) -> StridedMap:
+        """With the channels last."""
+        first, channels, *pixels = map(SubAxis, node.shape, row_major_strides(node.shape))
+        return StridedMap.flat([first, *pixels, channels])
+
+
+class _Convolution(_OfImages):
+    """Of images (pixels..., groups, channels) and weights (groups, result's channels, taps, channels)."""
 
     def contiguous_axes(self, node: Node, position: int) -> Sequence[int]:
         operand = node.inputs[position]
@@ -59,10 +67,8 @@ class _Convolution(Contraction):
         return (3, 1) if is_weights and operand.dtype.bits == 16 else (len(operand.shape) - 1,)
 
 
-class _Depthwise(Contraction):
+class _Depthwise(_OfImages):
     """Of images (pixels..., channels) and weights (taps, channels). It reads the images in either order."""
-
-    writes_any_order = True
 
     def contiguous_axes(self, node: Node, position: int) -> Sequence[int]:
         images = strides_and_offset(node.inputs[0])
