@@ -18,6 +18,7 @@ _NAMES_BY_MODULE = {
     "abi.configs": "GemmConfig",
     "api.attention_kernel": "attention_kernel",
     "api.autotune": "autotune",
+    "api.conv_kernel": "conv_kernel",
     "api.functions": (
         "attention attention_backward varlen_attention varlen_attention_backward linear scaled_matmul "
         "arange asarray eye full "

@@ -46,17 +46,20 @@ def graph_kernel(
     results_have_any_pitch: bool = False,
     array_type: type | None = None,
     requirements: Sequence[Requirement] = (),
+    result_sizes: Sequence[str] = (),
 ) -> Kernel:
     """`build` takes a tensor or a number for each parameter, and gives the results. It is traced for each variant.
 
     `examples` has typical values of the run-time sizes, which usually get a variant with configs of their own.
     Traced tensors follow the habits of `array_type`. `build` may take the `requirements` for granted, since each call
-    checks them.
+    checks them. `result_sizes` are run-time sizes that only a result has. Each needs an example, and `build`
+    takes them last.
     """
     sizes = _with_defaults(examples or {}, [x for x in parameters if isinstance(x, ArrayParameter)])
+    sizes |= {name: (examples or {})[name] for name in result_sizes}
     target = Target(arch, _MULTIPROCESSORS, None)
     function = Function(
-        parameters, build, target, sizes, result_names, results_have_any_pitch, array_type, requirements
+        parameters, build, target, sizes, result_names, results_have_any_pitch, array_type, requirements, result_sizes
     )
     plans = _Plans(function)
     if not plans.copying.parts:

@@ -105,7 +105,7 @@ class Plan:
                 _layout(shape, array.fast_strides(shape, self._function.examples, self._stride), array.dtype)
             )
         try:
-            return TracedFunction(self._function, layouts), layouts
+            return TracedFunction(self._function, layouts, self._sizes), layouts
         except Exception as error:
             if is_first:
                 raise

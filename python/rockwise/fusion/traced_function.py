@@ -8,7 +8,7 @@ from typing import Any
 
 from rockwise.abi.description import Operand
 from rockwise.base.errors import UnsupportedError
-from rockwise.base.symbolic import symbol
+from rockwise.base.symbolic import Size, symbol
 from rockwise.fusion.host_numbers import formula_of, needed_in_f64
 from rockwise.fusion.parameters import ArrayParameter, ScalarParameter
 from rockwise.fusion.requirements import Requirement
@@ -37,6 +37,7 @@ class Function:
     results_have_any_pitch: bool
     array_type: type | None
     requirements: Sequence[Requirement]
+    result_sizes: Sequence[str]
 
     @property
     def arrays(self) -> list[ArrayParameter]:
@@ -50,7 +51,7 @@ class Function:
 class TracedFunction:
     """`numbers` has an expression for each number that the host computed."""
 
-    def __init__(self, function: Function, layouts: Sequence[Layout]) -> None:
+    def __init__(self, function: Function, layouts: Sequence[Layout], sizes: Mapping[str, Size]) -> None:
         self._function, scalars = function, function.scalars
         self._graph, arithmetic = Graph(function.array_type, "cuda"), HostArithmetic([x.example for x in scalars])
         tracer = KernelTracer(function.target.arch, call_kernel, pinned_value)
@@ -59,6 +60,7 @@ class TracedFunction:
                 tensors = iter([Tensor(_argument(*each), is_input=True) for each in enumerate(layouts)])
                 numbers = iter(arithmetic.arguments)
                 given = [next(tensors if isinstance(x, ArrayParameter) else numbers) for x in function.parameters]
+                given += [sizes[name] for name in function.result_sizes]
                 self.results = [tensor.node for tensor in function.build(*given)]
                 self._graph.outputs += self.results
                 check_unread_indices(self._graph)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rockwise.base.dtypes import DType
-from rockwise.runtime.memory import HOST, Layout, layout_of
+from rockwise.runtime.memory import HOST, Device, Layout, layout_of, row_major_strides
 from rockwise.tuning.suite_files import Column, SuiteFormat, dtype_among, one_of, positive_integer
 
 _DTYPES = ("f64", "f32", "tf32", "f16", "bf16", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "i8")
@@ -23,6 +23,12 @@ class GemmRow:
     dtype: str  # A dtype's name, or tf32.
     a_layout: str
     b_layout: str
+
+
+def dense_layout(shape: Sequence[int], order: Sequence[int], dtype: DType, place: Device) -> Layout:
+    """`order` has the axes as they lie in memory."""
+    strides = row_major_strides(tuple(shape[axis] for axis in order))
+    return layout_of(tuple(shape), tuple(strides[order.index(axis)] for axis in range(len(shape))), dtype, place)
 
 
 def dense_layouts(
