@@ -10,6 +10,7 @@ import numpy as np
 from rockwise.abi.configs import GemmConfig
 from rockwise.cli.amdgcn import amdgcn_figures, main_loop_figures
 from rockwise.cli.fields import format_fields
+from rockwise.cli.problems.gemm import GEMM
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.runtime.kernel import Kernel
 from rockwise.runtime.simulation import simulate
@@ -20,12 +21,12 @@ def resource_report(kernel: Kernel, options: argparse.Namespace) -> str:
     figures: dict[str, Any] = {"arch": kernel.arch}
     if kernel.config is not None:
         figures["config"] = format_fields(kernel.config)
-    if is_gemm := isinstance(config := kernel.config, GemmConfig):
+    if isinstance(config := kernel.config, GemmConfig):
         figures["tile"] = f"{config.block_m} x {config.block_n} x {config.block_k}"
     figures |= vars(kernel.resources)
     if find_arch(kernel.arch).vendor == "amd":
         figures |= amdgcn_figures(kernel.asm) | main_loop_figures(kernel.asm)
-    if is_gemm:
+    if options.kind is GEMM:
         figures["bank_conflicts"] = _bank_conflicts(kernel, options)
     return "".join(f"{key}: {value}\n" for key, value in figures.items())
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,6 +84,20 @@ def expected_product(a: Any, b: Any, dtype: DType, out_dtype: DType, precision: 
     values = a @ b
     row_norms, column_norms = (a * a).sum(-1) ** 0.5, (b * b).sum(-2) ** 0.5
     tolerance = _summing_error(dtype, precision) * row_norms[..., :, None] * column_norms[..., None, :]
+    return _with_rounding(values, tolerance, out_dtype)
+
+
+def expected_convolution(
+    product: Callable[[Any, Any], Any], a: Any, b: Any, dtype: DType, out_dtype: DType, bias: Any = 0
+) -> Expected:
+    """As `expected_product`, for any function that sums products of the elements of `a` and `b`."""
+    values = product(a, b) + bias
+    # A library may convolve by way of a transform, and so give a sum of squares that is just below 0.
+    norms = abs(product(a * a, b * 0 + 1) * product(a * 0 + 1, b * b)) ** 0.5
+    return _with_rounding(values, _summing_error(dtype, None) * (norms + abs(bias)), out_dtype)
+
+
+def _with_rounding(values: Any, tolerance: Any, out_dtype: DType) -> Expected:
     if out_dtype.is_float:
         limits = ml_dtypes.finfo(out_dtype.numpy)
         tolerance += float(limits.eps) * abs(values) + float(limits.smallest_subnormal)

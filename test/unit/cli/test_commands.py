@@ -7,6 +7,8 @@ from rockwise.cli import archs_command, rock_opt, run_command
 from rockwise.cli.main import main
 from rockwise.runtime import launch_stage
 
+SMALL_CONV = "conv --channels 8 --out-channels 8 --arch sm_80"
+
 
 @pytest.fixture
 def rockwise(capsysbinary, monkeypatch):
@@ -54,6 +56,12 @@ def test_run_says_where_it_ran(rockwise):
     assert status == 0 and "PASS" in output
 
 
+def test_gen_conv(rockwise):
+    kernel = rw.conv_kernel(4, (None, 9), 16, 32, (3, 1), "bf16", "gfx942", stride=2, padding=(1, 0), direction="data")
+    flags = "--batch 4 --sizes ?x9 --channels 16 --out-channels 32 --taps 3x1 -t bf16 --stride 2 --padding 1x0"
+    assert rockwise(f"gen conv {flags} --direction data --arch gfx942") == (0, kernel.ir(), "")
+
+
 def test_gen_reduce_and_softmax(rockwise):
     kernel = rw.reduce_kernel((None, 8, 64), (0, 2), "max", "bf16", "gfx942")
     for flags in "--shape ?x8x64 --axes 0,2", "--shape ?,8,64 --axes 0 -1":
@@ -72,6 +80,18 @@ def test_gen_reduce_and_softmax(rockwise):
         (
             "attention --queries 9 --keys 20 --kv-heads 1 --head-size 32 --causal bottom-right --arch sm_80",
             "attention of 1 x 2 x 9 x 32 over 1 x 20 keys, f16",
+        ),
+        (
+            f"{SMALL_CONV} --sizes 5x6 --stride 2x1 --padding 0:1x1 --bias -t i8",
+            "conv 2x8x5x6 by 8x8x3x3 stride 2x1 padding 0:1x1 i8 nhwc forward",
+        ),
+        *(
+            pytest.param(f"{SMALL_CONV} {flags}", "conv 2x8x", marks=pytest.mark.long)
+            for flags in [
+                "--sizes 9 --stride 2 --dilation 2 --groups 2 --direction data -t tf32",
+                "--sizes 3x4x5 --padding same --taps 2 --layout nchw --direction weight -t bf16",
+                "--sizes 6x7 --groups 8 --layout nchw --bias",
+            ]
         ),
     ],
 )
@@ -98,7 +118,10 @@ def test_run_fails_when_the_kernel_writes_nothing(rockwise, monkeypatch):
     [
         ("", "required: COMMAND"),
         ("gen", "required: KERNEL"),
-        ("gen conv", "invalid choice: 'conv'"),
+        ("gen fft", "invalid choice: 'fft'"),
+        ("gen conv --sizes 2x? --taps 3", "weights that span 3 do not fit the size 2"),
+        ("gen conv --padding 1x1x1", "padding must be one width"),
+        ("run conv --groups 3", "3 groups do not divide"),
         ("gen gemm -m -4", "'-4' is not a whole number"),
         ("gen gemm --emit sass", "invalid choice: 'sass'"),
         ("gen gemm --arch gfx9000", "unknown arch 'gfx9000'; the archs are gfx908"),

@@ -5,11 +5,12 @@ from __future__ import annotations
 import argparse
 
 from rockwise.cli.problems.attention import ATTENTION
+from rockwise.cli.problems.conv import CONV
 from rockwise.cli.problems.gemm import GEMM
 from rockwise.cli.problems.reduce import REDUCE
 from rockwise.cli.problems.softmax import SOFTMAX
 
-KINDS = (GEMM, REDUCE, SOFTMAX, ATTENTION)
+KINDS = (GEMM, REDUCE, SOFTMAX, ATTENTION, CONV)
 
 
 def add_kind_parsers(

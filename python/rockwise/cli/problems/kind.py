@@ -43,13 +43,18 @@ def size(text: str) -> int:
     return int(text)
 
 
-def add_array_arguments(parser: argparse.ArgumentParser, needs_sizes: bool) -> None:
+def shape_reader(needs_sizes: bool) -> Callable[[str], tuple[int | None, ...]]:
     def shape(text: str) -> tuple[int | None, ...]:
         sizes = [part.strip() for part in re.split("[xX,]", text)]
         if needs_sizes and "?" in sizes:
             raise argparse.ArgumentTypeError(f"'{text}' leaves a size open, but a run needs them all")
         return tuple(None if part == "?" else size(part) for part in sizes)
 
+    return shape
+
+
+def add_array_arguments(parser: argparse.ArgumentParser, needs_sizes: bool) -> None:
+    shape = shape_reader(needs_sizes)
     meaning = "as 128x4096 or 128,4096" + ("" if needs_sizes else "; ? is a size given at run time")
     default = "64x1024" if needs_sizes else "?x?"
     parser.add_argument("--shape", type=shape, default=default, help=f"{meaning} (default: %(default)s)")
