@@ -47,6 +47,15 @@ def test_lengths_and_alignments(check, dtype, sizes):
             check((2, 4, 2, queries, keys, *sizes), dtype, causal=causal)
 
 
+@pytest.mark.parametrize("dtype", ["e4m3", "e5m2"])
+@pytest.mark.parametrize("size", [40, 64, 128, 256])
+def test_fp8(torch, check, dtype, size):
+    if torch.version.hip or torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("the GPU may have no instruction for this fp8")
+    for queries, keys in ((333, 515), (1, 2000), (3, 70)):
+        check((2, 4, 2, queries, keys, size, size), dtype, backward=False, causal="bottom-right")
+
+
 @pytest.mark.parametrize("shape", [(1, 14, 7, 2100, 300, 64, 64), (7, 10, 5, 300, 300, 128, 128)])
 def test_more_tiles_than_multiprocessors_give_the_same_bits_twice(check, shape):
     for first, second in zip(*(check(shape, "bf16", causal=True) for _ in range(2)), strict=True):

@@ -144,6 +144,14 @@ def test_a_function_that_dynamo_cannot_follow_breaks_the_graph(bias, device):
         torch.testing.assert_close(compiled(*inputs), expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("options", [{}, {"window": (None, None)}], ids=["plain", "options"])
+def test_fp8_gives_bf16(options):
+    inputs = [torch.randn(1, 2, length, 32).to(torch.float8_e4m3fn) for length in (5, 9, 9)]
+    actual = whole(lambda *x: rw.attention(*x, **options) * 2, "rockwise")(*inputs)
+    torch.testing.assert_close(actual, plain(*(x.float() for x in inputs)).bfloat16() * 2, rtol=0, atol=5e-2)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [({"window": (-1, 0)}, "None for no limit"), ({"mask_mod": lambda b, h, q, k: q > 0 and k > 0}, "cannot branch")],

@@ -7,7 +7,10 @@ import rockwise as rw
 from support import philox
 
 DTYPES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32}
+FP8 = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2, "e4m3fnuz": ml_dtypes.float8_e4m3fnuz}
+DTYPES |= FP8
 TOLERANCES = {"f16": 3e-3, "bf16": 2e-2, "f32": 2e-5}  # Shares of the largest expected value.
+TOLERANCES |= dict.fromkeys(FP8, TOLERANCES["bf16"])
 
 
 def reference(q, k, v, grad, mask=None, causal=False, scale=None, dropout=0.0, seed=None, offset=0, **others):
@@ -60,7 +63,7 @@ def among_nans(values, layout="aligned"):
     if layout == "transposed":
         view = np.full((batch, heads, size + 1, length + 3), np.nan, values.dtype)[:, :, 1:, :length].mT
     else:
-        start = 8 if layout == "aligned" else 3
+        start = max(8, 16 // values.itemsize) if layout == "aligned" else 3
         whole = np.full((batch, length + 2, heads, size + 2 * start), np.nan, values.dtype)
         view = whole[:, 1:-1, :, start:-start].transpose(0, 2, 1, 3)
     view[...] = values
@@ -91,7 +94,9 @@ def check(shape, dtype, *, layout="aligned", backward=True, place=lambda x: x, f
         results += rw.attention_backward(grad, q, k, v, *results, **placed)
     results = [fetch(x) for x in results]
     for name, result, expected in zip(("out", "lse", "dq", "dk", "dv"), results, reference(*arrays, **options)):  # noqa: B905
-        assert (result.shape, result.dtype) == (expected.shape, np.float32 if name == "lse" else DTYPES[dtype]), name
-        tolerance = 1e-4 if name == "lse" else TOLERANCES[dtype] * max(abs(expected).max(initial=0), 0.1)
+        wanted = "f32" if name == "lse" else "bf16" if dtype in FP8 else dtype
+        assert (result.shape, result.dtype) == (expected.shape, DTYPES[wanted]), name
+        of_lse = 3e-3 if dtype in FP8 else 1e-4  # Hopper sums products of fp8 in about 14 bits.
+        tolerance = of_lse if name == "lse" else TOLERANCES[dtype] * max(abs(expected).max(initial=0), 0.1)
         np.testing.assert_allclose(result.astype(np.float64), expected, rtol=0, atol=tolerance, err_msg=name)
     return results

@@ -8,10 +8,13 @@ from typing import Any
 import torch
 
 import rockwise as rw
+from rockwise.base.dtypes import as_dtype
+from rockwise.base.matmul_rules import result_dtype
 from rockwise.graph.derivatives import gradients_of_call
 from rockwise.graph.scalars import as_integers
 from rockwise.graph.tensor import Tensor
 from rockwise.ops.attention.functions import attend
+from rockwise.runtime.arrays import torch_dtype
 from rockwise.torch.custom_ops import Op, backward_op
 
 # A seed or an offset is the array, if there is one. `order` is that of the axes in memory, slowest first.
@@ -22,8 +25,12 @@ _OPTIONS = (
 ROW_MAJOR = [0, 1, 2, 3]
 
 
+def dtype_of_out(operand: Any) -> Any:
+    return torch_dtype(result_dtype(as_dtype(operand.dtype)))
+
+
 def _empty(like: Any, shape: Sequence[Any], order: Sequence[int]) -> Any:
-    return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
+    return torch.empty_permuted(shape, order, dtype=dtype_of_out(like), device=like.device)
 
 
 def _empty_results(q: Any, k: Any, v: Any, *options: Any) -> tuple[Any, Any]:

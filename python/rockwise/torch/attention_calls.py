@@ -18,6 +18,7 @@ import rockwise as rw
 from rockwise.graph.derivatives import gradients_of_call
 from rockwise.graph.tensor import FUNCTIONS
 from rockwise.ops.attention.functions import attention, varlen_attention
+from rockwise.torch.attention import dtype_of_out
 from rockwise.torch.autograd import refuse_second_derivatives
 from rockwise.torch.custom_ops import Op
 
@@ -57,7 +58,7 @@ def _gradients(
 def _empty_results(arrays: Sequence[Any], *_: Any) -> tuple[Any, Any]:
     q, v = arrays[0], arrays[2]
     rows = q.shape[1::-1] if q.ndim == 3 else q.shape[:3]
-    return q.new_empty((*q.shape[:-1], *v.shape[-1:])), q.new_empty(rows, dtype=torch.float32)
+    return q.new_empty((*q.shape[:-1], *v.shape[-1:]), dtype=dtype_of_out(q)), q.new_empty(rows, dtype=torch.float32)
 
 
 def _empty_gradients(*arguments: Any) -> list[Any]:

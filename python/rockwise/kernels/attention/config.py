@@ -16,6 +16,7 @@ from rockwise.ops.attention.subgraphs import KEY, NO_FUNCTIONS, Captured, Subgra
 from rockwise.targets.archs import WARPGROUP, Arch
 
 MAX_SPLITS = 64
+FP8_TERMS = 128  # Hopper sums no more products of fp8 than this before they are added to sums in f32.
 
 # What a launch computes. For "dk dv" a block holds keys and streams queries; for the others it is the reverse.
 Output: TypeAlias = Literal["out", "dq", "dk dv"]
@@ -54,7 +55,9 @@ class SequenceSpec:
 class AttentionSpec:
     """Lengths, head counts, the causal diagonal and the scale are not here: they are run-time values."""
 
-    dtype: DType
+    dtype: DType  # Of the weights, and of all operands that are not fp8.
+    fp8: DType | None = None  # Of q and k, which the matrix cores multiply as they are.
+    widens_values: bool = False  # Whether v is in that fp8 too.
     head_size: int
     value_size: int
     sequences: SequenceSpec = SequenceSpec()
@@ -143,7 +146,7 @@ def holds_queries_in_registers(arch: Arch, spec: AttentionSpec, config: Attentio
 
 def _suits_mfma(arch: Arch, spec: AttentionSpec) -> bool:
     has_mfma = arch.vendor == "amd" and arch.wave_size == 64
-    return has_mfma and spec.dtype.bits == 16 and max(spec.head_width, spec.value_width) <= 128
+    return has_mfma and spec.dtype.bits == 16 and not spec.fp8 and max(spec.head_width, spec.value_width) <= 128
 
 
 def _for_mfma(arch: Arch, spec: AttentionSpec) -> AttentionConfig:
@@ -180,6 +183,8 @@ def _for_warpgroups(spec: AttentionSpec, output: Output) -> AttentionConfig:
         return replace(
             usual, block_n=128 if width <= 64 and output == "dq" else 64, stages=3, held_stages=1 + (width <= 64)
         )
+    if spec.widens_values or (spec.fp8 and spec.head_width > FP8_TERMS):  # Both would wait for the matmuls.
+        return usual
     overlapped = replace(usual, overlap_softmax=True, ping_pong=True)
     if width > 128:
         return overlapped

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from rockwise.abi.configs import AttentionBackwardConfig
+from rockwise.base.matmul_rules import result_dtype
 from rockwise.base.symbolic import Size, is_always_one, maximum, minimum, size_class
 from rockwise.kernels.attention.config import (
     MAX_SPLITS,
@@ -134,7 +135,9 @@ class _Attention(Mapped):
             queries, self.keys = self.scalars["most_queries"], self.scalars["most_keys"]
         types, lists = {name: buffer.dtype for name, buffer in arrays.items()}, arrays.get("query_lists")
         self.spec = AttentionSpec(
-            dtype=types["q"],
+            dtype=(dtype := result_dtype(types["q"])),
+            fp8=None if types["q"] is dtype else types["q"],
+            widens_values=types["v"] is not dtype,
             head_size=head_size,
             value_size=value_size,
             sequences=sequence_spec(options, has_own_sizes=is_packed or bool(page_size), page_size=page_size),
@@ -147,7 +150,7 @@ class _Attention(Mapped):
             has_positive_scale=options.has_positive_scale,
             dropout=(types.get("seed"), types.get("offset")) if "dropout" in self.scalars else None,
             has_lse="lse" in arrays,
-            out_dtype=None if types["out"] is types["q"] else types["out"],
+            out_dtype=None if types["out"] is dtype else types["out"],
             is_nan_without_keys=options.is_nan_without_keys,
         )
         self.add_band(self.spec.sequences, queries, self.keys)

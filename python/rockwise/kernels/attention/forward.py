@@ -51,7 +51,7 @@ class _QueryTile:
         self.sequence, self.head, self.kv_head, self.row = sequence, head, head // schedule.group, row
         self.part, self.accumulator = part, schedule.accumulator(part.width)
         self.row_max = for_each_row(self.accumulator, LOWEST)
-        self.row_sums = rl.full(self._partial_sums(schedule.accumulator(self.config.block_n)), 0)
+        self.row_sums = rl.full(self._partial_sums(schedule.accumulator_of_scores()), 0)
         if schedule.takes_chunks:
             return
         queries = self._queries(Part(0, self.spec.head_width))
@@ -136,12 +136,21 @@ class _QueryTile:
     def _add_values(self, weights: rl.Tile, block: Any, *, overhangs: bool = False) -> None:
         is_masked = overhangs or not self.schedule.streams_by_tma
         values = self._block_of(self.schedule.v, block, self.part, is_masked=is_masked)
-        layout = rl.operand_layout(self.accumulator, values, 0, other_is_a_result=True)
+        layout = None if self.spec.widens_values else self._layout_of(values)
         if overhangs or self.schedule.takes_chunks:
             values = rl.load_shared(values, layout=layout)
         else:
             (values,) = rl.prefetch(values, depth=self.config.stages, layouts=[layout], ring="values")
-        rl.gemm(weights, values, self.accumulator)
+        rl.gemm(weights, self._widened(values) if self.spec.widens_values else values, self.accumulator)
+
+    def _layout_of(self, values: rl.View) -> Any:
+        return rl.operand_layout(self.accumulator, values, 0, other_is_a_result=True)
+
+    def _widened(self, values: rl.View) -> rl.View:
+        """In fp8 the weights would keep four bits, and Hopper could read v only with its keys contiguous."""
+        new_tile = functools.partial(rl.shared, values.shape, self.spec.dtype, contiguous_axis=1)
+        rl.store(rl.load(values).astype(self.spec.dtype), wide := new_tile(layout=self._layout_of(new_tile())))
+        return wide
 
     def _block_of(self, array: rl.View, block: Any, part: Part, *, is_masked: bool) -> rl.View:
         # The scalar unit adds only an offset that is known to have no sign.

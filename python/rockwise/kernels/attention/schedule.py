@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from rockwise import lang as rl
 from rockwise.abi.configs import AttentionConfig
 from rockwise.base.dtypes import DType, f32
-from rockwise.kernels.attention.config import AttentionSpec, part_width, takes_heads_in_chunks
+from rockwise.kernels.attention.config import FP8_TERMS, AttentionSpec, part_width, takes_heads_in_chunks
 from rockwise.kernels.attention.scores import Scores
 from rockwise.kernels.attention.sequences import Sequence as OneSequence
 from rockwise.kernels.attention.sequences import longest
@@ -125,21 +125,26 @@ class Schedule:
         page_size = self.spec.sequences.page_size
         return self.builder.arch.has_tma and self.config.persistent and page_size % self.config.block_n == 0
 
-    def accumulator(self, width: int) -> rl.Accumulator:
+    def accumulator(self, width: int, operands: DType | None = None, precision: str | None = None) -> rl.Accumulator:
         config, arch = self.config, self.builder.arch
         wave = WARPGROUP if arch.has_wgmma else arch.wave_size
         waves = config.threads // wave, 1
-        return rl.accumulator((config.block_m, width), self.spec.dtype, waves=waves, instruction=config.instruction)
+        shape, operands = (config.block_m, width), operands or self.spec.dtype
+        return rl.accumulator(shape, operands, precision=precision, waves=waves, instruction=config.instruction)
+
+    def accumulator_of_scores(self) -> rl.Accumulator:
+        is_one_sum = self.spec.fp8 and self.spec.head_width <= FP8_TERMS
+        return self.accumulator(self.config.block_n, self.spec.fp8, "fast" if is_one_sum else None)
 
     def matmul(self, held: rl.View, streamed: rl.View) -> rl.Accumulator:
-        rl.gemm(held, streamed.T, accumulator := self.accumulator(self.config.block_n))
+        rl.gemm(held, streamed.T, accumulator := self.accumulator_of_scores())
         return accumulator
 
     def matmul_in_chunks(
         self, held: Callable[[Part], rl.View], streamed: Callable[[Part], rl.View], width: int
     ) -> rl.Accumulator:
         """The functions give some columns of their rows, in global memory."""
-        accumulator, size = self.accumulator(self.config.block_n), self.spec.chunk_width
+        accumulator, size = self.accumulator_of_scores(), self.spec.chunk_width
         for number in rl.pipelined(ceil_div(width, size)):
             chunk = Part(number * size, size)
             left, right = rl.prefetch(held(chunk), streamed(chunk), depth=self.config.stages)

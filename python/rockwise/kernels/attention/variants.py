@@ -67,7 +67,10 @@ def backward_kernel(arch: Arch, spec: AttentionSpec, tuned: AttentionBackwardCon
 def _inputs(spec: AttentionSpec) -> list[Operand]:
     keys = ("pages", "kv_heads", spec.sequences.page_size) if spec.sequences.page_size else _KEYS
     shapes = {"q": (*_QUERIES, spec.head_size), "k": (*keys, spec.head_size), "v": (*keys, spec.value_size)}
-    return [Operand(name, spec.dtype.name, tuple(map(str, shape))) for name, shape in shapes.items()]
+    narrow = dict.fromkeys("qkv" if spec.widens_values else "qk", spec.fp8)
+    return [
+        Operand(name, (narrow.get(name) or spec.dtype).name, tuple(map(str, shape))) for name, shape in shapes.items()
+    ]
 
 
 def _lists(spec: AttentionSpec, name: str) -> list[Operand]:

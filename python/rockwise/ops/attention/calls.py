@@ -75,6 +75,10 @@ def backward(inputs: Mapping[str, Node], options: AttentionOptions, scalars: Sca
     """The gradients of q, k and v."""
     if "page_table" in inputs:
         raise UnsupportedError("attention with a page_table has no gradient")
+    if inputs["q"].dtype.bits == 8:
+        raise UnsupportedError(
+            f"attention on {inputs['q'].dtype} has no gradient, which would have to be rounded to that"
+        )
     if options.gradient_error:
         raise UnsupportedError(f"score_mod cannot be differentiated: {options.gradient_error}")
     if "query_lists" in inputs:  # The call that gave these gives the lists for the keys too.

@@ -21,6 +21,7 @@ from rockwise.ops.base import node_of
 
 MAX_HEAD_SIZE = 576
 _FLOATS = (dtypes.f16, dtypes.bf16, dtypes.f32)
+_FP8 = (dtypes.e4m3, dtypes.e5m2, dtypes.e4m3fnuz, dtypes.e5m2fnuz)
 _ALIGNMENTS = ("top-left", "bottom-right")
 _WIDEST_WINDOW = 2**60
 
@@ -43,8 +44,9 @@ def band_of(causal: Any, window: Any) -> Band:
 
 
 def check_inputs(q: Node, k: Node, v: Node, *, is_paged: bool) -> None:
-    if not q.dtype is k.dtype is v.dtype or q.dtype not in _FLOATS:
-        raise ArgumentError(f"q, k and v have the dtypes {q.dtype}, {k.dtype} and {v.dtype}; use one of f16 bf16 f32")
+    if not q.dtype is k.dtype is v.dtype or q.dtype not in (*_FLOATS, *_FP8):
+        found = f"q, k and v have the dtypes {q.dtype}, {k.dtype} and {v.dtype}"
+        raise ArgumentError(f"{found}; use one of f16 bf16 f32, or one kind of fp8")
     shapes = f"q, k and v have the shapes {q.shape}, {k.shape} and {v.shape}"
     if not len(q.shape) == len(k.shape) == len(v.shape) == 4:
         raise ArgumentError(f"{shapes}, but each must be (batch, heads, length, head size)")

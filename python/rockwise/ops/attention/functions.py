@@ -8,7 +8,8 @@ from typing import Any
 
 from rockwise.base import dtypes
 from rockwise.base.errors import ArgumentError
-from rockwise.base.symbolic import Size, Symbolic, is_always_one
+from rockwise.base.matmul_rules import result_dtype
+from rockwise.base.symbolic import Size, Symbolic, example, is_always_one
 from rockwise.graph import nodes
 from rockwise.graph.graph import Node, traced_graph
 from rockwise.graph.opaque import ResultType
@@ -27,6 +28,7 @@ from rockwise.ops.base import node_of, tensor_function
 from rockwise.runtime.memory import row_major_strides
 
 _LARGEST_SCALE = 2.0**126
+_FEW_QUERIES = 64
 
 
 @tensor_function
@@ -169,12 +171,15 @@ def attend(
         raise ArgumentError(f"scale is {scale!r}, but must be a finite Python number or None")
     band, inputs = checks.band_of(causal, window), {name: node_of(array) for name, array in arrays.items()}
     checks.check_inputs(q := inputs["q"], inputs["k"], v := inputs["v"], is_paged=page_table is not None)
-    results = {"out": ResultType((*q.shape[:3], v.shape[3]), q.dtype), "lse": ResultType(q.shape[:3], dtypes.f32)}
+    dtype = result_dtype(q.dtype)
+    results = {"out": ResultType((*q.shape[:3], v.shape[3]), dtype), "lse": ResultType(q.shape[:3], dtypes.f32)}
     if "grad" in inputs:
         checks.check_saved(inputs, results)
     else:
         inputs |= with_heads_once(inputs["k"], v)
     shape, lengths = _add_lengths(inputs, packing, kv_lengths, page_table)
+    if v.dtype is not dtype and kv_lengths is None and example(shape[QUERY]) > _FEW_QUERIES:
+        inputs["v"] = nodes.cast(inputs["v"], dtype)  # Once, and not in the kernel for each tile of queries.
     functions = ScoreFunctions(
         shape, None if mask is None else checks.checked_mask(mask, shape), softcap, score_mod, mask_mod
     )
