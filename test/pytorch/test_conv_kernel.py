@@ -53,6 +53,19 @@ def test_channels_last_needs_no_copy(direction):
     assert all("convolution" in name for name in re.findall(r"gpu\.func @(\w+)", kernel.ir()))
 
 
+@pytest.mark.long
+def test_depthwise_images_of_one_pixel():
+    geometry = {
+        "channels": 8,
+        "out_channels": 8,
+        "groups": 8,
+        "taps": (3, 3),
+        "padding": [(1, 1)] * 2,
+        "layout": "nchw",
+    }
+    check(rw.conv_kernel(**geometry), "forward", reference(2, (1, 1), **geometry))
+
+
 def test_sizes_that_do_not_fit_each_other_are_refused():
     grad, x, w = (np.zeros(shape, np.float16) for shape in [(1, 4, 8), (1, 10, 8), (8, 3, 8)])
     geometry = {"sizes": [None], "channels": 8, "out_channels": 8, "stride": 2, "padding": 1}

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rockwise.base.matmul_rules import accumulator_dtype
-from rockwise.base.symbolic import Size, ceil_div, is_zero, maximum
+from rockwise.base.symbolic import Size, ceil_div, is_always_one, is_zero, maximum
 from rockwise.graph import nodes
 from rockwise.graph.graph import Node
 from rockwise.graph.operands import as_operand, strides_and_offset
@@ -72,7 +72,7 @@ class _Depthwise(_OfImages):
 
     def contiguous_axes(self, node: Node, position: int) -> Sequence[int]:
         images = strides_and_offset(node.inputs[0])
-        return (1,) if position == 1 and (images is None or images[0][-1] == 1) else ()
+        return (1,) if position == 1 and (images is None or is_always_one(images[0][-1])) else ()
 
 
 CONVOLUTION, DEPTHWISE_CONVOLUTION = _Convolution("convolution"), _Depthwise("depthwise_convolution")
@@ -123,7 +123,7 @@ class Convolution(NamedTuple):
         return Tensor(nodes.add(CONVOLUTION, operands, shape, dtype, geometry))
 
     def _is_depthwise(self, results: Size, channels: Size) -> bool:
-        return self.groups > 1 and results == channels == 1
+        return not is_always_one(self.groups) and results == channels == 1
 
     def _geometry(self, x: Tensor, lengths: Sequence[Size], *, is_transposed: bool) -> Geometry:
         is_pointwise = all(axis[:3] == Axis()[:3] for axis in self.axes) and x.shape[2:] == tuple(lengths)
