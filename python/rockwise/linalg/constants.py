@@ -12,6 +12,8 @@ from mlir import ir
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
 from rockwise.base.errors import UnsupportedError
+from rockwise.graph import nodes
+from rockwise.graph.primitives import CAST, CONVERT, SCALAR
 from rockwise.graph.tensor import Tensor
 from rockwise.linalg.types import dtype_of
 from rockwise.ops import creation
@@ -49,3 +51,10 @@ def _elements(attribute: ir.DenseElementsAttr, dtype: DType) -> list[Any]:
         float(np.array(int(word, 16), f"u{dtype.bytes}").view(dtype.numpy) if word.startswith("0x") else word)
         for word in re.findall(r"[^][, ]+", text)
     ]
+
+
+def is_all_zeros(tensor: Tensor) -> bool:
+    node = nodes.under_views(tensor.node)[0]
+    while node.op in (CAST, CONVERT):
+        node = nodes.under_views(node.inputs[0])[0]
+    return node.op is SCALAR and type(node.attrs.number) in (int, float) and node.attrs.number == 0

@@ -23,39 +23,44 @@ from rockwise.targets.selection import usable_instructions
 _MOST_I8_PRODUCTS = 2**31 // 128**2 - 1  # No sum of so many overflows an i32.
 
 
-def contracted(factors: Sequence[Tensor], loops: Loops, arch: Arch) -> Tensor | None:
+def contracted(factors: Sequence[Tensor], loops: Loops, arch: Arch, *, takes_vectors: bool) -> Tensor | None:
     """The sum of the two factors' products, not yet rounded. None if no GEMM should compute it."""
     if not all(x.shape for x in factors):
         return None
     in_a, in_b = ({loop for loop, size in enumerate(x.shape) if not is_always_one(size)} for x in factors)
     sizes, inner = loops.sizes, [x for x in loops.reduced if not is_always_one(loops.sizes[x])]
     batch, rows, columns = ([x for x in loops.kept if x in each] for each in (in_a & in_b, in_a - in_b, in_b - in_a))
-    if not (rows or columns) or not inner or not set(inner) <= in_a & in_b:
+    if not (any if takes_vectors else all)((rows, columns)) or not inner or not set(inner) <= in_a & in_b:
         return None
     dtype, length = factors[0].dtype, math.prod(sizes[x] for x in inner)
-    if (operands := _narrowest([x.node for x in factors], length, arch)) is None:
+    if (operands := narrowest([x.node for x in factors], length, arch)) is None:
         return None
     a, b = operands
     if rows and columns and loops.kept.index(rows[-1]) > loops.kept.index(columns[-1]):  # An epilogue cannot transpose.
         a, b, rows, columns = b, a, columns, rows
-    matrices = _grouped(a, batch, rows, inner), _grouped(b, batch, inner, columns)
+    matrices = grouped(a, batch, rows, inner), grouped(b, batch, inner, columns)
     product = nodes.convert(matmul(*matrices, out_dtype=accumulator_dtype(a.dtype)).node, dtype)
-    order = _with_the_rest([*batch, *rows, *columns], len(sizes))
-    product = nodes.reshape(product, [sizes[x] if x in (*batch, *rows, *columns) else 1 for x in order])
-    return Tensor(nodes.permute(product, [order.index(x) for x in range(len(sizes))]))
+    return in_loop_order(product, [*batch, *rows, *columns], sizes)
+
+
+def in_loop_order(node: Node, loops: Sequence[int], sizes: Sequence[Size]) -> Tensor:
+    """With an axis for each loop. The node's elements are in the row-major order of these loops."""
+    order = _with_the_rest(loops, len(sizes))
+    node = nodes.reshape(node, [sizes[x] if x in loops else 1 for x in order])
+    return Tensor(nodes.permute(node, [order.index(x) for x in range(len(sizes))]))
 
 
 def _with_the_rest(loops: Sequence[int], count: int) -> list[int]:
     return [*loops, *(x for x in range(count) if x not in loops)]
 
 
-def _grouped(node: Node, *groups: Sequence[int]) -> Node:
+def grouped(node: Node, *groups: Sequence[int]) -> Node:
     """With one axis for each group of loops."""
     permuted = nodes.permute(node, _with_the_rest([x for group in groups for x in group], len(node.shape)))
     return nodes.reshape(permuted, [math.prod(node.shape[x] for x in group) for group in groups])
 
 
-def _narrowest(factors: Sequence[Node], length: Size, arch: Arch) -> tuple[Node, Node] | None:
+def narrowest(factors: Sequence[Node], length: Size, arch: Arch) -> tuple[Node, Node] | None:
     """Factors that were only widened are read as they were, if the GEMM's accumulator then loses nothing."""
     dtype, (of_a, of_b) = factors[0].dtype, map(_before_widening, factors)
     is_short = isinstance(length, int) and length <= _MOST_I8_PRODUCTS

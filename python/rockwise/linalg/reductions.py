@@ -11,14 +11,14 @@ from mlir import ir
 from rockwise.base import dtypes
 from rockwise.base.errors import UnsupportedError
 from rockwise.base.symbolic import is_always_one
-from rockwise.graph import nodes
-from rockwise.graph.primitives import CAST, CONVERT, SCALAR
 from rockwise.graph.tensor import Tensor
 from rockwise.ir.structure import defining_op
 from rockwise.linalg.arithmetic import apply, ordered, rounded
 from rockwise.linalg.bodies import Loops
 from rockwise.linalg.casts import truncated, with_unsigned_order
+from rockwise.linalg.constants import is_all_zeros
 from rockwise.linalg.contractions import contracted
+from rockwise.linalg.convolutions import access_of, convolved
 from rockwise.linalg.scope import Scope
 from rockwise.linalg.selections import selected
 from rockwise.ops import pointwise, reductions
@@ -106,12 +106,11 @@ def reduced(
         others, place = [x for x in op.operands if x not in carried], list(op.operands).index(accumulator)
         if op.name == "math.fma" and place == 2:
             a, b = (scope.tensors[x] for x in others)
-            return _sum_of_products(scope, "arith.addf", init, (a, b), a * b, loops)
+            return _sum_of_products(scope, "arith.addf", init, others, a * b, loops)
         if op.name in _REDUCTIONS and not (place and op.name.startswith("arith.sub")):
             term, source = scope.tensors[others[0]], defining_op(others[0])
             if op.name in _SUMS and source is not None and source.name in ("arith.mulf", "arith.muli"):
-                factors = [scope.tensors[x] for x in source.operands]
-                return _sum_of_products(scope, op.name, init, factors, term, loops)
+                return _sum_of_products(scope, op.name, init, list(source.operands), term, loops)
             return apply(op.name, init, _REDUCTIONS[op.name](loops.spread(term), axes))
     raise UnsupportedError(
         "a reduction must combine its accumulator, once, with a value that depends on no accumulator: by a sum, a "
@@ -123,17 +122,16 @@ def _sum_of_products(
     scope: Scope,
     name: str,
     init: Tensor,
-    factors: Sequence[Tensor],
+    factors: Sequence[ir.Value],
     product: Tensor,
     loops: Loops,
 ) -> Tensor:
-    if (total := contracted(factors, loops, scope.arch)) is None:
+    if (total := convolved(scope, factors, loops)) is None:
+        # A matmul would unfold windows in memory, which is worth it only if it then uses each element many times.
+        has_windows = any(
+            access is not None and access.has_windows for access in (access_of(scope, x) for x in factors)
+        )
+        total = contracted([scope.tensors[x] for x in factors], loops, scope.arch, takes_vectors=not has_windows)
+    if total is None:
         return apply(name, init, _sum(loops.spread(product), loops.reduced))
-    return rounded(total) if name.startswith("arith.add") and _is_zero(init) else apply(name, init, total)
-
-
-def _is_zero(tensor: Tensor) -> bool:
-    node = nodes.under_views(tensor.node)[0]
-    while node.op in (CAST, CONVERT):
-        node = nodes.under_views(node.inputs[0])[0]
-    return node.op is SCALAR and type(node.attrs.number) in (int, float) and node.attrs.number == 0
+    return rounded(total) if name.startswith("arith.add") and is_all_zeros(init) else apply(name, init, total)

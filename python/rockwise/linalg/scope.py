@@ -13,6 +13,7 @@ from rockwise.base.symbolic import Size, maximum
 from rockwise.graph import nodes
 from rockwise.graph.tensor import Tensor
 from rockwise.ir.structure import ancestors, diagnostic
+from rockwise.linalg.indexing_maps import Access
 from rockwise.linalg.types import declared_shape
 from rockwise.runtime.memory import row_major_strides
 from rockwise.targets.archs import Arch
@@ -34,11 +35,19 @@ class Integer(NamedTuple):
     reads_arguments: bool = False  # Whether it depends on a scalar argument.
 
 
+class Padding(NamedTuple):
+    source: Tensor
+    low: Sequence[Size]
+    high: Sequence[Size]
+
+
 class Scope:
     def __init__(self, arch: Arch) -> None:
         self.arch, self.conditions = arch, list[Condition]()
         self.tensors: dict[ir.Value, Tensor] = {}  # A scalar has no axes, or in a body an axis for each loop.
         self.integers: dict[ir.Value, Integer] = {}
+        self.accesses: dict[ir.Value, Access] = {}  # Of the arguments of bodies.
+        self.zero_paddings: dict[ir.Value, Padding] = {}
 
     def offset(self, value: ir.Value | int) -> Any:
         if isinstance(value, int):

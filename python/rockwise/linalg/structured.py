@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from mlir import ir
 from mlir.dialects import linalg
@@ -14,20 +13,12 @@ from rockwise.graph import nodes
 from rockwise.graph.tensor import Tensor
 from rockwise.ir.structure import body_of, children
 from rockwise.linalg.bodies import Loops, compute_body, loop_index
+from rockwise.linalg.indexing_maps import Access, Index, along_loops, indices_of, loops_of
 from rockwise.linalg.reductions import reduced
 from rockwise.linalg.scope import Scope
 from rockwise.linalg.slices import Axis, written
-from rockwise.runtime.memory import row_major_strides
 
-
-class _Index(NamedTuple):
-    """One result of an indexing map."""
-
-    loop: int | None
-    constant: int = 0
-
-
-_Map = Sequence[_Index]
+_Map = Sequence[Index]
 
 
 def is_structured(op: ir.Operation) -> bool:
@@ -37,20 +28,24 @@ def is_structured(op: ir.Operation) -> bool:
 def import_structured(scope: Scope, op: ir.Operation) -> list[Tensor]:
     affine_maps = [each.value for each in linalg.get_indexing_maps(op)]
     operands, first_output = [scope.tensors[x] for x in op.operands], len(op.operands) - len(op.results)
-    maps = list(map(_indices_of, affine_maps))
+    maps = list(map(indices_of, affine_maps))
+    for mapping, indices in zip(affine_maps[first_output:], maps[first_output:], strict=True):
+        _check_output_map(mapping, indices)
     places = _places_of_loops(maps[first_output:], affine_maps[0].n_dims)
-    maps = [[x if x.loop is None else _Index(places[x.loop]) for x in each] for each in maps]
+    maps = [[Index({places[loop]: x for loop, x in steps.items()}, start) for steps, start in each] for each in maps]
     sizes = _loop_sizes(maps, operands, len(places))
 
     body = body_of(op)
     *steps, terminator = children(body)
-    for argument, operand, indices in zip(body.arguments, operands, maps, strict=True):
-        scope.tensors[argument] = _along_loops(scope, operand, indices, sizes)
+    for argument, value, operand, indices in zip(body.arguments, op.operands, operands, maps, strict=True):
+        _require_within(scope, operand, indices, sizes)
+        scope.tensors[argument] = along_loops(operand, indices, sizes)
+        scope.accesses[argument] = Access(operand, indices, value)
     compute_body(scope, steps, lambda loop: loop_index(sizes, places[loop]))
 
     outputs = list(body.arguments)[first_output:]
     updates = dict(zip(outputs, terminator.operands, strict=True))
-    loops = {x: Loops(sizes, _loops_of(indices)) for x, indices in zip(outputs, maps[first_output:], strict=True)}
+    loops = {x: Loops(sizes, loops_of(indices)) for x, indices in zip(outputs, maps[first_output:], strict=True)}
     carried = {x for x in outputs if loops[x].reduced}  # For these and all that follows, that was only the first step.
     for step in steps:
         carried.update(step.results if any(x in carried for x in step.operands) else ())
@@ -68,22 +63,12 @@ def import_structured(scope: Scope, op: ir.Operation) -> list[Tensor]:
     return results
 
 
-def _indices_of(mapping: ir.AffineMap) -> _Map:
-    indices = [
-        _Index(x.position) if isinstance(x, ir.AffineDimExpr) else _Index(None, x.value)
-        for x in mapping.results
-        if isinstance(x, ir.AffineDimExpr) or (isinstance(x, ir.AffineConstantExpr) and x.value >= 0)
-    ]
-    if len(indices) < len(mapping.results) or len(set(loops := _loops_of(indices))) < len(loops):
+def _check_output_map(mapping: ir.AffineMap, indices: _Map) -> None:
+    if any(x.steps and x.loop is None for x in indices) or len(set(loops := loops_of(indices))) < len(loops):
         raise UnsupportedError(
-            f"the indexing map {mapping} is no projected permutation: each result must be a constant, "
+            f"the indexing map {mapping} of an output is no projected permutation: each result must be a constant, "
             "or a dimension that it has only once"
         )
-    return indices
-
-
-def _loops_of(indices: _Map) -> list[int]:
-    return [x.loop for x in indices if x.loop is not None]
 
 
 def _places_of_loops(output_maps: Sequence[_Map], count: int) -> list[int]:
@@ -91,8 +76,8 @@ def _places_of_loops(output_maps: Sequence[_Map], count: int) -> list[int]:
 
     Reduced loops must stay in their order, which decides ties.
     """
-    kept = _loops_of(output_maps[0])
-    if any(set(_loops_of(each)) != set(kept) for each in output_maps):
+    kept = loops_of(output_maps[0])
+    if any(set(loops_of(each)) != set(kept) for each in output_maps):
         return list(range(count))
     moved = dict(zip(kept, sorted(kept), strict=True))
     return [moved.get(loop, loop) for loop in range(count)]
@@ -108,17 +93,15 @@ def _loop_sizes(maps: Sequence[_Map], operands: Sequence[Tensor], count: int) ->
     return [min(sizes, key=lambda size: not isinstance(size, int)) for sizes in found]
 
 
-def _along_loops(scope: Scope, operand: Tensor, indices: _Map, sizes: Sequence[Size]) -> Tensor:
-    """A view with an axis for each loop."""
-    shape, strides, offset = [1] * len(sizes), [0] * len(sizes), 0
-    for (loop, constant), size, stride in zip(indices, operand.shape, row_major_strides(operand.shape), strict=True):
-        if loop is None:
-            scope.require_at_most(constant + 1, size, f"the index {constant} is outside an axis of length {size}")
-            offset += constant * stride
-        else:
-            scope.agree(sizes[loop], size)
-            shape[loop], strides[loop] = sizes[loop], stride
-    return Tensor(nodes.strided(operand.node, shape, strides, offset)) if operand.shape else operand
+def _require_within(scope: Scope, operand: Tensor, indices: _Map, sizes: Sequence[Size]) -> None:
+    for index, size in zip(indices, operand.shape, strict=True):
+        if index.loop is not None:
+            scope.agree(sizes[index.loop], size)
+        elif not any(isinstance(sizes[loop], int) and not sizes[loop] for loop in index.steps):
+            reaches = [(step > 0, step * (sizes[loop] - 1)) for loop, step in index.steps.items()]
+            low, high = (index.constant + sum(x for rises, x in reaches if rises == way) for way in (False, True))
+            scope.require_at_most(0, low, f"the index {low} is outside an axis of length {size}")
+            scope.require_at_most(high + 1, size, f"the index {high} is outside an axis of length {size}")
 
 
 def _stored(scope: Scope, value: Tensor, init: Tensor, indices: _Map, loops: Loops) -> Tensor:

@@ -15,7 +15,8 @@ from rockwise.graph.tensor import Tensor
 from rockwise.ir.structure import body_of, children
 from rockwise.linalg import slices
 from rockwise.linalg.bodies import compute_body, loop_index
-from rockwise.linalg.scope import Integer, Scope
+from rockwise.linalg.constants import is_all_zeros
+from rockwise.linalg.scope import Integer, Padding, Scope
 from rockwise.linalg.types import declared_shape, dtype_of, mixed_lists
 from rockwise.ops import creation, shapes
 from rockwise.runtime.memory import row_major_strides
@@ -95,7 +96,9 @@ def _generate(scope: Scope, op: ir.Operation) -> Tensor:
 def _pad(scope: Scope, op: ir.Operation) -> Tensor:
     source, (low, high) = _source(scope, op), _sizes(scope, op, "static_low", "static_high")
     shape = scope.checked_shape(list(map(sum, zip(low, source.shape, high, strict=True))))
-    return Tensor(nodes.place(source.node, low, _generated(scope, op, shape).node))
+    if is_all_zeros(background := _generated(scope, op, shape)):
+        scope.zero_paddings[op.result] = Padding(source, low, high)
+    return Tensor(nodes.place(source.node, low, background.node))
 
 
 def _concat(scope: Scope, op: ir.Operation) -> Tensor:

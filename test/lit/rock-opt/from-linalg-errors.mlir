@@ -1,8 +1,24 @@
 // RUN: rock-opt %s --split-input-file --verify-diagnostics --arch sm_80 --rock-from-linalg
 
-func.func @convolution(%x: tensor<8xf32>, %w: tensor<3xf32>, %y: tensor<6xf32>) -> tensor<6xf32> {
-  // expected-error @below {{(d0, d1) -> (d0 + d1) is no projected permutation}}
-  %0 = linalg.conv_1d ins(%x, %w : tensor<8xf32>, tensor<3xf32>) outs(%y : tensor<6xf32>) -> tensor<6xf32>
+func.func @halves(%x: tensor<3xf32>, %y: tensor<6xf32>) -> tensor<6xf32> {
+  // expected-error @below {{(d0) -> (d0 floordiv 2) must be a sum of a constant and of multiples of dimensions}}
+  %0 = linalg.generic {indexing_maps = [affine_map<(i) -> (i floordiv 2)>, affine_map<(i) -> (i)>],
+                       iterator_types = ["parallel"]} ins(%x : tensor<3xf32>) outs(%y : tensor<6xf32>) {
+  ^bb0(%a: f32, %b: f32):
+    linalg.yield %a : f32
+  } -> tensor<6xf32>
+  return %0 : tensor<6xf32>
+}
+
+// -----
+
+func.func @spread(%x: tensor<3xf32>, %y: tensor<6xf32>) -> tensor<6xf32> {
+  // expected-error @below {{(d0) -> (d0 * 2) of an output is no projected permutation}}
+  %0 = linalg.generic {indexing_maps = [affine_map<(i) -> (i)>, affine_map<(i) -> (i * 2)>],
+                       iterator_types = ["parallel"]} ins(%x : tensor<3xf32>) outs(%y : tensor<6xf32>) {
+  ^bb0(%a: f32, %b: f32):
+    linalg.yield %a : f32
+  } -> tensor<6xf32>
   return %0 : tensor<6xf32>
 }
 
