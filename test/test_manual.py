@@ -93,7 +93,8 @@ def test_mlir_compiles(page, script):
 def test_the_files_on_the_tuning_page_are_read(tmp_path):
     for kind, text in blocks_of(ROOT / "docs" / "tuning.md"):
         (tmp_path / kind).write_text(text)
-    assert [problem.key.k for problem in read_problems(tmp_path / "text")] == [3072, 64]
+    first, second, conv, attention = (problem.key for problem in read_problems(tmp_path / "text"))
+    assert (first.k, second.k, conv.layout, attention.queries) == (3072, 64, "nhwc", 384)
     gemm, other = store.read(tmp_path / "json")
     assert (gemm.config.stages, other.problem.family) == (6, "reduction")
 

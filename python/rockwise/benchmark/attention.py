@@ -10,35 +10,19 @@ from typing import Any
 
 import rockwise as rw
 from rockwise.base.dtypes import as_dtype
-from rockwise.base.errors import ArgumentError, UnsupportedError, first_line
+from rockwise.base.errors import UnsupportedError, first_line
 from rockwise.benchmark.computation import Array
 from rockwise.benchmark.suite import SuiteKind
 from rockwise.tuning.accuracy import Expected, expected_attention
+from rockwise.tuning.attention_rows import ATTENTION_FORMAT, AttentionRow
 from rockwise.tuning.gpu import Gpu
-from rockwise.tuning.suite_files import Column, dtype_among, one_of, positive_integer
 from rockwise.tuning.timing import Buffers, Contender, Piece, Workload
 
 _BACK_ENDS = {"flash": "FLASH_ATTENTION", "cuDNN": "CUDNN_ATTENTION"}
 
 
 @dataclass(frozen=True)
-class AttentionProblem:
-    name: str
-    group: str
-    batch: int
-    heads: int
-    kv_heads: int
-    queries: int
-    keys: int
-    head_size: int
-    dtype: str
-    causal: bool
-    direction: str
-
-    def __post_init__(self) -> None:
-        if self.heads % self.kv_heads:
-            raise ArgumentError(f"heads = {self.heads} is no multiple of kv_heads = {self.kv_heads}")
-
+class AttentionProblem(AttentionRow):
     @property
     def description(self) -> str:
         sizes = f"{self.batch}x{self.heads}/{self.kv_heads}x{self.queries}x{self.keys}x{self.head_size}"
@@ -109,14 +93,9 @@ class AttentionProblem:
 
 
 ATTENTION_SUITE = SuiteKind(
-    name="attention",
+    name=ATTENTION_FORMAT.name,
     unit="TFLOP/s",
-    columns={
-        **dict.fromkeys(("batch", "heads", "kv_heads", "queries", "keys", "head_size"), Column(positive_integer)),
-        "dtype": Column(dtype_among("f16", "bf16")),
-        "causal": Column(lambda text: one_of("0", "1", "false", "true")(text) in ("1", "true")),
-        "direction": Column(one_of("forward", "backward"), default="forward"),
-    },
+    columns=ATTENTION_FORMAT.columns,
     problem=AttentionProblem,
     peers=lambda gpu: ["flash"] if gpu.amd_arch else list(_BACK_ENDS),
 )

@@ -9,8 +9,10 @@ from typing import Any
 
 from rockwise.base.errors import ArgumentError
 from rockwise.benchmark.attention import ATTENTION_SUITE
+from rockwise.benchmark.conv import CONV_SUITE
 from rockwise.benchmark.fusions import FUSION_SUITE
 from rockwise.benchmark.gemm import GEMM_SUITE
+from rockwise.benchmark.grouped import GROUPED_SUITE
 from rockwise.benchmark.memory import MEMORY_SUITE, copy_speed
 from rockwise.benchmark.report import Report
 from rockwise.benchmark.suite import SuiteKind
@@ -21,7 +23,7 @@ from rockwise.tuning.gpu import open_gpu
 from rockwise.tuning.suite_files import listed_patterns, read_suite, select
 from rockwise.tuning.timing import DEFAULT_SECONDS, measure
 
-_SUITE_KINDS = (GEMM_SUITE, MEMORY_SUITE, FUSION_SUITE, ATTENTION_SUITE)
+_SUITE_KINDS = (GEMM_SUITE, MEMORY_SUITE, FUSION_SUITE, ATTENTION_SUITE, CONV_SUITE, GROUPED_SUITE)
 _DEFAULT_CONFIG = "default"
 
 

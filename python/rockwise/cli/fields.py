@@ -38,12 +38,12 @@ def parse_fields(record: Any, text: str, owner: str) -> dict[str, Any]:
 
 def format_fields(record: Any) -> str:
     """All the fields of a dataclass, as `parse_fields` reads them."""
-    return ",".join(f"{x.name}={_spell(getattr(record, x.name))}" for x in dataclasses.fields(record) if x.init)
+    return ",".join(f"{x.name}={spelled(getattr(record, x.name))}" for x in dataclasses.fields(record) if x.init)
 
 
-def _spell(value: object) -> str:
-    if isinstance(value, tuple):
-        return "x".join(map(_spell, value))
+def spelled(value: object) -> str:
+    if isinstance(value, tuple | list):
+        return "x".join(map(spelled, value))
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
@@ -57,7 +57,7 @@ def _convert(kind: Any, text: str) -> Any:
                 continue
     elif origin is Literal:
         for choice in parameters:
-            if _spell(choice) == text:
+            if spelled(choice) == text:
                 return choice
     elif origin is tuple:
         items = text.split("x")
@@ -77,7 +77,7 @@ def _describe(kind: Any) -> str:
     if origin in (types.UnionType, typing.Union):
         return " or ".join(map(_describe, parameters))
     if origin is Literal:
-        return " or ".join(map(_spell, parameters))
+        return " or ".join(map(spelled, parameters))
     if origin is tuple:
         return "values joined by x, as in 2x4"
     return {bool: "true or false", int: "an integer", float: "a number", types.NoneType: "none"}.get(kind, "a name")

@@ -1,15 +1,16 @@
-"""`rockwise tune`: finds the fastest config for each GEMM in a file, and stores it for later calls."""
+"""`rockwise tune`: finds the fastest config for each problem in a file, and stores it for later calls."""
 
 from __future__ import annotations
 
 import argparse
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
-from rockwise.api.problem_files import read_problems
-from rockwise.api.tune import tune_gemms
+from rockwise.api.problem_files import FORMATS, read_problems
+from rockwise.api.tune import tune_problems
 from rockwise.cli.failures import FAILURE, SUCCESS
-from rockwise.cli.fields import format_fields
+from rockwise.cli.fields import spelled
 from rockwise.tuning import store
 from rockwise.tuning.search import Candidate, TuningResult
 from rockwise.tuning.suite_files import listed_patterns
@@ -17,10 +18,11 @@ from rockwise.tuning.tuner import DEFAULT_CANDIDATES, DEFAULT_SECONDS
 
 
 def add_parser(subparsers: Any) -> None:
-    summary = "find the fastest config for each GEMM in a file, and store it for later calls"
+    summary = "find the fastest config for each GEMM, convolution or attention in a file, and store it for later calls"
     parser = subparsers.add_parser("tune", help=summary, description=f"{summary} (needs a GPU and PyTorch)")
     parser.set_defaults(run=run)
-    parser.add_argument("problems", help="a CSV file, a file of rocmlir-gen flags, or gemm for the built-in suite")
+    suites = ", ".join(x.name for x in FORMATS)
+    parser.add_argument("problems", help=f"a CSV file, a file of rocmlir-gen flags, or a built-in suite: {suites}")
     parser.add_argument(
         "--only", nargs="+", action="extend", default=[], metavar="NAME", help="rows or classes; * is a wildcard"
     )
@@ -41,13 +43,13 @@ def run(options: argparse.Namespace) -> int:
         return SUCCESS
     if options.store is not None:
         store.use_tuning_store(options.store)
-    stored, is_sound = 0, True
-    for result in tune_gemms(problems, None, options.candidates, options.seconds, shows_progress=True):
+    stored, tuned, is_sound = 0, 0, True
+    for result in tune_problems(problems, None, options.candidates, options.seconds, shows_progress=True):
         print(_report(result), flush=True)
-        stored += result.winner is not None
+        stored, tuned = stored + (result.winner is not None), tuned + 1
         is_wrong = any((x.rejection or "").startswith("wrong") for x in result.candidates)
         is_sound &= result.default.microseconds is not None and not is_wrong
-    print(f"stored {stored} of {len(problems)} problems in {store.location()}")
+    print(f"stored {stored} of {tuned} problems in {store.location()}")
     return SUCCESS if is_sound else FAILURE
 
 
@@ -66,9 +68,15 @@ def _report(result: TuningResult) -> str:
 
 
 def _line(candidate: Candidate, is_default: bool) -> str:
-    """Leaves out the fields that have their usual values."""
-    config = candidate.config
-    fields = zip(dataclasses.fields(config), format_fields(config).split(","), strict=True)
-    shown = ",".join(text for field, text in fields if getattr(config, field.name) != field.default)
     time = "-" if candidate.microseconds is None else f"{candidate.microseconds:.2f} us"
-    return f"{time:>13}  {shown}{' (default)' * is_default}: {candidate.rejection or 'the winner'}"
+    return f"{time:>13}  {_shown(candidate.config)}{' (default)' * is_default}: {candidate.rejection or 'the winner'}"
+
+
+def _shown(config: Any) -> str:
+    """Of a GEMM's config, it leaves out the fields that have their usual values."""
+    if isinstance(config, Mapping):
+        return ",".join(
+            f"{key}={f'({_shown(x)})' if isinstance(x, Mapping) else spelled(x)}" for key, x in config.items()
+        )
+    fields = ((field, getattr(config, field.name)) for field in dataclasses.fields(config))
+    return _shown({field.name: value for field, value in fields if value != field.default})

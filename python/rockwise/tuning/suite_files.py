@@ -68,6 +68,23 @@ def positive_integer(text: str) -> int:
     return value
 
 
+def whole_number(text: str) -> int:
+    if re.fullmatch(r"\+?0+(?:[.,]0+)?", text):
+        return 0
+    if not re.match(r"\+?\d", text):
+        raise ValueError("is not a whole number of 0 or more")
+    return positive_integer(text)
+
+
+def boolean(text: str) -> bool:
+    """A spreadsheet may add zero decimals.
+
+    >>> [boolean(x) for x in ("TRUE", "0", "1.0")]
+    [True, False, True]
+    """
+    return one_of("true", "false", "1", "0")(re.sub("[.,]0{1,2}$", "", text)) in ("true", "1")
+
+
 def one_of(*choices: str) -> Callable[[str], str]:
     def read(text: str) -> str:
         if text.lower() not in choices:

@@ -1,13 +1,16 @@
-"""The suites `memory` and `fusions` on CPU tensors: Rockwise in the simulator, and a graph that calls again."""
+"""Suites that allocate their results, on CPU tensors: Rockwise in the simulator, and a graph that calls again."""
 
 import contextlib
+import dataclasses
 import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from rockwise.benchmark import computation, precompile
+from rockwise.benchmark.conv import CONV_SUITE
 from rockwise.benchmark.fusions import FUSION_SUITE, FusionProblem
+from rockwise.benchmark.grouped import GROUPED_SUITE
 from rockwise.benchmark.memory import MEMORY_SUITE, MemoryProblem
 from rockwise.cli import bench_command
 from rockwise.cli.main import main
@@ -15,6 +18,7 @@ from rockwise.tuning import timing
 from rockwise.tuning.gpu import Gpu
 from rockwise.tuning.suite_files import read_suite
 from rockwise.tuning.timing import Contender, as_tuple, measure
+from support.sweeps import sampled
 
 torch = pytest.importorskip("torch")
 
@@ -121,6 +125,46 @@ def test_each_op_is_right_on_all_sides_and_the_ratio_is_against_the_faster_peer(
 def test_each_fusion_is_right_on_both_sides(bench, suite, rows):
     status, output, _ = bench(suite)
     assert status == 0 and f"{rows} of {rows} rows" in output, output
+
+
+@pytest.mark.parametrize(
+    ("direction", "row"),
+    sampled(
+        [
+            ("forward", "f16,3,8,5,6,8,3,1,2x1,1x0,1,nhwc"),
+            ("data", "bf16,3,8,5,6,16,3,3,2,1,2,nchw"),
+            ("weight", "tf32,3,4,5,6,8,2,2,1,0,1,nhwc"),
+        ],
+        "forward",
+    ),
+)
+def test_a_convolution_is_right_on_both_sides(bench, direction, row):
+    status, output, data = bench(f"dtype,n,c,h,w,k,r,s,stride,pad,groups,layout,direction\n{row},{direction}\n")
+    assert status == 0 and "1 of 1 rows" in output and "cuDNN" in output, output
+    products = {"forward": 3 * 8 * 3 * 6 * 8 * 3, "data": 3 * 16 * 3 * 3 * 4 * 9, "weight": 3 * 8 * 4 * 5 * 4 * 4}
+    (ours,) = data["rows"][0]["rockwise"]
+    assert ours["rate"] * ours["seconds"] * 1e12 == pytest.approx(2 * products[direction])
+
+
+def test_a_grouped_product_is_right_on_both_sides(bench):
+    status, output, _ = bench("rows,groups,n,k,dtype\n24,5,16,32,bf16\n")
+    assert status == 0 and "1 of 1 rows" in output, output
+
+
+@pytest.mark.parametrize("kind", [CONV_SUITE, GROUPED_SUITE], ids=lambda kind: kind.name)
+def test_a_wrong_last_element_of_a_product_is_found(kind, monkeypatch):
+    monkeypatch.setattr(computation, "PIECE_ELEMENTS", 100)
+    small = {"n": 3, "h": 8, "w": 8} if kind is CONV_SUITE else {"rows": 40, "groups": 4, "n": 8, "k": 8}
+    problem, gpu = dataclasses.replace(read_suite(kind.name, [kind])[1][0], **small), PaperGpu()
+    (peer,) = problem.contenders(gpu, kind.peers(gpu), {})
+
+    def nearly(*arrays):
+        y = peer.run(*arrays)
+        y[(-1,) * y.ndim] += 1
+        return y
+
+    right, wrong = measure(gpu, problem.workload(gpu), [peer, Contender("nearly", nearly)])
+    assert (right.status, wrong.status) == ("ok", "wrong") and wrong.reason.startswith("1 of ")
 
 
 @pytest.mark.parametrize("spoiled", [(0, 0), (8, 39)])

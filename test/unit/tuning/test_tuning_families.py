@@ -10,8 +10,11 @@ import numpy as np
 import pytest
 
 import rockwise as rw
+from rockwise.cli.main import main
+from rockwise.fusion import compiled_graph
 from rockwise.runtime.simulation import target_at
 from rockwise.tuning import lookup, store, tuner
+from rockwise.tuning.keys import key_of
 from rockwise.tuning.scratch import Scratch
 from support.processes import environment
 from support.sweeps import sampled
@@ -105,6 +108,74 @@ def test_every_candidate_is_right(gpu, name):
     function, _, arguments = CASES[name]
     (result,) = rw.fuse(function).tune(*arguments, candidates=1000)
     assert len(result.candidates) > 4 and not [x for x in result.candidates if x.microseconds is None]
+
+
+def channels_last(*shape):
+    return np.moveaxis(normal(shape[0], *shape[2:], shape[1]), -1, 1)
+
+
+def convolve_backward():
+    import torch
+
+    x, w = (torch.from_numpy(normal(*shape)).requires_grad_() for shape in [(2, 8, 5, 6), (16, 8, 3, 3)])
+    with torch.enable_grad():
+        y = torch.compile(lambda x, w: torch.conv2d(x, w, stride=2), backend="rockwise")(x, w)
+    y.backward(torch.ones_like(y))
+
+
+CONV_ROWS, ATTENTION_ROWS = (
+    "dtype,n,c,h,w,k,r,s,",
+    "batch,heads,kv_heads,queries,keys,head_size,dtype,causal,direction\n",
+)
+# A file, and a call that should find its entries.
+FILES = {
+    "conv": (
+        f"{CONV_ROWS}pad\nf16,2,8,5,6,16,3,3,1\n",
+        lambda: rw.conv2d(channels_last(2, 8, 5, 6), channels_last(16, 8, 3, 3), padding=1),
+    ),
+    "depthwise": (
+        f"{CONV_ROWS}groups,layout\nf16,2,8,5,6,8,3,3,8,nchw\n",
+        lambda: rw.conv2d(normal(2, 8, 5, 6), normal(8, 1, 3, 3), groups=8),
+    ),
+    "conv backward": (
+        f"{CONV_ROWS}stride,layout,direction\nf16,2,8,5,6,16,3,3,2,nchw,data\nf16,2,8,5,6,16,3,3,2,nchw,weight\n",
+        convolve_backward,
+    ),
+    "attention": (
+        "-t f16 -seq_len_q 70 -seq_len_k 140 -head_dim_qk 32 -head_dim_v 32 -transK -causal",
+        lambda: rw.attention(*CASES["attention"][2], causal=True),
+    ),
+    "attention with a bias": (
+        "-t f16 -seq_len_q 70 -seq_len_k 140 -head_dim_qk 32 -head_dim_v 32 -transK --with-attn-bias",
+        lambda: rw.attention(*CASES["attention"][2], mask=normal(1, 1, 70, 140)),
+    ),
+    "attention backward": (
+        f"{ATTENTION_ROWS}1,1,1,70,70,32,f16,0,backward\n",
+        lambda: rw.attention_backward(*CASES["attention backward"][2]),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", sampled(FILES, "conv"))
+def test_the_command_stores_what_a_call_looks_up(gpu, name, tmp_path, store_file, capsys, monkeypatch):
+    (text, call), asked = FILES[name], []
+    (tmp_path / "problems").write_text(text)
+    assert main(["tune", str(tmp_path / "problems"), "--candidates", "2"]) == 0
+    output, stored = capsys.readouterr().out, {entry.problem for entry in store.read(store_file)}
+    assert "1.250 times as fast as the default" in output and f"stored {len(stored)} of {len(stored)}" in output
+    monkeypatch.setattr(
+        compiled_graph, "tuned_config", lambda family, problem, _: asked.append(key_of(family, problem))
+    )
+    call()
+    assert stored and stored <= set(asked)
+
+
+def test_a_problem_with_nothing_to_tune_is_named(gpu, tmp_path, caplog):
+    (tmp_path / "problems").write_text(FILES["attention"][0].replace("-transK", ""))
+    assert rw.tune(tmp_path / "problems") == []
+    assert caplog.messages == [
+        "line-1: 1x1/1x70x140x32 f16 causal k.T forward: no kernel of it has a choice of configs"
+    ]
 
 
 def test_a_wrong_candidate_is_rejected_and_the_default_stays(gpu, store_file):
