@@ -19,6 +19,7 @@ from rockwise.targets.archs import Arch
 
 MAX_LLVM_SECONDS = 120  # Of processor time. LLVM's time grows with the square of a block's length.
 _TRIPLES = {"nvidia": "nvptx64-nvidia-cuda", "amd": "amdgcn-amd-amdhsa"}
+_AMD_FEATURES = "-real-true16"  # With registers of 16 bits, LLVM 22 aborts on some copies between them, for gfx11.
 _FROM_THE_DRIVER = ("vprintf", "__assertfail")
 _DIALECTS = {"nvidia": ("llvm.", "nvvm."), "amd": ("llvm.", "rocdl.")}
 _lock = ForkSafeLock()
@@ -49,7 +50,7 @@ def emit_object(llvm_ir: str, arch: Arch, *, isolated: bool) -> bytes:
 
 def _emit(llvm_ir: str, form: str, arch: Arch, isolated: bool) -> bytes:
     """LLVM ends its process on much that IR written by hand can hold, so such IR goes to a worker."""
-    features = f"+ptx{arch.ptx_version}" if arch.vendor == "nvidia" else ""
+    features = f"+ptx{arch.ptx_version}" if arch.vendor == "nvidia" else _AMD_FEATURES
     with _lock, holding_signals():
         from rockwise.backend import emission  # Loading LLVM takes longer than all the rest of a hit in the cache.
 
