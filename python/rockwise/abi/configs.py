@@ -87,6 +87,8 @@ class AttentionConfig:
     overlap_softmax: bool = False  # A step's softmax runs during the second matmul of the step before.
     ping_pong: bool = False  # Warpgroups take turns at the matrix cores.
     instruction: str | None = None
+    in_chunks: bool = False  # Each step reads a head in chunks, as it does a wide one, which takes fewer registers.
+    sums_apart: bool = False  # dk and dv get a launch each.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -72,7 +72,7 @@ def _gradients(builder: ModuleBuilder, spec: AttentionSpec, config: AttentionBac
                 _taking(schedule, batch, head // schedule.group, coarse) as is_coarse,
             ):
                 _query_gradient(schedule, Corner(sequence, head, row, 0), of_dq.at(part), is_coarse)
-    for wanted in (["dk"], ["dv"]) if spec.sums_dk_and_dv_apart else (["dk", "dv"],):
+    for wanted in (["dk"], ["dv"]) if spec.sums_dk_and_dv_apart or config.dk_dv.sums_apart else (["dk", "dv"],):
         with scheduled_launch(builder, "_".join(["attention", *wanted, *suffix]), spec, config.dk_dv) as schedule:
             shares = {x: Parts(spec, config.dk_dv, spec.head_width if x == "dk" else spec.value_width) for x in wanted}
             leading = schedule.batches, schedule.kv_heads, *shares[wanted[0]].axes

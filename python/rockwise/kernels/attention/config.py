@@ -14,6 +14,7 @@ from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.ops.attention.options import LISTED_BLOCK, Lengths
 from rockwise.ops.attention.subgraphs import KEY, NO_FUNCTIONS, Captured, Subgraph
 from rockwise.targets.archs import WARPGROUP, Arch
+from rockwise.targets.selection import usable_instructions
 
 MAX_SPLITS = 64
 FP8_TERMS = 128  # Hopper sums no more products of fp8 than this before they are added to sums in f32.
@@ -123,7 +124,7 @@ def part_width(spec: AttentionSpec, config: AttentionConfig, width: int) -> int:
 
 def takes_heads_in_chunks(spec: AttentionSpec, config: AttentionConfig) -> bool:
     """Then no rows are held, and each step reads both operands of its scores."""
-    return spec.is_wide and not config.persistent
+    return config.in_chunks or (spec.is_wide and not config.persistent)
 
 
 def choose_config(arch: Arch, spec: AttentionSpec, output: Output, *, is_aligned: bool = True) -> AttentionConfig:
@@ -207,10 +208,17 @@ def _portable(arch: Arch, spec: AttentionSpec, output: Output, *, is_light: bool
         )
         if _fits_portably(config, arch, spec, output) and not (is_light and block_m * block_n > 64 * 32):
             break
-    # WMMA's operands take more registers.
-    if arch.vendor == "amd" and arch.wave_size == 32 and spec.head_width + spec.value_width > 128:
-        block_n = min(block_n, 16)
-    return replace(config, block_n=block_n, instruction="fma" if block_n < 16 else None)
+    config = replace(config, instruction="fma" if block_n < 16 else None)
+    return _for_rdna(config, arch, spec, output) if arch.vendor == "amd" and arch.wave_size == 32 else config
+
+
+def _for_rdna(config: AttentionConfig, arch: Arch, spec: AttentionSpec, output: Output) -> AttentionConfig:
+    """A thread has only 256 registers. On RDNA 3 both halves of a wave hold each operand, which doubles their share."""
+    width = max(spec.head_width, spec.value_width)
+    holds_twice = any(x.a.elements == x.k for x in usable_instructions(arch, spec.dtype, spec.dtype))
+    block_n = min(config.block_n, 16) if width > 64 or (holds_twice and output != "out") else config.block_n
+    widest_whole = 64 if holds_twice and output != "out" else 128
+    return replace(config, block_n=block_n, in_chunks=width > widest_whole, sums_apart=output == "dk dv" and width > 64)
 
 
 def _portable_threads(arch: Arch, block_m: int) -> int:
@@ -250,7 +258,7 @@ def _summed_width(config: AttentionConfig, spec: AttentionSpec, output: Output) 
 def other_configs(arch: Arch, spec: AttentionSpec, output: Output) -> list[AttentionConfig]:
     """For the tuner, on aligned operands: the default with one change, and then with two."""
     default = choose_config(arch, spec, output)
-    if default.instruction is not None or spec.is_wide:
+    if default.instruction is not None or spec.is_wide or default.in_chunks:
         return []
     choices: list[list[dict[str, Any]]] = [[{"block_n": x} for x in (2 * default.block_n, default.block_n // 2)]]
     if default.persistent:

@@ -34,8 +34,11 @@ def streaming_configs(key: GemmKey, streamed: str, arch: Arch, multiprocessors: 
     )
     fields: dict[str, Any] = {"block_k": CACHE_LINE_BYTES // max(dtype.bytes, 2), "stages": 2, "loads": "async"}
     fields |= {"instruction": instruction, "swap_operands": (streamed == "b") if arch.vendor == "nvidia" else True}
+    thread_counts = (
+        (128, 256) if arch.vendor == "nvidia" else (256, 128)
+    )  # On AMD, operands and masks take more registers.
     least = min(max(1 << (others - 1).bit_length(), _LEAST_LINES), most)
-    for lines, threads in itertools.product((least, 2 * least, 4 * least), (4 * arch.wave_size, 256)):
+    for lines, threads in itertools.product((least, 2 * least, 4 * least), thread_counts):
         m, n = (lines, _STREAMED_LINES) if streamed == "b" else (_STREAMED_LINES, lines)
         config = GemmConfig(block_m=m, block_n=n, threads=threads, **fields)
         try:

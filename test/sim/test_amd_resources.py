@@ -1,0 +1,61 @@
+"""No default kernel of any family spills to scratch memory on AMD, and no product meets a bank conflict."""
+
+import numpy as np
+import pytest
+
+import rockwise as rw
+from rockwise.cli.check.cases import cases_for
+from rockwise.ops.convolution.functions import convolution_of, gradients
+from rockwise.targets.archs import find_arch
+from support.archs import RELATIVES
+
+ARCHS = [arch for arch in rw.archs() if arch.startswith("gfx") and arch not in RELATIVES]
+
+
+def spills(arch, function, *arrays):
+    with rw.simulate(arch):
+        return [x.resources.spill_bytes for x in rw.fuse(function).explain(*arrays)._variants()]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("arch", ARCHS)
+def test_no_family_spills_at_the_sizes_of_real_work(arch):
+    calls = {case.title: case.call() for case in cases_for(find_arch(arch), small=False)}
+    found = {title: spills(arch, call.function, *call.inputs) for title, call in calls.items()}
+    assert not {title: sizes for title, sizes in found.items() if any(sizes)}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("arch", ARCHS)
+def test_attention_spills_in_neither_direction(arch, size):
+    def both(q):
+        return rw.attention_backward(q, q, q, q, *rw.attention(q, q, q, return_lse=True))
+
+    assert spills(arch, both, np.empty((2, 16, 2048, size), np.float16)) == [0, 0]
+
+
+def test_a_convolution_with_channels_first_compiles_for_rdna_3():
+    """Its stores of single halves abort LLVM, if that is left to use registers of 16 bits."""
+    x, w, bias = (np.empty(shape, np.float16) for shape in ((128, 256, 14, 14), (256, 256, 3, 3), 256))
+    assert not any(spills("gfx1100", lambda *operands: rw.relu(rw.conv2d(*operands, padding=1)), x, w, bias))
+
+
+def products(x, w, codes, ends):
+    images, weights = x.reshape(2, 8, 8, 128).permute(0, 3, 1, 2), w.reshape(128, 1, 2, 128).permute(0, 3, 1, 2)
+    y = rw.conv2d(images, weights)
+    of_convolution = gradients(y, images, weights, convolution_of(weights, 1, 0, 1, 1, None, False)[0], False)
+    grouped = rw.grouped_matmul(x, w.reshape(2, 128, 128).mT, ends), rw.grouped_matmul(x.T, x, ends)
+    return y, *of_convolution, *grouped, (x @ w[:128].T) * (x @ w[128:].T), x @ codes.astype(x.dtype).T
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1100", "gfx1201"])
+def test_no_product_has_bank_conflicts(arch):
+    x, w, codes = np.ones((128, 128), np.float16), np.ones((256, 128), np.float16), np.ones((128, 128), np.int8)
+    packed = rw.pack_weight(np.ones((128, 128), np.uint8), np.ones((128, 1), np.float16))
+    with rw.simulate(arch, multiprocessors=1) as simulation:
+        rw.fuse(products)(x, w, codes, np.int32([50, 128])), rw.linear(x[:16], packed)
+    launches = [x for x in simulation.launches if isinstance(x.kernel.config, rw.GemmConfig)]
+    assert len({x.kernel for x in launches}) == 8
+    assert not {repr(x.kernel)[:40]: x.bank_conflicts for x in launches if x.bank_conflicts}
