@@ -8,7 +8,7 @@ from rockwise.base.symbolic import Size
 from rockwise.graph import lookups, nodes
 from rockwise.graph.graph import Graph, Node, current_graph
 from rockwise.graph.op import Kind
-from rockwise.graph.primitives import ACCUMULATE, COPY, GATHER, PAD, SCATTER, Bounds, Gathering
+from rockwise.graph.primitives import ACCUMULATE, COPY, GATHER, PAD, SCATTER, Bounds, Gathering, PartialUpdate
 
 _READ_MEMORY = (Kind.CONTRACTION, Kind.OPAQUE)
 
@@ -40,7 +40,7 @@ def _computed_whole(graph: Graph) -> set[Node]:
     """The nodes of which some kernel is sure to compute every element."""
     live = graph.live_nodes()
     whole = {*graph.outputs, *graph.updates.values()}
-    whole |= {node for node in live if node.op in (COPY, SCATTER, ACCUMULATE)}
+    whole |= {node for node in live if node.op in (COPY, SCATTER) or isinstance(node.op, PartialUpdate)}
     whole |= {nodes.under_views(x)[0] for node in live if node.kind in _READ_MEMORY for x in node.inputs}
     for node in reversed(live):
         if node in whole and node.size:

@@ -13,19 +13,22 @@ from typing import Any
 from rockwise.base import dtypes
 from rockwise.base.errors import ArgumentError, UnsupportedError
 from rockwise.base.matmul_rules import broadcast_shapes
+from rockwise.base.symbolic import example
 from rockwise.graph import lookups, nodes
 from rockwise.graph.differentiation import Composite
 from rockwise.graph.graph import Node, working_dtype
 from rockwise.graph.index_checks import noting_indices
 from rockwise.graph.lookups import with_length
-from rockwise.graph.primitives import Bounds, Gathering, Scattering
+from rockwise.graph.primitives import OVERWRITE, SCATTER, Bounds, Gathering, PartialUpdate, Scattering
 from rockwise.graph.scalars import as_integer, is_number
 from rockwise.graph.tensor import Tensor
 from rockwise.ops import creation, pointwise, reductions, shapes, updates
 from rockwise.ops.base import checked_axis, node_of, operand, tensor_function
+from rockwise.ops.runs import runs_of
 from rockwise.runtime.memory import row_major_strides
 
 _NORM_EPS = 1e-7  # PyTorch's.
+_SPARSE = 4  # With one index for so many elements, sorting them takes less memory than a workspace like the array.
 _MODES = {"raise": Bounds.RAISE, "fill": Bounds.FILL}
 
 
@@ -105,14 +108,43 @@ def scatter(x: Any, /, axis: Any, index: Any, source: Any, *, mode: Any = "raise
     target, axis, index, values = scatter_operands(x, axis, index, source)
     if reaches_nothing(target, index, axis, mode):
         return target
+    values, gathering = nodes.cast(values, target.dtype), Gathering(axis, bounds_of(mode))
+    if updates.is_an_argument(target) and example(index.size) * _SPARSE <= example(target.size):
+        inputs = [target, index, values]
+        return noting_indices(nodes.add(_ELEMENT_UPDATE, inputs, target.shape, target.dtype, gathering), index)
+    return _with_elements(target, index, values, gathering)
+
+
+def _with_elements(target: Node, index: Node, values: Node, gathering: Gathering) -> Node:
     # The greatest of the positions that ask for a place does not depend on the order in which they arrive.
+    axis, bounds = gathering
     positions = nodes.position(with_length([1] * len(index.shape), axis, index.shape[axis]))
     claims = nodes.broadcast(positions, index.shape)
-    winners = Tensor(atomic_scatter(target.shape[axis], -1, index, claims, Scattering(axis, "max", bounds_of(mode))))
-    won = lookups.gather(
-        nodes.cast(values, target.dtype), pointwise.maximum(winners, 0).node, Gathering(axis, Bounds.FILL)
-    )
+    winners = Tensor(atomic_scatter(target.shape[axis], -1, index, claims, Scattering(axis, "max", bounds)))
+    won = lookups.gather(values, pointwise.maximum(winners, 0).node, Gathering(axis, Bounds.FILL))
     return over_corner(target, pointwise.where(winners >= 0, won, corner_of(target, index, axis)).node)
+
+
+class _ElementUpdate(PartialUpdate):
+    """A scatter of few elements to an argument. Its attributes are a `Gathering`."""
+
+    def as_value(self, node: Node) -> Node:
+        whole, index, values = node.inputs
+        return nodes.cast(_with_elements(whole, index, values, node.attrs), node.dtype)
+
+    def in_place(self, node: Node) -> Node:
+        """The sort is stable, so the last of a run is the last of equal indices."""
+        (whole, index, values), (axis, bounds) = node.inputs, node.attrs
+        _, order, ends = runs_of(index, axis, node.shape[axis], bounds)
+        if order is not None and lookups.varies(values, axis):
+            values = lookups.gather(values, order, Gathering(axis, Bounds.FILL))
+        scatter = nodes.add(
+            SCATTER, [whole, ends, values], index.shape, node.dtype, Scattering(axis, "set", Bounds.FILL)
+        )
+        return nodes.add(OVERWRITE, [whole, scatter], node.shape, node.dtype)
+
+
+_ELEMENT_UPDATE = _ElementUpdate("update_elements")
 
 
 @tensor_function
@@ -124,8 +156,6 @@ def scatter_add(x: Any, /, axis: Any, index: Any, source: Any, *, mode: Any = "r
 
 def added_at(whole: Node, seen: Node, axis: int, index: Node, values: Node, mode: Any) -> Node:
     """`seen` is the view of `whole` that the indices are for."""
-    if index.dtype is dtypes.u64:
-        raise ArgumentError("indices must be integers that fit i64, not u64")
     if reaches_nothing(seen, index, axis, mode):
         return whole
     return noting_indices(lookups.accumulate(whole, seen, index, values, axis, bounds_of(mode)), index)

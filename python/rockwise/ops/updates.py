@@ -29,7 +29,7 @@ class Span(NamedTuple):
     length: Size
 
 
-def _is_an_argument(node: Node) -> bool:
+def is_an_argument(node: Node) -> bool:
     while isinstance(node.op, PartialUpdate):
         node = node.inputs[0]
     return node.op is INPUT
@@ -40,7 +40,7 @@ def with_slice(spans: Sequence[Span], whole: Node, part: Node) -> Node:
         return whole
     if all(span == (0, 1, size) for span, size in zip(spans, whole.shape, strict=True)):
         return nodes.reshape(part, whole.shape)
-    if not _is_an_argument(whole):
+    if not is_an_argument(whole):
         return _laid_over(spans, whole, part)
     return nodes.add(_SLICE_UPDATE, [whole, nodes.cast(part, whole.dtype)], whole.shape, whole.dtype, tuple(spans))
 
@@ -89,7 +89,7 @@ def with_rows(whole: Node, index: Node, rows: Node, gathering: Gathering) -> Nod
     if not rows.size:
         return whole
     node = nodes.add(_ROW_UPDATE, [whole, index, nodes.cast(rows, whole.dtype)], whole.shape, whole.dtype, gathering)
-    return node if _is_an_argument(whole) else _ROW_UPDATE.as_value(node)
+    return node if is_an_argument(whole) else _ROW_UPDATE.as_value(node)
 
 
 class _RowUpdate(PartialUpdate):

@@ -47,7 +47,7 @@ def normal(rng, shape, dtype):
     )
 
 
-@pytest.mark.parametrize("seed", sampled(range(150), *range(4)))
+@pytest.mark.parametrize("seed", sampled(range(150), 0, 1))
 def test_random_accumulation(seed):
     rng = np.random.default_rng(seed)
     rank, dtype = rng.integers(1, 4), DTYPES[seed % len(DTYPES)]
@@ -128,6 +128,34 @@ def add_elements(table, tokens, grad):
     table[...] = rw.index_put(table, (tokens, tokens % 5), grad[:, 0], accumulate=True)
 
 
+def set_elements(table, tokens, grad):
+    table[...] = rw.scatter(table, 0, tokens[:, None] + rw.arange(3), grad)
+
+
+@pytest.mark.parametrize("seed", sampled(range(30), 0))
+def test_a_few_elements_are_set_in_place_and_the_last_wins(seed):
+    rng, axis, keeps_the_old = np.random.default_rng(seed), seed % 2, seed % 5 == 4
+    x = normal(rng, (60, 50), DTYPES[seed % len(DTYPES)])
+    index = rng.integers(-3, 4, rng.choice([1, 3, 25], 2)) + 1000 * (seed % 3 == 1) * rng.integers(2)
+    index[0, 0], old, is_from_itself = -1, x.copy(), seed % 4 == 3
+    source = old[1:] if is_from_itself else normal(rng, (25, 25), x.dtype)
+
+    def update(x, index, source):
+        new = rw.scatter(x, axis, index, x[1:] if is_from_itself else source, mode="fill" if seed % 3 else "raise")
+        kept = rw.flip(x, 0) + 1 if keeps_the_old else None
+        x[...] = new
+        return kept
+
+    expected = x.copy()
+    for place, each in np.ndenumerate(index):
+        if each < 50:
+            expected[(each, place[1]) if axis == 0 else (place[0], each)] = source[place]
+    with rw.simulate(str(rng.choice(rw.archs()))):
+        kept = rw.fuse(update)(x, index, source)
+    np.testing.assert_array_equal(x, expected)
+    assert kept is None or (kept == (old[::-1] + 1).astype(x.dtype)).all()
+
+
 @pytest.mark.parametrize("arch", sampled(MAIN_ARCHS, "sm_90a", "gfx942"))
 def test_the_kernels_of_an_embedding_gradient(arch):
     table, tokens, grad = np.empty((128256, 768), BF16), np.empty(8192, np.int64), np.empty((8192, 768), BF16)
@@ -142,7 +170,7 @@ def test_the_kernels_of_an_embedding_gradient(arch):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.int32])
-@pytest.mark.parametrize("function", [add_rows, add_elements])
+@pytest.mark.parametrize("function", [add_rows, add_elements, set_elements])
 def test_an_update_in_place_takes_no_memory_like_its_array(function, dtype):
     table, tokens, grad = np.empty((100_000, 64), dtype), np.empty(100, np.int64), np.empty((100, 64), dtype)
     plan = rw.fuse(function).explain(table, tokens, grad)

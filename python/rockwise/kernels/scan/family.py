@@ -33,7 +33,7 @@ _THREADS = 256
 _HELD_BYTES = 64  # Of what is scanned, in each thread.
 _BLOCKS_PER_MULTIPROCESSOR = 8  # What a split aims for.
 _LEAST_TILES_TO_SPLIT = 8  # Fewer take less time than a second launch.
-_GATHERED_RUN = 4  # Of vectors, in each thread.
+_GATHERED_RUN, _GATHERED_VECTOR = 4, 8  # A thread's vectors, and their most elements. More would spill.
 _GENERAL_COLUMNS = 128
 _GENERAL = FusionConfig(
     scheduler="scan", threads=128, tile=(4, 32), threads_along=(4, 32), vector=(1, 1), is_looped=True
@@ -67,7 +67,8 @@ class ScanFamily(FusedFamily):
         else:
             threads = _THREADS
             if main.lookup and is_gathered:  # Fewer waves exchange their totals, which take a register each.
-                threads, held = _THREADS // 2, max(held, _GATHERED_RUN * vector)
+                threads, vector = _THREADS // 2, min(vector, _GATHERED_VECTOR)
+                held = max(held, _GATHERED_RUN * vector)
             per_line = CACHE_LINE_BYTES // max(main.element_bytes, 1)
             config = _across_rows(rows, columns, vector, held, per_line, threads, target)
         config = dataclasses.replace(config, is_looped=columns > config.tile[1])
