@@ -133,7 +133,7 @@ def test_sums_compile_when_they_must_be_deterministic(device):
         torch.use_deterministic_algorithms(False)
 
 
-@pytest.mark.parametrize("options", [{"padding_idx": 3}, *long_cases([{}, {"scale_grad_by_freq": True}])], ids=str)
+@pytest.mark.parametrize("options", long_cases([{"padding_idx": 3}, {}, {"scale_grad_by_freq": True}]), ids=str)
 def test_an_embedding_gradient_at_sizes_that_change(options, device):
     def embed(tokens, table):
         return F.embedding(tokens, table, **options)

@@ -8,13 +8,13 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from rockwise.base import dtypes
+from rockwise.base.errors import ArgumentError
 from rockwise.base.symbolic import Size, fits, is_always_one
 from rockwise.graph import lookups, nodes
 from rockwise.graph.graph import Node
 from rockwise.graph.index_checks import checked
 from rockwise.graph.primitives import Bounds
 from rockwise.graph.tensor import Tensor
-from rockwise.lang.views import index_dtype
 from rockwise.ops import pointwise
 from rockwise.ops.sorting import sorted_indices
 
@@ -29,7 +29,8 @@ class Runs(NamedTuple):
 
 def runs_of(index: Node, axis: int, length: Size, bounds: Bounds) -> Runs:
     """This checks the indices. Lines that repeat each other are sorted once."""
-    index_dtype(index.dtype)  # Raises if they may not fit i64.
+    if index.dtype is dtypes.u64:
+        raise ArgumentError("indices must be integers that fit i64, not u64")
     places = _places(lookups.without_repeats(index, axis), length, bounds)
     if is_always_one(index.shape[axis]):
         return Runs(spread := nodes.broadcast(places, index.shape), None, spread)

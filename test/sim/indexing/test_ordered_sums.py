@@ -73,7 +73,7 @@ def test_random_accumulation(seed):
     np.testing.assert_array_equal(result, returned if is_in_place else x)
 
 
-@pytest.mark.parametrize(("count", "length"), sampled([(4100, 9), (9000, 9), (5000, 1 << 20), (8192, 2**18 - 2)], 4100))
+@pytest.mark.parametrize(("count", "length"), sampled([(4100, 9), (9000, 9), (5000, 1 << 20), (8192, 2**18 - 2)]))
 def test_one_frequent_index_is_shared_among_blocks(count, length):
     rng = np.random.default_rng(0)
     index = np.where(rng.random(count) < 0.9, -1, rng.integers(0, length, count))
@@ -92,7 +92,7 @@ def test_special_values_stay_in_their_own_places():
     assert np.signbit(result[3:5]).all()
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+@pytest.mark.parametrize("dtype", sampled([np.float32, np.int32], np.int32))
 def test_an_array_is_added_to_itself(dtype):
     def twice(x, index):
         x[...] = rw.index_add(x, 0, index, x)
@@ -156,7 +156,7 @@ def test_a_few_elements_are_set_in_place_and_the_last_wins(seed):
     assert kept is None or (kept == (old[::-1] + 1).astype(x.dtype)).all()
 
 
-@pytest.mark.parametrize("arch", sampled(MAIN_ARCHS, "sm_90a", "gfx942"))
+@pytest.mark.parametrize("arch", sampled(MAIN_ARCHS, "sm_90a"))
 def test_the_kernels_of_an_embedding_gradient(arch):
     table, tokens, grad = np.empty((128256, 768), BF16), np.empty(8192, np.int64), np.empty((8192, 768), BF16)
     with rw.simulate(arch, multiprocessors=132):
