@@ -14,6 +14,7 @@ from rockwise.kernels.gemm.body import Gemm
 from rockwise.kernels.gemm.choice import choose_config, config_to_change
 from rockwise.kernels.gemm.config import with_fields
 from rockwise.kernels.gemm.key import GemmKey
+from rockwise.kernels.gemm.long_sums import has_long_sums, has_room_for_totals, with_room_for_totals
 from rockwise.kernels.gemm.variants import plain_kernel
 from rockwise.runtime.kernel import Kernel
 from rockwise.targets.archs import Arch, find_arch
@@ -54,7 +55,9 @@ def gemm_kernel(
     if config is None and batch and m and n and k:
         problem = GemmKey.of((batch, m, n, k), dtype, result, a_layout, b_layout, precision)
         default = tuned_config(problem, target, None) or default
-    gemm = Gemm(with_fields(default, config), dtype, precision)
+    is_long = has_long_sums(dtype.name, precision, k)
+    chosen = with_fields(with_room_for_totals(default, target) if is_long else default, config)
+    gemm = Gemm(chosen, dtype, precision, blocks_sums=is_long and has_room_for_totals(chosen))
     return plain_kernel(gemm, target, sizes, (a_layout, b_layout), result, keeps_config=config is not None)
 
 

@@ -13,6 +13,7 @@ from rockwise.abi.configs import GemmConfig
 from rockwise.base.dtypes import DType
 from rockwise.base.matmul_rules import accumulator_dtype
 from rockwise.kernels.gemm.config import tiling_of
+from rockwise.kernels.gemm.long_sums import blocks_of_steps
 from rockwise.lang.assumptions import fast_axis
 from rockwise.lang.module_builder import ModuleBuilder
 from rockwise.lang.workspaces import workspace_array
@@ -92,6 +93,7 @@ class TiledGemm:
     name: str = "gemm"
     overlaps: bool = True  # Whether its launches may start before the one ahead has ended.
     products: int = 1
+    blocks_sums: bool = False
 
     def __call__(self, builder: ModuleBuilder) -> None:
         config = self.config
@@ -109,9 +111,12 @@ class TiledGemm:
             share = rl.ceil_div(place.steps, self.config.split_k) if is_split else 0
             accumulator, first = self.update.zeros(builder, self.config), part * share
             place = reader.started(accumulator, place, first)
-            for step in rl.pipelined(rl.minimum(share, place.steps - first) if is_split else place.steps):
-                self.update.add(accumulator, reader.load(accumulator, place, first + step))
             accumulators = accumulator if self.products > 1 else [accumulator]
+            count = rl.minimum(share, place.steps - first) if is_split else place.steps
+            blocks = blocks_of_steps(count, self.config.block_k, accumulators) if self.blocks_sums else [(0, count)]
+            for start, length in blocks:
+                for step in rl.pipelined(length):
+                    self.update.add(accumulator, reader.load(accumulator, place, first + start + step))
             if is_split:
                 self._store_part(builder, accumulators, place, part)
             else:
@@ -174,10 +179,11 @@ class Gemm:
     epilogue: Epilogue = store_to_c
     repacked: tuple[str, ...] = ()
     name: str = "gemm"
+    blocks_sums: bool = False
 
     def __call__(self, builder: ModuleBuilder) -> None:
         loads, update = MatrixLoads(self.dtype, self.repacked), MatmulUpdate(self.dtype, self.precision)
-        TiledGemm(self.config, loads, update, self.epilogue, self.name)(builder)
+        TiledGemm(self.config, loads, update, self.epilogue, self.name, blocks_sums=self.blocks_sums)(builder)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from rockwise.kernels.gemm import variants
 from rockwise.kernels.gemm.body import Gemm
 from rockwise.kernels.gemm.choice import choose_config
 from rockwise.kernels.gemm.key import GemmKey
+from rockwise.kernels.gemm.long_sums import has_long_sums
 from rockwise.kernels.gemm.streaming import streaming_configs
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.runtime.kernel import Kernel
@@ -68,14 +69,19 @@ def _rows_to_choose_for(problem: GemmKey) -> int:
 
 def kernel_for(problem: GemmKey, arch: Arch, config: GemmConfig) -> Kernel:
     """It takes any sizes, so problems with the same config share it."""
-    return _plain_kernel(
-        arch, problem.dtype, problem.out_dtype, (problem.a_layout, problem.b_layout), problem.precision, config
-    )
+    layouts, is_long = (problem.a_layout, problem.b_layout), has_long_sums(problem.dtype, problem.precision, problem.k)
+    return _plain_kernel(arch, problem.dtype, problem.out_dtype, layouts, problem.precision, config, is_long)
 
 
 @Interned
 def _plain_kernel(
-    arch: Arch, dtype: str, out_dtype: str, layouts: tuple[str, str], precision: str | None, config: GemmConfig
+    arch: Arch,
+    dtype: str,
+    out_dtype: str,
+    layouts: tuple[str, str],
+    precision: str | None,
+    config: GemmConfig,
+    is_long: bool,
 ) -> Kernel:
-    body = Gemm(config, as_dtype(dtype), precision)
+    body = Gemm(config, as_dtype(dtype), precision, blocks_sums=is_long)
     return variants.plain_kernel(body, arch, ANY_SIZES, layouts, as_dtype(out_dtype), keeps_config=True)

@@ -27,6 +27,7 @@ from rockwise.kernels.gemm.calls import default_config
 from rockwise.kernels.gemm.candidates import candidates_for
 from rockwise.kernels.gemm.epilogue import FusedEpilogue, abstracted, with_room_for
 from rockwise.kernels.gemm.key import GemmKey
+from rockwise.kernels.gemm.long_sums import has_long_sums, with_room_for_totals
 from rockwise.kernels.gemm.variants import lighter, with_room_for_parts, with_spare_registers
 from rockwise.kernels.scheduling import sizes_of
 from rockwise.kernels.spec import KernelSpec
@@ -133,7 +134,9 @@ class ContractionFamily(Family):
         return Trial(problem._replace(epilogue=trial.problem), {**trial.fillings, problem.operands[1].array: weights})
 
     def call(self, problem: ContractionProblem, config: GemmConfig, target: Target) -> KernelCall:
-        plan = self.plan(problem, config)
+        key, plan = self.key(problem), self.plan(problem, config)
+        if is_long := has_long_sums(key.dtype, key.precision, key.k):
+            plan = self.plan(problem, config := with_room_for_totals(config, target.arch, plan.loads.products))
         sizes = {**dict(zip(_RESULT_SIZES, sizes_of(plan.arrangement), strict=True)), **plan.sizes}
         arrays, buffers = zip(*plan.operands, strict=True)
         leading = [*arrays, *(Operand(name, "i64", (), "scalar") for name in sizes)]
@@ -144,11 +147,13 @@ class ContractionFamily(Family):
         if plan.prologue is not None:
             spec = replace(spec, index_bits=max(spec.index_bits, plan.prologue.spec.index_bits))
             views[len(buffers) : len(buffers)], scalars[:0] = plan.prologue.views, plan.prologue.scalars
-        return KernelCall(_kernel(self.name, spec, plan.loads, target.arch), views, [*sizes.values(), *scalars])
+        return KernelCall(
+            _kernel(self.name, spec, plan.loads, target.arch, is_long), views, [*sizes.values(), *scalars]
+        )
 
 
 @functools.partial(Interned, most=4096)
-def _kernel(name: str, spec: KernelSpec, loads: ContractionLoads, arch: Arch) -> Kernel:
+def _kernel(name: str, spec: KernelSpec, loads: ContractionLoads, arch: Arch, is_long: bool) -> Kernel:
     alignable, variants = {x.name for x in spec.signature if x.contiguous_axis is not None}, []
     for assumptions in usual_assumptions(spec.signature, among=alignable):
         if assumptions.index_bits >= spec.index_bits:
@@ -156,7 +161,13 @@ def _kernel(name: str, spec: KernelSpec, loads: ContractionLoads, arch: Arch) ->
             config = config if is_aligned and assumptions.index_bits == 32 else with_spare_registers(config, arch)
             config = config if is_aligned else loads.when_misaligned(config, arch, assumptions.index_bits)
             body = TiledGemm(
-                config, loads, loads.update(), FusedEpilogue(spec), spec.named(name), products=loads.products
+                config,
+                loads,
+                loads.update(),
+                FusedEpilogue(spec),
+                spec.named(name),
+                products=loads.products,
+                blocks_sums=is_long,
             )
             variants.append(variant(name, arch, with_room_for_parts(assumptions, config, _RESULT_SIZES), config, body))
     return Kernel(name, arch, spec.signature, variants)

@@ -23,6 +23,7 @@ from rockwise.kernels.gemm.choice import has_model
 from rockwise.kernels.gemm.config import arch_for, names_tcgen05
 from rockwise.kernels.gemm.epilogue import FusedEpilogue, abstracted, by_batch_row_and_column, with_room_for
 from rockwise.kernels.gemm.key import GemmKey
+from rockwise.kernels.gemm.long_sums import has_long_sums, with_room_for_totals
 from rockwise.kernels.gemm.variants import operands, variants
 from rockwise.kernels.spec import ACCUMULATOR, KernelSpec
 from rockwise.layout.strided import StridedMap, compose
@@ -96,12 +97,14 @@ class GemmFamily(Family):
 
     def call(self, problem: GemmProblem, config: GemmConfig, target: Target) -> KernelCall:
         key, arch = problem.key(), arch_for(config, target.arch, target.specific)
+        is_long = has_long_sums(key.dtype, key.precision, key.k)
+        config = with_room_for_totals(config, arch) if is_long else config
         if (dataflow := problem.epilogue) is None:
             assert problem.c is not None
             return KernelCall(kernel_for(key, arch, config), [x.view for x in (problem.a, problem.b, problem.c)])
         leading = list(operands(ANY_SIZES, problem.a.dtype, key.a_layout, key.b_layout))
         spec, views, scalars = abstracted(dataflow, _arrangement(dataflow), config, leading)
-        return KernelCall(_with_epilogue(spec, problem.precision, arch), views, scalars)
+        return KernelCall(_with_epilogue(spec, problem.precision, arch, is_long), views, scalars)
 
 
 def _arrangement(dataflow: Dataflow) -> StridedMap:
@@ -130,6 +133,7 @@ def _transposed(buffer: Buffer) -> Buffer:
 
 
 @functools.partial(Interned, most=4096)
-def _with_epilogue(spec: KernelSpec, precision: str | None, arch: Arch) -> Kernel:
-    body = Gemm(spec.config, as_dtype(spec.signature[0].dtype), precision, FusedEpilogue(spec), name=spec.named("gemm"))
+def _with_epilogue(spec: KernelSpec, precision: str | None, arch: Arch, is_long: bool) -> Kernel:
+    dtype, name = as_dtype(spec.signature[0].dtype), spec.named("gemm")
+    body = Gemm(spec.config, dtype, precision, FusedEpilogue(spec), name=name, blocks_sums=is_long)
     return Kernel("gemm", arch, spec.signature, variants(body, arch, spec.signature, least_bits=spec.index_bits))
