@@ -13,11 +13,9 @@ from transformers import GPT2Config, GPT2LMHeadModel
 import rockwise.torch
 
 
-def logits_and_gradients(model, tokens, grad):
-    """The gradients of the loss, or those that follow from `grad` for the logits."""
+def logits_and_gradients(model, tokens):
     result = model(tokens, labels=tokens)
-    start = result.loss if grad is None else result.logits
-    return [result.logits, *torch.autograd.grad(start, list(model.parameters()), grad)]
+    return [result.logits, *torch.autograd.grad(result.loss, list(model.parameters()))]
 
 
 def main(checkpoint=None):
@@ -27,11 +25,8 @@ def main(checkpoint=None):
     model = model.to("cuda" if torch.cuda.is_available() else "cpu").eval()  # No dropout, so that results compare.
     tokens = torch.randint(model.config.vocab_size, (2, model.config.n_positions // 2), device=model.device)
 
-    # The gradients of a trained model's loss cancel so much that f32 leaves them about four digits, in eager mode too.
-    grad = torch.randn(*tokens.shape, model.config.vocab_size, device=model.device) if checkpoint else None
-
-    ours = logits_and_gradients(torch.compile(model, backend="rockwise"), tokens, grad)
-    eager = logits_and_gradients(model, tokens, grad)
+    ours = logits_and_gradients(torch.compile(model, backend="rockwise"), tokens)
+    eager = logits_and_gradients(model, tokens)
     error = max(((x - y).norm() / y.norm()).item() for x, y in zip(ours, eager, strict=True))
     assert error < 1e-4, error
     print(f"The logits and {len(eager) - 1} gradients match eager mode on {model.device}, to {error:.1e}")
