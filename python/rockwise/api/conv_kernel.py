@@ -107,6 +107,8 @@ class _NamedSizes:
             # With a stride, several sizes give one length, so only the images' gradient itself can say which is meant.
             if geometry.direction == "data" and axis.stride > 1:
                 self.result_sizes.append(name)
+            if geometry.direction == "data" and (least := geometry.length(number, 1)) > 1:
+                self.requirements.append(Requirement(str(least), length, is_equality=False))
             if name in self.result_sizes or (geometry.direction == "weight" and length != name):
                 self.requirements.append(Requirement(length, formula, is_equality=True))
 
