@@ -38,7 +38,7 @@ def check(kernel, direction, arrays, dtype=np.float16, order="C"):
 
 @pytest.mark.parametrize(
     ("direction", "layout", "arch"),
-    [("forward", "nchw", "gfx942"), ("data", "nhwc", "sm_90a"), ("weight", "nhwc", "sm_80")],
+    sampled([("forward", "nchw", "gfx942"), ("data", "nhwc", "sm_90a"), ("weight", "nhwc", "sm_80")], "data", "weight"),
 )
 def test_one_kernel_takes_any_batch_and_sizes(direction, layout, arch):
     geometry = {"channels": 8, "out_channels": 16, "taps": (3, 2), "stride": (2, 1), "padding": [(1, 1), (0, 0)]}

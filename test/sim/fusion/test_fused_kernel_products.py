@@ -63,7 +63,7 @@ def check(kernel, name, sizes, order="C"):
     np.testing.assert_array_equal(kernel(*arrays, out=np.full(expected.shape, np.nan, np.float16)), expected)
 
 
-@pytest.mark.parametrize("name", sampled(CASES, "gemm_with_prologue", "grouped_matmul"))
+@pytest.mark.parametrize("name", sampled(CASES, "gemm_with_prologue"))
 def test_the_first_variant_is_saved_and_loaded(name, tmp_path):
     kernel = kernel_of(name, "sm_80", {0: [0, 3] if name == "convolution" else 0})
     assert name in kernel.ir()

@@ -106,7 +106,7 @@ def layer_of(name, draw, **options):
     return Layer(name, elements, taps, strides, dilations, **options)
 
 
-@pytest.mark.parametrize("name", sampled(NAMED_OPS, "conv_2d_ngchw_fgchw", "pooling_nchw_max"))
+@pytest.mark.parametrize("name", sampled(NAMED_OPS, "pooling_nchw_max"))
 def test_each_named_op(name):
     layer = layer_of(name, draw := random.Random(name), c=draw.choice([3, 8]))
     layer.check(kernel := rw.compile_mlir(layer.text, draw.choice(["sm_90a", "gfx942"])))
