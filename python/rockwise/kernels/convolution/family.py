@@ -57,12 +57,15 @@ class ConvolutionFamily(ContractionFamily):
         return GemmKey.of(sizes, weights.dtype, problem.result_dtype, *layouts, problem.attrs.precision)
 
     def default_config(self, problem: ContractionProblem, target: Target) -> GemmConfig:
-        """After few steps the epilogue is most of the work. One with many arrays spills beside a large accumulator."""
-        is_crowded = len(problem.epilogue.reads) > _FEW_READS and example(self.key(problem).k) <= _SHALLOW
-        fitting = (x for x in self.configs(problem, target) if not is_crowded or x.block_m * x.block_n <= _ROOMY_TILE)
-        return with_room_for(problem.epilogue, next(fitting))
+        return next(iter(self.configs(problem, target)))
 
     def configs(self, problem: ContractionProblem, target: Target) -> Iterable[GemmConfig]:
+        """After few steps the epilogue is most of the work. One with many arrays spills beside a large accumulator."""
+        is_crowded = len(problem.epilogue.reads) > _FEW_READS and example(self.key(problem).k) <= _SHALLOW
+        fitting = (x for x in self._ranked(problem, target) if not is_crowded or x.block_m * x.block_n <= _ROOMY_TILE)
+        return dict.fromkeys(with_room_for(problem.epilogue, config) for config in fitting)
+
+    def _ranked(self, problem: ContractionProblem, target: Target) -> Iterable[GemmConfig]:
         key, lines = self.key(problem).with_size_classes(), _lines(problem)
         side = "n" if _has_pixels_last(problem) else "m"
 
