@@ -54,6 +54,21 @@ def test_the_results_are_eager_modes(name, dtype, device):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("joins_heads", [False, True])
+def test_work_on_the_result_of_pytorchs_function_is_in_the_kernel(joins_heads):
+    def program(q, k, v, _):
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+        return out.transpose(1, 2).flatten(2) * q.transpose(1, 2).flatten(2).sigmoid() if joins_heads else out * 2 + q
+
+    compiled = torch.compile(program, backend="rockwise", fullgraph=True, options={"strict": True})
+    for queries, keys in ((5, 40), (7, 33), (9, 9)):
+        with rw.simulate() as simulation:
+            assert_as_eager(compiled, program, inputs := operands("cpu", torch.float16, queries, keys))
+        assert len(simulation.launches) == 1
+        assert compiled(*inputs).stride() == program(*inputs).stride()
+
+
+@pytest.mark.long
 def test_dynamic_lengths():
     compiled = torch.compile(with_an_added_mask, backend="rockwise", fullgraph=True, options={"strict": True})
     for queries, keys in ((5, 40), (7, 33), (70, 150), (9, 9)):

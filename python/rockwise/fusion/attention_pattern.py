@@ -11,30 +11,18 @@ from typing import NamedTuple
 
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
+from rockwise.fusion.placed_nodes import Placed, is_pointwise_in
 from rockwise.graph.graph import Node
 from rockwise.graph.op import Op
 from rockwise.graph.primitives import CAST, CONVERT, MEMBER, SCALAR, VIEW
 from rockwise.graph.vectorization import is_elementwise
-from rockwise.layout.strided import StridedMap, SubAxis, compose
+from rockwise.layout.strided import StridedMap, SubAxis
 from rockwise.ops.matmul import MATMUL
 from rockwise.ops.pointwise import DIVIDE, EXP, MULTIPLY, SOFTMAX_WEIGHT, SUBTRACT
 from rockwise.ops.reductions import MAX, SOFTMAX, SUM
 
 _MOST_NODES = 128  # Between the matmuls.
 _FLOATS = (dtypes.f16, dtypes.bf16, dtypes.f32)
-
-
-class Placed(NamedTuple):
-    node: Node
-    map: StridedMap
-
-    def inputs(self) -> list[Placed]:
-        """Of a pointwise node."""
-        return [Placed(x, self.map) for x in self.node.inputs]
-
-    def under_view(self) -> Placed | None:
-        whole, *rest = compose((self.map,), self.node.attrs)
-        return None if rest else Placed(self.node.inputs[0], whole)
 
 
 class Product(NamedTuple):
@@ -76,7 +64,8 @@ def find_attention(
             continue
         for first in _products_under(scores, shape, dtype):
             between = _nodes_between(first.node, matmul, users, results)
-            if between and values not in between and _is_pointwise_in(first, scores, between):
+            product = Placed(first.node, matrices(shape, first.is_transposed))
+            if between and values not in between and is_pointwise_in(product, scores, between):
                 return WrittenAttention(first, second, scores, between)
     return None
 
@@ -170,19 +159,3 @@ def _nodes_between(
         pending += (new := [x for x in users[node] if x is not second and x not in found])
         found |= dict.fromkeys(new)
     return found
-
-
-def _is_pointwise_in(first: Product, scores: Placed, between: Container[Node]) -> bool:
-    """Whether each score depends only on its own element of the product."""
-    pending, seen = [scores], set[Placed]()
-    while pending:
-        if (x := pending.pop()) in seen or x.node not in between:
-            continue
-        seen.add(x)
-        if x.node.op is VIEW and (below := x.under_view()):
-            pending.append(below)
-        elif is_elementwise(x.node) and x.node.dtype is not dtypes.f64:
-            pending += x.inputs()
-        elif x != (first.node, matrices(first.shape, first.is_transposed)):
-            return False
-    return True

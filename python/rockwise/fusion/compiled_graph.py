@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from rockwise.base.dtypes import DType
 from rockwise.base.errors import ArgumentError
 from rockwise.base.symbolic import Size, Symbolic, applied, assuming, is_integer, symbol
+from rockwise.fusion.attention_epilogues import with_attention_epilogues
 from rockwise.fusion.partitioner import partition
 from rockwise.fusion.rewrites import prepared
 from rockwise.fusion.written_attention import with_attention_kernels
@@ -63,7 +64,7 @@ class CompiledGraph:
         choose_config: ConfigChooser = tuned_or_default,
         **settings: Any,
     ) -> None:
-        self.graph = graph = prepared(with_attention_kernels(graph))
+        self.graph = graph = prepared(with_attention_epilogues(with_attention_kernels(graph), target.arch))
         self.partition, self.target, self.kernels = (
             partition(graph, target.specific or target.arch),
             target,

@@ -6,21 +6,20 @@ so infinities and NaN reach the rows that they did.
 
 from __future__ import annotations
 
-import functools
-import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from rockwise.base import dtypes
 from rockwise.base.errors import UnsupportedError
 from rockwise.base.symbolic import Size, divides, example, is_always_one
-from rockwise.fusion.attention_pattern import Placed, Product, WrittenAttention, find_attention
+from rockwise.fusion.attention_pattern import Product, WrittenAttention, find_attention
+from rockwise.fusion.placed_nodes import Placed, add_steps, first_write_of_a_kernel
 from rockwise.graph import nodes
 from rockwise.graph.graph import Graph, Node, users_of
 from rockwise.graph.op import Kind
 from rockwise.graph.opaque import ResultType
 from rockwise.graph.operands import strides_and_offset
-from rockwise.graph.primitives import CAST, CONVERT, OVERWRITE, SCALAR, VIEW
+from rockwise.graph.primitives import CAST, CONVERT, SCALAR, VIEW
 from rockwise.ops.attention.calls import ATTENTION
 from rockwise.ops.attention.functions import with_heads_once
 from rockwise.ops.attention.options import ROW_MAJOR, TOKENS_FIRST, AttentionOptions
@@ -40,8 +39,7 @@ def with_attention_kernels(graph: Graph) -> Graph:
     if not any(node.kind is Kind.REDUCTION for node in live):
         return graph
     users, results = users_of(live), {*graph.outputs, *graph.effects, *graph.updates.values()}
-    # The call reads its operands later than the first matmul did, and a user's kernel may write there meanwhile.
-    end = next((x.number for x in live if x.op is OVERWRITE and x.inputs[1].kind is Kind.OPAQUE), math.inf)
+    end = first_write_of_a_kernel(live)  # The call reads its operands later than the first matmul did.
     matches = (find_attention(x, users, results) for x in live if x.op is MATMUL and x.number < end)
     if not (found := {x.second.node: x for x in matches if x and _suits_the_kernel(x)}):
         return graph
@@ -170,18 +168,12 @@ def _scale_of(found: WrittenAttention) -> float | None:
 def _score_function(found: WrittenAttention, new: Mapping[Node, Node], shape: Sequence[Size]) -> Bound:
     extraction = Extraction(shape)
 
-    @functools.cache
-    def step(x: Placed) -> int:
-        node = x.node
-        if node is found.first.node:
+    def read(x: Placed) -> int:
+        if x.node is found.first.node:
             return extraction.step(SCORE, dtypes.f32)
-        if node not in found.between:
-            return _read(extraction, nodes.add(VIEW, [new[node]], shape, node.dtype, x.map))
-        if node.op is VIEW:
-            return step(x.under_view())
-        return extraction.step(node.op, node.dtype, *map(step, x.inputs()), attrs=node.attrs)
+        return _read(extraction, nodes.add(VIEW, [new[x.node]], shape, x.node.dtype, x.map))
 
-    score = extraction.step(CONVERT, dtypes.f32, step(found.scores))
+    score = extraction.step(CONVERT, dtypes.f32, add_steps(extraction, found.scores, found.between, read))
     return Bound(Subgraph(extraction.steps, score), extraction.arrays, extraction.scalars)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 import rockwise as rw
 from rockwise.base.dtypes import as_dtype
@@ -33,7 +34,18 @@ def _empty(like: Any, shape: Sequence[Any], order: Sequence[int]) -> Any:
     return torch.empty_permuted(shape, order, dtype=dtype_of_out(like), device=like.device)
 
 
+def unify_sizes(q: Any, k: Any, v: Any, mask: Any) -> None:
+    """Each input has symbols of its own. A guard makes those that must be equal one, as the checks of the call need."""
+    pairs = [*zip(k.shape[:-1], v.shape[:-1], strict=False)]
+    if q.ndim == k.ndim == 4:
+        pairs += zip(q.shape[::3], k.shape[::3], strict=True)
+        pairs += zip(() if mask is None else mask.shape[::-1], (k.shape[2], *q.shape[2::-1]), strict=False)
+    for first, second in pairs:
+        guard_or_false(first == second)
+
+
 def _empty_results(q: Any, k: Any, v: Any, *options: Any) -> tuple[Any, Any]:
+    unify_sizes(q, k, v, options[0])
     return _empty(q, (*q.shape[:3], *v.shape[3:]), options[-1]), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 

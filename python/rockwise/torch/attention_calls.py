@@ -13,12 +13,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 import rockwise as rw
 from rockwise.graph.derivatives import gradients_of_call
 from rockwise.graph.tensor import FUNCTIONS
 from rockwise.ops.attention.functions import attention, varlen_attention
-from rockwise.torch.attention import dtype_of_out
+from rockwise.torch.attention import dtype_of_out, unify_sizes
 from rockwise.torch.autograd import refuse_second_derivatives
 from rockwise.torch.custom_ops import Op
 
@@ -55,8 +56,16 @@ def _gradients(
     return gradients_of_call(lambda *x: _forward(x, *others), arrays, wanted, [of_out, of_lse], [out, lse])
 
 
-def _empty_results(arrays: Sequence[Any], *_: Any) -> tuple[Any, Any]:
-    q, v = arrays[0], arrays[2]
+def _empty_results(arrays: Sequence[Any], _: Any, options: str) -> tuple[Any, Any]:
+    q, k, v = arrays[:3]
+    given = {name: arrays[x[1]] for name, x in json.loads(options) if isinstance(x, list) and x[0] == "array"}
+    if "page_table" in given:  # The first axis of k is no batch, and its length that of a page.
+        unify_sizes(k, k, v, None)
+    else:
+        unify_sizes(q, k, v, given.get("mask"))
+    for first, second in (("q", "kv_lengths"), ("q", "page_table"), ("cu_seqlens_q", "cu_seqlens_k")):
+        if all(name in given and given[name].ndim for name in (first, second)):
+            guard_or_false(given[first].shape[0] == given[second].shape[0])
     rows = q.shape[1::-1] if q.ndim == 3 else q.shape[:3]
     return q.new_empty((*q.shape[:-1], *v.shape[-1:]), dtype=dtype_of_out(q)), q.new_empty(rows, dtype=torch.float32)
 

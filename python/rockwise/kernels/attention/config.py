@@ -63,6 +63,7 @@ class AttentionSpec:
     value_size: int
     sequences: SequenceSpec = SequenceSpec()
     functions: Subgraph = NO_FUNCTIONS
+    epilogue: Subgraph = NO_FUNCTIONS
     has_lists: bool = False  # Without them, a function that hides keys runs on every block.
     lists_vary: tuple[bool, bool] = (False, False)  # Whether each batch, and each head, has its own block lists.
     sinks: Captured | None = None
@@ -81,6 +82,11 @@ class AttentionSpec:
     @property
     def value_width(self) -> int:
         return ceil_div(self.value_size, _HEAD_STEP) * _HEAD_STEP
+
+    @property
+    def all_steps(self) -> Subgraph:
+        """Of the functions and the epilogue, only to list what they read."""
+        return Subgraph(self.functions.steps + self.epilogue.steps)
 
     @property
     def is_wide(self) -> bool:

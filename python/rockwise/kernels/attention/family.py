@@ -142,6 +142,7 @@ class _Attention(Mapped):
             value_size=value_size,
             sequences=sequence_spec(options, has_own_sizes=is_packed or bool(page_size), page_size=page_size),
             functions=options.functions,
+            epilogue=options.epilogue,
             has_lists=lists is not None,
             lists_vary=(not is_always_one(lists.shape[0]), not is_always_one(lists.shape[1]))
             if lists
@@ -166,7 +167,7 @@ class _Attention(Mapped):
         self.arrays |= {
             name: _grouped(self.arrays[name], kv_heads) for name in ("q", "out", "lse") if name in self.arrays
         }
-        if spec.is_plain and not spec.sinks and self.scalars["diagonal"] >= self.keys - 1:
+        if spec.is_plain and not (spec.sinks or spec.epilogue.steps) and self.scalars["diagonal"] >= self.keys - 1:
             self.scalars["diagonal"] = self.keys
         else:
             self.spec = dataclasses.replace(spec, sequences=dataclasses.replace(spec.sequences, is_grouped=True))

@@ -11,6 +11,7 @@ from rockwise import lang as rl
 from rockwise.abi.configs import AttentionConfig
 from rockwise.base.dtypes import f32
 from rockwise.kernels.attention.config import MAX_SPLITS, AttentionSpec, holds_queries_in_registers
+from rockwise.kernels.attention.functions import FunctionValues
 from rockwise.kernels.attention.schedule import (
     Part,
     Parts,
@@ -25,6 +26,7 @@ from rockwise.kernels.attention.sequences import Corner, Sequence
 from rockwise.kernels.attention.walks import Walk, key_blocks, past_keys
 from rockwise.lang.module_builder import ModuleBuilder, host_value
 from rockwise.lang.workspaces import workspace_array
+from rockwise.ops.attention.subgraphs import SCORE
 
 
 def forward(builder: ModuleBuilder, spec: AttentionSpec, config: AttentionConfig) -> None:
@@ -204,7 +206,11 @@ def _finish(
         lead = rl.where(lse == -math.inf, -math.inf, lse - sinks)
         factor, lse = factor * rl.sigmoid(lead), rl.maximum(lse, sinks) + rl.log1p(rl.exp(-abs(lead)))
     out = sequence.of_queries(builder.operand("out"), (head, row, part.column), accumulator.shape)
-    rl.store(accumulator * (factor * scores.dropout_scale if spec.dropout else factor), out)
+    result = accumulator * (factor * scores.dropout_scale if spec.dropout else factor)
+    if spec.epilogue.score is not None:
+        values = FunctionValues(spec.epilogue, corner._replace(key=part.column), result)
+        result = values.compute(spec.epilogue.score, {SCORE: result})
+    rl.store(result, out)
     if spec.has_lse:
         lse = lse_of_keys() if lse is None else lse
         with part.if_first():

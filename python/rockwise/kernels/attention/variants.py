@@ -78,7 +78,7 @@ def _lists(spec: AttentionSpec, name: str) -> list[Operand]:
 
 
 def _optional_arrays(spec: AttentionSpec) -> Iterator[Operand]:
-    yield from function_operands(spec.sequences, spec.functions)
+    yield from function_operands(spec.sequences, spec.all_steps)
     yield from _lists(spec, "query_lists")
     if spec.sequences.page_size:
         yield Operand("page_table", "i32", ("batch", "table_entries"))
@@ -91,7 +91,7 @@ def _optional_arrays(spec: AttentionSpec) -> Iterator[Operand]:
 
 def _scalars(spec: AttentionSpec) -> Iterator[Operand]:
     """`dropout_scale` makes up for the weights that are dropped."""
-    yield from scalar_operands(spec.sequences, spec.functions)
+    yield from scalar_operands(spec.sequences, spec.all_steps)
     dtypes = {"scale": "f32"}
     if spec.dropout:
         # These are 64 plain bits. As an i64 they would be indices, and a large seed would slow the kernel down.
@@ -103,5 +103,5 @@ def _scalars(spec: AttentionSpec) -> Iterator[Operand]:
 def _cases(signature: tuple[Operand, ...], spec: AttentionSpec) -> Iterator[tuple[Assumptions, bool]]:
     """Each with whether all of q, k, v and grad are aligned."""
     names, usual = {x.name for x in signature}, usual_assumptions(signature, among=(*STREAMED, "out", "dq", "dk", "dv"))
-    for case in (*with_aligned_captures(usual[0], spec.functions), *usual):
+    for case in (*with_aligned_captures(usual[0], spec.all_steps), *usual):
         yield case, case.aligned >= STREAMED & names

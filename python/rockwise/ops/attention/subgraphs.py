@@ -106,8 +106,9 @@ class _TooLongError(UnsupportedError):
 class Extraction:
     """Follows nodes down from the scores' shape. What it cannot compute in a kernel becomes one of the `arrays`."""
 
-    def __init__(self, shape: Sequence[Size]) -> None:
-        self._shape, self._numbers_of_steps = tuple(shape), dict[Step, int]()
+    def __init__(self, shape: Sequence[Size], prefix: str = "") -> None:
+        """The names of its arrays and scalars start with the prefix."""
+        self._shape, self._prefix, self._numbers_of_steps = tuple(shape), prefix, dict[Step, int]()
         self.arrays: dict[str, Node] = {}
         self.scalars: dict[str, tuple[nodes.Literal, DType]] = {}
 
@@ -180,7 +181,9 @@ class Extraction:
 
     def _number(self, literal: nodes.Literal, dtype: DType) -> int:
         scalar = literal, working_dtype(dtype) if dtype.is_float else dtypes.i64
-        name = next((name for name, x in self.scalars.items() if x == scalar), f"number{len(self.scalars)}")
+        name = next(
+            (name for name, x in self.scalars.items() if x == scalar), f"{self._prefix}number{len(self.scalars)}"
+        )
         self.scalars[name] = scalar
         return self.step(NUMBER, dtype, attrs=name)
 
@@ -225,7 +228,7 @@ class Extraction:
                 for size, axis in zip(shape, top.axes, strict=False)
             ]
             view = nodes.strided(view, [*shape, more[0].size], row_major_strides(view.shape))
-        name = next((name for name, x in self.arrays.items() if x is view), f"array{len(self.arrays)}")
+        name = next((name for name, x in self.arrays.items() if x is view), f"{self._prefix}array{len(self.arrays)}")
         self.arrays[name] = view
         return Captured(name, view.dtype, tuple(not is_always_one(size) for size in shape), bounds)
 
