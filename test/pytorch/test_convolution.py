@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional as F
 
 import rockwise as rw
+from rockwise import lang as rl
 from support.pytorch import assert_compiles_as_eager, assert_near_float64, long_cases, poisoned_outputs, with_gradients
 from support.sweeps import sampled
 
@@ -241,3 +242,26 @@ def test_the_epilogue_follows_a_permute_that_puts_the_channels_last(name, after,
         assert len(fused.explain(x, w, z).kernels) <= kernels
         for result, wanted in zip((*fused(x, w, z), z), (*expected, wide), strict=True):
             assert torch.equal(result.double(), wanted)
+
+
+@pytest.mark.long
+def test_a_kernel_keeps_the_order_of_an_operand_that_a_convolution_shares(device):
+    @rw.kernel(threads=64)
+    def twice(x: rl.Input("f16", "n", 8, 8, contiguous_axis=2), y: rl.Output("f16", "n", 8, 8)):
+        origin = rl.grid(x.shape[0]), 0, 0
+        rl.store(2 * rl.load(x.tile(origin, (8, 8))), y.tile(origin, (8, 8)))
+
+    x, w = (torch.randint(-3, 4, shape, device=device).half() for shape in ((2, 8, 8), (8, 8, 3)))
+    with poisoned_outputs():
+        doubled, convolved = rw.fuse(lambda x, w: (twice(rw.relu(x)), rw.conv1d(rw.relu(x), w)))(x, w)
+    assert torch.equal(doubled, 2 * x.relu())
+    assert torch.equal(convolved.double(), F.conv1d(x.relu().double(), w.double()))
+
+
+@pytest.mark.long
+def test_ascontiguousarray_undoes_channels_last(device):
+    x, w = (torch.randn(shape, device=device).half() for shape in ((2, 8, 4, 4), (8, 8, 3, 3)))
+    x, w = channels_last(x).requires_grad_(), w.requires_grad_()
+    fused = rw.fuse(lambda x, w: rw.ascontiguousarray(rw.tanh(rw.conv2d(x, w) / 8)))
+    assert fused(x, w).is_contiguous()
+    assert_near_float64(fused, lambda x, w: (F.conv2d(x, w) / 8).tanh(), x, w)

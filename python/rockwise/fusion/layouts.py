@@ -19,12 +19,16 @@ from rockwise.layout.tiles import CHUNK_BYTES
 
 def with_operands_laid_out(graph: Graph) -> Graph:
     wanted: dict[Node, tuple[Size, ...]] = {}
-    for node in graph.live_nodes():
+    live = graph.live_nodes()
+    # A whole kernel may be slow on an array in another order, or refuse it.
+    kept = {nodes.under_views(each)[0] for node in live if node.kind is Kind.OPAQUE for each in node.inputs}
+    for node in live:
         for position, operand in enumerate(node.inputs if isinstance(node.op, Contraction) else ()):
             source = nodes.under_views(operand)[0]
             is_ours = source.op is PAD or (
                 source.kind in (Kind.POINTWISE, Kind.GATHER, Kind.CONTRACTION) and source.op is not COPY
             )
+            is_ours &= source not in kept
             if is_ours and needs_a_copy(node, position, operand) and (strides := _strides_of_source(operand)):
                 wanted.setdefault(source, strides)
 

@@ -13,12 +13,11 @@ from rockwise.graph import nodes
 from rockwise.graph.graph import Graph, Node, users_of
 from rockwise.graph.op import ALONG_ROWS, Kind
 from rockwise.graph.opaque import HOST_CALL, RESULT
-from rockwise.graph.operands import as_operand, strides_and_offset, strides_of_view
+from rockwise.graph.operands import as_operand, asked_strides, strides_and_offset, strides_of_view
 from rockwise.graph.primitives import (
     ACCUMULATE,
     COPY,
     GATHER,
-    MEMBER,
     OVERWRITE,
     PAD,
     SCATTER,
@@ -49,7 +48,7 @@ def prepared(graph: Graph) -> Graph:
             return moved_earlier(copy) if node.op is GATHER else copy
 
         graph = graph.rewritten(replace)
-    return _Writes(with_operands_laid_out(graph), list(map(_asked_strides, graph.outputs))).rewritten()
+    return _Writes(with_operands_laid_out(graph), list(map(asked_strides, graph.outputs))).rewritten()
 
 
 def with_updates_as_values(graph: Graph) -> Graph:
@@ -145,18 +144,6 @@ class _Writes:
     def _note_in_memory(self, node: Node, stored: Node) -> None:
         if (node.kind in _COMPUTED or node.op is PAD) and node.op is not COPY:
             self._in_memory.setdefault(node, stored)
-
-
-def _asked_strides(node: Node) -> tuple[Size, ...] | None:
-    """Such as channels last, for a result of a convolution or of pooling. Pointwise work keeps them."""
-    seen, pending = {node}, [node]
-    while pending:
-        if (each := pending.pop()).strides:
-            return each.strides
-        if each.kind is Kind.POINTWISE and each.op not in (COPY, MEMBER):
-            pending += (new := [x for x in reversed(each.inputs) if x not in seen and x.shape == node.shape])
-            seen.update(new)
-    return None
 
 
 def _scattered_copy(node: Node) -> Node | None:

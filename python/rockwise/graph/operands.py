@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from rockwise.base.symbolic import Size
 from rockwise.graph import nodes
 from rockwise.graph.graph import Node
+from rockwise.graph.op import Kind
 from rockwise.graph.opaque import RESULT
-from rockwise.graph.primitives import INPUT, OVERWRITE, PartialUpdate
+from rockwise.graph.primitives import COPY, INPUT, MEMBER, OVERWRITE, PartialUpdate
 from rockwise.layout.strided import StridedMap, SubAxis, compose
 from rockwise.runtime.memory import row_major_strides
 
@@ -22,6 +23,18 @@ def strides_in_memory(node: Node) -> tuple[Size, ...]:
     else:
         given = node.attrs.strides if node.op is INPUT else node.strides
     return row_major_strides(node.shape) if given is None else given
+
+
+def asked_strides(node: Node) -> tuple[Size, ...] | None:
+    """Such as channels last, for a result of a convolution or of pooling. Pointwise work keeps them."""
+    seen, pending = {node}, [node]
+    while pending:
+        if (each := pending.pop()).strides:
+            return each.strides
+        if each.kind is Kind.POINTWISE and each.op not in (COPY, MEMBER):
+            pending += (new := [x for x in reversed(each.inputs) if x not in seen and x.shape == node.shape])
+            seen.update(new)
+    return None
 
 
 def strides_and_offset(node: Node) -> tuple[tuple[Size, ...], Size] | None:

@@ -12,6 +12,8 @@ from rockwise.base.symbolic import Size, ceil_div
 from rockwise.graph import nodes
 from rockwise.graph.aliasing import put_back_permuted, put_back_reshaped
 from rockwise.graph.graph import Node, current_graph
+from rockwise.graph.operands import asked_strides
+from rockwise.graph.primitives import CAST, CONVERT
 from rockwise.graph.scalars import as_integer, as_integers, is_number
 from rockwise.graph.tensor import Tensor, view_of
 from rockwise.layout.strided import StridedMap, SubAxis
@@ -119,8 +121,12 @@ def flip(x: Any, /, axis: Any = None) -> Any:
 
 @tensor_function
 def ascontiguousarray(x: Any, /, dtype: Any = None) -> Any:
-    """A row-major copy. Every output of a fusion is one, so inside a fusion this changes nothing."""
-    return node_of(x) if dtype is None else Tensor(node_of(x)).astype(dtype)
+    """A row-major copy. Inside a fusion it changes only what would have had its channels last."""
+    node = node_of(x) if dtype is None else Tensor(node_of(x)).astype(dtype).node
+    if asked_strides(node) is not None:
+        node = nodes.add(CAST if node.is_rounded else CONVERT, [node], node.shape, node.dtype, "row-major")
+        node.strides = row_major_strides(node.shape)
+    return node
 
 
 @tensor_function
