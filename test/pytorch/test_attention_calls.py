@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import rockwise as rw
 from support.pytorch import assert_near_float64
-from support.sweeps import sampled
+from support.sweeps import SWEEP, sampled
 
 BACKENDS = ["rockwise", "aot_eager"]
 OPERATORS = "add sub mul truediv, floordiv mod pow and_, or_ xor lshift rshift, lt le gt, ge eq ne, "
@@ -72,7 +72,8 @@ def test_functions_follow_the_values_that_they_capture(backend, device):
 
     score_mod, mask_mod = functions(rw)
     compiled = whole(lambda *x: rw.attention(*x, score_mod=score_mod, mask_mod=mask_mod), backend)
-    for change in ({}, {"reach": 2, "gain": 2.0}, {"reach": 3, "table": torch.randn(13, 2, device=device)}):
+    changes = [{}, {"reach": 2, "gain": 2.0}, {"reach": 3, "table": torch.randn(13, 2, device=device)}]
+    for change in changes if SWEEP else changes[:1]:
         state |= change
         inputs = operands(device)
         with torch.compiler.set_stance("fail_on_recompile" if "table" in change else "default"):

@@ -30,7 +30,7 @@ def test_a_layer_reads_the_projection_and_the_heads_in_place():
     q, k, v = (x.astype(np.float64) @ w.T).reshape(2, 9, 3, 2, 16).transpose(2, 0, 3, 1, 4)
     assert_close(layer(x, w), x + reference(q, k, v, q, causal=True)[0].transpose(0, 2, 1, 3).reshape(2, 9, 32))
     plan = layer.explain(x, w)
-    assert len(plan.kernels) == 3
+    assert len(plan.kernels) == 2  # The residual is added in the kernel of attention.
     assert "attention" in str(plan).splitlines()[2]
 
 

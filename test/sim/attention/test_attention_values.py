@@ -8,7 +8,7 @@ import pytest
 import rockwise as rw
 from rockwise.kernels.attention import variants
 from support.attention_cases import check, operands
-from support.sweeps import sampled
+from support.sweeps import SWEEP, sampled
 
 ARCHS = ["gfx942", "gfx950", "gfx1100", "sm_80", "sm_90a"]
 RANDOM = np.random.default_rng(0)
@@ -56,10 +56,10 @@ WIDE = [
 WIDE += [("sm_90a", "f32", (300, 300)), ("gfx950", "bf16", (512, 512)), ("sm_120", "f16", (576, 576))]
 
 
-@pytest.mark.parametrize(("arch", "dtype", "sizes"), sampled(WIDE, "sm_80"))
+@pytest.mark.parametrize(("arch", "dtype", "sizes"), sampled(WIDE, "gfx1100"))
 def test_wide_heads(arch, dtype, sizes):
     with rw.simulate(arch):
-        check((1, 2, 1, 66, 35, *sizes), dtype, causal="bottom-right")
+        check((1, 2, 1, 66, 35, *sizes), dtype, backward=SWEEP, causal="bottom-right")
 
 
 @pytest.mark.long
