@@ -210,6 +210,21 @@ def test_batch_and_image_sizes_at_run_time(device):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("groups", [1, 2])
+def test_weights_of_symbolic_sizes(groups, device):
+    def layer(x, w, bias):
+        return F.conv2d(x, w, bias, stride=2, padding=1, groups=groups).tanh() + 1
+
+    compiled = torch.compile(layer, backend="rockwise", dynamic=True, fullgraph=True, options={"strict": True})
+    for shape, weights in (((5, 8, 9, 7), (6, 3, 2)), ((5, 8, 12, 6), (6, 3, 2)), ((7, 10, 9, 11), (4, 2, 3))):
+        sizes = shape, (weights[0], shape[1] // groups, *weights[1:]), weights[:1]
+        inputs = [torch.randn(x, device=device).div(3).requires_grad_() for x in sizes]
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), poisoned_outputs():
+            found, eager = (with_gradients(function, inputs) for function in (compiled, layer))
+        torch.testing.assert_close(found, eager, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.long
 def test_autocast_lowers_the_precision(device):
     x, w = torch.randn(1, 8, 5, device=device), torch.randn(8, 8, 2, device=device)
     with torch.autocast(device, torch.bfloat16):

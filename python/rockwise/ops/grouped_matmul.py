@@ -107,5 +107,5 @@ def _checked_ends(offsets: Node, length: Size) -> Tensor:
     """An end that comes before the previous one counts as the index -1."""
     if not offsets.size:
         return Tensor(offsets)
-    ends = Tensor(offsets)
+    ends = Tensor(offsets).astype(dtypes.promote(offsets.dtype, dtypes.i32))
     return below(offsets, length + 1, where(ends < pad(ends, (1, -1)), -1, ends).node)

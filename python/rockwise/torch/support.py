@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from rockwise.base.dtypes import as_dtype
 from rockwise.base.errors import Error, UnsupportedError
-from rockwise.base.symbolic import assuming
+from rockwise.base.symbolic import assuming, example
 from rockwise.graph import nodes
 from rockwise.graph.graph import Graph
 from rockwise.graph.tensor import Tensor
@@ -135,7 +135,10 @@ class Support:
                 result = (lowered := LoweredNode(node)).trace(stand_in)
             except (TypeError, LookupError, ZeroDivisionError, AttributeError) as error:
                 raise UnsupportedError(f"Rockwise does not take these arguments ({error})") from None
-        if (found := [(x.shape, x.dtype) for x in tree_leaves(result) if x is not None]) != wanted:
+        found = [(x.shape, x.dtype) for x in tree_leaves(result) if x is not None]
+        if lowering_kind(node.target) is Kind.CONVOLUTION:  # It fixes sizes that PyTorch leaves symbolic.
+            found, wanted = ([(tuple(map(example, shape)), dtype) for shape, dtype in x] for x in (found, wanted))
+        if found != wanted:
             raise UnsupportedError(f"Rockwise would give {found} for these arguments, and PyTorch {wanted}")
         return lowered
 
