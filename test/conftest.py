@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import hypothesis
@@ -39,6 +40,13 @@ def _compile_in_this_process(request, monkeypatch):
     """The other cores run other tests, and a worker would not see what a test has patched."""
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("ROCKWISE_COMPILE_WORKERS", "1")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _spare_the_collector():
+    """Earlier files leave millions of objects in caches, which every full collection would walk again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

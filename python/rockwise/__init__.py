@@ -78,6 +78,10 @@ def __getattr__(name: str) -> _typing.Any:
         return _importlib.import_module(f"rockwise.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'rockwise' has no attribute '{name}'")
+    if _LAZY[name].startswith("api."):
+        # Python locks a module before its package, so a thread that began inside one of these could deadlock.
+        for package in ("lang", "ops"):
+            _importlib.import_module(f"rockwise.{package}")
     value = globals()[name] = getattr(_importlib.import_module(f"rockwise.{_LAZY[name]}"), name)
     return value
 

@@ -13,7 +13,7 @@ transformers = pytest.importorskip("transformers")
 EXAMPLES = Path(__file__).parents[2] / "examples" / "pytorch"
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama_block", *long_cases(["generate", "train"])])
+@pytest.mark.parametrize("name", ["gpt2", *long_cases(["llama_block", "generate", "train"])])
 def test_example(name, device, monkeypatch):
     """Each compares its results with eager mode's."""
     if device == "cpu":

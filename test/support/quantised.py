@@ -38,9 +38,9 @@ def _words_along_rows(matrix, bits, order):
     return words.view(np.int32)
 
 
-def as_gptq(codes, scales, zeros, bits):
-    order = range(32 // bits)
-    return _words_along_rows(codes, bits, order).T.copy(), scales.T.copy(), _words_along_rows(zeros.T - 1, bits, order)
+def as_gptq(codes, scales, zeros, bits, less=1):
+    order, stored = range(32 // bits), zeros.T - less
+    return _words_along_rows(codes, bits, order).T.copy(), scales.T.copy(), _words_along_rows(stored, bits, order)
 
 
 def as_awq(codes, scales, zeros):

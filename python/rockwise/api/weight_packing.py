@@ -36,15 +36,20 @@ def pack_weight(codes: Any, scales: Any, zeros: Any = None, *, bits: int = 4) ->
     return _packed(_on_host(codes, "codes"), _on_host(scales, "scales"), given, checked_bits(bits), codes)
 
 
-def from_gptq(qweight: Any, scales: Any, qzeros: Any, g_idx: Any = None) -> PackedWeight:
-    """From a layer of a GPTQ checkpoint of 4 or 8 bits, which stores each zero point less 1."""
+def from_gptq(
+    qweight: Any, scales: Any, qzeros: Any, g_idx: Any = None, *, checkpoint_format: str = "gptq"
+) -> PackedWeight:
+    """From a layer of a GPTQ checkpoint of 4 or 8 bits. The format "gptq" stores each zero point less 1."""
+    if checkpoint_format not in ("gptq", "gptq_v2"):
+        raise ArgumentError(f"checkpoint_format must be 'gptq' or 'gptq_v2', not {checkpoint_format!r}")
     words, factors, points = _checkpoint(qweight, scales, qzeros)
     groups, n = factors.shape
     bits = next((x for x in (4, 8) if points.shape == (groups, n * x / 32)), None)
     if bits is None or words.shape[1] != n:
         wanted = "(k * bits / 32, n), (groups, n) and (groups, n * bits / 32), with 4 or 8 bits"
         raise ArgumentError(f"{_shapes(words, factors, points)}, but GPTQ's are {wanted}")
-    codes, zeros, order = _fields(words.T, bits), (_fields(points, bits) + 1) & (1 << bits) - 1, None
+    codes, zeros, order = _fields(words.T, bits), _fields(points, bits), None
+    zeros = (zeros + 1) & (1 << bits) - 1 if checkpoint_format == "gptq" else zeros
     if g_idx is not None:
         order = _order_of_groups(_on_host(g_idx, "g_idx"), codes.shape[1], groups)
     return _packed(codes if order is None else codes[:, order], factors.T, zeros.T, bits, qweight, order)

@@ -151,6 +151,7 @@ def test_checkpoints(bits):
     weight = rw.pack_weight(*parts, bits=bits)
     assert_same(rw.pack_weight.from_gptq(*as_gptq(*parts, bits)), weight)
     assert_same(rw.pack_weight.from_gptq(*as_gptq(*parts, bits), np.arange(192) // 32), weight)
+    assert_same(rw.pack_weight.from_gptq(*as_gptq(*parts, bits, less=0), checkpoint_format="gptq_v2"), weight)
     if bits == 4:
         assert_same(rw.pack_weight.from_awq(*as_awq(*parts)), weight)
 

@@ -32,10 +32,11 @@ KERNEL_FILE = {
     ),
     "SortConfig": (
         "scheduler threads tile threads_along vector fast_axis through_lds is_looped held_trips is_split cluster "
-        "occupancy kept merges"
+        "occupancy kept merges position_bits"
     ),
     "AttentionConfig": (
-        "block_m block_n threads stages held_stages occupancy persistent peeled overlap_softmax ping_pong instruction"
+        "block_m block_n threads stages held_stages occupancy persistent peeled overlap_softmax ping_pong instruction "
+        "in_chunks sums_apart"
     ),
     "AttentionBackwardConfig": "dq dk_dv",
 }
