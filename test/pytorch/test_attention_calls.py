@@ -51,6 +51,7 @@ def test_gradients_with_a_window_a_cap_lengths_and_a_captured_tensor(backend, de
 
 
 @pytest.mark.parametrize("backend", sampled(BACKENDS, "aot_eager"))
+@pytest.mark.long
 def test_functions_follow_the_values_that_they_capture(backend, device):
     state = {
         "reach": 1,

@@ -167,6 +167,7 @@ def test_a_mask_of_positions_becomes_the_causal_flag(first_query, is_padded, exp
     assert expected in seen[0] if expected else "bottom-right" not in seen[0] and "top-left" not in seen[0]
 
 
+@pytest.mark.long
 def test_a_transformer_layer_trains_under_autocast(device):
     layer = torch.nn.TransformerEncoderLayer(32, 2, 48, dropout=0.0, activation="gelu", batch_first=True, device=device)
     exact, x = copy.deepcopy(layer).double(), normal(device, 2, 6, 32)
@@ -222,6 +223,7 @@ def test_the_result_of_attention_can_be_updated_where_eager_mode_allows_it():
     assert_compiles_as_eager(function, torch.randn(1, 2, 4, 8, requires_grad=True), k)
 
 
+@pytest.mark.long
 def test_attention_under_torch_func_stays_with_pytorch():
     def attend(q):
         return q + F.scaled_dot_product_attention(q, q, q)

@@ -3,6 +3,7 @@
 import pytest
 
 from support.sharded_cases import CASES, run_in_processes
+from support.sweeps import SWEEP
 
 
 def check(failures):
@@ -11,6 +12,7 @@ def check(failures):
 
 
 def test_cases_and_random_graphs():
-    failures = run_in_processes((2,), [*CASES, *range(8)])
-    assert len(failures) == len(CASES) + 8
+    names = [*CASES, *range(8)] if SWEEP else [*list(CASES)[::3], 0]
+    failures = run_in_processes((2,), names)
+    assert len(failures) == len(names)
     check(failures)

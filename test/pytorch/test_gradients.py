@@ -13,7 +13,7 @@ from torch.nn import functional
 
 import rockwise as rw
 from support.c_tools import tool
-from support.pytorch import assert_near_float64
+from support.pytorch import assert_near_float64, long_cases
 
 
 def attention_reference(q, k, v, mask=None, diagonal=None):
@@ -92,7 +92,7 @@ def test_gradients_in_bf16(name, device):
     assert_near_float64(ours, reference, *leaves(shapes, device, torch.bfloat16))
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "rockwise", "inductor"])
+@pytest.mark.parametrize("backend", ["rockwise", *long_cases(["aot_eager", "inductor"])])
 def test_custom_ops_make_one_graph_for_all_sizes(backend, device):
     def ours(x, w, bias, scale):
         h = rw.linear(rw.rms_norm(rw.layer_norm(x, scale, bias), scale), w, bias)[None, None]
@@ -161,6 +161,7 @@ def test_the_gradient_of_attentions_mask(device):
     assert_near_float64(ours, reference, mask)
 
 
+@pytest.mark.long
 def test_the_gradients_of_sinks_and_of_captured_arrays(device):
     (q, k, v), lengths = (x.detach() for x in leaves(QKV, device)), torch.tensor([9, 4], device=device)
     distances = torch.arange(5, device=device)[:, None] - torch.arange(9, device=device)

@@ -51,6 +51,7 @@ def test_the_gradients_of_scales_and_zero_points(device):
     ("backend", "dynamic"),
     sampled([("rockwise", None), ("aot_eager", None)], "rockwise") + sampled([("rockwise", True)]),
 )
+@pytest.mark.long
 def test_a_compiled_module_with_scattered_groups(backend, dynamic, device):
     (codes, scales, zeros), groups = quantised(24, 96, 32), np.random.default_rng(0).permutation(96) // 32
     matrix = torch.from_numpy(dequantised(codes, scales[:, groups], zeros[:, groups], 4, np.float16)).to(device)

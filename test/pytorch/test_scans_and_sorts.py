@@ -78,6 +78,7 @@ def test_a_long_scan_is_split(device):
     assert_same(rw.cumsum(x.to(device), 0), x.cumsum(0), rtol=0, atol=0)
 
 
+@pytest.mark.long
 def test_a_long_sort_merges(device):
     check_sort(with_ties((8200,), torch.bfloat16), device, descending=True)
 

@@ -34,6 +34,7 @@ def test_a_layer_reads_the_projection_and_the_heads_in_place():
     assert "attention" in str(plan).splitlines()[2]
 
 
+@pytest.mark.long
 def test_a_training_step_takes_its_seed_at_run_time():
     @rw.fuse
     def step(q, k, v, grad, seed):

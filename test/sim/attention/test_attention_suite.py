@@ -17,6 +17,7 @@ def test_work_counts_the_visible_scores():
 
 
 @pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.long
 def test_bounds_take_right_results_and_refuse_those_a_tenth_off(direction):
     torch = pytest.importorskip("torch")
     torch.manual_seed(0)

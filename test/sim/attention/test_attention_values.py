@@ -42,6 +42,7 @@ def test_two_or_three_warpgroups_take_turns(shape):
     ("arch", "dtype", "sizes"),
     [("sm_90a", "f16", (256, 96)), ("gfx942", "f32", (256, 256)), ("gfx1100", "f16", (128, 16))],
 )
+@pytest.mark.long
 def test_head_sizes(arch, dtype, sizes):
     with rw.simulate(arch):
         check((1, 1, 1, 66, 35, *sizes), dtype, backward=arch != "gfx1100")
@@ -79,6 +80,7 @@ def test_wide_heads_with_options(arch, queries, keys, options):
 
 
 @pytest.mark.parametrize(("arch", "layout"), [("sm_90a", "misaligned"), ("gfx950", "transposed")])
+@pytest.mark.long
 def test_any_strides_with_a_boolean_mask(arch, layout):
     mask = RANDOM.random((2, 1, 20, 45)) < 0.7
     mask[0, 0, 3] = mask[1, 0, :, 8:] = False
@@ -99,6 +101,7 @@ def test_offsets_beyond_32_bits(arch):
 
 
 @pytest.mark.parametrize(("arch", "dtype"), [("sm_90a", "bf16"), ("gfx942", "f16"), ("sm_80", "f32")])
+@pytest.mark.long
 def test_whole_rows_under_a_finite_mask(arch, dtype):
     """As left padding gives. The mask swamps those rows' scores even in float64, so their weights are equal."""
     mask = np.where(np.tri(70, 37, -5), 0, np.finfo(np.float32).min).astype(np.float32)

@@ -289,6 +289,7 @@ def test_long_host_arithmetic_is_evaluated_once_for_each_step():
         assert_allclose(fused(X, a), function(X, a), 1e-6)
 
 
+@pytest.mark.long
 def test_long_lists_of_numbers_take_few_launches_and_keep_their_values():
     generator = np.random.default_rng(0)
     floats, integers = generator.normal(size=(50, 100)), generator.integers(-(2**63), 2**63, 300)

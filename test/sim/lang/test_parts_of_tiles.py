@@ -125,6 +125,7 @@ def test_the_largest_come_first(run_once, dtype):
 
 @settings(max_examples=8)
 @given(ARCHS, held_tiles(2), st.data())
+@pytest.mark.long
 def test_in_any_layout(arch_name, held, data):
     shape, threads, layouts = held
     axis = data.draw(st.integers(0, len(shape) - 1))

@@ -70,6 +70,7 @@ def test_the_examples_of_the_manual(configure, tmp_path, monkeypatch):
     assert built.read_text() == (tmp_path / "logits.c").read_text()
 
 
+@pytest.mark.long
 def test_a_cpp_project_with_a_checkout_and_kernel_files(configure, tmp_path):
     c_tools.tool("c++")
     described_kernel().save(tmp_path / "nvidia kernel.rock")
@@ -91,6 +92,7 @@ def test_a_cpp_project_with_a_checkout_and_kernel_files(configure, tmp_path):
 
 
 @pytest.mark.parametrize("language, suffix, compiler", [("C", "c", "cc"), ("C CUDA", "cu", "nvcc")])
+@pytest.mark.long
 def test_a_kernel_hides_no_header_of_the_system(configure, tmp_path, language, suffix, compiler):
     c_tools.tool(compiler)
     described_kernel().save(tmp_path / "double.rock")

@@ -100,6 +100,7 @@ def test_a_very_long_chain_of_index_arithmetic_is_refused():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the mutator forks")
+@pytest.mark.long
 def test_mutants_give_a_kernel_or_an_error():
     mutator = [sys.executable, str(Path(__file__).with_name("mutator.py")), "--count=100", "--archs=gfx942"]
     result = subprocess.run(mutator, capture_output=True, text=True)
