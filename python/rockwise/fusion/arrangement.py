@@ -121,7 +121,7 @@ class _Arranger:
         if store.value.size != length or (self._scan is not None and self._scan.size != length):
             return None
         if self._matmul and self._other_order and IndexedNode(self._matmul, (self._other_order,)) in ahead:
-            return IndexedNode(store.value, (_inverse(self._other_order),))
+            return IndexedNode(store.value, (self._other_order.inverse(),))
         whole = {each.node for each in ahead if each.node.size == length and each.indexing == root.indexing}
         shared = (x for x in reversed(self._operands) if x.node in whole and x.is_one_to_one)
         if self._matmul is None and (meeting := next(shared, None)):
@@ -210,13 +210,8 @@ def _scan_arrangement(result: IndexedNode) -> StridedMap | None:
     place whose result it uses."""
     if not result.is_one_to_one:
         return None
-    arrangement, *rest = compose((_places_of(result.node.inputs[0]),), _inverse(result.indexing[0]))
+    arrangement, *rest = compose((_places_of(result.node.inputs[0]),), result.indexing[0].inverse())
     return None if rest else arrangement
-
-
-def _inverse(permutation: StridedMap) -> StridedMap:
-    pairs = zip(permutation.sub_axes, permutation.weights(), strict=True)
-    return StridedMap.flat(SubAxis(x.size, weight) for x, weight in sorted(pairs, key=lambda x: -example(x[0].stride)))
 
 
 def _arrangement(result: IndexedNode, rows: Size, columns: Size) -> StridedMap | None:

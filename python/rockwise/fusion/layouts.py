@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rockwise.base.symbolic import Size, example, is_zero
+from rockwise.base.symbolic import Size, is_zero
 from rockwise.graph import nodes
 from rockwise.graph.graph import Graph, Node
 from rockwise.graph.op import Kind
 from rockwise.graph.operands import strides_and_offset, strides_of_view
 from rockwise.graph.primitives import COPY, PAD, Contraction
-from rockwise.layout.strided import StridedMap, SubAxis, compose
+from rockwise.layout.strided import StridedMap, compose
 from rockwise.layout.tiles import CHUNK_BYTES
 
 
@@ -63,7 +63,5 @@ def _strides_of_source(operand: Node) -> tuple[Size, ...] | None:
     mapping, *rest = compose((StridedMap.identity(operand.size),), *(view.attrs for view in views))
     if rest or not mapping.is_permutation_of(source.size):
         return None
-    axes = sorted(zip(mapping.sub_axes, mapping.weights(), strict=True), key=lambda pair: -example(pair[0].stride))
-    inverse = StridedMap.flat(SubAxis(axis.size, weight) for axis, weight in axes)
-    found = strides_of_view(source.shape, [inverse], [operand.size], [1])
+    found = strides_of_view(source.shape, [mapping.inverse()], [operand.size], [1])
     return found and found[0]

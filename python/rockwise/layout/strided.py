@@ -83,6 +83,11 @@ class StridedMap:
         by_stride = sorted(self.sub_axes, key=lambda sub_axis: -example(sub_axis.stride))
         return StridedMap.flat(by_stride, self.offset) == StridedMap.identity(size)
 
+    def inverse(self) -> StridedMap:
+        """The map that undoes this one, which must be a permutation."""
+        pairs = sorted(zip(self.sub_axes, self.weights(), strict=True), key=lambda pair: -example(pair[0].stride))
+        return StridedMap.flat(SubAxis(sub_axis.size, weight) for sub_axis, weight in pairs)
+
 
 Indexing: TypeAlias = tuple[StridedMap, ...]  # Top first. All but the first have one axis.
 
