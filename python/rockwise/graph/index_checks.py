@@ -20,11 +20,14 @@ def noting_indices(lookup: Node, indices: Node) -> Node:
     return lookup
 
 
-def checked(indices: Node, length: Size, bounds: Bounds) -> Node:
-    """The same indices. Each reads itself from a line of its copies, and that checks it."""
-    column = nodes.reshape(indices, [indices.size, 1])
+def checked(indices: Node, length: Size, bounds: Bounds, places: Node | None = None) -> Node:
+    """The same indices. Each reads itself from a line of its copies, and that checks it.
+
+    If `places` is given, each reads at its place instead, and the places are what is checked.
+    """
+    column, read_at = (nodes.reshape(x, [indices.size, 1]) for x in (indices, places or indices))
     copies = nodes.broadcast(column, [indices.size, length])
-    return nodes.reshape(lookups.gather(copies, column, Gathering(1, bounds)), indices.shape)
+    return nodes.reshape(lookups.gather(copies, read_at, Gathering(1, bounds)), indices.shape)
 
 
 def check_unread_indices(graph: Graph) -> None:
