@@ -1,7 +1,8 @@
 """Finds the blocks of scores that a mask hides wholly, in part or not at all, and lists the last two kinds.
 
 Each list starts with how many of its blocks are hidden in part, and how many it has in all. Those that are hidden in
-part come first, and each kind is in descending order.
+part come first, and each kind is in descending order. It may also pack the mask into bits, for all the blocks that the
+band reaches.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from rockwise.kernels.attention.functions import FunctionValues
 from rockwise.kernels.attention.operands import (
     Mapped,
     function_operands,
+    packed_mask,
     scalar_operands,
     sequence_spec,
     with_aligned_captures,
@@ -29,7 +31,7 @@ from rockwise.lang.assumptions import Assumptions
 from rockwise.lang.module_builder import ModuleBuilder, variant
 from rockwise.lang.workspaces import workspace_array
 from rockwise.ops.attention.calls import BLOCK_LISTS
-from rockwise.ops.attention.options import LISTED_BLOCK
+from rockwise.ops.attention.options import LISTED_BLOCK, WORD_BITS
 from rockwise.ops.attention.subgraphs import Subgraph
 from rockwise.runtime.kernel import Kernel
 from rockwise.runtime.kernel_call import KernelCall
@@ -47,17 +49,19 @@ class BlockListsFamily(OpaqueFamily):
     def call(self, problem: OpaqueProblem, config: Any, target: Target) -> KernelCall:
         mapped, sequences = Mapped(problem), sequence_spec(problem.options, has_own_sizes=True)
         mapped.add_band(sequences, mapped.scalars["most_queries"], mapped.scalars["most_keys"])
-        return mapped.call(lists_kernel(target.arch, sequences, problem.options.functions))
+        packs = "packed_mask" in mapped.arrays
+        return mapped.call(lists_kernel(target.arch, sequences, problem.options.functions, packs))
 
 
 @Interned
-def lists_kernel(arch: Arch, sequences: SequenceSpec, functions: Subgraph) -> Kernel:
+def lists_kernel(arch: Arch, sequences: SequenceSpec, functions: Subgraph, packs: bool) -> Kernel:
     lists = [
         Operand("query_lists", "i32", (*_LEADING, "rows", "row_entries"), "output"),
         Operand("key_lists", "i32", (*_LEADING, "columns", "column_entries"), "output"),
+        *[packed_mask("output")] * packs,
     ]
     signature = (*function_operands(sequences, functions), *lists, *scalar_operands(sequences, functions))
-    body = functools.partial(_body, sequences=sequences, functions=functions)
+    body = functools.partial(_body, sequences=sequences, functions=functions, packs=packs)
     return Kernel(
         "block_lists",
         arch,
@@ -71,11 +75,11 @@ def _cases(signature: tuple[Operand, ...], functions: Subgraph) -> Iterator[Assu
     yield from (usual, Assumptions(signature, frozenset(), 64))
 
 
-def _body(builder: ModuleBuilder, sequences: SequenceSpec, functions: Subgraph) -> None:
+def _body(builder: ModuleBuilder, sequences: SequenceSpec, functions: Subgraph, packs: bool) -> None:
     with builder.launch("classify_blocks", threads=256, overlaps=True):
         batch, head, row, column = rl.grid(*_kinds(builder).shape[1:])
         corner = Corner(Sequence(builder, sequences, batch), head, row * LISTED_BLOCK, column * LISTED_BLOCK)
-        kind = _classify(functions, corner)
+        kind = _classify(functions, corner, packs)
         # A tile of keys has to hide the queries past the end too.
         overhangs = corner.query + LISTED_BLOCK > corner.sequence.queries
         for side, each in enumerate((kind, rl.minimum(kind, rl.where(overhangs, _IN_PART, _WHOLE)))):
@@ -94,24 +98,33 @@ def _kinds(builder: ModuleBuilder) -> rl.View:
     return workspace_array(builder, "kinds", i32, (2, *map(builder.size, (*_LEADING, "rows", "columns"))))
 
 
-def _classify(functions: Subgraph, corner: Corner) -> rl.Tile:
+def _classify(functions: Subgraph, corner: Corner, packs: bool) -> rl.Tile:
     sequence, like = corner.sequence, rl.full((_ROWS_AT_ONCE, LISTED_BLOCK), 0, "i8")
-    sees, misses = rl.full(like, 0, i32), rl.full(like, 0, i32)
+    of_words = _packed(like)
+    sees, misses = rl.full(of_words, 0, i32), rl.full(of_words, 0, i32)
     is_near = corner.key < sequence.keys_seen_by(corner.query + LISTED_BLOCK - 1)
     is_near &= True if sequence.lower is None else corner.key + LISTED_BLOCK > corner.query + sequence.lower
     stop = rl.where(is_near, rl.minimum(corner.query + LISTED_BLOCK, sequence.queries), corner.query)
     for row in rl.loop(corner.query, stop, _ROWS_AT_ONCE):
-        _look_at_rows(functions, corner._replace(query=row), sees, misses)
+        words = _packed(_kept(functions, rows := corner._replace(query=row), like))
+        sees |= (words != 0).astype(i32)
+        misses |= (sequence.has_queries(words, rows) & (words != -1)).astype(i32)
+        if packs:
+            all_words = sequence.builder.operand("packed_mask")[sequence.batch, corner.head].T
+            rl.store(words, all_words.tile((row, corner.key // WORD_BITS), words.shape))
     return rl.max(rl.max(sees, 1), 0) * (_WHOLE - rl.max(rl.max(misses, 1), 0))
 
 
-def _look_at_rows(functions: Subgraph, corner: Corner, sees: rl.Tile, misses: rl.Tile) -> None:
+def _kept(functions: Subgraph, corner: Corner, like: rl.Tile) -> rl.Tile:
     assert functions.keep is not None
-    has_queries = corner.sequence.has_queries(sees, corner)
-    inside = corner.sequence.in_band(sees, corner) & has_queries
-    kept = inside & FunctionValues(functions, corner, sees, lambda: inside).compute(functions.keep)
-    sees |= kept.astype(i32)
-    misses |= (has_queries & ~kept).astype(i32)
+    inside = corner.sequence.in_band(like, corner) & corner.sequence.has_queries(like, corner)
+    return inside & FunctionValues(functions, corner, like, lambda: inside).compute(functions.keep)
+
+
+def _packed(kept: rl.Tile) -> rl.Tile:
+    rows, columns = kept.shape
+    bits = kept.astype(i32).reshape(rows, columns // WORD_BITS, WORD_BITS)
+    return rl.sum(bits << rl.coordinates(bits, 2, i32), 2).reshape(rows, columns // WORD_BITS)
 
 
 def _write_list(kinds: rl.View, line: rl.View) -> None:

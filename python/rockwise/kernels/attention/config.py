@@ -12,7 +12,7 @@ from rockwise.base.symbolic import size_class
 from rockwise.layout.expr import ceil_div
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.ops.attention.options import LISTED_BLOCK, Lengths
-from rockwise.ops.attention.subgraphs import KEY, NO_FUNCTIONS, Captured, Subgraph
+from rockwise.ops.attention.subgraphs import NO_FUNCTIONS, Captured, Subgraph
 from rockwise.targets.archs import WARPGROUP, Arch
 from rockwise.targets.selection import usable_instructions
 
@@ -99,11 +99,6 @@ class AttentionSpec:
         return _CHUNK_BYTES_OF_A_HEAD // self.dtype.bytes
 
     @property
-    def reads_along_keys(self) -> bool:
-        """Whether a function loads something for each key, whose addresses and values take registers."""
-        return any(x.varies[KEY] or x.bounds for x in self.functions.captured)
-
-    @property
     def is_plain(self) -> bool:
         return self.sequences.is_plain and not self.functions.steps
 
@@ -176,7 +171,7 @@ def choose_splits(config: AttentionConfig, tiles: int, keys: int, multiprocessor
 
 
 def _for_warpgroups(spec: AttentionSpec, output: Output) -> AttentionConfig:
-    width, has_extras = max(spec.head_width, spec.value_width), bool(spec.reads_along_keys or spec.dropout)
+    width, has_extras = max(spec.head_width, spec.value_width), bool(spec.functions.reads_along_keys or spec.dropout)
     usual = AttentionConfig(block_m=128, block_n=64, threads=256, persistent=True, peeled=not spec.dropout)
     if output == "out" and spec.rows == "few":
         return replace(usual, block_m=64, threads=128, occupancy=2 if width <= 128 else 1, peeled=False)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from rockwise.abi.configs import AttentionBackwardConfig
+from rockwise.base.dtypes import bool_, i32
 from rockwise.base.matmul_rules import result_dtype
 from rockwise.base.symbolic import Size, is_always_one, maximum, minimum, size_class
 from rockwise.kernels.attention.config import (
@@ -27,7 +28,7 @@ from rockwise.kernels.family import Buffer, Filling, OpaqueFamily, OpaqueProblem
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.ops.attention.calls import ATTENTION, ATTENTION_BACKWARD
 from rockwise.ops.attention.options import ROW_MAJOR
-from rockwise.ops.attention.subgraphs import Captured
+from rockwise.ops.attention.subgraphs import PACKED_MASK, Captured, Step
 from rockwise.runtime.kernel_call import KernelCall
 from rockwise.runtime.simulation import Target
 
@@ -134,6 +135,11 @@ class _Attention(Mapped):
         elif is_packed:
             queries, self.keys = self.scalars["most_queries"], self.scalars["most_keys"]
         types, lists = {name: buffer.dtype for name, buffer in arrays.items()}, arrays.get("query_lists")
+        lists_vary = (not is_always_one(lists.shape[0]), not is_always_one(lists.shape[1])) if lists else (False, False)
+        functions = options.functions
+        if "packed_mask" in arrays:
+            words = Captured("packed_mask", i32, (*lists_vary, True, True))
+            functions = functions.with_keep(Step(PACKED_MASK, bool_, attrs=words))
         self.spec = AttentionSpec(
             dtype=(dtype := result_dtype(types["q"])),
             fp8=None if types["q"] is dtype else types["q"],
@@ -141,12 +147,10 @@ class _Attention(Mapped):
             head_size=head_size,
             value_size=value_size,
             sequences=sequence_spec(options, has_own_sizes=is_packed or bool(page_size), page_size=page_size),
-            functions=options.functions,
+            functions=functions,
             epilogue=options.epilogue,
             has_lists=lists is not None,
-            lists_vary=(not is_always_one(lists.shape[0]), not is_always_one(lists.shape[1]))
-            if lists
-            else (False, False),
+            lists_vary=lists_vary,
             sinks=Captured("sinks", types["sinks"], (False, True, False, False)) if "sinks" in types else None,
             has_positive_scale=options.has_positive_scale,
             dropout=(types.get("seed"), types.get("offset")) if "dropout" in self.scalars else None,

@@ -13,6 +13,7 @@ from rockwise.graph.primitives import BITCAST, CAST, CONVERT, Bounds
 from rockwise.kernels.attention.sequences import Corner, coordinates
 from rockwise.kernels.evaluation import STRICTNESS
 from rockwise.lang.module_builder import host_scalar
+from rockwise.ops.attention.options import WORD_BITS
 from rockwise.ops.attention.subgraphs import (
     ARRAY,
     BATCH,
@@ -20,6 +21,7 @@ from rockwise.ops.attention.subgraphs import (
     HEAD,
     KEY,
     NUMBER,
+    PACKED_MASK,
     QUERY,
     TABLE,
     Captured,
@@ -67,6 +69,8 @@ class FunctionValues:
         if op is ARRAY:
             view = self._prefetch(step.attrs, captured_tile(self._corner, step.attrs, self._like.shape))
             return rl.load(view, layout=self._layout(view.shape)).astype(dtype)
+        if op is PACKED_MASK:
+            return self._unpacked(step.attrs)
         if op is TABLE:
             return self._look_up(step.attrs, inputs[0]).astype(dtype)
         if op is CONVERT or op is CAST:
@@ -84,6 +88,19 @@ class FunctionValues:
         if tile_axis is None:
             return rl.full(self._layout((1, 1)), start, dtype)
         return (coordinates(self._like, tile_axis) + start).astype(dtype)
+
+    def _unpacked(self, mask: Captured) -> rl.Tile:
+        (rows, columns), (batch, head, query, key) = self._like.shape, _origin(self._corner)
+        words, run = self._corner.sequence.builder.operand(mask.name), min(columns, WORD_BITS)
+        words = words[batch if mask.varies[BATCH] else 0, head if mask.varies[HEAD] else 0].T
+        view = words.tile((query, key // WORD_BITS), (rows, columns // run)).reshape(rows, columns // run, 1)
+        view = view[:1] if self._corner.sequence.spec.is_grouped else view
+        layout = self._like.layout.reshaped((rows, columns // run, run))
+        bits = rl.coordinates(layout, 2, dtypes.i32)
+        # Counted from a thread's first, the places of its bits are constants.
+        first = bits.registers([0] * layout.registers).reinterpret(layout)
+        own = rl.load(view, layout=layout.broadcast_from(view.shape)) >> (first + key % WORD_BITS * (run < WORD_BITS))
+        return (own & (1 << (bits - first)) != 0).reinterpret(self._like.layout)
 
     def _look_up(self, table: Captured, indices: rl.Tile) -> rl.Tile:
         view, origin, shape = _window(self._corner, table, self._like.shape)

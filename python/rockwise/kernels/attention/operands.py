@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Literal
 
 from rockwise.abi.description import Operand
 from rockwise.base.symbolic import Size, minimum
@@ -34,6 +35,11 @@ def function_operands(sequences: SequenceSpec, functions: Subgraph) -> Iterator[
     for name, (_, dtype, varies, bounds) in {x.name: x for x in functions.captured}.items():
         sizes = [f"{name}_size{axis}" if flag else "1" for axis, flag in enumerate((*varies, *[True] * bool(bounds)))]
         yield Operand(name, dtype.name, tuple(sizes))
+
+
+def packed_mask(role: Literal["input", "output"]) -> Operand:
+    """A word has the bits of one query, with the first key's lowest. Queries are contiguous, as a wave's rows are."""
+    return Operand("packed_mask", "i32", ("list_batch", "list_heads", "mask_words", "mask_queries"), role)
 
 
 def scalar_operands(sequences: SequenceSpec, functions: Subgraph) -> Iterator[Operand]:

@@ -12,7 +12,7 @@ from rockwise.kernels.attention.functions import FunctionValues, captured_tile
 from rockwise.kernels.attention.sequences import Corner, coordinates, longest
 from rockwise.lang.module_builder import ModuleBuilder, host_scalar
 from rockwise.ops import philox
-from rockwise.ops.attention.subgraphs import ARRAY, SCORE, SCORE_GRADIENT, Captured
+from rockwise.ops.attention.subgraphs import ARRAY, PACKED_MASK, SCORE, SCORE_GRADIENT, Captured
 
 LOG2_E = math.log2(math.e)
 LOWEST = -float.fromhex("0x1.fffffep127")  # Where a running max starts: -inf minus -inf would be NaN.
@@ -132,6 +132,8 @@ class ScoreTile:
 
     def _is_visible(self) -> rl.Tile:
         functions, corner, like = self._spec.functions, self._corner, self._like
+        if functions.keep is not None and functions.steps[functions.keep].op is PACKED_MASK:
+            return FunctionValues(functions, corner, like).compute(functions.keep)  # It holds the band too.
         visible = corner.sequence.in_band(like, corner)
         if self._hides_rows:
             visible = visible & corner.sequence.has_queries(like, corner)

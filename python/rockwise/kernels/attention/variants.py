@@ -12,9 +12,10 @@ from rockwise.base.interning import Interned
 from rockwise.kernels.attention.backward import backward
 from rockwise.kernels.attention.config import AttentionSpec, choose_config
 from rockwise.kernels.attention.forward import forward
-from rockwise.kernels.attention.operands import function_operands, scalar_operands, with_aligned_captures
+from rockwise.kernels.attention.operands import function_operands, packed_mask, scalar_operands, with_aligned_captures
 from rockwise.lang.assumptions import MAX_32_BIT_INDEX, Assumptions, usual_assumptions
 from rockwise.lang.module_builder import variant
+from rockwise.ops.attention.subgraphs import PACKED_MASK
 from rockwise.runtime.kernel import Kernel
 from rockwise.targets.archs import Arch
 
@@ -80,6 +81,8 @@ def _lists(spec: AttentionSpec, name: str) -> list[Operand]:
 def _optional_arrays(spec: AttentionSpec) -> Iterator[Operand]:
     yield from function_operands(spec.sequences, spec.all_steps)
     yield from _lists(spec, "query_lists")
+    if any(step.op is PACKED_MASK for step in spec.functions.steps):
+        yield packed_mask("input")
     if spec.sequences.page_size:
         yield Operand("page_table", "i32", ("batch", "table_entries"))
     if spec.sinks:

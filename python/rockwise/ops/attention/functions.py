@@ -9,7 +9,7 @@ from typing import Any
 from rockwise.base import dtypes
 from rockwise.base.errors import ArgumentError
 from rockwise.base.matmul_rules import result_dtype
-from rockwise.base.symbolic import Size, Symbolic, example, is_always_one
+from rockwise.base.symbolic import Size, Symbolic, example, fits, is_always_one
 from rockwise.graph import nodes
 from rockwise.graph.graph import Node, traced_graph
 from rockwise.graph.opaque import ResultType
@@ -21,9 +21,9 @@ from rockwise.layout.strided import StridedMap, SubAxis, compose
 from rockwise.ops.attention import checks
 from rockwise.ops.attention.calls import ATTENTION, BLOCK_LISTS, backward
 from rockwise.ops.attention.lengths import Packing, checked_lengths, checked_packing, checked_pages, page_table_node
-from rockwise.ops.attention.options import LISTED_BLOCK, ROW_MAJOR, TOKENS_FIRST, AttentionOptions, Lengths
+from rockwise.ops.attention.options import LISTED_BLOCK, ROW_MAJOR, TOKENS_FIRST, WORD_BITS, AttentionOptions, Lengths
 from rockwise.ops.attention.score_functions import Bound, ScoreFunctions
-from rockwise.ops.attention.subgraphs import ARRAY, BATCH, HEAD, QUERY, is_always_zero
+from rockwise.ops.attention.subgraphs import ARRAY, BATCH, HEAD, KEY, QUERY, Subgraph, is_always_zero
 from rockwise.ops.base import node_of, tensor_function
 from rockwise.runtime.memory import row_major_strides
 
@@ -186,7 +186,7 @@ def attend(
     bound, is_positive = functions.bound(), scale is None or float(scale) >= 1 / _LARGEST_SCALE
     options = AttentionOptions(band, lengths, bound.subgraph, is_positive, tuple(order), functions.gradient_error)
     if bound.subgraph.keep is not None and not (is_always_one(shape[QUERY]) and _keeps_by_an_argument(bound)):
-        inputs["query_lists"] = _block_lists(shape, functions.bound(only_keep=True), options, inputs.get("lengths"))
+        inputs |= _block_lists(shape, functions.bound(only_keep=True), options, inputs)
     if sinks is not None:
         inputs["sinks"] = checks.checked_sinks(sinks, q.shape[1])
     numbers_ = {"scale": (q.shape[3] ** -0.5 if scale is None else float(scale), dtypes.f32)}
@@ -243,8 +243,11 @@ def _keeps_by_an_argument(bound: Bound) -> bool:
     return first.op is ARRAY and not others and nodes.under_views(bound.arrays[first.attrs.name])[0].op is INPUT
 
 
-def _block_lists(shape: Sequence[Size], keep: Bound, options: AttentionOptions, lengths: Node | None) -> Node:
-    """They depend on nothing but what hides keys, so layers that share that share them."""
+def _block_lists(
+    shape: Sequence[Size], keep: Bound, options: AttentionOptions, arrays: Mapping[str, Node]
+) -> dict[str, Node]:
+    """With the packed mask, if that pays. They depend only on what hides keys, so layers that share that share them."""
+    lengths, q = arrays.get("lengths"), arrays["q"]
     batch = shape[BATCH] if lengths or keep.subgraph.varies_along(BATCH) else 1
     heads = shape[HEAD] if keep.subgraph.varies_along(HEAD) else 1
     rows, columns = (ceil_div(size, LISTED_BLOCK) for size in shape[2:])
@@ -252,11 +255,25 @@ def _block_lists(shape: Sequence[Size], keep: Bound, options: AttentionOptions, 
         "query_lists": ResultType((batch, heads, rows, columns + 2), dtypes.i32),
         "key_lists": ResultType((batch, heads, columns, rows + 2), dtypes.i32),
     }
+    if options.lengths != "packed" and _is_worth_packing(keep.subgraph, shape, q):
+        results["packed_mask"] = ResultType((batch, heads, ceil_div(shape[KEY], WORD_BITS), shape[QUERY]), dtypes.i32)
     inputs, own = (
         ({"lengths": lengths} if lengths else {}) | keep.arrays,
         AttentionOptions(options.band, options.lengths, keep.subgraph),
     )
-    return BLOCK_LISTS.of(inputs, results, own, _literals(_sizes(shape)) | keep.scalars)[0].node
+    made = BLOCK_LISTS.of(inputs, results, own, _literals(_sizes(shape)) | keep.scalars)
+    return {name: x.node for name, x in zip(results, made, strict=True) if name != "key_lists"}
+
+
+def _is_worth_packing(keep: Subgraph, shape: Sequence[Size], q: Node) -> bool:
+    """Loads for each key would take the registers that the widest tiles need, and a few words of bits do not.
+
+    The bits must take less memory than the mask already does, or than q.
+    """
+    if not keep.reads_along_keys or example(shape[QUERY]) <= _FEW_QUERIES:
+        return False
+    heads_for_each = 1 if keep.varies_along(HEAD) else shape[HEAD]
+    return any(x.is_dense for x in keep.captured) or fits(shape[KEY], heads_for_each * q.shape[3] * q.dtype.bits)
 
 
 def _sizes(shape: Sequence[Size]) -> dict[str, Any]:

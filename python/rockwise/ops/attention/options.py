@@ -11,6 +11,7 @@ from rockwise.ops.attention.subgraphs import Subgraph
 
 ROW_MAJOR, TOKENS_FIRST = (0, 1, 2, 3), (0, 2, 1, 3)
 LISTED_BLOCK = 128  # The side of the blocks of scores that are skipped, masked or taken whole.
+WORD_BITS = 32  # So many keys of a query share a word of a packed mask.
 
 # What the input `lengths` has for each sequence: its count of keys, or its first query, queries, first key and keys.
 Lengths: TypeAlias = Literal["keys", "packed"] | None

@@ -26,6 +26,7 @@ COORDINATE = Source("coordinate")  # Along the axis that is its attributes.
 NUMBER = Source("number")  # Its attributes are the name of a scalar of the call.
 ARRAY = Source("array")  # It reads a `Captured`.
 TABLE = Source("table")  # The same, but with one more axis, along which its input is the index.
+PACKED_MASK = Source("packed_mask")  # It reads a `Captured` that has a word of bits for each run of keys.
 _MOST_STEPS = 256
 _MOST_STEPS_OF_A_MASK = 48  # A longer one is stored.
 
@@ -59,14 +60,29 @@ class Subgraph(NamedTuple):
     gradient: int | None = None  # From that of `score`, that of the scaled score.
 
     def needed_for(self, *results: int | None) -> list[Step]:
-        needed = set(results)
+        return [self.steps[number] for number in self._numbers_for(*results)]
+
+    def with_keep(self, keep: Step) -> Subgraph:
+        """For a step with no inputs. Those that only the old function needed are dropped."""
+        new = {old: number for number, old in enumerate(self._numbers_for(self.score, self.gradient))}
+        steps = [(x := self.steps[old])._replace(inputs=tuple(new[y] for y in x.inputs)) for old in new]
+        score, gradient = (None if old is None else new[old] for old in (self.score, self.gradient))
+        return Subgraph((*steps, keep), score, len(steps), gradient)
+
+    def _numbers_for(self, *results: int | None) -> list[int]:
+        needed = {number for number in results if number is not None}
         for number in reversed(range(len(self.steps))):
             needed.update(self.steps[number].inputs if number in needed else ())
-        return [step for number, step in enumerate(self.steps) if number in needed]
+        return sorted(needed)
 
     @property
     def captured(self) -> list[Captured]:
         return _captured_by(self.steps)
+
+    @property
+    def reads_along_keys(self) -> bool:
+        """Whether it loads something for each key, whose addresses and values take registers."""
+        return any(x.varies[KEY] or x.bounds for x in self.captured)
 
     def varies_along(self, axis: int) -> bool:
         return self.counts_along(axis) or any(x.varies[axis] for x in self.captured)
