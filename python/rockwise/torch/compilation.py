@@ -15,8 +15,8 @@ from rockwise.base.errors import ArgumentError, UnsupportedError
 from rockwise.compiler.pool import start_workers
 from rockwise.torch import reports
 from rockwise.torch.aliases import checking_windows, watch_for_windows
+from rockwise.torch.attention_masks import recognise_causal_masks, recompute_masks
 from rockwise.torch.boundary import detach_false_views, save_copies_of, updated_inputs, watch_for_views
-from rockwise.torch.causal_masks import recognise_causal_masks
 from rockwise.torch.decompositions import decompositions
 from rockwise.torch.draws import partition_around_draws
 from rockwise.torch.embedding_bags import replace_embedding_bags
@@ -24,6 +24,7 @@ from rockwise.torch.importer import AtenGraph
 from rockwise.torch.kernel_updates import update_inputs_in_place
 from rockwise.torch.log_softmax import recompute_wide_log_softmax
 from rockwise.torch.lowerings import Kind
+from rockwise.torch.one_hot_sums import skip_one_hot_sums
 from rockwise.torch.runner import Runner
 from rockwise.torch.sdpa import replace_attention
 from rockwise.torch.sizes import Sizes
@@ -77,6 +78,7 @@ def _records_no_gradient(module: Any, inputs: Sequence[Any]) -> bool:
 def _partition(joint: Any, inputs: Any, **options: Any) -> Any:
     """It saves for the backward graph the fewest bytes from which pointwise work can restore the rest."""
     recognise_causal_masks(joint)
+    recompute_masks(joint)
     recompute_wide_log_softmax(joint)
     updated = updated_inputs(joint)
     forward, backward = partition_around_draws(min_cut_rematerialization_partition, joint, inputs, **options)
@@ -88,6 +90,7 @@ def _compile(
     module: Any, inputs: Sequence[Any], is_strict: bool, views: set[int], settings: dict[str, Any]
 ) -> Callable[..., Any]:
     recognise_causal_masks(module)
+    skip_one_hot_sums(module)
     detach_false_views(module, views)
     update_inputs_in_place(module)
     sizes = Sizes(module.graph.find_nodes(op="placeholder"))

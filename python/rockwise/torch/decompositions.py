@@ -19,7 +19,7 @@ _WITH_BACKWARD = (
     "native_group_norm native_layer_norm smooth_l1_loss soft_margin_loss softplus threshold _fused_rms_norm "
     "_prelu_kernel"
 )
-_BACKWARD_ONLY = "gelu log_sigmoid native_dropout nll_loss nll_loss2d select sigmoid silu slice tanh"
+_BACKWARD_ONLY = "gelu log_sigmoid native_dropout select sigmoid silu slice tanh"
 _OTHERS = (
     "addcdiv addcmul aminmax binary_cross_entropy_with_logits celu eye hardshrink lerp linalg_vector_norm "
     "count_nonzero dist linalg_cross log_sigmoid_forward "
@@ -35,6 +35,7 @@ _REARRANGEMENTS = (
     "alias_copy diagonal_copy expand_copy narrow_copy permute_copy split_with_sizes_copy squeeze_copy t_copy "
     "transpose_copy unbind_copy unfold_copy unsqueeze_copy view_copy _chunk_cat"
 )
+_MEAN = 1  # As ATen numbers the reductions of a loss.
 _aten = torch.ops.aten
 
 
@@ -69,6 +70,16 @@ def _weight_norm_backward(grad: Any, direction: Any, length: Any, norms: Any, di
     return of_direction.to(direction.dtype), of_length.reshape(length.shape).to(length.dtype)
 
 
+def _nll_loss_backward(grad: Any, x: Any, target: Any, weight: Any, reduction: int, ignored: int, total: Any) -> Any:
+    """The values are scattered as they are, so that `one_hot_sums` finds them. PyTorch's scatters -1 and scales it."""
+    classes = target.reshape((x.shape[0], 1, *x.shape[2:]) if x.ndim > 1 else (1,))
+    counts = classes != ignored
+    classes = torch.where(counts, classes, 0).long()
+    grad = grad / total if reduction == _MEAN else grad.reshape(classes.shape) if grad.ndim else grad
+    values = torch.where(counts, -grad if weight is None else -grad * weight[classes], 0)
+    return torch.zeros_like(x).scatter(min(x.ndim - 1, 1), classes, values)
+
+
 def _as_strided_scatter(x: Any, source: Any, size: Any, stride: Any, storage_offset: Any = None) -> Any:
     """Only where it fills a whole vector, as in the gradient of a global pool over channels-last images."""
     order = sorted(range(len(size)), key=lambda axis: -hint(stride[axis]))
@@ -89,6 +100,7 @@ _OURS = {
     _aten._weight_norm_interface.default: _weight_norm,
     _aten._weight_norm_interface_backward.default: _weight_norm_backward,
     _aten.as_strided_scatter.default: _as_strided_scatter,
+    **dict.fromkeys([_aten.nll_loss_backward.default, _aten.nll_loss2d_backward.default], _nll_loss_backward),
     _aten.nansum.default: _nansum,
     _aten.fill.Tensor: lambda x, value: _aten.copy.default(x, value),
 }

@@ -20,6 +20,7 @@ from rockwise.torch.examples import memory_order, shape_of, value_of
 from rockwise.torch.lowerings import LOWERINGS, Kind
 from rockwise.torch.lowerings.table import Lowering
 
+RECOMPUTED = {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}  # As checkpointing marks a node.
 _aten = torch.ops.aten
 _RESHAPES = (_aten.view.default, _aten._unsafe_view.default, _aten.slice.Tensor, _aten.clone.default)
 _ALIASES = (_aten.detach.default, _aten.alias.default)
@@ -52,7 +53,7 @@ def recompute_wide_log_softmax(joint: Any) -> None:
             continue
         if 0 not in shape_of(result) and not memory_order(value_of(node.args[0])):
             for each in between + _spell_out(node, axis, widens):
-                each.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
+                each.meta |= RECOMPUTED
 
 
 def _spell_out(node: Any, axis: int, widens: bool) -> list[Any]:

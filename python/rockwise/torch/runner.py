@@ -30,6 +30,8 @@ from rockwise.tuning import store
 from rockwise.tuning.tuner import tune_missing
 
 _LARGEST_SAMPLE_BYTES = 1 << 30  # Kernels are compiled ahead only for sizes at which no array is larger.
+# How the names of such inputs start. Autograd holds the gradients of the results until the backward graph returns.
+_HELD_BY_OTHERS = ("primals", "tangents", "arg", "_")
 
 
 class _Found(NamedTuple):
@@ -182,7 +184,7 @@ class Runner:
             self._device,
             target,
             sizes=self._sizes.names,
-            donated={x for x, node in enumerate(aten.inputs) if not node.name.startswith(("primals", "arg", "_"))},
+            donated={x for x, node in enumerate(aten.inputs) if not node.name.startswith(_HELD_BY_OTHERS)},
             other_sizes=other_sizes,
             **self._settings,
         )

@@ -13,6 +13,7 @@ from rockwise.graph.index_checks import checked
 from rockwise.graph.primitives import Bounds
 from rockwise.graph.tensor import Tensor
 from rockwise.ops.accumulations import Subscripts
+from rockwise.ops.updates import is_an_argument
 from rockwise.torch.lowerings.arrangements import positions
 from rockwise.torch.lowerings.table import Kind, register
 from rockwise.torch.lowerings.views import along
@@ -72,8 +73,9 @@ def _index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
 
 
 def _scatter(x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
-    """One index to a line, as for a label, is a comparison."""
-    if not isinstance(source, Tensor) and x.ndim and index.shape == along(x, dim, slice(1)).shape:
+    """One index to a line, as for a label, is a comparison. An argument may be updated in place instead."""
+    is_plain = not isinstance(source, Tensor) or (source.shape == index.shape and not is_an_argument(x.node))
+    if is_plain and x.ndim and index.shape == along(x, dim, slice(1)).shape:
         # Each index reads itself from a line of its copies, and that checks it.
         checked = rw.gather(rw.broadcast_to(index, x.shape), dim, index, mode=_UNWRAPPED)
         return rw.where(positions(x, dim) == checked, rw.asarray(source, x.dtype), x)

@@ -1,6 +1,6 @@
-"""Finds attention masks that only compare positions, and asks for causal attention instead.
+"""Keeps the masks of attention out of memory, where they are computed.
 
-Hugging Face's models build such a mask whenever they are compiled. With the flag, a kernel skips half of the blocks.
+Hugging Face's models build one whenever they are compiled. If it only compares positions, a flag takes its place.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from rockwise.torch.attention import ATTENTION, ATTENTION_BACKWARD
 from rockwise.torch.draws import has_effect
 from rockwise.torch.examples import value_of
+from rockwise.torch.log_softmax import RECOMPUTED
 
 _aten = torch.ops.aten
 _FIRST_QUERY_AND_MASK = {ATTENTION.overload: (0, 3), ATTENTION_BACKWARD.overload: (1, 6)}
@@ -34,6 +35,33 @@ def recognise_causal_masks(module: Any) -> None:
             node.update_arg(place + 1, found)
             module.graph.eliminate_dead_code(has_effect)
             module.recompile()
+
+
+def recompute_masks(joint: Any) -> None:
+    """The partitioner would save any operand of a custom op, even a mask that is made from a few vectors."""
+    attentions = joint.graph.find_nodes(op="call_function", target=ATTENTION.overload)
+    for mask in filter(None, dict.fromkeys(x.args[_FIRST_QUERY_AND_MASK[x.target][1]] for x in attentions)):
+        found, pending = set(), [mask]
+        while pending:
+            if (node := pending.pop()) not in found and _has_queries_and_keys(value_of(node)):
+                found.add(node)
+                pending += node.all_input_nodes
+        if all(map(_can_be_recomputed, found)):  # What the user has checkpointed keeps its policy.
+            for node in (x for x in found if "recompute" not in x.meta):
+                node.meta |= RECOMPUTED
+
+
+def _has_queries_and_keys(value: Any) -> bool:
+    return (
+        isinstance(value, torch.Tensor)
+        and value.ndim >= 2
+        and not any(statically_known_true(x == 1) for x in value.shape[-2:])
+    )
+
+
+def _can_be_recomputed(node: Any) -> bool:
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) and not has_effect(node)
+    return is_pointwise or node.target in (*_RESHAPES, _aten._to_copy.default)
 
 
 def _terms(mask: Any) -> Iterator[Any]:
