@@ -9,6 +9,7 @@ from rockwise.base.symbolic import Size, example
 from rockwise.fusion.accumulations import accumulated
 from rockwise.fusion.early_gathers import moved_earlier
 from rockwise.fusion.layouts import needs_a_copy, with_operands_laid_out
+from rockwise.fusion.padding import with_operands_padded
 from rockwise.graph import nodes
 from rockwise.graph.graph import Graph, Node, users_of
 from rockwise.graph.op import ALONG_ROWS, Kind
@@ -48,7 +49,9 @@ def prepared(graph: Graph) -> Graph:
             return moved_earlier(copy) if node.op is GATHER else copy
 
         graph = graph.rewritten(replace)
-    return _Writes(with_operands_laid_out(graph), list(map(asked_strides, graph.outputs))).rewritten()
+    return _Writes(
+        with_operands_laid_out(with_operands_padded(graph)), list(map(asked_strides, graph.outputs))
+    ).rewritten()
 
 
 def with_updates_as_values(graph: Graph) -> Graph:
