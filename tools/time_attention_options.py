@@ -1,0 +1,172 @@
+"""Times attention with masks, score functions, pages and packed sequences. It needs a GPU and PyTorch.
+
+    python tools/time_attention_options.py [NAME...]
+
+Each contender is replayed from a CUDA graph, in turns. The peer is the fastest of those that take the problem.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+import rockwise as rw
+from rockwise.tuning.gpu import Gpu, open_gpu
+from rockwise.tuning.timing import Measurement, race
+
+Calls = dict[str, Callable[[], Any]]  # Rockwise's comes first.
+BACK_ENDS = SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH
+CALLS_IN_GRAPH, SECONDS, TOLERANCE = 4, 0.2, 2e-2
+
+
+def operands(batch: int, heads: int, queries: int, keys: int, size: int, dtype: Any = torch.bfloat16) -> list[Any]:
+    return [torch.randn(batch, heads, length, size, dtype=dtype) for length in (queries, keys, keys)]
+
+
+def against_sdpa(arrays: list[Any], mask: Any = None) -> Calls:
+    def theirs(back_end: Any) -> Any:
+        with sdpa_kernel(back_end):
+            return torch.nn.functional.scaled_dot_product_attention(*arrays, mask)
+
+    peers = {x.name.lower(): functools.partial(theirs, x) for x in BACK_ENDS}
+    return {"Rockwise": lambda: rw.attention(*arrays, mask=mask), **peers}
+
+
+def against_flex(mask_mod: Any, score_mod: Any = None, **options: Any) -> Calls:
+    """Rockwise gets the same computation through its own options, and sorts the blocks in each call."""
+    arrays, blocks = operands(2, 16, 8192, 8192, 128), create_block_mask(mask_mod, None, None, 8192, 8192)
+    compiled = torch.compile(flex_attention, dynamic=False)
+    return {
+        "Rockwise": lambda: rw.attention(*arrays, causal=True, **options),
+        "Inductor": lambda: compiled(*arrays, score_mod, blocks),
+    }
+
+
+def causal(b: Any, h: Any, q: Any, k: Any) -> Any:
+    return q >= k
+
+
+def padding() -> Calls:
+    return against_sdpa(operands(32, 12, 512, 512, 64), torch.arange(512) < torch.randint(128, 513, (32, 1, 1, 1)))
+
+
+def bias() -> Calls:
+    return against_sdpa(operands(16, 12, 512, 512, 64), torch.randn(1, 12, 512, 512, dtype=torch.bfloat16))
+
+
+def dense_window() -> Calls:
+    return against_sdpa(operands(2, 32, 4096, 4096, 128), torch.ones(4096, 4096, dtype=torch.bool).tril().triu(-1023))
+
+
+def decoding() -> Calls:
+    return against_sdpa(operands(1, 32, 1, 4096, 128))
+
+
+def f32() -> Calls:
+    return against_sdpa(operands(1, 20, 1500, 1500, 64, torch.float32))
+
+
+def wide() -> Calls:
+    return against_sdpa(operands(1, 1, 4096, 4096, 512, torch.float16))
+
+
+def flex_window() -> Calls:
+    return against_flex(lambda b, h, q, k: (q >= k) & (q - k < 1024), window=(1023, 0))
+
+
+def flex_documents() -> Calls:
+    documents = torch.arange(8192, dtype=torch.int32) // 1500
+
+    def same_document(b: Any, h: Any, q: Any, k: Any) -> Any:
+        return documents[q] == documents[k]
+
+    return against_flex(lambda *x: causal(*x) & same_document(*x), mask_mod=same_document)
+
+
+def flex_softcap() -> Calls:
+    return against_flex(causal, lambda score, *_: 30 * torch.tanh(score / 30), softcap=30)
+
+
+def flex_alibi() -> Calls:
+    slopes = torch.exp2(-torch.arange(1, 17) / 2)
+
+    def alibi(score: Any, b: Any, h: Any, q: Any, k: Any) -> Any:
+        return score + slopes[h] * (k - q)
+
+    return against_flex(causal, alibi, score_mod=alibi)
+
+
+def pages() -> Calls:
+    q, k, v = torch.randn(32, 32, 1, 128, dtype=torch.bfloat16), *operands(32, 8, 1, 4096, 128)[1:]
+    table, lengths = torch.randperm(32 * 256, dtype=torch.int32), torch.full((32,), 4096, dtype=torch.int32)
+    paged = [x.unflatten(2, (256, 16)).transpose(1, 2).flatten(0, 1)[table.argsort()] for x in (k, v)]
+    return {
+        "Rockwise": lambda: rw.attention(q, *paged, kv_lengths=lengths, page_table=table.view(32, 256)),
+        "dense": lambda: rw.attention(q, k, v),
+    }
+
+
+def packed() -> Calls:
+    arrays = [x.transpose(1, 2).contiguous() for x in operands(8, 16, 2048, 2048, 128)]
+    starts, tokens = torch.arange(9, dtype=torch.int32) * 2048, [x.flatten(0, 1) for x in arrays]
+    return {
+        "Rockwise": lambda: rw.varlen_attention(*tokens, starts, starts, 2048, 2048, causal=True).unflatten(0, (8, -1)),
+        "dense": lambda: rw.attention(*(x.transpose(1, 2) for x in arrays), causal=True).transpose(1, 2),
+    }
+
+
+ROWS = (
+    padding,
+    bias,
+    dense_window,
+    decoding,
+    f32,
+    wide,
+    flex_window,
+    flex_documents,
+    flex_softcap,
+    flex_alibi,
+    pages,
+    packed,
+)
+
+
+def time_row(gpu: Gpu, name: str, calls: Calls) -> None:
+    racers, ours = [], calls["Rockwise"]().float()
+    for contender, call in calls.items():
+        try:
+            theirs = call().float()
+        except RuntimeError:  # Each back end takes only some problems.
+            continue
+        if not (error := ((ours - theirs).norm() / theirs.norm()).item()) < TOLERANCE:
+            sys.exit(f"{name}: the result is {error:.1e} away from that of {contender}")
+        if contender != "math" or len(racers) == 1:  # It is far slower than any other.
+            racers.append((Measurement(contender), gpu.capture(functools.partial(repeated, call))))
+    race(gpu, racers, CALLS_IN_GRAPH, SECONDS)
+    own, *peers = (x for x, _ in racers)
+    peer = min(peers, key=lambda x: x.seconds)
+    times = f"{peer.name:20} {1e6 * peer.seconds:9.1f} {1e6 * own.seconds:12.1f}"
+    print(f"{name:16} {times} {peer.seconds / own.seconds:6.2f}", flush=True)
+
+
+def repeated(call: Callable[[], Any]) -> None:
+    for _ in range(CALLS_IN_GRAPH):
+        call()
+
+
+def main(gpu: Gpu, names: list[str]) -> None:
+    torch.set_default_device("cuda")
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    print(f"{'row':16} {'peer':20} {'peer us':>9} {'Rockwise us':>12} {'ratio':>6}")
+    for row in (x for x in ROWS if x.__name__ in names or not names):
+        torch.manual_seed(0)
+        time_row(gpu, row.__name__, row())
+
+
+if __name__ == "__main__":
+    with open_gpu() as opened:
+        main(opened, sys.argv[1:])
