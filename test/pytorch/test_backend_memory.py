@@ -55,6 +55,20 @@ def test_a_loss_saves_its_logits_and_not_their_f32_log_softmax(device):
     assert max(sizes) == logits.nbytes
 
 
+def test_a_mask_that_is_made_from_vectors_is_not_saved(device):
+    def function(x, documents):
+        places = torch.arange(x.shape[2], device=x.device)
+        mask = (documents[:, None] == documents) & (places[:, None] + 3 > places)
+        return F.scaled_dot_product_attention(x, x, x, mask)
+
+    x, sizes = torch.randn(1, 1, 24, 8, device=device, requires_grad=True), []
+    documents = torch.randint(3, (24,), device=device)
+    compiled = assert_compiles_as_eager(function, x, documents)
+    with noting_saved(sizes, lambda x: x.numel()):
+        compiled(x, documents)
+    assert max(sizes) == x.numel()
+
+
 def test_training_leaves_no_tensor_to_the_garbage_collector(device):
     def tensors():
         return sum(type(x) is torch.Tensor for x in gc.get_objects())

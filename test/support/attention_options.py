@@ -34,6 +34,7 @@ _SHAPE = (2, 2, 1, 150, 270, 32, 32)
 CASES = {
     "window": (_SHAPE, lambda _: {"window": (70, 20), "dropout": 0.25, "seed": 3}),
     "padding": (_SHAPE, lambda _: {"mask": np.arange(270) < np.reshape([100, 270], (2, 1, 1, 1))}),
+    "dense mask": (_SHAPE, lambda _: {"mask": np.random.default_rng(0).random((2, 2, 150, 270)) < 0.6, "causal": True}),
     "bias": (
         (1, 2, 1, 150, 144, 32, 32),
         lambda _: {"mask": np.sin(np.arange(21600.0)).reshape(150, 144).astype("f2")},

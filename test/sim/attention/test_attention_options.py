@@ -21,6 +21,7 @@ QUICK = [
     ("functions", "gfx942", True),
     ("decoding", "sm_90a", False),
     ("bias", "sm_90a", False),
+    ("dense mask", "sm_90a", False),
     ("cap and sinks", "gfx1201", False),
 ]
 SMALL = operands((1, 2, 2, 5, 7, 8, 8), "f32")
