@@ -7,7 +7,7 @@ import threading
 import numpy as np
 
 from rockwise.base import dtypes
-from rockwise.cli.check.cases import Call
+from rockwise.cli.check.calls import Call
 from rockwise.tuning.accuracy import expected_near
 
 

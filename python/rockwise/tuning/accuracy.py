@@ -79,7 +79,8 @@ def expected_product(a: Any, b: Any, dtype: DType, out_dtype: DType, precision: 
     """The product of float64 copies of operands of `dtype`, and the bounds on a GEMM's result.
 
     A sum may be off by a small share of |row of a| x |column of b|, which bounds the sum of its terms' sizes.
-    Storing it may add one unit in the last place.
+    Storing it may add one unit in the last place. The operands must be independent, and of both signs: matrix cores
+    truncate, so their error on a long sum of terms of one sign, such as squares, grows past any fixed share.
     """
     values = a @ b
     row_norms, column_norms = (a * a).sum(-1) ** 0.5, (b * b).sum(-2) ** 0.5

@@ -17,7 +17,8 @@ import rockwise as rw
 from rockwise.base import workers
 from rockwise.base.errors import first_line
 from rockwise.base.progress import LateProgress
-from rockwise.cli.check.cases import Call, Case
+from rockwise.cli.check.calls import Call
+from rockwise.cli.check.cases import Case
 from rockwise.runtime.device import first_gpu, open_device
 from rockwise.runtime.simulation import Target
 from rockwise.runtime.variant import compile_together
