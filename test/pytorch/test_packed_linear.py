@@ -60,7 +60,7 @@ def test_a_compiled_module_with_scattered_groups(backend, dynamic, device):
         def __init__(self):
             super().__init__()
             checkpoint = map(torch.from_numpy, (*as_gptq(codes, scales, zeros, 4), groups))
-            self.weight = rw.pack_weight.from_gptq(*checkpoint).to(device)
+            self.weight = rw.pack_weight.from_gptq(*checkpoint, checkpoint_format="gptq").to(device)
 
         def forward(self, x, bias):
             return rw.linear(x, self.weight, bias) * 2

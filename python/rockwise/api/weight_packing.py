@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -37,10 +38,13 @@ def pack_weight(codes: Any, scales: Any, zeros: Any = None, *, bits: int = 4) ->
 
 
 def from_gptq(
-    qweight: Any, scales: Any, qzeros: Any, g_idx: Any = None, *, checkpoint_format: str = "gptq"
+    qweight: Any, scales: Any, qzeros: Any, g_idx: Any = None, *, checkpoint_format: str | None = None
 ) -> PackedWeight:
-    """From a layer of a GPTQ checkpoint of 4 or 8 bits. The format "gptq" stores each zero point less 1."""
-    if checkpoint_format not in ("gptq", "gptq_v2"):
+    """From a layer of a GPTQ checkpoint of 4 or 8 bits. The format "gptq" stores each zero point less 1.
+
+    Without `checkpoint_format` it is read as "gptq", with a warning unless its zero points show that format.
+    """
+    if checkpoint_format not in (None, "gptq", "gptq_v2"):
         raise ArgumentError(f"checkpoint_format must be 'gptq' or 'gptq_v2', not {checkpoint_format!r}")
     words, factors, points = _checkpoint(qweight, scales, qzeros)
     groups, n = factors.shape
@@ -49,9 +53,11 @@ def from_gptq(
         wanted = "(k * bits / 32, n), (groups, n) and (groups, n * bits / 32), with 4 or 8 bits"
         raise ArgumentError(f"{_shapes(words, factors, points)}, but GPTQ's are {wanted}")
     codes, zeros, order = _fields(words.T, bits), _fields(points, bits), None
-    zeros = (zeros + 1) & (1 << bits) - 1 if checkpoint_format == "gptq" else zeros
     if g_idx is not None:
         order = _order_of_groups(_on_host(g_idx, "g_idx"), codes.shape[1], groups)
+    if checkpoint_format is None:
+        _check_default_format(zeros, bits)
+    zeros = zeros if checkpoint_format == "gptq_v2" else (zeros + 1) & (1 << bits) - 1
     return _packed(codes if order is None else codes[:, order], factors.T, zeros.T, bits, qweight, order)
 
 
@@ -83,6 +89,16 @@ def _checkpoint(qweight: Any, scales: Any, qzeros: Any) -> tuple[_Array, _Array,
         if array.dtype not in (np.int32, np.uint32):
             raise ArgumentError(f"{name} has dtype {array.dtype}, but a checkpoint packs it in int32")
     return arrays
+
+
+def _check_default_format(stored_zeros: _Array, bits: int) -> None:
+    """Only a symmetric layer shows its format, since each of its zero points is the middle code."""
+    middle, advice = 1 << bits - 1, "pass the checkpoint_format that the checkpoint's config names"
+    if (stored_zeros == middle - 1).all():
+        return
+    if (stored_zeros == middle).all():
+        raise ArgumentError(f"qzeros holds only {middle}, as a symmetric layer of the format 'gptq_v2' does; {advice}")
+    warnings.warn(f"this layer is read as 'gptq', which gives wrong weights if it is 'gptq_v2'; {advice}", stacklevel=3)
 
 
 def _shapes(qweight: _Array, scales: _Array, qzeros: _Array) -> str:

@@ -127,9 +127,13 @@ def test_any_strides(arch):
             assert_is_linear(rw.linear(view, weight), view, dequantised(*parts, 4, x.dtype))
 
 
+def from_gptq_v1(*arrays):
+    return rw.pack_weight.from_gptq(*arrays, checkpoint_format="gptq")
+
+
 def test_the_zero_points_at_both_ends():
     codes, scales, zeros = np.uint8([range(8, 16), range(8)] * 4), np.full((8, 1), 0.5, np.float16), np.c_[[0, 15] * 4]
-    weights = [rw.pack_weight(codes, scales, zeros), rw.pack_weight.from_gptq(*as_gptq(codes, scales, zeros, 4))]
+    weights = [rw.pack_weight(codes, scales, zeros), from_gptq_v1(*as_gptq(codes, scales, zeros, 4))]
     with rw.simulate("gfx942"):
         for weight in [*weights, rw.pack_weight.from_awq(*as_awq(codes, scales, zeros))]:
             assert rw.linear(np.ones(8, np.float16), weight).tolist() == [46, -46] * 4
@@ -149,18 +153,30 @@ def assert_same(weight, other):
 def test_checkpoints(bits):
     parts = quantised(24, 192, 32, bits)
     weight = rw.pack_weight(*parts, bits=bits)
-    assert_same(rw.pack_weight.from_gptq(*as_gptq(*parts, bits)), weight)
-    assert_same(rw.pack_weight.from_gptq(*as_gptq(*parts, bits), np.arange(192) // 32), weight)
+    assert_same(from_gptq_v1(*as_gptq(*parts, bits)), weight)
+    assert_same(from_gptq_v1(*as_gptq(*parts, bits), np.arange(192) // 32), weight)
     assert_same(rw.pack_weight.from_gptq(*as_gptq(*parts, bits, less=0), checkpoint_format="gptq_v2"), weight)
     if bits == 4:
         assert_same(rw.pack_weight.from_awq(*as_awq(*parts)), weight)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_format_is_never_assumed_in_silence(bits):
+    codes, scales, zeros = parts = quantised(24, 192, 32, bits)
+    with pytest.warns(UserWarning, match="wrong weights if it is 'gptq_v2'"):
+        assert_same(rw.pack_weight.from_gptq(*as_gptq(*parts, bits)), rw.pack_weight(*parts, bits=bits))
+    symmetric = codes, scales, np.full_like(zeros, 1 << bits - 1)
+    assert_same(rw.pack_weight.from_gptq(*as_gptq(*symmetric, bits)), rw.pack_weight(*symmetric, bits=bits))
+    with pytest.raises(rw.ArgumentError, match="symmetric layer of the format 'gptq_v2'"):
+        rw.pack_weight.from_gptq(*as_gptq(*symmetric, bits, less=0))
 
 
 def test_groups_that_are_scattered():
     x, (codes, scales, zeros) = normal((3, 192), "f16"), quantised(24, 192, 32)
     groups = np.random.default_rng(0).permutation(192).astype(np.int32) // 32
     with rw.simulate("gfx942"):
-        y = rw.linear(x, rw.pack_weight.from_gptq(*as_gptq(codes, scales, zeros, 4), groups))
+        y = rw.linear(x, from_gptq_v1(*as_gptq(codes, scales, zeros, 4), groups))
     assert_is_linear(y, x, dequantised(codes, scales[:, groups], zeros[:, groups], 4, x.dtype))
 
 
