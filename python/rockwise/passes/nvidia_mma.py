@@ -75,6 +75,9 @@ def _mma_sync(instruction: MatrixInstruction, a: Number, b: Number, c: Number) -
     if dtype.is_float and dtype.bits == 8:
         text = f"mma.sync.aligned.{_shape(instruction)}.row.col.f32.{'.'.join(names)}.f32 $0, $1, $2, $3;"
         return _inline_ptx(text, "=f,r,r,f", a.bitcast(integer_type(32)), b.bitcast(integer_type(32)), c, result=c.type)
+    if dtype is dtypes.f64 and instruction.m == 16:  # MLIR's op lacks these shapes.
+        text = f"mma.sync.aligned.{_shape(instruction)}.row.col.f64.f64.f64.f64 $0, $1, $2, $3;"
+        return _inline_ptx(text, "=d,d,d,d", a, b, c, result=c.type)
 
     def registers(fragment: Number) -> list[ir.Value]:
         if dtype is dtypes.f16:

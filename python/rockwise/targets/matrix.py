@@ -206,6 +206,15 @@ def _mma_f64() -> Iterator[MatrixInstruction]:
     yield MatrixInstruction("mma", 8, 8, 4, f64, f64, f64, operand, operand, result)
 
 
+def _mma_f64_hopper() -> Iterator[MatrixInstruction]:
+    """These run at twice the rate of the one with 8 rows."""
+    lane, f64 = {"g": 8, "q": 4}, dtypes.f64
+    for k in (4, 8):
+        a = _fragment(lane, {"run": k // 4, "half": 2, "e": 1}, "half g", "run q e")
+        b = _fragment(lane, {"run": k // 4, "e": 1}, "g", "run q e")
+        yield MatrixInstruction("mma", 16, 8, k, f64, f64, f64, a, b, _nvidia_c(8, 1))
+
+
 def _wgmma() -> Iterator[MatrixInstruction]:
     for a, b in _pairs([*_AMPERE_TYPES, *_OCP_FP8]):
         for n in range(8, 257, 8):
@@ -258,7 +267,7 @@ _FAMILIES: dict[str, list] = {
     "sm_86": _AMPERE,
     "sm_87": _AMPERE,
     "sm_89": _ADA,
-    "sm_90a": [*_ADA, _wgmma],
+    "sm_90a": [*_ADA, _mma_f64_hopper, _wgmma],
     "sm_100": _ADA,
     "sm_100a": [*_ADA, _of(_tcgen05, *_AMPERE_TYPES, *_OCP_FP8)],
     "sm_103a": [*_ADA, _of(_tcgen05, dtypes.f16, dtypes.bf16, dtypes.f32, *_OCP_FP8)],

@@ -31,7 +31,8 @@ INSTRUCTIONS = {
     "gfx1100": _RDNA,
     "gfx1201": _RDNA | {"e4m3": "fp8_fp8", "e5m2": "bf8_bf8"},
     **dict.fromkeys(["sm_80", "sm_86", "sm_87"], _AMPERE),
-    **dict.fromkeys(["sm_89", "sm_90a", "sm_100", "sm_100a", "sm_103a", "sm_120", "sm_121"], _ADA),
+    **dict.fromkeys(["sm_89", "sm_100", "sm_100a", "sm_103a", "sm_120", "sm_121"], _ADA),
+    "sm_90a": _ADA | {"f64": "m16n8k8.*f64"},
     "sm_75": {"f64": FMA, "f32": FMA, "bf16": FMA, "f16": r"m16n8k8.*\.f16", "i8": "m8n8k16.*s8"},
 }
 

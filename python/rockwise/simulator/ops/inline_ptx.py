@@ -36,6 +36,12 @@ _INSTRUCTIONS = [
         False,
         lambda a, b: mma_sync(16, 32, a, b),
     ),
+    _Instruction(
+        r"mma\.sync\.aligned\.m16n8k(4|8)\.row\.col\.f64\.f64\.f64\.f64 \$0, \$1, \$2, \$3;",
+        "wave",
+        False,
+        lambda k: mma_sync(16, int(k), "f64", "f64"),
+    ),
 ]
 
 
