@@ -138,10 +138,13 @@ def test_an_embedding_gradient_at_sizes_that_change(options, device):
     def embed(tokens, table):
         return F.embedding(tokens, table, **options)
 
+    def on_the_cpu(tokens, table):  # On CUDA, eager mode fails to scale by the frequencies of no tokens.
+        return embed(tokens.cpu(), table.cpu()).to(device)
+
     compiled = torch.compile(embed, backend="rockwise", dynamic=True, options={"strict": True})
     for count, rows in [(150, 11), (23, 70), (0, 5)]:
         tokens = torch.randint(rows, (2, count), device=device)
-        assert_same(compiled, embed, tokens, torch.randn(rows, 8, device=device, requires_grad=True))
+        assert_same(compiled, on_the_cpu, tokens, torch.randn(rows, 8, device=device, requires_grad=True))
 
 
 @pytest.mark.long

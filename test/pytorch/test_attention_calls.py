@@ -86,12 +86,12 @@ def test_functions_follow_the_values_that_they_capture(backend, device):
 @pytest.mark.parametrize("names", OPERATORS.split(", "))
 def test_each_operator_with_numbers_and_tensors_on_either_side(names, device):
     two, inputs = torch.tensor(2, device=device), operands(device)
-    operators = [getattr(operator, name) for name in names.split()]
+    operators = [(getattr(operator, name), name.startswith("i")) for name in names.split()]
 
     def score_mod(score, b, h, q, k):
         x = (q + k) % 3 + 1
-        for function in operators:
-            if function.__name__.startswith("i"):
+        for function, is_in_place in operators:
+            if is_in_place:
                 function(alias := x + 2, x)
                 score += alias * 0.01
             else:

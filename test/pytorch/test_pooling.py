@@ -13,12 +13,14 @@ from support.pytorch import assert_compiles_as_eager, long_cases, poisoned_outpu
 
 
 def assert_as_eager(name, x, *arguments, **options):
+    """On the CPU. With channels last, eager mode on CUDA gives the index 0 for a window of only -inf, and a wrong
+    gradient of a padded `avg_pool2d`."""
     tolerance = {torch.float64: 1e-11, torch.float32: 2e-5}.get(x.dtype, 2e-2 * x.is_floating_point())
     with poisoned_outputs():
         found = with_gradients(lambda x: getattr(rw, name)(x, *arguments, **options), [x])
-    expected = with_gradients(lambda x: getattr(F, name)(x, *arguments, **options), [x])
+    expected = with_gradients(lambda x: getattr(F, name)(x, *arguments, **options), [x.cpu()])
     for ours, eager in zip(found, expected, strict=True):
-        torch.testing.assert_close(ours, eager, rtol=tolerance, atol=tolerance, equal_nan=True)
+        torch.testing.assert_close(ours.cpu(), eager, rtol=tolerance, atol=tolerance, equal_nan=True)
     return found[0]
 
 

@@ -104,7 +104,8 @@ def test_recipes(name, device):
         return F.scaled_mm(a, b, a_scale, recipe, b_scale, recipe, bias=bias)
 
     bias = small(device, 32, dtype=torch.bfloat16)
-    assert_near(compiled(function, *inputs, bias), function(*inputs, bias), torch.bfloat16)
+    a, b, a_scale, b_scale = (x.double() for x in inputs)
+    assert_near(compiled(function, *inputs, bias), (a * a_scale) @ (b * b_scale) + bias, torch.bfloat16)
 
 
 @pytest.mark.parametrize("dtype", sampled([torch.bfloat16, torch.float32], torch.bfloat16))

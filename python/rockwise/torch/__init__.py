@@ -15,6 +15,7 @@ except ModuleNotFoundError as error:
 from rockwise.torch import autograd as autograd
 from rockwise.torch import calls as calls  # It registers the custom ops.
 from rockwise.torch.dynamo import trace_with_eager_layouts_for as _trace_with_eager_layouts_for
+from rockwise.torch.dynamo_backports import pass_objects_to_constant_functions as _pass_objects_to_constant_functions
 from rockwise.torch.kernel_ops import custom_op
 from rockwise.torch.profiles import profile
 from rockwise.torch.reports import report
@@ -36,5 +37,6 @@ def __dir__() -> list[str]:
 
 
 _trace_with_eager_layouts_for(backend)
+_pass_objects_to_constant_functions()
 if "rockwise" not in _torch.compiler.list_backends():  # Where Rockwise is installed, its entry point does this.
     _torch._dynamo.register_backend(backend, name="rockwise")

@@ -12,6 +12,8 @@ from typing import Any
 from torch._dynamo import symbolic_convert
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 
+from rockwise.torch.dynamo_backports import scaled_mm_in_graph
+
 _LINKS = ("_torchdynamo_orig_backend", "compiler_fn", "backend_compile_fn", "func", "__wrapped__", "__self__")
 _MARK = "is_for_rockwise"  # On a frame's speculation log, which is what outlives a restart.
 
@@ -26,7 +28,7 @@ def trace_with_eager_layouts_for(backend: Any) -> None:
         from rockwise.torch.tracing import eager_layouts
 
         setattr(translator.speculation_log, _MARK, True)
-        with eager_layouts(translator.output.fake_mode):
+        with eager_layouts(translator.output.fake_mode), scaled_mm_in_graph():
             return original(translator)
 
     symbolic_convert.InstructionTranslator.run = run

@@ -23,7 +23,7 @@ def as_op(positional: Any, named: dict[str, Any]) -> tuple[str, Any, Any] | None
     kernel, *arguments = positional
     out = named.get("out")
     outputs = [] if out is None else list(out) if isinstance(out, tuple) else [out]
-    arguments += outputs
+    arguments = [*arguments, *outputs]  # To the Dynamo of PyTorch 2.11, the starred name is a tuple.
     kinds = tuple([_kind_of(x) for x in arguments])
     if is_transformed() or "tensor" not in kinds:
         return None
