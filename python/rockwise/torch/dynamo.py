@@ -12,6 +12,7 @@ from typing import Any
 from torch._dynamo import symbolic_convert
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 
+from rockwise.base.garbage import postponing_full_collections
 from rockwise.torch.dynamo_backports import scaled_mm_in_graph
 
 _LINKS = ("_torchdynamo_orig_backend", "compiler_fn", "backend_compile_fn", "func", "__wrapped__", "__self__")
@@ -28,7 +29,7 @@ def trace_with_eager_layouts_for(backend: Any) -> None:
         from rockwise.torch.tracing import eager_layouts
 
         setattr(translator.speculation_log, _MARK, True)
-        with eager_layouts(translator.output.fake_mode), scaled_mm_in_graph():
+        with eager_layouts(translator.output.fake_mode), scaled_mm_in_graph(), postponing_full_collections():
             return original(translator)
 
     symbolic_convert.InstructionTranslator.run = run

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from rockwise.base import dtypes
 from rockwise.base.errors import UnsupportedError
+from rockwise.base.garbage import postponing_full_collections
 from rockwise.base.symbolic import Guards, Values, assuming
 from rockwise.fusion.compiled_graph import CompiledGraph
 from rockwise.layout.tiles import CHUNK_BYTES
@@ -147,7 +148,7 @@ class Runner:
         values, kind = self._at(sizes), (aligned, target, generation)
         found = next((x for other, guards, x in self._compiled if other == kind and guards.hold(values)), None)
         if found is None:
-            with assuming(values) as guards:
+            with assuming(values) as guards, postponing_full_collections():
                 found = self._compile(aligned, target, guards)
             self._compiled = [*(x for x in self._compiled if x[0][2] == generation), (kind, guards, found)]
         return _Found(found.program, found.updated, found)
