@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import struct
 from collections.abc import Callable, Container, Sequence
 from typing import Any
@@ -16,15 +17,25 @@ from rockwise.torch.examples import value_of
 from rockwise.torch.sizes import Sizes
 from rockwise.torch.support import direct_call, views_under
 
+_aten = torch.ops.aten
+# These change only the sizes, the strides and the offset.
+_PLAIN_VIEWS = {
+    *(x.default for x in (_aten.view, _aten.t, _aten.permute, _aten.expand, _aten.unsqueeze, _aten.alias)),
+    *(_aten.transpose.int, _aten.select.int, _aten.slice.Tensor, _aten.squeeze.dim, _aten.squeeze.dims),
+    *(_aten.split.Tensor, _aten.split_with_sizes.default),
+}
+
 
 class HostGraph:
     """Copies nodes into a graph of its own. PyTorch makes the views that they need, so they alias as in eager mode.
 
+    `is_new` says whether a kernel makes a node's value, in new memory and with the strides that were traced.
+
     The function takes the values of the nodes in `inputs`, and then those of the symbolic sizes.
     """
 
-    def __init__(self, module: Any, sizes: Sizes, views: Container[Any]) -> None:
-        self._module, self._sizes, self._views = module, sizes, views
+    def __init__(self, module: Any, sizes: Sizes, views: Container[Any], is_new: Callable[[Any], bool]) -> None:
+        self._module, self._sizes, self._views, self._is_new = module, sizes, views, is_new
         self._graph, self._copies = torch.fx.Graph(), dict[Any, Any]()
         self.inputs: list[Any] = []
         self._size_values = self._graph.placeholder("*sizes")
@@ -40,6 +51,10 @@ class HostGraph:
             return self._copies[node]
         if self._sizes.knows(value := value_of(node)):
             return self._number(value)
+        if (base := self._base_of(node)) is not None:  # One call does the work of a chain of views.
+            shape, strides = (tuple(map(self._number, numbers)) for numbers in (value.shape, value.stride()))
+            arguments = self.value(base), shape, strides, self._number(value.storage_offset())
+            return self._copies.setdefault(node, self._graph.call_method("as_strided", arguments))
         if node in self._views or (node.op == "get_attr" and not isinstance(value, torch.Tensor)):
             for view in views_under(node, self._views, self._copies):
                 self.add(view)
@@ -48,6 +63,15 @@ class HostGraph:
             self._copies[node] = self._graph.placeholder(f"input{len(self.inputs)}")
         self.inputs.append(node)
         return self._copies[node]
+
+    def _base_of(self, view: Any) -> Any:
+        """The new array that it is a plain view of, if there is one."""
+        node = view
+        while node in self._views and (node.target in _PLAIN_VIEWS or node.target is operator.getitem):
+            node = node.args[0]
+        if node is view or not self._is_new(node) or not isinstance(value := value_of(view), torch.Tensor):
+            return None
+        return node if torch._C._is_alias_of(value, value_of(node)) else None  # A rewrite may have replaced it.
 
     def for_kernels(self, node: Any) -> Any:
         """Its value, with the strides that were traced."""

@@ -84,6 +84,7 @@ class _Importer:
         self._aten, self._support, self._graph = aten, aten.support, graph
         self._traced: dict[Any, Any] = {}  # The tensor, or the list of them, for kernels.
         self._objects: dict[Any, Node] = {}  # What the host reads.
+        self._new: set[Any] = set()  # Those of the objects that kernels write to new memory.
         first = len(aten.inputs)
         self._sizes = [nodes.argument(first + x, (), dtypes.u8, None) for x in range(len(aten.sizes.names))]
 
@@ -129,6 +130,7 @@ class _Importer:
             self._objects[node].strides = self._aten.array_type(node).strides
             if not isinstance(value.node.op, PartialUpdate):  # That may end in its argument's own memory.
                 self._traced[node] = Tensor(self._objects[node])
+                self._new.add(node)
         if (
             isinstance(value, Tensor)
             and isinstance(value.node.op, Conversion | Pointwise)
@@ -171,7 +173,7 @@ class _Importer:
         self._graph.outputs = call_host(function, self._inputs_of(host), [OBJECT])
 
     def _host_graph(self, calls: Sequence[Any]) -> HostGraph:
-        host = HostGraph(self._aten.module, self._aten.sizes, self._support.views)
+        host = HostGraph(self._aten.module, self._aten.sizes, self._support.views, self._new.__contains__)
         for node in calls:
             host.add(node)
         return host
