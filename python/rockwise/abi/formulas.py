@@ -62,10 +62,25 @@ _OPERATORS: dict[type, str] = {
 _ARGUMENT_COUNTS = {"min": 2, "max": 2, "ceil_div": 2, "reciprocal": 1, "reciprocal_shift": 1}
 
 
+class SharedValues(dict[str, Any]):
+    """The values for one of several calls that differ only in their addresses, as those of equal layers do.
+
+    `results` keeps the value of each formula that reads no address, for all of these calls.
+    """
+
+    def __init__(self, values: Mapping[str, Any], results: dict[str, Any]) -> None:
+        super().__init__(values)
+        self.results = results
+
+
 def evaluate(formula: str, values: Mapping[str, Any]) -> Any:
     """The value of a formula. The values are integers, or anything with their operators."""
     try:
-        return _compiled(formula)[0](values)
+        if type(values) is not SharedValues or "address" in formula:
+            return _compiled(formula)[0](values)
+        if formula not in values.results:
+            values.results[formula] = _compiled(formula)[0](values)
+        return values.results[formula]
     except KeyError as missing:
         raise ArgumentError(f"the formula '{formula}' uses the unknown name {missing}") from None
     except ZeroDivisionError:

@@ -61,6 +61,21 @@ class Guards:
     def hold(self, values: Values) -> bool:
         return all(compare(x.evaluate(values), 0) == answer for (compare, x), answer in self.answers.items())
 
+    def checker(self) -> Callable[[Values], bool]:
+        """`hold`, for the guards so far. It is quick where hundreds of them say that an address is aligned."""
+        multiples, others = dict[int, list[str]](), Guards(self.examples)
+        for (compare, number), answer in self.answers.items():
+            match compare is operator.eq and answer and taken_apart(number):
+                case operator.mod, (Symbolic() as dividend, int(divisor)) if divisor and is_integer(dividend):
+                    if type(name := taken_apart(dividend)) is str:
+                        multiples.setdefault(divisor, []).append(name)
+                        continue
+            others.answers[compare, number] = answer
+        return lambda values: (
+            not any(math.gcd(*map(values.__getitem__, names)) % divisor for divisor, names in multiples.items())
+            and others.hold(values)
+        )
+
 
 _current: ContextVar[Guards] = ContextVar("rockwise.guards")
 

@@ -22,6 +22,7 @@ from rockwise.runtime.memory import HOST, Device, Layout, layout_of
 from rockwise.runtime.torch_guards import SeenTensors, is_being_recorded
 
 _Read: TypeAlias = tuple["ArrayAdapter", Any, int, tuple[int, ...], tuple[Layout, ...]]
+NewArray: TypeAlias = tuple[tuple[int, ...], DType, tuple[int, ...]]  # A shape, a dtype and dense strides.
 
 
 class NoPlainTensorError(ArgumentError):
@@ -57,6 +58,9 @@ class ArrayAdapter:
         if (device := dlpack.device_of(like)) == HOST:
             return _empty_in(np, shape, dtype, strides)
         return DeviceArray(shape, dtype, device, strides=strides)
+
+    def empties(self, like: Any, wanted: Sequence[NewArray]) -> list[Any]:
+        return [self.empty(like, *each) for each in wanted]
 
     def address_of_new(self, array: Any, stream: int) -> int:
         """Of an array from `empty`."""
@@ -133,6 +137,9 @@ class _PyTorch(_NativeAdapter):
         self._forward_ad, self._count_modes = torch.autograd.forward_ad, torch._C._len_torch_dispatch_stack
         # The public `torch.cuda.current_stream` costs as much as the launch itself. A build for the CPU has neither.
         self._stream_on: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+        self._current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
+        # Inductor's code allocates with this, which passes by the dispatcher.
+        self._empty_on_current_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
         self.launched = torch._C._increment_version  # type: ignore[method-assign]  # So that autograd sees the write.
 
     def context(self, array: Any) -> tuple[Any, ...]:
@@ -189,12 +196,24 @@ class _PyTorch(_NativeAdapter):
             return self._torch.empty(shape, dtype=torch_dtype(dtype), device=like.device)
         return self._torch.empty_strided(shape, strides, dtype=torch_dtype(dtype), device=like.device)
 
+    def empties(self, like: Any, wanted: Sequence[NewArray]) -> list[Any]:
+        if (
+            (empty := self._empty_on_current_gpu) is None
+            or not like.is_cuda
+            or like.get_device() != self._current_gpu()
+        ):
+            return super().empties(like, wanted)
+        return [empty(shape, strides, torch_dtype(dtype)) for shape, dtype, strides in wanted]
+
     def address_of_new(self, array: Any, stream: int) -> int:
         return array.data_ptr()
 
     def scratch(self, device: Device, size: int) -> tuple[int, Any]:
         try:
-            owner = self._torch.empty(size, dtype=self._torch.uint8, device=device.ordinal)
+            if self._empty_on_current_gpu is not None and device.ordinal == self._current_gpu():
+                owner = self._empty_on_current_gpu((size,), (1,), self._torch.uint8)
+            else:
+                owner = self._torch.empty(size, dtype=self._torch.uint8, device=device.ordinal)
         except self._torch.OutOfMemoryError:
             raise DeviceError(f"{device} has no room for a workspace of {size} bytes") from None
         return owner.data_ptr(), owner
@@ -205,7 +224,7 @@ class _Mixed(ArrayAdapter):
 
     def __init__(self, leading: ArrayAdapter, borrowed: Borrowed) -> None:
         self._borrowed = borrowed
-        for name in ("context", "empty", "address_of_new", "scratch", "finish"):
+        for name in ("context", "empty", "empties", "address_of_new", "scratch", "finish"):
             setattr(self, name, getattr(leading, name))
 
     def launched(self, written: Sequence[Any]) -> None:

@@ -96,7 +96,8 @@ class DeviceContext(Hashable, Protocol):
     def load(self, build: Build, arch: Arch) -> dict[str, Any]:
         """A handle for each entry point. They stay loaded, since a captured graph may use them at any time."""
 
-    def encode_tensor_map(self, shape: TensorMapShape, address: int) -> bytes: ...
+    def tensor_map_encoder(self, shape: TensorMapShape) -> Callable[[int], bytes]:
+        """A function that gives the descriptor for an address."""
 
     def check_grid(self, launch: Launch, grid: Sequence[int]) -> None:
         """Raises if the vendor has a limit of its own that the grid exceeds."""

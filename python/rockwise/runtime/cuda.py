@@ -16,6 +16,7 @@ from cuda.bindings import driver as cu
 
 from rockwise.abi.build import Build
 from rockwise.abi.description import Launch
+from rockwise.base.dtypes import DType
 from rockwise.base.errors import DeviceError, UnsupportedError
 from rockwise.base.symbolic import Size
 from rockwise.runtime.context import (
@@ -71,9 +72,26 @@ def _call_directly(name: str, *arguments: Any) -> None:
 class _ThisThread(threading.local):
     def __init__(self) -> None:
         self.context, self.capture_status = (c_void_p * 1)(), (ctypes.c_int * 1)()
+        memory = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
+        start = -ctypes.addressof(memory) % TENSOR_MAP_BYTES
+        self.tensor_map = (ctypes.c_char * TENSOR_MAP_BYTES).from_buffer(memory, start)
 
 
 _this_thread = _ThisThread()
+
+
+@functools.cache
+def _tensor_map_format(dtype: DType, box: tuple[int, ...], swizzle_bytes: int) -> tuple[int, tuple[Any, ...]]:
+    """The arguments of `cuTensorMapEncodeTiled` that no size changes: the data type, and all from the box on."""
+    (kind, swizzle), array = tensor_map_enumerators(dtype, swizzle_bytes), ctypes.c_uint32 * len(box)
+    return int(getattr(cu.CUtensorMapDataType, kind)), (
+        array(*box),
+        array(*[1] * len(box)),
+        int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+        int(getattr(cu.CUtensorMapSwizzle, swizzle)),
+        int(_L2_PROMOTION),
+        int(cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+    )
 
 
 def _functions_in(image: bytes, entries: Iterable[str]) -> dict[str, Any]:
@@ -176,28 +194,19 @@ class CudaDevice:
                 f"upgrade the driver ({error})"
             ) from None
 
-    def encode_tensor_map(self, shape: TensorMapShape, address: int) -> bytes:
-        kind, swizzle = tensor_map_enumerators(shape.dtype, shape.swizzle_bytes)
-        rank, memory = len(shape.sizes), ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
-        start = -ctypes.addressof(memory) % TENSOR_MAP_BYTES
-        status = self._in_context(
-            _library(waits=False).cuTensorMapEncodeTiled,
-            ctypes.byref(memory, start),
-            int(getattr(cu.CUtensorMapDataType, kind)),
-            rank,
-            c_void_p(address),
-            (ctypes.c_uint64 * rank)(*shape.sizes),
-            (ctypes.c_uint64 * rank)(*[stride * shape.dtype.bytes for stride in shape.strides]),
-            (ctypes.c_uint32 * rank)(*shape.box),
-            (ctypes.c_uint32 * rank)(*[1] * rank),
-            int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
-            int(getattr(cu.CUtensorMapSwizzle, swizzle)),
-            int(_L2_PROMOTION),
-            int(cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-        )
-        if status:
-            raise _driver.failure(cu.CUresult(status), f"encoding {shape} at {address:#x}")
-        return memory.raw[start : start + TENSOR_MAP_BYTES]
+    def tensor_map_encoder(self, shape: TensorMapShape) -> Callable[[int], bytes]:
+        kind, tiling = _tensor_map_format(shape.dtype, shape.box, shape.swizzle_bytes)
+        rank, encode_tiled = len(shape.sizes), _library(waits=False).cuTensorMapEncodeTiled
+        sizes = (ctypes.c_uint64 * rank)(*shape.sizes)
+        strides = (ctypes.c_uint64 * rank)(*[stride * shape.dtype.bytes for stride in shape.strides])
+
+        def encode(address: int) -> bytes:
+            result = _this_thread.tensor_map
+            if status := self._in_context(encode_tiled, result, kind, rank, c_void_p(address), sizes, strides, *tiling):
+                raise _driver.failure(cu.CUresult(status), f"encoding {shape} at {address:#x}")
+            return result.raw
+
+        return encode
 
     def _in_context(self, function: Callable[..., int], *arguments: Any) -> int:
         """Quicker than `_current` where the context is current already."""

@@ -92,7 +92,7 @@ class HipDevice:
             entries = {launch.entry for launch in build.description.launches}
             return {entry: _call(hip.hipModuleGetFunction, module, entry.encode()) for entry in entries}
 
-    def encode_tensor_map(self, shape: TensorMapShape, address: int) -> bytes:
+    def tensor_map_encoder(self, shape: TensorMapShape) -> Callable[[int], bytes]:
         raise UnsupportedError(f"{self.name} has no tensor maps")
 
     def check_grid(self, launch: Launch, grid: Sequence[int]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
 import traceback
@@ -11,13 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rockwise.abi.description import WORKSPACE_ALIGNMENT
-from rockwise.abi.formulas import evaluate
+from rockwise.abi.formulas import SharedValues, evaluate
 from rockwise.base.errors import ArgumentError, UnsupportedError
-from rockwise.base.symbolic import Guards, Size, Values, assuming, evaluator, example, is_symbolic, maximum, symbol
+from rockwise.base.symbolic import Size, Values, assuming, example, is_symbolic, maximum, symbol
 from rockwise.runtime.arrays import ArrayAdapter
 from rockwise.runtime.context import DeviceContext, Packed
 from rockwise.runtime.device import open_device
-from rockwise.runtime.kernel_call import KernelCall, KernelStep
+from rockwise.runtime.kernel_call import KernelCall, KernelChoice, KernelStep
 from rockwise.runtime.memory import HOST, Device
 from rockwise.runtime.memory_plan import Arena, Lifetime, aligned
 from rockwise.runtime.packing import BoundLaunch, Template
@@ -64,12 +65,27 @@ class Chosen(NamedTuple):
 
 def choose(step: KernelStep, addresses: Mapping[int, Size], multiprocessors: int) -> Chosen | None:
     """For the current examples; None if the call writes nothing. An array with no address is one that we allocate."""
-    call = step.choice.current()
-    if call is None or call.binding.writes_nothing:
-        return None
-    starts = [addresses.get(step.slots[view.array], WORKSPACE_ALIGNMENT) + view.offset for view in call.views]
-    values = call.binding.values_at([*starts, *call.scalars], multiprocessors)
-    return Chosen(call, call.kernel._choose_variant(values, call.binding.device), values)
+    return Chooser(addresses, multiprocessors)(step)
+
+
+class Chooser:
+    """`choose` for many steps, under one set of guards. The steps of equal layers share the work."""
+
+    def __init__(self, addresses: Mapping[int, Size], multiprocessors: int) -> None:
+        self._addresses, self._multiprocessors = addresses, multiprocessors
+        self._calls: dict[KernelChoice, KernelCall | None] = {}
+        self._results = collections.defaultdict[Any, dict[str, Size]](dict)
+
+    def __call__(self, step: KernelStep) -> Chosen | None:
+        if step.choice not in self._calls:
+            call = step.choice.current()
+            self._calls[step.choice] = None if call is None or call.binding.writes_nothing else call
+        if (call := self._calls[step.choice]) is None:
+            return None
+        starts = [self._addresses.get(step.slots[x.array], WORKSPACE_ALIGNMENT) + x.offset for x in call.views]
+        values = call.binding.values_at([*starts, *call.scalars], self._multiprocessors)
+        variant = call.kernel._choose_variant(SharedValues(values, self._results[call]), call.binding.device)
+        return Chosen(call, variant, SharedValues(values, self._results[call, variant]))  # It has its own workspaces.
 
 
 class LaunchStage:
@@ -91,7 +107,7 @@ class LaunchStage:
         self.steps, self.slots, self.temporaries, self.device = steps, slots, temporaries, device
         self.uses_graphs, self._check = uses_graphs, check
         self._names = [*map(address_name, slots), *symbols]
-        self._selections: list[tuple[Guards, _Selection]] = []
+        self._selections: list[tuple[Callable[[Values], bool], _Selection]] = []
         self._token = object()  # As a key, the stage itself would keep its program and that one's constants alive.
         if device == HOST:
             self.launch = self._simulate  # type: ignore[method-assign]
@@ -105,12 +121,12 @@ class LaunchStage:
             return self.selection_for(values).prepare(arguments, values, stream, (self._token, stream, arguments))
 
     def selection_for(self, values: Values) -> _Selection:
-        for guards, selection in self._selections:
-            if guards.hold(values):
+        for serves, selection in self._selections:
+            if serves(values):
                 return selection
         with assuming(values) as guards:
             selection = _Selection(self, open_device(self.device))
-        self._selections = [*self._selections[-_MOST_SELECTIONS:], (guards, selection)]
+        self._selections = [*self._selections[-_MOST_SELECTIONS:], (guards.checker(), selection)]
         return selection
 
     def lifetimes(self) -> Iterator[tuple[int, int, int]]:
@@ -154,12 +170,12 @@ class _Selection:
         sizes = list(stage.temporaries.values())
         lifetimes = [Lifetime(example(size), *ends) for size, (_, *ends) in zip(sizes, stage.lifetimes(), strict=True)]
         launches, self._is_zeroed = list[BoundLaunch](), False
-        for number, step in enumerate(stage.steps):
-            if (chosen := choose(step, addresses, context.multiprocessors)) is None:
+        for number, chosen in enumerate(map(Chooser(addresses, context.multiprocessors), stage.steps)):
+            if chosen is None:
                 continue
-            call, variant, values = chosen
+            (call, variant, values), slots = chosen, stage.steps[number].slots
             views = zip(call.binding.signature, call.views, strict=True)
-            pointers = {operand.name: (bases[step.slots[view.array]], view.offset) for operand, view in views}
+            pointers = {operand.name: (bases[slots[view.array]], view.offset) for operand, view in views}
             for workspace in variant.description.workspaces:
                 pointers[name := workspace.name] = len(stage.slots) + len(sizes), 0
                 self._is_zeroed |= workspace.zeroed  # Then the whole arena is, before the first launch.
@@ -170,8 +186,8 @@ class _Selection:
             check_runs_on(stage.device, call.kernel._arch)
             functions = variant.functions_on(context, call.kernel._arch)
             launches += [BoundLaunch(x, functions[x.entry], values, pointers) for x in variant.description.launches]
-        self._arena, self._sizes = Arena(lifetimes), list(map(evaluator, sizes))
-        self._fixed_offsets = None if is_symbolic(sizes) else self._arena.offsets(sizes)
+        self._has_arena, self._place = bool(sizes), Arena(lifetimes).placer(sizes)
+        self._fixed_offsets = None if is_symbolic(sizes) else self._place({})
         self._base_names = [f"base{base}" for base in range(len(stage.slots) + len(sizes))]
         self._template = Template(context, launches, len(self._base_names))
         is_replayed = stage.uses_graphs and len(self._template.launches) >= FEWEST_LAUNCHES
@@ -181,9 +197,9 @@ class _Selection:
         self, arguments: tuple[int, ...], values: Values, stream: int, key: Any
     ) -> Callable[[ArrayAdapter | None], None]:
         addresses = arguments[: len(self._slots)]
-        if not self._sizes:
+        if not self._has_arena:
             return self._packed_call(addresses, values, stream, key)
-        offsets, size = self._fixed_offsets or self._arena.offsets([size(values) for size in self._sizes])
+        offsets, size = self._fixed_offsets or self._place(values)
         context, token = self._context, object()
 
         def run(adapter: ArrayAdapter | None) -> None:
@@ -204,18 +220,22 @@ class _Selection:
     def _packed_call(self, bases: Sequence[int], values: Values, stream: int, key: Any) -> Callable[[Any], None]:
         with naming_division_by_zero():
             packed = self._template.pack(bases, stream, {**values, **dict(zip(self._base_names, bases, strict=True))})
-        call = self._context.launcher(packed, stream)
-        if self._replayer is not None:
-            call = _ReplayedCall(self._replayer, packed, stream, call)
+        if self._replayer is None:
+            call = self._context.launcher(packed, stream)
+        else:
+            call = _ReplayedCall(self._context, self._replayer, packed, stream)
         return _recent.add(key, call, packed.buffer.nbytes)
 
 
 class _ReplayedCall:
-    def __init__(self, replayer: Replayer, packed: Packed, stream: int, loop: Callable[[Any], None]) -> None:
-        self._replayer, self._packed, self._stream, self._loop, self._has_run = replayer, packed, stream, loop, False
+    def __init__(self, context: DeviceContext, replayer: Replayer, packed: Packed, stream: int) -> None:
+        self._context, self._replayer, self._packed, self._stream = context, replayer, packed, stream
+        self._loop: Callable[[Any], None] | None = None
+        self._has_run = False
 
     def __call__(self, adapter: Any) -> None:
         if not self._replayer.replay(self._packed.address, self._packed, self._stream, self._has_run):
+            self._loop = self._loop or self._context.launcher(self._packed, self._stream)
             self._loop(adapter)
         self._has_run = True
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rockwise.abi.description import WORKSPACE_ALIGNMENT
+from rockwise.base.symbolic import Size, Values, evaluator
 
 _SLACK, _SLACK_BYTES = 1.01, 4 << 20  # So much memory is worth spending on fewer stages.
 
@@ -39,11 +40,24 @@ class Arena:
 
     def offsets(self, sizes: Sequence[int]) -> tuple[list[int], int]:
         """With the bytes of the whole arena."""
-        offsets, ends = [0] * len(sizes), [0] * len(sizes)
+        return self.placer(sizes)({})
+
+    def placer(self, sizes: Sequence[Size]) -> Callable[[Values], tuple[list[int], int]]:
+        """`offsets`, as a function of the symbols. Equal arrays that lie on equal ones are placed only once."""
+        kinds, places, place_of = dict[Size, int](), dict[tuple[int, frozenset[int]], int](), [0] * len(sizes)
         for number, below in self._below:
-            offsets[number] = start = max([ends[x] for x in below], default=0)
-            ends[number] = start + aligned(sizes[number])
-        return offsets, max(ends, default=0)
+            key = kinds.setdefault(sizes[number], len(kinds)), frozenset(place_of[x] for x in below)
+            place_of[number] = places.setdefault(key, len(places))
+        evaluators = list(map(evaluator, kinds))
+
+        def place(values: Values) -> tuple[list[int], int]:
+            lengths, starts, ends = [aligned(x(values)) for x in evaluators], list[int](), list[int]()
+            for kind, below in places:
+                starts.append(start := max(map(ends.__getitem__, below), default=0))
+                ends.append(start + lengths[kind])
+            return list(map(starts.__getitem__, place_of)), max(ends, default=0)
+
+        return place
 
 
 def aligned(size: int) -> int:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -30,6 +30,7 @@ from rockwise.runtime.context import (
 _BUFFER_ALIGNMENT = 64  # That of a tensor map.
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _WORD_MASK = (1 << 64) - 1
+_Encoder: TypeAlias = Callable[[int], bytes]
 
 
 class BoundLaunch(NamedTuple):
@@ -40,23 +41,28 @@ class BoundLaunch(NamedTuple):
 
 
 class Template:
-    """Each call fills a table: its bases, the stream, the buffer's own address, and then the numbers that it needs."""
+    """Each call fills a table: its bases, the stream, the buffer's own address, 0, and then the numbers that vary.
+
+    A word of the buffer is the template's, plus one entry of the table for its base and one for its offset.
+    """
 
     def __init__(self, context: DeviceContext, launches: Sequence[BoundLaunch], bases: int) -> None:
-        self._context, self._stream, self._self = context, bases, bases + 1
+        self._context, self._stream, self._self, self._zero = context, bases, bases + 1, bases + 2
         self._data, self.launches = bytearray(), list[PackedLaunch]()
         self._numbers: dict[Size, int] = {}
         self._checks: dict[Any, Callable[[Values], Any]] = {}
-        self._maps: dict[tuple[TensorMapShape, int, int], int] = {}
-        self._writes: dict[str, list[tuple[int, ...]]] = {"words": [], "halves": [], "maps": []}
+        self._shapes: dict[TensorMapShape, int] = {}
+        self._maps: dict[tuple[int, int, int], int] = {}  # Each is a shape, a base and an offset.
+        self._writes: dict[str, list[tuple[int, ...]]] = {"bases": [], "offsets": [], "halves": [], "maps": []}
         for launch in launches:
             self._add(launch)
         self._template = np.frombuffer(self._data + bytes(-len(self._data) % 8), np.uint8)
-        self._words, self._halves, self._map_words = (
-            np.array(list(zip(*rows, strict=True)), np.intp) for rows in self._writes.values()
+        self._bases, self._offsets, self._halves, self._map_words, self._map_parts = (
+            tuple(np.array(column, np.intp) for column in zip(*rows, strict=True))
+            for rows in (*self._writes.values(), self._maps)
         )
         self._evaluators = list(map(evaluator, self._numbers))
-        self._map_shapes = [(_shape_evaluator(shape), base, offset) for shape, base, offset in self._maps]
+        self._encoders = [_encoder_evaluator(context, shape) for shape in self._shapes]
 
     def pack(self, bases: Sequence[int], stream: int, values: Values) -> Packed:
         for check in self._checks.values():
@@ -64,18 +70,17 @@ class Template:
         memory = np.empty(len(self._template) + _BUFFER_ALIGNMENT, np.uint8)
         start = -(address := memory.ctypes.data) % _BUFFER_ALIGNMENT
         (buffer := memory[start : start + len(self._template)])[:] = self._template
-        numbers = [*bases, stream, address + start, *[x(values) & _WORD_MASK for x in self._evaluators]]
+        numbers = [*bases, stream, address + start, 0, *[x(values) & _WORD_MASK for x in self._evaluators]]
         table, words = np.array(numbers, np.uint64), buffer.view(np.uint64)
-        if len(self._words):
-            words[self._words[0]] = table[self._words[1]] + table[self._words[2]]
-        if len(self._halves):
+        for places, entries in filter(None, (self._bases, self._offsets)):
+            words[places] += table[entries]
+        if self._halves:
             buffer.view(np.uint32)[self._halves[0]] = table[self._halves[1]]
-        if self._map_shapes:
-            maps = [
-                _tensor_map(self._context, shape(values), numbers[base] + numbers[offset] & _WORD_MASK)
-                for shape, base, offset in self._map_shapes
-            ]
-            words[self._map_words[0]] = np.frombuffer(b"".join(maps), np.uint64)[self._map_words[1]]
+        if self._maps:
+            encoders, (shapes, map_bases, offsets) = [x(values) for x in self._encoders], self._map_parts
+            addresses = (table[map_bases] + table[offsets]).tolist()
+            maps = b"".join(map(_tensor_map, map(encoders.__getitem__, shapes.tolist()), addresses))
+            words[self._map_words[0]] = np.frombuffer(maps, np.uint64)[self._map_words[1]]
         return Packed(buffer, address + start, self.launches)
 
     def arguments_that_differ(self, first: Packed, second: Packed) -> list[int]:
@@ -86,7 +91,7 @@ class Template:
 
     @functools.cached_property
     def _own_pointers(self) -> Any:
-        return [word for word, base, _ in self._writes["words"] if base == self._self]
+        return self._bases[0][self._bases[1] == self._self]
 
     @functools.cached_property
     def _starts(self) -> Any:
@@ -123,21 +128,25 @@ class Template:
         self.launches.append(PackedLaunch(launch, bound.function, start, record))
 
     def _check(self, check: Callable[..., None], key: Any, *numbers: Size) -> None:
-        if is_symbolic(numbers):
+        if not is_symbolic(numbers):
+            check(*numbers)
+        elif (key, *numbers) not in self._checks:
             parts = list(map(evaluator, numbers))
             self._checks[key, *numbers] = lambda values: check(*[part(values) for part in parts])
-        else:
-            check(*numbers)
 
     def _reserve(self, size: int, alignment: int) -> int:
         self._data += bytes(-len(self._data) % alignment + size)
         return len(self._data) - size
 
     def _number(self, number: Size) -> int:
-        return self._numbers.setdefault(number, self._self + 1 + len(self._numbers))
+        return self._numbers.setdefault(number, self._zero + 1 + len(self._numbers))
 
     def _write_sum(self, base: int, offset: Size) -> int:
-        self._writes["words"].append(((at := self._reserve(8, 8)) // 8, base, self._number(offset)))
+        self._writes["bases"].append(((at := self._reserve(8, 8)) // 8, base))
+        if type(offset) is Symbolic:
+            self._writes["offsets"].append((at // 8, self._number(offset)))
+        else:
+            self._data[at:] = (int(offset) & _WORD_MASK).to_bytes(8, "little")
         return at
 
     def _write_integer(self, number: Size, size: int) -> int:
@@ -155,7 +164,8 @@ class Template:
         shape = TensorMapShape(as_dtype(recipe.dtype), sizes, strides, recipe.box, recipe.swizzle_bytes)
         base, offset = bound.pointers[recipe.array]
         offset += evaluate(recipe.offset, bound.values)
-        number = self._maps.setdefault((shape, base, self._number(offset)), len(self._maps))
+        parts = self._shapes.setdefault(shape, len(self._shapes)), base, self._number(offset)
+        number = self._maps.setdefault(parts, len(self._maps))
         at, words = self._reserve(TENSOR_MAP_BYTES, _BUFFER_ALIGNMENT), TENSOR_MAP_BYTES // 8
         self._writes["maps"] += [(at // 8 + word, number * words + word) for word in range(words)]
         return at
@@ -172,16 +182,25 @@ def _check_integer(formula: Formula, bits: int, number: int) -> None:
         raise ArgumentError(f"{formula} is {number}, which does not fit the kernel's {bits}-bit argument")
 
 
-def _shape_evaluator(shape: TensorMapShape) -> Callable[[Values], TensorMapShape]:
+def _encoder_evaluator(context: DeviceContext, shape: TensorMapShape) -> Callable[[Values], _Encoder]:
     if not is_symbolic(shape.sizes + shape.strides):
-        return lambda values: shape
+        encoder = _encoder(context, shape)
+        return lambda values: encoder
     sizes, strides = list(map(evaluator, shape.sizes)), list(map(evaluator, shape.strides))
-    return lambda values: TensorMapShape(
-        shape.dtype, tuple([x(values) for x in sizes]), tuple([x(values) for x in strides]), *shape[3:]
-    )
+
+    def encoder_at(values: Values) -> _Encoder:
+        numbers = tuple([x(values) for x in sizes]), tuple([x(values) for x in strides])
+        return _encoder(context, TensorMapShape(shape.dtype, *numbers, shape.box, shape.swizzle_bytes))
+
+    return encoder_at
+
+
+@functools.lru_cache(maxsize=1024)
+def _encoder(context: DeviceContext, shape: TensorMapShape) -> _Encoder:
+    return context.tensor_map_encoder(shape)
 
 
 @functools.lru_cache(maxsize=8192)
-def _tensor_map(context: DeviceContext, shape: TensorMapShape, address: int) -> bytes:
+def _tensor_map(encode: _Encoder, address: int) -> bytes:
     """Weights stay in place while the other operands move, so most descriptors are encoded only once."""
-    return context.encode_tensor_map(shape, address)
+    return encode(address)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +14,8 @@ from rockwise.abi.description import WORKSPACE_ALIGNMENT
 from rockwise.abi.formulas import evaluate
 from rockwise.base.errors import ArgumentError, UnsupportedError
 from rockwise.base.symbolic import Size, Values, assuming, example
-from rockwise.runtime.arrays import ArrayAdapter
+from rockwise.layout.tiles import CHUNK_BYTES
+from rockwise.runtime.arrays import ArrayAdapter, NewArray
 from rockwise.runtime.binding import check_addresses
 from rockwise.runtime.kernel_call import HostStep, KernelStep
 from rockwise.runtime.launch_stage import (
@@ -162,13 +164,20 @@ class Program:
         sizes = {name: self.symbols[name] for name in self.sizes}
         return _Kernels(stage, [*slots, *(self.symbols[name] for name in symbols)], allocated, sizes, last_uses)
 
-    @property
+    @functools.cached_property
     def _checked_inputs(self) -> Collection[int]:
         """One kernel might read through an alias what another has written."""
         return self.inputs.keys() if any(x.role != "input" for x in self.inputs.values()) else ()
 
+    @functools.cached_property
+    def _inputs_by_name(self) -> dict[str, InputArray]:
+        return {address_name(slot): x for slot, x in self.inputs.items()}
+
     def _check(self, values: Values) -> None:
-        given = [(x, values[name]) for slot, x in self.inputs.items() if (name := address_name(slot)) in values]
+        addresses = [values[name] for name in self._inputs_by_name if name in values]
+        if not self._checked_inputs and all(addresses) and not math.gcd(*addresses) % CHUNK_BYTES:
+            return  # They suit any dtype, and may overlap.
+        given = [(x, values[name]) for name, x in self._inputs_by_name.items() if name in values]
         layouts = [x.layout.at(values) for x, _ in given]
         check_addresses([x.label for x, _ in given], [x.role for x, _ in given], layouts, [x for _, x in given])
 
@@ -192,21 +201,23 @@ class _Kernels:
     ) -> None:
         self.stage, self.arguments, self.last_uses = stage, arguments, last_uses
         self._pick = operator.itemgetter(*arguments) if len(arguments) > 1 else lambda x: tuple(x[y] for y in arguments)
-        self._sizes = sizes
+        self._sizes, self._new_slots = sizes, list(allocated)
         self._varies = any(x.is_symbolic for x in allocated.values())
         self._allocations = functools.lru_cache(maxsize=256)(functools.partial(_allocations, allocated, tuple(sizes)))
 
     def run(self, objects: list[Any], numbers: list[int], stream: int, adapter: ArrayAdapter, like: Any) -> None:
         sizes = [numbers[slot] for slot in self._sizes.values()] if self._varies else ()
-        for slot, shape, dtype, strides in self._allocations(*sizes):
-            objects[slot] = array = adapter.empty(like, shape, dtype, strides)
-            numbers[slot] = adapter.address_of_new(array, stream)
+        if self._new_slots:
+            address_of = adapter.address_of_new
+            for slot, array in zip(self._new_slots, adapter.empties(like, self._allocations(*sizes)), strict=True):
+                objects[slot], numbers[slot] = array, address_of(array, stream)
         self.stage.launch(self._pick(numbers), stream, adapter)
 
 
-def _allocations(layouts: Mapping[int, Layout], names: Sequence[str], *sizes: int) -> list[tuple[Any, ...]]:
+def _allocations(layouts: Mapping[int, Layout], names: Sequence[str], *sizes: int) -> list[NewArray]:
     values = dict(zip(names, sizes, strict=False))
-    return [(slot, (layout := x.at(values)).shape, x.dtype, layout.strides) for slot, x in layouts.items()]
+    fixed = [x.at(values) for x in layouts.values()]
+    return [(tuple(map(int, x.shape)), x.dtype, tuple(map(int, x.strides))) for x in fixed]
 
 
 class _HostCall(NamedTuple):
