@@ -25,7 +25,7 @@ _SIGNATURE = (
 
 
 def _body(program: ModuleBuilder) -> None:
-    with program.launch("literals", threads=LITERALS_PER_CALL):
+    with program.launch("literals", threads=LITERALS_PER_CALL, overlaps=True):
         tile = rl.full((LITERALS_PER_CALL,), 0, dtypes.i64)
         places = rl.coordinates(tile, 0, "i32")
         for place, name in enumerate(_NAMES):

@@ -26,7 +26,9 @@ def layout_of(config: FusionConfig, *, transposed: bool = False) -> Distribution
 def pointwise(program: ModuleBuilder, spec: KernelSpec) -> None:
     config: FusionConfig = spec.config
     height, width = config.tile
-    with program.launch(spec.named(config.scheduler), threads=config.threads, occupancy=config.occupancy):
+    with program.launch(
+        spec.named(config.scheduler), threads=config.threads, occupancy=config.occupancy, overlaps=True
+    ):
         rows, columns = map(size_value, spec.sizes)
         column, row = rl.grid(rl.ceil_div(columns, width), rl.ceil_div(rows, height))
         transposed = layout_of(config, transposed=True) if config.scheduler == "transpose" else None

@@ -2,15 +2,16 @@
 
 A row that fits the registers of a block, or of a cluster, is read once. A longer one is read in a loop, once for
 each round of reductions that depend on earlier ones, and once more for the outputs. When there are too few rows to
-fill the GPU, blocks share a row: each round is then a launch, and the next one adds up its parts in a fixed order.
+fill the GPU, blocks share a row: each round is then a launch, and a small one adds up its parts in a fixed order.
 """
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 from rockwise import lang as rl
@@ -20,6 +21,7 @@ from rockwise.graph.op import Kind
 from rockwise.graph.primitives import GATHER, Reduction
 from rockwise.kernels.evaluation import Evaluation, size_value
 from rockwise.kernels.pointwise.body import layout_of
+from rockwise.kernels.reduction.choice import adding_config
 from rockwise.kernels.spec import LOAD, KernelSpec, Write
 from rockwise.lang import Tile, View
 from rockwise.lang.module_builder import ModuleBuilder, strided_view
@@ -27,6 +29,8 @@ from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.tiles import blocked
 from rockwise.ops.reducers import Line, Partial, Reducer, weight_for
+
+_PARTIALS, _TOTALS = "partials", "totals"  # The workspaces: with a column for each part of a row, and with one for all.
 
 
 def reduction(program: ModuleBuilder, spec: KernelSpec) -> None:
@@ -44,20 +48,41 @@ def reduction(program: ModuleBuilder, spec: KernelSpec) -> None:
                 rows.finish(rows.accumulate(reductions))
             rows.store(per_row, per_element)
     else:
-        for number, reductions in enumerate(rounds):
-            with launch(f"{config.scheduler}_round{number}"):
-                rows = _Rows(program, spec, is_split=True)
-                rows.collect(step for earlier in rounds[:number] for step in earlier)
-                rows.publish(rows.finish(rows.accumulate(reductions)))
-        with launch(f"{config.scheduler}_results"):
-            rows = _Rows(program, spec, is_split=bool(per_element))
-            rows.collect(step for earlier in rounds for step in earlier)
+        _in_parts(program, spec, rounds, per_row, per_element)
+
+
+def _in_parts(
+    program: ModuleBuilder, spec: KernelSpec, rounds: list[list[int]], per_row: list[Write], per_element: list[Write]
+) -> None:
+    scheduler, launch = spec.config.scheduler, functools.partial(_launch, program, spec)
+    adding, earlier = dataclasses.replace(spec, config=adding_config(spec.config)), list[int]()
+    for number, reductions in enumerate(rounds):
+        with launch(f"{scheduler}_round{number}"):
+            rows = _Rows(program, spec, is_split=True)
+            rows.recall(earlier)
+            rows.publish(rows.finish(rows.accumulate(reductions)), _PARTIALS)
+        is_last = reductions is rounds[-1] and not per_element
+        with launch(f"{scheduler}_results" if is_last else f"{scheduler}_totals{number}"):
+            rows = _Rows(program, adding)
+            totals = rows.finish(rows.collect(reductions))
+            if is_last:
+                rows.recall(earlier)
+                rows.store(per_row, [])
+            else:
+                rows.publish(totals, _TOTALS)
+        earlier += reductions
+    if per_element or not rounds:
+        with launch(f"{scheduler}_results"):
+            rows = _Rows(program, spec, is_split=True)
+            rows.recall(earlier)
             rows.store(per_row, per_element)
 
 
 def _launch(program: ModuleBuilder, spec: KernelSpec, kind: str) -> Any:
     config: FusionConfig = spec.config
-    return program.launch(spec.named(kind), threads=config.threads, cluster=config.cluster, occupancy=config.occupancy)
+    return program.launch(
+        spec.named(kind), threads=config.threads, cluster=config.cluster, occupancy=config.occupancy, overlaps=True
+    )
 
 
 def _rounds(spec: KernelSpec) -> list[list[int]]:
@@ -127,24 +152,27 @@ class _Rows:
             self.known[number] = self._reducer(number).results(finished[number])
         return finished
 
-    def publish(self, totals: dict[int, Partial]) -> None:
+    def publish(self, totals: dict[int, Partial], kind: str) -> None:
+        parts = _formula(self.spec.splits) if kind == _PARTIALS else 1
         for number, members in totals.items():
-            for member, (total, view) in enumerate(zip(members, self._workspaces(number), strict=True)):
-                size = f"{_formula(self.spec.sizes[0])} * {_formula(self.spec.splits)} * {view.dtype.bytes}"
-                self.program.workspace(_workspace_name(number, member), size)
+            for member, (total, view) in enumerate(zip(members, self._workspaces(number, kind), strict=True)):
+                size = f"{_formula(self.spec.sizes[0])} * {parts} * {view.dtype.bytes}"
+                self.program.workspace(_workspace_name(kind, number, member), size)
                 rl.store(total, view.tile((self.row, self.part), (self.height, 1)))
 
-    def collect(self, reductions: Iterable[int]) -> None:
-        """Combines what the blocks of an earlier launch published."""
+    def collect(self, reductions: list[int]) -> dict[int, Partial]:
+        """As `accumulate`, but over the parts that the blocks of the last launch published."""
+        sums = {x: tuple(rl.full(self.layout, *each) for each in self._identities(x)) for x in reductions}
+        for part in rl.loop(0, self.splits, self.width):
+            published = {number: self._published(number, _PARTIALS, part, self.layout) for number in reductions}
+            for number, partials in sums.items():
+                self._update(number, partials, published[number])
+        return sums
+
+    def recall(self, reductions: list[int]) -> None:
         for number in reductions:
-            partials, views = self._empty_partials(number), self._workspaces(number)
-            for part in rl.loop(0, self.splits, partials[0].shape[1]):
-                published = tuple(
-                    rl.load(view.tile((self.row, part), like.shape), like=like, padding=identity)
-                    for view, like, (identity, _) in zip(views, partials, self._identities(number), strict=True)
-                )
-                self._update(number, partials, published)
-            self.finish({number: partials})
+            totals = self._published(number, _TOTALS, 0, self.layout.reduced(1))
+            self.known[number] = self._reducer(number).results(totals)
 
     def store(self, per_row: list[Write], per_element: list[Write]) -> None:
         if per_element:
@@ -227,13 +255,18 @@ class _Rows:
         for partial, value in zip(partials, self._reducer(number).combine(partials, news), strict=True):
             partial.assign(value)
 
-    def _workspaces(self, number: int) -> list[View]:
-        fast = self.config.fast_axis
-        sizes, strides = (self.rows, self.splits), (self.splits, 1) if fast == 1 else (1, self.rows)
-        dtypes = [dtype for _, dtype in self._identities(number)]
+    def _published(self, number: int, kind: str, part: Any, layout: Distribution) -> Partial:
+        return tuple(
+            rl.load(view.tile((self.row, part), layout.shape), layout=layout, padding=identity)
+            for view, (identity, _) in zip(self._workspaces(number, kind), self._identities(number), strict=True)
+        )
+
+    def _workspaces(self, number: int, kind: str) -> list[View]:
+        fast, parts = self.config.fast_axis, self.splits if kind == _PARTIALS else 1
+        sizes, strides = (self.rows, parts), (parts, 1) if fast == 1 else (1, self.rows)
         return [
-            strided_view(_workspace_name(number, x), dtype, sizes, strides, fast, True)
-            for x, dtype in enumerate(dtypes)
+            strided_view(_workspace_name(kind, number, member), dtype, sizes, strides, fast, True)
+            for member, (_, dtype) in enumerate(self._identities(number))
         ]
 
     def _reducer(self, number: int) -> Reducer:
@@ -249,8 +282,8 @@ def _as_if_new(tile: Tile) -> Tile:
     return tile if tile.dtype.bits >= 32 else rl.pin(tile)
 
 
-def _workspace_name(step: int, member: int) -> str:
-    return f"partials{step}_{member}"
+def _workspace_name(kind: str, step: int, member: int) -> str:
+    return f"{kind}{step}_{member}"
 
 
 def _formula(size: Any) -> str:

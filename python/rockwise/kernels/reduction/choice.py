@@ -22,6 +22,7 @@ _HELD_ELEMENTS = 32  # Of a row, in each thread. More would leave too few thread
 _MOST_THREADS_ON_A_ROW = 512
 _REPEATS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 28, 32)
 _BLOCKS_PER_MULTIPROCESSOR = 8  # What a split aims for: enough rounds of blocks that the last costs little.
+_PARTS_AT_ONCE = 8
 
 RowScheduler = Literal["reduction", "normalization"]
 
@@ -63,6 +64,13 @@ def splits_for(config: FusionConfig, sizes: tuple[int, Size], multiprocessors: i
     blocks, trips = map(symbolic.ceil_div, sizes, config.tile)
     most = ceil_div(_BLOCKS_PER_MULTIPROCESSOR * multiprocessors, blocks)
     return symbolic.maximum(symbolic.minimum(most, trips // 2), 1)
+
+
+def adding_config(config: FusionConfig) -> FusionConfig:
+    """For the launch that adds up the parts of split rows. It is all latency, so a thread loads its parts at once."""
+    row_threads, column_threads = config.threads_along
+    tile = row_threads, column_threads * _PARTS_AT_ONCE
+    return dataclasses.replace(config, tile=tile, vector=(1, 1), is_split=False)
 
 
 def other_configs(

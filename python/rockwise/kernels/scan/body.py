@@ -26,7 +26,9 @@ from rockwise.ops.scans import Scan
 
 def scan(program: ModuleBuilder, spec: KernelSpec) -> None:
     config: FusionConfig = spec.config
-    launch = functools.partial(program.launch, threads=config.threads, occupancy=config.occupancy, scalar_selects=True)
+    launch = functools.partial(
+        program.launch, threads=config.threads, occupancy=config.occupancy, overlaps=True, scalar_selects=True
+    )
     if config.is_split:
         with launch("scan_totals"):
             _Part(program, spec).publish_total()

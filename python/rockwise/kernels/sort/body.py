@@ -32,7 +32,9 @@ _PROBE_BITS = 5  # A search tries 32 places at once, which any wave can count wi
 
 def sort(program: ModuleBuilder, spec: KernelSpec) -> None:
     config: SortConfig = spec.config
-    launch = functools.partial(program.launch, threads=config.threads, occupancy=config.occupancy, scalar_selects=True)
+    launch = functools.partial(
+        program.launch, threads=config.threads, occupancy=config.occupancy, overlaps=True, scalar_selects=True
+    )
     if config.merges:
         with launch("sort_tiles"):
             _MergeSort(program, spec).sort_tile()
