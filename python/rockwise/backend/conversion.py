@@ -12,6 +12,7 @@ from mlir.passmanager import PassManager
 from rockwise.backend.alias_scopes import separate_reads_from_copies
 from rockwise.backend.assertions import lower_index_checks
 from rockwise.backend.paired_rounding import round_in_pairs
+from rockwise.backend.paired_selects import select_in_pairs
 from rockwise.backend.scalarization import scalarize
 from rockwise.ir.attributes import get_attribute, set_attributes
 from rockwise.ir.description import describe_plain_kernel, signature_of
@@ -59,6 +60,8 @@ def convert_to_llvm(module: ir.Operation) -> None:
         _check_features(kernel)
         lower_index_checks(kernel)
         _make_arguments_static(kernel)
+        if arch.has_paired_arithmetic:
+            select_in_pairs(kernel.op)
         scalarize(kernel.op)
         if arch.vendor == "amd":
             _read_launch_shape(kernel)

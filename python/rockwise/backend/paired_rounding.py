@@ -10,16 +10,16 @@ from mlir.dialects import llvm
 
 from rockwise.ir.number import Number, from_elements
 from rockwise.ir.structure import before, walk
-from rockwise.ir.types import element_type, integer_type, length_of
+from rockwise.ir.types import element_type, integer_type, is_16_bit_float, is_in_pairs
 
 
 def round_in_pairs(function: ir.Operation) -> None:
     for op in walk(function, "arith.truncf"):
         source, result = op.operands[0], op.results[0]
-        if not isinstance(result.type, ir.VectorType) or result.type.rank != 1 or length_of(result.type) % 2:
+        if not is_in_pairs(result.type) or not is_16_bit_float(result.type):
             continue
         name, is_widened = str(element_type(result.type)), any(x.owner.name == "arith.extf" for x in result.uses)
-        if is_widened and name in ("f16", "bf16") and str(element_type(source.type)) == "f32" and not op.attributes:
+        if is_widened and str(element_type(source.type)) == "f32" and not op.attributes:
             with before(op):
                 values, text = [x.value for x in Number(source).elements()], f"cvt.rn.{name}x2.f32 $0, $2, $1;"
                 pairs = [values[start : start + 2] for start in range(0, len(values), 2)]

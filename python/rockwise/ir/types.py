@@ -47,6 +47,15 @@ def length_of(type_: ir.Type) -> int:
     return type_.shape[0] if isinstance(type_, ir.ShapedType) else 1
 
 
+def is_in_pairs(type_: ir.Type) -> bool:
+    return isinstance(type_, ir.VectorType) and type_.rank == 1 and length_of(type_) % 2 == 0
+
+
+def is_16_bit_float(type_: ir.Type) -> bool:
+    """Or a vector of them."""
+    return isinstance(element_type(type_), ir.F16Type | ir.BF16Type)
+
+
 def dtype_of(type_: ir.Type) -> DType:
     """An index counts as i64, the widest that it can be."""
     spelling = str(element_type(type_))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
 from rockwise.base.errors import UnsupportedError
-from rockwise.base.symbolic import Size, fits
+from rockwise.base.symbolic import Size
 from rockwise.graph.graph import working_dtype
 from rockwise.graph.groups import Group, Store
 from rockwise.graph.indexed_nodes import IndexedNode
@@ -29,7 +29,7 @@ from rockwise.graph.primitives import (
 )
 from rockwise.kernels.family import Arguments, Buffer, operand_buffer
 from rockwise.kernels.spec import ACCUMULATOR, IS_POSITION, LOAD, Step
-from rockwise.layout.strided import Indexing, compose
+from rockwise.layout.strided import Indexing, StridedMap, SubAxis, compose
 from rockwise.ops.pointwise import WHERE
 
 
@@ -164,8 +164,9 @@ class _Builder:
         if op is SCATTER:
             return self._add(SCATTER, dtype, inputs[0], self._unwidened(inputs[1], node.dtype), attrs=node.attrs.method)
         if op is PAD:
-            position_type = dtypes.i32 if fits(node.inputs[0].size, 2**31 - 1) else dtypes.i64
-            positions = self._add(LOAD, position_type, attrs=MemoryAccess(None, each.operands()[0].indexing, True))
+            # With all positions at 0, only the masks are left to compute, once for each vector.
+            zeros = compose(each.operands()[0].indexing, StridedMap.flat([SubAxis(node.inputs[0].size, 0)]))
+            positions = self._add(LOAD, dtypes.i32, attrs=MemoryAccess(None, zeros, True))
             return self._add(WHERE, dtype, self._add(IS_POSITION, dtypes.bool_, positions), *inputs)
         source = working_dtype(node.inputs[0].dtype)
         if op is CONVERT:

@@ -116,6 +116,17 @@ def _element(x: Tensor, windows: Sequence[Window], tap: Sequence[int], fill: flo
     return pointwise.where(is_inside, value, fill) if fill else value
 
 
+def _nearest(x: Tensor, windows: Sequence[Window], tap: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """One tap of each undilated window, and its index. A tap in the padding moves to the window's nearest element."""
+    starts, sizes = map(Window.start, windows, _places_of_results(windows)), [each.size for each in windows]
+    places = [
+        pointwise.minimum(pointwise.maximum(start + number, 0), size - 1)
+        for start, number, size in zip(starts, tap, sizes, strict=True)
+    ]
+    index, first = flat_position(places, sizes), x.ndim - len(windows)
+    return indexing.take(x.reshape(*x.shape[:first], math.prod(sizes)), index, first, mode="fill"), index
+
+
 def _taps_of(windows: Sequence[Window]) -> Iterator[tuple[int, ...]]:
     return itertools.product(*(range(each.taps) for each in windows))
 
@@ -138,14 +149,19 @@ def max_and_indices(x: Tensor, windows: Sequence[Window]) -> tuple[Tensor, Tenso
     ]
     index = flat_position(inside, sizes)
     if is_unrolled([each.taps for each in windows]):
-        first, *others = _taps_of(windows)
-        best = _element(x, windows, first, least)  # If it is no padding, it is at the index.
-        for tap in others:
-            value = _element(x, windows, tap, least)
+        is_padded, is_dense = any(x.padding or x.overhang for x in windows), all(x.dilation == 1 for x in windows)
+
+        def candidate(tap: Sequence[int]) -> tuple[Tensor, Tensor]:
+            if is_padded and is_dense:  # An element that is met twice changes nothing, and takes no select.
+                return _nearest(x, windows, tap)
+            at = corner + sum(map(operator.mul, tap, steps)) if any(tap) else index
+            return _element(x, windows, tap, least), at
+
+        (best, chosen), *others = map(candidate, _taps_of(windows))
+        for value, at in others:
             wins = (value > best) | (value != value)
-            best = pointwise.where(wins, value, best)
-            index = pointwise.where(wins, corner + sum(map(operator.mul, tap, steps)), index)
-        return best, index
+            best, chosen = pointwise.where(wins, value, best), pointwise.where(wins, at, chosen)
+        return best, chosen
     values, counts = _view(_padded(x, windows, least), windows), [each.taps for each in windows]
     largest = math.prod(each.size + each.extent for each in windows)
     parts = [places_along(x, len(counts) - 1 - axis, largest) * steps[axis] for axis, x in enumerate(counts)]

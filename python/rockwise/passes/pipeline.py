@@ -30,6 +30,7 @@ from rockwise.passes.lower_to_llvm import LowerToLlvm
 from rockwise.passes.lower_to_loops import LowerToLoops
 from rockwise.passes.lower_to_target import LowerToTarget
 from rockwise.passes.overlap_launches import OverlapLaunches
+from rockwise.passes.pack_arithmetic import PackArithmetic
 from rockwise.passes.pipeline_loops import PipelineLoops
 from rockwise.passes.prepare_divisions import PrepareDivisions
 from rockwise.passes.promote_registers import PromoteRegisters
@@ -68,6 +69,7 @@ PIPELINE: dict[str, list[PassSpec]] = {
         _SIMPLIFY,
         PromoteRegisters(),
         _SIMPLIFY,
+        PackArithmetic(),
         ExpandMath(),
         ExpandNarrowFloats(),
         LowerToTarget(),

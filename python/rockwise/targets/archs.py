@@ -46,6 +46,7 @@ class Arch:
     has_matrix_load: bool = False  # ldmatrix
     has_matrix_store: bool = False  # stmatrix
     has_paired_rounding: bool = False  # One cvt rounds two f32 to 16 bits.
+    has_paired_arithmetic: bool = False  # One instruction adds, multiplies or compares two f16, or two bf16.
     has_tma: bool = False  # Bulk copies of tensors, and the proxy fences that order them.
     has_mbarriers: bool = False  # Barriers in shared memory that count arrivals and bytes.
     has_elect: bool = False  # elect.sync
@@ -124,6 +125,7 @@ _SM_100A = replace(
     stand_in="sm_100",
     has_register_budgets=True,
     has_dependent_launch=True,
+    has_paired_arithmetic=True,
 )
 
 ARCHS = {
@@ -167,6 +169,7 @@ ARCHS = {
             has_wgmma=True,
             has_register_budgets=True,
             has_dependent_launch=True,
+            has_paired_arithmetic=True,
             has_narrow_fp8_accumulator=True,
             max_cluster=8,
             ptx_version=84,

@@ -156,7 +156,8 @@ def _on_lanes(scheduler: RowScheduler, lanes: int, repeats: int, vector: int, ro
 
 def _across_rows(scheduler: RowScheduler, rows: int, columns: int, vector: int) -> FusionConfig:
     """Neighbouring rows are contiguous, so each thread has rows of its own."""
-    repeats = min(power_of_two_from(columns), 8, _HELD_ELEMENTS // vector)
+    is_short = columns <= 8 and vector <= 8  # Then a thread takes all of its rows, and the block needs no barrier.
+    repeats = power_of_two_from(columns) if is_short else min(8, _HELD_ELEMENTS // vector)
     row_threads = min(power_of_two_from(ceil_div(rows, vector)), 32)
     column_threads = min(_THREADS // row_threads, power_of_two_from(ceil_div(columns, repeats)))
     row_threads = _THREADS // column_threads
