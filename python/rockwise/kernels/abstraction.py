@@ -12,7 +12,7 @@ from rockwise.graph.op import Kind
 from rockwise.graph.primitives import GATHER, SCALAR
 from rockwise.kernels.dataflow import Buffer, Dataflow, MemoryAccess, carrier_of
 from rockwise.kernels.runs import has_runs, steady_steps
-from rockwise.kernels.scheduling import Schedule, is_transposed, run_along
+from rockwise.kernels.scheduling import Schedule, is_transposed, phase_of, run_along
 from rockwise.kernels.spec import LOAD, Access, KernelSize, KernelSpec, Step, SymbolicSize, Write
 from rockwise.lang.assumptions import MAX_32_BIT_INDEX
 from rockwise.layout.strided import StridedMap, SubAxis
@@ -131,6 +131,8 @@ class _Abstraction:
             )
         name = self._name(memory_access.buffer) if memory_access.buffer else None
         access = Access(name, tuple(mappings), bool(name) and is_aligned and run == 1, transposed)
+        if (phase := self.schedule.phase) and phase == phase_of(self.schedule.arrangement, memory_access, width):
+            access = access._replace(is_aligned=True, is_in_phase=True)
         return access._replace(bounds=memory_access.lookup.bounds) if memory_access.lookup else access
 
     def _indexed(self, access: Access, is_index_steady: bool) -> Access:

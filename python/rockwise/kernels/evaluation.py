@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 from rockwise import lang as rl
 from rockwise.base import dtypes
@@ -20,6 +20,9 @@ from rockwise.layout.distribution import Distribution
 from rockwise.layout.expr import Index
 from rockwise.layout.maps import Stack
 from rockwise.layout.strided import StridedMap, SubAxis
+
+# From an access, its flat array and its view to the view of some of its columns.
+Columns: TypeAlias = Callable[[Access, View, View], View]
 
 
 def size_value(value: KernelSize) -> Any:
@@ -85,7 +88,7 @@ class Evaluation:
     """The values of steps on the tile at `origin`, which the threads hold as `layout` says.
 
     A value has length 1 along an axis on which it does not depend, and then takes fewer registers. The rows from
-    `end` on are neither read nor written.
+    `end` on are neither read nor written. If only some `columns` count, the origin is among those.
     """
 
     def __init__(
@@ -97,8 +100,9 @@ class Evaluation:
         transposed_layout: Distribution | None = None,
         *,
         end: Any = None,
+        columns: Columns | None = None,
     ) -> None:
-        self.spec, self.origin, self.layout, self._end = spec, origin, layout, end
+        self.spec, self.origin, self.layout, self._end, self._columns = spec, origin, layout, end, columns
         self.values, self._transposed_layout = dict(known or {}), transposed_layout
         self._dtypes = {operand.name: as_dtype(operand.dtype) for operand in spec.signature}
 
@@ -185,6 +189,8 @@ class Evaluation:
         varies = [bool(sub_axes) for sub_axes in mappings[0].axes[: len(self.origin)]]
         origin = [start if changes else 0 for start, changes in zip(self.origin, varies, strict=True)]
         shape = [size if changes else 1 for size, changes in zip(self.layout.shape, varies[-2:], strict=True)]
+        if self._columns and varies[-1]:
+            view = self._columns(access, base, view)
         if self._end is not None and varies[-2]:
             view = view[(slice(None),) * (len(varies) - 2) + (slice(self._end),)]
         if access.index_run:

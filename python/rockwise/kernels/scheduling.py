@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from rockwise.abi.configs import FusionConfig
 from rockwise.base.symbolic import Size, divides, example
@@ -16,6 +16,13 @@ from rockwise.layout.tiles import CHUNK_BYTES
 GENERAL_ELEMENTS = 16384  # Up to here a launch costs more than the work, so one kernel serves all shapes.
 
 
+class Phase(NamedTuple):
+    """Where an array's contiguous rows start within a vector: the remainders of its offset and of their stride."""
+
+    offset: int
+    stride: int
+
+
 @dataclass(frozen=True)
 class Schedule:
     arrangement: StridedMap  # From (row, column) to the group's flat iteration index.
@@ -24,6 +31,7 @@ class Schedule:
     is_general: bool = False
     epilogue_vector: int = 0  # Of a product, whose axes are (batch, row, column).
     fixes_inner_sizes: bool = False  # Whether the kernel knows such sizes as that of a group of weights.
+    phase: Phase | None = None  # If the rows' ends are peeled, that of the large arrays.
 
     def indexing(self, access: MemoryAccess) -> Indexing:
         if access.lookup:
@@ -90,10 +98,26 @@ def ordered_columns(sizes: tuple[Size, Size], main: MemoryAccess) -> tuple[Strid
     return arrangement, int(columns <= rows)
 
 
+def large_arrays(accesses: Sequence[MemoryAccess]) -> list[MemoryAccess]:
+    most = max(map(bytes_touched, accesses))
+    return [access for access in accesses if access.buffer and 8 * bytes_touched(access) >= most]
+
+
+def phase_of(arrangement: StridedMap, access: MemoryAccess, width: int) -> Phase | None:
+    """None unless the array is an aligned matrix with contiguous rows, whose stride and offset are known."""
+    mapping, *rest = compose((arrangement,), *access.indexing)
+    (rows, columns), is_plain = mapping.axes, not (rest or mapping.is_masked or access.lookup)
+    if not (is_plain and access.buffer and access.buffer.is_aligned and len(rows) <= 1 == len(columns)):
+        return None
+    numbers = mapping.offset, rows[0].stride if rows else 0, columns[0].stride
+    if all(type(number) is int and number >= 0 for number in numbers) and numbers[2] == 1:
+        return Phase(numbers[0] % width, numbers[1] % width)
+    return None
+
+
 def common_vector(arrangement: StridedMap, accesses: Sequence[MemoryAccess], axis: int) -> int:
     """The widest that one of the large arrays allows."""
-    most = max(map(bytes_touched, accesses))
-    large = [access for access in accesses if access.buffer and 8 * bytes_touched(access) >= most]
+    large = large_arrays(accesses)
     for width in (16, 8, 4, 2):
         for access in large:
             fits = width * access.element_bytes <= CHUNK_BYTES and access.buffer and access.buffer.is_aligned

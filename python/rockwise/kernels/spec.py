@@ -40,6 +40,7 @@ class Access(NamedTuple):
     is_transposed: bool = False  # Whether its fast axis is not the config's.
     index_run: int = 0  # If not 0, one more axis takes an index, which so many neighbours along the fast axis share.
     bounds: Bounds = Bounds.FILL
+    is_in_phase: bool = False  # Whether its rows have the schedule's `phase`, so that their bodies are aligned.
 
 
 class Step(NamedTuple):

@@ -12,17 +12,18 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from rockwise import lang as rl
 from rockwise.abi.configs import FusionConfig
 from rockwise.base.dtypes import DType
 from rockwise.graph.op import Kind
 from rockwise.graph.primitives import GATHER, Reduction
-from rockwise.kernels.evaluation import Evaluation, size_value
+from rockwise.kernels.evaluation import Columns, Evaluation, size_value
 from rockwise.kernels.pointwise.body import layout_of
 from rockwise.kernels.reduction.choice import adding_config
-from rockwise.kernels.spec import LOAD, KernelSpec, Write
+from rockwise.kernels.reduction.peeling import PeeledRow, first_in_phase
+from rockwise.kernels.spec import LOAD, Access, KernelSpec, Write
 from rockwise.lang import Tile, View
 from rockwise.lang.module_builder import ModuleBuilder, strided_view
 from rockwise.layout.builders import TopDownBuilder
@@ -96,6 +97,25 @@ def _rounds(spec: KernelSpec) -> list[list[int]]:
     return [rounds[depth] for depth in sorted(rounds)]
 
 
+class _Piece(NamedTuple):
+    """A config's tile, from `start` on in the row, or in some of its `columns`."""
+
+    config: FusionConfig
+    start: Any
+    columns: Columns | None = None
+
+    def validity(self, length: Any) -> Tile:
+        """Loaded from a view, so that it costs one comparison for each vector."""
+        zeros, layout = (
+            TopDownBuilder(row=1, column=length).embed("position", None, row=0, column=0),
+            layout_of(self.config),
+        )
+        view = (positions := rl.positions()).under(zeros.build())
+        view = self.columns(Access(None, ()), positions, view) if self.columns else view
+        window = view.tile((0, self.start), (1, self.config.tile[1]))
+        return (rl.load(window, layout=layout.reduced(0), padding=-1) == 0).to_layout(layout)
+
+
 class _Rows:
     """One block's rows, and its `part` of their columns."""
 
@@ -112,11 +132,11 @@ class _Rows:
             (band, self.part), self.parts = rl.grid(bands, self.splits), self.splits
         self.row = band * self.height
         self.known: dict[int, Any] = {}  # Values that do not change along a row.
-        self.held: list[dict[int, Tile]] = [{} for _ in range(self.config.held_trips)]
+        self.held: list[dict[int, Tile]] = [{} for _ in range(self.config.held_trips + 1)]  # One for peeled ends.
 
     def in_registers(self, rounds: list[list[int]], per_row: list[Write], per_element: list[Write]) -> None:
         tile = self._tile_at(0)
-        line = Line(self._validity(0), self.columns, self._run)
+        line = Line(_Piece(self.config, 0).validity(self.columns), self.columns, self._run)
         for reductions in rounds:
             tile.compute(each for number in reductions for each in self.spec.steps[number].inputs)
             for number in reductions:
@@ -131,11 +151,12 @@ class _Rows:
         inputs = [each for number in reductions for each in self.spec.steps[number].inputs]
         sums = {number: self._empty_partials(number) for number in reductions}
         weight = weight_for(self.columns)
-        for tile in self._each_tile(inputs):
+        for piece, tile in self._each_tile(inputs):
             tile.compute(inputs)
-            line = Line(self._by_thread(self._validity(tile.origin[1])), run=self._run, weight=weight)
+            layout, run = _thread_layout(piece.config), piece.config.vector[1] if piece.columns else self._run
+            line = Line(piece.validity(self.columns).reinterpret(layout), run=run, weight=weight)
             for number, partials in sums.items():
-                values = [self._by_thread(tile.everywhere(tile.values[x])) for x in self.spec.steps[number].inputs]
+                values = [tile.everywhere(tile.values[x]).reinterpret(layout) for x in self.spec.steps[number].inputs]
                 news = tuple(x.reshape(*partials[0].shape) for x in self._reducer(number).reduce(values, line))
                 self._update(number, partials, news)
         return sums
@@ -176,7 +197,7 @@ class _Rows:
 
     def store(self, per_row: list[Write], per_element: list[Write]) -> None:
         if per_element:
-            for tile in self._each_tile([write.step for write in per_element]):
+            for _, tile in self._each_tile([write.step for write in per_element]):
                 tile.store(per_element)
         self._store_once(self._tile_at(0), per_row)
 
@@ -187,30 +208,37 @@ class _Rows:
             ):
                 tile.store(writes)
 
-    def _each_tile(self, wanted: Sequence[int]) -> Iterator[Evaluation]:
+    def _each_tile(self, wanted: Sequence[int]) -> Iterator[tuple[_Piece, Evaluation]]:
         """One pass over the block's columns."""
         self._hoist(wanted)
-        first, stride = self.part * self.width, self.parts * self.width
-        if not self.config.held_trips:
-            for column in rl.loop(first, self.columns, stride):
-                yield self._tile_at(column)
-            return
-        tiles = [self._tile_at(first + trip * stride) for trip in range(self.config.held_trips)]
-        for tile, held in zip(tiles, self.held, strict=True):
+        config, first, stride, peeled = self.config, self.part * self.width, self.parts * self.width, self._peeled
+        body = peeled.body if peeled else None
+        pieces = [_Piece(config, first + trip * stride, body) for trip in range(config.held_trips)]
+        if peeled:  # They are fewer than the threads, so all other parts get none.
+            single = dataclasses.replace(config, tile=(1, config.threads), vector=(1, 1))
+            pieces.append(_Piece(single, self.part * config.threads, peeled.ends))
+        tiles = list(map(self._tile_of, pieces))
+        for tile, held in zip(tiles, self.held, strict=False):
             # Held as they were loaded, narrow elements take half the registers of what is computed from them.
             tile.values |= {number: _as_if_new(value) for number, value in held.items()}
             loads = [number for number in tile.needed_for(wanted) if self.spec.steps[number].op is LOAD]
             held |= zip(loads, tile.compute(loads), strict=True)
-        yield from tiles
+        if not config.held_trips:
+            for column in rl.loop(first, peeled.length if peeled else self.columns, stride):
+                yield (piece := _Piece(config, column, body)), self._tile_of(piece)
+        yield from zip(pieces, tiles, strict=True)
+
+    @functools.cached_property
+    def _peeled(self) -> PeeledRow | None:
+        access = first_in_phase([step.attrs for step in self.spec.steps] + [x.access for x in self.spec.writes])
+        return PeeledRow(self.row, self.columns, self.config.vector[1], access) if access else None
+
+    def _tile_of(self, piece: _Piece) -> Evaluation:
+        origin, layout = (self.row, piece.start), layout_of(piece.config)
+        return Evaluation(self.spec, origin, layout, self.known, columns=piece.columns)
 
     def _tile_at(self, column: Any) -> Evaluation:
-        return Evaluation(self.spec, (self.row, column), self.layout, self.known)
-
-    def _validity(self, column: Any) -> Tile:
-        """Loaded from a view, so that it costs one comparison for each vector."""
-        zeros = TopDownBuilder(row=1, column=self.columns).embed("position", None, row=0, column=0).build()
-        view = rl.positions().under(zeros).tile((0, column), (1, self.width))
-        return (rl.load(view, layout=self.layout.reduced(0), padding=-1) == 0).to_layout(self.layout)
+        return self._tile_of(_Piece(self.config, column))
 
     @property
     def _run(self) -> int:
@@ -229,26 +257,9 @@ class _Rows:
         tile.compute(fixed)
         self.known = tile.values
 
-    @functools.cached_property
-    def _thread_layout(self) -> Distribution:
-        """The tile's registers as (row, thread along the columns, the thread's element)."""
-        config = self.config
-        (row_threads, column_threads), own = config.threads_along, self.width // config.threads_along[1]
-        order = (0, 1, 2) if config.fast_axis == 1 else (2, 1, 0)
-        shape, along, vector = (
-            (self.height, column_threads, own),
-            (row_threads, column_threads, 1),
-            (config.vector[0], 1, 1),
-        )
-        layout = Distribution(blocked(shape, config.threads, along, vector, order, order))
-        assert (layout.table.coordinates[0] == self.layout.table.coordinates[0]).all()
-        return layout
-
-    def _by_thread(self, tile: Tile) -> Tile:
-        return tile.reinterpret(self._thread_layout)
-
     def _empty_partials(self, number: int) -> Partial:
-        layout = self._thread_layout.reduced(2).reshaped(self._thread_layout.shape[:2])
+        by_thread = _thread_layout(self.config)
+        layout = by_thread.reduced(2).reshaped(by_thread.shape[:2])
         return tuple(rl.full(layout, identity, dtype) for identity, dtype in self._identities(number))
 
     def _update(self, number: int, partials: Partial, news: Partial) -> None:
@@ -275,6 +286,16 @@ class _Rows:
     def _identities(self, number: int) -> list[tuple[float, DType]]:
         steps = self.spec.steps
         return self._reducer(number).identities([steps[each].dtype for each in steps[number].inputs])
+
+
+def _thread_layout(config: FusionConfig) -> Distribution:
+    """The tile's registers as (row, thread along the columns, the thread's element)."""
+    (height, width), (row_threads, column_threads) = config.tile, config.threads_along
+    shape, along = (height, column_threads, width // column_threads), (row_threads, column_threads, 1)
+    order = (0, 1, 2) if config.fast_axis == 1 else (2, 1, 0)
+    layout = Distribution(blocked(shape, config.threads, along, (config.vector[0], 1, 1), order, order))
+    assert (layout.table.coordinates[0] == layout_of(config).table.coordinates[0]).all()
+    return layout
 
 
 def _as_if_new(tile: Tile) -> Tile:

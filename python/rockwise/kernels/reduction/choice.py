@@ -59,6 +59,15 @@ def row_config(
     return _split(config, sizes, wanted)
 
 
+def peeled_config(config: FusionConfig) -> FusionConfig:
+    """Each row starts elsewhere within a vector, so a block takes only one."""
+    if config.is_looped:
+        return config
+    lanes = config.threads_along[1]
+    changes: dict[str, Any] = {"threads": lanes, "tile": (1, config.tile[1]), "threads_along": (1, lanes)}
+    return dataclasses.replace(config, is_looped=True, held_trips=1, **changes)
+
+
 def splits_for(config: FusionConfig, sizes: tuple[int, Size], multiprocessors: int) -> Size:
     """As `row_config` gives them, for a row of symbolic length."""
     blocks, trips = map(symbolic.ceil_div, sizes, config.tile)
