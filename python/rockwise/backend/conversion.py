@@ -11,6 +11,8 @@ from mlir.passmanager import PassManager
 
 from rockwise.backend.alias_scopes import separate_reads_from_copies
 from rockwise.backend.assertions import lower_index_checks
+from rockwise.backend.late_descriptors import finish_descriptors_late
+from rockwise.backend.lds_base import LDS_SYMBOL, take_lds_base_once
 from rockwise.backend.paired_rounding import round_in_pairs
 from rockwise.backend.paired_selects import select_in_pairs
 from rockwise.backend.scalarization import scalarize
@@ -62,6 +64,8 @@ def convert_to_llvm(module: ir.Operation) -> None:
         _make_arguments_static(kernel)
         if arch.has_paired_arithmetic:
             select_in_pairs(kernel.op)
+        if arch.has_wgmma:
+            finish_descriptors_late(kernel.op)
         scalarize(kernel.op)
         if arch.vendor == "amd":
             _read_launch_shape(kernel)
@@ -79,9 +83,11 @@ def convert_to_llvm(module: ir.Operation) -> None:
     for function in walk(module, "llvm.func"):
         if "rock.version" in module.attributes:  # Plain IR may rely on LLVM's own waits.
             separate_reads_from_copies(function)
+        if arch.has_clusters:
+            take_lds_base_once(function)
         set_attributes(function, attributes.get(get_attribute(function, "sym_name"), {}))
     for variable in walk(module, "llvm.mlir.global"):
-        if get_attribute(variable, "sym_name").startswith("__dynamic_shmem"):
+        if get_attribute(variable, "sym_name").startswith(LDS_SYMBOL):
             set_attributes(variable, {"alignment": SWIZZLE_ALIGNMENT})
             variable.attributes["linkage"] = ir.Attribute.parse("#llvm.linkage<external>")
 
