@@ -118,7 +118,7 @@ def _query_gradient(schedule: Schedule, origin: Corner, part: Part, is_coarse: A
     sequence, head, row, _ = origin
     held = _query_rows(schedule, origin, config.block_m, is_masked=False)
     if not schedule.takes_chunks:
-        queries, grads = rl.prefetch(*_whole(spec, held), depth=config.held_stages)
+        queries, grads = schedule.hold(*_whole(spec, held))
     accumulator, walk = schedule.accumulator(part.width), past_keys(spec, config, sequence, head, row)
     lse_line, mean_line = (
         sequence.of_queries(_statistics(builder), (head, x, row), (1, config.block_m), axis=3).T for x in range(2)
@@ -165,7 +165,7 @@ def _key_gradients(schedule: Schedule, origin: Corner, wanted: Mapping[str, Part
     (sequence, kv_head, _, row), is_packed = origin, spec.sequences.lengths == "packed"
     held = _key_rows(schedule, origin, config.block_m, is_masked=False)[: 1 + ("dk" in wanted)]
     if not schedule.takes_chunks:
-        keys, *values = rl.prefetch(*_whole(spec, held), depth=config.held_stages)
+        keys, *values = schedule.hold(*_whole(spec, held))
     accumulators = {name: schedule.accumulator(part.width) for name, part in wanted.items()}
     for member in rl.loop(schedule.group):
         head = kv_head * schedule.group + member

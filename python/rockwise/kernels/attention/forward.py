@@ -60,7 +60,7 @@ class _QueryTile:
         if holds_queries_in_registers(schedule.builder.arch, self.spec, self.config):
             self.queries: Any = rl.load(queries)
         else:
-            (self.queries,) = rl.prefetch(queries, depth=self.config.held_stages)
+            (self.queries,) = schedule.hold(queries)
 
     def run(self, split: Any = None) -> None:
         walk, run = self._walk(split), self._overlapped if self.config.overlap_softmax else self._in_order

@@ -125,6 +125,11 @@ class Schedule:
         page_size = self.spec.sequences.page_size
         return self.builder.arch.has_tma and self.config.persistent and page_size % self.config.block_n == 0
 
+    def hold(self, *views: rl.View) -> list[Any]:
+        """The rows that stay for all the steps."""
+        in_lds, count = rl.prefetch(*views, depth=self.config.held_stages), self.config.held_in_registers
+        return [*map(rl.load, in_lds[:count]), *in_lds[count:]]
+
     def accumulator(self, width: int, operands: DType | None = None, precision: str | None = None) -> rl.Accumulator:
         config, arch = self.config, self.builder.arch
         wave = WARPGROUP if arch.has_wgmma else arch.wave_size
@@ -136,7 +141,7 @@ class Schedule:
         is_one_sum = self.spec.fp8 and self.spec.head_width <= FP8_TERMS
         return self.accumulator(self.config.block_n, self.spec.fp8, "fast" if is_one_sum else None)
 
-    def matmul(self, held: rl.View, streamed: rl.View) -> rl.Accumulator:
+    def matmul(self, held: rl.View | rl.Tile, streamed: rl.View) -> rl.Accumulator:
         rl.gemm(held, streamed.T, accumulator := self.accumulator_of_scores())
         return accumulator
 
