@@ -55,6 +55,14 @@ def test_a_loss_saves_its_logits_and_not_their_f32_log_softmax(device):
     assert max(sizes) == logits.nbytes
 
 
+def test_a_result_that_pointwise_work_restores_is_not_saved(device):
+    x, sizes = torch.randn(8, 24, device=device, requires_grad=True), []
+    compiled = assert_compiles_as_eager(lambda x: x * (1 + torch.tanh(x * 0.8)), x)
+    with noting_saved(sizes, lambda x: x.numel()):
+        compiled(x)
+    assert sizes == [x.numel()]
+
+
 def test_a_mask_that_is_made_from_vectors_is_not_saved(device):
     def function(x, documents):
         places = torch.arange(x.shape[2], device=x.device)

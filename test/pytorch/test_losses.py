@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-import rockwise as rw
+import rockwise.torch
 from support.pytorch import assert_compiles_as_eager, long_cases
 
 
@@ -26,9 +26,9 @@ def test_cross_entropy_with_weights_and_ignored_labels(device, shape, reduction,
 def test_the_gradient_of_a_cross_entropy_reduces_nothing():
     logits, labels = torch.randn(6, 5, requires_grad=True), torch.randint(5, (6,))
     loss = torch.compile(lambda *x: F.cross_entropy(*x), backend="rockwise")(logits, labels)
-    with rw.simulate() as simulation:
+    with rockwise.torch.profile() as profile:
         loss.backward()
-    assert [x.kernel.name.partition("_")[0] for x in simulation.launches] == ["pointwise"]
+    assert [x.name.partition("_")[0] for x in profile.kernels] == ["pointwise"]
 
 
 def test_the_sum_of_a_line_with_one_scattered_value(device):

@@ -26,6 +26,7 @@ from rockwise.torch.log_softmax import recompute_wide_log_softmax
 from rockwise.torch.lowerings import Kind
 from rockwise.torch.one_hot_sums import skip_one_hot_sums
 from rockwise.torch.runner import Runner
+from rockwise.torch.saved_values import skip_detaches_of_saved_values
 from rockwise.torch.sdpa import replace_attention
 from rockwise.torch.sizes import Sizes
 from rockwise.torch.support import Support, direct_call, lowering_kind
@@ -80,6 +81,7 @@ def _partition(joint: Any, inputs: Any, **options: Any) -> Any:
     recognise_causal_masks(joint)
     recompute_masks(joint)
     recompute_wide_log_softmax(joint)
+    skip_detaches_of_saved_values(joint)
     updated = updated_inputs(joint)
     forward, backward = partition_around_draws(min_cut_rematerialization_partition, joint, inputs, **options)
     save_copies_of(updated, forward, options["num_fwd_outputs"])

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from rockwise.torch.examples import tensors_in, value_of
 from rockwise.torch.replay import make_replayable, restore_replayed
+from rockwise.torch.saved_values import is_backward
 
 _aten = torch.ops.aten
 _TAGGED_NAMESPACES = ("aten", "prims", "rockwise", "_dtensor", "profiler", "flex_lib")
@@ -53,11 +54,11 @@ def partition_around_draws(
         if is_draw(node):
             draws.append(node)
         elif _may_draw(node):
-            is_recomputed = node.meta.get("recompute") in _RECOMPUTED and not _is_backward(node)
+            is_recomputed = node.meta.get("recompute") in _RECOMPUTED and not is_backward(node)
             draws += make_replayable(node) if is_recomputed else [node]
     originals = [(node.target, node.meta) for node in draws]
-    forward = [node for node in draws if not _is_backward(node)]
-    backward = [node for node in draws if _is_backward(node)]
+    forward = [node for node in draws if not is_backward(node)]
+    backward = [node for node in draws if is_backward(node)]
     for number, node in enumerate(draws):
         _save_only_the_mask(node)
         _hide(node, number)
@@ -76,11 +77,6 @@ def partition_around_draws(
         module.graph.lint()
         module.recompile()
     return modules
-
-
-def _is_backward(node: Any) -> bool:
-    """The nodes of a custom backward function have no tag."""
-    return node.meta.get("partitioner_tag") not in ("is_forward", "must_be_in_forward")
 
 
 def _stand_in(number: int, arguments: Any, keywords: Any, results: Any) -> NoReturn:
@@ -107,7 +103,7 @@ def _hide(node: Any, number: int) -> None:
 
     def new_input(value: Any) -> Any:
         with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):  # The partitioner goes by these names.
-            name = f"{'tangents' if _is_backward(node) else 'primals'}_draw_{number}_{len(results)}"
+            name = f"{'tangents' if is_backward(node) else 'primals'}_draw_{number}_{len(results)}"
             placeholder = graph.placeholder(name)
         placeholder.meta["val"] = value
         return placeholder

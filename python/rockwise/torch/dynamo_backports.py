@@ -12,7 +12,7 @@ from torch._dynamo import trace_rules
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.variables import TupleVariable, UserDefinedObjectVariable, functions
 
-_IS_OLDER = torch.__version__ < (2, 13)  # type: ignore[operator]
+_IS_OLDER = torch.__version__ < (2, 13)
 
 
 def pass_objects_to_constant_functions() -> None:
@@ -27,7 +27,7 @@ def pass_objects_to_constant_functions() -> None:
         return original(translator, call, name, [], {})
 
     if _IS_OLDER:
-        functions.invoke_and_store_as_constant = invoke  # type: ignore[assignment]
+        functions.invoke_and_store_as_constant = invoke
 
 
 def _guarded(variable: Any) -> Any:
