@@ -97,7 +97,39 @@ def fp8_flavours(run):
     assert np.signbit(results[0][0x80])
 
 
+def pairs_of_16_bit_floats(run):
+    """A rounded product may not be fused with a sum. Comparisons meet NaN in either half of a pair."""
+
+    def function(where, a, b):
+        tests = a < b, a >= b, a != b, ~(a <= b), (a == b) | (a != a), (a > b) & (b > -b)
+        return (a * b).astype(a.dtype) + a, -a - b, *(where(test, a, b) for test in tests)
+
+    random = np.random.default_rng(0)
+    values = [0.0, -0.0, np.inf, -np.inf, np.nan, 6e-8, 1e-40, 6e4, *random.standard_normal(24)]
+    for dtype in (np.float16, ml_dtypes.bfloat16):
+        a, b = random.choice(values, (2, 160, 128)).astype(dtype)
+        results = run(rw.fuse(lambda a, b: function(rw.where, a, b)), a, b)
+        with np.errstate(all="ignore"):
+            for result, expected in zip(results, function(np.where, a, b), strict=True):
+                assert_array_equal(result.astype(np.float32), expected.astype(np.float32))
+
+
+def rows_that_start_between_vectors(run):
+    @rw.fuse
+    def function(x, weight):
+        return x.sum(1), x.argmax(1), x - x.max(1, keepdims=True) + weight
+
+    for shape in [(21, 801), (3, 70003)]:
+        x = np.random.default_rng(0).integers(-2, 3, shape).astype(np.float16)
+        x[::2, 0], x[1::2, -1] = 3, 3
+        expected = x.sum(1, "f4"), x.argmax(1), x - 3 + x[0] * 2
+        for result, exact in zip(run(function, x, x[0] * 2), expected, strict=True):
+            assert_array_equal(result, exact)
+
+
 CASES = [
+    pairs_of_16_bit_floats,
+    rows_that_start_between_vectors,
     more_rows_than_a_16_bit_grid_axis,
     f16_overflow,
     variance_with_a_large_mean,

@@ -29,7 +29,8 @@ def test_every_pass_changes_a_kernel_of_the_library():
     q = np.zeros((1, 1, 4096, 64), np.float16)
     attention = rw.fuse(rw.attention).explain(q, q, q).kernels[0]
     gemm = rw.gemm_kernel(dtype="f16", arch="sm_80", out_dtype="e4m3", config={"block_m": 64, "block_n": 64})
-    assert passes_that_change(attention) | passes_that_change(gemm) == set(PASSES)
+    square = rw.fuse(lambda x: x * x).explain(q).kernels[0]
+    assert set().union(*map(passes_that_change, (attention, gemm, square))) == set(PASSES)
 
 
 def test_a_step_of_the_gemm_runs_on_into_the_next():
