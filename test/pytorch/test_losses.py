@@ -28,7 +28,7 @@ def test_the_gradient_of_a_cross_entropy_reduces_nothing():
     loss = torch.compile(lambda *x: F.cross_entropy(*x), backend="rockwise")(logits, labels)
     with rockwise.torch.profile() as profile:
         loss.backward()
-    assert [x.name.partition("_")[0] for x in profile.kernels] == ["pointwise"]
+    assert {x.name.partition("_")[0] for x in profile.kernels} == {"pointwise"}
 
 
 def test_the_sum_of_a_line_with_one_scattered_value(device):

@@ -35,14 +35,14 @@ def _halves(descriptor: ir.Value) -> tuple[ir.Value, int] | None:
     if joining is None or joining.name != "arith.ori" or descriptor.type != integer_type(64):
         return None
     widening, high = defining_op(joining.operands[0]), Number(joining.operands[1]).constant
-    if widening is None or widening.name != "arith.extui" or high is None or high & _WORD_MASK:
+    if widening is None or widening.name != "arith.extui" or not isinstance(high, int) or high & _WORD_MASK:
         return None
     return widening.operands[0], high >> 32 & _WORD_MASK
 
 
 def _joined(low: ir.Value, high: int) -> ir.Value:
     terms = _terms(low)
-    offset = sum(x.constant for x in terms if x.constant is not None) & _WORD_MASK
+    offset = sum(int(x.constant) for x in terms if x.constant is not None) & _WORD_MASK
     shared = functools.reduce(operator.add, [x.cast(integer_type(32)) for x in terms if x.constant is None])
     text = f"{{ .reg .b32 low; add.u32 low, $1, {offset}; mov.b64 $0, {{low, {high}}}; }}"
     return llvm.inline_asm(integer_type(64), [shared.value], text, "=l,r", has_side_effects=True)

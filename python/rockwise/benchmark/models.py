@@ -30,10 +30,10 @@ class ModelProblem:
             import transformers
         except ImportError as error:
             raise ArgumentError(f"timing whole models needs the package transformers ({error})") from None
-        found = getattr(transformers, self.model, None)
-        if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
+        found: Any = getattr(transformers, self.model, None)
+        if transformers.PreTrainedModel not in getattr(found, "__mro__", ())[1:]:
             raise ArgumentError(f"{self.name}: transformers has no model named {self.model}")
-        config: Any = found.config_class()
+        config = found.config_class()
         if unknown := [name for name in self.settings if not hasattr(config, name)]:
             raise ArgumentError(f"{self.name}: the config of {self.model} has no setting '{unknown[0]}'")
         if _takes_images(found) and self.job not in _JOBS_ON_IMAGES:
