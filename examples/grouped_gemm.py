@@ -10,27 +10,22 @@ SEARCH_STEPS = 8
 
 
 @rw.kernel(threads=256, requires=f"groups <= {2**SEARCH_STEPS}")
-def grouped_gemm(
+def multiply_groups(
     a: rl.Input("T", "m", "k"),
     w: rl.Input("T", "groups", "n", "k"),
     ends: rl.Input("i32", "groups"),  # They ascend, and the last is m.
+    padded_ends: rl.Input("i32", "groups"),  # As they would be if each group filled whole tiles.
     c: rl.Output("T", "m", "n"),
 ):
     (m, k), (groups, n, _) = a.shape, w.shape
-
-    def start_of(group):
-        return rl.load_scalar(ends, group - 1)  # Outside the array it reads 0.
-
-    # The host cannot count the tiles. But if each group gets one row of tiles to spare, all its tiles fit from here on.
-    def first_slot(group):
-        return (start_of(group) // BLOCK_M + group) * BLOCK_M
-
-    for slot, column in rl.tiles((m + groups * BLOCK_M, n), (BLOCK_M, BLOCK_N)):
+    # The host cannot count the tiles, so it allows for the most. Those that are left over come last, and do nothing.
+    for padded_row, column in rl.tiles((m + groups * BLOCK_M, n), (BLOCK_M, BLOCK_N)):
         group = 0
         for step in reversed(range(SEARCH_STEPS)):  # A binary search, which Python unrolls.
             later = rl.minimum(group + 2**step, groups - 1)
-            group = rl.where(first_slot(later) <= slot, later, group)
-        row, end = start_of(group) + slot - first_slot(group), rl.load_scalar(ends, group)
+            group = rl.where(rl.load_scalar(padded_ends, later - 1) <= padded_row, later, group)
+        start, padded_start = (rl.load_scalar(x, group - 1) for x in (ends, padded_ends))  # Outside, they read 0.
+        row, end = start + padded_row - padded_start, rl.load_scalar(ends, group)
         # On Hopper, the warp that drives TMA repeats the search, and skips the same tiles.
         with rl.when(row < end):
             accumulator = rl.accumulator((BLOCK_M, BLOCK_N), a.dtype)
@@ -40,6 +35,12 @@ def grouped_gemm(
                 rl.gemm(*rl.prefetch_operands(accumulator, a_tile, w_tile.T, depth=4), accumulator)
             # The tile may reach into the next group. The slice drops those rows.
             rl.store(accumulator, c[:end].tile((row, column), (BLOCK_M, BLOCK_N)))
+
+
+@rw.fuse
+def grouped_gemm(a, w, ends):
+    tiles = (ends - rw.concat([ends[:1] * 0, ends[:-1]]) + BLOCK_M - 1) // BLOCK_M
+    return multiply_groups(a, w, ends, rw.cumsum(tiles * BLOCK_M, 0).astype("i32"))
 
 
 def problem(counts=(5, 0, 150, 1), n=136, k=72):

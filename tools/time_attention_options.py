@@ -7,12 +7,13 @@ Each contender is replayed from a CUDA graph, in turns. The peer is the fastest 
 
 import functools
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import and_masks, create_block_mask, flex_attention
 
 import rockwise as rw
 from rockwise.tuning.gpu import Gpu, open_gpu
@@ -36,13 +37,13 @@ def against_sdpa(arrays: list[Any], mask: Any = None) -> Calls:
     return {"Rockwise": lambda: rw.attention(*arrays, mask=mask), **peers}
 
 
-def against_flex(mask_mod: Any, score_mod: Any = None, **options: Any) -> Calls:
+def against_flex(keeps: Any, modifies: Any = None, /, **options: Any) -> Calls:
     """Rockwise gets the same computation through its own options, and sorts the blocks in each call."""
-    arrays, blocks = operands(2, 16, 8192, 8192, 128), create_block_mask(mask_mod, None, None, 8192, 8192)
+    arrays, blocks = operands(2, 16, 8192, 8192, 128), create_block_mask(keeps, None, None, 8192, 8192)
     compiled = torch.compile(flex_attention, dynamic=False)
     return {
         "Rockwise": lambda: rw.attention(*arrays, causal=True, **options),
-        "Inductor": lambda: compiled(*arrays, score_mod, blocks),
+        "Inductor": lambda: compiled(*arrays, modifies, blocks),
     }
 
 
@@ -84,7 +85,7 @@ def flex_documents() -> Calls:
     def same_document(b: Any, h: Any, q: Any, k: Any) -> Any:
         return documents[q] == documents[k]
 
-    return against_flex(lambda *x: causal(*x) & same_document(*x), mask_mod=same_document)
+    return against_flex(and_masks(causal, same_document), mask_mod=same_document)
 
 
 def flex_softcap() -> Calls:
@@ -160,6 +161,7 @@ def repeated(call: Callable[[], Any]) -> None:
 
 def main(gpu: Gpu, names: list[str]) -> None:
     torch.set_default_device("cuda")
+    warnings.simplefilter("ignore", UserWarning)  # Each back end says why it does not take a problem.
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     print(f"{'row':16} {'peer':20} {'peer us':>9} {'Rockwise us':>12} {'ratio':>6}")
     for row in (x for x in ROWS if x.__name__ in names or not names):

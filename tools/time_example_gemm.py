@@ -1,36 +1,45 @@
-"""Times examples/gemm.py against the library's GEMM at 4096 cubed, in turns, on a GPU with PyTorch."""
+"""Times examples/gemm.py and examples/grouped_gemm.py against the libraries. It needs a GPU and PyTorch."""
 
 import runpy
-import statistics
 from pathlib import Path
-
-import torch
+from typing import Any
 
 import rockwise as rw
+from rockwise.benchmark.gemm import GEMM_SUITE
+from rockwise.benchmark.grouped import GROUPED_SUITE
+from rockwise.tuning.gpu import Gpu, open_gpu
+from rockwise.tuning.suite_files import read_suite, select
+from rockwise.tuning.timing import Contender, measure
 
-SIZE, CALLS, ROUNDS = 4096, 30, 9
+EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 
 
-def main() -> None:
-    example = runpy.run_path(str(Path(__file__).resolve().parents[1] / "examples" / "gemm.py"))["gemm"]
-    sets = [[torch.randn(SIZE, SIZE, device="cuda", dtype=torch.float16) for _ in range(3)] for _ in range(3)]
-    sides = {"example": example, "rw.matmul": rw.matmul}
-    a, b, c = sets[0]
-    for multiply in sides.values():
-        multiply(a, b, out=c.fill_(float("nan")))
-        torch.testing.assert_close(c.double(), a.double() @ b.double(), rtol=1e-3, atol=1e-2)
-    times: dict[str, list[float]] = {name: [] for name in sides}
-    for name, multiply in list(sides.items()) * ROUNDS:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        start.record()
-        for a, b, c in sets * (CALLS // len(sets)):
-            multiply(a, b, out=c)
-        end.record()
-        end.synchronize()
-        times[name].append(1e3 * start.elapsed_time(end) / CALLS)
-    ours, library = map(statistics.median, times.values())
-    print(f"{torch.cuda.get_device_name()}: {ours:.1f} us against {library:.1f} us, a ratio of {library / ours:.3f}")
+def example(name: str) -> Any:
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"))[name]
+
+
+def rows(kind: Any, pattern: str) -> list[Any]:
+    return list(select(read_suite(kind.name, [kind])[1], [pattern]))
+
+
+def compare(gpu: Gpu, problem: Any, peer: Contender, ours: Any) -> None:
+    theirs, own = results = measure(gpu, problem.workload(gpu), [peer, Contender("the example", ours)])
+    for failed in (x for x in results if x.status != "ok"):
+        raise SystemExit(f"{problem.name}, {failed.name}: {failed.reason}")
+    times = f"{1e6 * own.seconds:.1f} us against {1e6 * theirs.seconds:.1f} us for {peer.name}"
+    print(f"{problem.name}: {times}, a ratio of {theirs.seconds / own.seconds:.3f}", flush=True)
+
+
+def main(gpu: Gpu) -> None:
+    print(f"{gpu.name}, {gpu.software}")
+    gemm, grouped_gemm = example("gemm"), example("grouped_gemm")
+    for problem in rows(GEMM_SUITE, "square-4k-nn"):
+        library = Contender("rw.matmul", lambda a, b, c: rw.matmul(a, b, out=c))
+        compare(gpu, problem, library, lambda a, b, c: gemm(a, b, out=c))
+    for problem in rows(GROUPED_SUITE, "*-prefill"):
+        compare(gpu, problem, *problem.contenders(gpu, ["PyTorch"], {}), lambda a, b, ends: grouped_gemm(a, b.mT, ends))
 
 
 if __name__ == "__main__":
-    main()
+    with open_gpu() as opened:
+        main(opened)

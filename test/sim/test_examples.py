@@ -38,8 +38,9 @@ def test_an_example_on_other_archs(name, arch):
 
 def test_the_grouped_gemm_uses_tma_and_wgmma():
     names = example("grouped_gemm")
-    assembly = names["grouped_gemm"].specialize(T="f16").for_arch("sm_90a").asm
-    assert names["grouped_gemm"].variant_for(*names["problem"]()[0]).asm == assembly
+    assembly = names["multiply_groups"].specialize(T="f16").for_arch("sm_90a").asm
+    a, w, ends = names["problem"]()[0]
+    assert names["multiply_groups"].variant_for(a, w, ends, ends).asm == assembly
     assert "cp.async.bulk.tensor" in assembly and "wgmma.mma_async" in assembly and "cp.async.cg" not in assembly
 
 
