@@ -56,7 +56,7 @@ def backward(builder: ModuleBuilder, spec: AttentionSpec, config: AttentionBackw
     # The tuned loops have no registers to spare, and a branch would wait for their matmuls. So further launches
     # compute the heads with coarse rows again, and end at once if there are none.
     _gradients(builder, spec, config, "ignored")
-    light = replace(config.dk_dv, block_n=32, stages=2, peeled=False)
+    light = replace(config.dk_dv, block_n=32, stages=2, peeled=False, ping_pong=False, held_in_registers=0)
     _gradients(builder, spec, AttentionBackwardConfig(dq=light, dk_dv=light), "only")
 
 

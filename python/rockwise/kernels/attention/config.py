@@ -182,9 +182,7 @@ def _for_warpgroups(spec: AttentionSpec, output: Output) -> AttentionConfig:
     ):  # Their addresses and random numbers take registers.
         return replace(usual, block_n=32 if spec.dropout or output == "dk dv" or width > 128 else 64)
     if output != "out":
-        return replace(
-            usual, block_n=128 if width <= 64 and output == "dq" else 64, stages=3, held_stages=1 + (width <= 64)
-        )
+        return _for_gradients(replace(usual, stages=3, held_stages=1 + (width <= 64)), spec, output)
     if spec.widens_values or (spec.fp8 and spec.head_width > FP8_TERMS):  # Both would wait for the matmuls.
         return usual
     overlapped = replace(usual, overlap_softmax=True, ping_pong=True)
@@ -200,6 +198,18 @@ def _for_warpgroups(spec: AttentionSpec, output: Output) -> AttentionConfig:
     if spec.rows == "many" and spec.is_plain:
         return replace(overlapped, block_m=192, threads=384)
     return replace(overlapped, block_m=64, threads=128, occupancy=2, ping_pong=False)
+
+
+def _for_gradients(usual: AttentionConfig, spec: AttentionSpec, output: Output) -> AttentionConfig:
+    """A matmul of 64 columns waits for LDS if both operands are there. So it gets more, or reads one from registers."""
+    is_narrow = max(spec.head_width, spec.value_width) <= 64
+    if is_narrow and output == "dq":
+        return replace(usual, block_n=128)
+    if spec.functions.score is not None:
+        return usual
+    if is_narrow or output == "dq":
+        return replace(usual, held_in_registers=2, ping_pong=True)
+    return replace(usual, block_n=32, stages=4, held_in_registers=1)
 
 
 def _portable(arch: Arch, spec: AttentionSpec, output: Output, *, is_light: bool) -> AttentionConfig:
@@ -245,9 +255,10 @@ def _operand_elements(config: AttentionConfig, spec: AttentionSpec, output: Outp
 
 
 def _registers(config: AttentionConfig, spec: AttentionSpec, output: Output) -> int:
-    """Of accumulators, in each thread."""
+    """Of accumulators and held rows, in each thread."""
     scores = config.block_n * (1 if output == "out" else 2)
-    return config.block_m * (_summed_width(config, spec, output) + scores) // config.threads
+    held = sum((spec.head_width, spec.value_width)[: config.held_in_registers]) // 2
+    return config.block_m * (_summed_width(config, spec, output) + scores + held) // config.threads
 
 
 def _summed_width(config: AttentionConfig, spec: AttentionSpec, output: Output) -> int:
@@ -271,7 +282,8 @@ def other_configs(arch: Arch, spec: AttentionSpec, output: Output) -> list[Atten
     changes = [change for choice in choices for change in choice]
     changes += [x | y for pair in itertools.combinations(choices, 2) for x, y in itertools.product(*pair)]
     configs = [replace(default, **change) for change in changes]
-    configs = [replace(x, ping_pong=x.overlap_softmax and x.threads > WARPGROUP) for x in configs]
+    if output == "out":
+        configs = [replace(x, ping_pong=x.overlap_softmax and x.threads > WARPGROUP) for x in configs]
     fits = _fits_warpgroups if default.persistent else _fits_portably
     configs = [x for x in configs if not spec.has_lists or LISTED_BLOCK % x.block_m == 0]
     return [
@@ -286,6 +298,8 @@ def _choices_for_warpgroups(
     if output == "out" and spec.rows != "few":
         choices.append([{"block_m": 64 * x, "threads": x * WARPGROUP, "occupancy": 1 + (x == 1)} for x in (2, 1, 3)])
     choices += [[{"stages": x} for x in (2, 3, 4)], [{"persistent": False}], [{"held_stages": 3 - default.held_stages}]]
+    if output != "out":
+        choices += [[{"ping_pong": not default.ping_pong}], [{"held_in_registers": x} for x in range(3)]]
     return choices + [[{"overlap_softmax": False}]] * default.overlap_softmax
 
 
