@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rockwise.abi.description import WORKSPACE_ALIGNMENT
 from rockwise.base.symbolic import Size, Values, evaluator
 
-_SLACK, _SLACK_BYTES = 1.01, 4 << 20  # So much memory is worth spending on fewer stages.
+_SLACK, _SLACK_BYTES = 1.01, 16 << 20  # So much memory is worth spending on fewer stages.
 
 
 class Lifetime(NamedTuple):
