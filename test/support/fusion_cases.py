@@ -127,7 +127,16 @@ def rows_that_start_between_vectors(run):
             assert_array_equal(result, exact)
 
 
+def long_rows_with_one_value_for_each(run):
+    function = rw.fuse(lambda x, labels, scale: rw.where(rw.arange(x.shape[1]) == labels, scale, x * scale))
+    random = np.random.default_rng(0)
+    x, scale = (random.integers(-9, 9, shape).astype(np.float16) for shape in [(9, 120003), (9, 1)])
+    labels = np.c_[[0, 1, 7, 8, 4095, 4096, 119999, 120001, 120002]]
+    assert_array_equal(run(function, x, labels, scale), np.where(np.arange(120003) == labels, scale, x * scale))
+
+
 CASES = [
+    long_rows_with_one_value_for_each,
     pairs_of_16_bit_floats,
     rows_that_start_between_vectors,
     more_rows_than_a_16_bit_grid_axis,

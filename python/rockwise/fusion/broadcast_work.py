@@ -16,7 +16,9 @@ from rockwise.graph.indexed_nodes import IndexedNode
 from rockwise.graph.op import Kind
 from rockwise.graph.primitives import MEMBER, Contraction
 
-_PER_ELEMENT = (Kind.SOURCE, Kind.VIEW, Kind.POINTWISE, Kind.GATHER)
+_WORK = (Kind.POINTWISE, Kind.GATHER)
+_PER_ELEMENT = (Kind.SOURCE, Kind.VIEW, *_WORK)
+_GATHER_INSTRUCTIONS = 4  # Its elements cannot share an index or a check, as those of a gathered row do.
 
 
 def broadcast_work(group: Group) -> Cuts:
@@ -31,7 +33,7 @@ def broadcast_work(group: Group) -> Cuts:
     for each, operands in reversed(group.operands.items()):
         if operands is None or each not in reached:
             continue
-        is_candidate = each in from_memory and each.node.kind is Kind.POINTWISE and _is_repeated(each, group)
+        is_candidate = each in from_memory and each.node.kind in _WORK and _is_repeated(each, group)
         if is_candidate and is_worth_computing_once(each.node, _work_for(each, group), example(group.length)):
             cuts[each.node] = "it is broadcast, and computing it for each element would cost more"
         else:
@@ -55,7 +57,7 @@ def _work_for(root: IndexedNode, group: Group) -> list[float]:
     pending, seen, found = [root], {root}, []
     while pending:
         if (operands := group.operands[each := pending.pop()]) is not None and example(each.node.size) > 1:
-            found.append(each.node.op.instructions)
+            found.append(_GATHER_INSTRUCTIONS if each.node.kind is Kind.GATHER else each.node.op.instructions)
             pending += (new := [x for x in dict.fromkeys(operands) if x not in seen])
             seen.update(new)
     return found

@@ -51,7 +51,7 @@ class _Abstraction:
         self.shared: dict[tuple[Any, ...], KernelSize] = {}
         vector = schedule.vector
         self.sizes = [self._size(size, width) for size, width in zip(schedule.sizes, vector, strict=True)]
-        if self.config.scheduler == "pointwise":
+        if self.config.scheduler == "pointwise" and is_always_one(schedule.sizes[0]):
             self.sizes[0] = 1
 
     def abstracted(self, leading: Sequence[Operand]) -> Abstracted:

@@ -5,16 +5,22 @@ The few elements at both ends are peeled off and make one tile. What lies betwee
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
 from typing import Any
 
 from rockwise import lang as rl
+from rockwise.abi.configs import FusionConfig
+from rockwise.kernels.dataflow import Dataflow
 from rockwise.kernels.evaluation import size_value
-from rockwise.kernels.spec import Access
+from rockwise.kernels.scheduling import Phase, large_arrays, phase_of, sizes_of
+from rockwise.kernels.spec import Access, KernelSpec
 from rockwise.lang import View
 from rockwise.layout.builders import TopDownBuilder
+from rockwise.layout.strided import StridedMap
+from rockwise.layout.tiles import CHUNK_BYTES
 
 _AXES = "row", "column", "index"
+_LEAST_TO_PEEL = 768  # Columns. A shorter row is too little work for a block.
 
 
 class PeeledRow:
@@ -47,5 +53,25 @@ class PeeledRow:
         return size_value(mapping.offset) + sum(self._row * size_value(x.stride) for x in mapping.axes[0])
 
 
-def first_in_phase(accesses: Sequence[Any]) -> Access | None:
-    return next((x for x in accesses if isinstance(x, Access) and x.is_in_phase), None)
+def peeled_row(spec: KernelSpec, row: Any) -> PeeledRow | None:
+    """None if the kernel does not peel."""
+    accesses = [*(step.attrs for step in spec.steps), *(write.access for write in spec.writes)]
+    found = next((x for x in accesses if isinstance(x, Access) and x.is_in_phase), None)
+    return PeeledRow(row, size_value(spec.sizes[1]), spec.config.vector[1], found) if found else None
+
+
+def config_for_ends(config: FusionConfig) -> FusionConfig:
+    """They are fewer than the threads, so each thread takes one element."""
+    return dataclasses.replace(config, tile=(1, config.threads), vector=(1, 1))
+
+
+def peeling(problem: Dataflow, arrangement: StridedMap) -> tuple[int, Phase] | None:
+    """The vector and the phase for long rows of an odd length, if all large arrays have the same."""
+    large, columns = large_arrays(problem.accesses), sizes_of(arrangement)[1]
+    if type(columns) is not int or columns < _LEAST_TO_PEEL or not large:
+        return None
+    vector = min(CHUNK_BYTES // min(access.element_bytes for access in large), 8)
+    phase, *others = {phase_of(arrangement, access, vector) for access in large}
+    # Peeling moves the vectors, which would part the runs that share random numbers or an index.
+    has_runs = columns % vector == 0 or any(step.op.run_length > 1 for step in problem.steps)
+    return None if phase is None or others or has_runs else (vector, phase)

@@ -102,7 +102,9 @@ def arange(start: Any = None, stop: Any = None, step: Any = 1, dtype: Any = None
     length = max(ceil_div(stop - start, step) if is_whole else math.ceil((stop - start) / step), 0)
     result = _dtype(dtype, dtypes.i64 if is_whole else dtypes.f32)
     working = dtypes.i64 if is_whole else dtypes.f64 if not result.is_float else working_dtype(result)
-    return nodes.cast((Tensor(nodes.convert(nodes.position([length]), working)) * step + start).node, result)
+    steps = Tensor(nodes.convert(nodes.position([length]), working))
+    is_count = type(start) is type(step) is int and (start, step) == (0, 1)
+    return nodes.cast((steps if is_count else steps * step + start).node, result)
 
 
 @tensor_function

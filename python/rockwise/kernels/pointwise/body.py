@@ -5,6 +5,7 @@ from __future__ import annotations
 from rockwise import lang as rl
 from rockwise.abi.configs import FusionConfig
 from rockwise.kernels.evaluation import Evaluation, size_value
+from rockwise.kernels.peeling import config_for_ends, peeled_row
 from rockwise.kernels.spec import KernelSpec
 from rockwise.lang.module_builder import ModuleBuilder
 from rockwise.layout.distribution import Distribution
@@ -32,4 +33,8 @@ def pointwise(program: ModuleBuilder, spec: KernelSpec) -> None:
         rows, columns = map(size_value, spec.sizes)
         column, row = rl.grid(rl.ceil_div(columns, width), rl.ceil_div(rows, height))
         transposed = layout_of(config, transposed=True) if config.scheduler == "transpose" else None
-        Evaluation(spec, (row * height, column * width), layout_of(config), None, transposed).store(spec.writes)
+        origin, peeled = (row * height, column * width), peeled_row(spec, row)
+        Evaluation(spec, origin, layout_of(config), None, transposed, columns=peeled and peeled.body).store(spec.writes)
+        if peeled:
+            with rl.when(column == 0):
+                Evaluation(spec, (row, 0), layout_of(config_for_ends(config)), columns=peeled.ends).store(spec.writes)

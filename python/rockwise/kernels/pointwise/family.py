@@ -9,6 +9,7 @@ from rockwise.base.symbolic import Size, example, size_class
 from rockwise.graph.groups import Group
 from rockwise.kernels.dataflow import Dataflow, MemoryAccess
 from rockwise.kernels.fused import FusedFamily
+from rockwise.kernels.peeling import peeling
 from rockwise.kernels.pointwise.body import pointwise
 from rockwise.kernels.pointwise.choice import GENERAL_CONFIG, LONG, other_configs, pointwise_config, transpose_config
 from rockwise.kernels.scheduling import (
@@ -16,6 +17,7 @@ from rockwise.kernels.scheduling import (
     bytes_touched,
     common_vector,
     is_small,
+    large_arrays,
     natural_order,
     nearest_first,
     sizes_of,
@@ -25,6 +27,7 @@ from rockwise.layout.strided import Indexing, StridedMap, SubAxis, compose
 from rockwise.runtime.simulation import Target
 
 _NEAR = 64  # Elements that lie this close in the output are read by one wave, so the cache transposes them.
+_LONG_ROW = 16384  # Its last tile is then a small part of it.
 _LONG_SIDE = 4096  # What a symbolic side of a transpose counts as.
 
 
@@ -46,11 +49,27 @@ class PointwiseFamily(FusedFamily):
             rows, columns = (size_class(size, [_LONG_SIDE]) for size in sizes_of(arrangement))
             return Schedule(arrangement, transpose_config((rows, columns), vector))
         length = size_class(problem.length, [LONG - 1, LONG])
+        if length >= LONG and (by_rows := _in_long_rows(flat, accesses)):
+            width, phase = peeling(problem, by_rows) or (common_vector(by_rows, accesses, 1), None)
+            return Schedule(by_rows, pointwise_config(length, width, len(large_arrays(accesses))), phase=phase)
         return Schedule(flat, pointwise_config(length, common_vector(flat, accesses, 1), len(accesses)))
 
     def configs(self, problem: Dataflow, target: Target) -> list[Schedule]:
         default = self.default_config(problem, target)
         return nearest_first(default, [] if default.is_general else [(x, 1) for x in other_configs(default.config)])
+
+
+def _in_long_rows(flat: StridedMap, accesses: Sequence[MemoryAccess]) -> StridedMap | None:
+    """An arrangement in which a block stays within a row, if some array has only one element for each.
+
+    The block then computes once what depends on those alone, as in the gradient of a loss over a vocabulary.
+    """
+    lasts = (compose((flat,), *x.indexing)[0].sub_axes[-2:] for x in accesses if not x.lookup)
+    lengths = [pair[1].size for pair in lasts if len(pair) == 2 and pair[1].stride == 0]
+    if (length := min((x for x in lengths if type(x) is int and x >= _LONG_ROW), default=None)) is None:
+        return None
+    composed = compose((natural_order(sizes_of(flat)[1] // length, length),), StridedMap.flat(flat.sub_axes))
+    return composed[0] if len(composed) == 1 else None
 
 
 def _transposed(flat: StridedMap, accesses: Sequence[MemoryAccess]) -> list[MemoryAccess]:

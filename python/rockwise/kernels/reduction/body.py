@@ -20,9 +20,9 @@ from rockwise.base.dtypes import DType
 from rockwise.graph.op import Kind
 from rockwise.graph.primitives import GATHER, Reduction
 from rockwise.kernels.evaluation import Columns, Evaluation, size_value
+from rockwise.kernels.peeling import PeeledRow, config_for_ends, peeled_row
 from rockwise.kernels.pointwise.body import layout_of
 from rockwise.kernels.reduction.choice import adding_config
-from rockwise.kernels.reduction.peeling import PeeledRow, first_in_phase
 from rockwise.kernels.spec import LOAD, Access, KernelSpec, Write
 from rockwise.lang import Tile, View
 from rockwise.lang.module_builder import ModuleBuilder, strided_view
@@ -214,9 +214,8 @@ class _Rows:
         config, first, stride, peeled = self.config, self.part * self.width, self.parts * self.width, self._peeled
         body = peeled.body if peeled else None
         pieces = [_Piece(config, first + trip * stride, body) for trip in range(config.held_trips)]
-        if peeled:  # They are fewer than the threads, so all other parts get none.
-            single = dataclasses.replace(config, tile=(1, config.threads), vector=(1, 1))
-            pieces.append(_Piece(single, self.part * config.threads, peeled.ends))
+        if peeled:  # Only the first part finds any.
+            pieces.append(_Piece(config_for_ends(config), self.part * config.threads, peeled.ends))
         tiles = list(map(self._tile_of, pieces))
         for tile, held in zip(tiles, self.held, strict=False):
             # Held as they were loaded, narrow elements take half the registers of what is computed from them.
@@ -230,8 +229,7 @@ class _Rows:
 
     @functools.cached_property
     def _peeled(self) -> PeeledRow | None:
-        access = first_in_phase([step.attrs for step in self.spec.steps] + [x.access for x in self.spec.writes])
-        return PeeledRow(self.row, self.columns, self.config.vector[1], access) if access else None
+        return peeled_row(self.spec, self.row)
 
     def _tile_of(self, piece: _Piece) -> Evaluation:
         origin, layout = (self.row, piece.start), layout_of(piece.config)

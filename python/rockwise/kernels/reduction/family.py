@@ -7,6 +7,7 @@ from rockwise.graph.groups import Group
 from rockwise.graph.op import Kind
 from rockwise.kernels.dataflow import Dataflow
 from rockwise.kernels.fused import FusedFamily
+from rockwise.kernels.peeling import peeling
 from rockwise.kernels.reduction.body import reduction
 from rockwise.kernels.reduction.choice import (
     RowScheduler,
@@ -17,25 +18,19 @@ from rockwise.kernels.reduction.choice import (
     splits_for,
 )
 from rockwise.kernels.scheduling import (
-    Phase,
     Schedule,
     bytes_touched,
     common_vector,
     is_small,
-    large_arrays,
     least_stride,
     natural_order,
     nearest_first,
-    phase_of,
-    sizes_of,
     sorted_by_strides,
 )
-from rockwise.layout.strided import StridedMap, compose
-from rockwise.layout.tiles import CHUNK_BYTES
+from rockwise.layout.strided import compose
 from rockwise.runtime.simulation import Target
 
 _GENERAL_COLUMNS = 128
-_LEAST_TO_PEEL = 768  # Columns. A shorter row is too little work for a block.
 # The classes of symbolic sizes. No block holds a row of the last length, so its config takes any.
 _ROWS, _COLUMNS = (64, 1 << 16), (128, 512, 2048, 8192, 1 << 20)
 
@@ -59,8 +54,8 @@ class ReductionFamily(FusedFamily):
         fast_axis = int(strides[1] <= strides[0])
         vector = common_vector(arrangement, [main], fast_axis)
         phase = None
-        if fast_axis == 1 and vector < 4 and (peeling := _peeling(problem, arrangement)):
-            vector, phase = peeling
+        if fast_axis == 1 and vector < 4 and (peeled := peeling(problem, arrangement)):
+            vector, phase = peeled
         held_bytes = sum(x.element_bytes for x in problem.reads if 2 * bytes_touched(x) >= bytes_touched(main))
         sizes = size_class(rows, _ROWS), size_class(columns, _COLUMNS)
         config, splits = row_config(
@@ -78,18 +73,6 @@ class ReductionFamily(FusedFamily):
         return nearest_first(
             default, (x for x in others if not default.phase or (x[0].is_looped and x[0].tile[0] == 1))
         )
-
-
-def _peeling(problem: Dataflow, arrangement: StridedMap) -> tuple[int, Phase] | None:
-    """The vector and the phase for long rows of an odd length, if all large arrays have the same."""
-    large, columns = large_arrays(problem.accesses), sizes_of(arrangement)[1]
-    if type(columns) is not int or columns < _LEAST_TO_PEEL or not large:
-        return None
-    vector = min(CHUNK_BYTES // min(access.element_bytes for access in large), 8)
-    phase, *others = {phase_of(arrangement, access, vector) for access in large}
-    # Peeling moves the vectors, which would part the runs that share random numbers or an index.
-    has_runs = columns % vector == 0 or any(step.op.run_length > 1 for step in problem.steps)
-    return None if phase is None or others or has_runs else (vector, phase)
 
 
 def _has_use_on_elements(problem: Dataflow) -> bool:
