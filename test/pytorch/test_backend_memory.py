@@ -63,6 +63,7 @@ def test_a_result_that_pointwise_work_restores_is_not_saved(device):
     assert sizes == [x.numel()]
 
 
+@pytest.mark.long
 def test_a_mask_that_is_made_from_vectors_is_not_saved(device):
     def function(x, documents):
         places = torch.arange(x.shape[2], device=x.device)

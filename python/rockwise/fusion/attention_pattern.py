@@ -1,4 +1,4 @@
-"""Finds a matmul, pointwise work, a softmax and a second matmul, among any views and casts.
+"""Finds a matmul, pointwise work, perhaps a softmax, and a second matmul, among any views and casts.
 
 All the arrays between the matmuls have the same elements in some order. A `Placed` says which: its map goes from the
 row-major position in the (batch, queries, keys) of the second matmul to that in the node.
@@ -40,8 +40,9 @@ class Product(NamedTuple):
 class WrittenAttention(NamedTuple):
     first: Product  # Of the queries and the keys.
     second: Product  # Of the weights and the values.
-    scores: Placed  # What the softmax takes.
+    scores: Placed  # What the softmax takes, or without one the second matmul.
     between: Collection[Node]  # The nodes that follow from the first matmul, up to the second.
+    has_softmax: bool
 
 
 def matrices(shape: Sequence[int], is_transposed: bool) -> StridedMap:
@@ -51,7 +52,7 @@ def matrices(shape: Sequence[int], is_transposed: bool) -> StridedMap:
 
 
 def find_attention(
-    matmul: Node, users: Mapping[Node, Sequence[Node]], results: Container[Node]
+    matmul: Node, users: Mapping[Node, Sequence[Node]], results: Container[Node], *, has_softmax: bool
 ) -> WrittenAttention | None:
     """With this as its second matmul. Nothing else may use its scores or its weights."""
     dtype = matmul.inputs[0].dtype
@@ -60,13 +61,16 @@ def find_attention(
     for second in (Product(matmul, False), Product(matmul, True)):
         weights, values = matmul.inputs[::-1] if second.is_transposed else matmul.inputs
         shape = *second.shape[:2], matmul.inputs[0].shape[2]
-        if not (scores := _Softmax(shape, dtype).input_of(Placed(weights, matrices(shape, second.is_transposed)))):
+        placed = Placed(weights, matrices(shape, second.is_transposed))
+        if not (scores := _Softmax(shape, dtype).input_of(placed) if has_softmax else placed):
             continue
-        for first in _products_under(scores, shape, dtype):
+        products = list(_products_under(scores, shape, dtype))
+        # Two products under a gate do better as one launch of their own.
+        for first in products if has_softmax or len({x.node for x in products}) == 1 else ():
             between = _nodes_between(first.node, matmul, users, results)
             product = Placed(first.node, matrices(shape, first.is_transposed))
             if between and values not in between and is_pointwise_in(product, scores, between):
-                return WrittenAttention(first, second, scores, between)
+                return WrittenAttention(first, second, scores, between, has_softmax)
     return None
 
 

@@ -1,11 +1,14 @@
 """Turns attention that is written out in matmuls and a softmax into a call of the attention kernel.
 
 All the work on the scores, with its masks and its roundings, becomes the kernel's score function. No block is skipped,
-so infinities and NaN reach the rows that they did.
+so infinities and NaN reach the rows that they did. Two matmuls with only pointwise work between them take the same
+kernel, without its softmax.
 """
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -16,32 +19,32 @@ from rockwise.fusion.attention_pattern import Product, WrittenAttention, find_at
 from rockwise.fusion.placed_nodes import Placed, add_steps, first_write_of_a_kernel
 from rockwise.graph import nodes
 from rockwise.graph.graph import Graph, Node, users_of
-from rockwise.graph.op import Kind
 from rockwise.graph.opaque import ResultType
 from rockwise.graph.operands import strides_and_offset
 from rockwise.graph.primitives import CAST, CONVERT, SCALAR, VIEW
+from rockwise.layout.expr import ceil_div
 from rockwise.ops.attention.calls import ATTENTION
 from rockwise.ops.attention.functions import with_heads_once
 from rockwise.ops.attention.options import ROW_MAJOR, TOKENS_FIRST, AttentionOptions
 from rockwise.ops.attention.score_functions import Bound
 from rockwise.ops.attention.subgraphs import SCORE, Extraction, Subgraph
-from rockwise.ops.matmul import MATMUL
+from rockwise.ops.matmul import MATMUL, transposed
 from rockwise.ops.pointwise import DIVIDE, MULTIPLY
 
 _MOST_HEAD_SIZE = 256  # Beyond it, the kernel computes the scores more than once.
 # A tile of queries walks all its keys alone, unless it is the only one of its head. Few tiles with a long walk would
 # leave most of the GPU idle.
 _SPLIT_QUERIES, _LONG_WALK, _FEW_ROWS = 64, 4096, 4096
+# Without a softmax there is less to save, and the keys are never split.
+_SHORT_WALK, _MANY_TILES, _TILE_ROWS = 512, 64, 128
 
 
 def with_attention_kernels(graph: Graph) -> Graph:
     live = graph.live_nodes()
-    if not any(node.kind is Kind.REDUCTION for node in live):
+    if sum(node.op is MATMUL for node in live) < 2:
         return graph
     users, results = users_of(live), {*graph.outputs, *graph.effects, *graph.updates.values()}
-    end = first_write_of_a_kernel(live)  # The call reads its operands later than the first matmul did.
-    matches = (find_attention(x, users, results) for x in live if x.op is MATMUL and x.number < end)
-    if not (found := {x.second.node: x for x in matches if x and _suits_the_kernel(x)}):
+    if not (found := _matches(live, users, results)):
         return graph
     narrowed: set[Node] = set()  # The views and casts of results that the kernel has rounded already.
 
@@ -63,11 +66,27 @@ def with_attention_kernels(graph: Graph) -> Graph:
     return graph.rewritten(replace)
 
 
+def _matches(
+    live: Sequence[Node], users: Mapping[Node, Sequence[Node]], results: Container[Node]
+) -> dict[Node, WrittenAttention]:
+    """By their second matmuls. Those with a softmax come first, and no matmul is part of two."""
+    end = first_write_of_a_kernel(live)  # The call reads its operands later than the first matmul did.
+    free, found = dict.fromkeys(x for x in live if x.op is MATMUL and x.number < end), dict[Node, WrittenAttention]()
+    for has_softmax, matmul in itertools.product((True, False), list(free)):
+        match = find_attention(matmul, users, results, has_softmax=has_softmax) if matmul in free else None
+        if match and match.first.node in free and _suits_the_kernel(match):
+            found[matmul] = match
+            del free[matmul], free[match.first.node]
+    return found
+
+
 def _suits_the_kernel(found: WrittenAttention) -> bool:
-    sizes = found.first.node.inputs[0].shape[2], found.second.shape[2]
-    batch, queries, keys = map(example, found.first.shape)
-    has_enough_tiles = queries <= _SPLIT_QUERIES or keys <= _LONG_WALK or batch * queries >= _FEW_ROWS
-    return has_enough_tiles and all(type(x) is int and x <= _MOST_HEAD_SIZE for x in sizes)
+    q, (batch, queries, keys) = found.first.node.inputs[0], map(example, found.first.shape)
+    if not all(type(x) is int and x <= _MOST_HEAD_SIZE for x in (q.shape[2], found.second.shape[2])):
+        return False
+    if found.has_softmax:
+        return queries <= _SPLIT_QUERIES or keys <= _LONG_WALK or batch * queries >= _FEW_ROWS
+    return q.dtype.bits == 16 and (keys <= _SHORT_WALK or batch * ceil_div(queries, _TILE_ROWS) >= _MANY_TILES)
 
 
 def _rounding_of(matmul: Node, users: Mapping[Node, Sequence[Node]], results: Container[Node]) -> list[Node] | None:
@@ -103,35 +122,41 @@ class _Operands(NamedTuple):
 def _call(found: WrittenAttention, new: Mapping[Node, Node], order: Sequence[int], *, is_rounded: bool) -> Node:
     """What stands for the second matmul."""
     q, k = _factors(found.first, new)
-    v, scale = _factors(found.second, new)[1], _scale_of(found)
+    v, scale = _factors(found.second, new)[1], _scale_of(found) if found.has_softmax else None
 
     def operands(shape: tuple[Size, ...]) -> _Operands:
         shared = shape[0], k.shape[0] // shape[0], shape[3]
         arrays = {
             "q": nodes.reshape(q, (*shape[:3], q.shape[2])),
-            "k": nodes.reshape(_transposed(k), (*shared, k.shape[1])),
+            "k": nodes.reshape(transposed(k), (*shared, k.shape[1])),
             "v": nodes.reshape(v, (*shared, v.shape[2])),
         }
         functions = Bound(Subgraph(), {}, {}) if scale else _score_function(found, new, shape)
         return _Operands(arrays | with_heads_once(arrays["k"], arrays["v"]), functions)
 
     arrays, functions = min(map(operands, _shapes_of_scores(found, [q, k, v])), key=lambda x: x.copied)
+    if example(math.prod(arrays["q"].shape[:3])) >= _FEW_ROWS:
+        arrays |= {name: _with_contiguous_rows(arrays[name]) for name in "kv"}
     out = ResultType((*arrays["q"].shape[:3], v.shape[2]), q.dtype if is_rounded else dtypes.f32)
     order = ROW_MAJOR if found.second.is_transposed else tuple(order)
-    options = AttentionOptions(functions=functions.subgraph, order=order, is_nan_without_keys=True)
+    options = AttentionOptions(
+        functions=functions.subgraph, order=order, is_nan_without_keys=True, has_softmax=found.has_softmax
+    )
     scalars = {"scale": (nodes.Literal.of(scale or 1.0), dtypes.f32)} | functions.scalars
     (result,) = ATTENTION.of(arrays | functions.arrays, {"out": out}, options, scalars)
     product = nodes.reshape(result.node, found.second.shape)
-    return _transposed(product) if found.second.is_transposed else product
+    return transposed(product) if found.second.is_transposed else product
 
 
-def _transposed(x: Node) -> Node:
-    return nodes.permute(x, (0, 2, 1))
+def _with_contiguous_rows(x: Node) -> Node:
+    """Many tiles read them, and the kernel is far slower on any others, such as a linear layer's weights."""
+    found = strides_and_offset(x)
+    return x if not found or is_always_one(found[0][-1]) else nodes.copy(x, "attention reads it by rows")
 
 
 def _factors(product: Product, new: Mapping[Node, Node]) -> list[Node]:
     left, right = map(new.__getitem__, product.node.inputs)
-    return [_transposed(right), _transposed(left)] if product.is_transposed else [left, right]
+    return [transposed(right), transposed(left)] if product.is_transposed else [left, right]
 
 
 def _shapes_of_scores(found: WrittenAttention, operands: Sequence[Node]) -> Iterator[tuple[Size, ...]]:

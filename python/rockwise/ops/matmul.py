@@ -28,26 +28,26 @@ class _Matmul(Contraction):
     def gradient(self, node: Node, grad: Tensor) -> Sequence[Any]:
         (a, b), (batch, m, n) = node.inputs, node.shape
         rounded, k = rounded_gradient(grad.node, a.dtype), a.shape[2]
-        of_a = self._like(a, rounded, _transposed(b), node.attrs)
+        of_a = self._like(a, rounded, transposed(b), node.attrs)
         repeated = nodes.under_reshapes(b)
         is_shared = repeated.op is VIEW and repeated.attrs == StridedMap.flat([SubAxis(batch, 0), SubAxis(k * n, 1)])
         if not is_shared or repeated.inputs[0].size != k * n:
-            return of_a, self._like(b, _transposed(a), rounded, node.attrs)
+            return of_a, self._like(b, transposed(a), rounded, node.attrs)
         # A matrix that the whole batch shares gets its sum from the matmul itself.
         shared, rows = repeated.inputs[0], nodes.reshape(a, (1, batch * m, k))
-        operands = _transposed(rows), nodes.reshape(rounded, (1, batch * m, n))
+        operands = transposed(rows), nodes.reshape(rounded, (1, batch * m, n))
         of_b = self._like(nodes.reshape(shared, (1, k, n)), *operands, node.attrs)
         return of_a, GradientOf(shared, of_b.reshape(shared.shape))
 
     def _like(self, operand: Node, left: Node, right: Node, precision: str | None) -> Tensor:
         """`left @ right`. For an operand that is a transpose it is computed transposed, and so needs no copy."""
         if is_transposed := is_a_transpose(operand):
-            left, right = _transposed(right), _transposed(left)
+            left, right = transposed(right), transposed(left)
         shape = (*left.shape[:2], right.shape[2])
         result = nodes.convert(
             nodes.add(self, [left, right], shape, accumulator_dtype(left.dtype), precision), left.dtype
         )
-        return Tensor(_transposed(result) if is_transposed else result)
+        return Tensor(transposed(result) if is_transposed else result)
 
 
 def is_a_transpose(matrices: Node) -> bool:
@@ -56,7 +56,7 @@ def is_a_transpose(matrices: Node) -> bool:
     return found is not None and found[0][1] == 1 and found[0][2] > 1
 
 
-def _transposed(matrices: Node) -> Node:
+def transposed(matrices: Node) -> Node:
     return nodes.permute(matrices, (0, 2, 1))
 
 

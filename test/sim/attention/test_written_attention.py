@@ -40,6 +40,8 @@ PROGRAMS = {
     "grouped": grouped,
     "capped": lambda np, q, k, v, keep, bias: softmax(np, np.tanh(q @ k.mT * -0.1) * 9) @ v,
     "transposed": lambda np, q, k, v, keep, bias: (v.mT @ softmax(np, k @ q.mT * 0.25 + bias.mT, -2)).mT,
+    "no softmax": lambda np, q, k, v, keep, bias: (1 / (1 + np.abs(q @ k.mT + bias)) * 0.1) @ v,
+    "infinite on padding": lambda np, q, k, v, keep, bias: np.where((x := q @ k.mT) == 0, float("inf"), x / 99) @ v,
     "by positions": lambda np, q, k, v, keep, bias: (
         softmax(np, np.where(np.arange(5)[:, None] * 9 >= np.arange(70), q @ k.mT, -float("inf"))) @ v
     ),
@@ -76,7 +78,7 @@ def assert_as_numpy(program, *arguments):
 
 
 @pytest.mark.parametrize("arch", sampled(["sm_90a", "sm_80", "gfx942"], "sm_80"))
-@pytest.mark.parametrize("name", sampled(PROGRAMS, "hidden row", "finite mask"))
+@pytest.mark.parametrize("name", sampled(PROGRAMS, "hidden row", "finite mask", "infinite on padding"))
 def test_it_is_one_kernel_with_the_same_results(name, arch):
     with rw.simulate(arch):
         assert assert_as_numpy(PROGRAMS[name], *operands(), KEEP, BIAS) == ["attention"]
@@ -149,3 +151,19 @@ def test_a_kernel_for_any_lengths():
             expected = program(np, *(x.astype(np.float64) for x in arguments[:3]), arguments[3])
         np.testing.assert_allclose(kernel(*arguments), expected, rtol=0, atol=5e-3)
     assert "attention" in kernel.asm
+
+
+def test_of_three_narrow_layers_the_first_two_are_one_kernel():
+    def layers(library, x, w, bias):
+        return library.tanh(1 / (1 + abs(x @ w + bias)) @ w.T * 0.1) @ w * 0.1
+
+    x, w, bias = (RANDOM.normal(size=shape).astype(np.float16) for shape in [(70, 16), (16, 40), 40])
+    with rw.simulate("sm_90a"):
+        assert assert_as_numpy(layers, x, w, bias) == ["attention", "matmul"]
+
+
+@pytest.mark.parametrize(("rows", "expected"), [(8192, ["pointwise", "attention"]), (256, ["matmul", "matmul"])])
+def test_a_long_walk_without_a_softmax_needs_many_tiles_and_contiguous_rows(rows, expected):
+    mlp = rw.fuse(lambda x, up, down: rw.linear(rw.relu(rw.linear(x, up)), down))
+    found = families(mlp, *(np.empty(shape, np.float16) for shape in [(rows, 64), (1024, 64), (64, 1024)]))
+    assert [name.replace("transpose", "pointwise") for name in found] == expected

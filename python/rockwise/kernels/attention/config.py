@@ -72,6 +72,7 @@ class AttentionSpec:
     has_lse: bool = True
     out_dtype: DType | None = None  # If it is not the operands'.
     is_nan_without_keys: bool = False
+    has_softmax: bool = True
     rows: Rows = "some"
     is_split: bool = False
 
@@ -104,7 +105,7 @@ class AttentionSpec:
 
     @property
     def can_split(self) -> bool:
-        return self.rows == "few" and self.sequences.lengths != "packed"
+        return self.rows == "few" and self.sequences.lengths != "packed" and self.has_softmax
 
     @property
     def folds_scale(self) -> bool:

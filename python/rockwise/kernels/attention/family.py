@@ -157,6 +157,7 @@ class _Attention(Mapped):
             has_lse="lse" in arrays,
             out_dtype=None if types["out"] is dtype else types["out"],
             is_nan_without_keys=options.is_nan_without_keys,
+            has_softmax=options.has_softmax,
         )
         self.add_band(self.spec.sequences, queries, self.keys)
         if "grad" not in arrays:

@@ -162,10 +162,12 @@ class _QueryTile:
             array, self.kv_head, block * shape[0], shape, column=part.column, is_masked=is_masked
         )
 
-    def _softmax(self, qk: rl.Tile, block: Any, is_edge: Any) -> tuple[rl.Tile, rl.Tile]:
+    def _softmax(self, qk: rl.Tile, block: Any, is_edge: Any) -> tuple[rl.Tile, rl.Tile | float]:
         """A block's weights, and the factor that rescales earlier sums to the new max."""
         corner = Corner(self.sequence, self.head, self.row, block * self.config.block_n)
         scores = ScoreTile(self.spec, qk, corner, is_edge, stages=self.config.stages).masked
+        if not self.spec.has_softmax:
+            return scores, 1.0
         # A NaN shows in its weight anyway, so the max may be of whichever kind is cheaper.
         row_max = rl.maximum(self.row_max, rl.max(scores, ignore_nan=not self.schedule.builder.arch.has_maximum3))
         weights, decay = self.scores.weights_below(scores, row_max), self.scores.decay(self.row_max, row_max)
@@ -206,7 +208,8 @@ def _finish(
         lead = rl.where(lse == -math.inf, -math.inf, lse - sinks)
         factor, lse = factor * rl.sigmoid(lead), rl.maximum(lse, sinks) + rl.log1p(rl.exp(-abs(lead)))
     out = sequence.of_queries(builder.operand("out"), (head, row, part.column), accumulator.shape)
-    result = accumulator * (factor * scores.dropout_scale if spec.dropout else factor)
+    factor = factor * scores.dropout_scale if spec.dropout else factor
+    result = accumulator * factor if spec.has_softmax else accumulator
     if spec.epilogue.score is not None:
         values = FunctionValues(spec.epilogue, corner._replace(key=part.column), result)
         result = values.compute(spec.epilogue.score, {SCORE: result})

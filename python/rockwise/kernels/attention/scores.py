@@ -103,7 +103,7 @@ class Scores:
 
 
 class ScoreTile:
-    """`masked` has the scores after the functions, with -inf for hidden keys.
+    """`masked` has the scores after the functions, with -inf for hidden keys, or without a softmax 0.
 
     `is_edge` tells, at compile time or later, whether any may be hidden. With `hides_rows`, so are queries past
     the end.
@@ -118,11 +118,12 @@ class ScoreTile:
         if spec.functions.score is not None:
             self._values = FunctionValues(spec.functions, corner, qk, self._is_used, self._prefetched)
             self.masked = self._values.compute(spec.functions.score, {SCORE: self.masked})
+        hidden = -math.inf if spec.has_softmax else 0.0
         if is_edge is True:
-            self.masked = rl.where(self._is_visible(), self.masked, -math.inf)
+            self.masked = rl.where(self._is_visible(), self.masked, hidden)
         elif is_edge is not False:
             with rl.when(is_edge):
-                self.masked.assign(rl.where(self._is_visible(), self.masked, -math.inf))
+                self.masked.assign(rl.where(self._is_visible(), self.masked, hidden))
 
     def gradient(self, weights: rl.Tile, slopes: rl.Tile) -> rl.Tile:
         """That of the scaled scores, from the weights and the slopes that those have in the softmax."""

@@ -34,6 +34,7 @@ class AttentionOptions(NamedTuple):
     order: tuple[int, ...] = ROW_MAJOR  # Its results of four axes have them in this order.
     gradient_error: str | None = None
     is_nan_without_keys: bool = False  # Whether a row that sees no key gives what a plain softmax does, and not 0.
+    has_softmax: bool = True  # Without it, the scores are the weights.
     epilogue: Subgraph = Subgraph()  # For it, the elements of the result are the scores, and their columns the keys.
     names: tuple[str, ...] = ()  # Of its inputs, and then of its results.
     scalar_names: tuple[str, ...] = ()
