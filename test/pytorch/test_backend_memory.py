@@ -2,6 +2,7 @@
 
 import gc
 
+import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional as F
