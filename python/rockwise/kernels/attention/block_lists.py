@@ -30,6 +30,8 @@ from rockwise.kernels.family import OpaqueFamily, OpaqueProblem
 from rockwise.lang.assumptions import Assumptions
 from rockwise.lang.module_builder import ModuleBuilder, variant
 from rockwise.lang.workspaces import workspace_array
+from rockwise.layout.distribution import Distribution
+from rockwise.layout.tiles import along_lines
 from rockwise.ops.attention.calls import BLOCK_LISTS
 from rockwise.ops.attention.options import LISTED_BLOCK, WORD_BITS
 from rockwise.ops.attention.subgraphs import Subgraph
@@ -39,7 +41,7 @@ from rockwise.runtime.simulation import Target
 from rockwise.targets.archs import Arch
 
 _HIDDEN, _IN_PART, _WHOLE = range(3)
-_ROWS_AT_ONCE, _ENTRIES_AT_ONCE = 32, 64
+_THREADS, _ROWS_AT_ONCE, _ENTRIES_AT_ONCE = 256, 64, 64
 _LEADING = ("list_batch", "list_heads")
 
 
@@ -76,7 +78,7 @@ def _cases(signature: tuple[Operand, ...], functions: Subgraph) -> Iterator[Assu
 
 
 def _body(builder: ModuleBuilder, sequences: SequenceSpec, functions: Subgraph, packs: bool) -> None:
-    with builder.launch("classify_blocks", threads=256, overlaps=True):
+    with builder.launch("classify_blocks", threads=_THREADS, overlaps=True):
         batch, head, row, column = rl.grid(*_kinds(builder).shape[1:])
         corner = Corner(Sequence(builder, sequences, batch), head, row * LISTED_BLOCK, column * LISTED_BLOCK)
         kind = _classify(functions, corner, packs)
@@ -99,7 +101,9 @@ def _kinds(builder: ModuleBuilder) -> rl.View:
 
 
 def _classify(functions: Subgraph, corner: Corner, packs: bool) -> rl.Tile:
-    sequence, like = corner.sequence, rl.full((_ROWS_AT_ONCE, LISTED_BLOCK), 0, "i8")
+    # Each thread has the keys of one word, so packing them takes no shuffle.
+    layout = Distribution(along_lines((_ROWS_AT_ONCE, LISTED_BLOCK), _THREADS, 1, WORD_BITS))
+    sequence, like = corner.sequence, rl.full(layout, 0, "i8")
     of_words = _packed(like)
     sees, misses = rl.full(of_words, 0, i32), rl.full(of_words, 0, i32)
     is_near = corner.key < sequence.keys_seen_by(corner.query + LISTED_BLOCK - 1)
