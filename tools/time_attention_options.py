@@ -1,27 +1,19 @@
 """Times attention with masks, score functions, pages and packed sequences. It needs a GPU and PyTorch.
 
-    python tools/time_attention_options.py [NAME...]
-
-Each contender is replayed from a CUDA graph, in turns. The peer is the fastest of those that take the problem.
+python tools/time_attention_options.py [NAME...]
 """
 
 import functools
-import sys
-import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
+from timed_rows import Calls, time_rows
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import and_masks, create_block_mask, flex_attention
 
 import rockwise as rw
-from rockwise.tuning.gpu import Gpu, open_gpu
-from rockwise.tuning.timing import Measurement, race
 
-Calls = dict[str, Callable[[], Any]]  # Rockwise's comes first.
-BACK_ENDS = SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH
-CALLS_IN_GRAPH, SECONDS, TOLERANCE = 4, 0.2, 2e-2
+BACK_ENDS = SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
 
 
 def operands(batch: int, heads: int, queries: int, keys: int, size: int, dtype: Any = torch.bfloat16) -> list[Any]:
@@ -136,39 +128,5 @@ ROWS = (
 )
 
 
-def time_row(gpu: Gpu, name: str, calls: Calls) -> None:
-    racers, ours = [], calls["Rockwise"]().float()
-    for contender, call in calls.items():
-        try:
-            theirs = call().float()
-        except RuntimeError:  # Each back end takes only some problems.
-            continue
-        if not (error := ((ours - theirs).norm() / theirs.norm()).item()) < TOLERANCE:
-            sys.exit(f"{name}: the result is {error:.1e} away from that of {contender}")
-        if contender != "math" or len(racers) == 1:  # It is far slower than any other.
-            racers.append((Measurement(contender), gpu.capture(functools.partial(repeated, call))))
-    race(gpu, racers, CALLS_IN_GRAPH, SECONDS)
-    own, *peers = (x for x, _ in racers)
-    peer = min(peers, key=lambda x: x.seconds)
-    times = f"{peer.name:20} {1e6 * peer.seconds:9.1f} {1e6 * own.seconds:12.1f}"
-    print(f"{name:16} {times} {peer.seconds / own.seconds:6.2f}", flush=True)
-
-
-def repeated(call: Callable[[], Any]) -> None:
-    for _ in range(CALLS_IN_GRAPH):
-        call()
-
-
-def main(gpu: Gpu, names: list[str]) -> None:
-    torch.set_default_device("cuda")
-    warnings.simplefilter("ignore", UserWarning)  # Each back end says why it does not take a problem.
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
-    print(f"{'row':16} {'peer':20} {'peer us':>9} {'Rockwise us':>12} {'ratio':>6}")
-    for row in (x for x in ROWS if x.__name__ in names or not names):
-        torch.manual_seed(0)
-        time_row(gpu, row.__name__, row())
-
-
 if __name__ == "__main__":
-    with open_gpu() as opened:
-        main(opened, sys.argv[1:])
+    time_rows({row.__name__: row for row in ROWS})
