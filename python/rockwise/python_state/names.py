@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 OPAQUE_PACKAGES = frozenset(["rockwise", "mlir", "logging"])  # No result depends on the fields of their objects.
 _LIBRARIES = OPAQUE_PACKAGES | sys.stdlib_module_names | {"cupy", "ml_dtypes", "numpy", "torch"}
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
-_REFLECTING = frozenset(["getattr", "vars", "globals", "__dict__", "asdict", "astuple"])
+_REFLECTING = frozenset(["getattr", "attrgetter", "methodcaller", "vars", "globals", "__dict__", "asdict", "astuple"])
 IS_NONE = "is None"
 
 
@@ -96,7 +96,7 @@ class Names:
 
     @property
     def count(self) -> int:
-        return len(self.attributes) + sum(map(len, self._uses.values()))
+        return len(self.attributes) + sum(map(len, self._uses.values())) + self.reflects
 
     def add(self, code: CodeType, *, is_installed: bool = False) -> None:
         """What an installed package does to all its objects alike says nothing of the user's."""

@@ -126,6 +126,10 @@ class Walk:
             self._visit_module(found)
         elif issubclass(kind, type):
             self._visit_class(found, value, is_constructed=None in self._uses(found))
+            if not is_library(kind.__module__):  # A metaclass of the user's.
+                self._visit_class(found, kind)
+        elif kind in (operator.attrgetter, operator.methodcaller):
+            self._names.reflects = True
         elif hasattr(kind, "__dlpack__"):
             self._visit_array(found)
         else:

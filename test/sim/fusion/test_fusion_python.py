@@ -8,6 +8,7 @@ import gc
 import itertools
 import math
 import numbers
+import operator
 import os
 import pickle
 import random as python_random
@@ -372,3 +373,22 @@ def test_fused_functions_can_be_pickled_and_copied():
     for duplicate in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
         duplicate.inner.p = 7.0
         assert_array_equal([duplicate.scaled(X), layer.scaled(X)], [7 * X, 2 * X])
+
+
+def test_state_that_is_read_through_an_attrgetter_or_a_metaclass():
+    class Registry(type):
+        @property
+        def rate(cls):
+            return settings.inner.q
+
+    class Optimiser(metaclass=Registry):
+        pass
+
+    settings = types.SimpleNamespace(inner=types.SimpleNamespace(p=2.0, q=2.0))
+    getter = operator.attrgetter("inner.p")
+    reads = lambda: getter(settings), lambda: operator.attrgetter("inner.p")(settings), lambda: Optimiser.rate
+    functions = [rw.fuse(lambda x, read=read: x * read()) for read in reads]
+    for value in (2.0, 3.0):
+        settings.inner.p = settings.inner.q = value
+        for function in functions:
+            assert_array_equal(function(X), X * value)
