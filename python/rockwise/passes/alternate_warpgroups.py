@@ -25,13 +25,14 @@ class AlternateWarpgroups(KernelPass):
 
     Left alone, warpgroups multiply together and then leave the matrix cores idle together. Here one does its other
     work while the next multiplies. A turn lasts for a run of `async` GEMMs, and each warpgroup has an mbarrier.
+    A run that reads LDS which the block itself has written takes no turn.
     """
 
     flag = "rock-alternate-warpgroups"
 
     def run(self, kernel: KernelFunction) -> None:
         groups, setup = kernel.threads // WARPGROUP, walk(kernel.op, "rock.mbarrier_init")
-        if "rock.alternates" not in kernel.op.attributes or groups < 2 or not setup or _writes_lds(kernel):
+        if "rock.alternates" not in kernel.op.attributes or groups < 2 or not setup:
             return
         waves = WARPGROUP // kernel.arch.wave_size
         with at_start(kernel.op):
@@ -43,7 +44,7 @@ class AlternateWarpgroups(KernelPass):
         with before(setup[0]):
             for index in range(groups):
                 rock.mbarrier_init(turns, index, count=waves)
-        for first, last in _runs(kernel):
+        for first, last in (run for run in _runs(kernel) if not _may_get_a_barrier(*run)):
             with before(first):
                 rock.mbarrier_wait(turns, group, read_registers(parity).element(0))
                 write_registers(read_registers(parity) ^ 1, parity)
@@ -51,9 +52,11 @@ class AlternateWarpgroups(KernelPass):
                 rock.mbarrier_arrive(turns, (group + 1) % groups)
 
 
-def _writes_lds(kernel: KernelFunction) -> bool:
-    """That would take a barrier, at which the warpgroup whose turn it is might wait for one that waits for it."""
-    buffers = {x.buffer for x in accesses(kernel.op) if x.is_write and space_of(x.buffer.type) == LDS}
+def _may_get_a_barrier(first: ir.Operation, last: ir.Operation) -> bool:
+    """There the warpgroup whose turn it is would wait for one that waits for it."""
+    block = children(first.block)
+    used = (x.buffer for op in block[block.index(first) : block.index(last) + 1] for x in accesses(op))
+    buffers = {buffer for buffer in used if space_of(buffer.type) == LDS}
     return not all(RockOp(buffer.owner.operation).synchronized for buffer in buffers)
 
 

@@ -48,6 +48,15 @@ module attributes {rock.arch = "sm_90a"} {
       "rock.blockwise_gemm_accel"(%a, %b, %c) {async, instruction = "wgmma_64x8x16_f16", waves = array<i64: 2, 1>,
                                                operandSegmentSizes = array<i32: 1, 1, 1, 0, 0>} : (!a, !b, !c) -> ()
       "rock.async_wait"() {kind = "gemm"} : () -> ()
+
+      // This one may get a barrier, so it takes no turn.
+      // CHECK-NOT: rock.mbarrier
+      // CHECK: gpu.return
+      %own_buffer = "rock.alloc"() : () -> memref<128xf16, #lds>
+      %own = "rock.transform"(%own_buffer) {maps = #rows16x8} : (memref<128xf16, #lds>) -> !b
+      "rock.blockwise_gemm_accel"(%a, %own, %c) {async, instruction = "wgmma_64x8x16_f16", waves = array<i64: 2, 1>,
+                                                 operandSegmentSizes = array<i32: 1, 1, 1, 0, 0>} : (!a, !b, !c) -> ()
+      "rock.async_wait"() {kind = "gemm"} : () -> ()
       gpu.return
     }
   }
