@@ -18,7 +18,7 @@ from typing import Any
 from mlir import ir
 
 from rockwise.ir.attributes import from_attribute, get_attribute, set_attributes, to_attribute
-from rockwise.ir.structure import body_of, enclosing, fail, insertion_op, is_used, walk
+from rockwise.ir.structure import blocks_of, body_of, children, enclosing, fail, insertion_op, is_used, walk
 from rockwise.targets.archs import Arch, find_arch
 
 MEANING = "rock.argument"
@@ -41,7 +41,14 @@ class KernelFunction:
 
     @classmethod
     def all_in(cls, module: ir.Operation) -> list[KernelFunction]:
-        return [cls(op) for op in walk(module, "gpu.func")]
+        """Every pass asks, so this does not walk the kernels' own ops."""
+        found, pending = [], [module.operation]
+        while pending:
+            if (op := pending.pop()).name == "gpu.func":
+                found.append(cls(op))
+            else:
+                pending += reversed([inner for block in blocks_of(op) for inner in children(block)])
+        return found
 
     @property
     def name(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 from mlir import ir
@@ -81,6 +82,7 @@ def _lifetimes(kernel: KernelFunction) -> list[_Buffer]:
     """A buffer lives from its first access to its last, and all through any op that holds one but not its alloc."""
     ops = walk(kernel.op)
     position = {op: number for number, op in enumerate(ops)}
+    end_of = functools.cache(lambda op: position[walk(op)[-1]])
     buffers: dict[ir.Value, _Buffer] = {}
     for number, op in enumerate(ops):
         if op.name == "rock.alloc" and space_of(op.results[0].type) == LDS:
@@ -92,7 +94,7 @@ def _lifetimes(kernel: KernelFunction) -> list[_Buffer]:
             if (buffer := buffers.get(access.buffer)) is not None:
                 outer = next(each for each in ancestors(op) if each.block == buffer.alloc.operation.block)
                 buffer.first = min(buffer.first, position[outer])
-                buffer.last = max(buffer.last, _finished_at(op, ops, number), position[walk(outer)[-1]])
+                buffer.last = max(buffer.last, _finished_at(op, ops, number), end_of(outer))
     return list(buffers.values())
 
 
