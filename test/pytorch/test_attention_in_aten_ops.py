@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import rockwise as rw
+import rockwise.torch
 from support.sweeps import sampled
 
 
@@ -75,3 +76,14 @@ def test_dynamic_lengths():
         with rw.simulate() as simulation:
             assert_as_eager(compiled, with_an_added_mask, operands("cpu", torch.float16, queries, keys))
         assert len(simulation.launches) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "width", "middle"), [(9001, 96, 384), (20000, 256, 1000), (3, 40, 77), (300, 64, 64)])
+def test_a_narrow_mlp_is_attention_without_a_softmax(rows, width, middle):
+    layers = torch.nn.Linear(width, middle), torch.nn.GELU(), torch.nn.Linear(middle, width)
+    mlp, x = torch.nn.Sequential(*layers).cuda().half(), torch.randn(rows, width, device="cuda").half()
+    compiled = torch.compile(lambda x: x + mlp(x), backend="rockwise")
+    with torch.no_grad(), rockwise.torch.profile() as profile:
+        torch.testing.assert_close(compiled(x), x + mlp(x), rtol=2e-3, atol=2e-3)
+    assert any("attention" in kernel.ops for kernel in profile.kernels)
