@@ -24,5 +24,7 @@ def emit(llvm_ir: str, form: str, triple: str, cpu: str, features: str) -> bytes
 def _machine(triple: str, cpu: str, features: str) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    # From sm_100 on, arithmetic on pairs of f32 needs neighbouring registers. ptxas then spills where it has room.
+    llvm.set_option("rockwise", "-nvptx-no-f32x2")
     models = {"reloc": "pic", "codemodel": "small"} if triple.startswith("amdgcn") else {}
     return llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, features=features, opt=3, **models)

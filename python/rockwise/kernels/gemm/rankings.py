@@ -76,9 +76,11 @@ def _transposes(key: GemmKey) -> bool:
 
 
 def _sharing_a_multiprocessor(config: GemmConfig, key: GemmKey, target: Target) -> GemmConfig:
-    """A second block multiplies while this one waits."""
+    """A second block multiplies while this one waits, if LDS has room for two steps of each."""
     stage = (config.block_m + config.block_n) * config.block_k * as_dtype(key.dtype).bytes
     room = target.arch.shared_bytes_at(2) - config.threads * STAGING_BYTES
+    if room < 2 * stage:
+        return replace(config, persistent=False, loads="async")
     stages = max(min(room // stage, config.stages, _MOST_STAGES), 2)
     return replace(config, stages=stages, occupancy=2, persistent=False, loads="async")
 
