@@ -141,9 +141,12 @@ irdl.dialect @rock {
   // the operands' own maps. A block-scaled instruction takes e8m0 scales of m x k/32 and k/32 x n, from LDS or
   // global memory. An `async` GEMM touches its operands until an `async_wait` covers it.
   // A tcgen05 instruction takes the whole tile, and both operands from LDS. It sums in tensor memory, which is added to C.
+  // Its scales are in LDS, laid out for `tmem_copy_scales`. Those of NVFP4 are e4m3 with no sign, one for each 16 of k.
+  // If it is `paired`, the two blocks of the cluster run it together. Each has its own A and C and all scales of B, but
+  // only its half of B's columns. It must be the kernel's only one, in a loop that only loads its operands by TMA.
   irdl.operation @blockwise_gemm_accel attributes {
       rock.stage = "blockwise", rock.reads = ["a", "b", "c", "a_scale", "b_scale"], rock.writes = ["c"],
-      rock.optional = {k_pack = 0, async = false}} {
+      rock.optional = {k_pack = 0, async = false, paired = false}} {
     %a = irdl.base "!builtin.memref"
     %b = irdl.base "!builtin.memref"
     %c = irdl.base "!builtin.memref"
@@ -556,8 +559,9 @@ irdl.dialect @rock {
 
   // Starts a TMA copy of one box to LDS, and credits its bytes to `barriers[index]`.
   // With `multicast`, both happen in every block of the cluster. Coordinates run from the contiguous axis outwards.
+  // If it is `paired`, the bytes are credited in the first block of the pair, wherever the box lands.
   irdl.operation @tma_load attributes {rock.stage = "loops", rock.writes = ["dest", "barriers"],
-                                       rock.optional = {multicast = false}} {
+                                       rock.optional = {multicast = false, paired = false}} {
     %tensor_map = irdl.is !llvm.ptr
     %dest = irdl.base "!builtin.memref"
     %barriers = irdl.base "!builtin.memref"
@@ -584,7 +588,9 @@ irdl.dialect @rock {
 
   // A whole wave takes `columns` of the block's tensor memory, and writes their address to `dest[0]` in LDS.
   // An address is `lane * 65536 + column`, with 128 lanes. A block allocates only once.
-  irdl.operation @tmem_alloc attributes {rock.stage = "loops", rock.writes = ["dest"]} {
+  // If it is `paired`, a wave of each of the cluster's two blocks does so, after a barrier of the cluster. All ops that have
+  // this attribute must then have it. The first block issues the products and copies, which act in both.
+  irdl.operation @tmem_alloc attributes {rock.stage = "loops", rock.writes = ["dest"], rock.optional = {paired = false}} {
     %dest = irdl.base "!builtin.memref"
     %columns = irdl.base "#builtin.integer"
     irdl.operands(dest: %dest)
@@ -592,7 +598,7 @@ irdl.dialect @rock {
   }
 
   // A whole wave gives the columns back, which must happen before the block ends.
-  irdl.operation @tmem_free attributes {rock.stage = "loops"} {
+  irdl.operation @tmem_free attributes {rock.stage = "loops", rock.optional = {paired = false}} {
     %address = irdl.is index
     %columns = irdl.base "#builtin.integer"
     irdl.operands(address: %address)
@@ -600,29 +606,50 @@ irdl.dialect @rock {
   }
 
   // One thread starts a tcgen05 instruction on LDS tiles [m, k] and [n, k]. The product goes to tensor memory, and is
-  // added to what is there if `adds` holds.
-  irdl.operation @tmem_gemm attributes {rock.stage = "threadwise", rock.reads = ["a", "b"]} {
+  // added to what is there if `adds` holds. A block-scaled one takes the addresses of the `scales` of a and of b, and
+  // reads each of their words from `scale_byte` on. In a pair, b has half of its n lines.
+  irdl.operation @tmem_gemm attributes {rock.stage = "threadwise", rock.reads = ["a", "b"],
+                                        rock.optional = {scale_byte = 0, paired = false}} {
     %a = irdl.base "!builtin.memref"
     %b = irdl.base "!builtin.memref"
     %address = irdl.is index
     %adds = irdl.is i1
     %instruction = irdl.base "#builtin.string"
-    irdl.operands(a: %a, b: %b, address: %address, adds: %adds)
+    irdl.operands(a: %a, b: %b, address: %address, adds: %adds, scales: variadic %address)
     irdl.attributes {"instruction" = %instruction}
   }
 
   // The same on descriptors, of which each may be `mn_major`.
-  irdl.operation @tmem_mma attributes {rock.stage = "loops", rock.optional = {a_mn_major = false, b_mn_major = false}} {
+  irdl.operation @tmem_mma attributes {
+      rock.stage = "loops", rock.optional = {a_mn_major = false, b_mn_major = false, scale_byte = 0, paired = false}} {
     %descriptor = irdl.is i64
     %address = irdl.is index
     %adds = irdl.is i1
     %instruction = irdl.base "#builtin.string"
-    irdl.operands(a: %descriptor, b: %descriptor, address: %address, adds: %adds)
+    irdl.operands(a: %descriptor, b: %descriptor, address: %address, adds: %adds, scales: variadic %address)
     irdl.attributes {"instruction" = %instruction}
   }
 
+  // One thread starts to copy the scales of 128 lines and 4 blocks of k from LDS to 4 columns, in order with its products.
+  // Scale s of line r must lie at byte `16 * (r % 32) + 4 * (r / 32) + s` of the 512.
+  irdl.operation @tmem_copy_scales attributes {rock.stage = "threadwise", rock.reads = ["source"],
+                                               rock.optional = {paired = false}} {
+    %source = irdl.base "!builtin.memref"
+    %address = irdl.is index
+    irdl.operands(source: %source, address: %address)
+  }
+
+  // The same on a descriptor, of 32 lines of 16 bytes. Each line goes to one lane in every quarter of the lanes.
+  irdl.operation @tmem_copy attributes {rock.stage = "loops", rock.optional = {paired = false}} {
+    %descriptor = irdl.is i64
+    %address = irdl.is index
+    irdl.operands(source: %descriptor, address: %address)
+  }
+
   // Arrives at `barriers[index]` once all the tcgen05 instructions that this thread has started have ended.
-  irdl.operation @tmem_commit attributes {rock.stage = "loops", rock.writes = ["barriers"]} {
+  // With `multicast` it arrives in every block of the cluster.
+  irdl.operation @tmem_commit attributes {rock.stage = "loops", rock.writes = ["barriers"],
+                                          rock.optional = {multicast = false, paired = false}} {
     %barriers = irdl.base "!builtin.memref"
     %index = irdl.is index
     irdl.operands(barriers: %barriers, index: %index)

@@ -2,8 +2,10 @@
 
 import itertools
 
+import numpy as np
 import pytest
 
+import rockwise as rw
 from rockwise.cli.check.cases import cases_for
 from rockwise.cli.check.runner import _writing, run_case
 from rockwise.runtime.simulation import Target, simulate
@@ -14,6 +16,15 @@ from support.sweeps import SWEEP
 
 SWEPT = ["sm_75", "sm_100a", "sm_103a", "sm_120", "sm_121"]
 TILE = {"block_m": 64, "block_n": 32, "threads": 128, "persistent": True}
+PRODUCTS = ("gemm", "grouped", "conv", "packed", "scaled")
+LAYERS = {
+    "gelu": lambda x, w, bias, other: rw.gelu(x @ w.T + bias),
+    "residual": lambda x, w, bias, other: x @ w.T + bias + other,
+    "gelu and residual": lambda x, w, bias, other: rw.gelu(x @ w.T + bias) + other,
+    "gate": lambda x, w, bias, other: rw.silu(x @ w.T) * other,
+    "two results": lambda x, w, bias, other: (x @ w.T + bias, rw.gelu(x @ w.T + bias)),
+    "SwiGLU": lambda x, w, bias, other: rw.silu(x @ w.T) * (x @ other.T),
+}
 SOME_CASES = [
     *(("sm_75", title) for title in ("gemm f16 bias relu", "scaled_matmul e2m1 e4m3")),
     ("sm_103a", "gemm f16 bias relu"),
@@ -38,11 +49,38 @@ def test_a_kernel_of_the_library_is_right_and_assembles(arch, title):
 def test_ragged_products(arch, dtype, layout):
     kernel = kernel_for(arch, dtype, layout, **TILE)
     assert check_product(kernel, 144, 80, 176, dtype, layout, sms=2).variant == "aligned, 32-bit"
-    assert kernel.binary.startswith(b"\x7fELF")
+    assert kernel.binary.startswith(b"\x7fELF") and kernel.resources.spill_bytes == 0
     if arch == "sm_75":
         assert "cp.async" not in kernel.asm and ("mma.sync" in kernel.asm) == (dtype != "bf16")
     if SWEEP:
         check_product(kernel, 131, 67, 77, dtype, layout, offset=1)
+
+
+def spills(arch, function, *arrays):
+    with rw.simulate(arch, multiprocessors=148):
+        return sum(x.resources.spill_bytes for x in rw.fuse(function).explain(*arrays)._variants())
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("arch", SWEPT)
+def test_no_product_spills_at_the_sizes_of_real_work(arch):
+    cases = [x for x in cases_for(ARCHS[arch], small=False) if x.title.startswith(PRODUCTS)]
+    assert not [case.title for case in cases if spills(arch, (call := case.call()).function, *call.inputs)]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("arch", SWEPT)
+def test_no_usual_epilogue_spills(arch):
+    x, bias = np.empty((4096, 4096), np.float16), np.empty(4096, np.float16)
+    assert not [name for name, layer in LAYERS.items() if spills(arch, layer, x, x.copy(), bias, x.copy())]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("dtype", "a_layout"), [("f16", "mk"), ("i8", "km")])
+@pytest.mark.parametrize("arch", ["sm_75", "sm_100a", "sm_120"])
+def test_no_variant_spills(arch, dtype, a_layout):
+    kernel = rw.gemm_kernel(dtype=dtype, arch=arch, a_layout=a_layout)
+    assert not [variant for variant in kernel.variants if variant.resources.spill_bytes]
 
 
 @pytest.mark.parametrize("for_hopper", [False, True])

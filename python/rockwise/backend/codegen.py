@@ -20,6 +20,7 @@ from rockwise.targets.archs import Arch
 MAX_LLVM_SECONDS = 120  # Of processor time. LLVM's time grows with the square of a block's length.
 _TRIPLES = {"nvidia": "nvptx64-nvidia-cuda", "amd": "amdgcn-amd-amdhsa"}
 _AMD_FEATURES = "-real-true16"  # With registers of 16 bits, LLVM 22 aborts on some copies between them, for gfx11.
+_BLOCK_SCALE_PTX = 88  # Only the kernels that need it ask for it, so that the others load with an older driver.
 _FROM_THE_DRIVER = ("vprintf", "__assertfail")
 _DIALECTS = {"nvidia": ("llvm.", "nvvm."), "amd": ("llvm.", "rocdl.")}
 _lock = ForkSafeLock()
@@ -48,9 +49,13 @@ def emit_object(llvm_ir: str, arch: Arch, *, isolated: bool) -> bytes:
     return _emit(llvm_ir, "object", arch, isolated)
 
 
+def _ptx_version(llvm_ir: str, arch: Arch) -> int:
+    return max(arch.ptx_version, _BLOCK_SCALE_PTX if ".block_scale" in llvm_ir else 0)
+
+
 def _emit(llvm_ir: str, form: str, arch: Arch, isolated: bool) -> bytes:
     """LLVM ends its process on much that IR written by hand can hold, so such IR goes to a worker."""
-    features = f"+ptx{arch.ptx_version}" if arch.vendor == "nvidia" else _AMD_FEATURES
+    features = f"+ptx{_ptx_version(llvm_ir, arch)}" if arch.vendor == "nvidia" else _AMD_FEATURES
     with _lock, holding_signals():
         from rockwise.backend import emission  # Loading LLVM takes longer than all the rest of a hit in the cache.
 

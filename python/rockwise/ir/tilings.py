@@ -8,6 +8,10 @@ from mlir import ir
 
 from rockwise.ir.dialect import RockOp
 from rockwise.ir.kernel_function import KernelFunction
+from rockwise.ir.types import LDS, space_of
+from rockwise.ir.views import View, alignment_of
+from rockwise.layout.analysis import coordinates_of, enumerate_index, enumerate_stack
+from rockwise.layout.tiles import CHUNK_BYTES, PIECE_LINES, PIECE_SCALES, in_pieces
 from rockwise.targets.matrix import MatrixInstruction, instructions
 from rockwise.targets.tiling import AccelTiling, FmaTiling
 
@@ -19,6 +23,18 @@ def instruction_of(op: RockOp) -> MatrixInstruction:
 def accel_tiling(op: RockOp) -> AccelTiling:
     instruction, (m, n) = instruction_of(op), op.c.type.shape
     return AccelTiling(instruction, m, n, op.waves, max(op.k_pack // instruction.a.run, 1))
+
+
+def lies_in_pieces(scales: View) -> bool:
+    """Whether a tile of (lines, blocks of k) lies in LDS as tcgen05 needs its scales."""
+    tile, (lines, blocks) = coordinates_of(scales.stack), scales.shape
+    (offset,), conditions = scales.locate(tile)
+    if conditions or lines % PIECE_LINES or blocks % PIECE_SCALES or space_of(scales.buffer.type) != LDS:
+        return False
+    if alignment_of(scales.buffer) % CHUNK_BYTES or (table := enumerate_index(offset, tile)) is None:
+        return False
+    start, (wanted,) = table[:, :1, :1], enumerate_stack(in_pieces(scales.shape))
+    return not (start % CHUNK_BYTES).any() and bool((table - start == wanted).all())
 
 
 def fma_tiling(op: RockOp) -> FmaTiling:

@@ -7,21 +7,30 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rockwise.base import dtypes
 from rockwise.base.dtypes import DType, as_dtype
 from rockwise.base.errors import ArgumentError
 from rockwise.base.matmul_rules import accumulator_dtype
 from rockwise.ir.dialect import rock
 from rockwise.ir.kernel_function import KernelFunction
+from rockwise.ir.tilings import lies_in_pieces
 from rockwise.ir.views import new_register_tile
 from rockwise.lang.locations import located
-from rockwise.lang.memory import default_layout, prefetch, shared, store
+from rockwise.lang.memory import default_layout, load, prefetch, shared, store
 from rockwise.lang.promotion import register_type
 from rockwise.lang.register_tiles import Tile
 from rockwise.lang.views import View, static_shape
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.maps import Stack
-from rockwise.layout.tiles import CHUNK_BYTES, for_transposing_reads, for_transposing_writes, swizzled, widest_swizzle
+from rockwise.layout.tiles import (
+    CHUNK_BYTES,
+    for_transposing_reads,
+    for_transposing_writes,
+    in_pieces,
+    swizzled,
+    widest_swizzle,
+)
 from rockwise.targets.selection import choose_tiling, needs_promotion, usable_instructions, with_k_dividing
 from rockwise.targets.tiling import FMA_GROUP_SIDE, FMA_GROUPS, AccelTiling, FmaTiling
 
@@ -64,25 +73,27 @@ def accumulator(
     instruction: str | None = None,
     swap_operands: bool | None = None,
     k_pack: int | None = None,
-    scaled: bool = False,
+    scaled: Any = False,
 ) -> Accumulator:
     """A tile of zeros for sums of products of the dtype `operands`, or of a pair of dtypes. It is f32, i32 or f64.
 
     The arch's matrix instruction, and the grid of `waves` along m and n, are chosen unless they are given. The
     instruction "fma" means plain multiply-adds. `swap_operands` computes the transposed product, which is the
     default where that leaves each lane neighbours along n. `k_pack` is how much of k a lane reads at once.
+    `scaled` is the dtype of the block scales that `gemm` will take, "e8m0" or "e4m3". True stands for the first.
     """
     kernel, shape = KernelFunction.current(), static_shape(shape, "an accumulator")
     if len(shape) != 2:
         raise ArgumentError(f"an accumulator has two axes, not the shape {shape}")
     a, b = map(as_dtype, operands if isinstance(operands, tuple) else (operands, operands))
-    candidates = usable_instructions(kernel.arch, a, b, precision, scaled=scaled)
+    scale_type = None if not scaled else dtypes.e8m0 if scaled is True else as_dtype(scaled)
+    candidates = usable_instructions(kernel.arch, a, b, precision, scale_type=scale_type)
     if instruction == "fma" or not (candidates or instruction):
         return Accumulator(_MatmulChoice(_fma_tiling(shape, kernel.threads, accumulator_dtype(a)), (a, b)))
     if swap_operands is None:
         swap_operands = kernel.arch.vendor == "amd"
     if swap_operands:
-        candidates = usable_instructions(kernel.arch, b, a, precision, scaled=scaled)
+        candidates = usable_instructions(kernel.arch, b, a, precision, scale_type=scale_type)
         shape, waves = shape[::-1], waves and (waves[1], waves[0])
     if instruction is not None:
         named = [each for each in candidates if instruction in (each.name, each.family)]
@@ -90,7 +101,7 @@ def accumulator(
             known = " ".join([each.name for each in candidates][-4:]) or "fma"
             raise ArgumentError(f"{kernel.arch} has no instruction '{instruction}' for {a}; it has such as {known}")
         candidates = named
-    else:  # Outside a loop of nothing but loads, each product would pass through tensor memory on its own.
+    elif not scaled:  # Outside a loop of nothing but loads, each product would pass through tensor memory on its own.
         candidates = [each for each in candidates if not each.uses_tensor_memory]
     tiling = choose_tiling(candidates, shape[0], shape[1], kernel.threads, waves)
     promotes = needs_promotion(kernel.arch, a, precision)
@@ -144,7 +155,7 @@ def prefetch_operands(into: Accumulator, a: View, b: View, *, depth: int = 2, **
 def gemm(
     a: View | Tile, b: View | Tile, into: Accumulator, *, a_scale: View | None = None, b_scale: View | None = None
 ) -> None:
-    """`into += a @ b`, for tiles in LDS or in registers. A scaled accumulator takes a scale for each 32 of k."""
+    """`into += a @ b`, for tiles in LDS or in registers. A scaled accumulator takes a scale for each block of k."""
     k = _check_operands(a, b, into)
     choice = into._choice
     if any(isinstance(operand, View) and not operand._is_shared for operand in (a, b)):
@@ -178,6 +189,13 @@ def _in_lds(operand: View | Tile, into: Accumulator, k_axis: int) -> View:
         return operand
     is_fma = isinstance(into._choice.tiling, FmaTiling)
     store(operand, copy := shared(operand.shape, operand.dtype, contiguous_axis=1 - k_axis if is_fma else k_axis))
+    return copy
+
+
+def _in_pieces(scales: View) -> View:
+    if lies_in_pieces(scales._resolved):
+        return scales
+    store(load(scales), copy := shared(scales.shape, scales.dtype, layout=in_pieces(scales.shape)))
     return copy
 
 
@@ -219,6 +237,8 @@ def _gemm_accel(
         a = _in_lds(a, into, 1) if instruction.uses_tensor_memory else a._following(tiling.a(k))
     if isinstance(b, Tile):
         b = _in_lds(b, into, 0) if instruction.reads_lds else b._following(tiling.b(k))
+    if instruction.uses_tensor_memory and instruction.scale_type and all(isinstance(x, View) for x in scales):
+        scales = [_in_pieces(scales[0]), _in_pieces(scales[1].T).T]
     k_pack = tiling.packed * instruction.a.run if tiling.packed > 1 else 0
     operands = [tile and tile._value for tile in scales]
     options = {"instruction": instruction.name, "waves": tiling.waves, "k_pack": k_pack}

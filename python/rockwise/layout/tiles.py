@@ -14,6 +14,7 @@ from rockwise.layout.transforms import LayoutError, product
 SWIZZLE_WIDTHS = (128, 64, 32)
 CHUNK_BYTES = 16  # What a swizzle moves as one.
 SWIZZLE_ALIGNMENT = 1024  # The pattern of the widest swizzle repeats after this many bytes.
+PIECE_LINES, PIECE_SCALES = 128, 4  # The block scales that one copy moves to tensor memory.
 
 
 def axis_names(rank: int) -> list[str]:
@@ -116,6 +117,19 @@ def for_transposing_writes(shape: Sequence[int], contiguous_axis: int, element_b
         builder.merge(across, vector=lines // vector, line=vector).below()
         builder.xor("line", by="vector", step=1, period=side_by_side).below().unmerge(across, "vector", "line").below()
     return builder.unmerge("offset", "slab", across, "chunk", "element").build()
+
+
+def in_pieces(shape: Sequence[int]) -> Stack:
+    """Block scales of (lines, blocks of k) as tcgen05 copies them: in pieces, which follow each other along the lines.
+
+    Within a piece, lines that lie 32 apart share a chunk.
+    """
+    lines, scales = shape
+    if lines % PIECE_LINES or scales % PIECE_SCALES:
+        raise LayoutError(f"{lines} x {scales} scales are no whole pieces of {PIECE_LINES} x {PIECE_SCALES}")
+    builder = TopDownBuilder(**named(shape)).merge("row", piece=lines // PIECE_LINES, quarter=4, line=32)
+    builder.merge("column", group=scales // PIECE_SCALES, scale=PIECE_SCALES).below()
+    return builder.unmerge("offset", "group", "piece", "line", "quarter", "scale").build()
 
 
 def widest_swizzle(line_bytes: int) -> int:

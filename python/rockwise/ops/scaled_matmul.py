@@ -16,14 +16,14 @@ from rockwise.graph.primitives import Contraction
 from rockwise.graph.tensor import Tensor
 from rockwise.ops.base import tensor_function
 from rockwise.ops.matmul import matmul
-from rockwise.targets.matrix import SCALE_BLOCK
+from rockwise.targets.matrix import SCALE_BLOCKS
 
 LABELS = ("a", "a_scale", "b", "b_scale", "the result")
 F32_BLOCK = 128  # The side of a block that shares an f32 scale.
 _FP8 = (dtypes.e4m3, dtypes.e5m2, dtypes.e4m3fnuz, dtypes.e5m2fnuz)
 
 # Both take a, b and then their scales, each with k as its last axis, and give 1 x m x n.
-SCALED_MATMUL = Contraction("scaled_matmul")  # With e8m0 scales. Its attributes say which of a and b are packed e2m1.
+SCALED_MATMUL = Contraction("scaled_matmul")  # With e8m0 or e4m3 scales. Its attributes say which operands are packed.
 
 
 class Blocks(NamedTuple):
@@ -58,6 +58,8 @@ def scaled_matmul(
 
     e8m0 scales are for e2m1 and fp8, and are m x k/32 and k/32 x n. e2m1 comes one to a byte from ml_dtypes, or as
     PyTorch's `float4_e2m1fn_x2`, which is packed along k and so has k/2 in its shape. The two dtypes may differ.
+
+    e4m3 scales are for e2m1, as in NVFP4, and are m x k/16 and k/16 x n. A negative one counts as NaN.
     """
     for label, value in zip(LABELS, (a, a_scale, b, b_scale), strict=False):
         if not isinstance(value, Tensor):
@@ -66,7 +68,7 @@ def scaled_matmul(
         raise ArgumentError(f"out_dtype is {dtype}, but must be a float of 8 bits or more, with a sign")
     if a_scale.dtype is dtypes.f32 and b_scale.dtype is dtypes.f32 and not any(are_packed):
         return nodes.convert(with_f32_scales(a, a_scale, b, b_scale).node, dtype)
-    return nodes.convert(_with_e8m0_scales(a.node, a_scale.node, b.node, b_scale.node, are_packed), dtype)
+    return nodes.convert(_with_block_scales(a.node, a_scale.node, b.node, b_scale.node, are_packed), dtype)
 
 
 def with_f32_scales(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, precision: str | None = None) -> Tensor:
@@ -74,7 +76,7 @@ def with_f32_scales(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, prec
     m, n, k = _sizes(a.node, b.node, (False, False))
     for label, operand in zip("ab", (a, b), strict=True):
         if operand.dtype is dtypes.e2m1:
-            raise ArgumentError(f"{label} is e2m1, whose scales must be e8m0 and not f32")
+            raise ArgumentError(f"{label} is e2m1, whose scales must be e8m0 or e4m3, and not f32")
     of_a, of_b = _Scale.of("a", a_scale.node, m, k), _Scale.of("b", b_scale.node, n, k)
     blocks = Blocks(*(x.lines if x.varies_along_k else None for x in (of_a, of_b)))
     if not (m and n and k):
@@ -120,15 +122,17 @@ class _Scale(NamedTuple):
         return Tensor(nodes.strided(repeated, (length, 1), (1, 0)))
 
 
-def _with_e8m0_scales(a: Node, a_scale: Node, b: Node, b_scale: Node, are_packed: tuple[bool, bool]) -> Node:
+def _with_block_scales(a: Node, a_scale: Node, b: Node, b_scale: Node, are_packed: tuple[bool, bool]) -> Node:
     m, n, k = _sizes(a, b, are_packed)
+    are_fp4 = all(is_packed or x.dtype is dtypes.e2m1 for x, is_packed in zip((a, b), are_packed, strict=True))
+    is_nvfp4 = are_fp4 and a_scale.dtype is b_scale.dtype is dtypes.e4m3
     for label, node in (("a_scale", a_scale), ("b_scale", b_scale)):
-        if node.dtype is not dtypes.e8m0:
-            allowed = "scales are e8m0 (float8_e8m0fnu), or both f32 for fp8 operands"
+        if node.dtype is not dtypes.e8m0 and not is_nvfp4:
+            allowed = "scales are e8m0 (float8_e8m0fnu), or both f32 for fp8 operands, or both e4m3 for e2m1 operands"
             raise ArgumentError(f"{label} has dtype {node.dtype}, but {allowed}")
-    if k % SCALE_BLOCK:
-        raise ArgumentError(f"k = {k} is no multiple of {SCALE_BLOCK}, the number of elements that share a scale")
-    blocks = k // SCALE_BLOCK
+    if k % (block := SCALE_BLOCKS[a_scale.dtype]):
+        raise ArgumentError(f"k = {k} is no multiple of {block}, the number of elements that share a scale")
+    blocks = k // block
     for label, node, shape in (("a_scale", a_scale, (m, blocks)), ("b_scale", b_scale, (blocks, n))):
         if node.shape != shape:
             raise ArgumentError(f"{label} has shape {node.shape}, but m, n, k = {m}, {n}, {k} needs {shape}")

@@ -7,6 +7,7 @@ import numpy as np
 from rockwise.base.errors import UnsupportedError
 from rockwise.ir.dialect import rock
 from rockwise.ir.number import Number
+from rockwise.ir.tilings import lies_in_pieces
 from rockwise.ir.types import integer_type
 from rockwise.ir.views import View, alignment_of
 from rockwise.layout.analysis import coordinates_of, enumerate_index
@@ -38,6 +39,15 @@ def build_descriptor(view: View) -> tuple[Number, bool]:
         "wgmma cannot describe this LDS tile: it must be laid out by `swizzled`, and unless its elements have "
         "16 bits, contiguous along k"
     )
+
+
+def scale_descriptor(piece: View) -> Number:
+    """A piece of scales is copied as 32 lines of one chunk, with no swizzle."""
+    if not lies_in_pieces(piece):
+        raise UnsupportedError("tcgen05 cannot copy these scales: they must be laid out by `in_pieces`")
+    chunks, stride = piece.locate([0, 0]).coordinates[0] // CHUNK_BYTES, ATOM_LINES * CHUNK_BYTES
+    fields = {"swizzle": 0, "leading": 0, "stride": stride}
+    return Number(rock.matrix_descriptor(piece.buffer, chunks, result=integer_type(64), **fields).result)
 
 
 def _repeat(width: int) -> int:

@@ -61,6 +61,7 @@ class _Placer:
         self.copied = {_Touch(access.buffer, True) for access in everything if _is_async_copy(access)}
         gemms = [access for access in everything if access.op.name in _GEMMS]
         self.multiplied = {_Touch(x.buffer, False) for x in gemms if instruction_of(RockOp(x.op)).reads_lds}
+        self.multiplied |= {_Touch(x.buffer, False) for x in everything if x.op.name == "rock.tmem_copy_scales"}
 
     def place(self, block: ir.Block, incoming: frozenset[_Touch] = frozenset()) -> _Summary:
         summary = _Summary(pending=set(incoming))

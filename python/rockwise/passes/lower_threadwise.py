@@ -22,7 +22,7 @@ from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.maps import Stack
 from rockwise.layout.tiles import selected
 from rockwise.passes.base import KernelPass, lower_ops
-from rockwise.passes.descriptors import build_descriptor
+from rockwise.passes.descriptors import build_descriptor, scale_descriptor
 from rockwise.passes.remove_dead_ops import remove_dead_ops
 
 
@@ -47,6 +47,7 @@ class LowerThreadwise(KernelPass):
                 "threadwise_gemm": _lower_gemm,
                 "threadwise_gemm_accel": _lower_gemm_accel,
                 "tmem_gemm": _lower_tmem_gemm,
+                "tmem_copy_scales": _lower_scale_copy,
             },
         )
         remove_dead_ops(kernel.body)
@@ -156,7 +157,12 @@ def _lower_gemm_accel(op: RockOp) -> None:
 
 def _lower_tmem_gemm(op: RockOp) -> None:
     (a, a_mn_major), (b, b_mn_major) = (build_descriptor(View.of(tile)) for tile in (op.a, op.b))
-    rock.tmem_mma(a, b, op.address, op.adds, instruction=op.instruction, a_mn_major=a_mn_major, b_mn_major=b_mn_major)
+    options = op.options("instruction", "scale_byte", "paired")
+    rock.tmem_mma(a, b, op.address, op.adds, op.scales, a_mn_major=a_mn_major, b_mn_major=b_mn_major, **options)
+
+
+def _lower_scale_copy(op: RockOp) -> None:
+    rock.tmem_copy(scale_descriptor(View.of(op.source)), op.address, paired=op.paired)
 
 
 def _load(buffer: ir.Value, offset: Number | expr.Index, type_: ir.Type) -> Number:

@@ -21,6 +21,7 @@ _ALL_LANES = -1
 _CONSUMER_BARRIER = 1  # Barrier 0 is the whole launch's.
 _SWIZZLE_CODES = {0: 0, 128: 1, 64: 2, 32: 3}  # A tensor map numbers them the other way round.
 _TCGEN05_DESCRIPTOR = 1 << 46  # All that sets it apart from wgmma's.
+_SECOND_OF_PAIR = 1 << 24  # The lowest bit of the rank, in an address of shared memory.
 _SUSPEND_TICKS = 10_000_000  # How long one try of an mbarrier wait may sleep.
 
 
@@ -135,15 +136,20 @@ def _async_copy(op: RockOp) -> None:
 
 
 def _tma_load(op: RockOp) -> None:
-    kernel, dest = KernelFunction.current(), address_in(op.dest, op.offset)
-    everyone, is_local = 2**kernel.cluster - 1, not kernel.arch.has_clusters
+    dest, is_local = address_in(op.dest, op.offset), not KernelFunction.current().arch.has_clusters
+    dest = dest if is_local else llvm.addrspacecast(_in_cluster_space(), dest)
+    coordinates, barrier = [_word(coordinate) for coordinate in op.coordinates], address_in(op.barriers, op.index)
+    if op.paired:
+        mask = constant(~_SECOND_OF_PAIR, integer_type(64)).value
+        barrier = ir.Operation.create("llvm.intr.ptrmask", [barrier.type], [barrier, mask]).result
     nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp(
-        dest if is_local else llvm.addrspacecast(_in_cluster_space(), dest),
+        dest,
         op.tensor_map,
-        [_word(coordinate) for coordinate in op.coordinates],
-        address_in(op.barriers, op.index),
+        coordinates,
+        barrier,
         [],
-        multicastMask=constant(everyone, integer_type(16)).value if op.multicast else None,
+        multicastMask=nvidia_tcgen05.whole_cluster() if op.multicast else None,
+        group=nvidia_tcgen05.cta_group(op),
         isCTAOnly=is_local or None,  # On sm_120, ptxas makes a call of a copy that may reach another block.
     )
 

@@ -31,6 +31,7 @@ from rockwise.passes.lower_to_loops import LowerToLoops
 from rockwise.passes.lower_to_target import LowerToTarget
 from rockwise.passes.overlap_launches import OverlapLaunches
 from rockwise.passes.pack_arithmetic import PackArithmetic
+from rockwise.passes.pair_blocks import PairBlocks
 from rockwise.passes.pipeline_loops import PipelineLoops
 from rockwise.passes.prepare_divisions import PrepareDivisions
 from rockwise.passes.promote_registers import PromoteRegisters
@@ -49,6 +50,7 @@ _UNROLL = "gpu.module(gpu.func(affine-loop-unroll{unroll-factor=-1 unroll-full-t
 PIPELINE: dict[str, list[PassSpec]] = {
     "blockwise": [],
     "threadwise": [
+        PairBlocks(),
         PipelineLoops(),
         SinkGemmWaits(),
         SpecializeWarps(),

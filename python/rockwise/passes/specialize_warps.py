@@ -39,7 +39,7 @@ from rockwise.passes.channels import Cursor, allocate_ring, buffers_of, loads_of
 from rockwise.passes.remove_dead_ops import remove_dead_ops
 from rockwise.passes.tensor_memory import Accumulators, can_have_issuer, gemms_in_tensor_memory
 from rockwise.passes.tma import TileLoad, plan_tile_load
-from rockwise.targets.archs import WARPGROUP
+from rockwise.targets.archs import PAIR, WARPGROUP
 
 _REGISTER_STEP = 8
 _MOST_REGISTERS = 248
@@ -56,6 +56,7 @@ class SpecializeWarps(KernelPass):
 
     Where a loop only feeds a tcgen05 GEMM, a second wave of that warpgroup issues it, into two accumulators in tensor
     memory that take turns. The block leaves that loop out, and only loads each finished accumulator.
+    In a pair of blocks only the first has an issuer. Its `full` mbarriers count the bytes of both producers.
     """
 
     flag = "rock-specialize-warps"
@@ -70,13 +71,19 @@ class SpecializeWarps(KernelPass):
         # Planned now: once a single thread holds the loads, nothing shows that the whole cluster reaches them.
         plans = [[_plan(load, kernel) for load in loads_of(channel)] for channel in channels]
         work, has_issuer = children(kernel.body)[:-1], can_have_issuer(kernel)
+        is_paired = has_issuer and gemms_in_tensor_memory(kernel.op)[0].paired
         with at_start(kernel.op):
-            rings = _make_rings(channels, kernel)
+            rings = _make_rings(channels, kernel, is_paired)
             _set_up_barriers(list(dict.fromkeys(rings)), 1 if has_issuer else _waves(kernel), kernel)
             accumulators = Accumulators(gemms_in_tensor_memory(kernel.op)[0], kernel) if has_issuer else None
             roles = scf.IfOp((wave_id() < _waves(kernel)).value, has_else=True).operation
         set_attributes(roles, {"rock.roles": True})
         consumer, (producer, *issuer) = _fill_roles(roles, work, 1 + has_issuer)
+        if is_paired:
+            with before(issuer[0]):
+                issuer[0].operands[0] = (Number(issuer[0].operands[0]) & _is_first_of_pair()).value
+            with ir.InsertionPoint.at_block_terminator(blocks_of(roles)[1]):
+                rock.lds_barrier(scope="cluster")  # Here it meets the block, which then frees the tensor memory.
         if accumulators is None:
             for op, ring in zip(walk(consumer, "rock.channel"), rings, strict=True):
                 _consume(RockOp(op), ring)
@@ -105,9 +112,14 @@ def _waves(kernel: KernelFunction) -> int:
     return kernel.threads // kernel.arch.wave_size
 
 
+def _is_first_of_pair() -> Number:
+    return block_id() % PAIR == 0
+
+
 class _Ring:
-    def __init__(self, channel: RockOp, blocks: int, wave_size: int) -> None:
-        self.depth, self.blocks, self.wave_size = channel.depth, blocks, wave_size
+    def __init__(self, channel: RockOp, blocks: int, wave_size: int, is_paired: bool) -> None:
+        self.depth, self.blocks, self.wave_size = channel.depth, blocks, wave_size  # `blocks` release each slot.
+        self.is_paired = is_paired
         self.buffers = [allocate_ring(buffer, self.depth, synchronized=True) for buffer in buffers_of(channel)]
         self.full, self.empty = (allocate(self.depth, integer_type(64), LDS, synchronized=True) for _ in range(2))
         self.acquired, self.released = Cursor(self.depth), Cursor(self.depth)
@@ -123,9 +135,20 @@ class _Ring:
             buffer.replace_all_uses_with(view)
         return slot, parity
 
+    @property
+    def is_shared(self) -> bool:
+        return self.blocks > 1 or self.is_paired
+
+    def expect(self, slot: Number, own_bytes: int) -> None:
+        if self.is_paired:
+            with when(_is_first_of_pair()):
+                rock.mbarrier_arrive(self.full, slot, bytes=PAIR * own_bytes)
+        else:
+            rock.mbarrier_arrive(self.full, slot, bytes=own_bytes)
+
     def drain(self) -> None:
         """A block may not leave while its peers can still signal it, so its producer waits for one more lap."""
-        for _ in range(self.depth if self.blocks > 1 else 0):
+        for _ in range(self.depth if self.is_shared else 0):
             slot, parity = self.acquired.advance()
             rock.mbarrier_wait(self.empty, slot, parity ^ 1)
 
@@ -137,7 +160,7 @@ class _Ring:
             rock.mbarrier_arrive(self.empty, slot, lane if self.blocks > 1 else None)
 
 
-def _make_rings(channels: list[RockOp], kernel: KernelFunction) -> list[_Ring]:
+def _make_rings(channels: list[RockOp], kernel: KernelFunction, is_paired: bool) -> list[_Ring]:
     """The ring of each channel."""
     groups: dict[str | int, list[RockOp]] = {}
     for position, channel in enumerate(channels):
@@ -147,11 +170,11 @@ def _make_rings(channels: list[RockOp], kernel: KernelFunction) -> list[_Ring]:
         shapes = [(channel.depth, [str(buffer.type) for buffer in buffers_of(channel)]) for channel in group]
         if any(shape != shapes[0] for shape in shapes):
             fail(group[-1].operation, f"shares the ring '{key}' with a channel of another depth or other buffers")
-        blocks = max(_plan(load, kernel).senders for channel in group for load in loads_of(channel))
+        blocks = 1 if is_paired else max(_plan(load, kernel).senders for channel in group for load in loads_of(channel))
         if blocks > 1 and any(convergence_at(channel.operation) < Agreement.CLUSTER for channel in group):
             fail(group[-1].operation, f"shares the multicast ring '{key}', which the whole cluster must use in step")
         with group[0].operation.location:
-            rings[key] = _Ring(group[0], blocks, kernel.arch.wave_size)
+            rings[key] = _Ring(group[0], blocks, kernel.arch.wave_size, is_paired)
     return [rings[channel.ring or position] for position, channel in enumerate(channels)]
 
 
@@ -204,12 +227,14 @@ def _keep_only_channels(block: ir.Block, *others: ir.Operation) -> None:
 def _produce(channel: RockOp, ring: _Ring, plans: list[TileLoad], kernel: KernelFunction) -> None:
     pairs = zip(loads_of(channel), plans, strict=True)
     loads = [(load, replace(plan, window=_plan(load, kernel).window)) for load, plan in pairs]  # The producer's values.
+    if ring.is_paired:
+        loads = [(load, replace(plan, senders=1)) for load, plan in loads]
     slot, parity = ring.take_slot(channel)
     with before(channel.operation):
         inline_block(channel.loads)
         rock.mbarrier_wait(ring.empty, slot, parity ^ 1)  # On the first lap this passes at once.
         expected = sum(math.prod(x.dest.type.shape) * bytes_of(x.dest.type.element_type) for x, _ in loads)
-        rock.mbarrier_arrive(ring.full, slot, bytes=expected)
+        ring.expect(slot, expected)
         for load, plan in loads:
             dest, share = View.of(RockOp(load.operation).dest), plan.boxes // plan.senders
             tensor_map = plan.window.tensor_map(kernel, plan.width, plan.lines, plan.swizzle_bytes)
@@ -221,8 +246,8 @@ def _produce(channel: RockOp, ring: _Ring, plans: list[TileLoad], kernel: Kernel
                         dest.locate(position).coordinates,
                         plan.window.coordinates(kernel, position),
                     )
-                    multicast = plan.senders > 1
-                    rock.tma_load(tensor_map, dest.buffer, offset, ring.full, slot, coordinates, multicast=multicast)
+                    options = {"multicast": plan.senders > 1, "paired": ring.is_paired}
+                    rock.tma_load(tensor_map, dest.buffer, offset, ring.full, slot, coordinates, **options)
             load.operation.erase()
     channel.operation.erase()
 
@@ -242,7 +267,7 @@ def _issue(issuer: ir.Operation, rings: list[_Ring], accumulators: Accumulators)
             rock.mbarrier_wait(ring.full, slot, parity)
             rock.tmem_fence(kind="after")
         with at_end(loop.operation):
-            rock.tmem_commit(ring.empty, slot)
+            rock.tmem_commit(ring.empty, slot, multicast=ring.is_shared, paired=ring.is_paired)
         op.erase()
     accumulators.fill(gemm, loop)
 
@@ -306,8 +331,6 @@ def _share_out_registers(consumer: ir.Operation, producer: ir.Operation, kernel:
     consumers, arch = kernel.threads // WARPGROUP, kernel.arch
     at_launch = _round_down(arch.registers_per_block // kernel.occupancy // (kernel.threads + WARPGROUP))
     kept = 40 if at_launch > 128 else 32 if consumers == 3 else 24
-    if kernel.index_bits == 32 and walk(kernel.op, "rock.tmem_gemm"):
-        kept = 24  # That is enough for it and the issuer, and an epilogue may need the rest.
     raised = min(_round_down((at_launch * (consumers + 1) - kept) // consumers), _MOST_REGISTERS)
     if raised > at_launch:
         with before(consumer):

@@ -97,6 +97,9 @@ class Barriers:
             self._cluster_clocks.pop(turn - 2, None)
         self._cluster_arrivals[strand.lanes.threads] += 1
 
+    def has_met_cluster(self, thread: int) -> bool:
+        return bool(self._cluster_arrivals[thread])
+
     def held_by_cluster(self) -> Array:
         arrivals = self._cluster_arrivals
         return (arrivals > arrivals[self._geometry.exists].min()) | (arrivals == 0)

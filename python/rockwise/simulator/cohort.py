@@ -26,6 +26,7 @@ class Cohort(ClusterSet):
         self.copies, self.bulk_reads, self.bulk_writes = (CommitGroups(self.geometry.threads) for _ in range(3))
         self.tensor_cores: dict[int, Any] = {}  # By warpgroup.
         self.tensor_memories: dict[int, TensorMemory] = {}  # By block.
+        self.tensor_memory_fences: dict[int, Array] = {}
         self.has_marks = False  # Whether any result has been undefined.
         self.printed: list[str] = []
 

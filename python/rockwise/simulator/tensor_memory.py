@@ -31,15 +31,15 @@ class _Load:
 
 
 class TensorMemory:
-    def __init__(self, cohort: ClusterSet, block: int) -> None:
+    def __init__(self, cohort: ClusterSet, block: int, fenced: dict[int, Array]) -> None:
         self._cohort, self._ordering, self._block = cohort, cohort.ordering, block
         self.words = np.zeros((cohort.size, LANES, COLUMNS), np.uint32)
-        self.may_allocate = True
+        self.may_allocate, self.is_paired = True, False
         self._allocations: dict[range, ParsedOp] = {}
         self._writer, self._written_at = np.zeros((2, LANES, COLUMNS), np.int32)  # A time of 0 is never.
         self._loads: list[_Load] = []
         self._issuers: dict[int, tuple[int, int]] = {}  # For each agent, its thread and the time of its last product.
-        self._fenced: dict[int, Array] = {}  # What each thread knew at its last `after` fence.
+        self._fenced = fenced  # What each thread of the cluster knew at its last `after` fence.
 
     def allocate(self, strand: ActiveThreads, warp: Lanes, count: int) -> int:
         """From the top down, so that a kernel which ignores the address goes wrong."""
@@ -59,10 +59,14 @@ class TensorMemory:
         if columns not in self._allocations:
             problem = f"frees {count} columns of tensor memory at {address:#x}, which are no allocation"
             raise strand.fault("out-of-bounds", thread, problem)
-        self._check_products(strand, thread, "frees", slice(None), columns)
-        self._retire_loads(strand, thread, "frees", range(LANES), columns)
+        self.check_unused(strand, thread, columns)
         del self._allocations[columns]
+        self._forget_loads(range(LANES), columns)
         self._written_at[:, address : address + count] = 0
+
+    def check_unused(self, strand: ActiveThreads, thread: int, columns: range) -> None:
+        self._check_products(strand, thread, "frees", slice(None), columns)
+        self._check_loads(strand, thread, "frees", range(LANES), columns)
 
     def check_departure(self) -> None:
         for columns, op in self._allocations.items():
@@ -80,6 +84,7 @@ class TensorMemory:
     def note_product(
         self, strand: ActiveThreads, thread: int, lanes: Array, columns: range, adds: bool, now: int
     ) -> None:
+        """A copy counts as one, since it runs in order with the thread's products."""
         agent, place = self.agent_of(thread), (lanes, slice(columns.start, columns.stop))
         if self._issuers.get(agent, (thread,))[0] != thread:
             raise strand.op.unsupported("only one thread of a warpgroup may issue products")
@@ -87,8 +92,17 @@ class TensorMemory:
         if adds:
             self._check_written(strand, thread, "adds to", lanes, columns)
         self._check_products(strand, thread, "writes", lanes, columns, in_order_with=agent)
-        self._retire_loads(strand, thread, "writes", range(lanes[0], lanes[-1] + 1), columns)
+        self._check_loads(strand, thread, "writes", range(lanes[0], lanes[-1] + 1), columns)
+        self._forget_loads(range(lanes[0], lanes[-1] + 1), columns)
         self._writer[place], self._written_at[place], self._issuers[agent] = agent, now, (thread, now)
+
+    def read_scales(self, strand: ActiveThreads, thread: int, address: int, lines: int, now: int) -> Array:
+        """For a product: four bytes for each line. Lines that lie 32 apart share a lane, in every quarter."""
+        line, columns = np.arange(lines), range(address, address + -(-lines // _QUARTER))
+        self._check_bounds(strand, thread, range(LANES), columns)
+        self._check_written(strand, thread, "takes scales from", slice(None), columns)
+        self.note_product(strand, thread, np.arange(LANES), columns, False, now)  # They are in use until it ends.
+        return self.words[:, line % LANES, address + line // _QUARTER, None].copy().view(np.uint8)
 
     def note_load(self, strand: ActiveThreads, warp: Lanes, lanes: range, columns: range) -> None:
         thread, rows = int(warp.threads[0]), slice(lanes.start, lanes.stop)
@@ -148,15 +162,18 @@ class TensorMemory:
                 earlier = f"the product in {self._cohort.timeline.op_at(time)}"
                 raise strand.fault("race", thread, f"{verb} {_name(columns)} during {earlier}: {why}")
 
-    def _retire_loads(self, strand: ActiveThreads, thread: int, verb: str, lanes: range, columns: range) -> None:
-        hit = [x for x in self._loads if _overlap(x.lanes, lanes) and _overlap(x.columns, columns)]
-        for load in hit:
+    def _check_loads(self, strand: ActiveThreads, thread: int, verb: str, lanes: range, columns: range) -> None:
+        for load in (x for x in self._loads if _overlap(x.lanes, lanes) and _overlap(x.columns, columns)):
             if why := self._why_unordered(load, thread):
                 reader = self._cohort.name_agent(load.warp.threads[0])
                 earlier = f"the load by {reader} in {self._cohort.timeline.op_at(load.time)}"
                 raise strand.fault("race", thread, f"{verb} {_name(columns)} during {earlier}: {why}")
-        covered = {id(x) for x in hit if x.columns[0] in columns and x.columns[-1] in columns}
-        self._loads = [x for x in self._loads if id(x) not in covered]
+
+    def _forget_loads(self, lanes: range, columns: range) -> None:
+        def is_covered(load: _Load) -> bool:
+            return _overlap(load.lanes, lanes) and load.columns[0] in columns and load.columns[-1] in columns
+
+        self._loads = [load for load in self._loads if not is_covered(load)]
 
     def _why_unordered(self, load: _Load, thread: int) -> str:
         readers = load.warp.threads

@@ -14,6 +14,7 @@ MBARRIER_BYTES = 8
 CACHE_LINE_BYTES = 128
 BUFFER_BYTES = 2**31  # The range of our buffer descriptors on AMD. A masked access takes this offset, which is outside.
 WARPGROUP = 128  # The threads that issue a wgmma together.
+PAIR = 2  # The blocks of a cluster that may share one tcgen05 instruction.
 _FIRST_CUDA_BY_PTX = {81: (12, 1), 84: (12, 4), 87: (12, 8), 88: (12, 9)}
 # Words of PTX, and symbols that ptxas declares itself.
 _RESERVED_BY_PTXAS = (
@@ -126,6 +127,7 @@ _SM_100A = replace(
     has_register_budgets=True,
     has_dependent_launch=True,
     has_paired_arithmetic=True,
+    max_cluster=8,
 )
 
 ARCHS = {

@@ -15,10 +15,11 @@ from rockwise.base.dtypes import DType
 from rockwise.base.matmul_rules import accumulator_dtype
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.maps import Stack
+from rockwise.layout.tiles import PIECE_LINES
 from rockwise.targets.archs import Arch
 
 Family = Literal["mfma", "wmma", "mma", "wgmma", "tcgen05"]
-SCALE_BLOCK = 32  # The elements of k that share one scale.
+SCALE_BLOCKS = {dtypes.e8m0: 32, dtypes.e4m3: 16}  # The elements of k that share one scale, by its type.
 
 
 @dataclass(frozen=True)
@@ -73,12 +74,19 @@ class MatrixInstruction:
     b: Fragment | None  # None if the instruction reads B from shared memory; then it can read A from there too.
     c: Fragment
     is_tf32: bool = False
-    scale: Fragment | None = None  # For a block-scaled instruction: which (row, block of k) a lane gives the scale of.
+    scale_type: DType | None = None  # Of a block-scaled instruction.
+    scale: Fragment | None = None  # If its scales come in registers: which (row, block of k) a lane gives the scale of.
 
     @property
     def name(self) -> str:
         inputs = "tf32" if self.is_tf32 else "_".join(dict.fromkeys((self.a_type.name, self.b_type.name)))
-        return f"{'scaled_' if self.scale else ''}{self.family}_{self.m}x{self.n}x{self.k}_{inputs}"
+        inputs += "_by_e4m3" if self.scale_type is dtypes.e4m3 else ""
+        return f"{'scaled_' if self.scale_type else ''}{self.family}_{self.m}x{self.n}x{self.k}_{inputs}"
+
+    @property
+    def scale_block(self) -> int:
+        assert self.scale_type is not None
+        return SCALE_BLOCKS[self.scale_type]
 
     @property
     def threads(self) -> int:
@@ -88,7 +96,7 @@ class MatrixInstruction:
     @property
     def can_pack(self) -> bool:
         """Whether k may be permuted. A descriptor or a block scale fixes its order."""
-        return not self.reads_lds and self.scale is None
+        return not self.reads_lds and self.scale_type is None
 
     @property
     def reads_lds(self) -> bool:
@@ -99,6 +107,11 @@ class MatrixInstruction:
     def uses_tensor_memory(self) -> bool:
         """One thread issues it, for a whole tile, with A in LDS too. `c` is how `threads` load the result."""
         return self.family == "tcgen05"
+
+
+def suits_a_pair(m: int, n: int) -> bool:
+    """Whether two blocks can issue a tcgen05 instruction of this size as one. Each then holds half of B."""
+    return m == 128 and n % 32 == 0
 
 
 def tensor_memory_columns(instruction: MatrixInstruction) -> int:
@@ -143,12 +156,15 @@ def _scaled_mfma() -> Iterator[MatrixInstruction]:
         scale = _fragment(lane, {"e": 1}, "x", "group e")
         for a, b in itertools.product((dtypes.e2m1, *_OCP_FP8), repeat=2):
             fragments = operand(lane, a), operand(lane, b), result
-            yield MatrixInstruction("mfma", size, size, k, a, b, dtypes.f32, *fragments, scale=scale)
+            yield MatrixInstruction(
+                "mfma", size, size, k, a, b, dtypes.f32, *fragments, scale_type=dtypes.e8m0, scale=scale
+            )
 
 
 def _wide_fp8_mfma() -> Iterator[MatrixInstruction]:
     """The scaled instructions, with scales of 1. They multiply fp8 twice as fast as the plain ones."""
-    return (dataclasses.replace(x, scale=None) for x in _scaled_mfma() if {x.a_type, x.b_type} <= set(_OCP_FP8))
+    of_fp8 = (x for x in _scaled_mfma() if {x.a_type, x.b_type} <= set(_OCP_FP8))
+    return (dataclasses.replace(x, scale_type=None, scale=None) for x in of_fp8)
 
 
 def _mfma_f64() -> Iterator[MatrixInstruction]:
@@ -236,8 +252,16 @@ def _tcgen05(*types: DType) -> Iterator[MatrixInstruction]:
         for a, b in _pairs(types):
             fragments = _nvidia_a(a, m // 16), None, c
             yield MatrixInstruction(
-                "tcgen05", m, n, 32 // a.bytes, a, b, accumulator_dtype(a), *fragments, a is dtypes.f32
+                "tcgen05", m, n, 256 // a.bits, a, b, accumulator_dtype(a), *fragments, a is dtypes.f32
             )
+
+
+def _scaled_tcgen05() -> Iterator[MatrixInstruction]:
+    """MXFP8, MXFP4 and NVFP4. Their scales come in whole pieces of 128 lines."""
+    for plain in _tcgen05(*_OCP_FP8, dtypes.e2m1):
+        if plain.m == PIECE_LINES and plain.n % PIECE_LINES == 0:
+            scale_types = SCALE_BLOCKS if plain.a_type is dtypes.e2m1 else [dtypes.e8m0]
+            yield from (dataclasses.replace(plain, scale_type=x) for x in scale_types)
 
 
 _OCP_FP8 = (dtypes.e4m3, dtypes.e5m2)
@@ -269,8 +293,8 @@ _FAMILIES: dict[str, list] = {
     "sm_89": _ADA,
     "sm_90a": [*_ADA, _mma_f64_hopper, _wgmma],
     "sm_100": _ADA,
-    "sm_100a": [*_ADA, _of(_tcgen05, *_AMPERE_TYPES, *_OCP_FP8)],
-    "sm_103a": [*_ADA, _of(_tcgen05, dtypes.f16, dtypes.bf16, dtypes.f32, *_OCP_FP8)],
+    "sm_100a": [*_ADA, _of(_tcgen05, *_AMPERE_TYPES, *_OCP_FP8), _scaled_tcgen05],
+    "sm_103a": [*_ADA, _of(_tcgen05, dtypes.f16, dtypes.bf16, dtypes.f32, *_OCP_FP8), _scaled_tcgen05],
     "sm_120": _ADA,
     "sm_121": _ADA,
 }

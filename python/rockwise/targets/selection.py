@@ -18,19 +18,20 @@ def needs_promotion(arch: Arch, dtype: DType, precision: str | None) -> bool:
 
 
 def usable_instructions(
-    arch: Arch, a: DType, b: DType, precision: str | None = None, *, scaled: bool = False
+    arch: Arch, a: DType, b: DType, precision: str | None = None, *, scale_type: DType | None = None
 ) -> list[MatrixInstruction]:
     """Empty if plain multiply-adds must serve. Raises if they cannot either."""
     check_precision(precision)
     is_tf32 = precision == "tf32" and a is dtypes.f32
-    wanted = a, b, is_tf32, scaled
-    found = [x for x in instructions(arch).values() if (x.a_type, x.b_type, x.is_tf32, x.scale is not None) == wanted]
+    wanted = a, b, is_tf32, scale_type
+    found = [x for x in instructions(arch).values() if (x.a_type, x.b_type, x.is_tf32, x.scale_type) == wanted]
     has_plain_form = a is b and a in (dtypes.f64, dtypes.f32, dtypes.f16, dtypes.bf16, dtypes.i8)
-    if not found and (is_tf32 or scaled or not has_plain_form):
+    if not found and (is_tf32 or scale_type or not has_plain_form):
         asked = "tf32" if is_tf32 else " x ".join(dict.fromkeys((a.name, b.name)))
-        own = ["tf32" if x.is_tf32 else x.a_type.name for x in instructions(arch).values() if x.scale is None]
+        own = ["tf32" if x.is_tf32 else x.a_type.name for x in instructions(arch).values() if not x.scale_type]
         served = " ".join(dict.fromkeys(["f64", "f32", "f16", "bf16", "i8", *own]))
-        raise UnsupportedError(f"{arch} cannot multiply {'scaled ' * scaled}{asked} matrices; it can do {served}")
+        asked = f"scaled {asked}" if scale_type else asked
+        raise UnsupportedError(f"{arch} cannot multiply {asked} matrices; it can do {served}")
     return found
 
 
@@ -48,6 +49,11 @@ def choose_tiling(
             if waves in (None, grid) and m % (grid[0] * instruction.m) == n % (grid[1] * instruction.n) == 0:
                 tilings.append(AccelTiling(instruction, m, n, grid))
     if not tilings and all(instruction.uses_tensor_memory for instruction in candidates):
+        if candidates[0].scale_type:
+            raise LayoutError(
+                f"block-scaled tcgen05 takes no tile of {m} x {n} on {threads} threads; it takes 128 x 128 on 128 "
+                "threads, or 128 x 256 on 256"
+            )
         raise LayoutError(
             f"tcgen05 takes no tile of {m} x {n} on {threads} threads; it takes 64 or 128 rows, and either up to 128 "
             "columns in steps of 16 on 128 threads, or up to 256 in steps of 32 on 256 threads, as one wave"
@@ -68,7 +74,7 @@ def with_k_dividing(instruction: MatrixInstruction, arch: Arch, k: int) -> Matri
     """The deepest instruction that divides k, among those that keep C in the same registers."""
 
     def form(each: MatrixInstruction) -> tuple[object, ...]:
-        return each.c, each.a_type, each.b_type, each.is_tf32, each.scale
+        return each.c, each.a_type, each.b_type, each.is_tf32, each.scale_type
 
     alike = [each for each in instructions(arch).values() if form(each) == form(instruction) and k % each.k == 0]
     if not alike:

@@ -9,7 +9,7 @@ from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.maps import Stack
 from rockwise.layout.transforms import LayoutError
-from rockwise.targets.matrix import SCALE_BLOCK, Fragment, MatrixInstruction
+from rockwise.targets.matrix import Fragment, MatrixInstruction
 
 FMA_GROUPS = {64: (2, 2), 128: (4, 2), 256: (4, 4)}  # The grid of thread groups, by block size.
 FMA_GROUP_SIDE = 4
@@ -72,7 +72,7 @@ class AccelTiling:
     def scales(self, side: str, k: int) -> Stack:
         """From (thread, register) to (row or column, block of k), with registers over (k step, repeat)."""
         assert self.instruction.scale is not None
-        return self._operand(side, self.instruction.scale, k, SCALE_BLOCK)
+        return self._operand(side, self.instruction.scale, k, self.instruction.scale_block)
 
     def _operand(self, side: str, fragment: Fragment, k: int, k_per_element: int) -> Stack:
         if k % self.k_step:

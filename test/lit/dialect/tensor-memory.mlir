@@ -9,6 +9,10 @@
           #rock.map<"(atom: 8, line: 8, chunk: 2, e: 8) -> (offset: 1024)",
                     ["offset = Unmerge{8, 2, 8, 8}(atom, chunk, line, e)"]>]
 !tile = memref<64x16xf16, #lds>
+#piece = [#rock.map<"(row: 128, scale: 4) -> (quarter: 4, line: 32, s: 4)",
+                    ["quarter, line = Merge{4, 32}(row)", "s = PassThrough(scale)"]>,
+          #rock.map<"(quarter: 4, line: 32, s: 4) -> (offset: 512)", ["offset = Unmerge{32, 4, 4}(line, quarter, s)"]>]
+!piece = memref<128x4xf8E8M0FNU, #lds>
 
 module attributes {rock.arch = "sm_100a"} {
   gpu.module @kernels {
@@ -19,6 +23,8 @@ module attributes {rock.arch = "sm_100a"} {
       %barriers = "rock.alloc"() {synchronized} : () -> memref<2xi64, #lds>
       %buffer = "rock.alloc"() {synchronized} : () -> memref<1024xf16, #lds>
       %tile = "rock.transform"(%buffer) {maps = #atoms} : (memref<1024xf16, #lds>) -> !tile
+      %scales = "rock.alloc"() {synchronized} : () -> memref<512xf8E8M0FNU, #lds>
+      %piece = "rock.transform"(%scales) {maps = #piece} : (memref<512xf8E8M0FNU, #lds>) -> !piece
       // CHECK: "rock.tmem_alloc"{{.*}} {columns = 64 : i64}
       // NVVM: nvvm.tcgen05.alloc
       // NVVM-NEXT: nvvm.tcgen05.relinquish_alloc_permit
@@ -34,6 +40,17 @@ module attributes {rock.arch = "sm_100a"} {
       // NVVM-NEXT: nvvm.tcgen05.mma
       "rock.tmem_mma"(%descriptor, %descriptor, %i, %adds) {b_mn_major, instruction = "tcgen05_128x256x16_bf16"}
           : (i64, i64, index, i1) -> ()
+      // CHECK: "rock.tmem_copy_scales"
+      // NVVM: nvvm.tcgen05.cp {{.*}}<warpx4>{{.*}}<shape_32x128b>
+      "rock.tmem_copy_scales"(%piece, %i) : (!piece, index) -> ()
+      // CHECK: "rock.tmem_copy"
+      // NVVM: nvvm.tcgen05.cp
+      "rock.tmem_copy"(%descriptor, %i) : (i64, index) -> ()
+      // With scales from byte 2 on, it is 0x48c004a0.
+      // NVVM: arith.constant 1220543648 : i32
+      // NVVM: nvvm.tcgen05.mma.block_scale {{.*}}<mxf4>
+      "rock.tmem_mma"(%descriptor, %descriptor, %i, %adds, %i, %i)
+          {instruction = "scaled_tcgen05_128x256x64_e2m1", scale_byte = 2} : (i64, i64, index, i1, index, index) -> ()
       // CHECK: "rock.tmem_commit"
       // NVVM: nvvm.tcgen05.commit
       "rock.tmem_commit"(%barriers, %i) : (memref<2xi64, #lds>, index) -> ()

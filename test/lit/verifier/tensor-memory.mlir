@@ -23,6 +23,16 @@ module attributes {rock.arch = "sm_103a"} {
       // expected-error @below {{takes no mn-major tile for tcgen05_64x16x8_tf32}}
       "rock.tmem_mma"(%tile, %tile, %i, %adds) {a_mn_major, instruction = "tcgen05_64x16x8_tf32"}
           : (i64, i64, index, i1) -> ()
+      // expected-error @below {{needs the addresses of both scales for scaled_tcgen05_128x128x64_e2m1}}
+      "rock.tmem_mma"(%tile, %tile, %i, %adds) {instruction = "scaled_tcgen05_128x128x64_e2m1"}
+          : (i64, i64, index, i1) -> ()
+      // expected-error @below {{needs a scale_byte among [0, 2]}}
+      "rock.tmem_mma"(%tile, %tile, %i, %adds, %i, %i) {instruction = "scaled_tcgen05_128x128x64_e2m1", scale_byte = 1}
+          : (i64, i64, index, i1, index, index) -> ()
+      // expected-error @below {{needs 'source' of 128 x 4 scales}}
+      "rock.tmem_copy_scales"(%flat, %i) : (memref<64xf16, #lds>, index) -> ()
+      // expected-error @below {{is paired, which needs a cluster of 2 blocks}}
+      "rock.tmem_copy"(%tile, %i) {paired} : (i64, index) -> ()
       // expected-error @below {{cannot sum in registers with tcgen05_64x16x16_f16}}
       %1 = "rock.mma"(%tile, %tile, %c) {instruction = "tcgen05_64x16x16_f16",
                                          operandSegmentSizes = array<i32: 1, 1, 1, 0, 0>}

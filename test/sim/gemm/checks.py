@@ -1,6 +1,7 @@
 """Operands for products in the simulator, and the check of a result against float64."""
 
 import functools
+import re
 
 import ml_dtypes
 import numpy as np
@@ -49,6 +50,25 @@ def small_kernel(arch, dtype="f16", layout="mk,kn", **options):
 
 def variant_named(kernel, name):
     return next(variant for variant in kernel.variants if repr(variant).endswith(f": {name}>"))
+
+
+def issuing_loop(kernel):
+    """The PTX of all basic blocks that can run between two of its tcgen05 products."""
+    blocks = re.split(r"(?m)^(?=\$L__BB\w+:)", kernel.asm)
+    numbers = {block.partition(":")[0]: number for number, block in enumerate(blocks)}
+
+    def reachable(start):
+        seen, pending = set(), [start]
+        while pending:
+            block = blocks[number := pending.pop()]
+            following = {numbers[label] for label in re.findall(r"bra\S*\s+(\$L__BB\w+);", block)}
+            following |= set() if re.search(r"(?m)^\s*(bra|ret)\b[^\n]*\n[^{]*\Z", block) else {number + 1}
+            pending += following - seen
+            seen |= following
+        return seen
+
+    first = next(number for number, block in enumerate(blocks) if "tcgen05.mma" in block)
+    return "".join(blocks[number] for number in sorted(reachable(first)) if first in reachable(number))
 
 
 def poisoned(shape, dtype, *, transposed=False, offset=0, padding=0):

@@ -155,7 +155,9 @@ def problems(draw):
         return draw(st.sampled_from(choices))
 
     arch = find_arch(pick("sm_90a", "gfx950", *MAIN_ARCHS))
-    instruction = pick(*(x for x in instructions(arch).values() if x.a_type is x.b_type and not x.scale and x.n <= 64))
+    instruction = pick(
+        *(x for x in instructions(arch).values() if x.a_type is x.b_type and not x.scale_type and x.n <= 64)
+    )
     waves, run = (pick(1, 2), pick(1, 2)), instruction.a.run
     sides = instruction.m * waves[0] * pick(1, 2, 3), instruction.n * waves[1] * pick(1, 2)
     config = {"swap_operands": pick(False, True), "instruction": pick(instruction.name, instruction.family, "auto")}

@@ -11,7 +11,7 @@ from rockwise import lang as rl
 from rockwise.kernels.gemm.calls import default_config
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.targets.archs import ARCHS
-from sim.gemm.checks import LAYOUTS, assert_is_product, check_product, kernel_for, operand, poisoned
+from sim.gemm.checks import LAYOUTS, assert_is_product, check_product, issuing_loop, kernel_for, operand, poisoned
 from support.sweeps import SWEEP
 
 SOME = [
@@ -19,11 +19,19 @@ SOME = [
     ("sm_100a", "i8", "mk,nk", 64, 48, {"split_k": 2}),
     ("sm_103a", "e4m3", "mk,kn", 64, 16, {}),  # Its loads go through registers, so it has no issuing warp.
     ("sm_103a", "tf32", "mk,nk", 16, 128, {"swap_operands": True}),
+    ("sm_100a", "f16", "mk,kn", 128, 32, {"cluster": 2}),
 ]
 ALL = [
     *itertools.product(["sm_100a"], ["f16", "bf16", "tf32", "e4m3", "e5m2", "i8"], LAYOUTS, [128], [64], [{}]),
     *itertools.product(["sm_103a"], ["f16"], ["mk,nk", "km,kn"], [64, 128], [16, 48, 112, 128, 224, 256], [{}]),
     *(("sm_100a", "f16", "mk,kn", 128, 64, x) for x in ({"loads": "async"}, {"stages": 1}, {"persistent": False})),
+    *itertools.product(["sm_100a"], ["bf16", "tf32", "e4m3", "i8"], LAYOUTS, [128], [96], [{"cluster": 2}]),
+    *itertools.product(["sm_103a"], ["f16"], ["mk,nk", "km,kn"], [128], [32, 160, 256], [{"cluster": 2}]),
+    ("sm_100a", "f16", "km,nk", 32, 128, {"cluster": 2, "cluster_along": "n", "swap_operands": True}),
+    *(("sm_100a", "f16", "mk,kn", 128, 64, {"cluster": 2} | x) for x in ({"split_k": 2}, {"persistent": False})),
+    # These clusters make no pair.
+    *(("sm_100a", "f16", "mk,nk", 128, 64, {"cluster": 2} | x) for x in ({"cluster_along": "n"}, {"loads": "async"})),
+    *(("sm_100a", "f16", "mk,nk", m, n, {"cluster": x}) for m, n, x in ((64, 64, 2), (128, 48, 2), (128, 64, 4))),
 ]
 
 
@@ -38,6 +46,7 @@ def test_ragged_products(arch, dtype, layout, m, n, config):
     kernel = tcgen05_kernel(arch, dtype, layout, m, n, **config)
     assert check_product(kernel, 2 * m + 16, n + 16, 272, dtype, layout, sms=1).variant == "aligned, 32-bit"
     assert "tcgen05.mma" in kernel.asm and "mma.sync" not in kernel.asm and kernel.binary.startswith(b"\x7fELF")
+    assert kernel.resources.spill_bytes == 0
     if SWEEP:
         check_product(kernel, 16, 16, 16, dtype, layout, batch=(3,), sms=2)
         check_product(kernel, m + 3, n + 5, 77, dtype, layout, offset=1)
@@ -83,12 +92,11 @@ def test_a_kernel_may_use_the_accumulator_between_its_products():
 def test_the_main_loop_of_a_large_gemm_only_issues():
     kernel = rw.gemm_kernel(8192, 8192, 8192, "bf16", "sm_100a", b_layout="nk")
     assert (kernel.config.block_m, kernel.config.block_n) == (128, 256) and kernel.resources.spill_bytes == 0
-    loops = [x[2] for x in re.finditer(r"(?s)(?=\n(\$L__BB\w+):(.*?)bra\s+\1;)", kernel.asm)]
-    main = min((loop for loop in loops if "tcgen05.mma" in loop), key=len)
-    assert main.count("tcgen05.mma") == 4 and main.count("tcgen05.commit") == 1
+    main = issuing_loop(kernel)
+    assert main.count("tcgen05.mma.cta_group::2") == 4 and main.count("tcgen05.commit") == 2
     assert not re.search(r"tcgen05\.ld|\bbar\.|\bbarrier\.", main)
     assert "columns = 512" in kernel.ir("threadwise")  # Two accumulators.
-    assert str(0x08400490) in kernel.asm and str(0x40004040 << 32) in kernel.asm
+    assert str(0x10400490) in kernel.asm and str(0x40004040 << 32) in kernel.asm
 
 
 @pytest.mark.parametrize(
@@ -111,17 +119,21 @@ def test_a_config_that_does_not_fit_is_refused(config, message):
         rw.gemm_kernel(dtype="f16", arch="sm_100a", config={"instruction": "tcgen05", **config})
 
 
-class TestFaults:
+class Faults:
     """Each takes one thing from the target stage of a kernel that is right."""
 
     AFTER, BEFORE = r"\s+nvvm.tcgen05.fence <after>", r"\s+nvvm.tcgen05.fence <before>"
-    WAIT, COMMIT = r"nvvm.mbarrier.try_wait.parity .*", r"nvvm.tcgen05.commit (%\w+) .*"
+    WAIT, COMMIT = r"nvvm.mbarrier.try_wait.parity .*", r"nvvm.tcgen05.commit (%\w+).*"
+    EARLY = r"nvvm.mbarrier.arrive \1 : !llvm.ptr<3>"  # In place of a commit.
+    tile, cluster = (64, 16), 1
 
     def run(self, pattern, replacement, occurrence=0):
-        text = tcgen05_kernel("sm_100a", "f16", "mk,nk", 64, 16, block_k=16).ir("target")
-        found = list(re.finditer(pattern, text))[occurrence]
-        kernel = rw.compile_mlir(text[: found.start()] + found.expand(replacement) + text[found.end() :], "sm_100a")
-        check_product(kernel, 200, 16, 64, "f16", "mk,nk", sms=1)
+        text = tcgen05_kernel("sm_100a", "f16", "mk,nk", *self.tile, block_k=16, cluster=self.cluster).ir("target")
+        found = list(re.finditer(pattern, text))
+        for match in found[::-1] if occurrence is None else [found[occurrence]]:
+            text = text[: match.start()] + match.expand(replacement) + text[match.end() :]
+        kernel = rw.compile_mlir(text, "sm_100a")
+        check_product(kernel, 3 * self.cluster * self.tile[0] + 8, 16, 64, "f16", "mk,nk", sms=1)
 
     def fault(self, *change):
         with pytest.raises(rw.SimulationError) as raised:
@@ -132,15 +144,15 @@ class TestFaults:
         self.run(self.COMMIT, r"\g<0>")
 
     def test_a_read_before_the_commit_arrives(self):
-        fault = self.fault(self.COMMIT, r"nvvm.mbarrier.arrive \1 : !llvm.ptr<3>", 1)
+        fault = self.fault(self.COMMIT, self.EARLY, 1)
         assert re.match("race: .* reads columns .* of tensor memory .* no wait for its commit comes first", fault)
 
     def test_a_slot_that_is_reused_too_early(self):
-        fault = self.fault(self.COMMIT, r"nvvm.mbarrier.arrive \1 : !llvm.ptr<3>", 0)
-        assert re.match(r"race: .* writes byte \d+ of shared memory during the read .* in nvvm.tcgen05.mma", fault)
+        fault = self.fault(self.COMMIT, self.EARLY, 0)
+        assert re.match(r"race: .* writes byte \d+ of shared memory .*during the read .* in nvvm.tcgen05.mma", fault)
 
     def test_an_accumulator_that_is_reused_too_early(self):
-        fault = self.fault(self.WAIT, "", 2)
+        fault = self.fault(self.WAIT, "", -2)
         assert re.match("race: .* writes columns .* of tensor memory during the load .* no barrier orders", fault)
 
     def test_a_warp_that_reaches_for_the_lanes_of_another(self):
@@ -153,7 +165,7 @@ class TestFaults:
             (AFTER, 1, "no tcgen05.fence follows the wait"),
             (BEFORE, 1, "no tcgen05.fence lies between its wait and the barrier"),
             (AFTER, 2, "no tcgen05.fence follows the"),
-            (r"nvvm.tcgen05.wait <load>", 0, "no wait for it comes first"),
+            (r"nvvm.tcgen05.wait <load>", None, "no wait for it comes first"),
         ],
     )
     def test_a_missing_fence(self, pattern, occurrence, why):
@@ -163,3 +175,32 @@ class TestFaults:
     def test_columns_that_are_not_freed(self):
         fault = self.fault(r"nvvm.tcgen05.dealloc .*", "")
         assert re.match("deadlock: .* leaves without freeing the 64 columns of tensor memory", fault)
+
+
+class TestFaults(Faults):
+    pass
+
+
+@pytest.mark.long
+class TestFaultsOfPairs(Faults):
+    EARLY = "\n".join(
+        f"%rank{x} = arith.constant {x} : i32\n%peer{x} = nvvm.mapa \\1, %rank{x} : !llvm.ptr<3> -> !llvm.ptr<7>\n"
+        f"nvvm.mbarrier.arrive %peer{x} : !llvm.ptr<7>"
+        for x in (0, 1)
+    )
+    tile, cluster = (128, 32), 2
+
+    def test_a_commit_that_leaves_out_the_second_block(self):
+        assert self.fault(r"arith.constant 3 : i16", "arith.constant 1 : i16").startswith("deadlock")
+
+    def test_bytes_that_the_second_block_counts_for_itself(self):
+        assert self.fault(f"arith.constant {~(1 << 24)} ", "arith.constant -1 ").startswith("deadlock")
+
+    def test_a_product_for_a_single_block(self):
+        fault = self.fault("ctaGroup = #nvvm.cta_group<cta_2>", "ctaGroup = #nvvm.cta_group<cta_1>")
+        assert re.match("out-of-bounds: .* another cta_group than it has been allocated with", fault)
+
+    def test_columns_that_are_freed_while_the_other_block_reads(self):
+        barrier = r"nvvm.cluster.arrive\s+nvvm.cluster.wait"
+        fault = self.fault(rf"(?s)(.*){barrier}(.*){barrier}", r"\1nvvm.bar.warp.sync %c-1_i32 : i32\2")
+        assert re.match("race: .* frees columns .* of tensor memory during", fault)

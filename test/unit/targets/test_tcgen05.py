@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from rockwise.layout.analysis import enumerate_stack
+from rockwise.layout.tiles import in_pieces
 from rockwise.passes.nvidia_tcgen05 import instruction_descriptor
 from rockwise.simulator import fragments
-from rockwise.simulator.ops.tcgen05 import decode
+from rockwise.simulator.instruction_descriptors import decode
 from rockwise.targets.archs import ARCHS
 from rockwise.targets.matrix import instructions
 
@@ -33,7 +34,45 @@ def test_instruction_descriptors(name, mn_major, kind, value):
     assert instruction_descriptor(ours, mn_major == "a", mn_major == "b") == value
     if kind:
         dtype = name.split("_")[1].replace("i8", "s8")
-        assert decode(kind, value) == (ours.m, ours.n, (dtype, dtype), (mn_major != "a", mn_major != "b"), False, False)
+        assert decode(kind, value) == (
+            ours.m,
+            ours.n,
+            (dtype, dtype),
+            (mn_major != "a", mn_major != "b"),
+            False,
+            False,
+            None,
+        )
+
+
+def test_the_descriptor_of_a_pair():
+    assert instruction_descriptor(KNOWN["tcgen05_128x256x16_bf16"], False, True, paired=True) == 0x10410490
+    assert decode("f16", 0x10410490, is_paired=True)[:4] == (256, 256, ("bf16", "bf16"), (True, False))
+    assert decode("f16", 0x10410490) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "scales", "value"),
+    [
+        ("128x128x32_e4m3", "mxf8f6f4", ("ue8m0", 32, (0, 0)), 0x08A00000),
+        ("128x128x32_e4m3", "mxf8f6f4", ("ue8m0", 32, (3, 3)), 0x68A00030),
+        ("128x256x32_e4m3_e5m2", "mxf8f6f4", ("ue8m0", 32, (1, 1)), 0x28C00410),
+        ("128x256x64_e2m1", "mxf4", ("ue8m0", 32, (0, 0)), 0x08C00480),
+        ("128x256x64_e2m1", "mxf4", ("ue8m0", 32, (2, 2)), 0x48C004A0),
+        ("128x256x64_e2m1_by_e4m3", "mxf4nvf4", ("ue4m3", 16, (0, 0)), 0x08400480),
+    ],
+)
+def test_descriptors_with_block_scales(name, kind, scales, value):
+    ours, (_, block, (first_byte, _)) = KNOWN[f"scaled_tcgen05_{name}"], scales
+    assert instruction_descriptor(ours, False, False, first_byte) == value
+    types = ours.a_type.name, ours.b_type.name
+    assert decode(kind, value, False, block) == (ours.m, ours.n, types, (True, True), False, False, scales)
+
+
+def test_the_pieces_of_scales():
+    row, scale = np.indices((256, 8))
+    piece, within = scale // 4 * 2 + row // 128, 16 * (row % 32) + 4 * (row % 128 // 32) + scale % 4
+    np.testing.assert_array_equal(enumerate_stack(in_pieces((256, 8)))[0], 512 * piece + within)
 
 
 def lanes_of_rows(m):

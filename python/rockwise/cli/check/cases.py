@@ -81,7 +81,9 @@ def cases_for(arch: Arch, *, small: bool) -> list[Case]:
         ("packed 4-bit bf16 few rows", of(products.packed, "bf16", 4, 128), (3, 4000, 4096), (3, 40, 1024)),
         ("packed 4-bit f16", of(products.packed, "f16", 4, 32), (1000, 4100, 1056), (40, 70, 160)),
         ("packed 8-bit f16", of(products.packed, "f16", 8, 128), (16, 4096, 4096), (16, 24, 256)),
-        ("scaled_matmul e2m1 e4m3", products.scaled_matmul, (520, 512, 1024), (40, 32, 128)),
+        ("scaled_matmul e2m1 e4m3", of(products.scaled_matmul, "e4m3", "e8m0"), (520, 512, 1024), (40, 32, 128)),
+        ("scaled_matmul MXFP4", of(products.scaled_matmul, "e2m1", "e8m0"), (2100, 2500, 1056), (24, 32, 64)),
+        ("scaled_matmul NVFP4", of(products.scaled_matmul, "e2m1", "e4m3"), (2100, 2500, 1040), (24, 32, 80)),
         *(
             (f"scaled_matmul {x} blocks", of(products.block_matmul, x), (1000, 1100, 2080), (40, 136, 288))
             for x in list(narrow)[:1]

@@ -12,6 +12,7 @@ from rockwise.base.dtypes import as_dtype
 from rockwise.base.matmul_rules import dtype_and_precision, result_dtype
 from rockwise.cli.check.calls import Call, Random, Shape, near, normal
 from rockwise.ops.convolution.functions import convolution_of
+from rockwise.targets.matrix import SCALE_BLOCKS
 from rockwise.tuning.accuracy import (
     Expected,
     expected_near,
@@ -143,20 +144,17 @@ def depthwise(random: Random, sizes: Shape) -> Call:
     return near(convolved, lambda x, w: (_windows(x) * w).sum(2).reshape(x.shape), x, w)
 
 
-def scaled_matmul(random: Random, sizes: Shape) -> Call:
+def scaled_matmul(b_type: str, scale_type: str, random: Random, sizes: Shape) -> Call:
+    (m, n, k), block = sizes, SCALE_BLOCKS[as_dtype(scale_type)]
+
     def scales(*shape: int) -> Any:
-        return (2.0 ** random.integers(-2, 3, shape)).astype(dtypes.e8m0.numpy)
+        return (2.0 ** random.uniform(-2, 2, shape)).astype(as_dtype(scale_type).numpy)
 
     def expect(a: Any, a_scale: Any, b: Any, b_scale: Any) -> list[Expected]:
-        return [expected_product(a * a_scale.repeat(32, 1), b * b_scale.repeat(32, 0), dtypes.e4m3, dtypes.f32)]
+        return [expected_product(a * a_scale.repeat(block, 1), b * b_scale.repeat(block, 0), dtypes.e4m3, dtypes.f32)]
 
-    m, n, k = sizes
-    inputs = [
-        normal(random, (m, k), "e2m1"),
-        scales(m, k // 32),
-        normal(random, (n, k), "e4m3").T,
-        scales(k // 32, n),
-    ]
+    a, w = normal(random, (m, k), "e2m1"), normal(random, (n, k), b_type)
+    inputs = [a, scales(m, k // block), w.T, scales(k // block, n)]
     return Call(rw.scaled_matmul, inputs, [((m, n), dtypes.f32)], expect)
 
 

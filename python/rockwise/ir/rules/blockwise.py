@@ -15,6 +15,7 @@ from rockwise.ir.rules.checks import (
     require_flat_buffer,
     require_instruction,
     require_operand_types,
+    require_pair,
     require_same_element,
     require_store_method,
     require_tile,
@@ -26,7 +27,9 @@ from rockwise.ir.tilings import accel_tiling, fma_tiling, reduction_members
 from rockwise.ir.types import GLOBAL, LDS, REGISTERS, Space, dtype_of, space_of
 from rockwise.ir.views import RegisterTile, buffer_of, is_register_tile
 from rockwise.layout.distribution import Distribution
-from rockwise.targets.matrix import SCALE_BLOCK
+from rockwise.layout.tiles import PIECE_SCALES
+from rockwise.targets.archs import PAIR
+from rockwise.targets.matrix import suits_a_pair
 
 MAX_DEPTH = 32
 CHANNEL_LOADS = ("rock.blockwise_load_tile", "rock.blockwise_gather")
@@ -154,7 +157,11 @@ def _gemm_accel(op: RockOp) -> None:
     m, n = require_tile(op, "c", REGISTERS, rank=2)
     require_operand_types(op, instruction)
     k = a[1] * instruction.a_type.per_storage
-    agree = a[0] == m and b[1] == n and b[0] * instruction.b_type.per_storage == k
+    if op.paired:
+        can_pair = instruction.uses_tensor_memory and suits_a_pair(m, n)
+        require(op, can_pair, f"cannot be paired with {instruction.name}")
+        require_pair(op)
+    agree = a[0] == m and b[1] * (PAIR if op.paired else 1) == n and b[0] * instruction.b_type.per_storage == k
     require(op, agree, f"cannot add {list(a)} x {list(b)} to {[m, n]}")
     require(op, len(op.waves) == 2, "needs 'waves' along m and along n")
     run = instruction.a.run
@@ -171,10 +178,13 @@ def _gemm_accel(op: RockOp) -> None:
     for name, distribution in (("a", tiling.a), ("b", tiling.b)):
         if is_register_tile(getattr(op, name)):
             _require_distribution(op, name, distribution(k))
-    if instruction.scale:
-        for name, wanted in (("a_scale", (m, k // SCALE_BLOCK)), ("b_scale", (k // SCALE_BLOCK, n))):
-            require(op, require_tile(op, name, LDS, GLOBAL) == wanted, f"needs '{name}' of shape {list(wanted)}")
-            require(op, dtype_of(getattr(op, name).type).name == "e8m0", f"needs f8E8M0FNU elements in '{name}'")
+    if scale_type := instruction.scale_type:
+        blocks, spaces = k // instruction.scale_block, [LDS] if instruction.uses_tensor_memory else [LDS, GLOBAL]
+        are_whole = not instruction.uses_tensor_memory or blocks % PIECE_SCALES == 0
+        require(op, are_whole, f"has k = {k}, which is no multiple of {PIECE_SCALES * instruction.scale_block}")
+        for name, wanted in (("a_scale", (m, blocks)), ("b_scale", (blocks, n))):
+            require(op, require_tile(op, name, *spaces) == wanted, f"needs '{name}' of shape {list(wanted)}")
+            require(op, dtype_of(getattr(op, name).type) is scale_type, f"needs {scale_type.mlir} elements in '{name}'")
 
 
 @rule("blockwise_gemm")

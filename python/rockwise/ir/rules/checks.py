@@ -15,6 +15,7 @@ from rockwise.ir.types import GLOBAL, LDS, REGISTERS, Space, dtype_of, element_t
 from rockwise.ir.views import buffer_of, is_register_tile
 from rockwise.layout import expr
 from rockwise.layout.maps import Stack, TransformMap, check_stack
+from rockwise.targets.archs import PAIR
 from rockwise.targets.matrix import MatrixInstruction, instructions
 
 MAX_REGISTERS = 4096  # Elements per thread. Far more than any arch has, but small enough to unroll.
@@ -42,6 +43,11 @@ def kernel_of(op: RockOp) -> KernelFunction:
 def require_feature(op: RockOp, feature: str, what: str) -> None:
     arch = kernel_of(op).arch
     require(op, getattr(arch, feature), f"needs {what}, which {arch} does not have")
+
+
+def require_pair(op: RockOp) -> None:
+    require_feature(op, "tensor_memory_columns", "tensor memory")
+    require(op, kernel_of(op).cluster == PAIR, f"is paired, which needs a cluster of {PAIR} blocks")
 
 
 def require_view(op: RockOp, name: str, *spaces: Space, rank: int | None = None) -> tuple[Any, ...]:
@@ -128,8 +134,8 @@ def require_instruction(op: RockOp) -> MatrixInstruction:
     is_blockwise = op.operation.name == "rock.blockwise_gemm_accel"
     require(op, is_blockwise or not instruction.uses_tensor_memory, f"cannot sum in registers with {instruction.name}")
     scales = (op.a_scale is not None) + (op.b_scale is not None)
-    wanted = "both scales" if instruction.scale else "no scales"
-    require(op, scales == (2 if instruction.scale else 0), f"needs {wanted} for {instruction.name}")
+    wanted = "both scales" if instruction.scale_type else "no scales"
+    require(op, scales == (2 if instruction.scale_type else 0), f"needs {wanted} for {instruction.name}")
     return instruction
 
 

@@ -10,6 +10,7 @@ from rockwise.ir.rules.checks import (
     require_feature,
     require_flat_buffer,
     require_instruction,
+    require_pair,
     require_same_element,
     require_scalar_or_vector,
     rule,
@@ -174,4 +175,6 @@ def _tma(op: RockOp) -> None:
         require_flat_buffer(op, name, LDS)
     if op.operation.name == "rock.tma_load" and op.multicast:
         require_feature(op, "has_clusters", "clusters")
+    if op.operation.name == "rock.tma_load" and op.paired:
+        require_pair(op)
     require(op, 1 <= len(op.coordinates) <= MAX_TMA_RANK, f"needs 1 to {MAX_TMA_RANK} coordinates")

@@ -3,18 +3,35 @@
 from __future__ import annotations
 
 from rockwise.ir.dialect import RockOp
-from rockwise.ir.rules.checks import kernel_of, require, require_feature, require_flat_buffer, require_view, rule
+from rockwise.ir.rules.checks import (
+    kernel_of,
+    require,
+    require_feature,
+    require_flat_buffer,
+    require_pair,
+    require_view,
+    rule,
+)
 from rockwise.ir.structure import walk
 from rockwise.ir.types import LDS, dtype_of
-from rockwise.targets.matrix import MatrixInstruction, instructions
+from rockwise.layout.tiles import PIECE_LINES, PIECE_SCALES
+from rockwise.targets.archs import PAIR
+from rockwise.targets.matrix import SCALE_BLOCKS, MatrixInstruction, instructions, suits_a_pair
 
 _COLUMNS = (32, 64, 128, 256, 512)
 _LOADED_REGISTERS = (4, 8, 16, 32, 64, 128)
 
 
-@rule("tmem_wait", "tmem_fence")
+@rule("tmem_wait", "tmem_fence", "tmem_copy")
 def _require_tensor_memory(op: RockOp) -> None:
     require_feature(op, "tensor_memory_columns", "tensor memory")
+    if "paired" in op.definition.defaults:
+        if op.paired:
+            require_pair(op)
+        allocations = walk(kernel_of(op).op, "rock.tmem_alloc")
+        require(
+            op, all(RockOp(x).paired == op.paired for x in allocations), "must be paired exactly if 'tmem_alloc' is"
+        )
 
 
 @rule("tmem_alloc", "tmem_free")
@@ -46,16 +63,33 @@ def _require_instruction(op: RockOp) -> MatrixInstruction:
     _require_tensor_memory(op)
     arch = kernel_of(op).arch
     known = [name for name, each in instructions(arch).items() if each.uses_tensor_memory]
-    require(op, op.instruction in known, f"names '{op.instruction}', but takes such as {known[-1]} on {arch}")
-    return instructions(arch)[op.instruction]
+    require(op, op.instruction in known, f"names '{op.instruction}', but takes such as {known[0]} on {arch}")
+    instruction = instructions(arch)[op.instruction]
+    wanted = "the addresses of both scales" if instruction.scale_type else "no scales"
+    require(op, len(op.scales) == (2 if instruction.scale_type else 0), f"needs {wanted} for {instruction.name}")
+    bytes_ = range(0, PIECE_SCALES, instruction.k // instruction.scale_block) if instruction.scale_type else [0]
+    require(op, op.scale_byte in bytes_, f"needs a scale_byte among {list(bytes_)} for {instruction.name}")
+    require(
+        op, not op.paired or suits_a_pair(instruction.m, instruction.n), f"cannot be paired with {instruction.name}"
+    )
+    return instruction
 
 
 @rule("tmem_gemm")
 def _gemm(op: RockOp) -> None:
     instruction = _require_instruction(op)
-    for name, lines, dtype in (("a", instruction.m, instruction.a_type), ("b", instruction.n, instruction.b_type)):
-        fits = require_view(op, name, LDS) == (lines, instruction.k) and dtype_of(getattr(op, name).type) is dtype
-        require(op, fits, f"needs '{name}' of {lines} x {instruction.k} elements of {dtype}")
+    columns = instruction.n // (PAIR if op.paired else 1)
+    for name, lines, dtype in (("a", instruction.m, instruction.a_type), ("b", columns, instruction.b_type)):
+        length, stored = instruction.k // dtype.per_storage, dtype.storage
+        fits = require_view(op, name, LDS) == (lines, length) and dtype_of(getattr(op, name).type) is stored
+        require(op, fits, f"needs '{name}' of {lines} x {length} elements of {stored}")
+
+
+@rule("tmem_copy_scales")
+def _copy_scales(op: RockOp) -> None:
+    _require_tensor_memory(op)
+    fits = require_view(op, "source", LDS) == (PIECE_LINES, PIECE_SCALES) and dtype_of(op.source.type) in SCALE_BLOCKS
+    require(op, fits, f"needs 'source' of {PIECE_LINES} x {PIECE_SCALES} scales")
 
 
 @rule("tmem_mma")

@@ -63,7 +63,7 @@ class ConvolutionFamily(ContractionFamily):
         """After few steps the epilogue is most of the work. One with many arrays spills beside a large accumulator."""
         is_crowded = len(problem.epilogue.reads) > _FEW_READS and example(self.key(problem).k) <= _SHALLOW
         fitting = (x for x in self._ranked(problem, target) if not is_crowded or x.block_m * x.block_n <= _ROOMY_TILE)
-        return dict.fromkeys(with_room_for(problem.epilogue, config) for config in fitting)
+        return dict.fromkeys(with_room_for(problem.epilogue, config, target.arch) for config in fitting)
 
     def _ranked(self, problem: ContractionProblem, target: Target) -> Iterable[GemmConfig]:
         key, lines = self.key(problem).with_size_classes(), _lines(problem)

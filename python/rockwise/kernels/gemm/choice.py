@@ -15,7 +15,7 @@ from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
 from rockwise.kernels.gemm.model import GemmSizes, Shapes, estimate, machine_of
 from rockwise.layout.tiles import CHUNK_BYTES
-from rockwise.targets.archs import CACHE_LINE_BYTES, Arch
+from rockwise.targets.archs import CACHE_LINE_BYTES, PAIR, Arch
 from rockwise.targets.cards import card_of
 from rockwise.targets.selection import needs_promotion, usable_instructions
 
@@ -197,6 +197,9 @@ def _for_tensor_memory(arch: Arch, dtype: DType, a_layout: str, b_layout: str) -
             plain = GemmConfig(block_m=m, block_n=n, block_k=depth, threads=threads, stages=stages, persistent=True)
             plain = dataclasses.replace(plain, instruction="tcgen05", swap_operands=m < 128)
             configs += [dataclasses.replace(plain, split_k=parts) for parts in _SPLITS if parts == 1 or n % 64 == 0]
+            if m == 128 and has_whole_lines(m, n // PAIR, dtype, a_layout, b_layout):
+                stages = min(room // ((m + n // PAIR) * CACHE_LINE_BYTES), 8)
+                configs.append(dataclasses.replace(plain, cluster=PAIR, stages=stages))
     return configs
 
 

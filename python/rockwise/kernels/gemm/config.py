@@ -11,8 +11,8 @@ from rockwise.base.dtypes import DType
 from rockwise.base.errors import ArgumentError
 from rockwise.base.matmul_rules import accumulator_dtype
 from rockwise.layout.transforms import LayoutError
-from rockwise.targets.archs import MBARRIER_BYTES, Arch
-from rockwise.targets.matrix import tensor_memory_columns
+from rockwise.targets.archs import MBARRIER_BYTES, PAIR, Arch
+from rockwise.targets.matrix import suits_a_pair, tensor_memory_columns
 from rockwise.targets.selection import choose_tiling, needs_promotion, usable_instructions
 from rockwise.targets.tiling import AccelTiling, FmaTiling
 
@@ -34,6 +34,20 @@ def names_tcgen05(config: GemmConfig) -> bool:
     return config.instruction.startswith("tcgen05")
 
 
+def is_paired(config: GemmConfig) -> bool:
+    """Whether its two blocks lie along the rows of a tcgen05 instruction that they can share."""
+    m, n, along = (
+        (config.block_n, config.block_m, "n") if config.swap_operands else (config.block_m, config.block_n, "m")
+    )
+    return names_tcgen05(config) and (config.cluster, config.cluster_along) == (PAIR, along) and suits_a_pair(m, n)
+
+
+def loaded_lines(config: GemmConfig) -> int:
+    """Of both operands, which a block holds for one step."""
+    halved = config.block_m if config.swap_operands else config.block_n
+    return config.block_m + config.block_n - (halved // PAIR if is_paired(config) else 0)
+
+
 def arch_for(config: GemmConfig, arch: Arch, specific: Arch | None) -> Arch:
     """Only the tuner gives such a config to a GPU whose arch stands in for its own."""
     return specific if specific is not None and names_tcgen05(config) else arch
@@ -52,7 +66,7 @@ def tiling_of(config: GemmConfig, arch: Arch, dtype: DType, precision: str | Non
 
 def _checked_tiling(config: GemmConfig, arch: Arch, dtype: DType, precision: str | None) -> AccelTiling | None:
     candidates = usable_instructions(arch, dtype, dtype, precision)
-    stage_bytes = (config.block_m + config.block_n) * config.block_k * dtype.bytes + 2 * MBARRIER_BYTES * arch.has_tma
+    stage_bytes = loaded_lines(config) * config.block_k * dtype.bytes + 2 * MBARRIER_BYTES * arch.has_tma
     sums = config.block_m * config.block_n * accumulator_dtype(dtype).bytes // 4 // config.threads
     sums *= 1 + needs_promotion(arch, dtype, precision)
     registers = min(arch.registers_per_thread, arch.registers_per_block // config.occupancy // config.threads)

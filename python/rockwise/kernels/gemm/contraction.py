@@ -31,7 +31,7 @@ from rockwise.kernels.gemm.long_sums import has_long_sums, with_room_for_totals
 from rockwise.kernels.gemm.variants import lighter, with_room_for_parts, with_spare_registers
 from rockwise.kernels.scheduling import sizes_of
 from rockwise.kernels.spec import KernelSpec
-from rockwise.lang.assumptions import MAX_32_BIT_INDEX, usual_assumptions
+from rockwise.lang.assumptions import MAX_32_BIT_INDEX, Assumptions, usual_assumptions
 from rockwise.lang.module_builder import ModuleBuilder, host_value, variant
 from rockwise.layout.strided import StridedMap
 from rockwise.runtime.kernel import Kernel
@@ -78,6 +78,10 @@ class ContractionLoads(ABC):
     def update(self) -> AccumulatorUpdate:
         return MatmulUpdate(self.dtype, self.precision)
 
+    def with_room_for_workspaces(self, assumptions: Assumptions) -> Assumptions:
+        """Where those of `prepare` are larger than the operands, 32-bit indices must reach them too."""
+        return assumptions
+
     def when_misaligned(self, config: GemmConfig, arch: Arch, index_bits: int) -> GemmConfig:
         return lighter(config, arch, self.dtype, self.precision, index_bits)
 
@@ -117,7 +121,7 @@ class ContractionFamily(Family):
 
     def default_config(self, problem: ContractionProblem, target: Target) -> GemmConfig:
         config = default_config(self.key(problem).with_size_classes(), target.arch, target.multiprocessors)
-        return with_room_for(problem.epilogue, config)
+        return with_room_for(problem.epilogue, config, target.arch)
 
     def configs(self, problem: ContractionProblem, target: Target) -> Iterable[GemmConfig]:
         others = candidates_for(self.key(problem), target.arch, target.multiprocessors)
@@ -169,5 +173,6 @@ def _kernel(name: str, spec: KernelSpec, loads: ContractionLoads, arch: Arch, is
                 products=loads.products,
                 blocks_sums=is_long,
             )
-            variants.append(variant(name, arch, with_room_for_parts(assumptions, config, _RESULT_SIZES), config, body))
+            roomy = loads.with_room_for_workspaces(with_room_for_parts(assumptions, config, _RESULT_SIZES))
+            variants.append(variant(name, arch, roomy, config, body))
     return Kernel(name, arch, spec.signature, variants)

@@ -20,9 +20,11 @@ from rockwise.lang import Tile
 from rockwise.lang.module_builder import ModuleBuilder
 from rockwise.layout.strided import StridedMap, SubAxis
 from rockwise.ops.pointwise_op import Pointwise
+from rockwise.targets.archs import Arch
 
 _FEW_REGISTERS = 64
-_WIDEST_BESIDE_A_TILE = 192  # A wider tcgen05 accumulator spills beside an epilogue that needs many registers.
+_ROOM = 192  # Registers for an accumulator and the tiles beside it. The rest hold addresses and temporaries.
+_NARROWER = ((192, 256), (160, 256), (96, 128), (64, 128), (32, 128))  # For tcgen05: columns, and their threads.
 
 
 @dataclass(frozen=True)
@@ -53,12 +55,22 @@ def abstracted(
     return abstract(dataflow, schedule, leading)
 
 
-def with_room_for(epilogue: Dataflow, config: GemmConfig) -> GemmConfig:
-    """One that holds another whole tile while it computes something long needs many registers."""
-    holds_a_tile = sum(not access.is_vector for access in epilogue.accesses) > 1
-    if names_tcgen05(config) and holds_a_tile and _has_temporaries(epilogue.steps):
-        return dataclasses.replace(config, block_n=min(config.block_n, _WIDEST_BESIDE_A_TILE))
-    return config
+def with_room_for(epilogue: Dataflow, config: GemmConfig, arch: Arch) -> GemmConfig:
+    """On Blackwell, narrows a tile until its threads can also hold the other whole tiles that they read or write."""
+    if not arch.has_tma or arch.has_wgmma or config.swap_operands or config.split_k > 1:
+        return config
+    is_long, result = _has_temporaries(epilogue.steps), epilogue.writes[0].access
+    tiles = [x.buffer for x in epilogue.accesses if x is not result and x.buffer is not None and not x.is_vector]
+    # Long work widens what it reads ahead of time.
+    for_each_sum = 1 + sum(max(tile.dtype.bytes / 4, is_long) for tile in tiles)
+    if is_long and result.buffer is not None and result.buffer.dtype.bits >= 32:
+        for_each_sum = max(for_each_sum, 2)  # A finished result frees no register.
+    widths = _NARROWER if names_tcgen05(config) else [(config.block_n // 2, config.threads)]
+    narrower = [dataclasses.replace(config, block_n=n, threads=x) for n, x in widths if 32 <= n < config.block_n]
+    for choice in (config, *narrower):
+        if for_each_sum * choice.block_m * choice.block_n <= _ROOM * choice.threads:
+            break
+    return choice
 
 
 def _has_temporaries(steps: Sequence[Step]) -> bool:

@@ -67,7 +67,7 @@ class GemmFamily(Family):
 
     def default_config(self, problem: GemmProblem, target: Target) -> GemmConfig:
         config = default_config(problem.key().with_size_classes(), target.arch, target.multiprocessors)
-        return config if problem.epilogue is None else with_room_for(problem.epilogue, config)
+        return config if problem.epilogue is None else with_room_for(problem.epilogue, config, target.arch)
 
     def configs(self, problem: GemmProblem, target: Target) -> Iterator[GemmConfig]:
         usual = candidates_for(problem.key(), target.arch, target.multiprocessors)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rockwise.abi.configs import GemmConfig
-from rockwise.kernels.gemm.config import names_tcgen05
+from rockwise.kernels.gemm.config import loaded_lines, names_tcgen05
 from rockwise.layout.expr import ceil_div
 from rockwise.targets.archs import CACHE_LINE_BYTES, Arch
 from rockwise.targets.cards import card_of
@@ -94,6 +94,7 @@ class Shapes:
         self.threads = np.array([config.threads for config in configs])
         self.along_m, self.along_n = np.where(is_along_m, cluster, 1), np.where(is_along_m, 1, cluster)
         area: Any = self.m * self.n
+        self.loaded_lines = np.array([loaded_lines(config) for config in configs])
         self.lds_lines: Any  # That pass through LDS in a step.
         self.resident: Any  # How many blocks a multiprocessor runs at once.
         if arch.has_wgmma:
@@ -106,12 +107,12 @@ class Shapes:
             np.sqrt(area / waves), np.minimum(self.m, self.n)
         )  # Of a wave's part, if that is square.
         self.lds_lines = waves * side + area / side + self.m + self.n
-        by_lds = arch.shared_bytes // (self.stages * (self.m + self.n) * self.k * element_bytes)
+        by_lds = arch.shared_bytes // (self.stages * self.loaded_lines * self.k * element_bytes)
         by_registers = arch.registers_per_block // (area + _SPARE_REGISTERS * self.threads)
         self.resident = np.maximum(np.minimum(by_lds, by_registers), 1)
-        # tcgen05 reads each line once, for all waves.
+        # tcgen05 reads each line once, for all waves, and in a pair for both blocks.
         is_tcgen05 = np.array([names_tcgen05(config) for config in configs])
-        self.lds_lines = np.where(is_tcgen05, self.m + self.n, self.lds_lines)
+        self.lds_lines = np.where(is_tcgen05, self.loaded_lines, self.lds_lines)
         self.in_flight = np.maximum(self.stages - 1, 1)  # With one stage, the next step waits in registers.
 
 
@@ -130,7 +131,7 @@ def estimate(
             machine.sharpness,
             area * depth / machine.tensor_cores * np.where(tiles.threads > 128, 1, machine.one_warpgroup),
             tiles.lds_lines * depth / machine.lds,
-            (tiles.m + tiles.n + machine.padding * missing_lines) * depth / machine.tma,
+            (tiles.loaded_lines + machine.padding * missing_lines) * depth / machine.tma,
             machine.step,
             machine.latency / tiles.in_flight / np.minimum(tiles.resident, waves),
         )

@@ -50,9 +50,10 @@ def variants(
     """From the fastest to one that takes anything. With `keeps_config`, the first has the config as it was given."""
     tiling_of(gemm.config, arch, gemm.dtype, gemm.precision)
     found: list[Variant] = []
+    lacks_issuer = names_tcgen05(gemm.config) and gemm.dtype.bits != 16 and bool(_across_k(signature))
     for assumptions, repacked in _cases(gemm, arch, signature):
         if assumptions.index_bits >= least_bits:
-            is_direct = bool(repacked) or assumptions.aligned >= {"a", "b"}
+            is_direct = bool(repacked) or (assumptions.aligned >= {"a", "b"} and not lacks_issuer)
             is_first, fitting = keeps_config and not found, gemm
             if found and not (repacked and "c" in assumptions.aligned):
                 fitting = dataclasses.replace(gemm, config=with_spare_registers(gemm.config, arch))
@@ -64,6 +65,11 @@ def variants(
             shape = *signature[0].shape[:2], signature[1].shape[2]
             found.append(variant("gemm", arch, with_room_for_parts(assumptions, config, shape), config, body, label))
     return found
+
+
+def _across_k(signature: tuple[Operand, ...]) -> tuple[str, ...]:
+    """Those of a and b that are contiguous along m or n."""
+    return tuple(x.name for x, k_axis in zip(signature, (2, 1), strict=False) if x.contiguous_axis != k_axis)
 
 
 def _cases(gemm: Gemm, arch: Arch, signature: tuple[Operand, ...]) -> list[tuple[Assumptions, tuple[str, ...]]]:
@@ -86,7 +92,7 @@ def _cases(gemm: Gemm, arch: Arch, signature: tuple[Operand, ...]) -> list[tuple
     repacking = [(Assumptions(signature, names, 32, tuple(needs), has_no_empty=True), ("a", "b")) for names in classes]
     # Descriptors serve only 16-bit operands along m or n. Others would go through registers, even when aligned.
     # On AMD, transposing bytes there takes several times the other instructions of a step.
-    across = tuple(x.name for x, k_axis in ((a, 2), (b, 1)) if x.contiguous_axis != k_axis)
+    across = _across_k(signature)
     tiling = tiling_of(gemm.config, arch, gemm.dtype, gemm.precision)
     reads_lds = arch.has_wgmma or (tiling is not None and tiling.instruction.reads_lds)
     is_slow_across = gemm.dtype.bits in ((8, 32) if reads_lds else (8,) if arch.vendor == "amd" else ())
@@ -116,6 +122,10 @@ def with_spare_registers(config: GemmConfig, arch: Arch) -> GemmConfig:
 def lighter(config: GemmConfig, arch: Arch, dtype: DType, precision: str | None, index_bits: int) -> GemmConfig:
     """Misaligned operands are loaded one element to a register, so they need shallower steps, or else more threads."""
     most = _MOST_PREFETCHED * 32 // index_bits  # Their addresses take registers too.
+    if (
+        names_tcgen05(config) and config.cluster > 1
+    ):  # Without TMA the blocks share nothing, and hold two steps at most.
+        config = dataclasses.replace(config, cluster=1, stages=min(config.stages, 2))
     if names_tcgen05(config) and config.block_m * config.block_n > _MOST_WITHOUT_ISSUER * config.threads:
         # The block then adds each product to its registers, so it holds some of that too.
         side: dict[str, Any] = {"block_m" if config.swap_operands else "block_n": _MOST_WITHOUT_ISSUER}
@@ -125,10 +135,13 @@ def lighter(config: GemmConfig, arch: Arch, dtype: DType, precision: str | None,
     changes: list[dict[str, Any]] = [{"block_k": config.block_k // 2}]
     changes += [{"block_k": config.block_k // 2, "instruction": "auto"}] * (arch.vendor == "amd")  # A shallower one.
     changes += [{"threads": 2 * config.threads}] if 2 * config.threads <= _MOST_THREADS else []
+    if names_tcgen05(config):  # Its tile fixes its threads, so it takes fewer rows.
+        changes.append({"block_n" if config.swap_operands else "block_m": 64})
     for change in changes:
         try:
             tiling_of(changed := dataclasses.replace(config, **change), arch, dtype, precision)
         except ArgumentError:
             continue
-        return lighter(changed, arch, dtype, precision, index_bits)
+        if changed != config:
+            return lighter(changed, arch, dtype, precision, index_bits)
     return config

@@ -130,6 +130,7 @@ def _check_tiled(op: ParsedOp) -> None:
 def _tma_load(op: ParsedOp) -> Any:
     _check_tiled(op)
     _, _, coordinates, mbarrier, _, multicast, _, predicate = op.segments()
+    is_paired = op.keyword("group") == "cta_2"
 
     def load(strand: Strand, *operands: Any) -> None:
         cohort, (target, tensor) = strand.cohort, operands[:2]
@@ -149,10 +150,15 @@ def _tma_load(op: ParsedOp) -> Any:
             for rank in [rank for rank in range(blocks) if mask >> rank & 1] or [None]:  # type: ignore[list-item]
                 box = _box(strand, issuer, tensor, target, rank)
                 block, now = box.low // stride, strand.tick()
-                barrier = cohort.barriers.find(strand, issuer, block * stride + address % stride)
+                counter = block  # The block whose mbarrier counts the bytes.
+                if is_paired:
+                    counter = block & ~1 | address // stride & 1
+                elif rank is None and address // stride != block:
+                    raise strand.fault("out-of-bounds", thread, "names an mbarrier of another block than the box's")
+                barrier = cohort.barriers.find(strand, issuer, counter * stride + address % stride)
                 cohort.shared.note_write(strand, box, barrier.engine, now, by_proxy=not cohort.launch.is_stored)
                 cohort.shared.put(box, data.reshape(cohort.size, 1, -1))
-                cohort.barriers.deliver(barrier, block, tensor.bytes, now)
+                cohort.barriers.deliver(barrier, counter, tensor.bytes, now)
 
     return load
 

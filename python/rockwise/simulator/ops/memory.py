@@ -222,6 +222,19 @@ def _map_to_peer(op: ParsedOp) -> Any:
     return lambda pointer, rank: pointer._replace(block=rank.astype(np.int64))
 
 
+@effect("llvm.intr.ptrmask", work=2)
+def _map_to_first_of_pair(op: ParsedOp) -> Any:
+    """An address of shared memory has its block's rank from bit 24 on."""
+
+    def mask(strand: Strand, pointer: Pointer, bits: Array) -> Pointer:
+        if not isinstance(pointer.memory, SharedMemory) or (~bits & (1 << 24) - 1).any():
+            raise op.unsupported("it masks only the rank in an address of shared memory")
+        block = strand.cohort.geometry.block_of[None] if pointer.block is None else pointer.block
+        return pointer._replace(block=block & bits.astype(np.int64) >> 24)
+
+    return mask
+
+
 def shared_memory_of(strand: Strand, pointer: Pointer) -> SharedMemory:
     if not isinstance(pointer.memory, SharedMemory):
         raise strand.fault("out-of-bounds", strand.lanes.threads[0], "gives an address that is not in shared memory")

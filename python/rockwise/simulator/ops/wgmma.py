@@ -46,14 +46,14 @@ def _warpgroups(strand: Strand) -> list[tuple[TensorCores, Lanes]]:
     return found
 
 
-def _chunk_offsets(descriptor: int, rows: int, element_bytes: int, is_k_major: bool) -> Array:
+def _chunk_offsets(descriptor: int, rows: int, element_bytes: int, is_k_major: bool, k_bytes: int) -> Array:
     """Where the 16-byte chunks of an operand lie before the swizzle: by (row, k), or else by (k, row)."""
     leading, stride = (descriptor >> 16 & 0x3FFF) << 4, (descriptor >> 32 & 0x3FFF) << 4
     width = _SWIZZLE_BYTES[descriptor >> 62 & 3]
     if is_k_major:
-        row, chunk = np.indices((rows, _K_BYTES // CHUNK))
+        row, chunk = np.indices((rows, k_bytes // CHUNK))
         return row // 8 * stride + row % 8 * (width or CHUNK) + chunk * (CHUNK if width else leading)
-    k, chunk = np.indices((_K_BYTES // element_bytes, rows * element_bytes // CHUNK))
+    k, chunk = np.indices((k_bytes // element_bytes, rows * element_bytes // CHUNK))
     if not width:
         return chunk * stride + k // 8 * leading + k % 8 * CHUNK
     return chunk * CHUNK // width * leading + chunk * CHUNK % width + k // 8 * stride + k % 8 * width
@@ -109,13 +109,26 @@ class Wgmma:
 
 
 def read_operand(
-    strand: Strand, lanes: Lanes, agent: int, descriptor: int, rows: int, type: str, is_k_major: bool, now: int
+    strand: Strand,
+    lanes: Lanes,
+    agent: int,
+    descriptor: int,
+    rows: int,
+    type: str,
+    is_k_major: bool,
+    now: int,
+    block: int | None = None,
+    k_bytes: int = _K_BYTES,
 ) -> Array:
-    """An operand in shared memory, as (clusters, rows, k). `lanes` are the threads that issue the instruction."""
+    """An operand in shared memory, as (clusters, rows, k). `lanes` are the threads that issue the instruction.
+
+    It lies in their own `block` unless another is given.
+    """
     shared, geometry, dtype, thread = strand.cohort.shared, strand.cohort.geometry, PTX_TYPES[type], lanes.threads[0]
+    rank = int(geometry.block_of[thread]) if block is None else block
 
     def build() -> Footprint:
-        chunks = ((descriptor & 0x3FFF) << 4) + _chunk_offsets(descriptor, rows, dtype.itemsize, is_k_major)
+        chunks = ((descriptor & 0x3FFF) << 4) + _chunk_offsets(descriptor, rows, dtype.itemsize, is_k_major, k_bytes)
         chunks = swizzle(chunks, _SWIZZLE_BYTES[descriptor >> 62 & 3]).reshape(1, -1) - BASE_ADDRESS
         if chunks.min() < 0 or chunks.max() + CHUNK > shared.block_bytes:
             problem = (
@@ -124,9 +137,9 @@ def read_operand(
             )
             raise strand.fault("out-of-bounds", thread, problem)
         one_of_each_warp = lanes.where(geometry.lane_of == geometry.lane_of[thread])
-        return Footprint(one_of_each_warp, chunks + geometry.block_of[thread] * shared.block_stride, CHUNK)
+        return Footprint(one_of_each_warp, chunks + rank * shared.block_stride, CHUNK)
 
-    footprint = shared.remembered((lanes, descriptor, rows, dtype.itemsize, is_k_major), build)
+    footprint = shared.remembered((lanes, descriptor, rows, dtype.itemsize, is_k_major, rank, k_bytes), build)
     shared.note_read(strand, footprint, agent, now, by_proxy=True)
     elements = widen(shared.get(footprint).view(dtype), as_tf32=True)
     return elements.reshape(len(elements), rows, -1) if is_k_major else elements.reshape(len(elements), -1, rows).mT
