@@ -42,12 +42,12 @@ def with_operands_padded(graph: Graph) -> Graph:
     for matmul in (node for node in graph.live_nodes() if node.op is MATMUL):
         if use := _misaligned_use(matmul):
             uses[nodes.under_views(matmul.inputs[use.position])[0]].append(use)
-    chosen = {x.matmul: x for source, found in uses.items() if _is_worth_padding(graph, source, found) for x in found}
+    chosen = {x.matmul for source, found in uses.items() if _is_worth_padding(graph, source, found) for x in found}
     products = set[Node]()  # Those that are padded, and their conversions.
 
     def replace(node: Node, copy: Node, _: object) -> Node:
-        if node in chosen:
-            copy = _padded(chosen[node]._replace(matmul=copy))
+        if node in chosen and (use := _misaligned_use(copy)):  # Its operand may be a view of a padded product by now.
+            copy = _padded(use)
         elif isinstance(node.op, Conversion) and (found := nodes.under_views(copy.inputs[0]))[0] in products:
             # The padding is dropped last, so that the epilogue still does the rounding.
             copy = nodes.with_views(nodes.add(node.op, found[:1], found[0].shape, node.dtype), found[1])

@@ -24,6 +24,23 @@ def test_values(monkeypatch, is_computed):
         np.testing.assert_allclose(ours, exact, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize(
+    "rearrange", [lambda x: x, lambda x: x.T, lambda x: x.reshape(-1, 13)], ids=["as it is", "transposed", "reshaped"]
+)
+def test_an_operand_that_is_a_padded_product(monkeypatch, rearrange):
+    def function(x, a, b):
+        return rearrange(x @ a).astype(np.float32) @ b
+
+    monkeypatch.setattr(padding, "LAUNCH_SECONDS", -1)
+    random = np.random.default_rng(0)
+    x, a = (random.integers(1, 4, shape).astype(np.float16) for shape in [(21, 24), (24, 39)])
+    b = random.integers(1, 4, (rearrange(x @ a).shape[1], 17)).astype(np.float32)
+    x[0, 0] = np.inf  # It makes NaN of the first product's padding.
+    with np.errstate(invalid="ignore"):
+        expected = function(x, a, b)
+    np.testing.assert_array_equal(rw.fuse(function)(x, a, b), expected)
+
+
 def test_the_kernel_that_computes_an_operand_pads_it():
     @rw.fuse
     def head(logits, x, w):
