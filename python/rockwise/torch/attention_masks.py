@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from rockwise.torch.attention import ATTENTION, ATTENTION_BACKWARD
 from rockwise.torch.draws import has_effect
 from rockwise.torch.examples import value_of
-from rockwise.torch.log_softmax import RECOMPUTED
+from rockwise.torch.saved_values import RECOMPUTED
 
 _aten = torch.ops.aten
 _FIRST_QUERY_AND_MASK = {ATTENTION.overload: (0, 3), ATTENTION_BACKWARD.overload: (1, 6)}

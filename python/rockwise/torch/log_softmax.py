@@ -12,15 +12,14 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
-from torch.utils.checkpoint import CheckpointPolicy
 
 from rockwise.graph.tensor import Tensor
 from rockwise.ops.reductions import SOFTMAX, Lines
 from rockwise.torch.examples import memory_order, shape_of, value_of
 from rockwise.torch.lowerings import LOWERINGS, Kind
 from rockwise.torch.lowerings.table import Lowering
+from rockwise.torch.saved_values import RECOMPUTED
 
-RECOMPUTED = {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}  # As checkpointing marks a node.
 _aten = torch.ops.aten
 _RESHAPES = (_aten.view.default, _aten._unsafe_view.default, _aten.slice.Tensor, _aten.clone.default)
 _ALIASES = (_aten.detach.default, _aten.alias.default)

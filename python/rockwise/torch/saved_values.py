@@ -1,10 +1,13 @@
-"""Lets the partitioner see what the backward pass reads of the forward pass."""
+"""Helps the partitioner to choose what the forward pass saves for the backward pass."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import CheckpointPolicy
+
+RECOMPUTED = {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}  # As checkpointing marks a node.
 
 
 def is_backward(node: Any) -> bool:

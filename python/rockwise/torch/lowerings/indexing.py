@@ -78,7 +78,8 @@ def _scatter(x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
     if is_plain and x.ndim and index.shape == along(x, dim, slice(1)).shape:
         # Each index reads itself from a line of its copies, and that checks it.
         checked = rw.gather(rw.broadcast_to(index, x.shape), dim, index, mode=_UNWRAPPED)
-        return rw.where((places := positions(x, dim)) == checked.astype(places.dtype), rw.asarray(source, x.dtype), x)
+        places = positions(x, dim)
+        return rw.where(places == checked.astype(places.dtype), rw.asarray(source, x.dtype), x)
     return rw.scatter(x, dim, index, source, mode=_UNWRAPPED)
 
 
