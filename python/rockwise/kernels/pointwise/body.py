@@ -34,7 +34,8 @@ def pointwise(program: ModuleBuilder, spec: KernelSpec) -> None:
         column, row = rl.grid(rl.ceil_div(columns, width), rl.ceil_div(rows, height))
         transposed = layout_of(config, transposed=True) if config.scheduler == "transpose" else None
         origin, peeled = (row * height, column * width), peeled_row(spec, row)
-        Evaluation(spec, origin, layout_of(config), None, transposed, columns=peeled and peeled.body).store(spec.writes)
+        body = peeled.body if peeled else None
+        Evaluation(spec, origin, layout_of(config), None, transposed, columns=body).store(spec.writes)
         if peeled:
             with rl.when(column == 0):
                 Evaluation(spec, (row, 0), layout_of(config_for_ends(config)), columns=peeled.ends).store(spec.writes)
