@@ -1,5 +1,6 @@
 """GEMMs that sum in tensor memory. ROCKWISE_TEST_SWEEP=1 runs every dtype, layout and shape of instruction."""
 
+import dataclasses
 import itertools
 import re
 
@@ -8,7 +9,9 @@ import pytest
 
 import rockwise as rw
 from rockwise import lang as rl
+from rockwise.kernels.convolution.family import ConvolutionFamily
 from rockwise.kernels.gemm.calls import default_config
+from rockwise.kernels.gemm.family import GemmFamily
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.targets.archs import ARCHS
 from sim.gemm.checks import LAYOUTS, assert_is_product, check_product, issuing_loop, kernel_for, operand, poisoned
@@ -71,6 +74,27 @@ def test_an_epilogue_reads_each_accumulator_in_turn():
     np.testing.assert_allclose(out, exact, atol=1e-4)
     (launch,) = simulation.launches
     assert "rock.tmem_gemm" in launch.kernel.ir("threadwise")
+
+
+@pytest.mark.long
+def test_epilogues_and_convolutions_in_pairs(monkeypatch):
+    pair = rw.GemmConfig(block_m=128, block_n=64, block_k=64, threads=128, stages=3, cluster=2, persistent=True)
+    pair = dataclasses.replace(pair, instruction="tcgen05", loads="tma")
+    for family in (GemmFamily, ConvolutionFamily):
+        monkeypatch.setattr(family, "default_config", lambda *_: pair)
+    x, w, residual = operand((600, 200), "f16"), operand((392, 200), "f16", 1), operand((600, 392), "f32")
+    images, weights = operand((384, 2, 2, 64), "f16"), operand((128, 2, 2, 64), "f16")
+
+    @rw.fuse
+    def layers(x, w, residual, images, weights):
+        convolved = rw.conv2d(images.permute(0, 3, 1, 2), weights.permute(0, 3, 1, 2))
+        return rw.tanh(rw.matmul(x, w.T, out_dtype="f32")) + residual, convolved
+
+    with rw.simulate("sm_100a", multiprocessors=3) as simulation:
+        product, convolved = layers(x, w, residual, images, weights)
+    np.testing.assert_allclose(product, np.tanh(x.astype(np.float64) @ w.astype(np.float64).T) + residual, atol=1e-4)
+    assert_is_product(convolved.reshape(384, 128), images.reshape(384, -1), weights.reshape(128, -1).T)
+    assert sum("tcgen05.mma.cta_group::2" in kernel.asm for kernel in {x.kernel for x in simulation.launches}) == 2
 
 
 def test_a_kernel_may_use_the_accumulator_between_its_products():
