@@ -39,7 +39,11 @@ def default_layout(shape: Sequence[int], dtype: DType, contiguous_axis: int) -> 
     if arch.has_transposing_read and dtype.bits == 16 and line_bytes % 128 == 0:
         return tiles.for_transposing_reads(shape, contiguous_axis)
     bank_bytes = 4 * arch.banks
-    return tiles.swizzled(shape, contiguous_axis, dtype.bytes, tiles.widest_swizzle(line_bytes), bank_bytes)
+    # Across the lines, each half of an RDNA wave reads 16 neighbours, and one half is 8 lines ahead of the other.
+    parts_halves = arch.vendor == "amd" and arch.wave_size == 32 and dtype.bits == 16
+    return tiles.swizzled(
+        shape, contiguous_axis, dtype.bytes, tiles.widest_swizzle(line_bytes), bank_bytes, flips=parts_halves
+    )
 
 
 def _with_an_axis(view: Any) -> Any:

@@ -63,13 +63,21 @@ def window(shape: Sequence[Index], origin: Sequence[Index], tile: Sequence[int])
 
 
 def swizzled(
-    shape: Sequence[int], contiguous_axis: int, element_bytes: int, swizzle_bytes: int, bank_bytes: int = 128
+    shape: Sequence[int],
+    contiguous_axis: int,
+    element_bytes: int,
+    swizzle_bytes: int,
+    bank_bytes: int = 128,
+    *,
+    flips: bool = False,
 ) -> Stack:
     """A 2-D tile as TMA and wgmma know it, which also spares other readers their bank conflicts.
 
     The contiguous axis is cut into slabs of `swizzle_bytes`, which lie one after another. Within a slab, each
     line's 16-byte chunks are permuted by the line's position in its group. Lines that lie side by side in one pass
     over the banks, which is `bank_bytes` long, share a permutation.
+
+    With `flips`, every other group of 8 lines also swaps the halves of each slab. TMA and wgmma do not know that.
     """
     along, across = ("column", "row") if contiguous_axis == 1 else ("row", "column")
     slabs, rest = divmod(shape[contiguous_axis] * element_bytes, swizzle_bytes)
@@ -80,6 +88,9 @@ def swizzled(
     builder.merge(along, slab=slabs, chunk=chunks, element=CHUNK_BYTES // element_bytes).below()
     if chunks > 1:
         builder.xor("chunk", by=across, step=bank_bytes // swizzle_bytes, period=chunks).below()
+    if flips and chunks > 2:
+        builder.merge("chunk", half=2, rest=chunks // 2).below().xor("half", by=across, step=8, period=2).below()
+        builder.unmerge("chunk", "half", "rest").below()
     return builder.unmerge("offset", "slab", across, "chunk", "element").build()
 
 

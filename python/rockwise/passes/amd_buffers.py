@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+
 from mlir import ir
 from mlir.dialects import rocdl
 
 from rockwise.ir.dialect import RockOp
+from rockwise.ir.facts import Agreement, agreement_on
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, constant, select
+from rockwise.ir.structure import ancestors, defining_op, ops_leading_to
 from rockwise.ir.types import bytes_of, dtype_of, element_type, integer_type, vector_type
 from rockwise.passes.pointers import address_in
 from rockwise.targets.archs import BUFFER_BYTES
@@ -37,16 +42,35 @@ def copy_to_lds(op: RockOp, wave_offset: Number) -> None:
 
 
 def _place(op: RockOp, buffer: ir.Value, offset: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
-    stride, length = constant(0, integer_type(16)).value, constant(BUFFER_BYTES, integer_type(64)).value
-    flags = _word(KernelFunction.current().arch.buffer_flags)
+    of_lane, of_wave = _split_mask(op)
+    stride, flags = constant(0, integer_type(16)).value, _word(KernelFunction.current().arch.buffer_flags)
+    length = select(of_wave, constant(BUFFER_BYTES, integer_type(64)), 0).value
     descriptor = rocdl.make_buffer_rsrc(ir.Type.parse("!llvm.ptr<8>"), address_in(buffer), stride, length, flags)
     own, shared = (Number(x).cast(integer_type(32)) * dtype_of(buffer.type).bytes for x in (offset, op.shift))
     # Where no lane is valid, the shift may be anything. It must not carry a masked offset around into the range.
-    return (
-        descriptor,
-        select(Number(op.valid), own, Number(_word(BUFFER_BYTES))).value,
-        (shared & BUFFER_BYTES - 1).value,
-    )
+    shared &= select(of_wave, Number(_word(BUFFER_BYTES - 1)), 0)
+    return descriptor, select(of_lane, own, Number(_word(BUFFER_BYTES))).value, shared.value
+
+
+def _split_mask(op: RockOp) -> tuple[Number, Number]:
+    """The part that goes into each lane's offset, and the part that empties the descriptor.
+
+    If a wave agrees on all that changes from one step of a loop to the next, the offsets can stay as they are.
+    """
+    loop, conditions = next((x for x in ancestors(op.operation) if x.name == "scf.for"), None), _conjuncts(op.valid)
+    changing = [x for x in conditions if loop in ops_leading_to(x)] if loop else []
+    if not changing or any(agreement_on(x) < Agreement.WAVE for x in changing):
+        return Number(op.valid), _all_of([])
+    return _all_of([x for x in conditions if x not in changing]), _all_of(changing)
+
+
+def _all_of(conditions: list[ir.Value]) -> Number:
+    return functools.reduce(operator.and_, map(Number, conditions), constant(1, integer_type(1)))
+
+
+def _conjuncts(condition: ir.Value) -> list[ir.Value]:
+    op = defining_op(condition)
+    return [y for x in op.operands for y in _conjuncts(x)] if op and op.name == "arith.andi" else [condition]
 
 
 def _as_words(type_: ir.Type) -> ir.Type:

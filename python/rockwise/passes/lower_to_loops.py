@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import math
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 from mlir import ir
 from mlir.dialects import vector
 
 from rockwise.ir.control import choose, loop, unrolled, when
 from rockwise.ir.dialect import RockOp, rock
-from rockwise.ir.facts import Agreement, agreement_on, lift_as_polynomial
+from rockwise.ir.facts import Agreement, agreement_on
 from rockwise.ir.indices import as_index, emit, emit_all_hold, may_cancel
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, constant, constant_vector, select
@@ -26,6 +26,7 @@ from rockwise.layout.maps import Less, locate
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.passes.base import KernelPass, lower_ops
 from rockwise.passes.tile_copies import pads_with_zero_bits
+from rockwise.passes.wave_shares import split_condition, split_offset
 
 
 @dataclass(frozen=True)
@@ -80,30 +81,11 @@ def _lower_transforming_for(op: RockOp) -> None:
                 argument.replace_all_uses_with(emit(prepared(coordinate)).value)
         for argument, conditions in zip(arguments[len(coordinates) :], validities, strict=True):
             if is_used(argument):
-                conditions = tuple(map(_for_the_scalar_unit, conditions))
+                if KernelFunction.current().arch.buffer_flags:
+                    conditions = tuple(map(split_condition, conditions))
                 checks = [Less(prepared(left), prepared(right)) for left, right in conditions]
                 argument.replace_all_uses_with(emit_all_hold(checks).value)
         inline_block(op.body)
-
-
-def _for_the_scalar_unit(condition: Less) -> Less:
-    """On AMD, with what a wave shares on one side. In a loop each lane then only compares, and adds nothing."""
-    if not KernelFunction.current().arch.buffer_flags or isinstance(condition.left, int):
-        return condition
-    shared = _shared_part(condition.left)
-    if min(expr.bounds(x)[0] for x in (shared, condition.right)) < 0:  # Their difference could overflow.
-        return condition
-    return Less(condition.left - shared, condition.right - shared)
-
-
-def _shared_part(index: Expr) -> Index:
-    """The terms that a wave agrees on."""
-    known: dict[ir.Value, Agreement] = {}
-
-    def is_shared(term: Expr) -> bool:
-        return all(agreement_on(cast(ir.Value, x.name), known) >= Agreement.WAVE for x in expr.variables(term))
-
-    return sum(filter(is_shared, (Expr({x: y}) for x, y in index.terms.items())), start=index.constant)
 
 
 def _with_hoisted_part(index: Index, outer_loop: ir.Operation) -> Index:
@@ -155,7 +137,7 @@ def _lower_global_load(op: RockOp) -> Number:
     if is_scalar or not _suits_a_descriptor(op.source, op.result.type):
         return choose(Number(op.valid), lambda: _load(op), padding)
     value = Number(
-        rock.buffer_load(op.source, *_split(op.offset), op.valid, result=op.result.type, cache=op.cache).result
+        rock.buffer_load(op.source, *split_offset(op.offset), op.valid, result=op.result.type, cache=op.cache).result
     )
     return value if pads_with_zero_bits(op) else select(Number(op.valid), value, padding)
 
@@ -163,18 +145,8 @@ def _lower_global_load(op: RockOp) -> Number:
 def _lower_async_copy(op: RockOp) -> None:
     offset, shift = op.source_offset, op.shift
     if shift is None and has_descriptor(op.source):
-        offset, shift = _split(offset)
+        offset, shift = split_offset(offset)
     rock.async_copy(op.source, offset, op.dest, op.dest_offset, op.valid, shift, width=op.width)
-
-
-def _split(offset: ir.Value) -> tuple[Any, Any]:
-    """The thread's own part, and the part that its wave shares. The scalar unit computes that."""
-    if isinstance(whole := lift_as_polynomial(offset), int):
-        return offset, 0
-    shared = _shared_part(whole)
-    if min(expr.bounds(shared)[0], expr.bounds(whole - shared)[0]) < 0:
-        return offset, 0
-    return emit(whole - shared), emit(shared, may_wrap=True)
 
 
 def _suits_a_descriptor(buffer: ir.Value, type_: ir.Type) -> bool:
@@ -186,7 +158,7 @@ def _suits_a_descriptor(buffer: ir.Value, type_: ir.Type) -> bool:
 def _lower_global_store(op: RockOp) -> None:
     value = Number(op.value)
     if op.method == "set" and _suits_a_descriptor(op.dest, value.type):
-        rock.buffer_store(value, op.dest, *_split(op.offset), op.valid, cache=op.cache)
+        rock.buffer_store(value, op.dest, *split_offset(op.offset), op.valid, cache=op.cache)
         return
     with when(Number(op.valid)):
         if op.method == "set":

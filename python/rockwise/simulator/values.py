@@ -28,7 +28,10 @@ _UNSIGNED = {np.dtype(f"i{size}"): np.dtype(f"u{size}") for size in (1, 2, 4, 8)
 
 
 class Pointer(NamedTuple):
-    """A memref or an LLVM pointer. In shared memory it remembers its view, as the bytes `begin` to `end`."""
+    """A memref or an LLVM pointer. In shared memory it remembers its view, as the bytes `begin` to `end`.
+
+    One of AMD's buffer descriptors has its length as `end`.
+    """
 
     memory: Any
     offset: Array = ZERO  # In bytes.

@@ -203,7 +203,11 @@ class MatrixLoads:
     def reader(self, builder: ModuleBuilder, config: GemmConfig) -> TileReader:
         *_, k = _sizes(builder)
         a, b = (self._copy_of(builder, name) if name in self.repacked else builder.operand(name) for name in "ab")
-        return _MatrixReader(a, b, config, rl.ceil_div(k, config.block_k))
+        # On AMD, transposing both operands leaves the lanes no time for masks. So the step that k does not fill comes
+        # first, and its masks stay ahead of the loop. Lines across k are as aligned wherever a step starts.
+        starts_early = builder.arch.vendor == "amd" and (a.contiguous_axis, b.contiguous_axis) == (1, 2)
+        start = (k + config.block_k - 1) % config.block_k - (config.block_k - 1) if starts_early else 0
+        return _MatrixReader(a, b, config, rl.ceil_div(k, config.block_k), start)
 
     def _copy_of(self, builder: ModuleBuilder, name: str) -> rl.View:
         """Only 16-bit operands can be transposed on their way to the matrix cores, so others get k contiguous."""
@@ -229,12 +233,13 @@ class _MatrixReader(TileReader):
     b: rl.View
     config: GemmConfig
     steps: Any
+    start: Any  # Where the first step starts along k.
 
     def place(self, origin: tuple[Any, ...]) -> Place:
         return Place(origin, self.steps)
 
     def load(self, accumulator: rl.Accumulator, place: Place, step: Any) -> Sequence[rl.View]:
-        config, (batch, row, column), start = self.config, place.origin, step * self.config.block_k
+        config, (batch, row, column), start = self.config, place.origin, step * self.config.block_k + self.start
         a = self.a.tile((batch, row, start), (config.block_m, config.block_k))
         b = self.b.tile((batch, start, column), (config.block_k, config.block_n))
         return prefetched(config, accumulator, a, b)

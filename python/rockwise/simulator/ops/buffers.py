@@ -25,24 +25,15 @@ def _constant(op: ParsedOp, position: int) -> int:
 def _descriptor(op: ParsedOp) -> Any:
     if _constant(op, 1):
         raise op.unsupported("it knows only raw buffers, whose stride is 0")
-    return lambda base, stride, length, flags: base
+    return lambda base, stride, length, flags: base._replace(end=length)
 
 
-def _length_of(op: ParsedOp, position: int) -> int:
-    descriptor = op.operands[position].producer
-    if descriptor is None or descriptor.name != "rocdl.make.buffer.rsrc":
-        raise op.unsupported("its descriptor must come straight from rocdl.make.buffer.rsrc")
-    return _constant(descriptor, 2)
-
-
-def _located(
-    strand: Strand, base: Pointer, offset: Array, shift: Array, width: int, length: int
-) -> tuple[Pointer, Lanes]:
+def _located(strand: Strand, descriptor: Pointer, offset: Array, shift: Array, width: int) -> tuple[Pointer, Lanes]:
     """The scalar offset `shift` moves the address, but takes no part in the check of the range."""
-    offset = unsigned(offset).astype(np.int64)
+    offset, length = unsigned(offset).astype(np.int64), descriptor.end
     is_partly_inside = (offset < length) & (offset + width > length)
     strand.check("out-of-bounds", is_partly_inside, "straddles the end of its buffer, at byte {}", offset)
-    return base.advanced(offset + unsigned(shift).astype(np.int64)), strand.lanes.where(offset < length)
+    return descriptor.advanced(offset + unsigned(shift).astype(np.int64)), strand.lanes.where(offset < length)
 
 
 def _read(strand: Strand, pointer: Pointer, width: int, lanes: Lanes) -> Array:
@@ -53,10 +44,10 @@ def _read(strand: Strand, pointer: Pointer, width: int, lanes: Lanes) -> Array:
 
 @effect("rocdl.raw.ptr.buffer.load", work=40, lane_work=10)
 def _load(op: ParsedOp) -> Any:
-    width, length = op.type.bytes, _length_of(op, 0)
+    width = op.type.bytes
 
     def load(strand: Strand, base: Pointer, offset: Array, shift: Array, policy: Array) -> Array:
-        pointer, lanes = _located(strand, base, offset, shift, width, length)
+        pointer, lanes = _located(strand, base, offset, shift, width)
         return from_bytes(_read(strand, pointer, width, lanes), op.type)
 
     return load
@@ -64,10 +55,10 @@ def _load(op: ParsedOp) -> Any:
 
 @effect("rocdl.raw.ptr.buffer.store", writes=1, work=70, lane_work=14)
 def _store(op: ParsedOp) -> Any:
-    width, length = op.operands[0].type.bytes, _length_of(op, 1)
+    width = op.operands[0].type.bytes
 
     def store(strand: Strand, value: Array, base: Pointer, offset: Array, shift: Array, policy: Array) -> None:
-        pointer, lanes = _located(strand, base, offset, shift, width, length)
+        pointer, lanes = _located(strand, base, offset, shift, width)
         if lanes.mask.any():
             pointer.memory.store(strand, pointer, to_bytes(value), min(width, 4), lanes)
 
@@ -76,14 +67,14 @@ def _store(op: ParsedOp) -> Any:
 
 @effect("rocdl.raw.ptr.buffer.load.lds", work=110, lane_work=80)
 def _load_to_lds(op: ParsedOp) -> Any:
-    width, length = _constant(op, 2), _length_of(op, 0)
+    width = _constant(op, 2)
     if _constant(op, 5):
         raise op.unsupported("it takes no immediate offset")
 
     def copy(
         strand: Strand, base: Pointer, target: Pointer, size: Array, offset: Array, shift: Array, *_: Array
     ) -> None:
-        pointer, lanes = _located(strand, base, offset, shift, width, length)
+        pointer, lanes = _located(strand, base, offset, shift, width)
         begin_wave_copy(strand, target, _read(strand, pointer, width, lanes))
 
     return copy
