@@ -14,10 +14,10 @@ from rockwise.graph.primitives import GATHER, MEMBER, SCALAR, SCATTER, Bounds
 from rockwise.kernels.spec import LOAD, Access, KernelSize, KernelSpec, Step, Write
 from rockwise.lang import Tile, View
 from rockwise.lang.assumptions import MAX_32_BIT_INDEX
-from rockwise.lang.module_builder import flat_array, host_scalar, host_value
+from rockwise.lang.module_builder import descriptor_bytes, flat_array, host_scalar, host_value
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.distribution import Distribution
-from rockwise.layout.expr import Index
+from rockwise.layout.expr import Index, bounds
 from rockwise.layout.maps import Stack
 from rockwise.layout.strided import StridedMap, SubAxis
 
@@ -70,6 +70,13 @@ def _as_stack(mapping: StridedMap, lower_size: Index | None) -> Stack:
     return builder.embed("position", lower_size, **weights).build()
 
 
+def _suits_a_descriptor(access: Access) -> bool:
+    """Its offsets have no sign."""
+    offsets = access.indexing[-1]
+    terms = map(_index, (offsets.offset, *(sub_axis.stride for sub_axis in offsets.sub_axes)))
+    return access.is_aligned and not access.index_run and all(bounds(x)[0] >= 0 for x in terms)
+
+
 def _by_index(view: View, batch: Sequence[Any]) -> View:
     """The view's last axis takes the index. It becomes the first, ahead of the rows and the columns."""
     *leading, rows, columns, indices = range(len(batch) + 3)
@@ -89,6 +96,7 @@ class Evaluation:
 
     A value has length 1 along an axis on which it does not depend, and then takes fewer registers. The rows from
     `end` on are neither read nor written. If only some `columns` count, the origin is among those.
+    With `uses_descriptors`, the arrays that allow it take AMD's buffer accesses.
     """
 
     def __init__(
@@ -101,9 +109,11 @@ class Evaluation:
         *,
         end: Any = None,
         columns: Columns | None = None,
+        uses_descriptors: bool = False,
     ) -> None:
         self.spec, self.origin, self.layout, self._end, self._columns = spec, origin, layout, end, columns
         self.values, self._transposed_layout = dict(known or {}), transposed_layout
+        self._uses_descriptors = uses_descriptors
         self._dtypes = {operand.name: as_dtype(operand.dtype) for operand in spec.signature}
 
     def compute(self, wanted: Iterable[int]) -> list[Any]:
@@ -183,7 +193,10 @@ class Evaluation:
         if access.array is None:
             base = rl.positions(dtype or dtypes.i64)
         else:
-            base = flat_array(access.array, self._dtypes[access.array], access.is_aligned, is_ours=is_ours)
+            stored = self._dtypes[access.array]
+            reach = descriptor_bytes(access.array, stored) if self._uses_descriptors else None
+            max_bytes = reach if reach and _suits_a_descriptor(access) else None
+            base = flat_array(access.array, stored, access.is_aligned, max_bytes, is_ours=is_ours)
         sizes = [_length(mapping, 0) for mapping in mappings[1:]]
         view = base.under(functools.reduce(tuple.__add__, map(_as_stack, mappings, [*sizes, None])))
         varies = [bool(sub_axes) for sub_axes in mappings[0].axes[: len(self.origin)]]

@@ -163,17 +163,18 @@ def strided_view(
     names = axis_names(len(sizes))
     weights = {names[axis]: as_index(strides[axis]) for axis in sorted(range(len(sizes)), key=fast.__eq__)}
     builder = TopDownBuilder(**dict(zip(names, map(as_index, sizes), strict=True)))
-    max_bytes = BUFFER_BYTES if is_aligned and _fits_a_descriptor(array, dtype) else None
+    max_bytes = descriptor_bytes(array, dtype) if is_aligned else None
     return flat_array(array, dtype, is_aligned, max_bytes).under(builder.embed("offset", None, **weights).build())
 
 
-def _fits_a_descriptor(array: str, dtype: DType) -> bool:
-    """For an aligned array, which has no negative stride."""
+def descriptor_bytes(array: str, dtype: DType) -> int | None:
+    """The `max_bytes` of an array that no negative offset reaches, if AMD's buffer accesses can serve it."""
     kernel = KernelFunction.current()
     if not kernel.arch.buffer_flags or kernel.index_bits != 32:
-        return False
+        return None
     is_implied = dtype.bytes * MAX_32_BIT_INDEX <= BUFFER_BYTES
-    return is_implied or _descriptor_guard(array, dtype) in get_attribute(kernel.module, "rock.guards")
+    fits = is_implied or _descriptor_guard(array, dtype) in get_attribute(kernel.module, "rock.guards")
+    return BUFFER_BYTES if fits else None
 
 
 def _descriptor_guard(array: str, dtype: DType) -> Formula:

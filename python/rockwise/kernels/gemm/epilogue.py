@@ -36,7 +36,7 @@ class FusedEpilogue:
         known = {number: accumulators[step.attrs] for number, step in enumerate(steps) if step.op is ACCUMULATOR}
         # Half-finished results that wait for their turn to be stored would spill, beside so large an accumulator.
         is_crowded = builder.arch.has_async_gemms and len(accumulators) * layout.registers > _FEW_REGISTERS
-        evaluation = Evaluation(self.spec, place.origin, layout, known, end=place.end)
+        evaluation = Evaluation(self.spec, place.origin, layout, known, end=place.end, uses_descriptors=True)
         evaluation.store(self.spec.writes, finishes_first=is_crowded and _has_temporaries(steps))
 
 
