@@ -89,7 +89,10 @@ class Schedule:
             together = host_value(f"1 + ({is_uneven}{tiles} > {formula_of(slots)})", min=1, max=2)
         sizes = [*leading, rl.ceil_div(count, together) if is_persistent else count]
         blocks = slots.minimum(math.prod(sizes)) if is_persistent else math.prod(sizes)
-        for number in rl.loop(rl.grid(blocks), math.prod(sizes), rl.maximum(blocks, 1)):
+        # LLVM would hoist the epilogue's scalars out of a loop of one trip, and CDNA has too few registers for them.
+        # RDNA keeps the loop: without it, LLVM spills vector registers there, which costs more.
+        is_single, first = self.builder.arch.wave_size == 64 and not is_persistent, rl.grid(blocks)
+        for number in [first] if is_single else rl.loop(first, math.prod(sizes), rl.maximum(blocks, 1)):
             *place, rank = _digits(number, sizes)
             mirror = (count - 1 - rank).maximum(0)
             longer, shorter = (mirror, rank) if longest_last else (rank, mirror)
