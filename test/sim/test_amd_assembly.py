@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import rockwise as rw
-from rockwise.cli.amdgcn import instructions_of, main_loop, main_loop_figures, successors_of
+from rockwise.cli.amdgcn import amdgcn_figures, instructions_of, main_loop, main_loop_figures, successors_of
 from sim.attention.test_attention_resources import kernel_for as attention_kernel
-from sim.gemm.checks import check_product
+from sim.gemm.checks import check_product, operand, poisoned, small_kernel
+from support.sweeps import sampled
 
 COMPUTE_UNITS = {"gfx942": 304, "gfx950": 256}
 
@@ -31,6 +32,7 @@ def waves_on_a_simd(kernel, threads):
     [
         ("gfx942", "bf16", "mk,nk", "16x16x16_bf16"),
         ("gfx942", "f16", "mk,kn", "16x16x16_f16"),
+        ("gfx942", "bf16", "km,kn", "16x16x16_bf16"),
         ("gfx942", "e4m3fnuz", "mk,kn", "16x16x32_fp8_fp8"),
         ("gfx950", "bf16", "mk,nk", "16x16x32_bf16"),
         ("gfx950", "f16", "km,kn", "16x16x32_f16"),
@@ -119,6 +121,7 @@ def test_few_rows_fill_the_card(arch):
 def test_attention_keeps_two_waves_on_a_simd(arch, size):
     kernel = attention_kernel(arch, size, "some")
     assert waves_on_a_simd(kernel, kernel.config.threads) >= 2 and kernel.resources.spill_bytes == 0
+    assert amdgcn_figures(kernel.asm)["spilled_registers"] == 0
     if (arch, size) == ("gfx950", 128):
         figures = main_loop_figures(kernel.asm)
         assert figures["step_valu"] <= 6 * figures["step_matrix"] and figures["step_lds_writes"] == 0
@@ -132,6 +135,42 @@ def test_attention_has_no_bank_conflicts(arch):
     weights = np.exp(q.astype(float) @ q.swapaxes(2, 3) / 8)
     np.testing.assert_allclose(result, weights / weights.sum(3, keepdims=True) @ q, atol=4e-3)
     assert simulation.launches[0].bank_conflicts == 0
+
+
+@pytest.mark.parametrize(
+    ("arch", "config"),
+    sampled(
+        [
+            ("gfx942", {"split_k": 2}),
+            ("gfx950", {"stages": 2, "transposing_reads": "both"}),
+            ("gfx90a", {"stages": 2}),
+            ("gfx1201", {}),
+        ],
+        "gfx942",
+        "gfx950",
+    ),
+)
+def test_the_short_step_comes_first_where_both_operands_lie_across_k(arch, config):
+    kernel = small_kernel(arch, "f16", "km,kn", **config)
+    for k in (1, 32, 33, 127):
+        check_product(kernel, 40, 24, k, "f16", "km,kn", padding=8)
+    assert not any(line.startswith(("v_cmp", "v_cndmask")) for line in main_loop(kernel.asm))
+
+
+@pytest.mark.parametrize("step", sampled([1, -1], 1))
+def test_an_epilogue_takes_buffer_accesses_unless_an_offset_is_negative(step):
+    @rw.fuse
+    def fused(a, b, residual, c):
+        c[...] = rw.relu(a @ b) + residual
+
+    a, b, residual = operand((40, 32), "f16"), operand((32, 24), "f16"), operand((40, 24), "f16")[::step]
+    c, memory = poisoned((40, 24), "f16", padding=8)
+    with rw.simulate("gfx942"):
+        fused(a, b, residual, c)
+        (variant,) = fused.explain(a, b, residual, c)._variants()
+    np.testing.assert_allclose(c, np.maximum(a.astype(float) @ b, 0) + residual, rtol=1e-3, atol=1e-4)
+    assert np.isnan(memory).sum() == memory.size - c.size
+    assert "global_store" not in variant.asm and ("global_load" in variant.asm) == (step < 0)
 
 
 @pytest.mark.parametrize(("dtype", "guard"), [("f16", 2**30), ("f32", 2**29), ("f64", 2**28)])

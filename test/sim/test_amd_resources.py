@@ -4,17 +4,23 @@ import numpy as np
 import pytest
 
 import rockwise as rw
+from rockwise.cli.amdgcn import amdgcn_figures
 from rockwise.cli.check.cases import cases_for
 from rockwise.ops.convolution.functions import convolution_of, gradients
 from rockwise.targets.archs import find_arch
 from support.archs import RELATIVES
+from support.sweeps import SWEEP
 
 ARCHS = [arch for arch in rw.archs() if arch.startswith("gfx") and arch not in RELATIVES]
 
 
-def spills(arch, function, *arrays):
+def variants(arch, function, *arrays):
     with rw.simulate(arch):
-        return [x.resources.spill_bytes for x in rw.fuse(function).explain(*arrays)._variants()]
+        return rw.fuse(function).explain(*arrays)._variants()
+
+
+def spills(arch, function, *arrays):
+    return [x.resources.spill_bytes for x in variants(arch, function, *arrays)]
 
 
 @pytest.mark.long
@@ -26,6 +32,16 @@ def test_no_family_spills_at_the_sizes_of_real_work(arch):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+def test_no_matmul_keeps_scalar_registers_in_lanes(arch):
+    for case in cases_for(find_arch(arch), small=False):
+        if case.title.startswith(("gemm", "grouped", "packed", "scaled")):
+            call = case.call()
+            found = [amdgcn_figures(x.asm)["spilled_registers"] for x in variants(arch, call.function, *call.inputs)]
+            assert not any(found), case
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("size", [64, 128, 256])
 @pytest.mark.parametrize("arch", ARCHS)
 def test_attention_spills_in_neither_direction(arch, size):
@@ -33,6 +49,20 @@ def test_attention_spills_in_neither_direction(arch, size):
         return rw.attention_backward(q, q, q, q, *rw.attention(q, q, q, return_lse=True))
 
     assert spills(arch, both, np.empty((2, 16, 2048, size), np.float16)) == [0, 0]
+
+
+@pytest.mark.parametrize("size", [32, 64, 128] if SWEEP else [64])
+@pytest.mark.parametrize("arch", ARCHS if SWEEP else ["gfx1201"])
+def test_the_gradients_of_attention_have_no_bank_conflicts(arch, size):
+    q, k, v, grad = np.random.default_rng(0).standard_normal((4, 1, 1, 40, size)).astype(np.float16)
+    scores = np.exp(q.astype(float) @ k.mT * size**-0.5)
+    weights = scores / scores.sum(3, keepdims=True)
+    out, lse = (weights @ v).astype(np.float16), np.log(scores.sum(3)).astype(np.float32)
+    slopes = weights * (grad.astype(float) @ v.mT - (weights @ v * grad).sum(3, keepdims=True)) * size**-0.5
+    with rw.simulate(arch) as simulation:
+        found = rw.attention_backward(grad, q, k, v, out, lse)
+    np.testing.assert_allclose(found, [slopes @ k, slopes.mT @ q, weights.mT @ grad], atol=4e-3)
+    assert not any(launch.bank_conflicts for launch in simulation.launches)
 
 
 def test_a_convolution_with_channels_first_compiles_for_rdna_3():
