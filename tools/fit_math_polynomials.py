@@ -52,6 +52,10 @@ def erfc(x: Decimal) -> Decimal:
     return (-x * x).exp() / pi().sqrt() / fraction
 
 
+def normal_tail(x: Decimal) -> Decimal:
+    return erfc(x / Decimal(2).sqrt()) / 2
+
+
 def flattened_erfc(q: Decimal) -> Decimal:
     x = 3 * (1 + q) / (1 - q)
     return (1 + 2 * x) * (x * x).exp() * erfc(x) - 1
@@ -122,6 +126,13 @@ FITS = [
         flattened_erfc,
         lambda q: Decimal(1),
         {32: (-1, 0.56, 10), 64: (-1, 0.804, 23)},
+    ),
+    Fit(
+        "LOG2_NORMAL_TAIL",
+        "log2(erfc(x / sqrt(2)) / 2)",
+        lambda x: normal_tail(x).ln() / Decimal(2).ln(),
+        normal_tail,
+        {32: (0, 5.5, 8)},
     ),
 ]
 

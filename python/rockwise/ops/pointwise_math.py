@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 from rockwise import lang as rl
+from rockwise.backend.math.coefficients import LOG2_NORMAL_TAIL
 from rockwise.base import dtypes
 from rockwise.lang import Tile
 
@@ -35,7 +37,13 @@ def _has_wrong_sign(rest: Tile, divisor: Tile) -> Tile:
 
 
 def gelu(x: Tile) -> Tile:
-    return 0.5 * x * (1 + rl.erf(x * math.sqrt(0.5)))
+    """Near 0 the normal distribution is 1/2, so it needs only the tail of `erf`, and half the instructions."""
+    if x.dtype is dtypes.f64:
+        return 0.5 * x * (1 + rl.erf(x * math.sqrt(0.5)))
+    distance, (highest, *lower) = rl.abs(x), LOG2_NORMAL_TAIL[32][::-1]
+    # Past its range the polynomial keeps falling, so it needs no clamp.
+    tail = rl.fast_exp2(functools.reduce(lambda total, term: rl.fma(distance, total, term), lower, highest))
+    return x * rl.where(x < 0, tail, 1 - tail)
 
 
 def gelu_by_tanh(x: Tile) -> Tile:
