@@ -100,17 +100,18 @@ def fp8_flavours(run):
 def pairs_of_16_bit_floats(run):
     """A rounded product may not be fused with a sum. Comparisons meet NaN in either half of a pair."""
 
-    def function(where, a, b):
+    def function(module, a, b):
         tests = a < b, a >= b, a != b, ~(a <= b), (a == b) | (a != a), (a > b) & (b > -b)
-        return (a * b).astype(a.dtype) + a, -a - b, *(where(test, a, b) for test in tests)
+        bounded = module.maximum((a + b).astype(a.dtype), 0), module.minimum(a, b), module.where(a > 0, b, 0)
+        return (a * b).astype(a.dtype) + a, -a - b, *bounded, *(module.where(test, a, b) for test in tests)
 
     random = np.random.default_rng(0)
     values = [0.0, -0.0, np.inf, -np.inf, np.nan, 6e-8, 1e-40, 6e4, *random.standard_normal(24)]
     for dtype in (np.float16, ml_dtypes.bfloat16):
         a, b = random.choice(values, (2, 160, 128)).astype(dtype)
-        results = run(rw.fuse(lambda a, b: function(rw.where, a, b)), a, b)
+        results = run(rw.fuse(lambda a, b: function(rw, a, b)), a, b)
         with np.errstate(all="ignore"):
-            for result, expected in zip(results, function(np.where, a, b), strict=True):
+            for result, expected in zip(results, function(np, a, b), strict=True):
                 assert_array_equal(result.astype(np.float32), expected.astype(np.float32))
 
 

@@ -15,6 +15,7 @@ from rockwise.backend.late_descriptors import finish_descriptors_late
 from rockwise.backend.lds_base import LDS_SYMBOL, take_lds_base_once
 from rockwise.backend.paired_rounding import round_in_pairs
 from rockwise.backend.paired_selects import select_in_pairs
+from rockwise.backend.paired_widening import widen_in_pairs
 from rockwise.backend.scalar_registers import spare_scalar_registers
 from rockwise.backend.scalarization import scalarize
 from rockwise.ir.attributes import get_attribute, set_attributes
@@ -73,6 +74,7 @@ def convert_to_llvm(module: ir.Operation) -> None:
             spare_scalar_registers(kernel.op)
         elif arch.has_paired_rounding:
             round_in_pairs(kernel.op)
+            widen_in_pairs(kernel.op)
     options = f"use-bare-ptr-memref-call-conv=1 index-bitwidth={bits}"
     if arch.vendor == "nvidia":
         conversion = f"convert-gpu-to-nvvm{{{options}}},convert-nvvm-to-llvm,convert-arith-to-llvm"

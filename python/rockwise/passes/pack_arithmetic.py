@@ -7,22 +7,22 @@ from dataclasses import dataclass
 from mlir import ir
 
 from rockwise.ir.kernel_function import KernelFunction
-from rockwise.ir.number import Number
+from rockwise.ir.number import Number, constant
 from rockwise.ir.structure import before, defining_op, walk
 from rockwise.ir.types import element_type, is_16_bit_float, is_in_pairs, with_element
 from rockwise.passes.base import KernelPass, replace
 
 _EXACT = ("arith.negf", "arith.select", "vector.broadcast", "vector.shuffle")
 # f32 has more than twice their digits, so rounding such a result to it first changes nothing.
-_ROUNDED = ("arith.addf", "arith.subf", "arith.mulf")
+_ROUNDED = ("arith.addf", "arith.subf", "arith.mulf", "arith.maximumf", "arith.minimumf")
 
 
 @dataclass(frozen=True)
 class PackArithmetic(KernelPass):
     """Computes on f16 and bf16 as they are, where widening them to f32 and rounding the result gives the same bits.
 
-    That holds for a sum, a difference or a product that is rounded at once, and for comparisons and selects. One
-    instruction then takes two elements, and none converts.
+    That holds for a sum, a difference, a product, a maximum or a minimum that is rounded at once, and for comparisons
+    and selects. One instruction then takes two elements, and none converts.
     """
 
     flag = "rock-pack-arithmetic"
@@ -58,15 +58,21 @@ def _narrow_result(op: ir.Operation, narrow: dict[ir.Value, ir.Value]) -> ir.Val
 
 
 def _narrow_copy(op: ir.Operation, narrow: dict[ir.Value, ir.Value]) -> ir.Value | None:
-    """The same op on the equals of its f32 operands, if those all have one type."""
+    """The same op on the equals of its f32 operands, if those all have one type. Any type has a zero, as for ReLU."""
     wide = {position: operand for position, operand in enumerate(op.operands) if _is_f32(operand)}
-    elements = {element_type(narrow[x].type) if x in narrow else None for x in wide.values()}
+    elements = {element_type(narrow[x].type) if x in narrow else None for x in wide.values() if Number(x).constant != 0}
     if len(elements) != 1 or (element := elements.pop()) is None:
         return None
     with before(op):
+        equals = {position: _equal(operand, element, narrow) for position, operand in wide.items()}
         copy = op.clone().operation
-    for position, operand in wide.items():
-        copy.operands[position] = narrow[operand]
+    for position, equal in equals.items():
+        copy.operands[position] = equal
     if _is_f32(result := copy.results[0]):
         result.set_type(with_element(result.type, element))
     return result
+
+
+def _equal(value: ir.Value, element: ir.Type, narrow: dict[ir.Value, ir.Value]) -> ir.Value:
+    zero = Number(value).constant  # It keeps its sign.
+    return narrow[value] if zero is None else constant(zero, with_element(value.type, element)).value

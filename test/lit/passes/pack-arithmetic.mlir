@@ -25,6 +25,16 @@ module attributes {rock.arch = "sm_90a"} {
       gpu.return %rounded : vector<4xf16>
     }
 
+    // CHECK-LABEL: @relu
+    // CHECK: arith.maximumf %arg0, {{.*}} : vector<2xbf16>
+    gpu.func @relu(%x: vector<2xbf16>) -> vector<2xbf16> {
+      %zero = arith.constant dense<0.0> : vector<2xf32>
+      %wide = arith.extf %x : vector<2xbf16> to vector<2xf32>
+      %larger = arith.maximumf %wide, %zero : vector<2xf32>
+      %rounded = arith.truncf %larger : vector<2xf32> to vector<2xbf16>
+      gpu.return %rounded : vector<2xbf16>
+    }
+
     // CHECK-LABEL: @compare
     // CHECK-NEXT: arith.cmpf olt, %arg0, %arg1 : vector<2xf16>
     gpu.func @compare(%x: vector<2xf16>, %y: vector<2xf16>) -> vector<2xi1> {
