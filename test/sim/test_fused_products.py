@@ -53,6 +53,16 @@ def test_an_epilogue_with_two_outputs_is_one_kernel(arch, n):
     check(layer, *arrays, arch=arch, kernels=1)
 
 
+@pytest.mark.parametrize(("k", "cluster"), [(72, 1), (328, 2)])
+def test_hopper_loads_a_residual_by_tma(monkeypatch, k, cluster):
+    """Blocks take several tiles, and the stages as given leave no room. The longer k passes through the whole ring."""
+    tile = {"block_m": 128, "block_n": 128, "block_k": 64, "threads": 256, "swap_operands": False}
+    with_config(monkeypatch, **tile, stages=6, split_k=1, cluster=cluster, cluster_along="m")
+    arrays = integers(600, k), integers(136, k), integers(600, 136)
+    (kernel,) = check(lambda _, x, w, residual: x @ w.T - residual, *arrays)
+    assert kernel.config.stages < 6 and "ld.global" not in kernel.asm
+
+
 @pytest.mark.parametrize("split_k", [1, 4])
 def test_the_epilogue_runs_once_after_a_split(monkeypatch, split_k):
     with_config(monkeypatch, split_k=split_k, block_k=16, stages=2)

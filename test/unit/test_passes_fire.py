@@ -29,10 +29,12 @@ def test_every_pass_changes_a_kernel_of_the_library():
     q = np.zeros((1, 1, 4096, 64), np.float16)
     attention = rw.fuse(rw.attention).explain(q, q, q).kernels[0]
     gemm = rw.gemm_kernel(dtype="f16", arch="sm_80", out_dtype="e4m3", config={"block_m": 64, "block_n": 64})
-    square = rw.fuse(lambda x: x * x).explain(q).kernels[0]
     pair = {"block_n": 32, "block_k": 16, "cluster": 2, "instruction": "tcgen05"}
     paired = rw.gemm_kernel(dtype="f16", arch="sm_100a", config=pair)
-    assert set().union(*map(passes_that_change, (attention, gemm, square, paired))) == set(PASSES)
+    x = np.zeros((2048, 256), np.float16)
+    with rw.simulate(multiprocessors=32):
+        (residual,) = rw.fuse(lambda x, w: (x @ w.T).astype(x.dtype) + x).explain(x, x[:256]).kernels
+    assert set().union(*map(passes_that_change, (attention, gemm, paired, residual))) == set(PASSES)
 
 
 def test_a_step_of_the_gemm_runs_on_into_the_next():

@@ -12,6 +12,7 @@ from rockwise.layout.maps import Stack
 from rockwise.layout.transforms import LayoutError, product
 
 SWIZZLE_WIDTHS = (128, 64, 32)
+ATOM_LINES = 8  # A swizzle repeats after this many lines.
 CHUNK_BYTES = 16  # What a swizzle moves as one.
 SWIZZLE_ALIGNMENT = 1024  # The pattern of the widest swizzle repeats after this many bytes.
 PIECE_LINES, PIECE_SCALES = 128, 4  # The block scales that one copy moves to tensor memory.

@@ -17,7 +17,7 @@ from rockwise.ir.views import allocate, buffer_of, read_registers, transform, wr
 from rockwise.layout.expr import ceil_div
 from rockwise.layout.tiles import row_major, selected
 from rockwise.passes.tma import plan_tile_load
-from rockwise.targets.archs import WARPGROUP
+from rockwise.targets.archs import MBARRIER_BYTES, WARPGROUP, Arch
 
 _SPARE_REGISTERS = 64  # What a thread needs beside its accumulator.
 # Their results, or the register tiles that they fill, depend only on their operands.
@@ -55,6 +55,28 @@ def is_gather(load: RockOp) -> bool:
 
 def buffers_of(channel: RockOp) -> list[ir.Value]:
     return [buffer_of(load.dest) for load in loads_of(channel)]
+
+
+def rings_of(kernel: KernelFunction) -> list[list[RockOp]]:
+    """The channels that share each ring."""
+    rings: dict[str | int, list[RockOp]] = {}
+    for position, channel in enumerate(map(RockOp, walk(kernel.op, "rock.channel"))):
+        rings.setdefault(channel.ring or position, []).append(channel)
+    return list(rings.values())
+
+
+def ring_bytes(depth: int, slot_bytes: int, arch: Arch) -> int:
+    return depth * (slot_bytes + 2 * MBARRIER_BYTES * arch.has_tma)
+
+
+def spare_lds_bytes(kernel: KernelFunction) -> int:
+    """Once the channels have their rings, and if no other buffers share space. It may be negative."""
+    rings = rings_of(kernel)
+    ringed = [buffer for group in rings for channel in group for buffer in buffers_of(channel)]
+    others = [op.results[0] for op in walk(kernel.op, "rock.alloc") if op.results[0] not in ringed]
+    used = sum(bytes_of(x.type) for x in others if space_of(x.type) == LDS)
+    used += sum(ring_bytes(x.depth, sum(bytes_of(y.type) for y in buffers_of(x)), kernel.arch) for x, *_ in rings)
+    return kernel.arch.shared_bytes_at(kernel.occupancy) - used
 
 
 def allocate_ring(buffer: ir.Value, depth: int, **options: bool) -> ir.Value:

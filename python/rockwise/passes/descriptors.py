@@ -11,8 +11,7 @@ from rockwise.ir.tilings import lies_in_pieces
 from rockwise.ir.types import integer_type
 from rockwise.ir.views import View, alignment_of
 from rockwise.layout.analysis import coordinates_of, enumerate_index
-from rockwise.layout.tiles import CHUNK_BYTES, SWIZZLE_WIDTHS, swizzle_address
-from rockwise.passes.tma import ATOM_LINES
+from rockwise.layout.tiles import ATOM_LINES, CHUNK_BYTES, SWIZZLE_WIDTHS, swizzle_address
 
 
 def build_descriptor(view: View) -> tuple[Number, bool]:

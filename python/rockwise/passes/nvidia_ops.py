@@ -7,6 +7,7 @@ import math
 from mlir import ir
 from mlir.dialects import llvm, nvvm
 
+from rockwise.ir.control import block_id
 from rockwise.ir.dialect import RockOp
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, constant, from_elements, select
@@ -78,13 +79,14 @@ def _mbarrier_init(op: RockOp) -> None:
 
 
 def _mbarrier_arrive(op: RockOp) -> None:
-    barrier = address_in(op.barriers, op.index)
+    kernel, barrier = KernelFunction.current(), address_in(op.barriers, op.index)
     if op.bytes:
         nvvm.MBarrierArriveExpectTxOp(None, barrier, _word(op.bytes))
-    else:
-        nvvm.MBarrierArriveOp(
-            None, barrier if op.rank is None else nvvm.mapa(_in_cluster_space(), barrier, _word(op.rank))
-        )
+    elif op.rank is None and not (kernel.cluster > 1 and kernel.arch.has_wgmma):
+        nvvm.MBarrierArriveOp(None, barrier)
+    else:  # In a cluster, one local arrival makes ptxas take all wgmma descriptors out of its uniform registers.
+        rank = (block_id() % kernel.cluster).value if op.rank is None else op.rank
+        nvvm.MBarrierArriveOp(None, nvvm.mapa(_in_cluster_space(), barrier, _word(rank)))
 
 
 def _mbarrier_wait(op: RockOp) -> None:

@@ -38,6 +38,7 @@ from rockwise.passes.promote_registers import PromoteRegisters
 from rockwise.passes.remove_dead_ops import RemoveDeadOps
 from rockwise.passes.sink_gemm_waits import SinkGemmWaits
 from rockwise.passes.specialize_warps import SpecializeWarps
+from rockwise.passes.stage_loads import StageLoads
 from rockwise.passes.stage_stores import StageStores
 from rockwise.passes.use_matrix_copies import UseMatrixCopies
 
@@ -52,6 +53,7 @@ PIPELINE: dict[str, list[PassSpec]] = {
     "threadwise": [
         PairBlocks(),
         PipelineLoops(),
+        StageLoads(),
         SinkGemmWaits(),
         SpecializeWarps(),
         AlternateWarpgroups(),

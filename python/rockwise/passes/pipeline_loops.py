@@ -18,7 +18,7 @@ from rockwise.ir.indices import as_index, as_number
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number
 from rockwise.ir.structure import after, at_end, at_start, before, children, inline_block, is_inside, owner_of, walk
-from rockwise.ir.types import LDS, bytes_of, dtype_of, space_of
+from rockwise.ir.types import dtype_of
 from rockwise.ir.views import RegisterTile, View, buffer_of, has_descriptor, new_register_tile, transform
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.maps import Stack
@@ -31,13 +31,14 @@ from rockwise.passes.channels import (
     is_gather,
     is_register_buffer,
     loads_of,
+    rings_of,
     slot_of,
+    spare_lds_bytes,
     uses_tma,
 )
 from rockwise.passes.indexed_copies import async_gather_width
 from rockwise.passes.remove_dead_ops import remove_dead_ops
 from rockwise.passes.tile_copies import Staging, plan_async_copy, plan_staging
-from rockwise.targets.archs import MBARRIER_BYTES
 
 
 @dataclass(frozen=True)
@@ -76,21 +77,8 @@ class PipelineLoops(KernelPass):
 
 def _fit_depths(kernel: KernelFunction) -> None:
     """Takes slots from the deepest rings until all fit in LDS."""
-    rings: dict[str | int, list[RockOp]] = {}
-    for position, channel in enumerate(map(RockOp, walk(kernel.op, "rock.channel"))):
-        rings.setdefault(channel.ring or position, []).append(channel)
-    ringed = [buffer for group in rings.values() for channel in group for buffer in buffers_of(channel)]
-    others = [op.results[0] for op in walk(kernel.op, "rock.alloc") if op.results[0] not in ringed]
-    room = kernel.arch.shared_bytes_at(kernel.occupancy) - sum(
-        bytes_of(x.type) for x in others if space_of(x.type) == LDS
-    )
-
-    def size(channel: RockOp) -> int:
-        barriers = 2 * MBARRIER_BYTES * kernel.arch.has_tma
-        return channel.depth * (sum(bytes_of(buffer.type) for buffer in buffers_of(channel)) + barriers)
-
-    while sum(size(group[0]) for group in rings.values()) > room:
-        deepest = max(rings.values(), key=lambda group: group[0].depth, default=None)
+    while spare_lds_bytes(kernel) < 0:
+        deepest = max(rings_of(kernel), key=lambda group: group[0].depth, default=None)
         if deepest is None or (depth := deepest[0].depth) == 1:
             return
         for channel in deepest:

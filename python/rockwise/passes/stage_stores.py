@@ -21,11 +21,20 @@ from rockwise.layout import expr
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.maps import locate
-from rockwise.layout.tiles import CHUNK_BYTES, SWIZZLE_WIDTHS, broadcast, row_major, selected, spread, swizzled
+from rockwise.layout.tiles import (
+    ATOM_LINES,
+    CHUNK_BYTES,
+    SWIZZLE_WIDTHS,
+    broadcast,
+    row_major,
+    selected,
+    spread,
+    swizzled,
+)
 from rockwise.layout.tiles import window as tile_window
 from rockwise.passes.assign_lds import free_lds_bytes
 from rockwise.passes.base import KernelPass
-from rockwise.passes.tma import ATOM_LINES, MAX_BOX, Window, find_window
+from rockwise.passes.tma import MAX_BOX, Window, find_window
 
 _MANY_LINES = 4
 
@@ -44,9 +53,7 @@ class StageStores(KernelPass):
     def run(self, kernel: KernelFunction) -> None:
         if not kernel.arch.has_tma or kernel.threads % kernel.arch.wave_size:
             return
-        stores = [
-            RockOp(op) for op in walk(kernel.op, "rock.blockwise_store_tile") if _is_scattered(RockOp(op), kernel)
-        ]
+        stores = [RockOp(op) for op in walk(kernel.op, "rock.blockwise_store_tile") if _is_slow(RockOp(op), kernel)]
         for position, store in enumerate(stores):
             budget, dest = free_lds_bytes(kernel) // (len(stores) - position), View.of(store.dest)
             window = _window_for(store, kernel)
@@ -62,15 +69,18 @@ class StageStores(KernelPass):
                 store.operation.erase()
 
 
-def _is_scattered(store: RockOp, kernel: KernelFunction) -> bool:
-    """Whether a wave's store would write runs of less than a sector or two."""
+def _is_slow(store: RockOp, kernel: KernelFunction) -> bool:
     if not is_register_tile(store.source) or space_of(store.dest.type) != GLOBAL or store.method != "set":
         return False
-    dest, distribution = View.of(store.dest), RegisterTile.of(store.source).distribution
-    width = dest.under(distribution.stack).vector_width(1)
-    if len(dest.shape) != 2 or width * dest.dtype.bytes >= CHUNK_BYTES or not distribution.owners.table.valid.all():
+    return is_scattered(View.of(store.dest), RegisterTile.of(store.source).distribution, kernel)
+
+
+def is_scattered(view: View, distribution: Distribution, kernel: KernelFunction) -> bool:
+    """Whether a wave's access would touch runs of less than a sector or two."""
+    width = view.under(distribution.stack).vector_width(1)
+    if len(view.shape) != 2 or width * view.dtype.bytes >= CHUNK_BYTES or not distribution.owners.table.valid.all():
         return False
-    lines = distribution.table.coordinates[1 - dest.fastest_axis()][: kernel.arch.wave_size, 0]
+    lines = distribution.table.coordinates[1 - view.fastest_axis()][: kernel.arch.wave_size, 0]
     return len(set(lines.tolist())) >= _MANY_LINES
 
 

@@ -25,26 +25,31 @@ from rockwise.layout import expr
 from rockwise.layout.analysis import coordinates_of, enumerate_index
 from rockwise.layout.expr import Index
 from rockwise.layout.maps import Less, locate
-from rockwise.layout.tiles import CHUNK_BYTES, SWIZZLE_WIDTHS, swizzle_address
+from rockwise.layout.tiles import ATOM_LINES, CHUNK_BYTES, SWIZZLE_WIDTHS, swizzle_address
 from rockwise.layout.transforms import Embed, Unmerge, row_major_strides
 from rockwise.passes.tile_copies import pads_with_zero_bits
+from rockwise.targets.archs import MOST_PIECES
 
 MAX_BOX = 256
 MAX_SIZE = 2**30  # Coordinates are signed 32-bit numbers, and a box may hang over the end.
 MAX_STRIDE_BYTES = 2**40  # Exclusive.
 LDS_ALIGNMENT = 128
-ATOM_LINES = 8  # A swizzle repeats after this many lines.
+_PIECES = ("row of pieces", "column of pieces")
 
 
 @dataclass(frozen=True)
 class Window:
-    """A 2-D tile of a strided array. Dimensions are in TMA's order: the contiguous one, the tile's other, the rest."""
+    """A 2-D tile of a strided array. Dimensions are in TMA's order: the contiguous one, the tile's other, the rest.
+
+    The tile may be made of equal pieces that lie apart, such as lines of an image. `origin` then depends on the piece.
+    """
 
     view: View
     inner_axis: int  # The axis of the tile that is contiguous.
     sizes: list[Index]
     strides: list[Index]
     origin: list[Index]
+    piece: tuple[int, ...]  # Its shape.
 
     def tensor_map(self, kernel: KernelFunction, width: int, lines: int, swizzle_bytes: int) -> ir.Value:
         """The kernel argument for boxes of this size."""
@@ -62,8 +67,12 @@ class Window:
 
     def coordinates(self, kernel: KernelFunction, position: Sequence[Index]) -> list[Number]:
         """Of the box that starts at this position in the tile."""
-        shifts = [position[self.inner_axis], position[1 - self.inner_axis]]
-        moved = [as_number(start + shift) for start, shift in itertools.zip_longest(self.origin, shifts, fillvalue=0)]
+        numbers, shifts = {}, list(position)
+        for axis, (length, whole) in enumerate(zip(self.piece, self.view.shape, strict=True)):
+            if length < whole:
+                numbers[_PIECES[axis]], shifts[axis] = position[axis] // length, position[axis] % length
+        pairs = itertools.zip_longest(self.origin, shifts[:: -1 if self.inner_axis else 1], fillvalue=0)
+        moved = [as_number(expr.bind(start, numbers) + shift) for start, shift in pairs]
         if kernel.index_bits == 32:
             return moved
         return [x.minimum(MAX_SIZE).maximum(-MAX_SIZE) for x in moved]  # What is out of range must stay so in 32 bits.
@@ -81,7 +90,8 @@ def _strides_fit(array: str, kernel: KernelFunction) -> bool:
     return kernel.index_bits == 32 or operand is None or span_guard(operand) in guards
 
 
-def find_window(view: View, kernel: KernelFunction) -> Window | None:
+def find_window(view: View, kernel: KernelFunction, piece: Sequence[int] = ()) -> Window | None:
+    """With no `piece`, the tile must be in one."""
     *upper, bottom = view.stack
     base, element_bytes = bottom.transforms[0], view.dtype.bytes
     is_array = defining_op(view.buffer) is None and "array" in kernel.meaning(ir.BlockArgument(view.buffer).arg_number)
@@ -93,15 +103,18 @@ def find_window(view: View, kernel: KernelFunction) -> Window | None:
     weights = base.parameters if isinstance(base, Embed) else row_major_strides(base.parameters)
     strides = [weights[base.upper.index(dim.name)] for dim in bottom.upper]
     sizes: list[Index] = [dim.size or 0 for dim in bottom.upper]
-    tile = coordinates_of(view.stack)
-    places = locate(tuple(upper), tile).coordinates
+    piece = tuple(piece or view.shape)
+    tile = [expr.variable(f"axis {axis}", below=length) for axis, length in enumerate(piece)]
+    numbers = [expr.variable(name, below=x // y) for name, x, y in zip(_PIECES, view.shape, piece, strict=True)]
+    position = [number * length + inside for number, length, inside in zip(numbers, piece, tile, strict=True)]
+    places = locate(tuple(upper), position).coordinates
     origin = [expr.bind(place, {unknown.name: 0 for unknown in expr.variables(*tile)}) for place in places]
     moves = [place - start for place, start in zip(places, origin, strict=True)]
     # The tile's axes must be two of the array's, and the array's own edges must be the only ones.
     edges = [Less(-1, place) for place in places] + list(map(Less, places, sizes))
     if 0 in tile or sum(move != 0 for move in moves) != 2 or not all(axis in moves for axis in tile):
         return None
-    if not all(condition in edges for condition in view.locate(tile).conditions):
+    if not all(condition in edges for condition in view.locate(position).conditions):
         return None
     dims = [moves.index(axis) for axis in tile]
     inner_axis = next((axis for axis in (1, 0) if strides[dims[axis]] == 1), None)
@@ -114,7 +127,18 @@ def find_window(view: View, kernel: KernelFunction) -> Window | None:
     are_aligned = all(expr.divisor(x) * element_bytes % CHUNK_BYTES == 0 for x in starts)
     are_known = all(host_formula(x) is not None for x in sizes + strides)
     if sizes_fit and are_aligned and are_known and all(expr.bounds(stride)[0] >= 0 for stride in strides):
-        return Window(view, inner_axis, sizes, strides, origin)
+        return Window(view, inner_axis, sizes, strides, origin, piece)
+    return None
+
+
+def _window_of_pieces(view: View, kernel: KernelFunction) -> Window | None:
+    """With as few as can be, along either axis."""
+    if (window := find_window(view, kernel)) is not None or len(view.shape) != 2:
+        return window
+    for count, axis in itertools.product(range(2, MOST_PIECES + 1), range(2)):
+        piece = [size // count if each == axis else size for each, size in enumerate(view.shape)]
+        if view.shape[axis] % (count * ATOM_LINES) == 0 and (window := find_window(view, kernel, piece)):
+            return window
     return None
 
 
@@ -143,7 +167,7 @@ class TileLoad:
 
 
 def plan_tile_load(load: RockOp, kernel: KernelFunction) -> TileLoad | None:
-    window, dest = find_window(View.of(load.source), kernel), View.of(load.dest)
+    window, dest = _window_of_pieces(View.of(load.source), kernel), View.of(load.dest)
     if window is None or not pads_with_zero_bits(load):
         return None
     tile = coordinates_of(dest.stack)
@@ -153,11 +177,12 @@ def plan_tile_load(load: RockOp, kernel: KernelFunction) -> TileLoad | None:
         return None
     addresses, element_bytes = offsets * dest.dtype.bytes, dest.dtype.bytes
     _, lines, length = addresses.shape
+    piece_length, piece_lines = window.piece[window.inner_axis], window.piece[1 - window.inner_axis]
     is_common = min(agreement_on(load.source), convergence_at(load.operation)) == Agreement.CLUSTER
     for swizzle_bytes in (*SWIZZLE_WIDTHS, 0):
         width = swizzle_bytes // element_bytes or length
         alignment = ATOM_LINES * swizzle_bytes or LDS_ALIGNMENT
-        if length % width or width > MAX_BOX or width * element_bytes % CHUNK_BYTES:
+        if piece_length % width or width > MAX_BOX or width * element_bytes % CHUNK_BYTES:
             continue
         starts = np.repeat(addresses[:, :1, ::width], width, axis=2)
         plain = starts + (np.arange(lines)[:, None] * width + np.arange(length) % width) * element_bytes
@@ -165,7 +190,7 @@ def plan_tile_load(load: RockOp, kernel: KernelFunction) -> TileLoad | None:
             continue
         if np.array_equal(swizzle_address(plain, swizzle_bytes or CHUNK_BYTES), addresses):
             heights = [
-                x for x in range(MAX_BOX, 0, -1) if lines % x == 0 and x * width * element_bytes % alignment == 0
+                x for x in range(MAX_BOX, 0, -1) if piece_lines % x == 0 and x * width * element_bytes % alignment == 0
             ]
             for senders in (kernel.cluster if is_common else 1, 1):
                 for height in heights:

@@ -11,6 +11,8 @@ from rockwise.base.errors import ArgumentError
 
 KIB = 1024
 MBARRIER_BYTES = 8
+STAGING_BYTES = 64  # For each thread, so that its wave can store through LDS.
+MOST_PIECES = 8  # Of a tile that TMA loads. The producer holds the coordinates of each, and has few registers.
 CACHE_LINE_BYTES = 128
 BUFFER_BYTES = 2**31  # The range of our buffer descriptors on AMD. A masked access takes this offset, which is outside.
 WARPGROUP = 128  # The threads that issue a wgmma together.

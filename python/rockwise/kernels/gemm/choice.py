@@ -13,9 +13,9 @@ import numpy as np
 from rockwise.abi.configs import GemmConfig
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
-from rockwise.kernels.gemm.model import GemmSizes, Shapes, estimate, machine_of
+from rockwise.kernels.gemm.model import WGMMA_ROWS, GemmSizes, Shapes, estimate, machine_of
 from rockwise.layout.tiles import CHUNK_BYTES
-from rockwise.targets.archs import CACHE_LINE_BYTES, PAIR, Arch
+from rockwise.targets.archs import CACHE_LINE_BYTES, PAIR, STAGING_BYTES, Arch
 from rockwise.targets.cards import card_of
 from rockwise.targets.selection import needs_promotion, usable_instructions
 
@@ -24,12 +24,12 @@ _LARGE = 8192  # What a size that is not known counts as.
 _ENDLESS = 1 << 20  # The same for cards whose size is a guess, so that no last wave of blocks decides.
 _SHALLOW = 1024  # A small result with no deeper k is one wave's work.
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
-STAGING_BYTES = 64  # For each thread, so that its wave can store through LDS.
 # A model meets every m up to a few thousand with the same n and k. So those share a few configs, which are chosen
 # to serve all of them well, and powers of two and square results best.
 _MOST_CONFIGS = 12
 _ROWS = (1, 16, 24, 32, 48, 64, 96, 128, 160, 192, *range(256, 1024, 64), *range(1024, 4097, 128))
 _PADDED = 4  # How many times slower a tile counts that is at least half padding.
+_WIDE = 1.03  # The same for one that streams too many lines.
 # (block_m, block_n, waves)
 _TILES_OF_WAVES = (
     *((256, 256, 8), (128, 256, 8), (128, 128, 4), (64, 128, 4), (64, 64, 4)),
@@ -115,15 +115,20 @@ class _Pool:
             times if arch.has_wgmma else np.where(self._shapes.m < np.maximum(2 * sizes.m, 17), times, times * _PADDED)
         )
 
+    def _plain_times(self, sizes: GemmSizes, multiprocessors: int) -> np.ndarray:
+        """Beside a few rows, Hopper streams a plain matrix fastest in tiles of as many lines as one wgmma takes."""
+        is_wide = (self._shapes.m < WGMMA_ROWS) & (self._shapes.n > WGMMA_ROWS) & self._kind[0].has_wgmma
+        return self.times(sizes, multiprocessors) * np.where(is_wide, _WIDE, 1)
+
     def best(self, sizes: GemmSizes, multiprocessors: int) -> GemmConfig:
         pool = self if sizes.m > _ROWS[-1] else self._shortlist(sizes._replace(m=None), multiprocessors)
-        return pool.configs[pool.times(sizes, multiprocessors).argmin()]
+        return pool.configs[pool._plain_times(sizes, multiprocessors).argmin()]
 
     def _find_shortlist(self, sizes: GemmSizes, multiprocessors: int) -> _Pool:
         """Again and again, it takes the config that gains most over all row counts."""
         rows = np.array([*_ROWS, min(sizes.n, _ROWS[-1])])[:, None]
         is_usual = (rows & (rows - 1) == 0) | (rows == sizes.n)
-        times = self.times(sizes._replace(m=rows), multiprocessors)
+        times = self._plain_times(sizes._replace(m=rows), multiprocessors)
         losses = (times / times.min(axis=1, keepdims=True)) ** 2 * np.where(is_usual, 10, 1 + (rows % 256 == 0))
         chosen, least = [], np.full(rows.shape, np.inf)
         for _ in range(_MOST_CONFIGS):

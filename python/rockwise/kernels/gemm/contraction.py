@@ -20,12 +20,9 @@ from rockwise.graph.groups import Group
 from rockwise.graph.primitives import Contraction
 from rockwise.kernels.abstraction import Abstracted
 from rockwise.kernels.dataflow import Dataflow, dataflow_of
-from rockwise.kernels.family import Arguments, Buffer, Family, Filling, Trial
-from rockwise.kernels.fused import dataflow_trial
+from rockwise.kernels.family import Arguments, Buffer, Family, Trial
 from rockwise.kernels.gemm.body import AccumulatorUpdate, MatmulUpdate, TiledGemm, TileReader
-from rockwise.kernels.gemm.calls import default_config
-from rockwise.kernels.gemm.candidates import candidates_for
-from rockwise.kernels.gemm.epilogue import FusedEpilogue, abstracted, with_room_for
+from rockwise.kernels.gemm.epilogue import FusedEpilogue, abstracted, epilogue_trial
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.long_sums import has_long_sums, with_room_for_totals
 from rockwise.kernels.gemm.variants import lighter, with_room_for_parts, with_spare_registers
@@ -112,6 +109,10 @@ class ContractionFamily(Family):
     @abstractmethod
     def plan(self, problem: ContractionProblem, config: GemmConfig) -> Plan: ...
 
+    @abstractmethod
+    def configs(self, problem: ContractionProblem, target: Target) -> Iterable[GemmConfig]:
+        """The first is the default, unless the family says otherwise. So it is asked for with symbolic sizes too."""
+
     def accepts(self, group: Group) -> bool:
         return group.anchor is not None and group.anchor.op in self.ops and group.sizes is None
 
@@ -120,22 +121,13 @@ class ContractionFamily(Family):
         return ContractionProblem(group.anchor.attrs, group.anchor.shape, dataflow_of(group, arguments))
 
     def default_config(self, problem: ContractionProblem, target: Target) -> GemmConfig:
-        config = default_config(self.key(problem).with_size_classes(), target.arch, target.multiprocessors)
-        return with_room_for(problem.epilogue, config, target.arch)
-
-    def configs(self, problem: ContractionProblem, target: Target) -> Iterable[GemmConfig]:
-        others = candidates_for(self.key(problem), target.arch, target.multiprocessors)
-        return dict.fromkeys([self.default_config(problem, target), *others])
+        return next(iter(self.configs(problem, target)))
 
     def operations(self, problem: ContractionProblem) -> Size:
         return self.key(problem).operations
 
     def trial(self, problem: ContractionProblem) -> Trial | None:
-        if (trial := dataflow_trial(problem.epilogue)) is None:
-            return None
-        # Then the accumulator is about as large as a layer's, and no activation saturates.
-        weights = Filling(deviation=2.0 ** -(self.key(problem).k.bit_length() // 2))
-        return Trial(problem._replace(epilogue=trial.problem), {**trial.fillings, problem.operands[1].array: weights})
+        return epilogue_trial(problem, self.key(problem).k)
 
     def call(self, problem: ContractionProblem, config: GemmConfig, target: Target) -> KernelCall:
         key, plan = self.key(problem), self.plan(problem, config)

@@ -5,24 +5,33 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from rockwise.abi.configs import GemmConfig
 from rockwise.abi.description import Operand
-from rockwise.base.symbolic import Size
+from rockwise.base.dtypes import as_dtype
+from rockwise.base.symbolic import Size, is_zero
 from rockwise.kernels.abstraction import Abstracted, abstract
-from rockwise.kernels.dataflow import Dataflow
+from rockwise.kernels.dataflow import Dataflow, MemoryAccess
 from rockwise.kernels.evaluation import Evaluation
+from rockwise.kernels.family import Filling, Trial
+from rockwise.kernels.fused import dataflow_trial
 from rockwise.kernels.gemm.body import Place
 from rockwise.kernels.gemm.config import names_tcgen05
-from rockwise.kernels.scheduling import Schedule, common_vector
+from rockwise.kernels.gemm.key import GemmKey
+from rockwise.kernels.scheduling import Schedule, common_vector, run_along
 from rockwise.kernels.spec import ACCUMULATOR, KernelSpec, Step
 from rockwise.lang import Tile
 from rockwise.lang.module_builder import ModuleBuilder
-from rockwise.layout.strided import StridedMap, SubAxis
+from rockwise.layout.expr import ceil_div
+from rockwise.layout.strided import StridedMap, SubAxis, compose
+from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.ops.pointwise_op import Pointwise
-from rockwise.targets.archs import Arch
+from rockwise.targets.archs import STAGING_BYTES, Arch
 
 _FEW_REGISTERS = 64
+_FEWEST_STAGES, _FEW_STEPS = 4, 32  # A loop of few steps loses less by one stage fewer than its epilogue gains.
+_BARRIER_BYTES = 256
 _ROOM = 192  # Registers for an accumulator and the tiles beside it. The rest hold addresses and temporaries.
 _NARROWER = ((192, 256), (160, 256), (96, 128), (64, 128), (32, 128))  # For tcgen05: columns, and their threads.
 
@@ -55,6 +64,15 @@ def abstracted(
     return abstract(dataflow, schedule, leading)
 
 
+def epilogue_trial(problem: Any, k: int) -> Trial | None:
+    """For a product's problem that has an `epilogue`."""
+    if (trial := dataflow_trial(problem.epilogue)) is None:
+        return None
+    # Then the accumulator is about as large as a layer's, and no activation saturates.
+    weights = {problem.epilogue.operands[1].array: Filling(deviation=2.0 ** -(k.bit_length() // 2))}
+    return Trial(problem._replace(epilogue=trial.problem), {**trial.fillings, **weights})
+
+
 def with_room_for(epilogue: Dataflow, config: GemmConfig, arch: Arch) -> GemmConfig:
     """On Blackwell, narrows a tile until its threads can also hold the other whole tiles that they read or write."""
     if not arch.has_tma or arch.has_wgmma or config.swap_operands or config.split_k > 1:
@@ -71,6 +89,35 @@ def with_room_for(epilogue: Dataflow, config: GemmConfig, arch: Arch) -> GemmCon
         if for_each_sum * choice.block_m * choice.block_n <= _ROOM * choice.threads:
             break
     return choice
+
+
+def with_slots_for(
+    epilogue: Dataflow, arrangement: StridedMap, config: GemmConfig, key: GemmKey, arch: Arch
+) -> GemmConfig:
+    """On Hopper, gives up stages so that TMA can load the epilogue's tiles, such as a residual, into spare LDS."""
+    tiles = [access for access in epilogue.reads if _is_plain_tile(access, arrangement)]
+    if not (tiles and arch.has_wgmma and config.split_k == 1 and config.loads in ("best", "tma")):
+        return config
+    slot = config.block_m * config.block_n * sum(access.element_bytes for access in tiles)
+    stage = (config.block_m + config.block_n) * config.block_k * as_dtype(key.dtype).bytes
+    room = arch.shared_bytes_at(config.occupancy) - config.threads * STAGING_BYTES - _BARRIER_BYTES
+    steps = ceil_div(key.k, config.block_k)
+    # If the ring holds all of a tile's steps, the producer is a tile ahead, and can fill a second slot.
+    choices = (2, max(steps, _FEWEST_STAGES)), (1, _FEWEST_STAGES - (steps <= _FEW_STEPS))
+    for slots, fewest in choices:
+        if (stages := (room - slots * slot) // stage) >= fewest:
+            return dataclasses.replace(config, stages=min(config.stages, stages))
+    return config
+
+
+def _is_plain_tile(access: MemoryAccess, arrangement: StridedMap) -> bool:
+    """Whether it is a strided matrix whose rows are whole vectors."""
+    if access.buffer is None or access.lookup or not access.buffer.is_aligned:
+        return False
+    indexing = compose((arrangement,), *access.indexing)
+    is_matrix = len(indexing) == 1 and not indexing[0].is_masked and all(len(x) == 1 for x in indexing[0].axes[1:])
+    has_rows = is_matrix and not is_zero(indexing[0].axes[1][0].stride)
+    return has_rows and run_along(indexing, 2, CHUNK_BYTES // access.element_bytes) == 1
 
 
 def _has_temporaries(steps: Sequence[Step]) -> bool:

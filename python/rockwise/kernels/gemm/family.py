@@ -14,14 +14,20 @@ from rockwise.base.matmul_rules import layouts_of
 from rockwise.graph.groups import Group
 from rockwise.graph.primitives import CAST
 from rockwise.kernels.dataflow import Dataflow, dataflow_of
-from rockwise.kernels.family import Arguments, Buffer, Family, Filling, Trial
-from rockwise.kernels.fused import dataflow_trial
+from rockwise.kernels.family import Arguments, Buffer, Family, Trial
 from rockwise.kernels.gemm.body import Gemm
 from rockwise.kernels.gemm.calls import ANY_SIZES, default_config, kernel_for
 from rockwise.kernels.gemm.candidates import candidates_for, microseconds_of
 from rockwise.kernels.gemm.choice import has_model
 from rockwise.kernels.gemm.config import arch_for, names_tcgen05
-from rockwise.kernels.gemm.epilogue import FusedEpilogue, abstracted, by_batch_row_and_column, with_room_for
+from rockwise.kernels.gemm.epilogue import (
+    FusedEpilogue,
+    abstracted,
+    by_batch_row_and_column,
+    epilogue_trial,
+    with_room_for,
+    with_slots_for,
+)
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.long_sums import has_long_sums, with_room_for_totals
 from rockwise.kernels.gemm.variants import operands, variants
@@ -66,11 +72,18 @@ class GemmFamily(Family):
         return GemmProblem(a, b, precision, c, None)
 
     def default_config(self, problem: GemmProblem, target: Target) -> GemmConfig:
-        config = default_config(problem.key().with_size_classes(), target.arch, target.multiprocessors)
-        return config if problem.epilogue is None else with_room_for(problem.epilogue, config, target.arch)
+        key, epilogue = problem.key().with_size_classes(), problem.epilogue
+        config = default_config(key, target.arch, target.multiprocessors)
+        if epilogue is None:
+            return config
+        config = with_room_for(epilogue, config, target.arch)
+        return with_slots_for(epilogue, _arrangement(epilogue), config, key, target.arch)
 
     def configs(self, problem: GemmProblem, target: Target) -> Iterator[GemmConfig]:
         usual = candidates_for(problem.key(), target.arch, target.multiprocessors)
+        if problem.epilogue is not None:
+            default = self.default_config(problem, target)
+            usual = itertools.chain([default], (config for config in usual if config != default))
         if target.specific is None:
             return usual
         others = filter(names_tcgen05, candidates_for(problem.key(), target.specific, target.multiprocessors))
@@ -87,13 +100,7 @@ class GemmFamily(Family):
         return problem.key().operations
 
     def trial(self, problem: GemmProblem) -> Trial | None:
-        if problem.epilogue is None:
-            return Trial(problem, {})
-        if (trial := dataflow_trial(problem.epilogue)) is None:
-            return None
-        # Then the accumulator is about as large as a layer's, and no activation saturates.
-        weights = Filling(deviation=2.0 ** -(problem.a.shape[2].bit_length() // 2))
-        return Trial(problem._replace(epilogue=trial.problem), {**trial.fillings, problem.b.array: weights})
+        return Trial(problem, {}) if problem.epilogue is None else epilogue_trial(problem, problem.a.shape[2])
 
     def call(self, problem: GemmProblem, config: GemmConfig, target: Target) -> KernelCall:
         key, arch = problem.key(), arch_for(config, target.arch, target.specific)

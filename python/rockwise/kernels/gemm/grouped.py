@@ -31,7 +31,7 @@ _TABLE_THREADS = 128
 
 class _GroupedFamily(ContractionFamily):
     def default_config(self, problem: ContractionProblem, target: Target) -> GemmConfig:
-        return with_room_for(problem.epilogue, next(iter(self.configs(problem, target))), target.arch)
+        return with_room_for(problem.epilogue, super().default_config(problem, target), target.arch)
 
     def operations(self, problem: ContractionProblem) -> Size:
         return 2 * math.prod(problem.operands[0].shape) * problem.shape[-1]

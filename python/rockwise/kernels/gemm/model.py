@@ -19,7 +19,7 @@ from rockwise.layout.expr import ceil_div
 from rockwise.targets.archs import CACHE_LINE_BYTES, Arch
 from rockwise.targets.cards import card_of
 
-_WGMMA_ROWS = 64
+WGMMA_ROWS = 64
 _LOADED_BYTES_PER_CYCLE, _MEMORY_LATENCY, _LAUNCH = 64, 0.6, 2.5
 _SPARE_REGISTERS = 64  # What a thread needs beside its accumulator.
 
@@ -99,7 +99,7 @@ class Shapes:
         self.resident: Any  # How many blocks a multiprocessor runs at once.
         if arch.has_wgmma:
             streamed: Any = np.where(is_swapped, self.m, self.n)  # The side that wgmma takes whole.
-            self.lds_lines, self.resident = area / (_WGMMA_ROWS * streamed) * (_WGMMA_ROWS + streamed), 1
+            self.lds_lines, self.resident = area / (WGMMA_ROWS * streamed) * (WGMMA_ROWS + streamed), 1
             self.in_flight: Any = np.maximum(self.stages - 1, 0.5)
             return
         waves = self.threads // arch.wave_size

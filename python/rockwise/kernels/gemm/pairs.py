@@ -37,9 +37,6 @@ class PairFamily(ContractionFamily):
         layouts = layouts_of(a.strides, b.strides)
         return GemmKey.of((batch, m, 2 * n, a.shape[2]), a.dtype, problem.result_dtype, *layouts, None)
 
-    def default_config(self, problem: ContractionProblem, target: Target) -> GemmConfig:
-        return next(self.configs(problem, target))
-
     def configs(self, problem: ContractionProblem, target: Target) -> Iterator[GemmConfig]:
         """Each product gets half of a tile's columns."""
         key, dtype = self.key(problem).with_size_classes(), problem.operands[0].dtype

@@ -78,9 +78,6 @@ class PrologueFamily(ContractionFamily):
         sizes = *problem.shape, loaded.shape[1 + computed.position]
         return GemmKey.of(sizes, computed.dtype, problem.result_dtype, *layouts_of(*strides), computed.precision)
 
-    def default_config(self, problem: ContractionProblem, target: Target) -> GemmConfig:
-        return next(self.configs(problem, target))
-
     def configs(self, problem: ContractionProblem, target: Target) -> Iterator[GemmConfig]:
         key, streamed = self.key(problem).with_size_classes(), "ab"[problem.attrs.position]
         return streaming_configs(key, streamed, target.arch, target.multiprocessors, MOST_OTHER_LINES)

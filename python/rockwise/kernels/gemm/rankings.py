@@ -12,17 +12,18 @@ from rockwise.abi.configs import GemmConfig
 from rockwise.base.dtypes import as_dtype
 from rockwise.kernels.gemm.calls import default_config
 from rockwise.kernels.gemm.candidates import microseconds_of
-from rockwise.kernels.gemm.choice import STAGING_BYTES, has_model, promising_configs
+from rockwise.kernels.gemm.choice import has_model, promising_configs
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.model import GemmSizes
 from rockwise.kernels.gemm.variants import lighter
 from rockwise.layout.expr import ceil_div
 from rockwise.runtime.simulation import Target
-from rockwise.targets.archs import CACHE_LINE_BYTES
+from rockwise.targets.archs import CACHE_LINE_BYTES, STAGING_BYTES
 
 Ranking: TypeAlias = list[tuple[float, GemmConfig]]  # Each with its estimated time.
 
 _WITHOUT_A_PRODUCER = 1.5  # The threads that multiply also load, and wait for each step's product. It is a guess.
+_EACH_BOX = 0.1  # The microseconds that a producer takes to find and start one.
 _LARGEST_TILE = 128 * 128  # The addresses of the loads need registers too.
 _MOST_LINES_OF_A_WAVE, _MOST_STAGES, _MOST_RANKED = 64, 4, 16
 _SPLITS, _LEAST_STEPS = (1, 2, 4, 8, 16, 32, 64, 128), 8
@@ -33,15 +34,26 @@ def cheapest_first(*rankings: Ranking) -> list[GemmConfig]:
     return list(dict.fromkeys(config for _, config in timed))
 
 
-def loaded_by_tma(key: GemmKey, target: Target, padding: Callable[[GemmConfig], Mapping[str, float] | None]) -> Ranking:
-    """`padding` says how many times longer m, n or k become with a config, or gives None if that cannot serve."""
+def loaded_by_tma(
+    key: GemmKey,
+    target: Target,
+    padding: Callable[[GemmConfig], Mapping[str, float] | None],
+    fitted: Callable[[GemmConfig], GemmConfig] = lambda config: config,
+    boxes: Callable[[GemmConfig], int] = lambda config: 1,
+) -> Ranking:
+    """`padding` says how many times longer m, n or k become with a config, or gives None if that cannot serve.
+
+    `fitted` changes each config first. `boxes` says how many a block loads for one operand in a step.
+    """
     if not (target.arch.has_tma and has_model(target.arch, as_dtype(key.dtype), key.precision)) or _transposes(key):
         return []
-    shares = {config: found for config in modelled_configs(key, target) if (found := padding(config)) is not None}
+    configs = dict.fromkeys(map(fitted, modelled_configs(key, target)))
+    shares = {config: found for config in configs if (found := padding(config)) is not None}
     if not shares:
         return []
     sizes = {name: np.array([x.get(name, 1) for x in shares.values()]) * getattr(key, name) for name in "mnk"}
-    times = microseconds_of(list(shares), replace(key, **sizes), target.arch, target.multiprocessors)
+    least_steps = _EACH_BOX * np.array([boxes(config) for config in shares])
+    times = microseconds_of(list(shares), replace(key, **sizes), target.arch, target.multiprocessors, least_steps)
     return [(time, replace(config, loads="tma")) for time, config in zip(times, shares, strict=True)]
 
 
