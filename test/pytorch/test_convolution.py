@@ -49,6 +49,16 @@ LONG_CASES = [
     ("sm_100a", "conv2d", (128, 64, 2, 2), (64, 64, 3, 3), {"padding": 1}),
     ("sm_100a", "conv2d", (2, 16, 9, 9), (24, 16, 3, 3), {"padding": 1}),
     ("sm_75", "conv2d", (2, 4, 9, 9), (8, 1, 3, 3), {"groups": 4}),
+    # Few channels, whose taps along the last axis count as channels.
+    ("sm_90a", "conv2d", (128, 3, 5, 9), (64, 3, 3, 7), {"stride": 2, "padding": (0, 3)}),
+    ("sm_90a", "conv2d", (2, 3, 8, 19), (16, 3, 4, 8), {"stride": (4, 8)}),
+    ("gfx942", "conv1d", (3, 1, 50), (8, 1, 10), {"stride": 5, "padding": 2}),
+    ("sm_80", "conv3d", (1, 2, 4, 5, 9), (8, 2, 2, 2, 5), {"padding": 1, "dilation": (2, 1, 1)}),
+    # A thread's pixels share their reads, and its channels may be whole groups.
+    ("gfx942", "conv2d", (2, 24, 3, 14), (24, 1, 3, 5), {"groups": 24, "padding": (1, 2)}),
+    ("sm_80", "conv2d", (1, 16, 4, 16), (16, 1, 2, 3), {"groups": 16, "stride": 2, "padding": 2, "dilation": 2}),
+    ("sm_90a", "conv2d", (2, 40, 3, 8), (40, 8, 3, 3), {"groups": 5, "padding": 1}),
+    ("gfx1201", "conv2d", (2, 10, 5, 8), (10, 2, 3, 3), {"groups": 5, "stride": (2, 1), "padding": 1}),
 ]
 
 
@@ -62,6 +72,22 @@ def test_hopper_loads_a_large_batch_by_tma(device):
     if device == "cpu":
         kernels = {x.kernel for x in simulation.launches if isinstance(x.kernel.config, rw.GemmConfig)}
         assert len(kernels) == 3 and all("rock.tma_load" in x.ir("loops") for x in kernels)
+
+
+@pytest.mark.parametrize(
+    ("shape", "weights", "options"),
+    [
+        ((3, 64, 3, 32), (64, 64, 3, 3), {"stride": 2, "padding": 1}),
+        pytest.param((3, 64, 3, 16), (64, 64, 3, 3), {"stride": (2, 1), "padding": 1}, marks=pytest.mark.long),
+        pytest.param((2, 64, 4, 96), (64, 64, 2, 7), {"stride": 3, "padding": (1, 4)}, marks=pytest.mark.long),
+        pytest.param((64, 64, 2, 3), (64, 64, 3, 3), {"padding": 2, "dilation": 2}, marks=pytest.mark.long),
+        pytest.param((1, 128, 5, 48), (128, 64, 2, 3), {"groups": 2, "padding": 1}, marks=pytest.mark.long),
+    ],
+)
+def test_tma_loads_tiles_of_several_lines_or_taps(shape, weights, options, device):
+    simulation = check(device, "sm_90a", "conv2d", shape, weights, options)
+    if device == "cpu":
+        assert any(x.kernel.ir("loops").count("rock.tma_load") > 2 for x in simulation.launches)
 
 
 def random_case(rng, is_large):
@@ -107,7 +133,9 @@ def test_pixels_that_no_window_reaches_get_no_gradient(grad, device):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("shape", "groups"), [((128, 64, 4, 5), 1), ((1, 64, 2, 100), 1), ((2, 12, 6, 7), 4)])
+@pytest.mark.parametrize(
+    ("shape", "groups"), [((128, 64, 4, 5), 1), ((1, 64, 2, 100), 1), ((2, 12, 6, 7), 4), ((2, 32, 3, 5), 4)]
+)
 def test_a_nan_reaches_only_the_windows_that_hold_it(shape, groups, device):
     x = channels_last(torch.randn(shape, device=device).half())
     x[-1, 1, -1, -1] = x[0, -1, 0, 2] = math.nan
@@ -117,6 +145,15 @@ def test_a_nan_reaches_only_the_windows_that_hold_it(shape, groups, device):
     on_host = [each.detach().double().cpu().requires_grad_() for each in inputs]
     for found, exact in zip(ours, with_gradients(lambda x, w: F.conv2d(x, w, groups=groups), on_host), strict=True):
         assert torch.equal(found.isnan().cpu(), exact.isnan())
+
+
+@pytest.mark.parametrize(("arch", "batch"), [("gfx942", 1), pytest.param("sm_90a", 128, marks=pytest.mark.long)])
+def test_a_nan_beside_a_window_of_few_channels_does_not_reach_it(arch, batch, device):
+    x, w = torch.randn(batch, 3, 1, 15, device=device).half(), torch.randn(64, 3, 1, 7, device=device).half()
+    x[..., 7] = math.nan
+    with simulating(device, arch):
+        found = rw.conv2d(channels_last(x), w, stride=2)
+    assert torch.equal(found.isnan().cpu(), F.conv2d(x.double().cpu(), w.double().cpu(), stride=2).isnan())
 
 
 @pytest.mark.long

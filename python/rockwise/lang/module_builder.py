@@ -103,7 +103,8 @@ class ModuleBuilder:
             return int(formula)
         return host_value(formula, **self.assumptions.size_facts(formula))
 
-    def operand(self, name: str) -> View:
+    def operand(self, name: str, line_length: int | None = None) -> View:
+        """With a `line_length`, the array ends there along its fast axis, for TMA too."""
         operand = next(operand for operand in self.assumptions.signature if operand.name == name)
         is_aligned, fast = name in self.assumptions.aligned, fast_axis(operand)
 
@@ -113,6 +114,7 @@ class ModuleBuilder:
             return host_value(f"{name}.stride{axis}", **self.assumptions.stride_facts(operand))
 
         sizes, strides = [self.size(size) for size in operand.shape], list(map(stride, range(len(operand.shape))))
+        sizes[fast] = line_length or sizes[fast]
         view = strided_view(name, as_dtype(operand.dtype), sizes, strides, fast, is_aligned)
         return view.read_only() if operand.role == "input" else view
 

@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 from rockwise.abi.configs import GemmConfig
 from rockwise.abi.description import Operand
-from rockwise.base.symbolic import Size, ceil_div, example
+from rockwise.base.symbolic import Size, ceil_div, example, is_always_one
 from rockwise.kernels.convolution.loads import ConvolutionLoads
 from rockwise.kernels.convolution.results import Result
 from rockwise.kernels.convolution.windows import phase_counts, pixel_axes
 from rockwise.kernels.family import Buffer
 from rockwise.kernels.gemm.contraction import ContractionFamily, ContractionProblem, Plan
-from rockwise.kernels.gemm.epilogue import with_room_for
+from rockwise.kernels.gemm.epilogue import with_room_for, with_slots_for
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.rankings import cheapest_first, loaded_by_threads, loaded_by_tma
 from rockwise.kernels.scheduling import bytes_touched, least_stride
 from rockwise.layout.strided import compose
+from rockwise.layout.tiles import ATOM_LINES
 from rockwise.ops.convolution.products import CONVOLUTION, Geometry
 from rockwise.runtime.simulation import Target
+from rockwise.targets.archs import CACHE_LINE_BYTES, MOST_PIECES
 
 MOST_PADDING = 1.5  # Of a line, to whole tiles.
+_IN_RUNS = 1.01  # What a tile counts as that takes several boxes, so that one box wins a tie.
 _FEW_READS, _SHALLOW, _ROOMY_TILE = 2, 512, 128 * 128
+_NARROW = 64
 _MOST_PIXEL_AXES = 3  # A tensor map has five axes, and the groups and the channels take two.
 
 
@@ -31,8 +37,10 @@ def padded_share(length: Size, tile: int) -> float:
     return ceil_div(example(length), tile) * tile / example(length)
 
 
-def images_operand(name: str, buffer: Buffer, sizes: str, channels: str) -> tuple[Operand, Buffer]:
-    shape = *(f"{sizes}{axis}" for axis in range(len(buffer.shape) - 2)), "groups", channels
+def images_operand(
+    name: str, buffer: Buffer, sizes: str, channels: str, groups: str = "groups"
+) -> tuple[Operand, Buffer]:
+    shape = *(f"{sizes}{axis}" for axis in range(len(buffer.shape) - 2)), groups, channels
     return Operand(name, buffer.dtype.name, shape, contiguous_axis=len(shape) - 1), buffer
 
 
@@ -56,14 +64,14 @@ class ConvolutionFamily(ContractionFamily):
         sizes = groups * phases, m, n, k
         return GemmKey.of(sizes, weights.dtype, problem.result_dtype, *layouts, problem.attrs.precision)
 
-    def default_config(self, problem: ContractionProblem, target: Target) -> GemmConfig:
-        return next(iter(self.configs(problem, target)))
-
     def configs(self, problem: ContractionProblem, target: Target) -> Iterable[GemmConfig]:
         """After few steps the epilogue is most of the work. One with many arrays spills beside a large accumulator."""
         is_crowded = len(problem.epilogue.reads) > _FEW_READS and example(self.key(problem).k) <= _SHALLOW
         fitting = (x for x in self._ranked(problem, target) if not is_crowded or x.block_m * x.block_n <= _ROOMY_TILE)
-        return dict.fromkeys(with_room_for(problem.epilogue, config, target.arch) for config in fitting)
+        arrangement = _result(problem).arrangement(None, _has_pixels_last(problem))
+        key = self.key(problem).with_size_classes()
+        roomy = (with_room_for(problem.epilogue, config, target.arch) for config in fitting)
+        return dict.fromkeys(with_slots_for(problem.epilogue, arrangement, x, key, target.arch) for x in roomy)
 
     def _ranked(self, problem: ContractionProblem, target: Target) -> Iterable[GemmConfig]:
         key, lines = self.key(problem).with_size_classes(), _lines(problem)
@@ -72,6 +80,7 @@ class ConvolutionFamily(ContractionFamily):
         def padding(config: GemmConfig) -> dict[str, float] | None:
             tile = getattr(config, f"block_{side}")
             share = min((padded_share(length, tile) for length in lines.values()), default=math.inf)
+            share = min(share, _IN_RUNS) if _run(problem, tile) else share
             if share > MOST_PADDING and problem.attrs.axes:
                 return None
             return {
@@ -79,17 +88,24 @@ class ConvolutionFamily(ContractionFamily):
                 "k": padded_share(problem.operands[0].shape[-1], config.block_k),
             }
 
-        return cheapest_first(loaded_by_threads(key, target), loaded_by_tma(key, target, padding))
+        def boxes(config: GemmConfig) -> int:
+            tile = getattr(config, f"block_{side}")
+            senders = config.cluster if config.cluster_along != side else 1
+            return ceil_div(tile // (_line_or_run(problem, tile)[1] or tile), senders)
+
+        fitted = functools.partial(_for_few_channels, problem, target)
+        return cheapest_first(loaded_by_threads(key, target), loaded_by_tma(key, target, padding, fitted, boxes))
 
     def plan(self, problem: ContractionProblem, config: GemmConfig) -> Plan:
         (images, weights), result, has_pixels_last = problem.operands, _result(problem), _has_pixels_last(problem)
-        line, tile = None, config.block_n if has_pixels_last else config.block_m
-        if config.loads == "tma":
-            line = min((lines := _lines(problem)), key=lambda axis: padded_share(lines[axis], tile))
+        tile = config.block_n if has_pixels_last else config.block_m
+        line, run = _line_or_run(problem, tile) if config.loads == "tma" else (None, 0)
         shape = "groups", "results", str(weights.shape[2]), "channels"
         of_weights = Operand("weights", weights.dtype.name, shape, contiguous_axis=_contiguous_axis(weights))
-        operands = [images_operand("images", images, "size", "channels"), (of_weights, weights)]
-        loads = ConvolutionLoads(images.dtype, problem.attrs.precision, problem.attrs, line, has_pixels_last)
+        folded = _folded(problem) if run or line == len(problem.attrs.axes) else None
+        of_images = images_operand("images", folded or images, "size", "channels", "places" if folded else "groups")
+        operands, fields = [of_images, (of_weights, weights)], (line, has_pixels_last, run, folded is not None)
+        loads = ConvolutionLoads(images.dtype, problem.attrs.precision, problem.attrs, *fields)
         return Plan(loads, result.arrangement(line, has_pixels_last), operands, result.sizes)
 
 
@@ -109,9 +125,53 @@ def _has_pixels_last(problem: ContractionProblem) -> bool:
     return pixels < channels < math.inf
 
 
+def run_within(length: Size, tile: int) -> int:
+    """The longest runs that make up both, if TMA can load a tile in such pieces. Otherwise 0."""
+    run = math.gcd(length, tile) if isinstance(length, int) else 1
+    return run if run % ATOM_LINES == 0 and run * MOST_PIECES >= tile else 0
+
+
+def _run(problem: ContractionProblem, tile: int) -> int:
+    last = len(problem.attrs.axes)
+    return run_within(_lines(problem).get(last, 1), tile) if last else 0
+
+
+def _line_or_run(problem: ContractionProblem, tile: int) -> tuple[int | None, int]:
+    """The axis along which a tile of so many pixels lies, or else the length of its runs."""
+    lines = _lines(problem)
+    line = min(lines, key=lambda axis: padded_share(lines[axis], tile), default=None)
+    run = _run(problem, tile) if line is not None and padded_share(lines[line], tile) > _IN_RUNS else 0
+    return None if run else line, run
+
+
+def _for_few_channels(problem: ContractionProblem, target: Target, config: GemmConfig) -> GemmConfig:
+    """Such a tap takes half a step. That favours the tallest tile, which need be no wider than the result."""
+    (images, weights), line = problem.operands, CACHE_LINE_BYTES // problem.operands[0].dtype.bytes
+    if not (target.arch.has_wgmma and line // 4 < example(images.shape[-1]) <= line // 2):
+        return config
+    is_narrow = example(weights.shape[1]) <= _NARROW and not (config.swap_operands or _has_pixels_last(problem))
+    return replace(config, block_k=line // 2, block_n=min(config.block_n, _NARROW) if is_narrow else config.block_n)
+
+
+def _folded(problem: ContractionProblem) -> Buffer | None:
+    """The images with their last axis as (whole strides, place within one), so that a tap reads neighbours.
+
+    The place takes the axis of the groups, since a tensor map has no other to spare.
+    """
+    images, geometry = problem.operands[0], problem.attrs
+    if not geometry.axes or geometry.is_transposed or (stride := geometry.axes[-1].stride) == 1:
+        return None
+    (*sizes, length, groups, channels), (*strides, step, _, one) = images.shape, images.strides
+    if not (is_always_one(groups) and isinstance(length, int) and length % stride == 0):
+        return None
+    shape = *sizes, length // stride, stride, channels
+    return images._replace(shape=shape, strides=(*strides, stride * step, step, one))
+
+
 def _lines(problem: ContractionProblem) -> dict[int, Size]:
     """The axes along which neighbours in the result read neighbours, and their lengths."""
     geometry, lengths = problem.attrs, _result(problem).lengths
     axes = list(enumerate(pixel_axes(geometry)))[-1 if _has_pixels_last(problem) else 0 :]
-    dense = (number for number, axis in axes if axis.stride == 1 or geometry.is_transposed)
+    dense = [number for number, axis in axes if axis.stride == 1 or geometry.is_transposed]
+    dense += [len(geometry.axes)] * (_folded(problem) is not None)
     return {axis: lengths[axis] for axis in dense if has_lines(geometry, lengths[axis])}

@@ -2,11 +2,13 @@
 
 A tile's pixels are any run of all the pixels, which the threads gather. Or they lie on a line along one axis, such as
 the batch. Each tap of such a tile is then a plain box of the images, which TMA loads, with zeros for the padding.
+So is each line of a tile that takes a few short lines along the last axis.
 """
 
 from __future__ import annotations
 
 import math
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +20,8 @@ from rockwise.kernels.convolution.windows import Window, as_matrix, digits
 from rockwise.kernels.gemm.body import Place, TileReader, prefetched
 from rockwise.kernels.gemm.contraction import ContractionLoads, positive_size
 from rockwise.lang.module_builder import ModuleBuilder
+from rockwise.layout.builders import TopDownBuilder
+from rockwise.layout.expr import ceil_div
 from rockwise.ops.convolution.products import Geometry
 
 
@@ -42,15 +46,20 @@ class ConvolutionLoads(ContractionLoads):
     geometry: Geometry
     line: int | None  # The axis along which a tile's pixels lie, if they do.
     has_pixels_last: bool  # Whether the result does. The pixels are then the GEMM's columns, and not its rows.
+    run: int = 0  # If not 0, a tile is made of runs of so many pixels, each of which lies along the last axis.
+    # Whether the images, which have one group, hold the place within a stride of their last axis instead.
+    is_folded: bool = False
 
     def reader(self, builder: ModuleBuilder, config: GemmConfig) -> TileReader:
+        if self.run:
+            return _InRuns(self, builder, config)
         return (_Gathering if self.line is None else _AlongLines)(self, builder, config)
 
 
 class _Reader(TileReader):
     def __init__(self, loads: ConvolutionLoads, builder: ModuleBuilder, config: GemmConfig) -> None:
         self._loads, self._geometry, self._config = loads, loads.geometry, config
-        self._images, self._weights = builder.operand("images"), builder.operand("weights")
+        self._images, self._weights = (builder.operand(x, loads.geometry.channels) for x in ("images", "weights"))
         self._lengths = [positive_size(builder, name) for name in length_names(loads.geometry)]
         self._pixels, self._results = self._ordered(config.block_m, config.block_n)
 
@@ -78,7 +87,43 @@ class _Gathering(_Reader):
         return self._prefetched(accumulator, images, weights.tile((result, step * depth), (self._results, depth)))
 
 
-class _AlongLines(_Reader):
+class _ByTaps(_Reader):
+    """A step takes some channels of one tap. A place's source starts with its group, windows and result's channel."""
+
+    def __init__(self, loads: ConvolutionLoads, builder: ModuleBuilder, config: GemmConfig) -> None:
+        super().__init__(loads, builder, config)
+        self._steps_of_a_tap = rl.ceil_div(self._images.shape[-1], config.block_k)
+
+    def _steps(self, windows: Sequence[Window]) -> Any:
+        return math.prod(window.taps for window in windows) * self._steps_of_a_tap
+
+    def load(self, accumulator: rl.Accumulator, place: Place, step: Any) -> Sequence[rl.View]:
+        windows: Sequence[Window]
+        (group, windows, result, first), depth = place.source, self._config.block_k
+        *taps, part = digits(step, [*geometries.tap_counts(windows[1:]), self._steps_of_a_tap])
+        shifts = [window.start + tap * window.dilation for tap, window in zip([0, *taps], windows, strict=True)]
+        strides, starts, place = _folded(windows, shifts) if self._loads.is_folded else (windows, shifts, group)
+        images = self._tile_of_images(first, strides, starts, place, part * depth)
+        weight = geometries.weight_position(self._geometry, windows, [0, *taps])
+        weights = box(self._weights, 1, (group, result, weight, part * depth), (self._results, depth))
+        return self._prefetched(accumulator, images, weights)
+
+    @abstractmethod
+    def _tile_of_images(
+        self, first: Any, windows: Sequence[Window], shifts: Sequence[Any], group: Any, channel: Any
+    ) -> rl.View:
+        """`first` says where the tile lies, and `shifts` where this tap of the pixel 0 reads."""
+
+
+def _folded(windows: Sequence[Window], shifts: Sequence[Any]) -> tuple[Sequence[Window], Sequence[Any], Any]:
+    """The last axis counts whole strides. The third value is the place within one."""
+    *others, last = windows
+    ahead = ceil_div(max(-last.start, 0), last.stride)  # So that nothing negative is divided.
+    strides, place = digits(shifts[-1] + ahead * last.stride, [None, last.stride])
+    return [*others, last._replace(stride=1)], [*shifts[:-1], strides - ahead], place
+
+
+class _AlongLines(_ByTaps):
     """The result has a batch for each line. The tiles see all lines end to end, so a cluster shares its weights."""
 
     def __init__(self, loads: ConvolutionLoads, builder: ModuleBuilder, config: GemmConfig) -> None:
@@ -87,7 +132,6 @@ class _AlongLines(_Reader):
         self._line, self._others = loads.line, self._lengths[: loads.line] + self._lengths[loads.line + 1 :]
         self._tiles_of_a_line = rl.ceil_div(self._lengths[loads.line], self._pixels)
         self._batches = self._weights.shape[0] * math.prod(geometries.phase_counts(loads.geometry))
-        self._steps_of_a_tap = rl.ceil_div(self._images.shape[-1], config.block_k)
 
     def covered(self, shape: Sequence[Any]) -> Sequence[Any]:
         pixels = math.prod(self._others) * self._tiles_of_a_line * self._pixels
@@ -98,17 +142,30 @@ class _AlongLines(_Reader):
         line, tile = digits(pixel // self._pixels, [None, self._tiles_of_a_line])
         group, windows = geometries.group_and_windows(self._geometry, batch)
         (first := digits(line, self._others)).insert(self._line, tile * self._pixels)
-        corner = [x * window.stride + window.start for x, window in zip(first, windows, strict=True)]
-        steps = math.prod(window.taps for window in windows) * self._steps_of_a_tap
         in_result = line * self._batches + batch, *self._ordered(tile * self._pixels, result)
-        return Place(in_result, steps, source=(group, windows, corner, result))
+        return Place(in_result, self._steps(windows), source=(group, windows, result, first))
 
-    def load(self, accumulator: rl.Accumulator, place: Place, step: Any) -> Sequence[rl.View]:
-        windows: Sequence[Window]
-        (group, windows, corner, result), depth = place.source, self._config.block_k
-        *taps, part = digits(step, [*geometries.tap_counts(windows[1:]), self._steps_of_a_tap])
-        pixel = [x + tap * window.dilation for x, tap, window in zip(corner, [0, *taps], windows, strict=True)]
-        images = box(self._images, self._line, (*pixel, group, part * depth), (self._pixels, depth))
-        weight = geometries.weight_position(self._geometry, windows, [0, *taps])
-        weights = box(self._weights, 1, (group, result, weight, part * depth), (self._results, depth))
-        return self._prefetched(accumulator, images, weights)
+    def _tile_of_images(
+        self, first: Any, windows: Sequence[Window], shifts: Sequence[Any], group: Any, channel: Any
+    ) -> rl.View:
+        pixel = [x * window.stride + shift for x, window, shift in zip(first, windows, shifts, strict=True)]
+        return box(self._images, self._line, (*pixel, group, channel), (self._pixels, self._config.block_k))
+
+
+class _InRuns(_ByTaps):
+    def place(self, origin: tuple[Any, ...]) -> Place:
+        group, windows = geometries.group_and_windows(self._geometry, origin[0])
+        pixel, result = self._ordered(*origin[1:])
+        return Place(origin, self._steps(windows), source=(group, windows, result, pixel // self._pixels))
+
+    def _tile_of_images(
+        self, first: Any, windows: Sequence[Window], shifts: Sequence[Any], group: Any, channel: Any
+    ) -> rl.View:
+        run, names = self._loads.run, [f"pixel{axis}" for axis in range(len(windows))]
+        counts = dict(zip(names, [*self._lengths[:-1], rl.ceil_div(self._lengths[-1], run)], strict=True))
+        builder = TopDownBuilder(pixel=self._pixels, channel=self._config.block_k)
+        geometries.in_runs(builder, "pixel", first, self._pixels, run, **counts)
+        steps = [{name: window.stride} for name, window in zip(names, windows, strict=True)]
+        steps[-1] = {names[-1]: run, "pixel": 1}
+        axes = [*zip(shifts, steps, strict=True), (group, {}), (channel, {"channel": 1})]
+        return geometries.placed(self._images, builder, axes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from rockwise import lang as rl
 from rockwise.abi.configs import GemmConfig
 from rockwise.base.symbolic import Size, size_class
 from rockwise.kernels.convolution import windows as geometries
-from rockwise.kernels.convolution.family import MOST_PADDING, has_lines, images_operand, padded_share
+from rockwise.kernels.convolution.family import MOST_PADDING, has_lines, images_operand, padded_share, run_within
 from rockwise.kernels.convolution.loads import box, of_group
 from rockwise.kernels.convolution.windows import as_matrix, digits
 from rockwise.kernels.gemm.body import Place, TileReader, prefetched
@@ -20,9 +21,12 @@ from rockwise.kernels.gemm.contraction import ContractionFamily, ContractionLoad
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.rankings import cheapest_first, loaded_by_threads, loaded_by_tma
 from rockwise.lang.module_builder import ModuleBuilder
+from rockwise.layout.builders import TopDownBuilder
+from rockwise.layout.expr import ceil_div
 from rockwise.layout.strided import StridedMap, SubAxis
 from rockwise.ops.convolution.products import WEIGHT_GRADIENT, Geometry
 from rockwise.runtime.simulation import Target
+from rockwise.targets.archs import CACHE_LINE_BYTES
 
 _PIXEL_COUNTS = (2**9, 2**13, 2**17)  # The classes of a symbolic k.
 _GATHERING = 3  # Each load of each step has to find its own pixel, which takes about this many times the instructions.
@@ -40,9 +44,6 @@ class WeightGradientFamily(ContractionFamily):
     def operations(self, problem: ContractionProblem) -> Size:
         return 2 * math.prod(problem.shape) * math.prod(problem.operands[0].shape[:-2])
 
-    def default_config(self, problem: ContractionProblem, target: Target) -> GemmConfig:
-        return next(iter(self.configs(problem, target)))
-
     def configs(self, problem: ContractionProblem, target: Target) -> Iterable[GemmConfig]:
         key, images = self.key(problem), problem.operands[0].shape[0]
         by_tap = dataclasses.replace(key, batch=key.batch * math.prod(problem.shape[2:]), n=problem.shape[1])
@@ -52,32 +53,61 @@ class WeightGradientFamily(ContractionFamily):
             return {"k": share} if has_lines(problem.attrs, images) and share <= MOST_PADDING else None
 
         gathering = loaded_by_threads(key.with_size_classes(), target, _GATHERING)
-        return cheapest_first(gathering, loaded_by_tma(by_tap.with_size_classes(), target, padding))
+        by_taps = loaded_by_tma(by_tap.with_size_classes(), target, lambda x: None if _run(problem, x) else padding(x))
+        whole = key.with_size_classes()
+
+        def padding_of_runs(config: GemmConfig) -> dict[str, float] | None:
+            """Runs past the last start over, so they cost as much as real ones."""
+            shares = padding(config) if _run(problem, config) else None
+            return shares and shares | {"n": padded_share(whole.n, config.block_n)}
+
+        in_runs = loaded_by_tma(whole, target, padding_of_runs, functools.partial(_split_to_fill_a_wave, whole, target))
+        return cheapest_first(gathering, by_taps, in_runs)
 
     def plan(self, problem: ContractionProblem, config: GemmConfig) -> Plan:
         (grad, images), (results, channels, *counts) = problem.operands, problem.shape
         groups, taps, has_lines = images.shape[-2], math.prod(counts), config.loads == "tma"
         rows = SubAxis(results // groups, channels * taps)
         batches, columns = [SubAxis(groups, rows.size * rows.stride)], [SubAxis(channels, taps)]
-        batches, columns = (
-            ([*batches, SubAxis(taps, 1)], columns) if has_lines else (batches, [SubAxis(taps, 1), *columns])
-        )
+        run = _run(problem, config) if has_lines else 0
+        if has_lines and not run:
+            batches.append(SubAxis(taps, 1))
+        else:
+            columns.insert(0, SubAxis(taps, 1))
         operands = [
             images_operand("grad", grad, "length", "results"),
             images_operand("images", images, "size", "channels"),
         ]
-        loads = _Loads(grad.dtype, problem.attrs.precision, problem.attrs, has_lines)
+        loads = _Loads(grad.dtype, problem.attrs.precision, problem.attrs, has_lines, run)
         return Plan(loads, StridedMap.of([batches, [rows], columns]), operands)
+
+
+def _split_to_fill_a_wave(key: GemmKey, target: Target, config: GemmConfig) -> GemmConfig:
+    """The usual counts of parts lie far apart once they are many, and would leave multiprocessors idle."""
+    tiles = key.batch * ceil_div(key.m, config.block_m) * ceil_div(key.n, config.block_n)
+    parts = target.multiprocessors // tiles
+    return dataclasses.replace(config, split_k=parts) if config.split_k < parts <= config.split_k * 3 // 2 else config
+
+
+def _run(problem: ContractionProblem, config: GemmConfig) -> int:
+    """If a tile is wider than a tap's channels, it may take whole cache lines of them from several taps."""
+    channels, line = problem.shape[1], CACHE_LINE_BYTES // problem.operands[1].dtype.bytes
+    is_wider = isinstance(channels, int) and channels < config.block_n and math.prod(problem.shape[2:]) > 1
+    run = run_within(channels, config.block_n) if is_wider else 0
+    return run if run % line == 0 else 0
 
 
 @dataclass(frozen=True)
 class _Loads(ContractionLoads):
     geometry: Geometry
     has_lines: bool
+    run: int
 
     def reader(self, builder: ModuleBuilder, config: GemmConfig) -> TileReader:
         operands = builder.operand("grad"), builder.operand("images")
-        return (_AlongTheBatch if self.has_lines else _Gathering)(*operands, self.geometry, config)
+        if self.has_lines:
+            return _AlongTheBatch(*operands, self.geometry, config, self.run)
+        return _Gathering(*operands, self.geometry, config)
 
 
 @dataclass(frozen=True)
@@ -103,7 +133,7 @@ class _Gathering(TileReader):
 
 @dataclass(frozen=True)
 class _AlongTheBatch(TileReader):
-    """Each tap is a batch, and a step takes one pixel of many images, which TMA loads.
+    """A step takes one pixel of many images, which TMA loads. Each tap is a batch, unless there is a `run`.
 
     Along another axis the two operands would end at different places, and an infinity would meet the other's padding.
     """
@@ -112,20 +142,34 @@ class _AlongTheBatch(TileReader):
     images: rl.View
     geometry: Geometry
     config: GemmConfig
+    run: int  # If not 0, the columns are taps and channels, and a tile takes runs of so many channels.
 
     def place(self, origin: tuple[Any, ...]) -> Place:
         return Place(origin, math.prod(self._step_counts()))
 
     def load(self, accumulator: rl.Accumulator, place: Place, step: Any) -> Sequence[rl.View]:
         config, axes, (batch, row, column) = self.config, self.geometry.axes, place.origin
-        group, *taps = digits(batch, [None, *(axis.taps for axis in axes)])
+        group, *taps = digits(batch, [None, *(1 if self.run else axis.taps for axis in axes)])
         part, *pixel = digits(step, self._step_counts())
         read = [
             x * axis.stride + tap * axis.dilation - axis.padding for x, tap, axis in zip(pixel, taps, axes, strict=True)
         ]
         a = box(self.grad, 0, (part * config.block_k, *pixel, group, row), (config.block_k, config.block_m))
-        b = box(self.images, 0, (part * config.block_k, *read, group, column), (config.block_k, config.block_n))
+        origin = part * config.block_k, *read, group, column
+        b = self._in_runs(origin) if self.run else box(self.images, 0, origin, (config.block_k, config.block_n))
         return prefetched(config, accumulator, a.T, b)
+
+    def _in_runs(self, origin: Sequence[Any]) -> rl.View:
+        (*corner, column), width = origin, self.config.block_n
+        taps = {f"tap{number}": axis for number, axis in enumerate(self.geometry.axes)}
+        counts = {name: axis.taps for name, axis in taps.items()} | {
+            "part": rl.ceil_div(self.images.shape[-1], self.run)
+        }
+        builder = TopDownBuilder(image=self.config.block_k, channel=width)
+        geometries.in_runs(builder, "channel", column // width, width, self.run, **counts)
+        steps = [{"image": 1}, *({name: axis.dilation} for name, axis in taps.items()), {}]
+        axes = [*zip(corner, steps, strict=True), (0, {"part": self.run, "channel": 1})]
+        return geometries.placed(self.images, builder, axes)
 
     def _step_counts(self) -> list[Any]:
         images, *lengths, _, _ = self.grad.shape

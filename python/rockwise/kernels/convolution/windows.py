@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rockwise import lang as rl
@@ -94,6 +94,26 @@ def by_pixel_and_tap(images: rl.View, windows: Sequence[Window], lengths: Sequen
     for place, window, size in zip(places, windows, sizes, strict=True):
         builder.slice(place, window.start, of=size)
     return images.under(builder.build(*places, "channel"))
+
+
+def in_runs(builder: TopDownBuilder, name: str, tile: Any, length: int, run: int, **sizes: Any) -> TopDownBuilder:
+    """Cuts an axis of the numbered tile into runs, and counts the runs of all tiles in digits of these sizes.
+
+    The place within a run keeps the axis's name. Runs past the last start over, so no edge lies inside the array.
+    """
+    builder.merge(name, piece=length // run, **{name: run}).const_dim("tile", tile, tile + 1).below()
+    builder.unmerge("run", "tile", "piece").below().broadcast("run", math.prod(sizes.values())).below()
+    return builder.merge("run", **sizes).below()
+
+
+def placed(images: rl.View, builder: TopDownBuilder, axes: Sequence[tuple[Any, Mapping[str, int]]]) -> rl.View:
+    """Each axis of the images is read at a start, plus a weighted sum of the builder's dimensions."""
+    for axis in range(len(axes)):
+        builder.const_dim(f"one{axis}", 1, 2)
+    builder.below()
+    for axis, ((start, weights), size) in enumerate(zip(axes, images.shape, strict=True)):
+        builder.embed(f"place{axis}", size, **{f"one{axis}": start}, **weights)
+    return images.under(builder.build())
 
 
 def by_tap(weights: rl.View, geometry: Geometry, windows: Sequence[Window]) -> rl.View:

@@ -10,8 +10,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from rockwise.base.dtypes import DType
 from rockwise.base.matmul_rules import accumulator_dtype
-from rockwise.base.symbolic import Size, ceil_div, is_always_one, is_zero, maximum
+from rockwise.base.symbolic import Size, ceil_div, fixed, is_always_one, is_zero, maximum
 from rockwise.graph import nodes
 from rockwise.graph.graph import Node
 from rockwise.graph.operands import as_operand, strides_and_offset
@@ -22,6 +23,8 @@ from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.ops import reductions, shapes
 from rockwise.ops.taps import widened
 from rockwise.runtime.memory import row_major_strides
+
+_MANY_GROUPS, _FEW_TAPS = 4, 3
 
 
 class Axis(NamedTuple):
@@ -43,6 +46,7 @@ class Geometry(NamedTuple):
     axes: tuple[Axis, ...]
     precision: str | None = None
     is_transposed: bool = False  # Whether it goes from the result's gradient to the images'.
+    channels: int | None = None  # How many count, if others follow them that must not be read.
 
     def __str__(self) -> str:
         fields = zip(Axis._fields, zip(*self.axes, strict=True), strict=False)
@@ -68,11 +72,16 @@ class _Convolution(_OfImages):
 
 
 class _Depthwise(_OfImages):
-    """Of images (pixels..., channels) and weights (taps, channels). It reads the images in either order."""
+    """Of images (pixels..., channels) and weights (taps, channels of a group, result's channels).
+
+    Where a group has one channel, it reads the images in either order.
+    """
 
     def contiguous_axes(self, node: Node, position: int) -> Sequence[int]:
+        if node.inputs[1].shape[1] > 1:
+            return (len(node.inputs[position].shape) - 1,)
         images = strides_and_offset(node.inputs[0])
-        return (1,) if position == 1 and (images is None or is_always_one(images[0][-1])) else ()
+        return (2,) if position == 1 and (images is None or is_always_one(images[0][-1])) else ()
 
 
 CONVOLUTION, DEPTHWISE_CONVOLUTION = _Convolution("convolution"), _Depthwise("depthwise_convolution")
@@ -114,16 +123,54 @@ class Convolution(NamedTuple):
         shape = (x.shape[0], self.groups * results, *lengths)
         if not (x.size and w.size and math.prod(shape)):
             return Tensor(nodes.full(shape, 0, dtype))
-        if self._is_depthwise(results, channels):
-            operands = [x.permute(0, *range(2, x.ndim), 1).node, w.reshape(self.groups, taps).permute(1, 0).node]
+        if self._is_depthwise(results, channels) or self._has_small_groups(w):
+            weights = w.permute(2, 3, 0, 1).reshape(taps, fixed(channels), shape[1])
+            operands = [x.permute(0, *range(2, x.ndim), 1).node, weights.node]
             geometry = Geometry(self.axes, None, is_transposed)
             return Tensor(nodes.add(DEPTHWISE_CONVOLUTION, list(map(as_operand, operands)), shape, dtype, geometry))
-        geometry = self._geometry(x, lengths, is_transposed=is_transposed)
-        operands = [self._channels_last(x, geometry), _in_whole_vectors(w)]
+        if not is_transposed and self._has_few_channels(x):
+            operands, geometry = self._with_taps_as_channels(x, w, lengths[-1])
+        else:
+            geometry = self._geometry(x, lengths, is_transposed=is_transposed)
+            operands = [self._channels_last(x, geometry), _in_whole_vectors(w)]
         return Tensor(nodes.add(CONVOLUTION, operands, shape, dtype, geometry))
+
+    def _has_few_channels(self, x: Tensor) -> bool:
+        """And many taps along the last axis that read neighbours. Such images have to be copied in any case."""
+        channels, last = x.shape[1], self.axes[-1]
+        is_few = isinstance(channels, int) and channels * x.dtype.bytes < CHUNK_BYTES
+        return is_few and self.groups == 1 and last.taps > _FEW_TAPS and last.dilation == 1
+
+    def _with_taps_as_channels(self, x: Tensor, w: Tensor, length: Size) -> tuple[list[Node], Geometry]:
+        """The taps along the last axis read one run of memory, so they count as the channels of a single tap.
+
+        The runs overlap. A pixel is padded only as far as makes each run start on a vector, and end on half of one.
+        """
+        (*others, last), vector, (_, results, _, channels) = self.axes, CHUNK_BYTES // x.dtype.bytes, w.shape
+        padded = _rounded_up(
+            channels, max(vector // math.gcd(vector, last.stride), vector // math.gcd(vector, 2 * last.taps))
+        )
+        step, run = last.stride * padded, last.taps * padded
+        whole = _rounded_up(run, vector)
+        width = (length - 1) * last.stride + _rounded_up(ceil_div(whole, padded), vector // math.gcd(vector, padded))
+        pixels = as_operand(x.permute(0, *range(2, x.ndim), 1).node)
+        *leading, size, _ = pixels.shape
+        widths = [(last.padding, width - last.padding - size), (0, padded - channels)]
+        images = shapes.pad(Tensor(pixels), [(0, 0)] * len(leading) + widths)
+        strides = *row_major_strides(images.shape)[:-2], step, 0, 1
+        runs = nodes.strided(images.node, (*leading, length, 1, whole), strides)
+        weights = shapes.pad(Tensor(as_operand(w.node)), [(0, 0)] * 3 + [(0, padded - channels)])
+        geometry = Geometry((*others, Axis()), self.precision, channels=run if run < whole else None)
+        return [runs, _in_whole_vectors(weights.reshape(1, results, -1, run))], geometry
 
     def _is_depthwise(self, results: Size, channels: Size) -> bool:
         return not is_always_one(self.groups) and results == channels == 1
+
+    def _has_small_groups(self, w: Tensor) -> bool:
+        """Whether a thread's vector of channels holds whole groups. Matrix cores would mostly multiply padding."""
+        groups, results, _, channels = w.shape
+        are_known = isinstance(results, int) and isinstance(channels, int)
+        return are_known and groups >= _MANY_GROUPS and results == channels and thread_vector(w.dtype) % channels == 0
 
     def _geometry(self, x: Tensor, lengths: Sequence[Size], *, is_transposed: bool) -> Geometry:
         is_pointwise = all(axis[:3] == Axis()[:3] for axis in self.axes) and x.shape[2:] == tuple(lengths)
@@ -150,6 +197,11 @@ class Convolution(NamedTuple):
         windows = Tensor(nodes.strided(padded.node, [*grad.shape, *(axis.taps for axis in self.axes)], strides))
         products = widened(windows) * widened(grad).reshape(*grad.shape, *[1] * rank)
         return reductions.sum(products, (0, *range(2, 2 + rank)))
+
+
+def thread_vector(dtype: DType) -> int:
+    """How many channels a thread of the depthwise kernel holds."""
+    return CHUNK_BYTES // max(dtype.bytes, 2)
 
 
 def _rounded_up(size: Size, multiple: int) -> Size:
