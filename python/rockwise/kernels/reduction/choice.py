@@ -22,7 +22,7 @@ _HELD_ELEMENTS = 32  # Of a row, in each thread. More would leave too few thread
 _MOST_THREADS_ON_A_ROW = 512
 _REPEATS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 28, 32)
 _BLOCKS_PER_MULTIPROCESSOR = 8  # What a split aims for: enough rounds of blocks that the last costs little.
-_PARTS_AT_ONCE = 8
+_PARTS_AT_ONCE, _MANY_TRIPS = 8, 12
 
 RowScheduler = Literal["reduction", "normalization"]
 
@@ -70,9 +70,7 @@ def peeled_config(config: FusionConfig) -> FusionConfig:
 
 def splits_for(config: FusionConfig, sizes: tuple[int, Size], multiprocessors: int) -> Size:
     """As `row_config` gives them, for a row of symbolic length."""
-    blocks, trips = map(symbolic.ceil_div, sizes, config.tile)
-    most = ceil_div(_BLOCKS_PER_MULTIPROCESSOR * multiprocessors, blocks)
-    return symbolic.maximum(symbolic.minimum(most, trips // 2), 1)
+    return symbolic.maximum(_splits(config, sizes, _BLOCKS_PER_MULTIPROCESSOR * multiprocessors), 1)
 
 
 def adding_config(config: FusionConfig) -> FusionConfig:
@@ -124,11 +122,19 @@ def _others_across_rows(default: FusionConfig, sizes: tuple[int, int]) -> Iterat
 
 def _split(config: FusionConfig, sizes: tuple[int, int], wanted: int) -> tuple[FusionConfig, int]:
     """Shares the rows among about `wanted` blocks, if they would otherwise be too few."""
-    blocks, trips = map(ceil_div, sizes, config.tile)
-    splits = min(ceil_div(wanted, blocks), trips // 2)
+    blocks, splits = ceil_div(sizes[0], config.tile[0]), _splits(config, sizes, wanted)
     if config.is_looped and splits > 1 and 2 * blocks < wanted:
         return dataclasses.replace(config, is_split=True), splits
     return config, 1
+
+
+def _splits(config: FusionConfig, sizes: tuple[int, Size], wanted: int) -> Any:
+    """A block that goes across rows has much to add up at its end. So it gets many trips, once the GPU is full."""
+    blocks, trips = map(symbolic.ceil_div, sizes, config.tile)
+    most = symbolic.minimum(ceil_div(wanted, blocks), trips // 2)
+    if config.fast_axis == 1:
+        return most
+    return symbolic.minimum(most, symbolic.maximum(max(wanted // 4 // blocks, 1), trips // _MANY_TRIPS))
 
 
 def _along_rows(scheduler: RowScheduler, vectors: int, vector: int, arch: Arch, has_few_rows: bool) -> FusionConfig:
@@ -167,7 +173,8 @@ def _across_rows(scheduler: RowScheduler, rows: int, columns: int, vector: int) 
     """Neighbouring rows are contiguous, so each thread has rows of its own."""
     is_short = columns <= 8 and vector <= 8  # Then a thread takes all of its rows, and the block needs no barrier.
     repeats = power_of_two_from(columns) if is_short else min(8, _HELD_ELEMENTS // vector)
-    row_threads = min(power_of_two_from(ceil_div(rows, vector)), 32)
+    is_tall = vector >= 4 and rows <= 512 * vector and columns >= 1024  # Then narrow tiles need fewer splits.
+    row_threads = min(power_of_two_from(ceil_div(rows, vector)), 8 if is_tall else 32)
     column_threads = min(_THREADS // row_threads, power_of_two_from(ceil_div(columns, repeats)))
     row_threads = _THREADS // column_threads
     return FusionConfig(

@@ -57,7 +57,7 @@ class ReductionFamily(FusedFamily):
         if fast_axis == 1 and vector < 4 and (peeled := peeling(problem, arrangement)):
             vector, phase = peeled
         held_bytes = sum(x.element_bytes for x in problem.reads if 2 * bytes_touched(x) >= bytes_touched(main))
-        sizes = size_class(rows, _ROWS), size_class(columns, _COLUMNS)
+        sizes = size_class(rows, _ROWS), size_class(columns // vector * vector if phase else columns, _COLUMNS)
         config, splits = row_config(
             scheduler, sizes, fast_axis, vector, held_bytes, target.arch, target.multiprocessors
         )
