@@ -23,6 +23,7 @@ from sim.lang import (
     test_views,
 )
 from sim.lang.arrays import poisoned
+from support.random_graphs import poisoned_outputs
 
 pytestmark = pytest.mark.gpu
 
@@ -166,7 +167,6 @@ def test_gemm_softmax_example(run, sizes):
     [
         ("int4_gemm", (100, 2048, 16)),
         ("int4_gemm", (3, 1001, 5)),
-        ("grouped_gemm", ((700, 0, 0, 1, 127, 129, 3000, 128, 5), 1032, 520)),
         ("paged_attention", ((1000, 0, 64, 1, 333, 4097, 65, 128), 8, 4)),
         ("row_scan", (1001, 3000)),
         ("histogram", (5_000_001,)),
@@ -179,3 +179,10 @@ def test_examples_with_a_problem(run, name, sizes):
     run(names[name], *arguments, *outputs)
     result = (*arguments, *outputs)[-1]
     assert_allclose(result, expected, *((2e-3, 1e-2) if result.dtype == np.float16 else (1e-5, 1e-5)))
+
+
+def test_the_grouped_example():
+    names = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "grouped_gemm.py"))
+    arguments, expected = names["problem"]((700, 0, 0, 1, 127, 129, 3000, 128, 5), 1032, 520)
+    with poisoned_outputs():
+        assert_allclose(names["grouped_gemm"](*map(rw.to_device, arguments)).numpy(), expected, 2e-3, 1e-2)

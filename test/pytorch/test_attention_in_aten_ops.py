@@ -79,7 +79,9 @@ def test_dynamic_lengths():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("rows", "width", "middle"), [(9001, 96, 384), (20000, 256, 1000), (3, 40, 77), (300, 64, 64)])
+@pytest.mark.parametrize(
+    ("rows", "width", "middle"), [(17001, 96, 384), (20000, 128, 1000), (3, 40, 72), (300, 64, 64)]
+)
 def test_a_narrow_mlp_is_attention_without_a_softmax(rows, width, middle):
     layers = torch.nn.Linear(width, middle), torch.nn.GELU(), torch.nn.Linear(middle, width)
     mlp, x = torch.nn.Sequential(*layers).cuda().half(), torch.randn(rows, width, device="cuda").half()

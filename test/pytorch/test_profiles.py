@@ -13,7 +13,7 @@ def layers(x, w, bias):
 
 
 def arguments(device):
-    return [torch.randn(shape, device=device).half() for shape in ((6, 16), (16, 16), 16)]
+    return [torch.randn(shape, device=device).half() for shape in ((6, 20), (20, 20), 20)]
 
 
 def test_each_kernel_has_its_ops_and_its_work(device):
@@ -24,9 +24,9 @@ def test_each_kernel_has_its_ops_and_its_work(device):
     compiled(*inputs)
     found = {x.name: x for x in profile.kernels}
     gemm, softmax = found["gemm_add_relu"], next(x for x in found.values() if "softmax" in x.name)
-    assert (gemm.calls, gemm.shape, gemm.operations) == (4, (1, 6, 16), 4 * 2 * 6 * 16 * 16)
-    assert gemm.bytes == 4 * 2 * (2 * 6 * 16 + 16 * 16 + 16) and {"matmul", "add", "relu"} <= set(gemm.ops)
-    assert (softmax.calls, softmax.bytes, softmax.operations) == (2, 2 * 2 * 2 * 6 * 16, 0)
+    assert (gemm.calls, gemm.shape, gemm.operations) == (4, (1, 6, 20), 4 * 2 * 6 * 20 * 20)
+    assert gemm.bytes == 4 * 2 * (2 * 6 * 20 + 20 * 20 + 20) and {"matmul", "add", "relu"} <= set(gemm.ops)
+    assert (softmax.calls, softmax.bytes, softmax.operations) == (2, 2 * 2 * 2 * 6 * 20, 0)
     assert (gemm.microseconds is None) if device == "cpu" else (0 < gemm.share_of_peak < 1)
     assert "gemm_add_relu" in str(profile) and not profiles.recordings
 

@@ -8,7 +8,6 @@ kernel, without its softmax.
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -23,6 +22,7 @@ from rockwise.graph.opaque import ResultType
 from rockwise.graph.operands import strides_and_offset
 from rockwise.graph.primitives import CAST, CONVERT, SCALAR, VIEW
 from rockwise.layout.expr import ceil_div
+from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.ops.attention.calls import ATTENTION
 from rockwise.ops.attention.functions import with_heads_once
 from rockwise.ops.attention.options import ROW_MAJOR, TOKENS_FIRST, AttentionOptions
@@ -30,13 +30,14 @@ from rockwise.ops.attention.score_functions import Bound
 from rockwise.ops.attention.subgraphs import SCORE, Extraction, Subgraph
 from rockwise.ops.matmul import MATMUL, transposed
 from rockwise.ops.pointwise import DIVIDE, MULTIPLY
+from rockwise.runtime.memory import row_major_strides
 
 _MOST_HEAD_SIZE = 256  # Beyond it, the kernel computes the scores more than once.
 # A tile of queries walks all its keys alone, unless it is the only one of its head. Few tiles with a long walk would
 # leave most of the GPU idle.
 _SPLIT_QUERIES, _LONG_WALK, _FEW_ROWS = 64, 4096, 4096
 # Without a softmax there is less to save, and the keys are never split.
-_SHORT_WALK, _MANY_TILES, _TILE_ROWS = 512, 64, 128
+_SHORT_WALK, _MANY_TILES, _TILE_ROWS, _NARROW_HEAD = 256, 128, 128, 128
 
 
 def with_attention_kernels(graph: Graph) -> Graph:
@@ -86,7 +87,22 @@ def _suits_the_kernel(found: WrittenAttention) -> bool:
         return False
     if found.has_softmax:
         return queries <= _SPLIT_QUERIES or keys <= _LONG_WALK or batch * queries >= _FEW_ROWS
-    return q.dtype.bits == 16 and (keys <= _SHORT_WALK or batch * ceil_div(queries, _TILE_ROWS) >= _MANY_TILES)
+    has_enough_tiles = keys <= _SHORT_WALK or batch * ceil_div(queries, _TILE_ROWS) >= _MANY_TILES
+    is_narrow = max(q.shape[2], found.second.shape[2]) <= _NARROW_HEAD
+    return has_enough_tiles and is_narrow and q.dtype.bits == 16 and _has_aligned_lines(found)
+
+
+def _has_aligned_lines(found: WrittenAttention) -> bool:
+    """Otherwise the kernel loads single elements. It takes k and v in either order, but q only by rows."""
+    first, second = found.first, found.second
+    (q, k), v = first.node.inputs[:: -1 if first.is_transposed else 1], second.node.inputs[not second.is_transposed]
+
+    def is_aligned(x: Node, axes: Sequence[int]) -> bool:
+        strides, offset = strides_and_offset(x) or (row_major_strides(x.shape), 0)
+        rests = ([x.shape[axis], offset, *strides[:axis], *strides[axis + 1 :]] for axis in axes if strides[axis] == 1)
+        return any(all(divides(CHUNK_BYTES // x.dtype.bytes, number) for number in rest) for rest in rests)
+
+    return is_aligned(q, [1 if first.is_transposed else 2]) and all(is_aligned(x, [1, 2]) for x in (k, v))
 
 
 def _rounding_of(matmul: Node, users: Mapping[Node, Sequence[Node]], results: Container[Node]) -> list[Node] | None:
@@ -135,8 +151,6 @@ def _call(found: WrittenAttention, new: Mapping[Node, Node], order: Sequence[int
         return _Operands(arrays | with_heads_once(arrays["k"], arrays["v"]), functions)
 
     arrays, functions = min(map(operands, _shapes_of_scores(found, [q, k, v])), key=lambda x: x.copied)
-    if example(math.prod(arrays["q"].shape[:3])) >= _FEW_ROWS:
-        arrays |= {name: _with_contiguous_rows(arrays[name]) for name in "kv"}
     out = ResultType((*arrays["q"].shape[:3], v.shape[2]), q.dtype if is_rounded else dtypes.f32)
     order = ROW_MAJOR if found.second.is_transposed else tuple(order)
     options = AttentionOptions(
@@ -146,12 +160,6 @@ def _call(found: WrittenAttention, new: Mapping[Node, Node], order: Sequence[int
     (result,) = ATTENTION.of(arrays | functions.arrays, {"out": out}, options, scalars)
     product = nodes.reshape(result.node, found.second.shape)
     return transposed(product) if found.second.is_transposed else product
-
-
-def _with_contiguous_rows(x: Node) -> Node:
-    """Many tiles read them, and the kernel is far slower on any others, such as a linear layer's weights."""
-    found = strides_and_offset(x)
-    return x if not found or is_always_one(found[0][-1]) else nodes.copy(x, "attention reads it by rows")
 
 
 def _factors(product: Product, new: Mapping[Node, Node]) -> list[Node]:

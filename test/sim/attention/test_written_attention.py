@@ -153,17 +153,19 @@ def test_a_kernel_for_any_lengths():
     assert "attention" in kernel.asm
 
 
-def test_of_three_narrow_layers_the_first_two_are_one_kernel():
+@pytest.mark.parametrize("arch", sampled(["sm_90a", "sm_80", "gfx942", "gfx950", "gfx1201", "sm_120"], "sm_90a"))
+def test_of_three_narrow_layers_the_first_two_are_one_kernel(arch):
     def layers(library, x, w, bias):
         return library.tanh(1 / (1 + abs(x @ w + bias)) @ w.T * 0.1) @ w * 0.1
 
     x, w, bias = (RANDOM.normal(size=shape).astype(np.float16) for shape in [(70, 16), (16, 40), 40])
-    with rw.simulate("sm_90a"):
+    with rw.simulate(arch) as simulation:
         assert assert_as_numpy(layers, x, w, bias) == ["attention", "matmul"]
+    assert simulation.launches[0].variant.startswith("aligned")
 
 
-@pytest.mark.parametrize(("rows", "expected"), [(8192, ["pointwise", "attention"]), (256, ["matmul", "matmul"])])
-def test_a_long_walk_without_a_softmax_needs_many_tiles_and_contiguous_rows(rows, expected):
+@pytest.mark.parametrize(("rows", "expected"), [(16384, ["attention"]), (256, ["matmul", "matmul"])])
+def test_a_long_walk_without_a_softmax_needs_many_tiles(rows, expected):
     mlp = rw.fuse(lambda x, up, down: rw.linear(rw.relu(rw.linear(x, up)), down))
     found = families(mlp, *(np.empty(shape, np.float16) for shape in [(rows, 64), (1024, 64), (64, 1024)]))
-    assert [name.replace("transpose", "pointwise") for name in found] == expected
+    assert found == expected

@@ -73,6 +73,7 @@ class AttentionSpec:
     out_dtype: DType | None = None  # If it is not the operands'.
     is_nan_without_keys: bool = False
     has_softmax: bool = True
+    along_keys: tuple[str, ...] = ()  # Those of k and v that are contiguous along the keys, and not along a head.
     rows: Rows = "some"
     is_split: bool = False
 
@@ -175,7 +176,8 @@ def _for_warpgroups(spec: AttentionSpec, output: Output) -> AttentionConfig:
     width, has_extras = max(spec.head_width, spec.value_width), bool(spec.functions.reads_along_keys or spec.dropout)
     usual = AttentionConfig(block_m=128, block_n=64, threads=256, persistent=True, peeled=not spec.dropout)
     if output == "out" and spec.rows == "few":
-        return replace(usual, block_m=64, threads=128, occupancy=2 if width <= 128 else 1, peeled=False)
+        stages = 3 if 0 < spec.sequences.page_size < usual.block_n and width <= 128 else 2  # Threads gather those.
+        return replace(usual, block_m=64, threads=128, stages=stages, occupancy=2 if width <= 128 else 1, peeled=False)
     if output != "out" and width > 128:
         return replace(usual, block_n=32)
     if has_extras and (
@@ -193,8 +195,8 @@ def _for_warpgroups(spec: AttentionSpec, output: Output) -> AttentionConfig:
     overlapped = replace(overlapped, block_n=128, held_stages=1 if spec.sequences.lengths else 2)
     if has_extras or (width > 64 and spec.functions.score is not None):
         return replace(overlapped, block_n=64)
-    if width > 64:
-        return overlapped
+    if width > 64:  # Queries in registers leave their only slot to the next tile's.
+        return replace(overlapped, held_in_registers=int(overlapped.held_stages == 1))
     # The softmax now takes longer than the matmuls. Long sequences get a third warpgroup, and others finer tiles.
     if spec.rows == "many" and spec.is_plain:
         return replace(overlapped, block_m=192, threads=384)

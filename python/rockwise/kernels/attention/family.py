@@ -163,7 +163,9 @@ class _Attention(Mapped):
         if "grad" not in arrays:
             if queries == 1 and heads > kv_heads and not (is_packed or self.spec.lists_vary[1]):
                 queries = self._group(heads // kv_heads)
-            self.spec = dataclasses.replace(self.spec, rows=classify_rows(queries))
+            takes_either = types["q"].bits == 16 and self.spec.sequences.lengths is None and not self.spec.is_wide
+            along_keys = tuple(name for name in "kv" if takes_either and _is_transposed(arrays[name]))
+            self.spec = dataclasses.replace(self.spec, rows=classify_rows(queries), along_keys=along_keys)
         self.scalars |= {"most_queries": queries, "most_keys": self.keys}
 
     def _group(self, group: Size) -> Size:
@@ -183,6 +185,11 @@ def _has_aligned_rows(buffer: Buffer) -> bool:
     *strides, last = buffer.layout.strides
     counts = buffer.offset, buffer.shape[-1], *strides
     return buffer.is_aligned and last == 1 and all(x * buffer.dtype.bytes % CHUNK_BYTES == 0 for x in counts)
+
+
+def _is_transposed(buffer: Buffer) -> bool:
+    """As the weights of a linear layer are, where they stand for v."""
+    return is_always_one(buffer.layout.strides[2]) and not is_always_one(buffer.layout.strides[3])
 
 
 def _permuted(buffer: Buffer, axes: list[int]) -> Buffer:

@@ -69,8 +69,10 @@ def _inputs(spec: AttentionSpec) -> list[Operand]:
     keys = ("pages", "kv_heads", spec.sequences.page_size) if spec.sequences.page_size else _KEYS
     shapes = {"q": (*_QUERIES, spec.head_size), "k": (*keys, spec.head_size), "v": (*keys, spec.value_size)}
     narrow = dict.fromkeys("qkv" if spec.widens_values else "qk", spec.fp8)
+    axes = dict.fromkeys(spec.along_keys, 2)
     return [
-        Operand(name, (narrow.get(name) or spec.dtype).name, tuple(map(str, shape))) for name, shape in shapes.items()
+        Operand(name, (narrow.get(name) or spec.dtype).name, tuple(map(str, shape)), contiguous_axis=axes.get(name))
+        for name, shape in shapes.items()
     ]
 
 
