@@ -181,8 +181,9 @@ def test_examples_with_a_problem(run, name, sizes):
     assert_allclose(result, expected, *((2e-3, 1e-2) if result.dtype == np.float16 else (1e-5, 1e-5)))
 
 
-def test_the_grouped_example():
+def test_the_grouped_example(torch):
     names = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "grouped_gemm.py"))
     arguments, expected = names["problem"]((700, 0, 0, 1, 127, 129, 3000, 128, 5), 1032, 520)
     with poisoned_outputs():
-        assert_allclose(names["grouped_gemm"](*map(rw.to_device, arguments)).numpy(), expected, 2e-3, 1e-2)
+        result = names["grouped_gemm"](*(torch.from_numpy(x).cuda() for x in arguments))
+    assert_allclose(result.cpu().numpy(), expected, 2e-3, 1e-2)

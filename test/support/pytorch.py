@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils import _pytree as pytree
 
-from rockwise.runtime.arrays import _PyTorch
+from rockwise.runtime.arrays import ArrayAdapter, _PyTorch
 
 
 def long_cases(cases):
@@ -29,7 +29,7 @@ def poisoned_outputs():
 
         return call
 
-    with mock.patch.object(_PyTorch, "empty", poisoned(_PyTorch.empty)):
+    with mock.patch.multiple(_PyTorch, empty=poisoned(_PyTorch.empty), empties=ArrayAdapter.empties):
         yield
 
 

@@ -393,7 +393,10 @@ def poisoned_outputs():
             result.untyped_storage().fill_(POISON)
         return result
 
-    with mock.patch.object(arrays.ArrayAdapter, "empty", array), mock.patch.object(arrays._PyTorch, "empty", tensor):
+    with (
+        mock.patch.object(arrays.ArrayAdapter, "empty", array),
+        mock.patch.multiple(arrays._PyTorch, empty=tensor, empties=arrays.ArrayAdapter.empties),
+    ):
         yield
 
 

@@ -61,7 +61,8 @@ def whole(*shape, dtype=np.float32):
     ("shape", "axis", "is_expected"),
     [
         ((9, 2048), 1, lambda config: not config.is_looped and config.vector[1] > 1),
-        ((37, 1001), 1, lambda config: not config.is_looped),
+        ((37, 701), 1, lambda config: not config.is_looped),
+        ((17, 1001), 1, lambda config: config.held_trips == 1 and config.vector[1] > 1),
         ((2, 40000), 1, lambda config: config.cluster > 1 or config.is_looped),
         ((1, 300004), 1, lambda config: config.is_split),
         ((300, 132), 0, lambda config: config.fast_axis == 0 and config.is_looped),
