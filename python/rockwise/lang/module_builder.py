@@ -114,7 +114,8 @@ class ModuleBuilder:
             return host_value(f"{name}.stride{axis}", **self.assumptions.stride_facts(operand))
 
         sizes, strides = [self.size(size) for size in operand.shape], list(map(stride, range(len(operand.shape))))
-        sizes[fast] = line_length or sizes[fast]
+        if line_length:
+            sizes[fast] = line_length
         view = strided_view(name, as_dtype(operand.dtype), sizes, strides, fast, is_aligned)
         return view.read_only() if operand.role == "input" else view
 

@@ -216,8 +216,8 @@ def test_scratch_data_suits_the_kernel(gpu, function, arguments):
 
 def test_equal_layers_are_tuned_once_and_small_kernels_never(gpu):
     fused = rw.fuse(lambda x, v, w: (rw.relu(rw.relu(x @ v) @ w), x + 1))
-    results = fused.tune(normal(24, 64), normal(64, 64), normal(64, 64), candidates=2)
-    assert [str(result.problem) for result in results] == ["matmul on 1x24x64 f16, 1x64x64 f16, 24x64 f16"]
+    results = fused.tune(normal(24, 136), normal(136, 136), normal(136, 136), candidates=2)
+    assert [str(result.problem) for result in results] == ["matmul on 1x24x136 f16, 1x136x136 f16, 24x136 f16"]
 
 
 def test_a_stale_entry_is_ignored_with_a_warning(gpu, store_file):
