@@ -247,6 +247,19 @@ def variant(
     return made
 
 
+def variant_in_parts(
+    name: str, arch: Arch, assumptions: Assumptions, config: object, bodies: Sequence[Callable[[ModuleBuilder], None]]
+) -> Variant:
+    """For launches of the library that take long to compile. The bodies run in this order, and share workspaces."""
+    make = functools.partial(variant, name, arch, assumptions, config)
+    return dataclasses.replace(make(functools.partial(_in_turn, tuple(bodies))), parts=list(map(make, bodies)))
+
+
+def _in_turn(bodies: Sequence[Callable[[ModuleBuilder], None]], builder: ModuleBuilder) -> None:
+    for body in bodies:
+        body(builder)
+
+
 @dataclass(frozen=True)
 class _TracedGuards:
     """Guards of which only the first are known without a trace. A call that fails one of those causes none."""

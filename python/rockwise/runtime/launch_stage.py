@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rockwise.abi.description import WORKSPACE_ALIGNMENT
+from rockwise.abi.description import WORKSPACE_ALIGNMENT, Launch, Workspace
 from rockwise.abi.formulas import SharedValues, evaluate
 from rockwise.base.errors import ArgumentError, UnsupportedError
 from rockwise.base.symbolic import Size, Values, assuming, example, is_symbolic, maximum, symbol
@@ -61,6 +61,18 @@ class Chosen(NamedTuple):
     call: KernelCall
     variant: Variant
     values: dict[str, Size]
+
+    @property
+    def modules(self) -> Sequence[Variant]:
+        return self.variant.modules(simulated=self.call.binding.device == HOST)
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [launch for module in self.modules for launch in module.description.launches]
+
+    @property
+    def workspaces(self) -> list[Workspace]:
+        return list(dict.fromkeys(workspace for module in self.modules for workspace in module.description.workspaces))
 
 
 def choose(step: KernelStep, addresses: Mapping[int, Size], multiprocessors: int) -> Chosen | None:
@@ -173,10 +185,10 @@ class _Selection:
         for number, chosen in enumerate(map(Chooser(addresses, context.multiprocessors), stage.steps)):
             if chosen is None:
                 continue
-            (call, variant, values), slots = chosen, stage.steps[number].slots
+            (call, _, values), slots = chosen, stage.steps[number].slots
             views = zip(call.binding.signature, call.views, strict=True)
             pointers = {operand.name: (bases[slots[view.array]], view.offset) for operand, view in views}
-            for workspace in variant.description.workspaces:
+            for workspace in chosen.workspaces:
                 pointers[name := workspace.name] = len(stage.slots) + len(sizes), 0
                 self._is_zeroed |= workspace.zeroed  # Then the whole arena is, before the first launch.
                 sizes.append(size := maximum(evaluate(workspace.bytes, values), 1))
@@ -184,8 +196,9 @@ class _Selection:
                 values |= {f"{name}.stride0": int(size > 1), f"{name}.span": size}
             values |= {f"{name}.address": symbol(f"base{base}") + offset for name, (base, offset) in pointers.items()}
             check_runs_on(stage.device, call.kernel._arch)
-            functions = variant.functions_on(context, call.kernel._arch)
-            launches += [BoundLaunch(x, functions[x.entry], values, pointers) for x in variant.description.launches]
+            for module in chosen.modules:
+                functions = module.functions_on(context, call.kernel._arch)
+                launches += [BoundLaunch(x, functions[x.entry], values, pointers) for x in module.description.launches]
         self._has_arena, self._place = bool(sizes), Arena(lifetimes).placer(sizes)
         self._fixed_offsets = None if is_symbolic(sizes) else self._place({})
         self._base_names = [f"base{base}" for base in range(len(stage.slots) + len(sizes))]

@@ -126,7 +126,7 @@ class Program:
                     first = -1 if slot < len(numbers) else lifetimes[slot].first if slot in lifetimes else number
                     lifetimes[slot] = Lifetime(example(sizes.get(slot, 0)), first, number)
                 if choice:
-                    for workspace in choice.variant.description.workspaces:
+                    for workspace in choice.workspaces:
                         size = example(evaluate(workspace.bytes, choice.values))
                         lifetimes[number, workspace.name] = Lifetime(size, number, number)
         return lifetimes | {x: lifetimes[x]._replace(last=len(self.steps)) for x in self.results if x in lifetimes}

@@ -41,6 +41,7 @@ class Variant:
     make_build: Callable[[], Build]
     file: str | None = None  # The kernel file that it was loaded from, whose IR may be any text.
     source: Source | None = None  # Of a variant that is traced, which a worker can compile.
+    parts: Sequence[Variant] = ()  # The same launches in several modules, which workers can compile side by side.
     _met: set[Need] = field(default_factory=set, init=False, repr=False)
     _lock: ForkSafeLock = field(default_factory=ForkSafeLock, init=False, repr=False)
     _made: list[Build] = field(default_factory=list, init=False, repr=False)
@@ -71,6 +72,10 @@ class Variant:
     def resources(self) -> Resources:
         return self._ask(lambda build: build.resources)
 
+    def modules(self, *, simulated: bool) -> Sequence[Variant]:
+        """What a call compiles and launches. The simulator runs a variant whole."""
+        return self.parts if self.parts and not simulated else [self]
+
     def functions_on(self, device: DeviceContext, arch: Arch) -> dict[str, Any]:
         """The entry points, loaded once for each device."""
         with self._lock:
@@ -85,7 +90,8 @@ class Variant:
 
 def compile_together(variants: Iterable[Variant], *, simulated: bool = False) -> None:
     """Makes all that a launch of each variant needs, side by side where that is faster."""
-    compile_for(for_simulator if simulated else for_gpu, variants)
+    modules = [module for variant in variants for module in variant.modules(simulated=simulated)]
+    compile_for(for_simulator if simulated else for_gpu, modules)
 
 
 def for_simulator(build: Build) -> None:

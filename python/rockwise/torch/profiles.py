@@ -121,7 +121,7 @@ def _launched(call: Call) -> Iterator[tuple[PlannedKernel, list[str]]]:
         if kernels and getattr(step, "choice", None) is kernels[0].choice:
             kernel = kernels.popleft()
             if chosen is not None:
-                yield kernel, [launch.entry for launch in chosen.variant.description.launches]
+                yield kernel, [launch.entry for launch in chosen.launches]
 
 
 def _ops_of(kernel: PlannedKernel) -> tuple[str, ...]:

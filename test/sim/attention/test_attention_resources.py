@@ -6,6 +6,7 @@ from rockwise.base.dtypes import bf16
 from rockwise.kernels.attention.config import AttentionSpec
 from rockwise.kernels.attention.variants import backward_kernel, forward_kernel
 from rockwise.targets.archs import find_arch
+from support.sweeps import sampled
 
 
 def kernel_for(arch, size, rows):
@@ -32,3 +33,11 @@ def test_amd_uses_its_matrix_cores_without_spills():
     kernel = kernel_for("gfx942", 128, "some")
     assert "v_mfma" in kernel.asm
     assert kernel.resources.spill_bytes == 0
+
+
+@pytest.mark.parametrize("arch", sampled(["sm_80", "sm_90a", "gfx942"], "sm_80"))
+def test_the_parts_of_the_backward_pass_launch_what_the_whole_does(arch):
+    whole = backward_kernel(find_arch(arch), AttentionSpec(dtype=bf16, head_size=32, value_size=32))._variants[0]
+    parts = [part.description for part in whole.modules(simulated=False)]
+    assert len(parts) > 2 and [launch for part in parts for launch in part.launches] == list(whole.description.launches)
+    assert {workspace for part in parts for workspace in part.workspaces} == set(whole.description.workspaces)

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
 from rockwise import lang as rl
-from rockwise.abi.configs import AttentionBackwardConfig
+from rockwise.abi.configs import AttentionBackwardConfig, AttentionConfig
 from rockwise.kernels.attention.config import AttentionSpec
 from rockwise.kernels.attention.log_sum_exp import (
     RunningLse,
@@ -44,26 +44,32 @@ _Coarse: TypeAlias = Literal["ignored", "branch", "only"]
 _Rows: TypeAlias = Sequence[Callable[[Part], rl.View]]
 
 
-def backward(builder: ModuleBuilder, spec: AttentionSpec, config: AttentionBackwardConfig) -> None:
+def backward_parts(spec: AttentionSpec, config: AttentionBackwardConfig) -> list[Callable[[ModuleBuilder], None]]:
+    """Each adds its launches."""
+    passes: dict[_Coarse, AttentionBackwardConfig] = {"branch": config}
+    if config.dk_dv.peeled and spec.functions.score is None:
+        # The tuned loops have no registers to spare, and a branch would wait for their matmuls. So further launches
+        # compute the heads with coarse rows again, and end at once if there are none.
+        light = replace(config.dk_dv, block_n=32, stages=2, peeled=False, ping_pong=False, held_in_registers=0)
+        passes = {"ignored": config, "only": AttentionBackwardConfig(dq=light, dk_dv=light)}
+    parts: list[Callable[[ModuleBuilder], None]] = [functools.partial(_prepare, spec)]
+    for coarse, each in passes.items():
+        parts.append(functools.partial(_launch_dq, spec, each.dq, coarse))
+        parts.append(functools.partial(_launch_dk_dv, spec, each.dk_dv, coarse))
+    return parts
+
+
+def _prepare(spec: AttentionSpec, builder: ModuleBuilder) -> None:
     with builder.launch("attention_statistics", threads=256, overlaps=True):
         _write_statistics(builder, spec)
     if spec.sequences.lengths == "packed":
         with builder.launch("attention_fill", threads=128, overlaps=True):
             fill_between_sequences(builder, dict.fromkeys(("dq", "dk", "dv"), 0))
-    if not config.dk_dv.peeled or spec.functions.score is not None:
-        _gradients(builder, spec, config, "branch")
-        return
-    # The tuned loops have no registers to spare, and a branch would wait for their matmuls. So further launches
-    # compute the heads with coarse rows again, and end at once if there are none.
-    _gradients(builder, spec, config, "ignored")
-    light = replace(config.dk_dv, block_n=32, stages=2, peeled=False, ping_pong=False, held_in_registers=0)
-    _gradients(builder, spec, AttentionBackwardConfig(dq=light, dk_dv=light), "only")
 
 
-def _gradients(builder: ModuleBuilder, spec: AttentionSpec, config: AttentionBackwardConfig, coarse: _Coarse) -> None:
-    suffix = ["coarse"] * (coarse == "only")
-    with scheduled_launch(builder, "_".join(["attention_dq", *suffix]), spec, config.dq) as schedule:
-        of_dq = Parts(spec, config.dq, spec.head_width)
+def _launch_dq(spec: AttentionSpec, config: AttentionConfig, coarse: _Coarse, builder: ModuleBuilder) -> None:
+    with scheduled_launch(builder, _name_of(["dq"], coarse), spec, config) as schedule:
+        of_dq = Parts(spec, config, spec.head_width)
         leading = schedule.batches, schedule.heads, *of_dq.axes
         for batch, head, *part, row in schedule.tiles(leading, schedule.queries, longest_last=True):
             sequence = schedule.sequence(batch)
@@ -72,14 +78,21 @@ def _gradients(builder: ModuleBuilder, spec: AttentionSpec, config: AttentionBac
                 _taking(schedule, batch, head // schedule.group, coarse) as is_coarse,
             ):
                 _query_gradient(schedule, Corner(sequence, head, row, 0), of_dq.at(part), is_coarse)
-    for wanted in (["dk"], ["dv"]) if spec.sums_dk_and_dv_apart or config.dk_dv.sums_apart else (["dk", "dv"],):
-        with scheduled_launch(builder, "_".join(["attention", *wanted, *suffix]), spec, config.dk_dv) as schedule:
-            shares = {x: Parts(spec, config.dk_dv, spec.head_width if x == "dk" else spec.value_width) for x in wanted}
+
+
+def _launch_dk_dv(spec: AttentionSpec, config: AttentionConfig, coarse: _Coarse, builder: ModuleBuilder) -> None:
+    for wanted in (["dk"], ["dv"]) if spec.sums_dk_and_dv_apart or config.sums_apart else (["dk", "dv"],):
+        with scheduled_launch(builder, _name_of(wanted, coarse), spec, config) as schedule:
+            shares = {x: Parts(spec, config, spec.head_width if x == "dk" else spec.value_width) for x in wanted}
             leading = schedule.batches, schedule.kv_heads, *shares[wanted[0]].axes
             for batch, head, *part, row in schedule.tiles(leading, schedule.keys, longest_last=False):
                 sequence, parts = schedule.sequence(batch), {name: x.at(part) for name, x in shares.items()}
                 with schedule.if_within(row, sequence.keys), _taking(schedule, batch, head, coarse) as is_coarse:
                     _key_gradients(schedule, Corner(sequence, head, 0, row), parts, is_coarse)
+
+
+def _name_of(gradients: Sequence[str], coarse: _Coarse) -> str:
+    return "_".join(["attention", *gradients, *["coarse"] * (coarse == "only")])
 
 
 @contextlib.contextmanager

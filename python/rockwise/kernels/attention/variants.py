@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from rockwise.abi.configs import AttentionBackwardConfig, AttentionConfig
 from rockwise.abi.description import Operand
 from rockwise.base.interning import Interned
-from rockwise.kernels.attention.backward import backward
+from rockwise.kernels.attention.backward import backward_parts
 from rockwise.kernels.attention.config import AttentionSpec, choose_config
 from rockwise.kernels.attention.forward import forward
 from rockwise.kernels.attention.operands import function_operands, packed_mask, scalar_operands, with_aligned_captures
 from rockwise.lang.assumptions import MAX_32_BIT_INDEX, Assumptions, usual_assumptions
-from rockwise.lang.module_builder import variant
+from rockwise.lang.module_builder import variant, variant_in_parts
 from rockwise.ops.attention.subgraphs import PACKED_MASK
 from rockwise.runtime.kernel import Kernel
 from rockwise.targets.archs import Arch
@@ -59,9 +59,9 @@ def backward_kernel(arch: Arch, spec: AttentionSpec, tuned: AttentionBackwardCon
     for case, is_aligned in _cases(signature, spec):
         choose = functools.partial(choose_config, arch, spec, is_aligned=is_aligned)
         chosen = tuned if tuned and is_aligned else AttentionBackwardConfig(dq=choose("dq"), dk_dv=choose("dk dv"))
-        body = functools.partial(backward, spec=spec, config=chosen)
         fitting = dataclasses.replace(case, requirements=(_STATISTICS_FIT,) if case.index_bits == 32 else ())
-        variants.append(variant("attention_backward", arch, fitting, chosen, body))
+        made = variant_in_parts("attention_backward", arch, fitting, chosen, backward_parts(spec, chosen))
+        variants.append(dataclasses.replace(made, parts=()) if tuned else made)  # The tuner has compiled it whole.
     return Kernel("attention_backward", arch, signature, variants)
 
 
