@@ -98,6 +98,7 @@ class Report:
             "rows": [
                 {
                     "problem": vars(row.problem),
+                    "description": row.problem.description,
                     "library": _as_data(row.problem, row.library),
                     "peers": [_as_data(row.problem, peer) for peer in row.peers],
                     "rockwise": [{**_as_data(row.problem, x), "ratio": row.ratio(x)} for x in row.ours],
