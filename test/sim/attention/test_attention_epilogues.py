@@ -84,7 +84,7 @@ def test_layers_that_update_their_input_and_add_two_results():
         lambda out, lse, w: out * lse[..., None],
         lambda out, lse, w: out + rw.flip(out, 3),
         lambda out, lse, w: (out * 2).sum(3),
-        lambda out, lse, w: out * (w @ w.mT @ w),
+        lambda out, lse, w: out * (w[..., :5] @ w),
         lambda out, lse, w: out[:, :1] * 2,
     ],
     ids=["used twice", "lse", "rearranged", "reduced", "beside a matmul", "a part"],

@@ -10,7 +10,8 @@ import rockwise as rw
 SCHEDULES = {
     "general": ((12, 77), 1, lambda config: config.tile == (4, 32)),
     "in a wave": ((200, 1000), 1, lambda config: not config.is_looped and config.threads_along[1] <= 64),
-    "in a block": ((12, 6001), 1, lambda config: not config.is_looped and config.threads_along[1] > 64),
+    "in a block": ((12, 6000), 1, lambda config: not config.is_looped and config.threads_along[1] > 64),
+    "peeled": ((12, 6001), 1, lambda config: config.held_trips == 1 and config.cluster == 1),
     "cluster": ((12, 20000), 1, lambda config: config.cluster > 1),
     "split": ((12, 140_004), 1, lambda config: config.is_split),
     "columns": ((132, 300), 0, lambda config: config.fast_axis == 0 and config.is_looped),

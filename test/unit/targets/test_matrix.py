@@ -95,11 +95,19 @@ def nvidia_a(threads, bits):
 @pytest.mark.parametrize(("arch", "name"), named("sm_80", "sm_89", "sm_90a", "sm_100", "sm_120"))
 def test_mma_sync_fragments(arch, name):
     ours = instructions(ARCHS[arch])[name]
-    if (bits := ours.a_type.bits) == 64:
+    if (bits := ours.a_type.bits) == 64 and ours.m == 8:
         _, g, q, i = nvidia_grid(32, 2)
         assert_layout(ours.a, g[:, :1], q[:, :1])
         assert_layout(ours.b, g[:, :1], q[:, :1])
         assert_layout(ours.c, g, 2 * q + i)
+        return
+    if bits == 64:
+        _, g, q, i = nvidia_grid(32, ours.k // 2)
+        assert_layout(ours.a, g + 8 * (i % 2), q + 4 * (i // 2))
+        _, g, q, i = nvidia_grid(32, ours.k // 4)
+        assert_layout(ours.b, g, q + 4 * i)
+        _, g, q, i = nvidia_grid(32, 4)
+        assert_layout(ours.c, g + 8 * (i // 2), 2 * q + i % 2)
         return
     assert (ours.m, ours.n, ours.k, ours.is_tf32) == (16, 8, 256 // bits, bits == 32)
     assert_layout(ours.a, *nvidia_a(32, bits))
