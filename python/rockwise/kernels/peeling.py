@@ -73,5 +73,5 @@ def peeling(problem: Dataflow, arrangement: StridedMap) -> tuple[int, Phase] | N
     vector = min(CHUNK_BYTES // min(access.element_bytes for access in large), 8)
     phase, *others = {phase_of(arrangement, access, vector) for access in large}
     # Peeling moves the vectors, which would part the runs that share random numbers or an index.
-    has_runs = columns % vector == 0 or any(step.op.run_length > 1 for step in problem.steps)
-    return None if phase is None or others or has_runs else (vector, phase)
+    has_runs = any(step.op.run_length > 1 for step in problem.steps)
+    return None if phase is None or others or has_runs or columns % vector == 0 else (vector, phase)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from mlir import ir
 
 from rockwise.ir.dialect import RockOp
@@ -57,12 +59,16 @@ def buffers_of(channel: RockOp) -> list[ir.Value]:
     return [buffer_of(load.dest) for load in loads_of(channel)]
 
 
-def rings_of(kernel: KernelFunction) -> list[list[RockOp]]:
-    """The channels that share each ring."""
+def by_ring(channels: Iterable[RockOp]) -> dict[str | int, list[RockOp]]:
+    """The channels that share each ring. A ring with no name goes by the position of its channel."""
     rings: dict[str | int, list[RockOp]] = {}
-    for position, channel in enumerate(map(RockOp, walk(kernel.op, "rock.channel"))):
+    for position, channel in enumerate(channels):
         rings.setdefault(channel.ring or position, []).append(channel)
-    return list(rings.values())
+    return rings
+
+
+def rings_of(kernel: KernelFunction) -> list[list[RockOp]]:
+    return list(by_ring(map(RockOp, walk(kernel.op, "rock.channel"))).values())
 
 
 def ring_bytes(depth: int, slot_bytes: int, arch: Arch) -> int:

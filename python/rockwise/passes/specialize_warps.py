@@ -35,7 +35,7 @@ from rockwise.ir.tilings import instruction_of
 from rockwise.ir.types import LDS, bytes_of, integer_type
 from rockwise.ir.views import View, allocate
 from rockwise.passes.base import KernelPass
-from rockwise.passes.channels import Cursor, allocate_ring, buffers_of, loads_of, slot_of, uses_tma
+from rockwise.passes.channels import Cursor, allocate_ring, buffers_of, by_ring, loads_of, slot_of, uses_tma
 from rockwise.passes.remove_dead_ops import remove_dead_ops
 from rockwise.passes.tensor_memory import Accumulators, can_have_issuer, gemms_in_tensor_memory
 from rockwise.passes.tma import TileLoad, plan_tile_load
@@ -162,11 +162,8 @@ class _Ring:
 
 def _make_rings(channels: list[RockOp], kernel: KernelFunction, is_paired: bool) -> list[_Ring]:
     """The ring of each channel."""
-    groups: dict[str | int, list[RockOp]] = {}
-    for position, channel in enumerate(channels):
-        groups.setdefault(channel.ring or position, []).append(channel)
     rings = {}
-    for key, group in groups.items():
+    for key, group in by_ring(channels).items():
         shapes = [(channel.depth, [str(buffer.type) for buffer in buffers_of(channel)]) for channel in group]
         if any(shape != shapes[0] for shape in shapes):
             fail(group[-1].operation, f"shares the ring '{key}' with a channel of another depth or other buffers")

@@ -48,7 +48,7 @@ def backward_parts(spec: AttentionSpec, config: AttentionBackwardConfig) -> list
     """Each adds its launches."""
     passes: dict[_Coarse, AttentionBackwardConfig] = {"branch": config}
     if config.dk_dv.peeled and spec.functions.score is None:
-        # The tuned loops have no registers to spare, and a branch would wait for their matmuls. So further launches
+        # The main loops have no registers to spare, and a branch would wait for their matmuls. So further launches
         # compute the heads with coarse rows again, and end at once if there are none.
         light = replace(config.dk_dv, block_n=32, stages=2, peeled=False, ping_pong=False, held_in_registers=0)
         passes = {"ignored": config, "only": AttentionBackwardConfig(dq=light, dk_dv=light)}

@@ -12,14 +12,13 @@ from rockwise.abi.configs import GemmConfig
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
 from rockwise.kernels.gemm.body import AccumulatorUpdate, Place, TileReader
-from rockwise.kernels.gemm.choice import STAGING_BYTES
 from rockwise.kernels.gemm.contraction import ContractionLoads
 from rockwise.kernels.gemm.scaled import ScaledOperand, pack, without_sign
 from rockwise.lang.assumptions import MAX_32_BIT_INDEX, Assumptions
 from rockwise.lang.module_builder import ModuleBuilder, host_value
 from rockwise.lang.workspaces import workspace_array
 from rockwise.layout.tiles import PIECE_LINES, PIECE_SCALES, SWIZZLE_ALIGNMENT, in_pieces, row_major
-from rockwise.targets.archs import CACHE_LINE_BYTES, WARPGROUP, Arch
+from rockwise.targets.archs import CACHE_LINE_BYTES, STAGING_BYTES, WARPGROUP, Arch
 from rockwise.targets.matrix import SCALE_BLOCKS, instructions
 
 _COPIED_TILE = (32, 128)

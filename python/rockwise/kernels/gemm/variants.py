@@ -122,9 +122,8 @@ def with_spare_registers(config: GemmConfig, arch: Arch) -> GemmConfig:
 def lighter(config: GemmConfig, arch: Arch, dtype: DType, precision: str | None, index_bits: int) -> GemmConfig:
     """Misaligned operands are loaded one element to a register, so they need shallower steps, or else more threads."""
     most = _MOST_PREFETCHED * 32 // index_bits  # Their addresses take registers too.
-    if (
-        names_tcgen05(config) and config.cluster > 1
-    ):  # Without TMA the blocks share nothing, and hold two steps at most.
+    if names_tcgen05(config) and config.cluster > 1:
+        # Without TMA the blocks share nothing, and hold two steps at most.
         config = dataclasses.replace(config, cluster=1, stages=min(config.stages, 2))
     if names_tcgen05(config) and config.block_m * config.block_n > _MOST_WITHOUT_ISSUER * config.threads:
         # The block then adds each product to its registers, so it holds some of that too.

@@ -106,10 +106,8 @@ class _Piece(NamedTuple):
 
     def validity(self, length: Any) -> Tile:
         """Loaded from a view, so that it costs one comparison for each vector."""
-        zeros, layout = (
-            TopDownBuilder(row=1, column=length).embed("position", None, row=0, column=0),
-            layout_of(self.config),
-        )
+        zeros = TopDownBuilder(row=1, column=length).embed("position", None, row=0, column=0)
+        layout = layout_of(self.config)
         view = (positions := rl.positions()).under(zeros.build())
         view = self.columns(Access(None, ()), positions, view) if self.columns else view
         window = view.tile((0, self.start), (1, self.config.tile[1]))
