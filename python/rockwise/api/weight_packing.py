@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,6 +24,7 @@ from rockwise.runtime.packed_weight import (
 
 _Array: TypeAlias = np.ndarray[Any, Any]
 _AWQ_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]  # Where each of eight columns lies in its word.
+_FEWEST_GROUPS = 64  # Whose mean says something of a layer.
 
 
 def pack_weight(codes: Any, scales: Any, zeros: Any = None, *, bits: int = 4) -> PackedWeight:
@@ -42,7 +42,7 @@ def from_gptq(
 ) -> PackedWeight:
     """From a layer of a GPTQ checkpoint of 4 or 8 bits. The format "gptq" stores each zero point less 1.
 
-    Without `checkpoint_format` it is read as "gptq", with a warning unless its zero points show that format.
+    Without `checkpoint_format` it is read as "gptq", and refused if its arrays show that it is "gptq_v2".
     """
     if checkpoint_format not in (None, "gptq", "gptq_v2"):
         raise ArgumentError(f"checkpoint_format must be 'gptq' or 'gptq_v2', not {checkpoint_format!r}")
@@ -55,10 +55,12 @@ def from_gptq(
     codes, zeros, order = _fields(words.T, bits), _fields(points, bits), None
     if g_idx is not None:
         order = _order_of_groups(_on_host(g_idx, "g_idx"), codes.shape[1], groups)
-    if checkpoint_format is None:
-        _check_default_format(zeros, bits)
+    codes = codes if order is None else codes[:, order]
+    if checkpoint_format is None and (sign := _sign_of_gptq_v2(codes, zeros.T, bits)):
+        advice = "pass checkpoint_format='gptq_v2', or 'gptq' if each zero point is stored less 1 after all"
+        raise ArgumentError(f"{sign}, so this layer seems not to have the default format; {advice}")
     zeros = zeros if checkpoint_format == "gptq_v2" else (zeros + 1) & (1 << bits) - 1
-    return _packed(codes if order is None else codes[:, order], factors.T, zeros.T, bits, qweight, order)
+    return _packed(codes, factors.T, zeros.T, bits, qweight, order)
 
 
 def from_awq(qweight: Any, scales: Any, qzeros: Any) -> PackedWeight:
@@ -91,14 +93,19 @@ def _checkpoint(qweight: Any, scales: Any, qzeros: Any) -> tuple[_Array, _Array,
     return arrays
 
 
-def _check_default_format(stored_zeros: _Array, bits: int) -> None:
-    """Only a symmetric layer shows its format, since each of its zero points is the middle code."""
-    middle, advice = 1 << bits - 1, "pass the checkpoint_format that the checkpoint's config names"
-    if (stored_zeros == middle - 1).all():
-        return
-    if (stored_zeros == middle).all():
-        raise ArgumentError(f"qzeros holds only {middle}, as a symmetric layer of the format 'gptq_v2' does; {advice}")
-    warnings.warn(f"this layer is read as 'gptq', which gives wrong weights if it is 'gptq_v2'; {advice}", stacklevel=3)
+def _sign_of_gptq_v2(codes: _Array, stored_zeros: _Array, bits: int) -> str | None:
+    """A field of all ones is no sign, since "gptq" stores a zero point of 0 so."""
+    if not (codes.size and stored_zeros.size) or codes.shape[1] % stored_zeros.shape[1]:
+        return None
+    if (stored_zeros == (middle := 1 << bits - 1)).all():
+        return f"qzeros holds only {middle}, as a symmetric layer of the format 'gptq_v2' does"
+    # Trained weights average about 0, so the codes of a group average its zero point. With 4 bits, to be off by one
+    # throughout a layer would take a mean of a third of their deviation. With 8 bits a fiftieth would do.
+    offsets = codes.reshape(*stored_zeros.shape, -1).mean(-1) - stored_zeros
+    follow_the_zeros = offsets.var() < stored_zeros.var() / 2
+    if bits == 4 and follow_the_zeros and offsets.size >= _FEWEST_GROUPS and abs(offsets.mean()) < 0.25:
+        return "the codes average their stored zero points, as in an asymmetric layer of the format 'gptq_v2'"
+    return None
 
 
 def _shapes(qweight: _Array, scales: _Array, qzeros: _Array) -> str:

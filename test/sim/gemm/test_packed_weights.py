@@ -162,14 +162,31 @@ def test_checkpoints(bits):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("bits", [4, 8])
-def test_a_format_is_never_assumed_in_silence(bits):
+def test_the_default_format_is_the_classic_one(bits):
     codes, scales, zeros = parts = quantised(24, 192, 32, bits)
-    with pytest.warns(UserWarning, match="wrong weights if it is 'gptq_v2'"):
-        assert_same(rw.pack_weight.from_gptq(*as_gptq(*parts, bits)), rw.pack_weight(*parts, bits=bits))
+    assert_same(rw.pack_weight.from_gptq(*as_gptq(*parts, bits)), rw.pack_weight(*parts, bits=bits))
     symmetric = codes, scales, np.full_like(zeros, 1 << bits - 1)
     assert_same(rw.pack_weight.from_gptq(*as_gptq(*symmetric, bits)), rw.pack_weight(*symmetric, bits=bits))
     with pytest.raises(rw.ArgumentError, match="symmetric layer of the format 'gptq_v2'"):
         rw.pack_weight.from_gptq(*as_gptq(*symmetric, bits, less=0))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("group", [32, 128])
+def test_trained_weights_show_an_asymmetric_layer_of_the_other_format(group):
+    random = np.random.default_rng(0)
+    weights = random.standard_normal((32, 512 // group, group))
+    scales = np.ptp(weights, axis=-1) / 15
+    zeros = np.round(-weights.min(-1) / scales).astype(np.int64)
+    codes = np.clip(np.round(weights / scales[..., None]) + zeros[..., None], 0, 15).reshape(32, 512).astype(np.uint8)
+    parts, order = (codes, scales.astype(np.float16), zeros), random.permutation(512)
+    assert_same(rw.pack_weight.from_gptq(*as_gptq(*parts, 4)), rw.pack_weight(*parts))
+    for arrays in (as_gptq(*parts, 4, less=0), (*as_gptq(codes[:, order], *parts[1:], 4, less=0), order // group)):
+        with pytest.raises(rw.ArgumentError, match="asymmetric layer of the format 'gptq_v2'"):
+            rw.pack_weight.from_gptq(*arrays)
+    # These codes average the stored zero points too, but only by chance.
+    parts = random.integers(0, 16, codes.shape), parts[1], 8 + np.arange(zeros.size).reshape(zeros.shape) % 2
+    assert_same(rw.pack_weight.from_gptq(*as_gptq(*parts, 4)), rw.pack_weight(*parts))
 
 
 def test_groups_that_are_scattered():
