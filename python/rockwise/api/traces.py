@@ -180,7 +180,7 @@ class Traces:
             numbers = list(map(pinned_value, numbers))  # No stand-in can answer `type(p) is float`.
         positional, named, containers = arguments.rebuilt(inputs, numbers)
         makers = Makers(graph, inputs, containers, arguments, state.labels if state else {})
-        watching: Any = state.watching(self._roots(arguments)) if state else contextlib.nullcontext([])
+        watching: Any = state.tracing(self._roots(arguments)) if state else contextlib.nullcontext([])
         with watching as changed:
             returned = self.function(*positional, **named)
         if changed and (after := self.snapshot(arguments)) and (name := after.name_of_first(Tensor, Scalar)):

@@ -109,7 +109,7 @@ class Definition:
                 x.name: builder.scalar(x.name) if x.role == "scalar" else builder.operand(x.name) for x in signature
             }
             arguments = self.parameters.bound({x: values[x] for x in self.parameters.constants} | given)
-            with state.watching(roots):
+            with state.tracing(roots):
                 result = self.function(*arguments.args, **arguments.kwargs)
             if result is not None:
                 raise ArgumentError(f"{place}: {name} returns a value, but a kernel stores its results to its outputs")

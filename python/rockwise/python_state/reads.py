@@ -72,10 +72,10 @@ def describe_array(array: Any) -> tuple[Any, ...]:
 
 
 def summarise_values(array: Any) -> Any:
-    """It changes when they do. Reading a GPU's memory would wait for the GPU, so PyTorch's version counter serves."""
+    """It changes when they do. For a PyTorch tensor, `count_changes` sees the writes that this misses."""
     if isinstance(array, np.ndarray):
         return hashlib.sha256(array.tobytes()).digest()
-    return array._version, array.data_ptr(), repr(array.item()) if array.is_cpu and array.numel() == 1 else None
+    return array._version, array.data_ptr()
 
 
 def read_member(base: weakref.ref[type], name: str, owner: Any) -> Any:

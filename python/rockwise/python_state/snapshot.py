@@ -11,6 +11,7 @@ from types import CodeType
 from typing import Any
 
 from rockwise.python_state.names import Names
+from rockwise.python_state.tensor_values import noting_uses
 from rockwise.python_state.walk import Root, Walk
 
 
@@ -46,6 +47,12 @@ class Snapshot:
         if name := self._find_change(roots) or ("a random generator" if _global_generators() != before else ""):
             changed.append(name)
             self.unchecked = self.unchecked or name
+
+    @contextlib.contextmanager
+    def tracing(self, roots: Sequence[Any]) -> Iterator[list[str]]:
+        """As `watching`, for a whole function. From then on, checks compare the values of the tensors that it used."""
+        with self.watching(roots) as changed, noting_uses(self.labels):
+            yield changed
 
     def name_of_first(self, *kinds: type) -> str | None:
         """Of a value that has one of these classes."""

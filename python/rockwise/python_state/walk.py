@@ -23,6 +23,7 @@ import numpy as np
 from rockwise.python_state import reads
 from rockwise.python_state.names import IS_NONE, OPAQUE_PACKAGES, Names, is_library, mentions_in, package_of
 from rockwise.python_state.reads import is_container, is_plain, items_of
+from rockwise.python_state.tensor_values import count_changes
 
 MAX_DEPTH = 24
 _MAX_INSTALLED_DEPTH = 2  # Of calls within an installed package. Deeper, a walk would take in the whole package.
@@ -292,8 +293,15 @@ class Walk:
     def _visit_array(self, found: _Found) -> None:
         """An array cannot be an operand unless it is an argument, but the code may take numbers from it."""
         self._add_summary(found, reads.describe_array)
-        if not (found.is_incidental or self._uses(found) <= _DESCRIBING):
+        if self._uses(found) <= _DESCRIBING:
+            return
+        if not found.is_incidental:
             self._add_summary(found, reads.summarise_values)
+        self._add_summary(found, count_changes)
+        for name in sorted(self._names.attributes & (reads.own_attributes(found.value) or {}).keys()):
+            self._add_attribute(found, name, functools.partial(reads.read_own_attribute, name))
+        if "grad" in self._names.attributes and getattr(found.value, "is_leaf", False):
+            self._add(found, operator.attrgetter("grad"), f"{found.label}.grad", ".grad")
 
 
 def _is_cached_property(kind: type, name: str) -> bool:
