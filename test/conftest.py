@@ -9,6 +9,7 @@ from rockwise.runtime.device import find_gpu
 from support.sweeps import SWEEP
 
 collect_ignore = ["lit"]
+gc.set_threshold(50_000)  # Compiles make millions of objects, and few of them are in cycles.
 
 hypothesis.settings.register_profile(
     "quick",

@@ -47,6 +47,9 @@ class _Atom:
     function: Callable[..., Any] | None = field(default=None, compare=False)
     operands: tuple[Any, ...] = field(default=(), compare=False)
 
+    def __hash__(self) -> int:
+        return hash(self.text)
+
 
 _Terms: TypeAlias = dict[tuple[_Atom, ...], int]  # The coefficient of each product of atoms.
 
@@ -124,7 +127,7 @@ def _calling_module() -> str:
 
 def _arithmetic(function: Callable[[Any, Any], Any], on_integers: Callable[[Any, Any], Any] | None = None) -> Any:
     def apply(first: Any, second: Any) -> Any:
-        if not all(isinstance(x, Symbolic | numbers.Real) for x in (first, second)):
+        if not (isinstance(first, _NUMBER) and isinstance(second, _NUMBER)):
             return NotImplemented
         if on_integers and is_integer(first) and is_integer(second):
             return on_integers(first, second)
@@ -155,7 +158,8 @@ def _terms_of(number: Size) -> _Terms:
 
 
 def _of_terms(terms: _Terms) -> Size:
-    terms = {atoms: coefficient for atoms, coefficient in terms.items() if coefficient}
+    if 0 in terms.values():
+        terms = {atoms: coefficient for atoms, coefficient in terms.items() if coefficient}
     return Symbolic(terms) if any(terms) else terms.get((), 0)
 
 
@@ -280,6 +284,9 @@ class Symbolic:
         return " + ".join(" * ".join(part) for part in reversed(parts))
 
 
+_NUMBER = Symbolic | int | numbers.Real  # An `int` is named too, since abstract classes are slow to test.
+
+
 def symbol(name: str, least: int | None = None, *, is_float: bool = False, is_stride: bool = False) -> Size:
     return Symbolic({(_Atom(name, least, operator.itemgetter(name), not is_float, is_stride),): 1})
 
@@ -324,7 +331,7 @@ def taken_apart(number: Symbolic) -> str | tuple[Callable[..., Any], Sequence[An
 def is_integer(number: Any) -> bool:
     if type(number) is Symbolic:
         return all(atom.is_integer for atoms in number._terms for atom in atoms)
-    return isinstance(number, numbers.Integral)
+    return type(number) is int or isinstance(number, numbers.Integral)
 
 
 def is_symbolic(numbers: Iterable[Any]) -> bool:

@@ -37,8 +37,9 @@ def to_attribute(value: Any) -> ir.Attribute:
     return ir.ArrayAttr.get([to_attribute(item) for item in value])
 
 
+@functools.lru_cache(maxsize=512, typed=True)  # Few, since each keeps its context alive.
 def from_attribute(attribute: ir.Attribute) -> Any:
-    """Arrays become tuples. An attribute that has no Python form is returned as it is."""
+    """Arrays become tuples. An attribute that has no Python form is returned as it is. Callers share each dict."""
     match attribute:
         case ir.UnitAttr():
             return True

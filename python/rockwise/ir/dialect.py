@@ -14,7 +14,7 @@ from typing import Any
 from mlir import ir
 
 from rockwise.ir.attributes import from_attribute, get_attribute, to_attribute
-from rockwise.ir.context import dialect_source
+from rockwise.ir.context import dialect_source, plain_context
 from rockwise.ir.indices import as_value
 from rockwise.ir.op_count import count_op
 
@@ -43,8 +43,7 @@ class Definition:
 @functools.cache
 def definitions() -> dict[str, Definition]:
     """By full name, such as "rock.fill"."""
-    with ir.Context() as context:
-        context.enable_multithreading(False)
+    with plain_context():
         module = ir.Module.parse(dialect_source())
         members = module.body.operations[0].regions[0].blocks[0]
         found = [_read_definition(op.operation) for op in members if op.operation.name == "irdl.operation"]

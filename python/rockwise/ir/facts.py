@@ -27,7 +27,10 @@ class Facts(NamedTuple):
 
 def constant_of(value: ir.Value) -> float | None:
     """The value of a constant scalar, or of every element of a constant vector."""
-    op = defining_op(value)
+    return _constant_in(defining_op(value))
+
+
+def _constant_in(op: ir.Operation | None) -> float | None:
     if op is None or op.name != "arith.constant":
         return None
     attribute = op.attributes["value"]
@@ -36,9 +39,9 @@ def constant_of(value: ir.Value) -> float | None:
     return attribute.value
 
 
-def lift(value: ir.Value) -> Index:
+def lift(value: ir.Value, known: dict[ir.Value, Facts] | None = None) -> Index:
     """An index value as a variable of the layout algebra."""
-    low, high, divisor = facts_of(value)
+    low, high, divisor = facts_of(value, known)
     return variable(value, bounds=(low, high), divisor=divisor or 1, spell=_spelling)
 
 
@@ -61,11 +64,11 @@ def facts_of(value: ir.Value, known: dict[ir.Value, Facts] | None = None) -> Fac
     """Index arithmetic is taken not to overflow. Other integers may wrap, so only their constants have facts."""
     known = {} if known is None else known
     if value not in known:
-        if isinstance(number := constant_of(value), int):
+        if isinstance(number := _constant_in(op := defining_op(value)), int):
             known[value] = Facts(number, number, abs(number))
         elif not isinstance(value.type, ir.IndexType):
             known[value] = Facts()
-        elif (op := defining_op(value)) is None:
+        elif op is None:
             known[value] = _of_argument(value, known)
         elif op.name.startswith("gpu."):
             known[value] = _of_id(op)

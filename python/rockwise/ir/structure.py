@@ -16,7 +16,9 @@ def children(block: ir.Block) -> list[ir.Operation]:
 
 
 def blocks_of(op: ir.Operation) -> list[ir.Block]:
-    return [block for region in op.regions for block in region]
+    if not (count := len(regions := op.regions)):  # Each iterator of the bindings ends in a slow C++ exception.
+        return []
+    return [block for position in range(count) for block in regions[position]]
 
 
 def body_of(op: ir.Operation) -> ir.Block:

@@ -11,7 +11,7 @@ from mlir import ir, passmanager
 
 from rockwise.base import workers
 from rockwise.base.errors import CompileError, Diagnostic, first_line
-from rockwise.ir.context import new_context
+from rockwise.ir.context import new_context, plain_context
 
 MAX_PARSER_SECONDS = 120  # Of processor time.
 MAX_PARSER_BYTES = 8 << 30
@@ -39,8 +39,7 @@ def try_parsing(text: str, filename: str, *, knows_rock: bool = True, pipeline: 
 
 def _read(text: str, pipeline: str, knows_rock: bool) -> None:
     """The printers abort on some of what the parser takes, and the parser on some of what they print."""
-    context = new_context() if knows_rock else ir.Context()
-    context.enable_multithreading(False)
+    context = new_context() if knows_rock else plain_context()
     context.allow_unregistered_dialects = not knows_rock
     with context, contextlib.suppress(ir.MLIRError):  # The caller will meet such an error itself, and report it.
         module = ir.Module.parse(text.encode(errors="replace"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -56,6 +57,7 @@ def is_16_bit_float(type_: ir.Type) -> bool:
     return isinstance(element_type(type_), ir.F16Type | ir.BF16Type)
 
 
+@functools.lru_cache(maxsize=64)  # Printing a type is slow. Each entry keeps its context alive.
 def dtype_of(type_: ir.Type) -> DType:
     """An index counts as i64, the widest that it can be."""
     spelling = str(element_type(type_))
@@ -78,6 +80,7 @@ def shape_of(type_: ir.Type) -> tuple[int | None, ...]:
     return tuple(None if size < 0 else size for size in type_.shape)
 
 
+@functools.lru_cache(maxsize=64)
 def space_of(type_: ir.Type) -> Space:
     """A memref that names no space is global."""
     spelling = str(type_.memory_space)

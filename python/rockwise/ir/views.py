@@ -14,7 +14,7 @@ from mlir.dialects import vector
 from rockwise.base.dtypes import DType
 from rockwise.ir.control import filling, new_block
 from rockwise.ir.dialect import RockOp, rock
-from rockwise.ir.facts import lift
+from rockwise.ir.facts import Facts, lift
 from rockwise.ir.indices import as_index, as_value
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number
@@ -58,8 +58,9 @@ class View:
     @classmethod
     def of(cls, value: ir.Value) -> View:
         stack: Stack = ()
+        known: dict[ir.Value, Facts] = {}
         while (op := defining_op(value)) is not None and op.name == "rock.transform":
-            stack, value = stack + bind_symbols(RockOp(op).maps, RockOp(op).symbols), op.operands[0]
+            stack, value = stack + bind_symbols(RockOp(op).maps, RockOp(op).symbols, known), op.operands[0]
             check_depth(stack)
         if not stack:
             stack = TopDownBuilder(offset=shape_of(value.type)[0] or _LONGEST).build()
@@ -158,10 +159,11 @@ def _meaning_of(buffer: ir.Value) -> dict[str, Any]:
     return {}
 
 
-def bind_symbols(stack: Stack, symbols: Sequence[ir.Value]) -> Stack:
+def bind_symbols(stack: Stack, symbols: Sequence[ir.Value], known: dict[ir.Value, Facts] | None = None) -> Stack:
     if not symbols:
         return stack
-    values = {f"s{position}": lift(value) for position, value in enumerate(symbols)}
+    known = {} if known is None else known
+    values = {f"s{position}": lift(value, known) for position, value in enumerate(symbols)}
     return tuple(layer.with_indices(lambda index: expr.bind(index, values)) for layer in stack)
 
 

@@ -26,6 +26,9 @@ class Variable:
     spell: Callable[[Any], str] = field(default=str, compare=False)
     operands = ()
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
     def __str__(self) -> str:
         return self.spell(self.name)
 
@@ -173,14 +176,18 @@ class Expr:
         return sum(1 + sum(x.size for x in atom.operands if isinstance(x, Expr)) for atom in self.terms)
 
     def __add__(self, other: Index) -> Index:
+        if isinstance(other, int):
+            return Expr(self.terms, self.constant + other) if other else self
         terms = dict(self.terms)
-        for atom, weight in _terms(other).items():
+        for atom, weight in other.terms.items():
             terms[atom] = terms.get(atom, 0) + weight
-        return _sum(terms, self.constant + _constant(other))
+        return _sum(terms, self.constant + other.constant)
 
     def __mul__(self, other: Index) -> Index:
         if isinstance(other, int):
-            return _sum({atom: weight * other for atom, weight in self.terms.items()}, self.constant * other)
+            if other in (0, 1):
+                return self if other else 0
+            return Expr({atom: weight * other for atom, weight in self.terms.items()}, self.constant * other)
         result = self * other.constant + Expr(other.terms) * self.constant
         for left, left_weight in self.terms.items():
             for right, right_weight in other.terms.items():
@@ -422,7 +429,8 @@ def _lies_below(index: Index, limit: int) -> bool:
 
 
 def _sum(terms: dict[Atom, int], constant: int) -> Index:
-    terms = {atom: weight for atom, weight in terms.items() if weight}
+    if 0 in terms.values():
+        terms = {atom: weight for atom, weight in terms.items() if weight}
     return Expr(terms, constant) if terms else constant
 
 
@@ -431,7 +439,8 @@ def _alone(atom: Atom) -> Expr:
 
 
 def _sole_atom(index: Index) -> Atom | None:
-    return next((atom for atom in _terms(index) if index == _alone(atom)), None)
+    terms = _terms(index)
+    return next(iter(terms)) if list(terms.values()) == [1] and not _constant(index) else None
 
 
 def _terms(index: Index) -> dict[Atom, int]:

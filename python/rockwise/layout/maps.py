@@ -58,12 +58,17 @@ class TransformMap:
         return sizes + [parameter for transform in self.transforms for parameter in transform.parameters]
 
     def with_indices(self, change: Callable[[Index], Index]) -> TransformMap:
-        """This map with every size and parameter changed, which is how symbols are bound."""
+        """This map with every run-time size and parameter changed, which is how symbols are bound."""
+        if not any(isinstance(index, Expr) for index in self.indices()):
+            return self
+
+        def new(index: Any) -> Any:
+            return change(index) if isinstance(index, Expr) else index
 
         def changed(dims: tuple[Dim, ...]) -> tuple[Dim, ...]:
-            return tuple(Dim(name, None if size is None else change(size)) for name, size in dims)
+            return tuple(Dim(name, new(size)) for name, size in dims)
 
-        transforms = (replace(each, parameters=tuple(map(change, each.parameters))) for each in self.transforms)
+        transforms = (replace(each, parameters=tuple(map(new, each.parameters))) for each in self.transforms)
         return TransformMap(changed(self.upper), changed(self.lower), tuple(transforms))
 
     def signature(self) -> str:

@@ -15,6 +15,7 @@ from mlir import ir, passmanager
 
 from rockwise.base import dtypes
 from rockwise.base.errors import CompileError, Diagnostic, UnsupportedError
+from rockwise.ir.context import plain_context
 from rockwise.ir.text_limits import check_text
 from rockwise.ir.trial import try_parsing
 
@@ -153,8 +154,7 @@ def read_kernels(text: str, file: str | None = None) -> dict[str, ParsedOp]:
     if file is not None:
         check_text(text, file)
         try_parsing(text, file, knows_rock=False, pipeline=pipeline)
-    with ir.Context() as context:
-        context.enable_multithreading(False)
+    with plain_context() as context:
         context.allow_unregistered_dialects = True  # So that an op left over from an earlier stage is named.
         try:
             module = ir.Module.parse(text)

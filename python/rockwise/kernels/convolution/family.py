@@ -80,7 +80,7 @@ class ConvolutionFamily(ContractionFamily):
         def padding(config: GemmConfig) -> dict[str, float] | None:
             tile = getattr(config, f"block_{side}")
             share = min((padded_share(length, tile) for length in lines.values()), default=math.inf)
-            share = min(share, _IN_RUNS) if _run(problem, tile) else share
+            share = min(share, _IN_RUNS) if _run(problem, lines, tile) else share
             if share > MOST_PADDING and problem.attrs.axes:
                 return None
             return {
@@ -91,7 +91,7 @@ class ConvolutionFamily(ContractionFamily):
         def boxes(config: GemmConfig) -> int:
             tile = getattr(config, f"block_{side}")
             senders = config.cluster if config.cluster_along != side else 1
-            return ceil_div(tile // (_line_or_run(problem, tile)[1] or tile), senders)
+            return ceil_div(tile // (_line_or_run(problem, lines, tile)[1] or tile), senders)
 
         fitted = functools.partial(_for_few_channels, problem, target)
         return cheapest_first(loaded_by_threads(key, target), loaded_by_tma(key, target, padding, fitted, boxes))
@@ -99,7 +99,7 @@ class ConvolutionFamily(ContractionFamily):
     def plan(self, problem: ContractionProblem, config: GemmConfig) -> Plan:
         (images, weights), result, has_pixels_last = problem.operands, _result(problem), _has_pixels_last(problem)
         tile = config.block_n if has_pixels_last else config.block_m
-        line, run = _line_or_run(problem, tile) if config.loads == "tma" else (None, 0)
+        line, run = _line_or_run(problem, _lines(problem), tile) if config.loads == "tma" else (None, 0)
         shape = "groups", "results", str(weights.shape[2]), "channels"
         of_weights = Operand("weights", weights.dtype.name, shape, contiguous_axis=_contiguous_axis(weights))
         folded = _folded(problem) if run or line == len(problem.attrs.axes) else None
@@ -131,16 +131,15 @@ def run_within(length: Size, tile: int) -> int:
     return run if run % ATOM_LINES == 0 and run * MOST_PIECES >= tile else 0
 
 
-def _run(problem: ContractionProblem, tile: int) -> int:
+def _run(problem: ContractionProblem, lines: dict[int, Size], tile: int) -> int:
     last = len(problem.attrs.axes)
-    return run_within(_lines(problem).get(last, 1), tile) if last else 0
+    return run_within(lines.get(last, 1), tile) if last else 0
 
 
-def _line_or_run(problem: ContractionProblem, tile: int) -> tuple[int | None, int]:
+def _line_or_run(problem: ContractionProblem, lines: dict[int, Size], tile: int) -> tuple[int | None, int]:
     """The axis along which a tile of so many pixels lies, or else the length of its runs."""
-    lines = _lines(problem)
     line = min(lines, key=lambda axis: padded_share(lines[axis], tile), default=None)
-    run = _run(problem, tile) if line is not None and padded_share(lines[line], tile) > _IN_RUNS else 0
+    run = _run(problem, lines, tile) if line is not None and padded_share(lines[line], tile) > _IN_RUNS else 0
     return None if run else line, run
 
 
