@@ -145,9 +145,10 @@ def _make_arguments_static(kernel: KernelFunction) -> None:
 def _launch_attributes(kernel: KernelFunction, roles: Mapping[str, str]) -> dict[str, object]:
     """For the function that `kernel` will become."""
     arguments = []
+    starts_early = kernel.starts_early
     for meaning in kernel.meanings():
         # With such promises, a load could move ahead of the wait of a kernel that starts early.
-        role = None if kernel.starts_early else meaning.get("role") or roles.get(meaning.get("array", ""))
+        role = None if starts_early else meaning.get("role") or roles.get(meaning.get("array", ""))
         # A call refuses an output that overlaps another array, and inputs are only read.
         promises = {"input": "{llvm.noalias, llvm.readonly}", "output": "{llvm.noalias}"}.get(role or "", "{}")
         arguments.append(ir.Attribute.parse(_TENSOR_MAP if "tensor_map" in meaning else promises))

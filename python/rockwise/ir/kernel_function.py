@@ -124,7 +124,7 @@ class KernelFunction:
 
     def set_argument_attributes(self, attributes: list[ir.Attribute]) -> None:
         """Also brings the function's type up to date with its block."""
-        types = [argument.type for argument in self.body.arguments][: len(attributes)]
+        types = self.body.arguments.types[: len(attributes)]
         function_type = ir.TypeAttr.get(ir.FunctionType.get(types, []))
         set_attributes(self.op, {"function_type": function_type, "arg_attrs": ir.ArrayAttr.get(attributes)})
 

@@ -33,11 +33,11 @@ def walk(root: ir.Operation, *names: str, inner_first: bool = False) -> list[ir.
     # The bindings would turn an exception into a RuntimeError. A function could get a KeyboardInterrupt ahead of its
     # `try`, but a generator resumes inside it.
     def visit() -> Generator[ir.WalkResult, ir.Operation, None]:
-        advance = ir.WalkResult.ADVANCE
+        advance, wanted = ir.WalkResult.ADVANCE, frozenset(names)
         try:
             while True:
                 op = yield advance
-                if not names or op.name in names:
+                if not wanted or op.name in wanted:
                     found.append(op)
         except GeneratorExit:
             raise

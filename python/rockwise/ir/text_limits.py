@@ -26,6 +26,8 @@ _NEGATIVE_SCALE = r"""
 """
 _TOKEN = re.compile(
     rf"""
+    (?=[-"#!<>%/^@()\[\]{{}}+*,:=\dfcm])  # The first characters of all tokens. Testing them first halves the time.
+    (?:
       (?P<half_name>(?<!@)"[^".\\\n]++\.?"(?=\s*+\(\s*+[%)]))
     | (?P<string>"(?:[^"\\\n]++|\\.)*+"?)
     | (?P<alias>[#!][\w$.-]++)(?P<defines>\s*+=)?
@@ -38,6 +40,7 @@ _TOKEN = re.compile(
     | (?P<operator>[-+*]|(?<![a-z_.])(?:floordiv|ceildiv|mod)\b)
     | (?P<separator>[,:=])
     | (?P<number>\d[\dA-Fa-f]{{{MAX_DIGITS}}}) | \d++
+    )
     """,
     re.VERBOSE | re.ASCII,
 )

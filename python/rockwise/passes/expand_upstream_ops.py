@@ -35,6 +35,8 @@ class ExpandUpstreamOps(Pass):
     runs_passes = True
 
     def run_on_module(self, module: ir.Operation) -> None:
+        if not walk(module, "func.call", *_ALIASES, *_EXPANSIONS):  # One walk settles the usual case.
+            return
         if walk(module, "func.call"):
             _inline_calls(module)
         if walk(module, *_ALIASES):
