@@ -51,8 +51,11 @@ def _spare_the_collector():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _private_cache(tmp_path_factory):
+def _private_cache(pytestconfig, tmp_path_factory):
     """A test that patches what a trace or a pass reads needs a cache of its own, since no key shows the patch."""
+    folder = tmp_path_factory.getbasetemp()
+    if hasattr(pytestconfig, "workerinput"):  # The xdist workers of one run share their kernels.
+        folder = folder.parent
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ROCKWISE_CACHE_DIR", os.fspath(tmp_path_factory.mktemp("cache")))
+        patch.setenv("ROCKWISE_CACHE_DIR", os.fspath(folder / "cache"))
         yield
