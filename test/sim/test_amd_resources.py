@@ -9,7 +9,7 @@ from rockwise.cli.check.cases import cases_for
 from rockwise.ops.convolution.functions import convolution_of, gradients
 from rockwise.targets.archs import find_arch
 from support.archs import RELATIVES
-from support.sweeps import SWEEP
+from support.sweeps import SWEEP, sampled
 
 ARCHS = [arch for arch in rw.archs() if arch.startswith("gfx") and arch not in RELATIVES]
 
@@ -63,6 +63,26 @@ def test_the_gradients_of_attention_have_no_bank_conflicts(arch, size):
         found = rw.attention_backward(grad, q, k, v, out, lse)
     np.testing.assert_allclose(found, [slopes @ k, slopes.mT @ q, weights.mT @ grad], atol=4e-3)
     assert not any(launch.bank_conflicts for launch in simulation.launches)
+
+
+@pytest.mark.parametrize("size", sampled([32, 64, 96, 128, 256], 32))
+@pytest.mark.parametrize("arch", sampled(ARCHS, "gfx1100"))
+def test_attention_in_f32_has_no_bank_conflicts_and_no_spills(arch, size):
+    """RDNA multiplies f32 without its matrix cores."""
+    q, k, v, grad = np.random.default_rng(0).standard_normal((4, 1, 1, 70, size)).astype(np.float32)
+    scores = np.exp(q.astype(float) @ k.mT * size**-0.5)
+    weights = scores / scores.sum(3, keepdims=True)
+    slopes = weights * (grad.astype(float) @ v.mT - (weights @ v * grad).sum(3, keepdims=True)) * size**-0.5
+
+    def both(q, k, v, grad):
+        out, lse = rw.attention(q, k, v, return_lse=True)
+        return out, *rw.attention_backward(grad, q, k, v, out, lse)
+
+    with rw.simulate(arch) as simulation:
+        found = rw.fuse(both)(q, k, v, grad)
+    np.testing.assert_allclose(found, [weights @ v, slopes @ k, slopes.mT @ q, weights.mT @ grad], atol=1e-5)
+    assert not any(launch.bank_conflicts for launch in simulation.launches)
+    assert spills(arch, both, q, k, v, grad) == [0, 0]
 
 
 def test_a_convolution_with_channels_first_compiles_for_rdna_3():

@@ -73,6 +73,7 @@ def accumulator(
     instruction: str | None = None,
     swap_operands: bool | None = None,
     k_pack: int | None = None,
+    per_thread: tuple[int, int] | None = None,
     scaled: Any = False,
 ) -> Accumulator:
     """A tile of zeros for sums of products of the dtype `operands`, or of a pair of dtypes. It is f32, i32 or f64.
@@ -80,6 +81,7 @@ def accumulator(
     The arch's matrix instruction, and the grid of `waves` along m and n, are chosen unless they are given. The
     instruction "fma" means plain multiply-adds. `swap_operands` computes the transposed product, which is the
     default where that leaves each lane neighbours along n. `k_pack` is how much of k a lane reads at once.
+    With multiply-adds, a thread has runs of up to `per_thread` neighbouring rows and columns, by default 16 bytes.
     `scaled` is the dtype of the block scales that `gemm` will take, "e8m0" or "e4m3". True stands for the first.
     """
     kernel, shape = KernelFunction.current(), static_shape(shape, "an accumulator")
@@ -89,7 +91,8 @@ def accumulator(
     scale_type = None if not scaled else dtypes.e8m0 if scaled is True else as_dtype(scaled)
     candidates = usable_instructions(kernel.arch, a, b, precision, scale_type=scale_type)
     if instruction == "fma" or not (candidates or instruction):
-        return Accumulator(_MatmulChoice(_fma_tiling(shape, kernel.threads, accumulator_dtype(a)), (a, b)))
+        longest = per_thread or (CHUNK_BYTES // accumulator_dtype(a).bytes,) * 2
+        return Accumulator(_MatmulChoice(_fma_tiling(shape, kernel.threads, longest), (a, b), k_pack=k_pack))
     if swap_operands is None:
         swap_operands = kernel.arch.vendor == "amd"
     if swap_operands:
@@ -108,9 +111,11 @@ def accumulator(
     return Accumulator(_MatmulChoice(tiling, (a, b), swap_operands, k_pack, promotes))
 
 
-def _fma_tiling(shape: Sequence[int], threads: int, dtype: DType) -> FmaTiling:
-    sides = zip(shape, FMA_GROUPS.get(threads, (1, 1)), strict=True)
-    rows, columns = (math.gcd(size // (groups * FMA_GROUP_SIDE), CHUNK_BYTES // dtype.bytes) for size, groups in sides)
+def _fma_tiling(shape: Sequence[int], threads: int, longest: Sequence[int]) -> FmaTiling:
+    if not (isinstance(longest, Sequence) and len(longest) == 2 and all(type(x) is int and x > 0 for x in longest)):
+        raise ArgumentError(f"per_thread must be two positive integers, not {longest!r}")
+    sides = zip(shape, FMA_GROUPS.get(threads, (1, 1)), longest, strict=True)
+    rows, columns = (math.gcd(size // (groups * FMA_GROUP_SIDE), run) for size, groups, run in sides)
     return FmaTiling(shape[0], shape[1], threads, (rows, columns))
 
 

@@ -38,12 +38,13 @@ def default_layout(shape: Sequence[int], dtype: DType, contiguous_axis: int) -> 
     arch = KernelFunction.current().arch
     if arch.has_transposing_read and dtype.bits == 16 and line_bytes % 128 == 0:
         return tiles.for_transposing_reads(shape, contiguous_axis)
-    bank_bytes = 4 * arch.banks
-    # Across the lines, each half of an RDNA wave reads 16 neighbours, and one half is 8 lines ahead of the other.
-    parts_halves = arch.vendor == "amd" and arch.wave_size == 32 and dtype.bits == 16
-    return tiles.swizzled(
-        shape, contiguous_axis, dtype.bytes, tiles.widest_swizzle(line_bytes), bank_bytes, flips=parts_halves
-    )
+    bank_bytes, swizzle_bytes, flips = 4 * arch.banks, tiles.widest_swizzle(line_bytes), 0
+    # Across the lines, 16 lanes read neighbours. The next 16 are 8 lines ahead on RDNA, and 4 for an MFMA of f32.
+    if arch.vendor == "amd" and arch.wave_size == 32 and dtype.bits == 16:
+        flips = 8
+    elif bank_bytes == 2 * swizzle_bytes == 256 and dtype is dtypes.f32:
+        flips = 4
+    return tiles.swizzled(shape, contiguous_axis, dtype.bytes, swizzle_bytes, bank_bytes, flips=flips)
 
 
 def _with_an_axis(view: Any) -> Any:

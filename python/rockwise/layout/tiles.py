@@ -70,7 +70,7 @@ def swizzled(
     swizzle_bytes: int,
     bank_bytes: int = 128,
     *,
-    flips: bool = False,
+    flips: int = 0,
 ) -> Stack:
     """A 2-D tile as TMA and wgmma know it, which also spares other readers their bank conflicts.
 
@@ -78,7 +78,7 @@ def swizzled(
     line's 16-byte chunks are permuted by the line's position in its group. Lines that lie side by side in one pass
     over the banks, which is `bank_bytes` long, share a permutation.
 
-    With `flips`, every other group of 8 lines also swaps the halves of each slab. TMA and wgmma do not know that.
+    Every other group of `flips` lines also swaps the halves of each slab. TMA and wgmma do not know that.
     """
     along, across = ("column", "row") if contiguous_axis == 1 else ("row", "column")
     slabs, rest = divmod(shape[contiguous_axis] * element_bytes, swizzle_bytes)
@@ -90,7 +90,7 @@ def swizzled(
     if chunks > 1:
         builder.xor("chunk", by=across, step=bank_bytes // swizzle_bytes, period=chunks).below()
     if flips and chunks > 2:
-        builder.merge("chunk", half=2, rest=chunks // 2).below().xor("half", by=across, step=8, period=2).below()
+        builder.merge("chunk", half=2, rest=chunks // 2).below().xor("half", by=across, step=flips, period=2).below()
         builder.unmerge("chunk", "half", "rest").below()
     return builder.unmerge("offset", "slab", across, "chunk", "element").build()
 

@@ -148,6 +148,10 @@ def holds_queries_in_registers(arch: Arch, spec: AttentionSpec, config: Attentio
     return _suits_mfma(arch, spec) and config.instruction != "fma"
 
 
+def uses_fma(arch: Arch, spec: AttentionSpec, config: AttentionConfig) -> bool:
+    return config.instruction == "fma" or not usable_instructions(arch, spec.dtype, spec.dtype)
+
+
 def _suits_mfma(arch: Arch, spec: AttentionSpec) -> bool:
     has_mfma = arch.vendor == "amd" and arch.wave_size == 64
     return has_mfma and spec.dtype.bits == 16 and not spec.fp8 and max(spec.head_width, spec.value_width) <= 128
@@ -232,6 +236,8 @@ def _for_rdna(config: AttentionConfig, arch: Arch, spec: AttentionSpec, output: 
     holds_twice = any(x.a.elements == x.k for x in usable_instructions(arch, spec.dtype, spec.dtype))
     block_n = min(config.block_n, 16) if width > 64 or (holds_twice and output != "out") else config.block_n
     widest_whole = 64 if holds_twice and output != "out" else 128
+    if uses_fma(arch, spec, config) and config.block_m == 32:  # More threads halve each one's sums and operands.
+        config = replace(config, threads=128)
     return replace(config, block_n=block_n, in_chunks=width > widest_whole, sums_apart=output == "dk dv" and width > 64)
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from rockwise import lang as rl
 from rockwise.abi.configs import AttentionConfig
 from rockwise.base.dtypes import DType, f32
-from rockwise.kernels.attention.config import FP8_TERMS, AttentionSpec, part_width, takes_heads_in_chunks
+from rockwise.kernels.attention.config import FP8_TERMS, AttentionSpec, part_width, takes_heads_in_chunks, uses_fma
 from rockwise.kernels.attention.scores import Scores
 from rockwise.kernels.attention.sequences import Sequence as OneSequence
 from rockwise.kernels.attention.sequences import longest
@@ -18,6 +18,7 @@ from rockwise.kernels.attention.walks import Walk
 from rockwise.lang.module_builder import ModuleBuilder, formula_of, host_value
 from rockwise.lang.workspaces import workspace_array
 from rockwise.layout.expr import ceil_div
+from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.targets.archs import WARPGROUP
 
 _FILLING_BLOCKS, _FILLED_ROWS = 8, 16
@@ -133,16 +134,26 @@ class Schedule:
         in_lds, count = rl.prefetch(*views, depth=self.config.held_stages), self.config.held_in_registers
         return [*map(rl.load, in_lds[:count]), *in_lds[count:]]
 
-    def accumulator(self, width: int, operands: DType | None = None, precision: str | None = None) -> rl.Accumulator:
+    def accumulator(self, width: int, operands: DType | None = None, **options: Any) -> rl.Accumulator:
         config, arch = self.config, self.builder.arch
         wave = WARPGROUP if arch.has_wgmma else arch.wave_size
         waves = config.threads // wave, 1
         shape, operands = (config.block_m, width), operands or self.spec.dtype
-        return rl.accumulator(shape, operands, precision=precision, waves=waves, instruction=config.instruction)
+        if self._interleaves_rows:
+            options.setdefault("per_thread", (1, CHUNK_BYTES // f32.bytes))
+        return rl.accumulator(shape, operands, waves=waves, instruction=config.instruction, **options)
+
+    @property
+    def _interleaves_rows(self) -> bool:
+        """Multiply-adds read q and k along their rows. Lanes meet in no bank only if they read neighbouring rows."""
+        return self.builder.arch.vendor == "amd" and uses_fma(self.builder.arch, self.spec, self.config)
 
     def accumulator_of_scores(self) -> rl.Accumulator:
+        if self._interleaves_rows:
+            k_pack = CHUNK_BYTES // self.spec.dtype.bytes
+            return self.accumulator(self.config.block_n, self.spec.fp8, per_thread=(1, 1), k_pack=k_pack)
         is_one_sum = self.spec.fp8 and self.spec.head_width <= FP8_TERMS
-        return self.accumulator(self.config.block_n, self.spec.fp8, "fast" if is_one_sum else None)
+        return self.accumulator(self.config.block_n, self.spec.fp8, precision="fast" if is_one_sum else None)
 
     def matmul(self, held: rl.View | rl.Tile, streamed: rl.View) -> rl.Accumulator:
         rl.gemm(held, streamed.T, accumulator := self.accumulator_of_scores())
