@@ -36,6 +36,11 @@ class Product(NamedTuple):
         batch, m, n = self.node.shape
         return (batch, n, m) if self.is_transposed else (batch, m, n)
 
+    @property
+    def factors(self) -> Sequence[Node]:
+        """The left one and the right one. If the product is transposed, so is each of these."""
+        return self.node.inputs[::-1] if self.is_transposed else self.node.inputs
+
 
 class WrittenAttention(NamedTuple):
     first: Product  # Of the queries and the keys.
@@ -59,7 +64,7 @@ def find_attention(
     if dtype not in _FLOATS or not _is_plain(matmul, dtype):
         return None
     for second in (Product(matmul, False), Product(matmul, True)):
-        weights, values = matmul.inputs[::-1] if second.is_transposed else matmul.inputs
+        weights, values = second.factors
         shape = *second.shape[:2], matmul.inputs[0].shape[2]
         placed = Placed(weights, matrices(shape, second.is_transposed))
         if not (scores := _Softmax(shape, dtype).input_of(placed) if has_softmax else placed):

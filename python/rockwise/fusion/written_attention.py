@@ -94,15 +94,14 @@ def _suits_the_kernel(found: WrittenAttention) -> bool:
 
 def _has_aligned_lines(found: WrittenAttention) -> bool:
     """Otherwise the kernel loads single elements. It takes k and v in either order, but q only by rows."""
-    first, second = found.first, found.second
-    (q, k), v = first.node.inputs[:: -1 if first.is_transposed else 1], second.node.inputs[not second.is_transposed]
+    (q, k), (_, v) = found.first.factors, found.second.factors
 
     def is_aligned(x: Node, axes: Sequence[int]) -> bool:
         strides, offset = strides_and_offset(x) or (row_major_strides(x.shape), 0)
         rests = ([x.shape[axis], offset, *strides[:axis], *strides[axis + 1 :]] for axis in axes if strides[axis] == 1)
         return any(all(divides(CHUNK_BYTES // x.dtype.bytes, number) for number in rest) for rest in rests)
 
-    return is_aligned(q, [1 if first.is_transposed else 2]) and all(is_aligned(x, [1, 2]) for x in (k, v))
+    return is_aligned(q, [1 if found.first.is_transposed else 2]) and all(is_aligned(x, [1, 2]) for x in (k, v))
 
 
 def _rounding_of(matmul: Node, users: Mapping[Node, Sequence[Node]], results: Container[Node]) -> list[Node] | None:
@@ -163,8 +162,7 @@ def _call(found: WrittenAttention, new: Mapping[Node, Node], order: Sequence[int
 
 
 def _factors(product: Product, new: Mapping[Node, Node]) -> list[Node]:
-    left, right = map(new.__getitem__, product.node.inputs)
-    return [transposed(right), transposed(left)] if product.is_transposed else [left, right]
+    return [transposed(new[x]) if product.is_transposed else new[x] for x in product.factors]
 
 
 def _shapes_of_scores(found: WrittenAttention, operands: Sequence[Node]) -> Iterator[tuple[Size, ...]]:
