@@ -1,17 +1,23 @@
-"""Times attention with masks, score functions, pages and packed sequences. It needs a GPU and PyTorch.
+"""Times attention with masks, score functions, pages and packed sequences, and both of its passes together.
+
+It needs a GPU and PyTorch.
 
 python tools/time_attention_options.py [NAME...]
 """
 
 import functools
+import statistics
 from typing import Any
 
 import torch
 from timed_rows import Calls, time_rows
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import and_masks, create_block_mask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 import rockwise as rw
+from rockwise.tuning.attention_rows import ATTENTION_FORMAT, AttentionRow
+from rockwise.tuning.suite_files import read_suite
 
 BACK_ENDS = SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
 
@@ -23,7 +29,7 @@ def operands(batch: int, heads: int, queries: int, keys: int, size: int, dtype: 
 def against_sdpa(arrays: list[Any], mask: Any = None) -> Calls:
     def theirs(back_end: Any) -> Any:
         with sdpa_kernel(back_end):
-            return torch.nn.functional.scaled_dot_product_attention(*arrays, mask)
+            return scaled_dot_product_attention(*arrays, mask)
 
     peers = {x.name.lower(): functools.partial(theirs, x) for x in BACK_ENDS}
     return {"Rockwise": lambda: rw.attention(*arrays, mask=mask), **peers}
@@ -112,6 +118,26 @@ def packed() -> Calls:
     }
 
 
+def both_passes(row: AttentionRow) -> Calls:
+    """Each contender computes all three gradients, and that of k is checked."""
+    dtype = torch.float16 if row.dtype == "f16" else torch.bfloat16
+    q, k, v = operands(row.batch, row.heads, row.queries, row.keys, row.head_size, dtype)
+    arrays, grad = [q, *(x[:, : row.kv_heads].contiguous() for x in (k, v))], torch.randn_like(q)
+
+    def ours() -> Any:
+        saved = rw.attention(*arrays, causal=row.causal, return_lse=True)
+        return rw.attention_backward(grad, *arrays, *saved, causal=row.causal)[1]
+
+    def theirs(back_end: Any) -> Any:
+        leaves = [x.detach().requires_grad_() for x in arrays]
+        with torch.enable_grad(), sdpa_kernel(back_end):
+            out = scaled_dot_product_attention(*leaves, is_causal=row.causal, enable_gqa=row.heads > row.kv_heads)
+        return torch.autograd.grad(out, leaves, grad)[1]
+
+    # The efficient back end takes several times as long as these.
+    return {"Rockwise": ours, **{x.name.lower(): functools.partial(theirs, x) for x in BACK_ENDS[:2]}}
+
+
 ROWS = (
     padding,
     bias,
@@ -128,5 +154,14 @@ ROWS = (
 )
 
 
+def main() -> None:
+    prefill = [row for row in read_suite("attention", [ATTENTION_FORMAT])[1] if row.group == "prefill"]
+    trained = {f"train_{row.name}": functools.partial(both_passes, row) for row in prefill}
+    ratios = time_rows({row.__name__: row for row in ROWS} | trained)
+    for kind in ("flex", "train"):
+        if found := [ratio for name, ratio in ratios.items() if name.startswith(kind)]:
+            print(f"The geometric mean of {len(found)} {kind} rows is {statistics.geometric_mean(found):.2f}")
+
+
 if __name__ == "__main__":
-    time_rows({row.__name__: row for row in ROWS})
+    main()

@@ -18,19 +18,21 @@ Calls = dict[str, Callable[[], Any]]  # Rockwise's comes first. The peer is the 
 CALLS_IN_GRAPH, SECONDS, TOLERANCE = 8, 0.3, 5e-2
 
 
-def time_rows(rows: Mapping[str, Callable[[], Calls]]) -> None:
-    """Those that the command line names, or all."""
+def time_rows(rows: Mapping[str, Callable[[], Calls]]) -> dict[str, float]:
+    """Those that the command line names, or all. Gives the ratio of each."""
     if unknown := [name for name in sys.argv[1:] if name not in rows]:
         sys.exit(f"there is no row {unknown[0]}; the rows are {' '.join(rows)}")
     warnings.simplefilter("ignore", UserWarning)  # A peer says why it does not take a problem.
     with open_gpu() as gpu, torch.device("cuda"):
         print(f"{gpu.name}, {gpu.software}\n{'row':24} {'peer':20} {'peer us':>9} {'Rockwise us':>12} {'ratio':>6}")
+        ratios = {}
         for name in sys.argv[1:] or rows:
             torch.manual_seed(0)
-            time_row(gpu, name, rows[name]())
+            ratios[name] = time_row(gpu, name, rows[name]())
+    return ratios
 
 
-def time_row(gpu: Gpu, name: str, calls: Calls) -> None:
+def time_row(gpu: Gpu, name: str, calls: Calls) -> float:
     racers, ours = [], calls["Rockwise"]().double()
     for contender, call in calls.items():
         try:
@@ -45,6 +47,7 @@ def time_row(gpu: Gpu, name: str, calls: Calls) -> None:
     peer = min(peers, key=lambda x: x.seconds)
     times = f"{peer.name:20} {1e6 * peer.seconds:9.1f} {1e6 * own.seconds:12.1f}"
     print(f"{name:24} {times} {peer.seconds / own.seconds:6.2f}", flush=True)
+    return peer.seconds / own.seconds
 
 
 def repeated(call: Callable[[], Any]) -> None:
