@@ -207,11 +207,11 @@ def _reads_shared_address(op: ir.Operation) -> bool:
 
 def convergence_at(op: ir.Operation) -> Agreement:
     """Which threads are sure to reach `op` together."""
-    level = Agreement.CLUSTER
+    level, known = Agreement.CLUSTER, dict[ir.Value, Agreement]()
     for outer in list(ancestors(op))[1:]:
         if outer.name == "scf.while":
             return Agreement.NONE
         if "rock.roles" not in outer.attributes:  # A producer warpgroup does not count as part of the block.
             for operand in list(outer.operands)[: _CONTROL_OPERANDS.get(outer.name, 0)]:
-                level = min(level, agreement_on(operand))
+                level = min(level, agreement_on(operand, known))
     return level
