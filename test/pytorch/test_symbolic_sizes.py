@@ -9,6 +9,7 @@ from rockwise.compiler import compilation
 from support.dynamic_programs import check_dynamic
 from support.programs import recording_programs
 from support.pytorch import assert_compiles_as_eager, poisoned_outputs, with_gradients
+from support.sweeps import sampled
 
 
 def attention_block(x, w):
@@ -29,7 +30,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", sampled(CASES, *CASES.keys() - {"scores"}))
 def test_one_plan_serves_every_size(name, device):
     function, w = CASES[name], torch.nn.Parameter(torch.randn(8, 24, device=device) / 3)
     compiled = torch.compile(function, backend="rockwise", fullgraph=True)

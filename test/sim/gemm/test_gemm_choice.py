@@ -17,6 +17,7 @@ from rockwise.runtime.variant import choose_variant
 from rockwise.targets.archs import find_arch
 from rockwise.tuning.gemm_rows import dense_layouts
 from sim.gemm.checks import LAYOUTS, check_product, small_kernel
+from support.sweeps import sampled
 
 HOPPER = find_arch("sm_90a")
 
@@ -48,7 +49,7 @@ def test_candidates_with_the_most_sums_do_not_spill(dtype, precision, layout):
 
 @pytest.mark.parametrize(
     ("n", "k", "layout"),
-    [(4096, 4096, "mk,nk"), (50257, 768, "mk,nk"), (1025, 257, "mk,kn")],
+    sampled([(4096, 4096, "mk,nk"), (50257, 768, "mk,nk"), (1025, 257, "mk,kn")], 4096, 1025),
 )
 def test_every_m_to_4096_needs_at_most_12_kernels(n, k, layout):
     """Each variant is a compile of its own."""

@@ -37,8 +37,13 @@ INSTRUCTIONS = {
 }
 
 
-@pytest.mark.parametrize("dtype", [name for name in TYPES if name != "i32"])
-@pytest.mark.parametrize("arch", MAIN_ARCHS)
+def pair(arch, dtype):
+    """These archs have the instructions of sm_80 or sm_89, so two dtypes stand for the others in the default run."""
+    repeats = arch in ("sm_86", "sm_87", "sm_100", "sm_120") and dtype in INSTRUCTIONS[arch].keys() - {"f16", "e4m3"}
+    return pytest.param(arch, dtype, marks=pytest.mark.long if repeats else ())
+
+
+@pytest.mark.parametrize(("arch", "dtype"), [pair(x, y) for x in MAIN_ARCHS for y in TYPES if y != "i32"])
 def test_each_pair(arch, dtype):
     if dtype not in INSTRUCTIONS[arch]:
         with pytest.raises(rw.UnsupportedError, match=f"{arch} cannot multiply {dtype} matrices; it can do f64 f32"):

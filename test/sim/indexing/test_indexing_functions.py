@@ -10,14 +10,15 @@ import rockwise as rw
 from support import indexing_cases as cases
 from support.indexing_cases import BF16, CASES, LARGE, SMALL, torch_function, wide
 from support.random_graphs import MODES, planning_for
+from support.sweeps import sampled
 
 ARCHS = ["gfx942", "gfx950", "gfx1100", "sm_80", "sm_90a"]
 
 
-@pytest.mark.parametrize("turn", range(len(ARCHS)))
+@pytest.mark.parametrize("turn", sampled(range(len(ARCHS)), 0, 1, 2))
 @pytest.mark.parametrize("name", CASES)
 def test_case(name, turn):
-    """Each case runs on every arch, with small operands on one of them."""
+    """Each case runs on every arch in the sweep, and else on three, of both vendors. It has small operands on one."""
     arguments = cases.arguments_of(name, LARGE if turn else SMALL)
     with rw.simulate(ARCHS[(list(CASES).index(name) + 2 * turn) % len(ARCHS)]) as sim:
         result = rw.fuse(CASES[name][1])(*arguments)
@@ -25,7 +26,7 @@ def test_case(name, turn):
     assert len(sim.launches) == CASES[name][-1]
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", sampled(range(20), *range(0, 20, 2)))
 def test_random_chain(seed):
     arrays, function = cases.random_chain(seed)
     with planning_for(MODES[seed % len(MODES)]), rw.simulate(ARCHS[seed // 4 % len(ARCHS)]):
@@ -92,7 +93,7 @@ def test_subscripts(random):
         np.testing.assert_array_equal(result, expected, strict=True)
 
 
-@pytest.mark.parametrize("dtype", [np.float64, BF16, np.int64, np.uint8, np.bool_])
+@pytest.mark.parametrize("dtype", sampled([np.float64, BF16, np.int64, np.uint8, np.bool_], BF16, np.int64, np.bool_))
 def test_dtypes(dtype):
     def all_three(x, index, source):
         return rw.gather(x, 0, index), rw.scatter(x, 0, index, source), rw.scatter_add(x, 0, index, source)
