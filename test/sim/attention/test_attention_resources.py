@@ -2,6 +2,7 @@
 
 import pytest
 
+import rockwise as rw
 from rockwise.base.dtypes import bf16
 from rockwise.kernels.attention.config import AttentionSpec
 from rockwise.kernels.attention.variants import backward_kernel, forward_kernel
@@ -41,3 +42,9 @@ def test_the_parts_of_the_backward_pass_launch_what_the_whole_does(arch):
     parts = [part.description for part in whole.modules(simulated=False)]
     assert len(parts) > 2 and [launch for part in parts for launch in part.launches] == list(whole.description.launches)
     assert {workspace for part in parts for workspace in part.workspaces} == set(whole.description.workspaces)
+
+
+@pytest.mark.parametrize("size", sampled([64, 128], 64))
+@pytest.mark.parametrize("arch", sampled(["sm_80", "sm_100", "sm_100a", "sm_120"], "sm_120"))
+def test_an_additive_mask_does_not_spill_with_mma_sync(arch, size):
+    assert rw.attention_kernel(heads=8, head_size=size, dtype="bf16", arch=arch, mask="f32").resources.spill_bytes == 0

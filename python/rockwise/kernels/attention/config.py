@@ -220,7 +220,10 @@ def _for_gradients(usual: AttentionConfig, spec: AttentionSpec, output: Output) 
 
 
 def _portable(arch: Arch, spec: AttentionSpec, output: Output, *, is_light: bool) -> AttentionConfig:
-    for block_m, block_n, stages in _PORTABLE_TILES:
+    # A bias has a value and an address for each score, which leaves a warp the registers for 16 queries.
+    has_bias = spec.functions.score is not None and spec.functions.reads_along_keys
+    tallest = 64 if has_bias and arch.vendor == "nvidia" and not arch.has_wgmma else 128
+    for block_m, block_n, stages in (x for x in _PORTABLE_TILES if x[0] <= tallest):
         config = AttentionConfig(
             block_m=block_m, block_n=block_n, threads=_portable_threads(arch, block_m), stages=stages
         )
