@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rockwise.graph import nodes
 from rockwise.graph.graph import Node
@@ -86,14 +86,18 @@ def scatter(length: int, identity: float, index: Node, values: Node, scattering:
     return nodes.add(OVERWRITE, [array, updates], array.shape, array.dtype)
 
 
-def accumulate(whole: Node, seen: Node, index: Node, values: Node, axis: int, bounds: Bounds) -> Node:
-    """`whole`, with the values added where a gather would read `seen`. That is a view of it, with no element twice."""
+def accumulate(whole: Node, seen: Node, index: Node, values: Node, axis: int, bounds: Bounds, **how: Any) -> Node:
+    """`whole`, with the values added where a gather would read `seen`. That is a view of it, with no element twice.
+
+    `how` has the other fields of `Accumulating`.
+    """
     views = []
     while seen is not whole:
         views.append((seen.shape, seen.attrs))
         seen = seen.inputs[0]
     inputs = [nodes.cast(whole, whole.dtype), index, nodes.convert(values, whole.dtype)]
-    return nodes.add(ACCUMULATE, inputs, whole.shape, whole.dtype, Accumulating(axis, bounds, tuple(views[::-1])))
+    accumulating = Accumulating(axis, bounds, tuple(views[::-1]), **how)
+    return nodes.add(ACCUMULATE, inputs, whole.shape, whole.dtype, accumulating)
 
 
 def seen_by(accumulation: Node, array: Node) -> Node:

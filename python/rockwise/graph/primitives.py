@@ -179,9 +179,11 @@ class Accumulating(NamedTuple):
     axis: int
     bounds: Bounds
     views: tuple[tuple[tuple[Size, ...], Any], ...] = ()  # Shapes and maps, through which the indices see the array.
+    method: str = "sum"  # Or "mean", "amax", "amin" or "last". A `Composite` gives the gradients of those.
+    includes_self: bool = True  # Whether the old element of a place that is named takes part.
 
     def __str__(self) -> str:
-        return f"along axis {self.axis}"
+        return f"{self.method} " * (self.method != "sum") + f"along axis {self.axis}"
 
 
 class Gather(_Moving):
@@ -220,4 +222,4 @@ class _Accumulation(PartialUpdate):
         return node
 
 
-ACCUMULATE = _Accumulation("accumulate")  # Its first input, with its third added at the indices that are its second.
+ACCUMULATE = _Accumulation("accumulate")  # Its first input, combined with its third at the indices in its second.

@@ -133,12 +133,18 @@ def scatter_reduce(
     whole, axis, index, values = indexing.scatter_operands(x, axis, index, source)
     if indexing.reaches_nothing(whole, index, axis, mode):
         return whole
-    old, new = Tensor(indexing.corner_of(whole, index, axis)), Tensor(nodes.convert(values, whole.dtype))
     includes_self, bounds = bool(pinned_value(include_self)), indexing.bounds_of(mode)
-    # The scatter of the values checks the indices, so the counts take no work unless they are used.
-    counts = _counts(old, axis, Tensor(lookups.without_repeats(index, axis)), 1)
+    whole, is_extreme = nodes.cast(whole, whole.dtype), reduce in ("amax", "amin")
+    old = Tensor(indexing.corner_of(whole, index, axis))
+    new = Tensor((nodes.cast if is_extreme else nodes.convert)(values, whole.dtype))
     if reduce == "sum" and includes_self:
         return indexing.scatter_add(whole, axis, index, new, mode=bounds)
+    if reduce != "prod" and indexing.are_sparse(index, whole, axis):
+        how = {"method": reduce, "includes_self": includes_self}
+        result = Tensor(indexing.added_at(whole, old.node, axis, index, new.node, bounds, **how))
+        return _SORTED(result, [whole, new.node, index], axis, reduce, includes_self)
+    # The scatter of the values checks the indices, so the counts take no work unless they are used.
+    counts = _counts(old, axis, Tensor(lookups.without_repeats(index, axis)), 1)
     if reduce in ("sum", "mean"):
         start = old if includes_self else creation.full(old.shape, 0, old.dtype)
         # The sum of a mean may not fit a narrow float.
@@ -154,9 +160,9 @@ def scatter_reduce(
         result = (
             (pointwise.maximum if reduce == "amax" else pointwise.minimum)(result, old) if includes_self else result
         )
-    result = Tensor(nodes.convert(result.node, old.dtype))
+    result = Tensor(nodes.cast(result.node, old.dtype))
     result = result if includes_self else pointwise.where(counts > 0, result, old)
-    if reduce in ("amax", "amin"):
+    if is_extreme:
         result = _EXTREME(result, [old.node, new.node, index], axis, includes_self)
     return indexing.over_corner(whole, result.node)
 
@@ -213,4 +219,19 @@ def _of_extreme(
     return of_old, indexing.gather(share, axis, index, mode="fill") * wins, None
 
 
-_EXTREME = Composite("scatter_extreme", _of_extreme)
+def _of_sorted(
+    grad: Tensor, result: Tensor, whole: Tensor, new: Tensor, index: Tensor, axis: int, reduce: str, includes_self: bool
+) -> Any:
+    """An accumulation gives the whole array, of which the indices may reach only a corner."""
+    share, result, old = (Tensor(indexing.corner_of(x.node, index.node, axis)) for x in (grad, result, whole))
+    if reduce in ("amax", "amin"):
+        of_old, of_new, _ = _of_extreme(share, result, old, new, index, axis, includes_self)
+    else:
+        counts = _counts(old, axis, Tensor(lookups.without_repeats(index.node, axis)), 1)
+        share = share / pointwise.maximum(counts + int(includes_self), 1) if reduce == "mean" else share
+        of_old = share if includes_self else pointwise.where(counts > 0, 0, share)
+        of_new = indexing.gather(share, axis, index, mode="fill")
+    return Tensor(indexing.over_corner(grad.node, nodes.convert(of_old.node, grad.dtype))), of_new, None
+
+
+_EXTREME, _SORTED = Composite("scatter_extreme", _of_extreme), Composite("scatter_reduce", _of_sorted)

@@ -19,7 +19,7 @@ from rockwise.graph.differentiation import Composite
 from rockwise.graph.graph import Node, working_dtype
 from rockwise.graph.index_checks import noting_indices
 from rockwise.graph.lookups import with_length
-from rockwise.graph.primitives import OVERWRITE, SCATTER, Bounds, Gathering, PartialUpdate, Scattering
+from rockwise.graph.primitives import Bounds, Gathering, Scattering
 from rockwise.graph.scalars import as_integer, is_number
 from rockwise.graph.tensor import Tensor
 from rockwise.ops import creation, pointwise, reductions, shapes, updates
@@ -108,16 +108,11 @@ def scatter(x: Any, /, axis: Any, index: Any, source: Any, *, mode: Any = "raise
     target, axis, index, values = scatter_operands(x, axis, index, source)
     if reaches_nothing(target, index, axis, mode):
         return target
-    values, gathering = nodes.cast(values, target.dtype), Gathering(axis, bounds_of(mode))
-    if updates.is_an_argument(target) and example(index.size) * _SPARSE <= example(target.size):
-        inputs = [target, index, values]
-        return noting_indices(nodes.add(_ELEMENT_UPDATE, inputs, target.shape, target.dtype, gathering), index)
-    return _with_elements(target, index, values, gathering)
-
-
-def _with_elements(target: Node, index: Node, values: Node, gathering: Gathering) -> Node:
+    values, bounds = nodes.cast(values, target.dtype), bounds_of(mode)
+    if target.is_rounded and are_sparse(index, target, axis):  # A narrow float that is not would be rounded in memory.
+        result = added_at(target, corner_of(target, index, axis), axis, index, values, bounds, method="last")
+        return _LAST(Tensor(result), [target, values, index], axis)
     # The greatest of the positions that ask for a place does not depend on the order in which they arrive.
-    axis, bounds = gathering
     positions = nodes.position(with_length([1] * len(index.shape), axis, index.shape[axis]))
     claims = nodes.broadcast(positions, index.shape)
     winners = Tensor(atomic_scatter(target.shape[axis], -1, index, claims, Scattering(axis, "max", bounds)))
@@ -125,26 +120,23 @@ def _with_elements(target: Node, index: Node, values: Node, gathering: Gathering
     return over_corner(target, pointwise.where(winners >= 0, won, corner_of(target, index, axis)).node)
 
 
-class _ElementUpdate(PartialUpdate):
-    """A scatter of few elements to an argument. Its attributes are a `Gathering`."""
-
-    def as_value(self, node: Node) -> Node:
-        whole, index, values = node.inputs
-        return nodes.cast(_with_elements(whole, index, values, node.attrs), node.dtype)
-
-    def in_place(self, node: Node) -> Node:
-        """The sort is stable, so the last of a run is the last of equal indices."""
-        (whole, index, values), (axis, bounds) = node.inputs, node.attrs
-        _, order, ends = runs_of(index, axis, node.shape[axis], bounds)
-        if order is not None and lookups.varies(values, axis):
-            values = lookups.gather(values, order, Gathering(axis, Bounds.FILL))
-        scatter = nodes.add(
-            SCATTER, [whole, ends, values], index.shape, node.dtype, Scattering(axis, "set", Bounds.FILL)
-        )
-        return nodes.add(OVERWRITE, [whole, scatter], node.shape, node.dtype)
+def are_sparse(index: Node, target: Node, axis: int) -> bool:
+    """Whether to sort them. Otherwise a workspace like the target grows no faster than they do, and needs no sort."""
+    count = example(lookups.without_repeats(index, axis).size)
+    return index.dtype is not dtypes.u64 and count * _SPARSE <= example(target.size)
 
 
-_ELEMENT_UPDATE = _ElementUpdate("update_elements")
+def _of_last(grad: Tensor, result: Tensor, old: Tensor, new: Tensor, index: Tensor, axis: int) -> Any:
+    """Of equal indices, only the one that wins gets any."""
+    _, order, ends = runs_of(index.node, axis, old.shape[axis], Bounds.FILL)
+    of_new = gather(grad, axis, ends, mode="fill").node
+    if order is not None:
+        terms, scattering = nodes.convert(of_new, working_dtype(grad.dtype)), Scattering(axis, "set", Bounds.FILL, True)
+        of_new = nodes.convert(lookups.scatter(index.shape[axis], 0.0, order, terms, scattering), of_new.dtype)
+    return scatter(grad, axis, index, 0, mode="fill"), Tensor(of_new), None
+
+
+_LAST = Composite("scatter", _of_last)
 
 
 @tensor_function
@@ -154,11 +146,11 @@ def scatter_add(x: Any, /, axis: Any, index: Any, source: Any, *, mode: Any = "r
     return added_at(target, corner_of(target, index, axis), axis, index, values, mode)
 
 
-def added_at(whole: Node, seen: Node, axis: int, index: Node, values: Node, mode: Any) -> Node:
-    """`seen` is the view of `whole` that the indices are for."""
+def added_at(whole: Node, seen: Node, axis: int, index: Node, values: Node, mode: Any, **how: Any) -> Node:
+    """`seen` is the view of `whole` that the indices are for. `how` may ask for another method than the sum."""
     if reaches_nothing(seen, index, axis, mode):
         return whole
-    return noting_indices(lookups.accumulate(whole, seen, index, values, axis, bounds_of(mode)), index)
+    return noting_indices(lookups.accumulate(whole, seen, index, values, axis, bounds_of(mode), **how), index)
 
 
 @tensor_function

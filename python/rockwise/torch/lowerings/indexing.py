@@ -76,10 +76,8 @@ def _scatter(x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
     """One index to a line, as for a label, is a comparison. An argument may be updated in place instead."""
     is_plain = not isinstance(source, Tensor) or (source.shape == index.shape and not is_an_argument(x.node))
     if is_plain and x.ndim and index.shape == along(x, dim, slice(1)).shape:
-        # Each index reads itself from a line of its copies, and that checks it.
-        checked = rw.gather(rw.broadcast_to(index, x.shape), dim, index, mode=_UNWRAPPED)
-        places = positions(x, dim)
-        return rw.where(places == checked.astype(places.dtype), rw.asarray(source, x.dtype), x)
+        places, labels = positions(x, dim), Tensor(checked(index.node, x.shape[dim], _UNWRAPPED))
+        return rw.where(places == labels.astype(places.dtype), rw.asarray(source, x.dtype), x)
     return rw.scatter(x, dim, index, source, mode=_UNWRAPPED)
 
 
