@@ -33,6 +33,7 @@ def _own_cache(tmp_path, monkeypatch):
 @contextlib.contextmanager
 def full_disk():
     """No file may grow past a few bytes. Use it in a fork, since that holds for the files of pytest too."""
+    sys.dont_write_bytecode = True  # Python would keep a .pyc that was cut short, and later imports would fail on it.
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (16, limits[1]))
     try:
