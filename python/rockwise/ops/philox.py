@@ -48,8 +48,17 @@ def random_bits(positions: Tile, seed: Any, offset: Any, *, runs_along: int | No
 
 def uniform(positions: Tile, seed: Any, offset: Any, *, runs_along: int | None = None) -> Tile:
     """f32 in [0, 1): the top 24 of `random_bits`, as a fraction."""
-    bits = random_bits(positions, seed, offset, runs_along=runs_along)
-    return ((bits >> 8) & 2**24 - 1).astype(dtypes.f32) * 2.0**-24
+    return _top_bits(random_bits(positions, seed, offset, runs_along=runs_along)).astype(dtypes.f32) * 2.0**-24
+
+
+def is_at_least(positions: Tile, seed: Any, offset: Any, bound: Any, *, runs_along: int | None = None) -> Tile:
+    """`uniform >= bound`, for a scalar from 0 to 1, without converting each element to a float."""
+    least = rl.ceil(rl.full(positions, bound, dtypes.f32) * 2.0**24).astype(dtypes.i32)
+    return _top_bits(random_bits(positions, seed, offset, runs_along=runs_along)) >= least
+
+
+def _top_bits(bits: Tile) -> Tile:
+    return (bits >> 8) & 2**24 - 1
 
 
 def normal(positions: Tile, seed: Any, offset: Any, dtype: DType, *, runs_along: int | None = None) -> Tile:

@@ -13,6 +13,7 @@ from typing import Any, Literal, TypeAlias
 
 from rockwise import lang as rl
 from rockwise.abi.configs import AttentionBackwardConfig, AttentionConfig
+from rockwise.kernels.attention import dropout
 from rockwise.kernels.attention.config import AttentionSpec
 from rockwise.kernels.attention.log_sum_exp import (
     RunningLse,
@@ -155,7 +156,7 @@ def _query_gradient(schedule: Schedule, origin: Corner, part: Part, is_coarse: A
             with _only_if(is_coarse):
                 running.update(tile.masked, corner, accumulator)
         weights = scores.weights(tile.masked, scaled_lse)
-        kept = scores.kept(weights, corner) if spec.dropout else None
+        kept = dropout.kept(weights, corner) if spec.dropout else None
         rl.gemm(
             tile.gradient(weights, _dropped(scores, weight_grads, kept) - mean).astype(spec.dtype), keys, accumulator
         )
@@ -210,7 +211,7 @@ def _key_gradients(schedule: Schedule, origin: Corner, wanted: Mapping[str, Part
                 with _only_if(is_coarse):
                     subtract_maxes(tile.masked, corner)
             weights = scores.weights(tile.masked, scaled_lse)
-            kept = scores.kept(weights, corner) if spec.dropout else None
+            kept = dropout.kept(weights, corner) if spec.dropout else None
             operands = {"dv": _dropped(scores, weights, kept)}
             if weight_grads:
                 slopes = _dropped(scores, weight_grads[0], kept) - rl.load(mean, like=weights)

@@ -184,10 +184,9 @@ def _for_warpgroups(spec: AttentionSpec, output: Output) -> AttentionConfig:
         return replace(usual, block_m=64, threads=128, stages=stages, occupancy=2 if width <= 128 else 1, peeled=False)
     if output != "out" and width > 128:
         return replace(usual, block_n=32)
-    if has_extras and (
-        spec.dropout or output != "out" or width > 128
-    ):  # Their addresses and random numbers take registers.
-        return replace(usual, block_n=32 if spec.dropout or output == "dk dv" or width > 128 else 64)
+    # Their addresses and random numbers take registers.
+    if has_extras and (spec.dropout or output != "out" or width > 128):
+        return replace(usual, block_n=32 if output == "dk dv" or width > 128 else 64)
     if output != "out":
         return _for_gradients(replace(usual, stages=3, held_stages=1 + (width <= 64)), spec, output)
     if spec.widens_values or (spec.fp8 and spec.head_width > FP8_TERMS):  # Both would wait for the matmuls.

@@ -10,6 +10,7 @@ from typing import Any
 from rockwise import lang as rl
 from rockwise.abi.configs import AttentionConfig
 from rockwise.base.dtypes import f32
+from rockwise.kernels.attention import dropout
 from rockwise.kernels.attention.config import MAX_SPLITS, AttentionSpec, holds_queries_in_registers
 from rockwise.kernels.attention.functions import FunctionValues
 from rockwise.kernels.attention.schedule import (
@@ -173,7 +174,7 @@ class _QueryTile:
         weights, decay = self.scores.weights_below(scores, row_max), self.scores.decay(self.row_max, row_max)
         self.row_max.assign(row_max)
         self.row_sums.assign(rl.fma(self.row_sums, decay, self._partial_sums(weights)))
-        return rl.where(self.scores.kept(scores, corner), weights, 0.0) if self.spec.dropout else weights, decay
+        return rl.where(dropout.kept(scores, corner), weights, 0.0) if self.spec.dropout else weights, decay
 
     def _partial_sums(self, weights: rl.Tile) -> rl.Tile:
         """A row is dealt out to a few lanes, in runs. Each keeps a sum of its own, so a step needs no shuffle."""

@@ -93,14 +93,9 @@ class FunctionValues:
         (rows, columns), (batch, head, query, key) = self._like.shape, _origin(self._corner)
         words, run = self._corner.sequence.builder.operand(mask.name), min(columns, WORD_BITS)
         words = words[batch if mask.varies[BATCH] else 0, head if mask.varies[HEAD] else 0].T
-        view = words.tile((query, key // WORD_BITS), (rows, columns // run)).reshape(rows, columns // run, 1)
+        view = words.tile((query, key // WORD_BITS), (rows, columns // run))
         view = view[:1] if self._corner.sequence.spec.is_grouped else view
-        layout = self._like.layout.reshaped((rows, columns // run, run))
-        bits = rl.coordinates(layout, 2, dtypes.i32)
-        # Counted from a thread's first, the places of its bits are constants.
-        first = bits.registers([0] * layout.registers).reinterpret(layout)
-        own = rl.load(view, layout=layout.broadcast_from(view.shape)) >> (first + key % WORD_BITS * (run < WORD_BITS))
-        return (own & (1 << (bits - first)) != 0).reinterpret(self._like.layout)
+        return unpacked(view, self._like, key % WORD_BITS * (run < WORD_BITS))
 
     def _look_up(self, table: Captured, indices: rl.Tile) -> rl.Tile:
         view, origin, shape = _window(self._corner, table, self._like.shape)
@@ -109,6 +104,17 @@ class FunctionValues:
         layout = self._layout([max(pair) for pair in zip(shape, indices.shape, strict=True)])
         by_index = view[tuple(origin[:2])].permute(2, 0, 1)
         return rl.gather(by_index, indices.to_layout(layout), origin[2:], shape, strict=strict, layout=layout)
+
+
+def unpacked(words: rl.View, like: rl.Tile, skipped: Any = 0) -> rl.Tile:
+    """A flag for each element of `like`. A word has those of a run of keys, above so many `skipped` bits."""
+    (rows, columns), count = like.shape, words.shape[1]
+    layout, view = like.layout.reshaped((rows, count, columns // count)), words.reshape(*words.shape, 1)
+    bits = rl.coordinates(layout, 2, dtypes.i32)
+    # Counted from a thread's first, the places of its bits are constants.
+    first = bits.registers([0] * layout.registers).reinterpret(layout)
+    own = rl.load(view, layout=layout.broadcast_from(view.shape)) >> (first + skipped)
+    return (own & (1 << (bits - first)) != 0).reinterpret(like.layout)
 
 
 def captured_tile(corner: Corner, array: Captured, shape: tuple[int, ...]) -> rl.View:

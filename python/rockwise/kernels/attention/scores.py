@@ -1,4 +1,4 @@
-"""From `q @ k.T` to weights: the scale, the masks and the dropout."""
+"""From `q @ k.T` to weights: the scale and the masks."""
 
 from __future__ import annotations
 
@@ -9,9 +9,8 @@ from rockwise import lang as rl
 from rockwise.base import dtypes
 from rockwise.kernels.attention.config import AttentionSpec
 from rockwise.kernels.attention.functions import FunctionValues, captured_tile
-from rockwise.kernels.attention.sequences import Corner, coordinates, longest
-from rockwise.lang.module_builder import ModuleBuilder, host_scalar
-from rockwise.ops import philox
+from rockwise.kernels.attention.sequences import Corner, coordinates
+from rockwise.lang.module_builder import ModuleBuilder
 from rockwise.ops.attention.subgraphs import ARRAY, PACKED_MASK, SCORE, SCORE_GRADIENT, Captured
 
 LOG2_E = math.log2(math.e)
@@ -24,10 +23,10 @@ class Scores:
     """Tiles here have queries as rows. If the spec folds the scale, scores lack it, and scaled scores are in base 2."""
 
     def __init__(self, builder: ModuleBuilder, spec: AttentionSpec) -> None:
-        self._builder, self._spec, self.scale = builder, spec, builder.scalar("scale")
+        self._spec, self.scale = spec, builder.scalar("scale")
         self.lse_scale = LOG2_E if spec.folds_scale else 1.0
         if spec.dropout:
-            self._dropout, self.dropout_scale = builder.scalar("dropout"), builder.scalar("dropout_scale")
+            self.dropout_scale = builder.scalar("dropout_scale")
 
     def sinks(self, column: rl.Tile, corner: Corner) -> rl.Tile:
         """For each row, in nats."""
@@ -84,22 +83,6 @@ class Scores:
         bound = (~rl.bitcast(row_max, "i32") & _EXPONENT_MASK) + (26 << _MANTISSA_BITS)
         usual = rl.bitcast(rl.full(row_max, self.scale * LOG2_E), "u32")
         return rl.bitcast(rl.minimum(rl.bitcast(bound, "u32"), usual), "f32")
-
-    def kept(self, scores: rl.Tile, corner: Corner) -> rl.Tile:
-        """Which weights the dropout spares. That depends only on their positions in (batch, heads, queries, keys)."""
-        (queries, keys), heads = longest(self._builder, self._spec.sequences), self._builder.size("heads")
-        head = rl.full(rows := coordinates(scores, 0, "i64"), corner.sequence.batch) * heads + corner.head
-        starts = (head * queries + corner.query + rows) * keys + corner.key
-        positions = rl.coordinates(scores, 1, "i64") + starts
-        return (
-            philox.uniform(positions, self._random_state("seed", scores), self._random_state("offset", scores))
-            >= self._dropout
-        )
-
-    def _random_state(self, name: str, like: rl.Tile) -> Any:
-        if next(x.role for x in self._builder.assumptions.signature if x.name == name) == "scalar":
-            return host_scalar(name, dtypes.i64)
-        return rl.load(self._builder.operand(name), like=like).astype("i64").like(like)
 
 
 class ScoreTile:
