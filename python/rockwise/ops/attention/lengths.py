@@ -43,7 +43,7 @@ def checked_pages(table: Node, lengths: Node, pages: Size, page_size: int) -> No
     is_used = Tensor(nodes.position([table.shape[1]])).astype(dtypes.i64) * page_size < Tensor(lengths)
     if not pages:  # No page is in range, so the lengths have to be 0.
         return (below(is_used.astype(dtypes.i32).node, 1)).node
-    return below(where(is_used, table, 0).node, pages).node
+    return where(is_used, below(table, pages, checked=where(is_used, table, 0).node), 0).node
 
 
 def checked_packing(cu_seqlens: tuple[Any, Any], most: tuple[Any, Any], tokens: tuple[Size, Size]) -> Packing:
@@ -59,6 +59,7 @@ def checked_packing(cu_seqlens: tuple[Any, Any], most: tuple[Any, Any], tokens: 
     columns = []
     for each, limit, count in zip(bounds, longest, tokens, strict=True):
         ends, given = below(each, count + 1), Tensor(each).astype(dtypes.i64)
-        counts = below((given[1:] - given[:-1]).node, limit + 1)
-        columns += [ends[:-1], minimum(counts, ends[1:])]  # Only the entries that are read get checked.
+        stops = below(Tensor(each)[1:].node, limit + 1, checked=(given[1:] - given[:-1]).node)
+        # These are the same numbers under two checks, and only the entries that are read get checked.
+        columns += [ends[:-1], minimum(stops, ends[1:]) - ends[:-1]]
     return Packing(stack(columns, 1).node, *longest)
