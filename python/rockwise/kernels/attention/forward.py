@@ -29,6 +29,8 @@ from rockwise.lang.module_builder import ModuleBuilder, host_value
 from rockwise.lang.workspaces import workspace_array
 from rockwise.ops.attention.subgraphs import SCORE
 
+_MERGED_SPLITS, _MERGED_COLUMNS = 8, 32  # At once, in each wave.
+
 
 def forward(builder: ModuleBuilder, spec: AttentionSpec, config: AttentionConfig) -> None:
     parts = Parts(spec, config, spec.value_width)
@@ -42,8 +44,8 @@ def forward(builder: ModuleBuilder, spec: AttentionSpec, config: AttentionConfig
         with builder.launch("attention_fill", threads=128, overlaps=True):
             fill_between_sequences(builder, {"out": 0} | ({"lse": -math.inf} if spec.has_lse else {}))
     if spec.is_split:
-        with builder.launch("attention_combine", threads=256, overlaps=True):
-            _combine(builder, spec, parts)
+        with builder.launch("attention_combine", threads=builder.arch.wave_size, overlaps=True):
+            _combine(builder, spec)
 
 
 class _QueryTile:
@@ -79,7 +81,9 @@ class _QueryTile:
             _finish(builder, self.spec, corner, self.part, self.accumulator, self.row_max, row_sum)
             return
         (sums, *statistics), origin = _of_splits(builder, self.spec), (self.sequence.batch, self.head, split, self.row)
-        rl.store(self.accumulator, sums.tile((*origin, self.part.column), self.accumulator.shape))
+        # Most rows are padding. With a third axis the tile is not staged in LDS, and only the others cost a store.
+        shape = 1, *self.accumulator.shape
+        rl.store(self.accumulator.reshape(shape), sums.tile((*origin, self.part.column), shape))
         with self.part.if_first():
             for tile, array in zip((self.row_max, row_sum), statistics, strict=True):
                 rl.store(tile, array.tile((*origin, 0), tile.shape))
@@ -232,16 +236,30 @@ def _of_splits(builder: ModuleBuilder, spec: AttentionSpec) -> list[rl.View]:
     return [workspace_array(builder, name, f32, (*shape, width)) for name, width in widths.items()]
 
 
-def _combine(builder: ModuleBuilder, spec: AttentionSpec, parts: Parts) -> None:
-    """A block merges all the splits of one row, always in the same order."""
-    place = rl.grid(*map(builder.size, ("batch", "heads", "queries")), *parts.axes)
-    origin, part = place[:3], parts.at(place[3:])
-    views = [
-        x.permute(0, 1, 3, 2, 4).tile((*origin, 0, column), (MAX_SPLITS, width))
-        for x, (column, width) in zip(_of_splits(builder, spec), (part, Part(0, 1), Part(0, 1)), strict=True)
-    ]
-    accumulator = rl.load(views[0])
-    row_maxes, row_sums = rl.load(views[1], like=accumulator, padding=LOWEST), rl.load(views[2], like=accumulator)
-    shares = Scores(builder, spec).decay(row_maxes, row_max := rl.max(row_maxes, 0))
-    corner = Corner(Sequence(builder, spec.sequences, origin[0]), origin[1], origin[2], 0)
+def _combine(builder: ModuleBuilder, spec: AttentionSpec) -> None:
+    """A wave merges all the splits of some columns of one row, always in the same order.
+
+    The waves start early, and so crowd onto the few multiprocessors that have room. Every instruction counts there.
+    """
+    batch, head, row, number = rl.grid(
+        *map(builder.size, ("batch", "heads", "queries")), spec.value_width // _MERGED_COLUMNS
+    )
+    part, decay = Part(number * _MERGED_COLUMNS, _MERGED_COLUMNS), Scores(builder, spec).decay
+    all_sums, *statistics = (x[batch, head, :, row] for x in _of_splits(builder, spec))
+
+    def load(first: Any) -> tuple[rl.Tile, rl.Tile, rl.Tile]:
+        sums = rl.load(all_sums.tile((first, part.column), (_MERGED_SPLITS, part.width)))
+        maxes, totals = (x.tile((first, 0), (_MERGED_SPLITS, 1)) for x in statistics)
+        return sums, rl.load(maxes, like=sums, padding=LOWEST), rl.load(totals, like=sums)
+
+    accumulator, row_maxes, row_sums = load(0)
+    for first in rl.loop(_MERGED_SPLITS, _splits(), _MERGED_SPLITS):
+        sums, maxes, totals = load(first)
+        larger = rl.maximum(row_maxes, maxes)
+        old, new = decay(row_maxes, larger), decay(maxes, larger)
+        accumulator.assign(accumulator * old + sums * new)
+        row_sums.assign(row_sums * old + totals * new)
+        row_maxes.assign(larger)
+    shares = decay(row_maxes, row_max := rl.max(row_maxes, 0))
+    corner = Corner(Sequence(builder, spec.sequences, batch), head, row, 0)
     _finish(builder, spec, corner, part, rl.sum(accumulator * shares, 0), row_max, rl.sum(row_sums * shares, 0))
