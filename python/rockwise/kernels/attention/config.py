@@ -140,6 +140,8 @@ def choose_config(arch: Arch, spec: AttentionSpec, output: Output, *, is_aligned
     is_light = spec.is_wide or spec.rows == "few" or bool(spec.dropout) or not is_aligned or is_rdna
     if output == "out" and not is_light and _suits_mfma(arch, spec):
         return _for_mfma(arch, spec)
+    if output == "out" and not is_light and arch.has_wgmma and (config := _for_fma(arch, spec)):
+        return config
     return _portable(arch, spec, output, is_light=is_light)
 
 
@@ -164,6 +166,18 @@ def _for_mfma(arch: Arch, spec: AttentionSpec) -> AttentionConfig:
     return AttentionConfig(
         block_m=128, block_n=32 if is_crowded else 64, threads=256, stages=stages, occupancy=2, peeled=True
     )
+
+
+def _for_fma(arch: Arch, spec: AttentionSpec) -> AttentionConfig | None:
+    """One wave cannot keep a scheduler busy. So two blocks share a multiprocessor, and hide each other's loads."""
+    if spec.sequences.lengths:  # Without TMA, a single stage passes through registers.
+        return None
+    for block_m in (64,) if spec.functions.steps else (128, 64):
+        config = AttentionConfig(block_m=block_m, block_n=64, threads=WARPGROUP, stages=1, occupancy=2)
+        elements = _operand_elements(config, spec, "out") + config.block_m * config.block_n
+        if elements * spec.dtype.bytes + 1024 <= arch.shared_bytes_at(config.occupancy):
+            return config
+    return None
 
 
 def classify_rows(queries: int) -> Rows:
@@ -293,6 +307,8 @@ def other_configs(arch: Arch, spec: AttentionSpec, output: Output) -> list[Atten
     changes = [change for choice in choices for change in choice]
     changes += [x | y for pair in itertools.combinations(choices, 2) for x, y in itertools.product(*pair)]
     configs = [replace(default, **change) for change in changes]
+    if uses_fma(arch, spec, default):  # Few of these would leave room for a second block.
+        configs = [replace(x, occupancy=1) for x in configs]
     if output == "out":
         configs = [replace(x, ping_pong=x.overlap_softmax and x.threads > WARPGROUP) for x in configs]
     fits = _fits_warpgroups if default.persistent else _fits_portably

@@ -146,7 +146,7 @@ class Schedule:
     @property
     def _interleaves_rows(self) -> bool:
         """Multiply-adds read q and k along their rows. Lanes meet in no bank only if they read neighbouring rows."""
-        return self.builder.arch.vendor == "amd" and uses_fma(self.builder.arch, self.spec, self.config)
+        return uses_fma(self.builder.arch, self.spec, self.config)
 
     def accumulator_of_scores(self) -> rl.Accumulator:
         if self._interleaves_rows:
