@@ -198,6 +198,10 @@ def _for_warpgroups(spec: AttentionSpec, output: Output) -> AttentionConfig:
         return replace(usual, block_m=64, threads=128, stages=stages, occupancy=2 if width <= 128 else 1, peeled=False)
     if output != "out" and width > 128:
         return replace(usual, block_n=32)
+    if spec.dropout and width <= 128 and not spec.functions.steps:
+        # A block meets at a barrier in each step. With two, one draws while the other multiplies.
+        block_n = 32 if output == "dk dv" and width > 64 else 64
+        return replace(usual, block_m=64, block_n=block_n, threads=128, occupancy=2)
     # Their addresses and random numbers take registers.
     if has_extras and (spec.dropout or output != "out" or width > 128):
         return replace(usual, block_n=32 if output == "dk dv" or width > 128 else 64)
