@@ -140,6 +140,13 @@ def test_decoding_splits_the_keys_and_compiles_few_kernels(arch):
     assert variants.forward_kernel.cache_info().misses == 2
 
 
+@pytest.mark.parametrize("arch", sampled(ARCHS, "gfx942"))
+def test_more_splits_and_columns_than_a_wave_merges_at_once(arch):
+    bias = np.sin(np.arange(4000) / 300).astype(np.float32) * 3  # So the splits have unlike maxes.
+    with rw.simulate(arch, multiprocessors=100):
+        check((1, 2, 1, 1, 4000, 16, 40), "f16", backward=False, mask=bias)
+
+
 @pytest.mark.parametrize("arch", ["gfx942", "sm_90a"])
 def test_known_answers(arch):
     with rw.simulate(arch):
