@@ -83,7 +83,7 @@ class _QueryTile:
         (sums, *statistics), origin = _of_splits(builder, self.spec), (self.sequence.batch, self.head, split, self.row)
         # Most rows are padding. With a third axis the tile is not staged in LDS, and only the others cost a store.
         shape = 1, *self.accumulator.shape
-        rl.store(self.accumulator.reshape(shape), sums.tile((*origin, self.part.column), shape))
+        rl.store(self.accumulator.reshape(*shape), sums.tile((*origin, self.part.column), shape))
         with self.part.if_first():
             for tile, array in zip((self.row_max, row_sum), statistics, strict=True):
                 rl.store(tile, array.tile((*origin, 0), tile.shape))
