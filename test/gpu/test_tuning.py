@@ -101,6 +101,19 @@ def test_a_fused_function(torch, store_file):
         torch.testing.assert_close(result.double(), wanted, rtol=1e-2, atol=1e-2 * wanted.abs().mean().item())
 
 
+def test_matmuls_that_lie_side_by_side_or_reduce(torch, store_file):
+    def function(x, q, k, y, w):
+        return x @ q, x @ k, rw.max(y @ w, 0)
+
+    shapes = (16, 512), (512, 1024), (512, 256), (2048, 64), (64, 1024)
+    x, q, k, y, w = arrays = [operand(torch, shape, torch.float16) for shape in shapes]
+    fused = rw.fuse(function)
+    results = fused.tune(*arrays, candidates=3, seconds=0.05)
+    assert len(results) == 2 and all(each.microseconds for result in results for each in result.candidates), results
+    expected = x.double() @ q.double(), x.double() @ k.double(), (y.double() @ w.double()).amax(0)
+    assert all(torch.equal(ours, exact.half()) for ours, exact in zip(fused(*arrays), expected, strict=True))
+
+
 def test_max_autotune(torch, store_file, monkeypatch):
     def function(x, w):
         return torch.softmax(x @ w, -1)

@@ -6,6 +6,8 @@ from torch.nn import functional as F
 
 import rockwise.torch
 from rockwise.compiler import compilation
+from rockwise.fusion import epilogue_reductions
+from rockwise.runtime.kernel_call import KernelStep
 from support.dynamic_programs import check_dynamic
 from support.programs import recording_programs
 from support.pytorch import assert_compiles_as_eager, poisoned_outputs, with_gradients
@@ -44,6 +46,25 @@ def test_one_plan_serves_every_size(name, device):
     report = rockwise.torch.report()
     by_parity = name == "slices"  # The gradient of x[:, ::2] has one plan for odd lengths, and one for even ones.
     assert len(set(programs)) - by_parity == report.graphs == 2 and report.left.keys() <= LEFT, report
+
+
+@pytest.mark.long
+def test_fused_products_serve_every_size(device, monkeypatch):
+    def function(x, q, k, w):
+        return x @ q, x @ k, (x.relu() @ w + 1).sum((0, 1)), (x.abs() @ w - 500).amax(-1)
+
+    monkeypatch.setattr(epilogue_reductions, "_LEAST_GAIN", -1)
+    weights = [torch.nn.Parameter(torch.randint(-1, 2, (8, n), device=device).half(), False) for n in (40, 16, 24)]
+    compiled = torch.compile(function, backend="rockwise", fullgraph=True)
+    with recording_programs() as programs, poisoned_outputs():
+        for batch, length in [(3, 7), (2, 12), (2, 70)]:
+            x = torch.randint(-1, 2, (batch, length, 8), device=device).half()
+            torch._dynamo.mark_dynamic(x, (0, 1))
+            expected = function(*(each.double() for each in (x, *weights)))
+            torch.testing.assert_close(compiled(x, *weights), tuple(each.half() for each in expected), rtol=0, atol=0)
+    (program,) = set(programs)
+    # One for both computed operands, one for the matmuls side by side, and one for each that reduces.
+    assert sum(isinstance(step, KernelStep) for step in program.steps) == 4
 
 
 def test_a_stride_that_is_1_at_some_sizes(device):

@@ -44,7 +44,7 @@ def test_a_split_pair_stores_both_results(monkeypatch):
     choose = PairFamily.default_config
     monkeypatch.setattr(PairFamily, "default_config", lambda *x: dataclasses.replace(choose(*x), split_k=3))
     arrays = integers(2, 5, 200), integers(2, 200, 24), integers(2, 200, 24), integers(24)
-    assert check(lambda _, x, k, v, bias: (x @ k + bias, x @ v), *arrays, arch="gfx942") == ["paired_gemm"]
+    assert check(lambda _, x, k, v, bias: (y := x @ k + bias, y * (x @ v)), *arrays, arch="gfx942") == ["paired_gemm"]
 
 
 def test_a_result_that_is_used_in_another_order_is_not_paired():

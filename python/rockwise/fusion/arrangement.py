@@ -30,16 +30,27 @@ _MOST_MAPS = 4
 
 
 def arrange(
-    stores: Sequence[Store], stored: Container[Node], matmul: Node | None = None, sibling: Node | None = None
+    stores: Sequence[Store],
+    stored: Container[Node],
+    matmul: Node | None = None,
+    sibling: Node | None = None,
+    *,
+    may_reduce: bool = True,
 ) -> Group | Cuts:
     """The cuts are empty if the stores cannot share a kernel, whatever is stored."""
-    return _Arranger(stores, stored, matmul, sibling).arrange()
+    return _Arranger(stores, stored, matmul, sibling, may_reduce).arrange()
 
 
 class _Arranger:
     def __init__(
-        self, stores: Sequence[Store], stored: Container[Node], matmul: Node | None, sibling: Node | None
+        self,
+        stores: Sequence[Store],
+        stored: Container[Node],
+        matmul: Node | None,
+        sibling: Node | None,
+        may_reduce: bool,
     ) -> None:
+        self._may_reduce = may_reduce
         self._stores, self._stored, self._matmul, self._sibling = stores, stored, matmul, sibling
         self._own = {store.array for store in stores if store.is_whole}
         self._other_order = matmul and cast(Contraction, matmul.op).other_order(matmul)
@@ -96,8 +107,8 @@ class _Arranger:
 
     def _last_reduction(self, ahead: _Operands) -> IndexedNode | None:
         results = [each for each in ahead if _is_member(each) and not self._is_load(each)]
-        if self._matmul is not None:
-            self._cuts |= {each.node: "the epilogue of a matmul cannot reduce" for each in results}
+        if not self._may_reduce:
+            self._cuts |= {each.node: "the epilogue of a matmul uses it" for each in results}
             return None
         return max(results, key=lambda each: each.node.number, default=None)
 
@@ -124,7 +135,7 @@ class _Arranger:
             return IndexedNode(store.value, (self._other_order.inverse(),))
         whole = {each.node for each in ahead if each.node.size == length and each.indexing == root.indexing}
         shared = (x for x in reversed(self._operands) if x.node in whole and x.is_one_to_one)
-        if self._matmul is None and (meeting := next(shared, None)):
+        if not (self._matmul and may_stand_apart) and (meeting := next(shared, None)):
             return IndexedNode(store.value, meeting.indexing)
         return root if may_stand_apart else None
 

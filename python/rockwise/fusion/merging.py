@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from rockwise.base.symbolic import example
 from rockwise.fusion.arrangement import MOST_ACCESSES, Cuts, arrange, count_accesses
 from rockwise.fusion.costs import seconds_of
-from rockwise.fusion.pairs import can_pair, is_worth_pairing
+from rockwise.fusion.epilogue_reductions import can_reduce, is_worth_reducing
+from rockwise.fusion.pairs import can_pair, can_share_a_launch, is_worth_pairing, side_by_side
 from rockwise.graph.graph import Node
 from rockwise.graph.groups import Group
 from rockwise.graph.indexed_nodes import IndexedNode
@@ -32,6 +33,9 @@ def merged(
     merger = _Merger(groups, stored, required, renamed)
     for group in groups:
         merger.add(group, arch)
+    # Only now is it known which reductions share their pass with work that needs the rows again.
+    for group in [x for x in merger.groups if x.sizes and x.scan is None]:
+        merger.join_a_matmul(group)
     return merger.groups
 
 
@@ -43,18 +47,43 @@ class _Merger:
         self._stored, self._required, self._renamed = stored, required, renamed
         self._orders: dict[Group, tuple[set[Node], set[Node]]] = {}
         self._readers = collections.Counter(node for group in groups for node in group.needs)
+        self._of_left_operand = collections.defaultdict[Node, list[Group]](list)
+        for group in groups:
+            if group.anchor and group.anchor.kind is Kind.CONTRACTION:
+                self._of_left_operand[group.anchor.inputs[0]].append(group)
 
     def add(self, group: Group, arch: Arch) -> None:
         self.groups.append(group)
         position: int | None = (last := len(self.groups) - 1)
-        for other in reversed(range(max(last - _NEIGHBOURS, 0), last)) if group.anchor else ():
-            if can_pair(self.groups[other], group, arch) and self._merge(other, last) is not None:
+        for other in _before(last) if group.anchor else ():
+            if can_share_a_launch(self.groups[other], group, arch) and self._join_matmuls(other, last):
                 return
         while position is not None and self.groups[position].anchor is None:
             position = next(
                 (x for other in self._partners(position) if (x := self._merge(*sorted((other, position)))) is not None),
                 None,
             )
+
+    def join_a_matmul(self, reduction: Group) -> None:
+        position, read = self.groups.index(reduction), _large_arrays(reduction)
+        for other in _before(position):
+            if self.groups[other].written & read and can_reduce(self.groups[other], reduction):
+                self._merge(other, position)
+                return
+
+    def _join_matmuls(self, earlier: int, later: int) -> bool:
+        """As a pair if the second's epilogue needs the first, and otherwise side by side."""
+        first, second = self.groups[earlier], self.groups[later]
+        if self._depend(first, second):
+            return can_pair(first, second) and self._merge(earlier, later) is not None
+        twins = self._of_left_operand[second.matmuls[0].inputs[0]]
+        if any(x.needs & (first.written | second.written) for x in twins):  # A pair would save more.
+            return False
+        group, position = side_by_side(first, second), self._meeting_place(earlier, later)
+        if group is None or position is None:
+            return False
+        self._replace(earlier, later, group, position)
+        return True
 
     def _partners(self, position: int) -> Iterator[int]:
         """First those that share an array with it. Others only save a launch, and must have no matmul between."""
@@ -73,15 +102,11 @@ class _Merger:
 
     def _merge(self, earlier: int, later: int) -> int | None:
         """Gives the place of the merged group."""
-        first, second, between = self.groups[earlier], self.groups[later], self.groups[earlier + 1 : later]
+        first, second = self.groups[earlier], self.groups[later]
         are_reductions = first.sizes and second.sizes and first.scan is None
         if are_reductions and not (self._depend(first, second) or _read_alike(first, second)):
             return None
-        if not any(self._depend(each, second) for each in between):
-            position = earlier
-        elif not any(self._depend(first, each) for each in between):
-            position = later - 1
-        else:
+        if (position := self._meeting_place(earlier, later)) is None:
             return None
         stores = [store for group in (first, second) for _, store in group.writes]
         inner = {x.array for x in stores if x.is_whole and x.array not in self._required}
@@ -90,18 +115,27 @@ class _Merger:
         loads = {x for each in (first, second) for x in each.loads if x.node not in first.written}
         if not kept or len(kept) + len(loads) > MOST_ACCESSES:  # Trying each full neighbour would take long.
             return None
-        group = arrange(kept, _Without(self._stored, inner), first.anchor, second.anchor)
+        group = arrange(kept, _Without(self._stored, inner), first.anchor, second.anchor, may_reduce=not second.anchor)
         if not (isinstance(group, Group) and _fits(group) and _costs_less(first, second, group)):
             return None
         if not group.needs <= first.needs | second.needs:  # A node was stored after one of them had been placed.
             return None
-        self._readers.subtract([*first.needs, *second.needs])
-        self._readers.update(group.needs)
         for node in inner:
             del self._stored[node]
-        del self.groups[later], self.groups[earlier]
-        self.groups.insert(position, group)
+        self._replace(earlier, later, group, position)
         return position
+
+    def _meeting_place(self, earlier: int, later: int) -> int | None:
+        """Where one group can take the place of both, if either can move past those between."""
+        between = self.groups[earlier + 1 : later]
+        if not any(self._depend(each, self.groups[later]) for each in between):
+            return earlier
+        return None if any(self._depend(self.groups[earlier], each) for each in between) else later - 1
+
+    def _replace(self, earlier: int, later: int, group: Group, position: int) -> None:
+        self._readers.subtract([*self.groups.pop(later).needs, *self.groups.pop(earlier).needs])
+        self._readers.update(group.needs)
+        self.groups.insert(position, group)
 
     def _depend(self, first: Group, second: Group) -> bool:
         """Whether the second must run after the first: it needs what that writes, or overwrites what that needs."""
@@ -134,6 +168,11 @@ class _Without:
         return node in self.nodes and node not in self.excluded
 
 
+def _before(position: int) -> Iterator[int]:
+    """The places of a group's earlier neighbours, the nearest first."""
+    return reversed(range(max(position - _NEIGHBOURS, 0), position))
+
+
 def _have_one_iteration(first: Group, second: Group) -> bool:
     """Work on the results of a reduction or a scan joins it too."""
     if first.sizes and second.sizes:
@@ -146,6 +185,8 @@ def _have_one_iteration(first: Group, second: Group) -> bool:
 def _costs_less(first: Group, second: Group, merged: Group) -> bool:
     if merged.sibling is not None:
         return is_worth_pairing(first, second, merged)
+    if merged.anchor is not None:
+        return is_worth_reducing(first, second, merged)
     return seconds_of(merged) < seconds_of(first) + seconds_of(second)
 
 

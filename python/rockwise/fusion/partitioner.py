@@ -4,7 +4,7 @@
 2. Each matmul takes an epilogue, and perhaps computes one operand itself, in a prologue.
 3. From the end of the program, each stored node gets a kernel that computes it from memory. On the way a node is
    stored if several kernels need it and computing it in each would cost more, or if no kernel could compute it there.
-4. Neighbouring kernels are merged while the cost falls.
+4. Neighbouring kernels are merged while the cost falls. Last, a reduction may join the matmul whose result it reads.
 
 Each decision looks only at its surroundings, so the work is linear, and equal layers get equal kernels.
 """
@@ -146,7 +146,7 @@ class _Partitioner:
         return parts if are_equal and are_long else ()
 
     def _arranged(self, stores: Sequence[Store], matmul: Node | None = None) -> Group | Cuts:
-        result = arrange(stores, self.stored, matmul)
+        result = arrange(stores, self.stored, matmul, may_reduce=matmul is None)
         return (broadcast_work(result) or result) if isinstance(result, Group) else result
 
     def _place(self, store: Store) -> Group:

@@ -12,7 +12,7 @@ from rockwise.graph.indexed_nodes import IndexedNode
 from rockwise.graph.nodes import under_views
 from rockwise.graph.op import Kind
 from rockwise.graph.primitives import OVERWRITE, SCALAR, SCATTER
-from rockwise.layout.strided import StridedMap
+from rockwise.layout.strided import StridedMap, SubAxis
 
 
 class Store(NamedTuple):
@@ -46,11 +46,25 @@ class Group:
     anchor: Node | None = None  # The matmul whose epilogue the rest is, or the opaque call that is all there is.
     sibling: Node | None = None  # A second matmul of the same left operand.
     prologue: Prologue | None = None
+    side_by_side: tuple[Group, ...] = ()  # If it is the union of matmuls that each have their own epilogue.
 
     @property
     def matmuls(self) -> list[Node]:
         """Or the opaque call."""
-        return [node for node in (self.anchor, self.sibling) if node is not None]
+        own = [each.anchor for each in self.side_by_side] or [self.anchor, self.sibling]
+        return [node for node in own if node is not None]
+
+    @functools.cached_property
+    def reduced_axis(self) -> int | None:
+        """If the reductions run along the rows or the columns of its matmul, that axis of the matmul's."""
+        if self.anchor is None or self.sizes is None:
+            return None
+        (batch, m, n), found = self.anchor.shape, [x.indexing for x in self.operands if x.node is self.anchor]
+        rows, columns = SubAxis(m, n), SubAxis(n, 1)
+        for axis, outer, inner in ((2, rows, columns), (1, columns, rows)):
+            if found == [(StridedMap.flat([SubAxis(batch, m * n), outer, inner]),)] and self.sizes[1] == inner.size:
+                return axis
+        return None
 
     @property
     def operands_in_memory(self) -> list[Node]:

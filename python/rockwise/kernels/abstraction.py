@@ -140,7 +140,9 @@ class _Abstraction:
 
     def _is_fixed(self, mapping: StridedMap, axis: int, is_along_row: bool, is_whole: bool) -> bool:
         """Whether the kernel may take it that nothing changes along an axis."""
-        if self.sizes[axis] == 1 or (is_along_row and axis == 1):
+        if is_along_row and axis == self.schedule.reduced_axis:
+            return True
+        if self.sizes[axis] == 1:
             return not any(sub_axis.valid for sub_axis in mapping.axes[axis]) or axis == 1
         sub_axes = mapping.axes[axis]
         return bool(sub_axes) and not (

@@ -13,7 +13,7 @@ from rockwise.graph.groups import Group, Store
 from rockwise.graph.indexed_nodes import IndexedNode
 from rockwise.graph.lookups import Lookup
 from rockwise.graph.nodes import under_views
-from rockwise.graph.op import Op
+from rockwise.graph.op import Kind, Op
 from rockwise.graph.primitives import (
     BITCAST,
     CAST,
@@ -176,7 +176,8 @@ class _Builder:
         if op is BITCAST:
             exact = self._as(inputs[0], source, node.inputs[0].dtype)
             return self._as(self._add(BITCAST, node.dtype, exact), node.dtype, dtype)
-        return self._add(op, dtype, *inputs, attrs=node.attrs)
+        attrs = self._group.reduced_axis if op.kind is Kind.REDUCTION else node.attrs
+        return self._add(op, dtype, *inputs, attrs=attrs)
 
 
 def _below_pads(group: Group) -> set[IndexedNode]:

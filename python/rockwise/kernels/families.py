@@ -16,6 +16,7 @@ from rockwise.kernels.gemm.packed_family import PackedGemmFamily
 from rockwise.kernels.gemm.pairs import PairFamily
 from rockwise.kernels.gemm.prologues import PrologueFamily
 from rockwise.kernels.gemm.scaled_family import ScaledGemmFamily
+from rockwise.kernels.gemm.side_by_side import SideBySideFamily
 from rockwise.kernels.given import GivenKernelFamily
 from rockwise.kernels.literals import LiteralsFamily
 from rockwise.kernels.pointwise.family import PointwiseFamily
@@ -31,6 +32,7 @@ FAMILIES: list[Family] = [
     GemmFamily(),
     PackedGemmFamily(),
     PairFamily(),
+    SideBySideFamily(),
     PrologueFamily(),
     GroupedRowsFamily(),
     GroupedTermsFamily(),

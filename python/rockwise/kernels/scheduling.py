@@ -30,6 +30,7 @@ class Schedule:
     splits: int = 1
     is_general: bool = False
     epilogue_vector: int = 0  # Of a product, whose axes are (batch, row, column).
+    reduced_axis: int = 1  # What is written for each line of a reduction does not change along it.
     fixes_inner_sizes: bool = False  # Whether the kernel knows such sizes as that of a group of weights.
     phase: Phase | None = None  # If the rows' ends are peeled, that of the large arrays.
 

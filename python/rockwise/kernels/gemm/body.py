@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -21,6 +22,7 @@ from rockwise.layout.maps import Stack
 from rockwise.layout.tiles import CHUNK_BYTES, along_lines, rotated
 
 _PARTS_AT_ONCE = 8
+SUMMED_TILE, _SUMMING_THREADS = (4, 128), 128  # Of the launch that adds the parts of a split.
 
 
 class Place(NamedTuple):
@@ -35,7 +37,8 @@ class Place(NamedTuple):
         return (result if self.end is None else result[:, : self.end]).tile(self.origin, shape)
 
 
-Epilogue: TypeAlias = Callable[[ModuleBuilder, Sequence[rl.Tile], Place], None]  # It takes the accumulators.
+LastLaunch: TypeAlias = Callable[[], None] | None  # It adds the launch that finishes an epilogue's work, if one must.
+Epilogue: TypeAlias = Callable[[ModuleBuilder, Sequence[rl.Tile], Place], LastLaunch]  # It takes the accumulators.
 
 
 class TileReader(ABC):
@@ -94,36 +97,47 @@ class TiledGemm:
     overlaps: bool = True  # Whether its launches may start before the one ahead has ended.
     products: int = 1
     blocks_sums: bool = False
+    workspace: str = "parts"
 
     def __call__(self, builder: ModuleBuilder) -> None:
+        self.loads.prepare(builder, self.config)
+        with self.main_launch(builder):
+            reader = self.loads.reader(builder, self.config)
+            for origin, part in self.tiles(reader.covered(self.loads.result_shape(builder))):
+                last_launch = self.multiply(builder, reader, origin, part)
+        if self.config.split_k > 1:
+            with self.summing_launch(builder):
+                last_launch = self.add_parts(builder, summed_tile(self.loads.result_shape(builder)))
+        if last_launch is not None:
+            last_launch()
+
+    def main_launch(self, builder: ModuleBuilder) -> AbstractContextManager[None]:
         config = self.config
-        self.loads.prepare(builder, config)
         options: dict[str, Any] = {"cluster": config.cluster, "occupancy": config.occupancy, "overlaps": self.overlaps}
-        with builder.launch(self.name, threads=config.threads, **options):
-            self._main_loop(builder)
-        if config.split_k > 1:
-            self._add_parts(builder)
+        return builder.launch(self.name, threads=config.threads, **options)
 
-    def _main_loop(self, builder: ModuleBuilder) -> None:
-        reader, is_split = self.loads.reader(builder, self.config), self.config.split_k > 1
-        for batch, part, row, column in self._tiles(reader.covered(self.loads.result_shape(builder))):
-            place = reader.place((*batch, row, column))
-            share = rl.ceil_div(place.steps, self.config.split_k) if is_split else 0
-            accumulator, first = self.update.zeros(builder, self.config), part * share
-            place = reader.started(accumulator, place, first)
-            accumulators = accumulator if self.products > 1 else [accumulator]
-            count = rl.minimum(share, place.steps - first) if is_split else place.steps
-            blocks = blocks_of_steps(count, self.config.block_k, accumulators) if self.blocks_sums else [(0, count)]
-            for start, length in blocks:
-                for step in rl.pipelined(length):
-                    self.update.add(accumulator, reader.load(accumulator, place, first + start + step))
-            if is_split:
-                self._store_part(builder, accumulators, place, part)
-            else:
-                self.epilogue(builder, accumulators, place)
+    def summing_launch(self, builder: ModuleBuilder) -> AbstractContextManager[None]:
+        return builder.launch(f"{self.name}_sum", threads=_SUMMING_THREADS, overlaps=self.overlaps)
 
-    def _tiles(self, shape: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
-        """Loops over this block's tiles: the batch, the part of k, the row and the column of each.
+    def multiply(self, builder: ModuleBuilder, reader: TileReader, origin: tuple[Any, ...], part: Any) -> LastLaunch:
+        """One tile, or one part of its k."""
+        place, is_split = reader.place(origin), self.config.split_k > 1
+        share = rl.ceil_div(place.steps, self.config.split_k) if is_split else 0
+        accumulator, first = self.update.zeros(builder, self.config), part * share
+        place = reader.started(accumulator, place, first)
+        accumulators = accumulator if self.products > 1 else [accumulator]
+        count = rl.minimum(share, place.steps - first) if is_split else place.steps
+        blocks = blocks_of_steps(count, self.config.block_k, accumulators) if self.blocks_sums else [(0, count)]
+        for start, length in blocks:
+            for step in rl.pipelined(length):
+                self.update.add(accumulator, reader.load(accumulator, place, first + start + step))
+        if not is_split:
+            return self.epilogue(builder, accumulators, place)
+        self._store_part(builder, accumulators, place, part)
+        return None
+
+    def tiles(self, shape: Sequence[Any]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+        """Loops over this block's tiles: the origin of each, and its part of k.
 
         The blocks of a cluster lie along the first axis of the tiles, so to lie along n they swap the two.
         """
@@ -132,12 +146,12 @@ class TiledGemm:
         whole = (*shape[:-2], *parts, *shape[-2:][::way])
         for *batch, first, second in rl.tiles(whole, tile, persistent=config.persistent, group=config.group):
             part = batch.pop() if parts else 0
-            yield batch, part, *(first, second)[::way]
+            yield (*batch, *(first, second)[::way]), part
 
     def _parts(self, builder: ModuleBuilder, product: int) -> rl.View:
         *batches, m, n = self.loads.result_shape(builder)
         shape = *batches, self.config.split_k, m, n
-        name = f"parts{product or ''}"
+        name = f"{self.workspace}{product or ''}"
         return workspace_array(builder, name, self.update.accumulator_dtype, shape, padded_axis=len(shape) - 1)
 
     def _store_part(self, builder: ModuleBuilder, accumulators: Sequence[rl.Tile], place: Place, part: Any) -> None:
@@ -146,27 +160,29 @@ class TiledGemm:
             parts = parts if place.end is None else parts[:, :, : place.end]
             rl.store(accumulator, parts.tile((*batch, part, row, column), accumulator.shape))
 
-    def _add_parts(self, builder: ModuleBuilder) -> None:
-        """A launch of its own adds the parts of a split, always in the same order, and then runs the epilogue."""
-        threads, shape, split_k = 128, (4, 128), self.config.split_k
-        with builder.launch(f"{self.name}_sum", threads=threads, overlaps=self.overlaps):
-            *batches, m, n = self.loads.result_shape(builder)
-            workspaces = [self._parts(builder, product) for product in range(self.products)]
-            *batch, row, column = rl.grid(*batches, rl.ceil_div(m, shape[0]), rl.ceil_div(n, shape[1]))
-            row, column, layout = row * shape[0], column * shape[1], along_lines(shape, threads, 1, 4)
+    def add_parts(self, builder: ModuleBuilder, origin: tuple[Any, ...]) -> LastLaunch:
+        """Adds the parts of a split, always in the same order, and then runs the epilogue."""
+        (*batch, row, column), split_k = origin, self.config.split_k
+        workspaces = [self._parts(builder, product) for product in range(self.products)]
+        layout = along_lines(SUMMED_TILE, _SUMMING_THREADS, 1, 4)
 
-            def sum_from(parts: rl.View, first: Any) -> rl.Tile:
-                views = (
-                    parts.tile((*batch, first + x, row, column), shape) for x in range(min(split_k, _PARTS_AT_ONCE))
-                )
-                loaded = [rl.load(view, layout=layout) for view in views]
-                return sum(loaded[1:], loaded[0])
+        def sum_from(parts: rl.View, first: Any) -> rl.Tile:
+            starts = ((*batch, first + x, row, column) for x in range(min(split_k, _PARTS_AT_ONCE)))
+            loaded = [rl.load(parts.tile(start, SUMMED_TILE), layout=layout) for start in starts]
+            return sum(loaded[1:], loaded[0])
 
-            accumulators = [sum_from(parts, 0) for parts in workspaces]
-            for first in range(_PARTS_AT_ONCE, split_k, _PARTS_AT_ONCE):
-                for accumulator, parts in zip(accumulators, workspaces, strict=True):
-                    accumulator += sum_from(parts, first)
-            self.epilogue(builder, accumulators, Place((*batch, row, column)))
+        accumulators = [sum_from(parts, 0) for parts in workspaces]
+        for first in range(_PARTS_AT_ONCE, split_k, _PARTS_AT_ONCE):
+            for accumulator, parts in zip(accumulators, workspaces, strict=True):
+                accumulator += sum_from(parts, first)
+        return self.epilogue(builder, accumulators, Place(origin))
+
+
+def summed_tile(shape: Sequence[Any]) -> tuple[Any, ...]:
+    """Launches a block for each `SUMMED_TILE` of a result, and gives the origin of this block's."""
+    (*batches, m, n), (height, width) = shape, SUMMED_TILE
+    *batch, row, column = rl.grid(*batches, rl.ceil_div(m, height), rl.ceil_div(n, width))
+    return *batch, row * height, column * width
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,11 @@ def loaded_lines(config: GemmConfig) -> int:
     return config.block_m + config.block_n - (halved // PAIR if is_paired(config) else 0)
 
 
+def stage_bytes(config: GemmConfig, dtype: DType) -> int:
+    """Of LDS, for the tiles of one step."""
+    return loaded_lines(config) * config.block_k * dtype.bytes
+
+
 def arch_for(config: GemmConfig, arch: Arch, specific: Arch | None) -> Arch:
     """Only the tuner gives such a config to a GPU whose arch stands in for its own."""
     return specific if specific is not None and names_tcgen05(config) else arch
@@ -66,7 +71,7 @@ def tiling_of(config: GemmConfig, arch: Arch, dtype: DType, precision: str | Non
 
 def _checked_tiling(config: GemmConfig, arch: Arch, dtype: DType, precision: str | None) -> AccelTiling | None:
     candidates = usable_instructions(arch, dtype, dtype, precision)
-    stage_bytes = loaded_lines(config) * config.block_k * dtype.bytes + 2 * MBARRIER_BYTES * arch.has_tma
+    stage = stage_bytes(config, dtype) + 2 * MBARRIER_BYTES * arch.has_tma
     sums = config.block_m * config.block_n * accumulator_dtype(dtype).bytes // 4 // config.threads
     sums *= 1 + needs_promotion(arch, dtype, precision)
     registers = min(arch.registers_per_thread, arch.registers_per_block // config.occupancy // config.threads)
@@ -74,7 +79,7 @@ def _checked_tiling(config: GemmConfig, arch: Arch, dtype: DType, precision: str
         ("threads", config.threads, arch.max_threads),
         ("parts of k", config.split_k, MAX_SPLIT),
         ("blocks in a cluster", config.cluster, arch.max_cluster),
-        ("bytes of LDS for its stages", config.stages * stage_bytes, arch.shared_bytes_at(config.occupancy)),
+        ("bytes of LDS for its stages", config.stages * stage, arch.shared_bytes_at(config.occupancy)),
         ("registers of sums in each thread", sums, registers - 32),
     )
     for what, needed, available in limits:

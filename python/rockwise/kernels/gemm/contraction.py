@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -150,21 +150,22 @@ class ContractionFamily(Family):
 
 @functools.partial(Interned, most=4096)
 def _kernel(name: str, spec: KernelSpec, loads: ContractionLoads, arch: Arch, is_long: bool) -> Kernel:
-    alignable, variants = {x.name for x in spec.signature if x.contiguous_axis is not None}, []
-    for assumptions in usual_assumptions(spec.signature, among=alignable):
-        if assumptions.index_bits >= spec.index_bits:
-            is_aligned, config = assumptions.aligned >= alignable, spec.config
-            config = config if is_aligned and assumptions.index_bits == 32 else with_spare_registers(config, arch)
-            config = config if is_aligned else loads.when_misaligned(config, arch, assumptions.index_bits)
-            body = TiledGemm(
-                config,
-                loads,
-                loads.update(),
-                FusedEpilogue(spec),
-                spec.named(name),
-                products=loads.products,
-                blocks_sums=is_long,
-            )
-            roomy = loads.with_room_for_workspaces(with_room_for_parts(assumptions, config, _RESULT_SIZES))
-            variants.append(variant(name, arch, roomy, config, body))
-    return Kernel(name, arch, spec.signature, variants)
+    found = []
+    for assumptions, config in cases(spec.signature, spec.index_bits, spec.config, loads, arch):
+        epilogue, named = FusedEpilogue(spec), spec.named(name)
+        body = TiledGemm(config, loads, loads.update(), epilogue, named, products=loads.products, blocks_sums=is_long)
+        roomy = loads.with_room_for_workspaces(with_room_for_parts(assumptions, config, _RESULT_SIZES))
+        found.append(variant(name, arch, roomy, config, body))
+    return Kernel(name, arch, spec.signature, found)
+
+
+def cases(
+    signature: tuple[Operand, ...], least_bits: int, fastest: GemmConfig, loads: ContractionLoads, arch: Arch
+) -> Iterator[tuple[Assumptions, GemmConfig]]:
+    """What each of a kernel's variants assumes, and the config that suits it."""
+    alignable = {x.name for x in signature if x.contiguous_axis is not None}
+    for assumptions in usual_assumptions(signature, among=alignable):
+        if (bits := assumptions.index_bits) >= least_bits:
+            is_aligned = assumptions.aligned >= alignable
+            config = fastest if is_aligned and bits == 32 else with_spare_registers(fastest, arch)
+            yield assumptions, config if is_aligned else loads.when_misaligned(config, arch, bits)

@@ -1,4 +1,4 @@
-"""The pointwise work that a GEMM does on its finished accumulator."""
+"""The work that a GEMM does on its finished accumulator."""
 
 from __future__ import annotations
 
@@ -16,8 +16,9 @@ from rockwise.kernels.dataflow import Dataflow, MemoryAccess
 from rockwise.kernels.evaluation import Evaluation
 from rockwise.kernels.family import Filling, Trial
 from rockwise.kernels.fused import dataflow_trial
-from rockwise.kernels.gemm.body import Place
-from rockwise.kernels.gemm.config import names_tcgen05
+from rockwise.kernels.gemm.body import LastLaunch, Place
+from rockwise.kernels.gemm.config import names_tcgen05, stage_bytes
+from rockwise.kernels.gemm.epilogue_reductions import EpilogueReductions, reduced_axis
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.scheduling import Schedule, common_vector, run_along
 from rockwise.kernels.spec import ACCUMULATOR, KernelSpec, Step
@@ -40,13 +41,19 @@ _NARROWER = ((192, 256), (160, 256), (96, 128), (64, 128), (32, 128))  # For tcg
 class FusedEpilogue:
     spec: KernelSpec
 
-    def __call__(self, builder: ModuleBuilder, accumulators: Sequence[Tile], place: Place) -> None:
+    def __call__(self, builder: ModuleBuilder, accumulators: Sequence[Tile], place: Place) -> LastLaunch:
         steps, layout = self.spec.steps, accumulators[0].layout
         known = {number: accumulators[step.attrs] for number, step in enumerate(steps) if step.op is ACCUMULATOR}
         # Half-finished results that wait for their turn to be stored would spill, beside so large an accumulator.
         is_crowded = builder.arch.has_async_gemms and len(accumulators) * layout.registers > _FEW_REGISTERS
         evaluation = Evaluation(self.spec, place.origin, layout, known, end=place.end, uses_descriptors=True)
-        evaluation.store(self.spec.writes, finishes_first=is_crowded and _has_temporaries(steps))
+        writes, last_launch = self.spec.writes, None
+        if axis := reduced_axis(steps):
+            reductions = EpilogueReductions(builder, self.spec, axis, layout)
+            reductions.store_partials(evaluation)
+            writes, last_launch = reductions.per_element, reductions.combine
+        evaluation.store(writes, finishes_first=is_crowded and _has_temporaries(steps))
+        return last_launch
 
 
 def by_batch_row_and_column(batch: Size, m: Size, n: Size) -> StridedMap:
@@ -55,13 +62,13 @@ def by_batch_row_and_column(batch: Size, m: Size, n: Size) -> StridedMap:
 
 
 def abstracted(
-    dataflow: Dataflow, arrangement: StridedMap, config: GemmConfig, leading: Sequence[Operand]
+    dataflow: Dataflow, arrangement: StridedMap, config: GemmConfig, leading: Sequence[Operand], prefix: str = ""
 ) -> Abstracted:
-    """The arrangement goes from the GEMM's batch, row and column to the row-major position in its node."""
+    """The arrangement goes from the GEMM's batch, row and column to the dataflow's flat iteration index."""
     # A bias is large only beside a few rows, and must not give those a kernel of their own.
     whole = [access for access in dataflow.accesses if not access.is_vector] or dataflow.accesses
-    schedule = Schedule(arrangement, config, epilogue_vector=common_vector(arrangement, whole, 2))
-    return abstract(dataflow, schedule, leading)
+    vector, axis = common_vector(arrangement, whole, 2), reduced_axis(dataflow.steps) or 2
+    return abstract(dataflow, Schedule(arrangement, config, epilogue_vector=vector, reduced_axis=axis), leading, prefix)
 
 
 def epilogue_trial(problem: Any, k: int) -> Trial | None:
@@ -99,7 +106,7 @@ def with_slots_for(
     if not (tiles and arch.has_wgmma and config.split_k == 1 and config.loads in ("best", "tma")):
         return config
     slot = config.block_m * config.block_n * sum(access.element_bytes for access in tiles)
-    stage = (config.block_m + config.block_n) * config.block_k * as_dtype(key.dtype).bytes
+    stage = stage_bytes(config, as_dtype(key.dtype))
     room = arch.shared_bytes_at(config.occupancy) - config.threads * STAGING_BYTES - _BARRIER_BYTES
     steps = ceil_div(key.k, config.block_k)
     # If the ring holds all of a tile's steps, the producer is a tile ahead, and can fill a second slot.

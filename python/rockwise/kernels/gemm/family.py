@@ -28,11 +28,12 @@ from rockwise.kernels.gemm.epilogue import (
     with_room_for,
     with_slots_for,
 )
+from rockwise.kernels.gemm.epilogue_reductions import reduced_axis
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.long_sums import has_long_sums, with_room_for_totals
 from rockwise.kernels.gemm.variants import operands, variants
 from rockwise.kernels.spec import ACCUMULATOR, KernelSpec
-from rockwise.layout.strided import StridedMap, compose
+from rockwise.layout.strided import StridedMap, SubAxis, compose
 from rockwise.ops.matmul import MATMUL
 from rockwise.runtime.kernel import Kernel
 from rockwise.runtime.kernel_call import KernelCall
@@ -58,7 +59,8 @@ class GemmFamily(Family):
     name = "matmul"
 
     def accepts(self, group: Group) -> bool:
-        is_alone = not (group.sibling or group.prologue or group.sizes)
+        is_alone = not (group.sibling or group.prologue or group.side_by_side)
+        is_alone &= group.sizes is None or group.reduced_axis is not None
         return group.anchor is not None and group.anchor.op is MATMUL and is_alone
 
     def problem(self, group: Group, arguments: Arguments) -> GemmProblem:
@@ -116,6 +118,8 @@ class GemmFamily(Family):
 
 def _arrangement(dataflow: Dataflow) -> StridedMap:
     (batch, m, _), n = dataflow.operands[0].shape, dataflow.operands[1].shape[2]
+    if reduced_axis(dataflow.steps) == 1:  # A group iterates along the lines of its reductions.
+        return StridedMap.of([[SubAxis(batch, m * n)], [SubAxis(m, 1)], [SubAxis(n, m)]])
     return by_batch_row_and_column(batch, m, n)
 
 
