@@ -223,7 +223,7 @@ class Distribution:
 
 
 def _lattice(numbers: Sequence[int]) -> list[tuple[int, int]] | None:
-    """(count, step) digits, slowest first, whose weighted sums are these ascending numbers."""
+    """(count, step) digits, slowest first, whose weighted sums are these numbers, which start at 0."""
     digits: list[tuple[int, int]] = []
     rest = np.array(numbers)
     while rest.size > 1:

@@ -31,6 +31,7 @@ from rockwise.passes.lower_to_loops import LowerToLoops
 from rockwise.passes.lower_to_target import LowerToTarget
 from rockwise.passes.overlap_launches import OverlapLaunches
 from rockwise.passes.pack_arithmetic import PackArithmetic
+from rockwise.passes.pack_bytes import PackBytes
 from rockwise.passes.pair_blocks import PairBlocks
 from rockwise.passes.pipeline_loops import PipelineLoops
 from rockwise.passes.prepare_divisions import PrepareDivisions
@@ -74,6 +75,7 @@ PIPELINE: dict[str, list[PassSpec]] = {
         PromoteRegisters(),
         _SIMPLIFY,
         PackArithmetic(),
+        PackBytes(),
         ExpandMath(),
         ExpandNarrowFloats(),
         LowerToTarget(),

@@ -6,6 +6,7 @@ promotion that fp8 sums need.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -70,14 +71,18 @@ class _BlockReader(TileReader):
         config, (_, row, column), start = self.config, place.origin, step * self.config.block_k
         a = self.a.tile((row, start), (config.block_m, config.block_k))
         b = self.b.tile((start, column), (config.block_k, config.block_n))
+        partial, factors = self.loads.sums(config, self.arch), functools.partial(self._take, accumulator, place, step)
+        return *prefetched(config, accumulator, a, b), partial, self._by_run(accumulator).shape, factors
+
+    def _take(self, accumulator: rl.Accumulator, place: Place, step: Any) -> list[rl.Tile]:
+        """The factors of this step. The next step's scales take their registers."""
         factors = [each.like(each) for each in place.source]
         if len(factors) == 2 and F32_BLOCK in self.loads.blocks:  # Few of their products differ.
             shape = [max(sizes) for sizes in zip(factors[0].shape, factors[1].shape, strict=True)]
             factors = [factors[0].to_layout(self._by_run(accumulator).broadcast_from(shape)) * factors[1]]
         for held, following in zip(place.source, self._scales_of(accumulator, place, step + 1), strict=True):
             held.assign(following)
-        partial = self.loads.sums(config, self.arch)
-        return *prefetched(config, accumulator, a, b), partial, self._by_run(accumulator).shape, factors
+        return factors
 
     def _by_run(self, accumulator: rl.Accumulator) -> rl.Layout:
         """Its layout, with both axes split into runs whose lines are sure to share a scale."""
@@ -111,9 +116,10 @@ class _BlockUpdate:
         return self.loads.sums(config, builder.arch)
 
     def add(self, accumulator: rl.Accumulator, tiles: Sequence[Any]) -> None:
-        a, b, partial, by_run, factors = tiles
+        a, b, partial, by_run, take_factors = tiles
         rl.gemm(a, b, partial)
-        if not factors:
+        # If the loads came before the product, ptxas would move their results first, and so wait for them.
+        if not (factors := take_factors()):
             accumulator += partial
             return
         scaled, total = math.prod(factors[1:], start=partial.reshape(*by_run)), accumulator.reshape(*by_run)

@@ -2,12 +2,15 @@
 
 The threads compute a tile in registers, and hand it to the matrix cores through LDS. Several small blocks share a
 multiprocessor, so that some load while others multiply.
+
+Beside very few rows, each thread computes its own fragment, and loads the next step's sources meanwhile. The config's
+`k_pack` permutes k so that a fragment is made of long runs.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from rockwise import lang as rl
@@ -17,7 +20,7 @@ from rockwise.base.matmul_rules import layouts_of
 from rockwise.base.symbolic import divides
 from rockwise.graph.groups import Group
 from rockwise.kernels.abstraction import abstract
-from rockwise.kernels.dataflow import Dataflow, dataflow_of, value_of
+from rockwise.kernels.dataflow import dataflow_of, value_of
 from rockwise.kernels.evaluation import Evaluation
 from rockwise.kernels.family import Arguments
 from rockwise.kernels.gemm.body import Place, TileReader, lds_layout
@@ -29,33 +32,34 @@ from rockwise.kernels.gemm.contraction import (
     Plan,
 )
 from rockwise.kernels.gemm.epilogue import by_batch_row_and_column
+from rockwise.kernels.gemm.config import tiling_of
+from rockwise.kernels.gemm.interleaving import Interleaved, interleaved
 from rockwise.kernels.gemm.key import GemmKey
-from rockwise.kernels.gemm.streaming import streaming_configs
+from rockwise.kernels.gemm.streaming import fragment_configs, streaming_configs
 from rockwise.kernels.gemm.variants import operands
-from rockwise.kernels.scheduling import Schedule, least_stride
-from rockwise.kernels.spec import KernelSpec
+from rockwise.kernels.scheduling import Schedule, common_vector, least_stride
+from rockwise.kernels.spec import LOAD, KernelSpec
 from rockwise.lang.module_builder import ModuleBuilder
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.strided import StridedMap
 from rockwise.layout.tiles import CHUNK_BYTES, along_lines
 from rockwise.runtime.simulation import Target
+from rockwise.targets.archs import Arch
 
 MOST_OTHER_LINES = 128  # In a tile of the operand that is loaded.
 
 
 class _ComputedOperand(NamedTuple):
     position: int
-    dataflow: Dataflow
-    result: int  # The step that gives it.
-    arrangement: StridedMap  # From its batch, row and column.
+    is_transposed: bool  # Whether it is computed faster along its rows. The work's arrangement then has those last.
+    work: Interleaved
     dtype: DType
     precision: str | None
 
     @property
-    def is_transposed(self) -> bool:
-        """Whether it is computed faster along its rows."""
-        rows, columns = map(least_stride, self.arrangement.axes[1:])
-        return rows < columns
+    def vector(self) -> int:
+        """Of its loads."""
+        return common_vector(self.work.arrangement, self.work.dataflow.reads, 2)
 
 
 class PrologueFamily(ContractionFamily):
@@ -68,7 +72,11 @@ class PrologueFamily(ContractionFamily):
         assert group.anchor is not None and group.prologue is not None
         (position, inner, arrangement), epilogue = group.prologue, dataflow_of(group, arguments)
         dtype, precision = group.anchor.inputs[0].dtype, group.anchor.attrs
-        computed = _ComputedOperand(position, *value_of(inner, arguments), arrangement, dtype, precision)
+        batch, rows, columns = arrangement.axes
+        if is_transposed := least_stride(rows) < least_stride(columns):
+            arrangement = StridedMap((batch, columns, rows), arrangement.offset)
+        work = interleaved(*value_of(inner, arguments), arrangement)
+        computed = _ComputedOperand(position, is_transposed, work, dtype, precision)
         return ContractionProblem(computed, group.anchor.shape, epilogue)
 
     def key(self, problem: ContractionProblem) -> GemmKey:
@@ -79,8 +87,12 @@ class PrologueFamily(ContractionFamily):
         return GemmKey.of(sizes, computed.dtype, problem.result_dtype, *layouts_of(*strides), computed.precision)
 
     def configs(self, problem: ContractionProblem, target: Target) -> Iterator[GemmConfig]:
-        key, streamed = self.key(problem).with_size_classes(), "ab"[problem.attrs.position]
-        return streaming_configs(key, streamed, target.arch, target.multiprocessors, MOST_OTHER_LINES)
+        key, computed = self.key(problem).with_size_classes(), problem.attrs
+        streamed, arch, multiprocessors = "ab"[computed.position], target.arch, target.multiprocessors
+        if computed.is_transposed == bool(computed.position):  # It is computed along k.
+            run = computed.vector * len(computed.work.results)
+            yield from fragment_configs(key, streamed, arch, multiprocessors, run)
+        yield from streaming_configs(key, streamed, arch, multiprocessors, MOST_OTHER_LINES)
 
     def trial(self, problem: ContractionProblem) -> None:
         """Random data could be a prologue's divisor or its indices."""
@@ -88,15 +100,13 @@ class PrologueFamily(ContractionFamily):
 
     def plan(self, problem: ContractionProblem, config: GemmConfig) -> Plan:
         computed, key = problem.attrs, self.key(problem)
-        batch, *axes = computed.arrangement.axes
-        arrangement = StridedMap((batch, *axes[:: -1 if computed.is_transposed else 1]), computed.arrangement.offset)
-        schedule = Schedule(arrangement, config, epilogue_vector=_vector(computed.dtype), fixes_inner_sizes=True)
-        prologue = abstract(computed.dataflow, schedule, prefix="prologue_")
+        schedule = Schedule(computed.work.arrangement, config, epilogue_vector=computed.vector, fixes_inner_sizes=True)
+        prologue = abstract(computed.work.dataflow, schedule, prefix="prologue_")
         loaded = list(operands(ANY_SIZES, computed.dtype, key.a_layout, key.b_layout))[1 - computed.position]
         fields = (
             computed.position,
             prologue.spec,
-            computed.result,
+            computed.work.results,
             computed.is_transposed,
             divides(config.block_k, key.k),
         )
@@ -104,20 +114,20 @@ class PrologueFamily(ContractionFamily):
         return Plan(loads, by_batch_row_and_column(*problem.shape), [(loaded, problem.operands[0])], prologue=prologue)
 
 
-def _vector(dtype: DType) -> int:
-    return CHUNK_BYTES // max(dtype.bytes, 2)
-
-
 @dataclass(frozen=True)
 class _Loads(ContractionLoads):
     position: int
     spec: KernelSpec
-    result: int
+    results: tuple[int, ...]  # They take turns along the axis on which it is computed.
     is_transposed: bool
     has_whole_steps: bool
 
     def reader(self, builder: ModuleBuilder, config: GemmConfig) -> TileReader:
-        return _Reader(self, builder.operand("ba"[self.position]), builder.size("k"), config)
+        return _Reader(self, builder.operand("ba"[self.position]), builder.size("k"), config, builder.arch)
+
+    def when_misaligned(self, config: GemmConfig, arch: Arch, index_bits: int) -> GemmConfig:
+        """Only the small operand is loaded beside fragments, and they fix the depth of a step."""
+        return config if config.k_pack else super().when_misaligned(config, arch, index_bits)
 
 
 @dataclass(frozen=True)
@@ -126,31 +136,70 @@ class _Reader(TileReader):
     loaded: rl.View
     k: Any
     config: GemmConfig
+    arch: Arch
 
     def place(self, origin: tuple[Any, ...]) -> Place:
-        return Place(origin, rl.ceil_div(self.k, self.config.block_k))
+        return Place(origin, rl.ceil_div(self.k, self.config.block_k), source={})
 
-    def load(self, accumulator: rl.Accumulator, place: Place, step: Any) -> Sequence[rl.View]:
-        config, (batch, row, column), start = self.config, place.origin, step * self.config.block_k
-        origins, position = [(batch, row, start), (batch, start, column)], self.loads.position
-        shapes = [(config.block_m, config.block_k), (config.block_k, config.block_n)]
-        tile = self.loaded.tile(origins[1 - position], shapes[1 - position])
+    def started(self, accumulator: rl.Accumulator, place: Place, first: Any) -> Place:
+        return place._replace(source=self._sources(place, first)) if self.config.k_pack else place
+
+    def load(self, accumulator: rl.Accumulator, place: Place, step: Any) -> Sequence[Any]:
+        config, position = self.config, self.loads.position
+        tile = self.loaded.tile(*self._window(1 - position, place, step))
         layout = lds_layout(config, accumulator, tile, "ba"[position])
-        tiles = list(rl.prefetch(tile, depth=config.stages, layouts=[layout], mechanism=config.loads))
-        tiles.insert(position, self._computed(accumulator, origins[position], shapes[position], start))
+        tiles: list[Any] = list(rl.prefetch(tile, depth=config.stages, layouts=[layout], mechanism=config.loads))
+        values = self._computed(place, step)
+        tiles.insert(position, values if config.k_pack else self._in_lds(values, accumulator))
         return tiles
 
-    def _computed(
-        self, accumulator: rl.Accumulator, origin: Sequence[Any], shape: Sequence[int], start: Any
-    ) -> rl.View:
+    def _window(self, position: int, place: Place, step: Any) -> tuple[tuple[Any, ...], tuple[int, int]]:
+        """The origin and the shape of an operand's tile."""
+        config, (batch, row, column), start = self.config, place.origin, step * self.config.block_k
+        if position == 0:
+            return (batch, row, start), (config.block_m, config.block_k)
+        return (batch, start, column), (config.block_k, config.block_n)
+
+    def _layout(self, shape: Sequence[int]) -> Distribution:
+        """Of the computed tile, whose last axis is here the one along which it is computed."""
+        config, loads = self.config, self.loads
+        if not config.k_pack:
+            run = CHUNK_BYTES // max(loads.dtype.bytes, 2)
+            words = along_lines((shape[0], shape[1] // len(loads.results)), config.threads, 1, run // len(loads.results))
+            return Distribution(words).joined(1, len(loads.results), interleaves=True)
+        tiling = tiling_of(config, self.arch, loads.dtype, loads.precision)
+        assert tiling is not None
+        fragments = replace(tiling, packed=config.k_pack // tiling.instruction.a.run).a(config.block_k)
+        return fragments.picked(fragments.elements()[0].argsort().tolist()) or fragments
+
+    def _evaluation(self, place: Place, step: Any, known: dict[int, rl.Tile]) -> Evaluation:
         loads, way = self.loads, -1 if self.loads.is_transposed else 1
-        layout = Distribution(along_lines(shape[::way], self.config.threads, 1, _vector(loads.dtype)))
-        evaluation = Evaluation(loads.spec, (origin[0], *origin[1:][::way]), layout)
-        values = evaluation.everywhere(evaluation.compute([loads.result])[0]).astype(loads.dtype)
+        (batch, *origin), shape = self._window(loads.position, place, step)
+        (line, start), (lines, length), count = origin[::way], shape[::way], len(loads.results)
+        words = self._layout((lines, length)).reshaped((lines, length // count, count)).reduced(2)
+        return Evaluation(loads.spec, (batch, line, start // count), words.reshaped(words.shape[:2]), known)
+
+    def _sources(self, place: Place, step: Any) -> dict[int, rl.Tile]:
+        numbers = [number for number, x in enumerate(self.loads.spec.steps) if x.op is LOAD and x.attrs.array]
+        return dict(zip(numbers, self._evaluation(place, step, {}).compute(numbers), strict=True))
+
+    def _computed(self, place: Place, step: Any) -> rl.Tile:
+        loads, sources = self.loads, {number: held.like(held) for number, held in place.source.items()}
+        for number, following in self._sources(place, step + 1).items() if sources else ():
+            place.source[number].assign(following)
+        evaluation = self._evaluation(place, step, sources)
+        parts = [evaluation.everywhere(x)[:, :, None] for x in evaluation.compute(loads.results)]
+        values = rl.concat(parts, axis=2).reshape(parts[0].shape[0], -1)
+        values = values.to_layout(self._layout(values.shape)).astype(loads.dtype)
         values = values.T if loads.is_transposed else values
-        if not loads.has_whole_steps:  # What it computes from padding may be NaN.
-            values = rl.where(rl.coordinates(values, 1 - loads.position) < self.k - start, values, 0)
-        like = rl.shared(shape, loads.dtype, contiguous_axis=int(not loads.is_transposed))
-        tile = rl.shared(shape, loads.dtype, layout=lds_layout(self.config, accumulator, like, "ab"[loads.position]))
-        rl.store(values, tile)
+        if loads.has_whole_steps:
+            return values
+        # What it computes from padding may be NaN.
+        return rl.where(rl.coordinates(values, 1 - loads.position) < self.k - step * self.config.block_k, values, 0)
+
+    def _in_lds(self, values: rl.Tile, accumulator: rl.Accumulator) -> rl.View:
+        loads = self.loads
+        like = rl.shared(values.shape, loads.dtype, contiguous_axis=int(not loads.is_transposed))
+        layout = lds_layout(self.config, accumulator, like, "ab"[loads.position])
+        rl.store(values, tile := rl.shared(values.shape, loads.dtype, layout=layout))
         return tile

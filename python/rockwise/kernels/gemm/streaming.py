@@ -23,6 +23,7 @@ from rockwise.targets.selection import usable_instructions
 _STREAMED_LINES, _LEAST_LINES = 64, 16
 _BLOCKS_TO_FILL, _LEAST_STEPS = 4, 4  # For each multiprocessor, and in each part of k.
 _SPLITS = (1, 2, 4, 8, 16, 32)
+_MOST_BESIDE_FRAGMENTS, _LONGEST_RUN = 32, 32
 
 
 def streaming_configs(key: GemmKey, streamed: str, arch: Arch, multiprocessors: int, most: int) -> Iterator[GemmConfig]:
@@ -45,7 +46,24 @@ def streaming_configs(key: GemmKey, streamed: str, arch: Arch, multiprocessors: 
             tiling_of(config, arch, dtype, key.precision)
         except ArgumentError:
             continue
-        tiles = key.batch * ceil_div(key.m, m) * ceil_div(key.n, n)
-        enough = ceil_div(_BLOCKS_TO_FILL * multiprocessors, tiles)
-        parts = min(enough, max(key.k // (_LEAST_STEPS * config.block_k), 1))
-        yield replace(config, split_k=max(x for x in _SPLITS if x <= parts))
+        yield _split_to_fill(config, key, multiprocessors)
+
+
+def fragment_configs(key: GemmKey, streamed: str, arch: Arch, multiprocessors: int, run: int) -> Iterator[GemmConfig]:
+    """Those in which the streamed operand stays in the registers of mma.sync. One load gives `run` of its elements."""
+    dtype, others = as_dtype(key.dtype), key.m if streamed == "b" else key.n
+    depths = [x.k for x in usable_instructions(arch, dtype, dtype, key.precision) if x.family == "mma"]
+    if dtype.bits != 16 or 16 not in depths or others > _MOST_BESIDE_FRAGMENTS:
+        return
+    lines, k_pack = max(1 << (others - 1).bit_length(), 8), min(max(run, 8), _LONGEST_RUN)
+    m, n = (lines, _STREAMED_LINES) if streamed == "b" else (_STREAMED_LINES, lines)
+    fields: dict[str, Any] = {"instruction": "mma", "swap_operands": streamed == "b", "loads": "async"}
+    fields |= {"waves_m": 1 if streamed == "b" else 4, "k_pack": k_pack, "block_k": 8 * k_pack}
+    yield _split_to_fill(GemmConfig(block_m=m, block_n=n, threads=128, stages=3, **fields), key, multiprocessors)
+
+
+def _split_to_fill(config: GemmConfig, key: GemmKey, multiprocessors: int) -> GemmConfig:
+    tiles = key.batch * ceil_div(key.m, config.block_m) * ceil_div(key.n, config.block_n)
+    enough = ceil_div(_BLOCKS_TO_FILL * multiprocessors, tiles)
+    parts = min(enough, max(key.k // (_LEAST_STEPS * config.block_k), 1))
+    return replace(config, split_k=max(x for x in _SPLITS if x <= parts))

@@ -1,0 +1,86 @@
+"""Work on bytes, four at a time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from mlir import ir
+from mlir.dialects import vector
+
+from rockwise.ir.kernel_function import KernelFunction
+from rockwise.ir.number import Number, concatenate, constant
+from rockwise.ir.structure import before, defining_op, walk
+from rockwise.ir.types import element_type, integer_type, is_16_bit_float, vector_type
+from rockwise.passes.base import KernelPass, replace
+
+_EACH_BYTE = 0x01010101
+_UNIT_SPACING = 0x4B000000  # The bits of 2^23, where the spacing of f32 is 1.
+
+
+@dataclass(frozen=True)
+class PackBytes(KernelPass):
+    """On NVIDIA, shifts unsigned bytes as whole words, and makes floats of bytes without a conversion.
+
+    A conversion runs at an eighth of the rate of an addition, so it would bound a kernel that dequantises weights.
+    Here one permutation writes the byte into the mantissa of 2^23, and a subtraction leaves its value.
+    """
+
+    flag = "rock-pack-bytes"
+
+    def run(self, kernel: KernelFunction) -> None:
+        if kernel.arch.vendor != "nvidia":
+            return
+        for op in walk(kernel.op, "arith.trunci"):
+            if _is_in_words(op.results[0]):
+                _shift_words(op)
+        for op in walk(kernel.op, "arith.uitofp", "arith.sitofp"):
+            if _is_in_words(op.operands[0]) and element_type(op.results[0].type).width <= 32:
+                _convert_by_permutation(op)
+
+
+def _is_in_words(value: ir.Value) -> bool:
+    type_ = value.type
+    return isinstance(type_, ir.VectorType) and type_.element_type == integer_type(8) and type_.shape[0] % 4 == 0
+
+
+def _made_by(value: ir.Value, name: str) -> ir.Operation | None:
+    return op if (op := defining_op(value)) is not None and op.name == name else None
+
+
+def _is_uniform(value: ir.Value) -> bool:
+    """Whether all its elements are equal."""
+    if not isinstance(value.type, ir.VectorType) or value.type.shape == [1] or Number(value).constant is not None:
+        return True
+    op = defining_op(value)
+    keeps_it = op is not None and op.name.startswith(("vector.broadcast", "arith.")) and len(op.operands) > 0
+    return keeps_it and op is not None and all(map(_is_uniform, op.operands))
+
+
+def _shift_words(narrowing: ir.Operation) -> None:
+    """Unsigned bytes are widened to 16 bits for a shift."""
+    shift = _made_by(narrowing.operands[0], "arith.shrsi")
+    widening = shift and _made_by(shift.operands[0], "arith.extui")
+    if shift is None or widening is None or element_type(shift.results[0].type) != integer_type(16):
+        return
+    if _is_in_words(widening.operands[0]) and _is_uniform(shift.operands[1]):
+        with before(narrowing):
+            amount = Number(shift.operands[1]).element(0).cast(integer_type(32))
+            words = Number(widening.operands[0]).bitcast(integer_type(32))
+            shifted = words.shift_right_unsigned(amount) & (0xFF >> amount) * _EACH_BYTE
+            replace(narrowing, shifted.bitcast(integer_type(8)))
+
+
+def _convert_by_permutation(op: ir.Operation) -> None:
+    result, is_signed, f32 = op.results[0], op.name == "arith.sitofp", ir.F32Type.get()
+    with before(op):
+        biased = Number(op.operands[0]) ^ (-128 if is_signed else 0)
+        unit = constant(_UNIT_SPACING, vector_type(1, integer_type(32))).bitcast(integer_type(8))
+        words = [biased.slice(start, 4) for start in range(0, biased.length, 4)]
+        bits = [Number(vector.shuffle(x.value, unit.value, [byte, 5, 6, 7])) for x in words for byte in range(4)]
+        floats = concatenate([x.bitcast(f32) for x in bits]) - float(2**23 + 128 * is_signed)
+        # A 16-bit float holds any byte, so widening it again gives these.
+        users = [use.owner.operation for use in result.uses] if is_16_bit_float(result.type) else []
+        for user in users:
+            if user.name == "arith.extf" and user.results[0].type == floats.type:
+                replace(user, floats)
+        replace(op, floats.cast(element_type(result.type)))
