@@ -225,7 +225,8 @@ def _gemm_by_fma(a: View, b: View, into: Accumulator, tiling: FmaTiling, k: int)
         builder = TopDownBuilder(k=k // pack, line=lines.shape[0], pack=pack)
         return lines.under(builder.unmerge("column", "k", "pack").build("line", "column"))
 
-    k_step = math.gcd(k // pack, max(4 // pack, 1))
+    # In a longer step, ptxas reads later slices during the multiply-adds of earlier ones.
+    k_step = math.gcd(k // pack, max((8 if KernelFunction.current().arch.vendor == "nvidia" else 4) // pack, 1))
     rock.blockwise_gemm(packed(a)._value, packed(b.T)._value, into._value, per_thread=tiling.per_thread, k_step=k_step)
 
 

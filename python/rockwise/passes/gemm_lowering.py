@@ -16,7 +16,7 @@ from rockwise.ir.indices import as_index
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.tilings import accel_tiling, fma_tiling
 from rockwise.ir.types import REGISTERS
-from rockwise.ir.views import allocate, buffer_of, is_register_tile, read_registers, transform, write_registers
+from rockwise.ir.views import View, allocate, buffer_of, is_register_tile, read_registers, transform, write_registers
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.maps import Stack, upper_shape
@@ -24,6 +24,7 @@ from rockwise.layout.tiles import permuted, row_major, selected
 from rockwise.targets.tiling import AccelTiling
 
 _Fragments = Callable[[Any, Any], ir.Value]  # From (repeat, packed) to one instruction's operand.
+_MOST_SLICES = 4  # Of k, which a thread reads at once for plain multiply-adds.
 _SIMDS = 4  # Of a compute unit. Each has a matrix core.
 _FEWEST_WITH_PRIORITY = 16  # Fewer instructions would not cover the other wave's reads.
 
@@ -130,13 +131,19 @@ def _part(registers: ir.Value, shape: Sequence[int], indices: Sequence[Any]) -> 
 
 def lower_gemm(op: RockOp) -> None:
     tiling, (k, _, pack), accumulator_dtype = fma_tiling(op), op.a.type.shape, op.c.type.element_type
-    steps = k // op.k_step
-    with loop(0, steps) as step:
-        slices = []
-        for tile, side, length in zip((op.a, op.b), "mn", tiling.thread_tile, strict=True):
-            registers = _read(transform(tile, tiling.operand(side, steps, op.k_step, pack)), step)
-            if registers.type.element_type != accumulator_dtype:
-                widened = read_registers(registers).cast(accumulator_dtype)
-                write_registers(widened, registers := allocate(widened.length, accumulator_dtype, REGISTERS))
-            slices.append(transform(registers, row_major([op.k_step, length, pack])))
-        rock.threadwise_gemm(*slices, transform(buffer_of(op.c), row_major(tiling.thread_tile)))
+    depth = math.gcd(op.k_step, _MOST_SLICES)
+
+    def slices(tile: ir.Value, side: str, length: int, part: Any) -> ir.Value:
+        along_k = pack == 1 and View.of(tile).fastest_axis() == 0
+        registers = _read(transform(tile, tiling.operand(side, k // depth, depth, pack, along_k=along_k)), part)
+        if registers.type.element_type != accumulator_dtype:
+            widened = read_registers(registers).cast(accumulator_dtype)
+            write_registers(widened, registers := allocate(widened.length, accumulator_dtype, REGISTERS))
+        shape = [length, depth, pack] if along_k else [depth, length, pack]
+        return transform(registers, (permuted(shape, (1, 0, 2)) if along_k else ()) + row_major(shape))
+
+    with loop(0, k // op.k_step) as step:
+        for part in range(parts := op.k_step // depth):
+            sides = zip((op.a, op.b), "mn", tiling.thread_tile, strict=True)
+            operands = [slices(*side, step * parts + part) for side in sides]
+            rock.threadwise_gemm(*operands, transform(buffer_of(op.c), row_major(tiling.thread_tile)))

@@ -6,20 +6,22 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from rockwise import lang as rl
 from rockwise.abi.configs import GemmConfig
+from rockwise.abi.description import Operand
 from rockwise.base.dtypes import DType
 from rockwise.base.matmul_rules import accumulator_dtype
 from rockwise.kernels.gemm.config import tiling_of
 from rockwise.kernels.gemm.long_sums import blocks_of_steps
+from rockwise.kernels.gemm.multiply_adds import uses_multiply_adds
 from rockwise.lang.assumptions import fast_axis
 from rockwise.lang.module_builder import ModuleBuilder
 from rockwise.lang.workspaces import workspace_array
 from rockwise.layout.maps import Stack
-from rockwise.layout.tiles import CHUNK_BYTES, along_lines, rotated
+from rockwise.layout.tiles import CHUNK_BYTES, along_lines, permuted, rotated, row_major
 
 _PARTS_AT_ONCE = 8
 SUMMED_TILE, _SUMMING_THREADS = (4, 128), 128  # Of the launch that adds the parts of a split.
@@ -198,7 +200,11 @@ class Gemm:
     blocks_sums: bool = False
 
     def __call__(self, builder: ModuleBuilder) -> None:
-        loads, update = MatrixLoads(self.dtype, self.repacked), MatmulUpdate(self.dtype, self.precision)
+        loads, update = MatrixLoads(self.dtype, self.precision, self.repacked), MatmulUpdate(self.dtype, self.precision)
+        if loads.keeps_axes(builder, self.config):
+            # Threads that read along k take neighbouring lines, which the swizzle puts in different banks.
+            a, b = (loads.contiguous_axis(builder, name) for name in "ab")
+            update = replace(update, per_thread=(1 if a == 2 else 4, 1 if b == 1 else 4))
         TiledGemm(self.config, loads, update, self.epilogue, self.name, blocks_sums=self.blocks_sums)(builder)
 
 
@@ -207,6 +213,7 @@ class MatrixLoads:
     """Loads tiles of "a", which is (batch, m, k), and of "b", which is (batch, k, n)."""
 
     dtype: DType
+    precision: str | None
     repacked: tuple[str, ...]
 
     def prepare(self, builder: ModuleBuilder, config: GemmConfig) -> None:
@@ -223,14 +230,24 @@ class MatrixLoads:
         # first, and its masks stay ahead of the loop. Lines across k are as aligned wherever a step starts.
         starts_early = builder.arch.vendor == "amd" and (a.contiguous_axis, b.contiguous_axis) == (1, 2)
         start = (k + config.block_k - 1) % config.block_k - (config.block_k - 1) if starts_early else 0
-        return _MatrixReader(a, b, config, rl.ceil_div(k, config.block_k), start)
+        return _MatrixReader(a, b, config, rl.ceil_div(k, config.block_k), start, self.keeps_axes(builder, config))
+
+    def keeps_axes(self, builder: ModuleBuilder, config: GemmConfig) -> bool:
+        """Whether plain multiply-adds read each tile along the axis that it has in memory, so that copies are wide."""
+        is_usual = config.lds_layout == "swizzled" and not config.k_pack and config.block_k % 4 == 0
+        return is_usual and uses_multiply_adds(builder.arch, self.dtype, self.precision)
 
     def _copy_of(self, builder: ModuleBuilder, name: str) -> rl.View:
-        """Only 16-bit operands can be transposed on their way to the matrix cores, so others get k contiguous."""
-        operand = next(operand for operand in builder.assumptions.signature if operand.name == name)
-        axis = fast_axis(operand) if self.dtype.bits == 16 else 2 if name == "a" else 1
-        shape = [builder.size(size) for size in operand.shape]
+        shape, axis = [builder.size(size) for size in _declared(builder, name).shape], self.contiguous_axis(builder, name)
         return workspace_array(builder, f"{name}_copy", self.dtype, shape, padded_axis=axis)
+
+    def contiguous_axis(self, builder: ModuleBuilder, name: str) -> int:
+        """Matrix cores take only 16-bit operands across k, and plain multiply-adds are fastest with b across k."""
+        if name not in self.repacked or self.dtype.bits == 16:
+            return fast_axis(_declared(builder, name))
+        if uses_multiply_adds(builder.arch, self.dtype, self.precision):
+            return fast_axis(_declared(builder, name)) if name == "a" else 2
+        return 2 if name == "a" else 1
 
     def _repack(self, builder: ModuleBuilder, name: str) -> None:
         with builder.launch(f"repack_{name}", threads=256, overlaps=True):
@@ -250,6 +267,7 @@ class _MatrixReader(TileReader):
     config: GemmConfig
     steps: Any
     start: Any  # Where the first step starts along k.
+    keeps_axes: bool
 
     def place(self, origin: tuple[Any, ...]) -> Place:
         return Place(origin, self.steps)
@@ -258,7 +276,12 @@ class _MatrixReader(TileReader):
         config, (batch, row, column), start = self.config, place.origin, step * self.config.block_k + self.start
         a = self.a.tile((batch, row, start), (config.block_m, config.block_k))
         b = self.b.tile((batch, start, column), (config.block_k, config.block_n))
-        return prefetched(config, accumulator, a, b)
+        if not self.keeps_axes:
+            return prefetched(config, accumulator, a, b)
+        # Across k, neighbouring threads read neighbouring runs of one line. That needs no swizzle.
+        of_a = None if a.contiguous_axis == 1 else permuted(a.shape[::-1], (1, 0)) + row_major(a.shape[::-1])
+        of_b = None if b.contiguous_axis == 0 else row_major(b.shape)
+        return rl.prefetch(a, b, depth=config.stages, layouts=(of_a, of_b), mechanism=config.loads)
 
 
 def prefetched(config: GemmConfig, accumulator: rl.Accumulator, a: rl.View, b: rl.View) -> Sequence[rl.View]:
@@ -281,6 +304,7 @@ class MatmulUpdate:
 
     dtype: DType
     precision: str | None
+    per_thread: tuple[int, int] | None = None
 
     @property
     def accumulator_dtype(self) -> DType:
@@ -296,6 +320,7 @@ class MatmulUpdate:
             instruction=tiling.instruction.name if tiling else "fma",
             swap_operands=config.swap_operands,
             k_pack=config.k_pack or None,
+            per_thread=self.per_thread,
         )
 
     def add(self, accumulator: rl.Accumulator, tiles: Sequence[rl.View]) -> None:
@@ -303,7 +328,11 @@ class MatmulUpdate:
         rl.gemm(a, b, accumulator)
 
 
+def _declared(builder: ModuleBuilder, name: str) -> Operand:
+    return next(operand for operand in builder.assumptions.signature if operand.name == name)
+
+
 def _sizes(builder: ModuleBuilder) -> list[Any]:
     """batch, m, n and k."""
-    a, b = (operand.shape for operand in builder.assumptions.signature if operand.name in ("a", "b"))
+    a, b = (_declared(builder, name).shape for name in "ab")
     return [builder.size(size) for size in (a[0], a[1], b[2], a[2])]

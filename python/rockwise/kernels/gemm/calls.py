@@ -12,6 +12,7 @@ from rockwise.kernels.gemm.body import Gemm
 from rockwise.kernels.gemm.choice import choose_config
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.long_sums import has_long_sums
+from rockwise.kernels.gemm.multiply_adds import uses_multiply_adds
 from rockwise.kernels.gemm.streaming import streaming_configs
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.runtime.kernel import Kernel
@@ -23,13 +24,14 @@ _COARSE_ROWS = (16, 32, 64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
 
 
 def default_config(problem: GemmKey, arch: Arch, multiprocessors: int) -> GemmConfig:
-    if (streamed := _streamed(problem)) is not None:
+    has_copies = uses_multiply_adds(arch, as_dtype(problem.dtype), problem.precision)  # They take any alignment.
+    if not has_copies and (streamed := _streamed(problem)) is not None:
         config = next(streaming_configs(problem, streamed, arch, multiprocessors, _FEW_LINES))
         return dataclasses.replace(config, loads="registers")
     return choose_config(
         arch,
         as_dtype(problem.dtype),
-        _rows_to_choose_for(problem),
+        problem.m if has_copies else _rows_to_choose_for(problem),
         problem.n,
         problem.k,
         batch=problem.batch,

@@ -14,11 +14,13 @@ from rockwise.abi.configs import GemmConfig
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
 from rockwise.kernels.gemm.model import WGMMA_ROWS, GemmSizes, Shapes, estimate, machine_of
+from rockwise.kernels.gemm.multiply_adds import multiply_add_configs, multiply_add_times, uses_multiply_adds
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.targets.archs import CACHE_LINE_BYTES, PAIR, STAGING_BYTES, Arch
 from rockwise.targets.cards import card_of
 from rockwise.targets.selection import needs_promotion, usable_instructions
 
+SMALL_SIDE = 64
 _TINY = 8  # A problem with no size above this gets a thread for each sum.
 _LARGE = 8192  # What a size that is not known counts as.
 _ENDLESS = 1 << 20  # The same for cards whose size is a guess, so that no last wave of blocks decides.
@@ -51,12 +53,16 @@ def choose_config(
     precision: str | None = None,
 ) -> GemmConfig:
     """A size of None stands for a large one."""
-    is_small = m is not None and n is not None and max(m, n) <= 64
+    is_small = m is not None and n is not None and max(m, n) <= SMALL_SIDE
     if is_small and max(m or 0, n or 0) <= _TINY and k is not None and k <= _TINY:
         return GemmConfig(block_m=_TINY, block_n=_TINY, block_k=_TINY, threads=64, stages=1, instruction="fma")
+    if uses_multiply_adds(arch, dtype, precision):
+        sizes = GemmSizes(batch or 1, *(_LARGE if size is None else max(size, 1) for size in (m, n, k)))
+        configs = multiply_add_configs(arch)
+        return configs[multiply_add_times(configs, sizes, arch, multiprocessors or card_of(arch).multiprocessors).argmin()]
     is_slight = is_small and not arch.has_wgmma and k is not None and k <= _SHALLOW
     if is_slight or not has_model(arch, dtype, precision):
-        return _plain_config(arch, dtype, precision, is_small)
+        return plain_config(arch, dtype, precision, is_small)
     large = _LARGE if arch.has_wgmma else _ENDLESS
     sizes = GemmSizes(batch or 1, *(large if size is None else max(size, 1) for size in (m, n, k)))
     pool = _candidates(arch, dtype, a_layout, b_layout, precision)
@@ -65,16 +71,16 @@ def choose_config(
 
 def config_to_change(arch: Arch, dtype: DType, **options: Any) -> GemmConfig:
     """What a dict of fields changes, whatever the sizes. Without wgmma it leaves room, so that most changes fit."""
-    if arch.has_wgmma:
+    if arch.has_wgmma and has_model(arch, dtype, options["precision"]):
         return choose_config(arch, dtype, **options)
-    return _plain_config(arch, dtype, options["precision"], is_small=False)
+    return plain_config(arch, dtype, options["precision"], is_small=False)
 
 
 def has_model(arch: Arch, dtype: DType, precision: str | None) -> bool:
     return dtype is not dtypes.f64 and bool(usable_instructions(arch, dtype, dtype, precision))
 
 
-def _plain_config(arch: Arch, dtype: DType, precision: str | None, is_small: bool) -> GemmConfig:
+def plain_config(arch: Arch, dtype: DType, precision: str | None, is_small: bool) -> GemmConfig:
     side, line = 32 if is_small else 64 if dtype is dtypes.f64 else 128, CACHE_LINE_BYTES // dtype.bytes
     if not usable_instructions(arch, dtype, dtype, precision):
         return GemmConfig(block_m=side, block_n=side, block_k=16, threads=64 if is_small else 256, stages=2)
@@ -151,7 +157,7 @@ def _candidates(arch: Arch, dtype: DType, a_layout: str, b_layout: str, precisio
 
 def _for_waves(arch: Arch, dtype: DType, a_layout: str, b_layout: str, precision: str | None) -> list[GemmConfig]:
     """For MFMA, WMMA and mma.sync."""
-    plain, configs = _plain_config(arch, dtype, precision, is_small=False), list[GemmConfig]()
+    plain, configs = plain_config(arch, dtype, precision, is_small=False), list[GemmConfig]()
     fields: dict[str, Any] = {}
     if arch.has_transposing_read and dtype.bits == 16 and (a_layout, b_layout) != ("mk", "nk"):
         fields["transposing_reads"] = "both"

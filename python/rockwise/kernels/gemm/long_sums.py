@@ -15,14 +15,14 @@ from rockwise.abi.configs import GemmConfig
 from rockwise.base.symbolic import Size, fits
 from rockwise.targets.archs import Arch
 
-_LONGEST_IN_ORDER = 4096
+LONGEST_IN_ORDER = 4096
 _BLOCK = 512  # Of k.
 _MOST_SUMS = 64  # Of a thread, which has as many totals.
 
 
 def has_long_sums(dtype: str, precision: str | None, k: Size | None) -> bool:
     """A k of None may be any."""
-    return dtype == "f32" and precision != "tf32" and (k is None or not fits(k, _LONGEST_IN_ORDER))
+    return dtype == "f32" and precision != "tf32" and (k is None or not fits(k, LONGEST_IN_ORDER))
 
 
 def has_room_for_totals(config: GemmConfig, products: int = 1) -> bool:

@@ -10,9 +10,8 @@ import numpy as np
 
 from rockwise.abi.configs import GemmConfig
 from rockwise.base.dtypes import as_dtype
-from rockwise.kernels.gemm.calls import default_config
 from rockwise.kernels.gemm.candidates import microseconds_of
-from rockwise.kernels.gemm.choice import has_model, promising_configs
+from rockwise.kernels.gemm.choice import SMALL_SIDE, has_model, plain_config, promising_configs
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.model import GemmSizes
 from rockwise.kernels.gemm.variants import lighter
@@ -60,7 +59,8 @@ def loaded_by_tma(
 def loaded_by_threads(key: GemmKey, target: Target, slowdown: float = _WITHOUT_A_PRODUCER) -> Ranking:
     arch, dtype = target.arch, as_dtype(key.dtype)
     if not has_model(arch, dtype, key.precision):
-        return [(0, _split_to_fill(default_config(key, arch, target.multiprocessors), key, target))]
+        config = plain_config(arch, dtype, key.precision, is_small=max(key.m, key.n) <= SMALL_SIDE)
+        return [(0, _split_to_fill(config, key, target))]
     configs = [x for x in modelled_configs(key, target) if _is_easy_to_load(x, key, target)][:_MOST_RANKED]
     configs = [_sharing_a_multiprocessor(x, key, target) for x in configs] if arch.has_tma else configs
     times = microseconds_of(configs, key, arch, target.multiprocessors)

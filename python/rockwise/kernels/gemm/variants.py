@@ -14,6 +14,7 @@ from rockwise.base.dtypes import DType
 from rockwise.base.errors import ArgumentError, UnsupportedError
 from rockwise.kernels.gemm.body import Gemm
 from rockwise.kernels.gemm.config import names_tcgen05, tiling_of
+from rockwise.kernels.gemm.multiply_adds import uses_multiply_adds
 from rockwise.lang.assumptions import MAX_32_BIT_INDEX, Assumptions, usual_assumptions
 from rockwise.lang.module_builder import variant
 from rockwise.runtime.kernel import Kernel
@@ -24,6 +25,7 @@ _MOST_PREFETCHED = 48  # Elements that a thread can hold beside its sums, when e
 _MOST_THREADS = 256  # With more, each has fewer registers.
 _MOST_WITHOUT_ISSUER = 64  # Registers of a tcgen05 accumulator.
 _CROWDED_TILE = 256 * 256
+_REPACKING_SIDE = 768  # Plain multiply-adds take so long that slow loads cost little, and a copy of a thin operand more.
 REPACKING_WORK = 1 << 25  # From this many products on, two more launches cost less than slow loads.
 
 
@@ -84,6 +86,8 @@ def _cases(gemm: Gemm, arch: Arch, signature: tuple[Operand, ...]) -> list[tuple
         f"{batch} * (max({m}, {n}) + 128) * ({k} + 128) <= {MAX_32_BIT_INDEX}",
     ]
     needs += [f"{batch} == 1 or {name}.stride0 != 0" for name in "ab"]
+    if by_multiply_adds := uses_multiply_adds(arch, gemm.dtype, gemm.precision):
+        needs[0] = f"min({m}, {n}) >= {_REPACKING_SIDE} and {needs[0]}"
     is_possible = gemm.config.loads != "registers" and all(
         names_in(formula) or evaluate(formula, {}) for formula in needs
     )
@@ -96,8 +100,11 @@ def _cases(gemm: Gemm, arch: Arch, signature: tuple[Operand, ...]) -> list[tuple
     tiling = tiling_of(gemm.config, arch, gemm.dtype, gemm.precision)
     reads_lds = arch.has_wgmma or (tiling is not None and tiling.instruction.reads_lds)
     is_slow_across = gemm.dtype.bits in ((8, 32) if reads_lds else (8,) if arch.vendor == "amd" else ())
-    if across and small and small[0] in aligned and is_slow_across:
-        first = [(dataclasses.replace(small[0], requirements=tuple(needs)), across)]
+    slow = across if is_slow_across else ()
+    if by_multiply_adds:  # With both along k, two operands of each multiply-add come from one bank of registers.
+        slow = () if across else ("b",)
+    if slow and small and small[0] in aligned:
+        first = [(dataclasses.replace(small[0], requirements=tuple(needs)), slow)]
     else:
         first = []
     return [*first, *((x, ()) for x in aligned), *repacking, *((x, ()) for x in usual if x not in aligned)]
