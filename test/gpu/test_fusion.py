@@ -1,11 +1,13 @@
 """Fused functions on the GPU."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import rockwise as rw
 from support import random_graphs
 from support.fusion_cases import CASES
+from support.unpacking_cases import SPELLINGS, check_unpacking
 
 pytestmark = pytest.mark.gpu
 
@@ -41,8 +43,8 @@ def test_random_graph(torch, seed):
     random_graphs.check_results(graph, [to_host(torch, output) for output in outputs], memories)
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_case(torch, case):
+@pytest.fixture
+def run(torch):
     def moved(array):
         if not array.size:
             return torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device="cuda")
@@ -54,7 +56,18 @@ def test_case(torch, case):
         result = function(*map(moved, arrays))
         return [to_host(torch, x) for x in result] if isinstance(result, tuple | list) else to_host(torch, result)
 
+    return run
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_case(run, case):
     case(run)
+
+
+@pytest.mark.parametrize(("rows", "dtype"), [(1, ml_dtypes.bfloat16), (19, np.float16), (40, ml_dtypes.bfloat16)])
+@pytest.mark.parametrize("function", SPELLINGS)
+def test_unpacked_weights(run, function, rows, dtype):
+    check_unpacking(run, function, rows, dtype)
 
 
 def test_more_than_2_to_the_31_elements(torch):

@@ -62,6 +62,12 @@ def test_dtypes(torch, arch, dtype, layout):
     check_gemm(torch, arch, dtype, layout)
 
 
+@pytest.mark.parametrize("layout", ["mk,kn", "mk,nk", "km,kn", "km,nk"])
+@pytest.mark.parametrize("sizes", [(2048, 2048, 72), (2047, 2045, 67), (3, 2001, 515), (260, 12, 5000), (500, 620, 96)])
+def test_f32_with_the_default_configs(torch, sizes, layout):
+    check(torch, rw.matmul, "f32", layout, *sizes)
+
+
 @pytest.mark.parametrize("arch", ["sm_90a"], indirect=True)
 class TestHopper:
     @pytest.mark.parametrize("dtype", ["i8", "e4m3"])

@@ -1,6 +1,8 @@
 """Work inside a GEMM beyond its epilogue: a computed operand, and a second product. Small integers keep it exact."""
 
 import dataclasses
+import re
+from itertools import product
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import pytest
 import rockwise as rw
 from rockwise.kernels.gemm.pairs import PairFamily
 from support.sweeps import sampled
+from support.unpacking_cases import SPELLINGS, check_unpacking, interleaved_nibbles
 
 RANDOM = np.random.default_rng(0)
 
@@ -77,6 +80,25 @@ def nibbles(module, x, packed, scales, bias):
 def test_dequantisation_runs_inside_the_gemm(arch):
     arrays = integers(5, 576), integers(72, 288, dtype=np.uint8, low=0, high=256), integers(72, 18), integers(72)
     assert check(nibbles, *arrays, arch=arch) == ["gemm_with_prologue"]
+
+
+UNPACKING_PLACES = [("sm_90a", 19, np.float16), ("sm_90a", 40, np.float16), ("sm_80", 1, np.float32)]
+UNPACKING_PLACES += [("sm_75", 3, np.float16), ("gfx942", 3, np.float16), ("gfx1201", 3, np.float16)]
+
+
+@pytest.mark.parametrize(("place", "function"), sampled(product(UNPACKING_PLACES, SPELLINGS), UNPACKING_PLACES[0]))
+def test_each_spelling_of_unpacking(place, function):
+    arch, rows, dtype = place
+    with rw.simulate(arch, multiprocessors=4) as simulation:
+        check_unpacking(lambda fused, *arrays: fused(*arrays), function, rows, dtype)
+    assert all("gemm_with_prologue" in repr(x.kernel) for x in simulation.launches)
+
+
+def test_a_word_is_loaded_once_for_all_its_weights():
+    arrays = np.empty((4, 320), np.float16), np.empty((70, 160), np.uint8), np.empty((70, 5), np.float16)
+    with rw.simulate("sm_90a"):
+        (kernel,) = rw.fuse(lambda *x: interleaved_nibbles(rw, *x)).explain(*arrays).kernels
+    assert not re.search(r"ld\.global\S*\.[bu]8\b|cvt\.rn\.\w+\.u(8|16)\b", kernel.asm)
 
 
 @pytest.mark.parametrize(("arch", "dtype"), sampled([("gfx942", np.float16), ("sm_90a", np.float32)], "gfx942"))

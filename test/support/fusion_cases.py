@@ -136,7 +136,19 @@ def long_rows_with_one_value_for_each(run):
     assert_array_equal(run(function, x, labels, scale), np.where(np.arange(120003) == labels, scale, x * scale))
 
 
+def every_byte_shifted_and_widened(run):
+    function = rw.fuse(lambda x, amount: ((x >> amount).astype("f32"), x.astype("bf16") * 3, x.astype("f16")))
+    for dtype in (np.uint8, np.int8):
+        x = np.random.default_rng(0).permutation(1 << 15).astype(dtype)
+        for amount in (0, 3, 7, 9, 100):
+            shifted, tripled, halves = run(lambda x, amount=amount: function(x, amount), x)
+            assert_array_equal(shifted, x.astype(np.int64) >> min(amount, 63))
+        assert_array_equal(tripled, (3.0 * x).astype(ml_dtypes.bfloat16))
+        assert_array_equal(halves, x)
+
+
 CASES = [
+    every_byte_shifted_and_widened,
     long_rows_with_one_value_for_each,
     pairs_of_16_bit_floats,
     rows_that_start_between_vectors,

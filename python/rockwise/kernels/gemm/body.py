@@ -238,7 +238,10 @@ class MatrixLoads:
         return is_usual and uses_multiply_adds(builder.arch, self.dtype, self.precision)
 
     def _copy_of(self, builder: ModuleBuilder, name: str) -> rl.View:
-        shape, axis = [builder.size(size) for size in _declared(builder, name).shape], self.contiguous_axis(builder, name)
+        shape, axis = (
+            [builder.size(size) for size in _declared(builder, name).shape],
+            self.contiguous_axis(builder, name),
+        )
         return workspace_array(builder, f"{name}_copy", self.dtype, shape, padded_axis=axis)
 
     def contiguous_axis(self, builder: ModuleBuilder, name: str) -> int:

@@ -56,12 +56,8 @@ def choose_config(
     is_small = m is not None and n is not None and max(m, n) <= SMALL_SIDE
     if is_small and max(m or 0, n or 0) <= _TINY and k is not None and k <= _TINY:
         return GemmConfig(block_m=_TINY, block_n=_TINY, block_k=_TINY, threads=64, stages=1, instruction="fma")
-    if uses_multiply_adds(arch, dtype, precision):
-        sizes = GemmSizes(batch or 1, *(_LARGE if size is None else max(size, 1) for size in (m, n, k)))
-        configs = multiply_add_configs(arch)
-        return configs[multiply_add_times(configs, sizes, arch, multiprocessors or card_of(arch).multiprocessors).argmin()]
     is_slight = is_small and not arch.has_wgmma and k is not None and k <= _SHALLOW
-    if is_slight or not has_model(arch, dtype, precision):
+    if not uses_multiply_adds(arch, dtype, precision) and (is_slight or not has_model(arch, dtype, precision)):
         return plain_config(arch, dtype, precision, is_small)
     large = _LARGE if arch.has_wgmma else _ENDLESS
     sizes = GemmSizes(batch or 1, *(large if size is None else max(size, 1) for size in (m, n, k)))
@@ -107,15 +103,17 @@ def promising_configs(
 
 
 class _Pool:
-    def __init__(self, configs: list[GemmConfig], arch: Arch, element_bytes: int, promotes: bool) -> None:
-        self.configs, self._shapes = configs, Shapes(configs, arch, element_bytes)
-        self._kind = arch, element_bytes, promotes
+    def __init__(self, configs: list[GemmConfig], arch: Arch, dtype: DType, precision: str | None) -> None:
+        self.configs, self._shapes = configs, Shapes(configs, arch, dtype.bytes)
+        self._kind = arch, dtype, precision
         self._shortlist = functools.lru_cache(maxsize=1024)(self._find_shortlist)
 
     def times(self, sizes: GemmSizes, multiprocessors: int) -> np.ndarray:
-        arch, element_bytes, promotes = self._kind
+        arch, dtype, _ = self._kind
+        if uses_multiply_adds(*self._kind):
+            return multiply_add_times(self._shapes, sizes, arch, multiprocessors)
         machine = machine_of(arch, multiprocessors)
-        times = estimate(self._shapes, sizes, element_bytes, multiprocessors, machine, promotes)
+        times = estimate(self._shapes, sizes, dtype.bytes, multiprocessors, machine, needs_promotion(*self._kind))
         # A taller tile than the rows need only multiplies padding. Hopper's timings have been fitted as they are.
         return (
             times if arch.has_wgmma else np.where(self._shapes.m < np.maximum(2 * sizes.m, 17), times, times * _PADDED)
@@ -145,14 +143,15 @@ class _Pool:
 
 @functools.cache
 def _candidates(arch: Arch, dtype: DType, a_layout: str, b_layout: str, precision: str | None) -> _Pool:
-    promotes = needs_promotion(arch, dtype, precision)
-    if arch.has_wgmma:
-        configs = _for_warpgroups(arch, dtype, a_layout, b_layout, promotes)
+    if uses_multiply_adds(arch, dtype, precision):
+        configs = multiply_add_configs(arch)
+    elif arch.has_wgmma:
+        configs = _for_warpgroups(arch, dtype, a_layout, b_layout, needs_promotion(arch, dtype, precision))
     elif any(x.uses_tensor_memory for x in usable_instructions(arch, dtype, dtype, precision)):
         configs = _for_tensor_memory(arch, dtype, a_layout, b_layout)
     else:
         configs = _for_waves(arch, dtype, a_layout, b_layout, precision)
-    return _Pool(configs, arch, dtype.bytes, promotes)
+    return _Pool(configs, arch, dtype, precision)
 
 
 def _for_waves(arch: Arch, dtype: DType, a_layout: str, b_layout: str, precision: str | None) -> list[GemmConfig]:

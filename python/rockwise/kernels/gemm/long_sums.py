@@ -17,7 +17,7 @@ from rockwise.targets.archs import Arch
 
 LONGEST_IN_ORDER = 4096
 _BLOCK = 512  # Of k.
-_MOST_SUMS = 64  # Of a thread, which has as many totals.
+MOST_SUMS = 64  # Of a thread, which has as many totals.
 
 
 def has_long_sums(dtype: str, precision: str | None, k: Size | None) -> bool:
@@ -26,7 +26,7 @@ def has_long_sums(dtype: str, precision: str | None, k: Size | None) -> bool:
 
 
 def has_room_for_totals(config: GemmConfig, products: int = 1) -> bool:
-    return products * config.block_m * config.block_n <= _MOST_SUMS * config.threads
+    return products * config.block_m * config.block_n <= MOST_SUMS * config.threads
 
 
 def with_room_for_totals(config: GemmConfig, arch: Arch, products: int = 1) -> GemmConfig:

@@ -25,6 +25,7 @@ from rockwise.kernels.evaluation import Evaluation
 from rockwise.kernels.family import Arguments
 from rockwise.kernels.gemm.body import Place, TileReader, lds_layout
 from rockwise.kernels.gemm.calls import ANY_SIZES
+from rockwise.kernels.gemm.config import tiling_of
 from rockwise.kernels.gemm.contraction import (
     ContractionFamily,
     ContractionLoads,
@@ -32,7 +33,6 @@ from rockwise.kernels.gemm.contraction import (
     Plan,
 )
 from rockwise.kernels.gemm.epilogue import by_batch_row_and_column
-from rockwise.kernels.gemm.config import tiling_of
 from rockwise.kernels.gemm.interleaving import Interleaved, interleaved
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.streaming import fragment_configs, streaming_configs
@@ -164,9 +164,9 @@ class _Reader(TileReader):
         """Of the computed tile, whose last axis is here the one along which it is computed."""
         config, loads = self.config, self.loads
         if not config.k_pack:
-            run = CHUNK_BYTES // max(loads.dtype.bytes, 2)
-            words = along_lines((shape[0], shape[1] // len(loads.results)), config.threads, 1, run // len(loads.results))
-            return Distribution(words).joined(1, len(loads.results), interleaves=True)
+            run, count = CHUNK_BYTES // max(loads.dtype.bytes, 2), len(loads.results)
+            words = along_lines((shape[0], shape[1] // count), config.threads, 1, max(run // count, 1))
+            return Distribution(words).joined(1, count, interleaves=True)
         tiling = tiling_of(config, self.arch, loads.dtype, loads.precision)
         assert tiling is not None
         fragments = replace(tiling, packed=config.k_pack // tiling.instruction.a.run).a(config.block_k)

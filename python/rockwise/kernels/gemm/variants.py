@@ -25,7 +25,9 @@ _MOST_PREFETCHED = 48  # Elements that a thread can hold beside its sums, when e
 _MOST_THREADS = 256  # With more, each has fewer registers.
 _MOST_WITHOUT_ISSUER = 64  # Registers of a tcgen05 accumulator.
 _CROWDED_TILE = 256 * 256
-_REPACKING_SIDE = 768  # Plain multiply-adds take so long that slow loads cost little, and a copy of a thin operand more.
+_REPACKING_SIDE = (
+    768  # Plain multiply-adds take so long that slow loads cost little, and a copy of a thin operand more.
+)
 REPACKING_WORK = 1 << 25  # From this many products on, two more launches cost less than slow loads.
 
 
