@@ -129,3 +129,19 @@ def test_scaled_matmul(torch, a_type, b_type):
 
     (a, a_scale, exact_a), (w, w_scale, exact_w) = lines(150, a_type), lines(132, b_type)
     assert_is_product(rw.scaled_matmul(a, a_scale, w.T, w_scale.T), exact_a, exact_w.T)
+
+
+@pytest.mark.parametrize("n", [4096, 3888])
+def test_a_large_product_with_scales_for_blocks(torch, n):
+    a, w = integers(torch, (2048, 1024), "e4m3"), integers(torch, (n, 1024), "e4m3")
+    a_scale, w_scale = (2.0 ** torch.randint(-1, 2, (rows, 8), device=DEVICE) for rows in (2048, -(-n // 128)))
+    exact_a = a.double() * a_scale.repeat_interleave(128, 1)
+    exact_w = w.double() * w_scale.repeat_interleave(128, 0)[:n].repeat_interleave(128, 1)
+    assert_is_product(rw.scaled_matmul(a, a_scale, w.T, w_scale.T), exact_a, exact_w.T)
+
+
+@pytest.mark.parametrize("layout", ["mk,kn", "mk,nk", "km,kn", "km,nk"])
+@pytest.mark.parametrize("sizes", [(5, 3728, 1656), (16, 191, 2048), (17, 13, 807), (1569, 310, 19), (2048, 2048, 64)])
+@pytest.mark.parametrize("dtype", ["bf16", "f64"])
+def test_misaligned_and_large_defaults(torch, dtype, sizes, layout):
+    check(torch, lambda a, b, out: rw.matmul(a, b, out=out, out_dtype=out.dtype), dtype, layout, *sizes)

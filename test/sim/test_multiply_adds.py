@@ -10,7 +10,7 @@ from rockwise.kernels.gemm.multiply_adds import multiply_add_configs
 from rockwise.targets.archs import find_arch
 from support.sweeps import sampled
 
-CONFIGS = [x for x in multiply_add_configs(find_arch("sm_90a")) if x.split_k == 1]
+CONFIGS = [x for x in multiply_add_configs(find_arch("sm_90a"), "kn") if x.split_k == 1]
 LAYOUTS = list(product(("mk", "km"), ("kn", "nk")))
 
 

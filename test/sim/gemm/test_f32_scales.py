@@ -49,6 +49,17 @@ def test_blocks(arch, a_block, b_block):
     assert len(check(arch, 133, 260, 304, a_block, b_block)) == 1
 
 
+@pytest.mark.parametrize(
+    ("a_block", "b_block", "k"),
+    sampled([(ROW_BLOCK, SQUARE, 304), (LINE, SQUARE, 304), ((ALL, 128), LINE, 304), (SQUARE, SQUARE, 301)], ROW_BLOCK),
+)
+def test_a_wide_tile_in_halves(a_block, b_block, k, monkeypatch):
+    """The last tile's second half lies beyond the result."""
+    wide = rw.GemmConfig(block_m=128, block_n=256, block_k=128, threads=256, stages=4, persistent=True)
+    monkeypatch.setattr(BlockGemmFamily, "default_config", lambda *_: wide)
+    check("sm_90a", 70, 296, k, a_block, b_block, function=rw.fuse(lambda *x: rw.scaled_matmul(*x)))
+
+
 @pytest.mark.parametrize(("a_block", "b_block"), sampled([(LINE, LINE), (TENSOR, TENSOR), ((128, ALL), LINE)], LINE))
 def test_scales_that_are_steady_along_k_are_an_epilogue(a_block, b_block):
     (launch,) = check("gfx950", 130, 24, 160, a_block, b_block)

@@ -29,6 +29,12 @@ def test_operands_that_wgmma_cannot_transpose(dtype, layout, copied):
     assert launch.variant == f"repacked {copied}, aligned, 32-bit"
 
 
+@pytest.mark.parametrize(("sizes", "copied"), [((35, 40, 72), "a, aligned b c"), ((40, 35, 72), "b, aligned a")])
+def test_an_operand_that_is_aligned_is_not_copied(sizes, copied):
+    launch = check_product(small_kernel("sm_90a", "f16", "km,kn"), *sizes, "f16", "km,kn")
+    assert launch.variant == f"repacked {copied}, 32-bit"
+
+
 def test_a_small_or_broadcast_operand_is_not_copied():
     kernel = small_kernel("gfx942")
     assert check_product(kernel, 9, 9, 9).variant.startswith("any strides")

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rockwise import lang as rl
@@ -25,6 +25,13 @@ from rockwise.ops.scaled_matmul import F32_BLOCK, Blocks
 from rockwise.targets.archs import Arch
 from rockwise.targets.selection import usable_instructions
 
+WIDE_TILE = 128, 2 * F32_BLOCK
+
+
+def narrowed(config: GemmConfig) -> GemmConfig:
+    """A tile of two blocks' columns has no registers for all its partial sums, so its halves take turns."""
+    return replace(config, block_n=F32_BLOCK) if (config.block_m, config.block_n) == WIDE_TILE else config
+
 
 @dataclass(frozen=True)
 class BlockLoads(ContractionLoads):
@@ -38,11 +45,14 @@ class BlockLoads(ContractionLoads):
     def update(self) -> AccumulatorUpdate:
         return _BlockUpdate(self)
 
+    def when_misaligned(self, config: GemmConfig, arch: Arch, index_bits: int) -> GemmConfig:
+        return super().when_misaligned(narrowed(config), arch, index_bits)
+
     def sums(self, config: GemmConfig, arch: Arch) -> rl.Accumulator:
         """Zeros, which take a step's products with no promotion of their own."""
         types, way = (self.dtype, self.b_dtype), -1 if config.swap_operands else 1
         first, second = types[::way]
-        candidates, tiling = usable_instructions(arch, first, second), tiling_of(config, arch, self.dtype, None)
+        candidates, tiling = usable_instructions(arch, first, second), tiling_of(config, arch, self.dtype, "fast")
         assert tiling is not None
         like = tiling.instruction
         name = next(x.name for x in candidates if (x.family, x.m, x.n, x.k) == (like.family, like.m, like.n, like.k))
@@ -71,22 +81,38 @@ class _BlockReader(TileReader):
         config, (_, row, column), start = self.config, place.origin, step * self.config.block_k
         a = self.a.tile((row, start), (config.block_m, config.block_k))
         b = self.b.tile((start, column), (config.block_k, config.block_n))
-        partial, factors = self.loads.sums(config, self.arch), functools.partial(self._take, accumulator, place, step)
-        return *prefetched(config, accumulator, a, b), partial, self._by_run(accumulator).shape, factors
+        return *prefetched(config, accumulator, a, b), functools.partial(self._multiply, place, step)
 
-    def _take(self, accumulator: rl.Accumulator, place: Place, step: Any) -> list[rl.Tile]:
-        """The factors of this step. The next step's scales take their registers."""
-        factors = [each.like(each) for each in place.source]
-        if len(factors) == 2 and F32_BLOCK in self.loads.blocks:  # Few of their products differ.
-            shape = [max(sizes) for sizes in zip(factors[0].shape, factors[1].shape, strict=True)]
-            factors = [factors[0].to_layout(self._by_run(accumulator).broadcast_from(shape)) * factors[1]]
+    def _multiply(self, place: Place, step: Any, a: rl.View, b: rl.View, accumulator: rl.Accumulator) -> None:
+        config, scales = narrowed(self.config), [each.like(each) for each in place.source]
+        rl.gemm(a, b[:, : config.block_n], partial := self.loads.sums(config, self.arch))
+        # If these loads came before the product, ptxas would move their results first, and so wait for them.
         for held, following in zip(place.source, self._scales_of(accumulator, place, step + 1), strict=True):
             held.assign(following)
-        return factors
+        self._add_scaled(accumulator, 0, partial, scales)
+        if config != self.config:
+            # The pin and this branch keep LLVM and ptxas from starting it before the first half's registers are free.
+            with rl.when(place.origin[2] + config.block_n < self.b.shape[1]):
+                rl.gemm(a, b[:, config.block_n :], partial := self.loads.sums(config, self.arch))
+                self._add_scaled(accumulator, config.block_n, partial, scales)
+
+    def _add_scaled(self, accumulator: rl.Accumulator, first: int, partial: rl.Tile, scales: list[rl.Tile]) -> None:
+        """To the columns from `first` on."""
+        by_run = self._by_run(accumulator)
+        if len(scales) == 2 and F32_BLOCK in self.loads.blocks:  # Few of their products differ.
+            shape = [max(sizes) for sizes in zip(scales[0].shape, scales[1].shape, strict=True)]
+            scales = [scales[0].to_layout(by_run.broadcast_from(shape)) * scales[1]]
+        runs = slice(first // by_run.shape[3], (first + partial.shape[1]) // by_run.shape[3])
+        total = accumulator.reshape(*by_run.shape)[:, :, runs]
+        factors = [x if x.shape[2] == 1 else x[:, :, runs] for x in scales]
+        scaled = math.prod(factors[1:], start=partial.reshape(*total.shape))
+        total.assign(rl.pin(rl.fma(scaled, factors[0], total) if factors else total + scaled))
 
     def _by_run(self, accumulator: rl.Accumulator) -> rl.Layout:
         """Its layout, with both axes split into runs whose lines are sure to share a scale."""
-        runs = [math.gcd(size, lines or size) for size, lines in zip(accumulator.shape, self.loads.blocks, strict=True)]
+        runs = [
+            math.gcd(size, lines or F32_BLOCK) for size, lines in zip(accumulator.shape, self.loads.blocks, strict=True)
+        ]
         return accumulator.layout.reshaped(
             [x for size, run in zip(accumulator.shape, runs, strict=True) for x in (size // run, run)]
         )
@@ -116,11 +142,5 @@ class _BlockUpdate:
         return self.loads.sums(config, builder.arch)
 
     def add(self, accumulator: rl.Accumulator, tiles: Sequence[Any]) -> None:
-        a, b, partial, by_run, take_factors = tiles
-        rl.gemm(a, b, partial)
-        # If the loads came before the product, ptxas would move their results first, and so wait for them.
-        if not (factors := take_factors()):
-            accumulator += partial
-            return
-        scaled, total = math.prod(factors[1:], start=partial.reshape(*by_run)), accumulator.reshape(*by_run)
-        total.assign(rl.fma(scaled, factors[0], total))
+        a, b, multiply = tiles
+        multiply(a, b, accumulator)

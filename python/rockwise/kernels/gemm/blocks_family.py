@@ -8,9 +8,10 @@ from collections.abc import Iterable
 from rockwise.abi.configs import GemmConfig
 from rockwise.abi.description import Operand
 from rockwise.base.errors import ArgumentError
-from rockwise.kernels.gemm.blocks import BlockLoads
+from rockwise.kernels.gemm.blocks import WIDE_TILE, BlockLoads
 from rockwise.kernels.gemm.calls import default_config
 from rockwise.kernels.gemm.candidates import candidates_for
+from rockwise.kernels.gemm.choice import faster_of
 from rockwise.kernels.gemm.config import tiling_of
 from rockwise.kernels.gemm.contraction import ContractionFamily, ContractionProblem, Plan
 from rockwise.kernels.gemm.epilogue import by_batch_row_and_column
@@ -23,6 +24,7 @@ from rockwise.targets.selection import usable_instructions
 
 _MOST_SUMS = 64  # Of a thread. It holds as many partial sums, and the scales of two steps.
 _MOST_THREADS, _MOST_STAGES = 256, 8
+_WIDE_GAIN = 1.15
 _LEAST_K = 32  # A shallower product would get plain multiply-adds.
 
 
@@ -38,7 +40,10 @@ class BlockGemmFamily(ContractionFamily):
         usable_instructions(target.arch, a.dtype, b.dtype)  # It raises if there are none.
         key, arch = self.key(problem).with_size_classes(), _without_tensor_memory(target.arch)
         key = dataclasses.replace(key, k=max(key.k, _LEAST_K))
-        return _with_room(default_config(key, arch, target.multiprocessors), problem.attrs, arch)
+        config = _with_room(default_config(key, arch, target.multiprocessors), problem.attrs, arch)
+        is_large = arch.has_wgmma and config.block_m == config.block_n == F32_BLOCK and config.split_k == 1
+        wide = dataclasses.replace(config, block_n=WIDE_TILE[1], stages=4)
+        return faster_of(config, wide, _WIDE_GAIN, key, target.multiprocessors) if is_large else config
 
     def configs(self, problem: ContractionProblem, target: Target) -> Iterable[GemmConfig]:
         arch, found = _without_tensor_memory(target.arch), {self.default_config(problem, target): None}

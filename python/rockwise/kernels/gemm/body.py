@@ -245,12 +245,11 @@ class MatrixLoads:
         return workspace_array(builder, f"{name}_copy", self.dtype, shape, padded_axis=axis)
 
     def contiguous_axis(self, builder: ModuleBuilder, name: str) -> int:
-        """Matrix cores take only 16-bit operands across k, and plain multiply-adds are fastest with b across k."""
+        """Matrix cores take only 16-bit operands across k. Plain multiply-adds are fastest that way."""
         if name not in self.repacked or self.dtype.bits == 16:
             return fast_axis(_declared(builder, name))
-        if uses_multiply_adds(builder.arch, self.dtype, self.precision):
-            return fast_axis(_declared(builder, name)) if name == "a" else 2
-        return 2 if name == "a" else 1
+        k_axis = 2 if name == "a" else 1
+        return 3 - k_axis if uses_multiply_adds(builder.arch, self.dtype, self.precision) else k_axis
 
     def _repack(self, builder: ModuleBuilder, name: str) -> None:
         with builder.launch(f"repack_{name}", threads=256, overlaps=True):

@@ -13,7 +13,7 @@ from rockwise.kernels.gemm.choice import choose_config
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.long_sums import has_long_sums
 from rockwise.kernels.gemm.multiply_adds import uses_multiply_adds
-from rockwise.kernels.gemm.streaming import streaming_configs
+from rockwise.kernels.gemm.streaming import small_misaligned_config, streaming_configs
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.runtime.kernel import Kernel
 from rockwise.targets.archs import Arch
@@ -24,14 +24,18 @@ _COARSE_ROWS = (16, 32, 64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
 
 
 def default_config(problem: GemmKey, arch: Arch, multiprocessors: int) -> GemmConfig:
-    has_copies = uses_multiply_adds(arch, as_dtype(problem.dtype), problem.precision)  # They take any alignment.
-    if not has_copies and (streamed := _streamed(problem)) is not None:
+    dtype = as_dtype(problem.dtype)
+    # Asynchronous copies take f32 at any alignment.
+    is_misaligned = not (_is_aligned(problem) or uses_multiply_adds(arch, dtype, problem.precision))
+    if is_misaligned and (streamed := _streamed(problem)) is not None:
         config = next(streaming_configs(problem, streamed, arch, multiprocessors, _FEW_LINES))
         return dataclasses.replace(config, loads="registers")
+    if is_misaligned and arch.has_wgmma and dtype.bits == 16 and _is_small(problem) and not _is_tiny(problem):
+        return small_misaligned_config(problem, multiprocessors)
     return choose_config(
         arch,
-        as_dtype(problem.dtype),
-        problem.m if has_copies else _rows_to_choose_for(problem),
+        dtype,
+        _rows_to_choose_for(problem) if is_misaligned else problem.m,
         problem.n,
         problem.k,
         batch=problem.batch,
@@ -46,7 +50,16 @@ def _streamed(problem: GemmKey) -> str | None:
     """A large operand that is read only once costs less to load an element at a time than to repack."""
     sizes = (("b", problem.n, problem.m), ("a", problem.m, problem.n))
     large = (name for name, own, other in sizes if other <= _FEW_LINES and own * problem.k >= _LEAST_STREAMED)
-    return None if _is_aligned(problem) else next(large, None)
+    return next(large, None)
+
+
+def _is_small(problem: GemmKey) -> bool:
+    return problem.batch * problem.m * problem.n * problem.k < variants.REPACKING_WORK
+
+
+def _is_tiny(problem: GemmKey) -> bool:
+    """These have few configs anyway, and some only for a small m."""
+    return max(problem.n, problem.k) <= 64
 
 
 def _is_aligned(problem: GemmKey) -> bool:
@@ -61,10 +74,9 @@ def _rows_to_choose_for(problem: GemmKey) -> int:
 
     To keep every m within 12 kernels, the small products share one config, and the large ones at most 11.
     """
-    is_tiny = max(problem.n, problem.k) <= 64  # These have few configs anyway, and some only for a small m.
-    if _is_aligned(problem) or is_tiny:
+    if _is_tiny(problem):
         return problem.m
-    if problem.batch * problem.m * problem.n * problem.k < variants.REPACKING_WORK:
+    if _is_small(problem):
         return 64
     return next((rows for rows in _COARSE_ROWS if rows >= problem.m), problem.m)
 

@@ -15,6 +15,7 @@ from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
 from rockwise.kernels.gemm.model import WGMMA_ROWS, GemmSizes, Shapes, estimate, machine_of
 from rockwise.kernels.gemm.multiply_adds import multiply_add_configs, multiply_add_times, uses_multiply_adds
+from rockwise.layout.expr import ceil_div
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.targets.archs import CACHE_LINE_BYTES, PAIR, STAGING_BYTES, Arch
 from rockwise.targets.cards import card_of
@@ -32,6 +33,7 @@ _MOST_CONFIGS = 12
 _ROWS = (1, 16, 24, 32, 48, 64, 96, 128, 160, 192, *range(256, 1024, 64), *range(1024, 4097, 128))
 _PADDED = 4  # How many times slower a tile counts that is at least half padding.
 _WIDE = 1.03  # The same for one that streams too many lines.
+_LARGE_F64, _F64_GAIN = GemmConfig(block_m=128, block_n=128, block_k=32, threads=256, stages=3, persistent=True), 1.18
 # (block_m, block_n, waves)
 _TILES_OF_WAVES = (
     *((256, 256, 8), (128, 256, 8), (128, 128, 4), (64, 128, 4), (64, 64, 4)),
@@ -58,7 +60,11 @@ def choose_config(
         return GemmConfig(block_m=_TINY, block_n=_TINY, block_k=_TINY, threads=64, stages=1, instruction="fma")
     is_slight = is_small and not arch.has_wgmma and k is not None and k <= _SHALLOW
     if not uses_multiply_adds(arch, dtype, precision) and (is_slight or not has_model(arch, dtype, precision)):
-        return plain_config(arch, dtype, precision, is_small)
+        plain = plain_config(arch, dtype, precision, is_small)
+        if dtype is not dtypes.f64 or not arch.has_wgmma:
+            return plain
+        sizes = GemmSizes(batch or 1, *(_LARGE if size is None else size for size in (m, n, k)))
+        return faster_of(plain, _LARGE_F64, _F64_GAIN, sizes, multiprocessors or card_of(arch).multiprocessors)
     large = _LARGE if arch.has_wgmma else _ENDLESS
     sizes = GemmSizes(batch or 1, *(large if size is None else max(size, 1) for size in (m, n, k)))
     pool = _candidates(arch, dtype, a_layout, b_layout, precision)
@@ -86,6 +92,16 @@ def plain_config(arch: Arch, dtype: DType, precision: str | None, is_small: bool
         return GemmConfig(block_m=side, block_n=side, block_k=depth, threads=32 if is_small else 128, stages=stages)
     threads = arch.wave_size if is_small else 256
     return GemmConfig(block_m=side, block_n=side, block_k=line, threads=threads, stages=1, swap_operands=True)
+
+
+def faster_of(small: GemmConfig, large: GemmConfig, gain: float, sizes: Any, multiprocessors: int) -> GemmConfig:
+    """The large tile is `gain` times faster for its area, but may leave more multiprocessors idle."""
+
+    def area_of_a_multiprocessor(config: GemmConfig) -> int:
+        tiles = sizes.batch * ceil_div(sizes.m, config.block_m) * ceil_div(sizes.n, config.block_n)
+        return ceil_div(tiles, multiprocessors) * config.block_m * config.block_n
+
+    return large if area_of_a_multiprocessor(large) < gain * area_of_a_multiprocessor(small) else small
 
 
 def promising_configs(
@@ -144,7 +160,7 @@ class _Pool:
 @functools.cache
 def _candidates(arch: Arch, dtype: DType, a_layout: str, b_layout: str, precision: str | None) -> _Pool:
     if uses_multiply_adds(arch, dtype, precision):
-        configs = multiply_add_configs(arch)
+        configs = multiply_add_configs(arch, b_layout)
     elif arch.has_wgmma:
         configs = _for_warpgroups(arch, dtype, a_layout, b_layout, needs_promotion(arch, dtype, precision))
     elif any(x.uses_tensor_memory for x in usable_instructions(arch, dtype, dtype, precision)):

@@ -92,6 +92,7 @@ class Shapes:
         ]
         self.m, self.n, self.k, self.stages, self.split_k, cluster, is_along_m, is_swapped = np.array(fields).T
         self.threads = np.array([config.threads for config in configs])
+        self.occupancy, self.is_persistent = np.array([(x.occupancy, x.persistent) for x in configs]).T
         self.along_m, self.along_n = np.where(is_along_m, cluster, 1), np.where(is_along_m, 1, cluster)
         area: Any = self.m * self.n
         self.loaded_lines = np.array([loaded_lines(config) for config in configs])
@@ -127,7 +128,7 @@ def estimate(
     depth, area, is_split = tiles.k * element_bytes, tiles.m * tiles.n, tiles.split_k > 1
 
     def step_with(missing_lines: Any) -> Any:
-        return _slowest(
+        return slowest(
             machine.sharpness,
             area * depth / machine.tensor_cores * np.where(tiles.threads > 128, 1, machine.one_warpgroup),
             tiles.lds_lines * depth / machine.lds,
@@ -159,8 +160,8 @@ def estimate(
     moving = moving * (1 + machine.short_lines * (depth <= CACHE_LINE_BYTES))
     adding = is_split * (machine.split + batch * tiles.split_k * m * n * 4 / machine.parts)
     starting = machine.launch + machine.cluster * (tiles.along_m * tiles.along_n > 1)
-    return starting + _slowest(machine.memory_sharpness, working, moving) + adding
+    return starting + slowest(machine.memory_sharpness, working, moving) + adding
 
 
-def _slowest(sharpness: float, *times: Any) -> Any:
+def slowest(sharpness: float, *times: Any) -> Any:
     return sum(np.float64(time) ** sharpness for time in times) ** (1 / sharpness)

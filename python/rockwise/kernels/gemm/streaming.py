@@ -23,7 +23,8 @@ from rockwise.targets.selection import usable_instructions
 _STREAMED_LINES, _LEAST_LINES = 64, 16
 _BLOCKS_TO_FILL, _LEAST_STEPS = 4, 4  # For each multiprocessor, and in each part of k.
 _SPLITS = (1, 2, 4, 8, 16, 32)
-_MOST_BESIDE_FRAGMENTS, _LONGEST_RUN = 32, 32
+_SHORT_SPLITS = (1, 4, 8, 16, 32, 64)
+_MOST_BESIDE_FRAGMENTS = 32
 
 
 def streaming_configs(key: GemmKey, streamed: str, arch: Arch, multiprocessors: int, most: int) -> Iterator[GemmConfig]:
@@ -46,7 +47,7 @@ def streaming_configs(key: GemmKey, streamed: str, arch: Arch, multiprocessors: 
             tiling_of(config, arch, dtype, key.precision)
         except ArgumentError:
             continue
-        yield _split_to_fill(config, key, multiprocessors)
+        yield _split_to_fill(config, key, _BLOCKS_TO_FILL * multiprocessors)
 
 
 def fragment_configs(key: GemmKey, streamed: str, arch: Arch, multiprocessors: int, run: int) -> Iterator[GemmConfig]:
@@ -55,15 +56,24 @@ def fragment_configs(key: GemmKey, streamed: str, arch: Arch, multiprocessors: i
     depths = [x.k for x in usable_instructions(arch, dtype, dtype, key.precision) if x.family == "mma"]
     if dtype.bits != 16 or 16 not in depths or others > _MOST_BESIDE_FRAGMENTS:
         return
-    lines, k_pack = max(1 << (others - 1).bit_length(), 8), min(max(run, 8), _LONGEST_RUN)
+    lines = max(1 << (others - 1).bit_length(), 8)
+    k_pack = min(max(run, 8), 32 if lines == 8 else 16)  # In longer runs, reads of the other operand share banks.
     m, n = (lines, _STREAMED_LINES) if streamed == "b" else (_STREAMED_LINES, lines)
     fields: dict[str, Any] = {"instruction": "mma", "swap_operands": streamed == "b", "loads": "async"}
     fields |= {"waves_m": 1 if streamed == "b" else 4, "k_pack": k_pack, "block_k": 8 * k_pack}
-    yield _split_to_fill(GemmConfig(block_m=m, block_n=n, threads=128, stages=3, **fields), key, multiprocessors)
+    config = GemmConfig(block_m=m, block_n=n, threads=128, stages=3, **fields)
+    yield _split_to_fill(config, key, 2 * _BLOCKS_TO_FILL * multiprocessors)
 
 
-def _split_to_fill(config: GemmConfig, key: GemmKey, multiprocessors: int) -> GemmConfig:
-    tiles = key.batch * ceil_div(key.m, config.block_m) * ceil_div(key.n, config.block_n)
-    enough = ceil_div(_BLOCKS_TO_FILL * multiprocessors, tiles)
+def small_misaligned_config(key: GemmKey, multiprocessors: int) -> GemmConfig:
+    """Each step waits for its loads, so a block takes as few as can be. All row counts share the config."""
+    config = GemmConfig(block_m=32, block_n=32, block_k=64, threads=128, stages=2, instruction="mma", loads="registers")
+    steps = ceil_div(key.k, config.block_k)
+    enough = ceil_div(2 * _BLOCKS_TO_FILL * multiprocessors, key.batch * ceil_div(key.n, config.block_n))
+    return replace(config, split_k=next((x for x in _SHORT_SPLITS if x >= min(enough, steps / 2)), _SHORT_SPLITS[-1]))
+
+
+def _split_to_fill(config: GemmConfig, key: GemmKey, blocks: int) -> GemmConfig:
+    enough = ceil_div(blocks, key.batch * ceil_div(key.m, config.block_m) * ceil_div(key.n, config.block_n))
     parts = min(enough, max(key.k // (_LEAST_STEPS * config.block_k), 1))
     return replace(config, split_k=max(x for x in _SPLITS if x <= parts))

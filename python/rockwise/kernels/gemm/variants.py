@@ -25,10 +25,10 @@ _MOST_PREFETCHED = 48  # Elements that a thread can hold beside its sums, when e
 _MOST_THREADS = 256  # With more, each has fewer registers.
 _MOST_WITHOUT_ISSUER = 64  # Registers of a tcgen05 accumulator.
 _CROWDED_TILE = 256 * 256
-_REPACKING_SIDE = (
-    768  # Plain multiply-adds take so long that slow loads cost little, and a copy of a thin operand more.
-)
 REPACKING_WORK = 1 << 25  # From this many products on, two more launches cost less than slow loads.
+_DEEPEST_SLOW_LOOP = 192  # So they do on Hopper if a block has more of k, since each step would wait for its loads.
+# Plain multiply-adds hide most of those loads. From these sides on, copying a misaligned or an aligned operand pays.
+_MISALIGNED_SIDE, _ALIGNED_SIDE = 512, 1536
 
 
 def plain_kernel(
@@ -78,38 +78,45 @@ def _across_k(signature: tuple[Operand, ...]) -> tuple[str, ...]:
 
 def _cases(gemm: Gemm, arch: Arch, signature: tuple[Operand, ...]) -> list[tuple[Assumptions, tuple[str, ...]]]:
     """Each with the operands that it repacks."""
-    a, b = signature[:2]
     usual = usual_assumptions(signature, among=("a", "b", "c"))
     aligned = [case for case in usual if case.aligned >= {"a", "b"}]
-    (batch, m, k), n = a.shape, b.shape[2]
-    # A broadcast operand would be copied once for each batch.
-    needs = [
-        f"{batch} * {m} * {n} * {k} >= {REPACKING_WORK}",
-        f"{batch} * (max({m}, {n}) + 128) * ({k} + 128) <= {MAX_32_BIT_INDEX}",
-    ]
-    needs += [f"{batch} == 1 or {name}.stride0 != 0" for name in "ab"]
-    if by_multiply_adds := uses_multiply_adds(arch, gemm.dtype, gemm.precision):
-        needs[0] = f"min({m}, {n}) >= {_REPACKING_SIDE} and {needs[0]}"
-    is_possible = gemm.config.loads != "registers" and all(
-        names_in(formula) or evaluate(formula, {}) for formula in needs
-    )
-    small = [case for case in usual if case.index_bits == 32] if is_possible else []
-    classes = dict.fromkeys([case.aligned - {"a", "b"} for case in small])
-    repacking = [(Assumptions(signature, names, 32, tuple(needs), has_no_empty=True), ("a", "b")) for names in classes]
-    # Descriptors serve only 16-bit operands along m or n. Others would go through registers, even when aligned.
-    # On AMD, transposing bytes there takes several times the other instructions of a step.
+    small, first, repacking = [case for case in usual if case.index_bits == 32], [], []
+    slow = _in_a_slow_layout(gemm, arch, signature)
+    if slow and small and small[0] in aligned and (needs := _needs_of_copies(gemm, arch, signature, _ALIGNED_SIDE)):
+        first.append((dataclasses.replace(small[0], requirements=needs), slow))
+    if small and (needs := _needs_of_copies(gemm, arch, signature, _MISALIGNED_SIDE)):
+        # An odd m or n misaligns only an operand that is contiguous along it, and an odd n also the result.
+        single = {"a": frozenset("bc"), "b": frozenset("a")}
+        kept = [(single[x], (x,)) for x in _across_k(signature) if not slow and single[x] <= small[0].aligned]
+        kept += [(names, ("a", "b")) for names in dict.fromkeys(case.aligned - {"a", "b"} for case in small)]
+        repacking = [(Assumptions(signature, names, 32, needs, has_no_empty=True), copied) for names, copied in kept]
+    return [*first, *((x, ()) for x in aligned), *repacking, *((x, ()) for x in usual if x not in aligned)]
+
+
+def _in_a_slow_layout(gemm: Gemm, arch: Arch, signature: tuple[Operand, ...]) -> tuple[str, ...]:
+    """Those of a and b that are worth transposing in memory, even when they are aligned."""
     across = _across_k(signature)
+    if uses_multiply_adds(arch, gemm.dtype, gemm.precision):  # Along k, their operands meet in the register banks.
+        return tuple(name for name in "ab" if name not in across)
+    # Descriptors serve only 16-bit operands along m or n. Others would go through registers.
+    # On AMD, transposing bytes there takes several times the other instructions of a step.
     tiling = tiling_of(gemm.config, arch, gemm.dtype, gemm.precision)
     reads_lds = arch.has_wgmma or (tiling is not None and tiling.instruction.reads_lds)
-    is_slow_across = gemm.dtype.bits in ((8, 32) if reads_lds else (8,) if arch.vendor == "amd" else ())
-    slow = across if is_slow_across else ()
-    if by_multiply_adds:  # With both along k, two operands of each multiply-add come from one bank of registers.
-        slow = () if across else ("b",)
-    if slow and small and small[0] in aligned:
-        first = [(dataclasses.replace(small[0], requirements=tuple(needs)), slow)]
-    else:
-        first = []
-    return [*first, *((x, ()) for x in aligned), *repacking, *((x, ()) for x in usual if x not in aligned)]
+    return across if gemm.dtype.bits in ((8, 32, 64) if reads_lds else (8,) if arch.vendor == "amd" else ()) else ()
+
+
+def _needs_of_copies(gemm: Gemm, arch: Arch, signature: tuple[Operand, ...], side: int) -> tuple[str, ...]:
+    """The guards of a variant that repacks, or none if no call can meet them."""
+    (batch, m, k), n, config = signature[0].shape, signature[1].shape[2], gemm.config
+    pays = f"{batch} * {m} * {n} * {k} >= {REPACKING_WORK}"
+    if uses_multiply_adds(arch, gemm.dtype, gemm.precision):
+        pays = f"min({m}, {n}) >= {side} and {pays}"
+    elif arch.has_wgmma and gemm.dtype.bits == 16:
+        pays = f"{pays} or {k} > {_DEEPEST_SLOW_LOOP * config.split_k}"
+    needs = [pays, f"{batch} * (max({m}, {n}) + 128) * ({k} + 128) <= {MAX_32_BIT_INDEX}"]
+    needs += [f"{batch} == 1 or {name}.stride0 != 0" for name in "ab"]  # It would be copied once for each batch.
+    is_possible = config.loads != "registers" and all(names_in(formula) or evaluate(formula, {}) for formula in needs)
+    return tuple(needs) if is_possible else ()
 
 
 def with_room_for_parts(assumptions: Assumptions, config: GemmConfig, shape: Sequence[str]) -> Assumptions:
