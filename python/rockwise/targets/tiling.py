@@ -127,9 +127,8 @@ class FmaTiling:
         """From (thread, step, register) to the [k, m or n, pack] tile. Registers have that order, unless `along_k`."""
         mine = self.thread_tile["mn".index(side)]
         builder = TopDownBuilder(thread=self.threads, step=steps, register=k_step * mine * pack)
-        builder.merge(
-            "register", **dict([("in_step", k_step), (side, mine)][:: -1 if along_k else 1]), pack=pack
-        ).below()
+        digits = {side: mine, "in_step": k_step} if along_k else {"in_step": k_step, side: mine}
+        builder.merge("register", **digits, pack=pack).below()
         return self._place(builder.unmerge("k", "step", "in_step"), side).build("k", side, "pack")
 
     def _place(self, builder: TopDownBuilder, sides: str) -> TopDownBuilder:

@@ -25,8 +25,12 @@ _COARSE_ROWS = (16, 32, 64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
 
 def default_config(problem: GemmKey, arch: Arch, multiprocessors: int) -> GemmConfig:
     dtype = as_dtype(problem.dtype)
-    # Asynchronous copies take f32 at any alignment.
-    is_misaligned = not (_is_aligned(problem) or uses_multiply_adds(arch, dtype, problem.precision))
+    has_copies = uses_multiply_adds(arch, dtype, problem.precision)  # They take any alignment, but TMA does not.
+    is_misaligned, is_thin = (
+        not (has_copies or _is_aligned(problem)),
+        min(problem.m, problem.n) < variants.MISALIGNED_SIDE,
+    )
+    has_whole_rows = problem.a_layout == "mk" or problem.m * dtype.bytes % CHUNK_BYTES == 0
     if is_misaligned and (streamed := _streamed(problem)) is not None:
         config = next(streaming_configs(problem, streamed, arch, multiprocessors, _FEW_LINES))
         return dataclasses.replace(config, loads="registers")
@@ -43,6 +47,7 @@ def default_config(problem: GemmKey, arch: Arch, multiprocessors: int) -> GemmCo
         a_layout=problem.a_layout,
         b_layout=problem.b_layout,
         precision=problem.precision,
+        is_aligned=not (has_copies and is_thin) or (_is_aligned(problem) and has_whole_rows),
     )
 
 

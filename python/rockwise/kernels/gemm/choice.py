@@ -33,7 +33,8 @@ _MOST_CONFIGS = 12
 _ROWS = (1, 16, 24, 32, 48, 64, 96, 128, 160, 192, *range(256, 1024, 64), *range(1024, 4097, 128))
 _PADDED = 4  # How many times slower a tile counts that is at least half padding.
 _WIDE = 1.03  # The same for one that streams too many lines.
-_LARGE_F64, _F64_GAIN = GemmConfig(block_m=128, block_n=128, block_k=32, threads=256, stages=3, persistent=True), 1.18
+_LARGE_F64 = GemmConfig(block_m=128, block_n=128, block_k=32, threads=256, stages=3, persistent=True, waves_m=2)
+_F64_GAIN = 1.2
 # (block_m, block_n, waves)
 _TILES_OF_WAVES = (
     *((256, 256, 8), (128, 256, 8), (128, 128, 4), (64, 128, 4), (64, 64, 4)),
@@ -53,6 +54,7 @@ def choose_config(
     a_layout: str = "mk",
     b_layout: str = "kn",
     precision: str | None = None,
+    is_aligned: bool = True,
 ) -> GemmConfig:
     """A size of None stands for a large one."""
     is_small = m is not None and n is not None and max(m, n) <= SMALL_SIDE
@@ -67,7 +69,7 @@ def choose_config(
         return faster_of(plain, _LARGE_F64, _F64_GAIN, sizes, multiprocessors or card_of(arch).multiprocessors)
     large = _LARGE if arch.has_wgmma else _ENDLESS
     sizes = GemmSizes(batch or 1, *(large if size is None else max(size, 1) for size in (m, n, k)))
-    pool = _candidates(arch, dtype, a_layout, b_layout, precision)
+    pool = _candidates(arch, dtype, a_layout, b_layout, precision, is_aligned)
     return pool.best(sizes, multiprocessors or card_of(arch).multiprocessors)
 
 
@@ -114,7 +116,7 @@ def promising_configs(
     precision: str | None = None,
 ) -> list[GemmConfig]:
     """All that the model knows, those that it expects most of first."""
-    pool = _candidates(arch, dtype, a_layout, b_layout, precision)
+    pool = _candidates(arch, dtype, a_layout, b_layout, precision, True)
     return [pool.configs[number] for number in np.argsort(pool.times(sizes, multiprocessors), kind="stable")]
 
 
@@ -158,9 +160,11 @@ class _Pool:
 
 
 @functools.cache
-def _candidates(arch: Arch, dtype: DType, a_layout: str, b_layout: str, precision: str | None) -> _Pool:
+def _candidates(
+    arch: Arch, dtype: DType, a_layout: str, b_layout: str, precision: str | None, is_aligned: bool
+) -> _Pool:
     if uses_multiply_adds(arch, dtype, precision):
-        configs = multiply_add_configs(arch, b_layout)
+        configs = multiply_add_configs(arch, b_layout, is_aligned)
     elif arch.has_wgmma:
         configs = _for_warpgroups(arch, dtype, a_layout, b_layout, needs_promotion(arch, dtype, precision))
     elif any(x.uses_tensor_memory for x in usable_instructions(arch, dtype, dtype, precision)):

@@ -92,7 +92,8 @@ class Shapes:
         ]
         self.m, self.n, self.k, self.stages, self.split_k, cluster, is_along_m, is_swapped = np.array(fields).T
         self.threads = np.array([config.threads for config in configs])
-        self.occupancy, self.is_persistent = np.array([(x.occupancy, x.persistent) for x in configs]).T
+        self.occupancy = np.array([config.occupancy for config in configs])
+        self.has_producer = np.array([arch.has_tma and config.loads in ("best", "tma") for config in configs])
         self.along_m, self.along_n = np.where(is_along_m, cluster, 1), np.where(is_along_m, 1, cluster)
         area: Any = self.m * self.n
         self.loaded_lines = np.array([loaded_lines(config) for config in configs])

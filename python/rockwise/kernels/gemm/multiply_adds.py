@@ -35,29 +35,31 @@ _SCHEDULERS, _SPARE_REGISTERS = 4, 64
 class Costs:
     """In cycles of a multiprocessor, unless they say otherwise. They are fitted to timings on an H200."""
 
-    read: float = 3.5  # Of LDS, for a wave's vector.
-    copy: float = 50  # One asynchronous copy, with its address and its mask.
-    step: float = 128  # What else a step takes.
-    lone_wave: float = 1.4  # For each instruction, where no other wave covers its stalls.
+    read: float = 3.8  # Of LDS, for a wave's vector.
+    copy: float = 38  # One asynchronous copy, with its address and its mask.
+    step: float = 167  # What else a step takes.
+    lone_wave: float = 1.6  # For each instruction, where no other wave covers its stalls.
     latency: float = 500  # The least that a step takes.
-    store: float = 28  # For each of a thread's sums.
-    block: float = 310  # From its start until its first tiles have arrived.
-    split_microseconds: float = 1.1
+    store: float = 35  # For each of a thread's sums.
+    block: float = 265  # From its start until its first tiles have arrived.
+    producer: float = 640  # The same with TMA.
+    split_microseconds: float = 0.8
+    part_microseconds: float = 0.02
 
 
 def uses_multiply_adds(arch: Arch, dtype: DType, precision: str | None) -> bool:
     return arch.vendor == "nvidia" and dtype is dtypes.f32 and precision != "tf32"
 
 
-def multiply_add_configs(arch: Arch, b_layout: str) -> list[GemmConfig]:
+def multiply_add_configs(arch: Arch, b_layout: str, is_aligned: bool = True) -> list[GemmConfig]:
     configs = []
     for tile in (*_LARGE_TILES, *_SMALL_TILES):
         m, n, threads = tile
         if m * n > MOST_SUMS * threads and b_layout == "nk":  # A thread's longer side is fastest along b's k.
             m, n = n, m
         config = GemmConfig(block_m=m, block_n=n, block_k=_DEPTH, threads=threads, stages=_STAGES, loads="async")
-        if arch.has_wgmma and tile in _LARGE_TILES:
-            configs.append(replace(config, stages=4, loads="best", persistent=True, occupancy=_LARGE_TILES[tile]))
+        if arch.has_wgmma and is_aligned and (occupancy := _LARGE_TILES.get(tile)):
+            configs.append(replace(config, stages=4, loads="best", persistent=occupancy == 1, occupancy=occupancy))
         elif has_room_for_totals(config):
             configs.append(config if arch.async_copy_bytes else replace(config, block_k=_DEPTH // 2, stages=2))
     return [replace(config, split_k=parts) for config, parts in itertools.product(configs, _SPLITS)]
@@ -71,7 +73,7 @@ def multiply_add_times(
     groups = np.array([FMA_GROUPS[count] for count in tiles.threads]).T
     sums, stage_bytes = tiles.m * tiles.n / tiles.threads, (tiles.m + tiles.n) * tiles.k * _BYTES
     reads = tiles.k * (tiles.m / groups[0] + tiles.n / groups[1]) / FMA_GROUP_SIDE * _BYTES / CHUNK_BYTES
-    copies = np.where(tiles.is_persistent, 0, stage_bytes / CHUNK_BYTES / tiles.threads)
+    copies = np.where(tiles.has_producer, 0, stage_bytes / CHUNK_BYTES / tiles.threads)
     instructions = tiles.k * sums + reads + copies * costs.copy + costs.step
     steps, stores = ceil_div(ceil_div(k, tiles.k), tiles.split_k), sums * costs.store
     # What the busiest multiprocessor has to issue, and how long its blocks take if nothing else holds them up.
@@ -79,10 +81,12 @@ def multiply_add_times(
     for_a_wave = steps * np.maximum(instructions / _SCHEDULERS, reads * costs.read) + stores / _SCHEDULERS
     by_registers = arch.registers_per_block // (tiles.threads * (sums + _SPARE_REGISTERS))
     fitting = np.minimum(arch.shared_bytes // (tiles.stages * stage_bytes), by_registers)
-    rounds = ceil_div(blocks, np.where(tiles.is_persistent, tiles.occupancy, fitting))
-    alone = steps * np.maximum(instructions * costs.lone_wave, costs.latency) + stores + costs.block
+    rounds = ceil_div(blocks, np.where(tiles.has_producer, tiles.occupancy, fitting))
+    alone = steps * np.maximum(instructions * costs.lone_wave, costs.latency) + stores
+    alone = alone + np.where(tiles.has_producer, costs.producer, costs.block)
     working = slowest(_SHARPNESS, blocks * tiles.threads / arch.wave_size * for_a_wave, rounds * alone) / card.megahertz
     per_element = batch * _BYTES / (card.memory_gigabytes_per_second * 1e3)
-    adding = (tiles.split_k > 1) * (costs.split_microseconds + tiles.split_k * m * n * per_element)
+    for_a_part = costs.part_microseconds + m * n * per_element
+    adding = (tiles.split_k > 1) * (costs.split_microseconds + tiles.split_k * for_a_part)
     times = slowest(_SHARPNESS, working, ((m + n) * k + m * n) * per_element) + adding
     return times * np.where((k > LONGEST_IN_ORDER) & (sums > MOST_SUMS), _CROWDED, 1)

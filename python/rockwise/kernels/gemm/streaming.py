@@ -70,7 +70,8 @@ def small_misaligned_config(key: GemmKey, multiprocessors: int) -> GemmConfig:
     config = GemmConfig(block_m=32, block_n=32, block_k=64, threads=128, stages=2, instruction="mma", loads="registers")
     steps = ceil_div(key.k, config.block_k)
     enough = ceil_div(2 * _BLOCKS_TO_FILL * multiprocessors, key.batch * ceil_div(key.n, config.block_n))
-    return replace(config, split_k=next((x for x in _SHORT_SPLITS if x >= min(enough, steps / 2)), _SHORT_SPLITS[-1]))
+    parts = min(enough, steps / 2, max(steps / 4, 32))  # Beyond that, adding the parts takes as long as it saves.
+    return replace(config, split_k=next((x for x in _SHORT_SPLITS if x >= parts), _SHORT_SPLITS[-1]))
 
 
 def _split_to_fill(config: GemmConfig, key: GemmKey, blocks: int) -> GemmConfig:

@@ -28,7 +28,7 @@ _CROWDED_TILE = 256 * 256
 REPACKING_WORK = 1 << 25  # From this many products on, two more launches cost less than slow loads.
 _DEEPEST_SLOW_LOOP = 192  # So they do on Hopper if a block has more of k, since each step would wait for its loads.
 # Plain multiply-adds hide most of those loads. From these sides on, copying a misaligned or an aligned operand pays.
-_MISALIGNED_SIDE, _ALIGNED_SIDE = 512, 1536
+MISALIGNED_SIDE, _ALIGNED_SIDE = 512, 1536
 
 
 def plain_kernel(
@@ -84,7 +84,7 @@ def _cases(gemm: Gemm, arch: Arch, signature: tuple[Operand, ...]) -> list[tuple
     slow = _in_a_slow_layout(gemm, arch, signature)
     if slow and small and small[0] in aligned and (needs := _needs_of_copies(gemm, arch, signature, _ALIGNED_SIDE)):
         first.append((dataclasses.replace(small[0], requirements=needs), slow))
-    if small and (needs := _needs_of_copies(gemm, arch, signature, _MISALIGNED_SIDE)):
+    if small and (needs := _needs_of_copies(gemm, arch, signature, MISALIGNED_SIDE)):
         # An odd m or n misaligns only an operand that is contiguous along it, and an odd n also the result.
         single = {"a": frozenset("bc"), "b": frozenset("a")}
         kept = [(single[x], (x,)) for x in _across_k(signature) if not slow and single[x] <= small[0].aligned]
