@@ -47,6 +47,9 @@ class Costs:
     part_microseconds: float = 0.02
 
 
+_FITTED = Costs()
+
+
 def uses_multiply_adds(arch: Arch, dtype: DType, precision: str | None) -> bool:
     return arch.vendor == "nvidia" and dtype is dtypes.f32 and precision != "tf32"
 
@@ -66,10 +69,10 @@ def multiply_add_configs(arch: Arch, b_layout: str, is_aligned: bool = True) -> 
 
 
 def multiply_add_times(
-    tiles: Shapes, sizes: GemmSizes, arch: Arch, multiprocessors: int, costs: Costs | None = None
+    tiles: Shapes, sizes: GemmSizes, arch: Arch, multiprocessors: int, costs: Costs = _FITTED
 ) -> np.ndarray:
     """In microseconds."""
-    (batch, m, n, k), card, costs = (np.asarray(size, float) for size in sizes), card_of(arch), costs or Costs()
+    (batch, m, n, k), card = (np.asarray(size, float) for size in sizes), card_of(arch)
     groups = np.array([FMA_GROUPS[count] for count in tiles.threads]).T
     sums, stage_bytes = tiles.m * tiles.n / tiles.threads, (tiles.m + tiles.n) * tiles.k * _BYTES
     reads = tiles.k * (tiles.m / groups[0] + tiles.n / groups[1]) / FMA_GROUP_SIDE * _BYTES / CHUNK_BYTES

@@ -87,6 +87,7 @@ def _cases(gemm: Gemm, arch: Arch, signature: tuple[Operand, ...]) -> list[tuple
     if small and (needs := _needs_of_copies(gemm, arch, signature, MISALIGNED_SIDE)):
         # An odd m or n misaligns only an operand that is contiguous along it, and an odd n also the result.
         single = {"a": frozenset("bc"), "b": frozenset("a")}
+        kept: list[tuple[frozenset[str], tuple[str, ...]]]
         kept = [(single[x], (x,)) for x in _across_k(signature) if not slow and single[x] <= small[0].aligned]
         kept += [(names, ("a", "b")) for names in dict.fromkeys(case.aligned - {"a", "b"} for case in small)]
         repacking = [(Assumptions(signature, names, 32, needs, has_no_empty=True), copied) for names, copied in kept]
