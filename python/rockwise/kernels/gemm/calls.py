@@ -13,33 +13,30 @@ from rockwise.kernels.gemm.choice import choose_config
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.long_sums import has_long_sums
 from rockwise.kernels.gemm.multiply_adds import uses_multiply_adds
-from rockwise.kernels.gemm.streaming import small_misaligned_config, streaming_configs
+from rockwise.kernels.gemm.streaming import shallow_misaligned_config, small_misaligned_config, streaming_configs
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.runtime.kernel import Kernel
 from rockwise.targets.archs import Arch
 
 ANY_SIZES = {name: name for name in ("batch", "m", "n", "k")}
 _FEW_LINES, _LEAST_STREAMED = 16, 1 << 21
+_SHALLOW = 64
 _COARSE_ROWS = (16, 32, 64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
 
 
 def default_config(problem: GemmKey, arch: Arch, multiprocessors: int) -> GemmConfig:
-    dtype = as_dtype(problem.dtype)
-    has_copies = uses_multiply_adds(arch, dtype, problem.precision)  # They take any alignment, but TMA does not.
-    is_misaligned, is_thin = (
-        not (has_copies or _is_aligned(problem)),
-        min(problem.m, problem.n) < variants.MISALIGNED_SIDE,
-    )
-    has_whole_rows = problem.a_layout == "mk" or problem.m * dtype.bytes % CHUNK_BYTES == 0
-    if is_misaligned and (streamed := _streamed(problem)) is not None:
-        config = next(streaming_configs(problem, streamed, arch, multiprocessors, _FEW_LINES))
-        return dataclasses.replace(config, loads="registers")
-    if is_misaligned and arch.has_wgmma and dtype.bits == 16 and _is_small(problem) and not _is_tiny(problem):
-        return small_misaligned_config(problem, multiprocessors)
+    dtype, rows, is_aligned = as_dtype(problem.dtype), problem.m, True
+    if uses_multiply_adds(arch, dtype, problem.precision):
+        is_repacked = min(problem.m, problem.n) >= variants.MISALIGNED_SIDE
+        is_aligned = is_repacked or (_is_aligned(problem) and (problem.a_layout == "mk" or _is_whole(rows, problem)))
+    elif not _is_aligned(problem):
+        if config := _read_in_place(problem, arch, multiprocessors):
+            return config
+        rows = _rows_to_choose_for(problem)
     return choose_config(
         arch,
         dtype,
-        _rows_to_choose_for(problem) if is_misaligned else problem.m,
+        rows,
         problem.n,
         problem.k,
         batch=problem.batch,
@@ -47,8 +44,20 @@ def default_config(problem: GemmKey, arch: Arch, multiprocessors: int) -> GemmCo
         a_layout=problem.a_layout,
         b_layout=problem.b_layout,
         precision=problem.precision,
-        is_aligned=not (has_copies and is_thin) or (_is_aligned(problem) and has_whole_rows),
+        is_aligned=is_aligned,
     )
+
+
+def _read_in_place(problem: GemmKey, arch: Arch, multiprocessors: int) -> GemmConfig | None:
+    """The config for misaligned operands that are not worth repacking."""
+    if (streamed := _streamed(problem)) is not None:
+        config = next(streaming_configs(problem, streamed, arch, multiprocessors, _FEW_LINES))
+        return dataclasses.replace(config, loads="registers")
+    if not arch.has_wgmma or as_dtype(problem.dtype).bits != 16 or _is_tiny(problem):
+        return None
+    if problem.k <= _SHALLOW and (_is_small(problem) or not _is_whole(problem.n, problem)):
+        return shallow_misaligned_config(problem)
+    return small_misaligned_config(problem, multiprocessors) if _is_small(problem) else None
 
 
 def _streamed(problem: GemmKey) -> str | None:
@@ -71,7 +80,12 @@ def _is_aligned(problem: GemmKey) -> bool:
     """If its operands are dense. That of `a` is left out when it depends on m."""
     b_line = problem.k if problem.b_layout == "nk" else problem.n
     lines = (b_line, problem.k) if problem.a_layout == "mk" else (b_line,)
-    return all(length * as_dtype(problem.dtype).bytes % CHUNK_BYTES == 0 for length in lines)
+    return all(_is_whole(length, problem) for length in lines)
+
+
+def _is_whole(length: int, problem: GemmKey) -> bool:
+    """Whether a line of so many elements is made of whole vectors."""
+    return length * as_dtype(problem.dtype).bytes % CHUNK_BYTES == 0
 
 
 def _rows_to_choose_for(problem: GemmKey) -> int:

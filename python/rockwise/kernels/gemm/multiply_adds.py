@@ -35,16 +35,16 @@ _SCHEDULERS, _SPARE_REGISTERS = 4, 64
 class Costs:
     """In cycles of a multiprocessor, unless they say otherwise. They are fitted to timings on an H200."""
 
-    read: float = 3.8  # Of LDS, for a wave's vector.
-    copy: float = 38  # One asynchronous copy, with its address and its mask.
-    step: float = 167  # What else a step takes.
+    read: float = 3.6  # Of LDS, for a wave's vector.
+    copy: float = 42  # One asynchronous copy, with its address and its mask.
+    step: float = 136  # What else a step takes.
     lone_wave: float = 1.6  # For each instruction, where no other wave covers its stalls.
     latency: float = 500  # The least that a step takes.
     store: float = 35  # For each of a thread's sums.
-    block: float = 265  # From its start until its first tiles have arrived.
-    producer: float = 640  # The same with TMA.
+    block: float = 360  # From its start until its first tiles have arrived.
+    producer: float = 440  # The same with TMA.
     split_microseconds: float = 0.8
-    part_microseconds: float = 0.02
+    part_microseconds: float = 0.015
 
 
 _FITTED = Costs()
@@ -62,7 +62,7 @@ def multiply_add_configs(arch: Arch, b_layout: str, is_aligned: bool = True) -> 
             m, n = n, m
         config = GemmConfig(block_m=m, block_n=n, block_k=_DEPTH, threads=threads, stages=_STAGES, loads="async")
         if arch.has_wgmma and is_aligned and (occupancy := _LARGE_TILES.get(tile)):
-            configs.append(replace(config, stages=4, loads="best", persistent=occupancy == 1, occupancy=occupancy))
+            configs.append(replace(config, stages=4, loads="best", persistent=True, occupancy=occupancy))
         elif has_room_for_totals(config):
             configs.append(config if arch.async_copy_bytes else replace(config, block_k=_DEPTH // 2, stages=2))
     return [replace(config, split_k=parts) for config, parts in itertools.product(configs, _SPLITS)]
@@ -81,6 +81,7 @@ def multiply_add_times(
     steps, stores = ceil_div(ceil_div(k, tiles.k), tiles.split_k), sums * costs.store
     # What the busiest multiprocessor has to issue, and how long its blocks take if nothing else holds them up.
     blocks = ceil_div(batch * ceil_div(m, tiles.m) * ceil_div(n, tiles.n) * tiles.split_k, multiprocessors)
+    blocks = np.where(blocks > 1, ceil_div(blocks, tiles.occupancy) * tiles.occupancy, 1)  # They take equal shares.
     for_a_wave = steps * np.maximum(instructions / _SCHEDULERS, reads * costs.read) + stores / _SCHEDULERS
     by_registers = arch.registers_per_block // (tiles.threads * (sums + _SPARE_REGISTERS))
     fitting = np.minimum(arch.shared_bytes // (tiles.stages * stage_bytes), by_registers)

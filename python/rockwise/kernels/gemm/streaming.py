@@ -1,4 +1,4 @@
-"""Configs for a GEMM that streams a large operand through its threads' registers, past a few rows of the other.
+"""Configs for a GEMM whose operands pass through its threads' registers, because they are computed or misaligned.
 
 No copy can run far ahead there. So the tiles are small and k is split, until each multiprocessor holds enough blocks to
 keep memory busy.
@@ -63,6 +63,12 @@ def fragment_configs(key: GemmKey, streamed: str, arch: Arch, multiprocessors: i
     fields |= {"waves_m": 1 if streamed == "b" else 4, "k_pack": k_pack, "block_k": 8 * k_pack}
     config = GemmConfig(block_m=m, block_n=n, threads=128, stages=3, **fields)
     yield _split_to_fill(config, key, 2 * _BLOCKS_TO_FILL * multiprocessors)
+
+
+def shallow_misaligned_config(key: GemmKey) -> GemmConfig:
+    """Its time goes into storing single elements, which many small blocks overlap best."""
+    n, k = (128, 16) if key.k <= 16 else (64, 32)
+    return GemmConfig(block_m=64, block_n=n, block_k=k, threads=128, stages=1, instruction="mma", loads="registers")
 
 
 def small_misaligned_config(key: GemmKey, multiprocessors: int) -> GemmConfig:
