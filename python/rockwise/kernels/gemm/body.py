@@ -23,7 +23,7 @@ from rockwise.lang.workspaces import workspace_array
 from rockwise.layout.maps import Stack
 from rockwise.layout.tiles import CHUNK_BYTES, along_lines, permuted, rotated, row_major
 
-_PARTS_AT_ONCE = 8
+_PARTS_AT_ONCE = 16
 SUMMED_TILE, _SUMMING_THREADS = (4, 128), 128  # Of the launch that adds the parts of a split.
 
 
@@ -119,7 +119,8 @@ class TiledGemm:
         return builder.launch(self.name, threads=config.threads, **options)
 
     def summing_launch(self, builder: ModuleBuilder) -> AbstractContextManager[None]:
-        return builder.launch(f"{self.name}_sum", threads=_SUMMING_THREADS, overlaps=self.overlaps)
+        """Without an occupancy, ptxas keeps so few registers that its loads wait for each other."""
+        return builder.launch(f"{self.name}_sum", threads=_SUMMING_THREADS, occupancy=2, overlaps=self.overlaps)
 
     def multiply(self, builder: ModuleBuilder, reader: TileReader, origin: tuple[Any, ...], part: Any) -> LastLaunch:
         """One tile, or one part of its k."""
@@ -174,7 +175,7 @@ class TiledGemm:
             return sum(loaded[1:], loaded[0])
 
         accumulators = [sum_from(parts, 0) for parts in workspaces]
-        for first in range(_PARTS_AT_ONCE, split_k, _PARTS_AT_ONCE):
+        for first in rl.loop(_PARTS_AT_ONCE, split_k, _PARTS_AT_ONCE):  # Unrolled, many parts would spill.
             for accumulator, parts in zip(accumulators, workspaces, strict=True):
                 accumulator += sum_from(parts, first)
         return self.epilogue(builder, accumulators, Place(origin))
