@@ -136,6 +136,22 @@ def long_rows_with_one_value_for_each(run):
     assert_array_equal(run(function, x, labels, scale), np.where(np.arange(120003) == labels, scale, x * scale))
 
 
+def elements_beside_their_sums(run):
+    """As a bias's gradient is. One pass gives both, in place too."""
+
+    @rw.fuse
+    def function(x, mask, axis):
+        x *= mask
+        return x, x.sum(0 if axis == "columns" else 1)
+
+    random = np.random.default_rng(0)
+    for shape, axis in [((1100, 72), "columns"), ((3, 40001), "rows")]:
+        x, mask = (random.integers(-3, 4, shape).astype(np.float32) for _ in range(2))
+        product, sums = run(lambda *arrays, axis=axis: function(*arrays, axis), x.copy(), mask)
+        assert_array_equal(product, x * mask)
+        assert_array_equal(sums, (x * mask).sum(0 if axis == "columns" else 1))
+
+
 def every_byte_shifted_and_widened(run):
     function = rw.fuse(lambda x, amount: ((x >> amount).astype("f32"), x.astype("bf16") * 3, x.astype("f16")))
     for dtype in (np.uint8, np.int8):
@@ -148,6 +164,7 @@ def every_byte_shifted_and_widened(run):
 
 
 CASES = [
+    elements_beside_their_sums,
     every_byte_shifted_and_widened,
     long_rows_with_one_value_for_each,
     pairs_of_16_bit_floats,

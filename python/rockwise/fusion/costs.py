@@ -7,6 +7,7 @@ from collections.abc import Container, Iterable, Sequence
 from rockwise.base.symbolic import example
 from rockwise.graph.graph import Node
 from rockwise.graph.groups import Group
+from rockwise.graph.indexed_nodes import IndexedNode
 from rockwise.graph.nodes import under_views
 from rockwise.graph.op import Kind
 from rockwise.graph.operands import strides_in_memory
@@ -53,17 +54,23 @@ def seconds_of(group: Group) -> float:
 def _reads_twice(group: Group) -> bool:
     """Registers hold only a row that is short, or is contiguous. Any other is read again to write its elements."""
     loads = [each for each in group.loads if each.indexing]
-    if (
-        group.sizes is None
-        or group.scan
-        or not loads
-        or all(root.node.size != group.length for root, _ in group.writes)
-    ):
+    if group.sizes is None or group.scan or not loads or not _needs_rows_again(group):
         return False
     node, indexing = max(loads, key=lambda each: bytes_of(each.node))
     offsets = compose(indexing, StridedMap.flat(map(SubAxis, node.shape, strides_in_memory(node))))[0].sub_axes
     is_contiguous = not offsets or abs(example(offsets[-1].stride)) <= 1
     return example(group.sizes[1]) > (_LONGEST_HELD_ROW if is_contiguous else _LONGEST_HELD_COLUMN)
+
+
+def _needs_rows_again(group: Group) -> bool:
+    """Whether it writes elements, and those or a further reduction have to wait for a reduction."""
+    waiting, has_rounds = set[IndexedNode](), False
+    for each, operands in group.operands.items():
+        is_reduction, waits = each.node.kind is Kind.REDUCTION, not waiting.isdisjoint(operands or ())
+        has_rounds |= bool(operands) and is_reduction and waits
+        if waits or (operands and is_reduction):
+            waiting.add(each)
+    return any(has_rounds or root in waiting for root, _ in group.writes if root.node.size == group.length)
 
 
 def is_worth_storing(node: Node, stored: Container[Node]) -> bool:

@@ -1,8 +1,9 @@
 """The kernel that reduces along its columns, and perhaps uses the results on every element.
 
 A row that fits the registers of a block, or of a cluster, is read once. A longer one is read in a loop, once for
-each round of reductions that depend on earlier ones, and once more for the outputs. When there are too few rows to
-fill the GPU, blocks share a row: each round is then a launch, and a small one adds up its parts in a fixed order.
+each round of reductions that depend on earlier ones, and once more if outputs need their results. When there are
+too few rows to fill the GPU, blocks share a row: each round is then a launch, and a small one adds up its parts in a
+fixed order.
 """
 
 from __future__ import annotations
@@ -39,6 +40,9 @@ def reduction(program: ModuleBuilder, spec: KernelSpec) -> None:
     rounds, launch = _rounds(spec), functools.partial(_launch, program, spec)
     per_row = [write for write in spec.writes if not write.access.indexing[0].axes[1]]
     per_element = [write for write in spec.writes if write not in per_row]
+    # If no element needs a result, the one pass stores the elements too.
+    is_one_pass = config.scheduler == "reduction" and len(rounds) == 1
+    beside, afterwards = (per_element, []) if is_one_pass else ([], per_element)
     if not config.is_looped:
         with launch(config.scheduler):
             _Rows(program, spec).in_registers(rounds, per_row, per_element)
@@ -46,14 +50,19 @@ def reduction(program: ModuleBuilder, spec: KernelSpec) -> None:
         with launch(config.scheduler):
             rows = _Rows(program, spec)
             for reductions in rounds:
-                rows.finish(rows.accumulate(reductions))
-            rows.store(per_row, per_element)
+                rows.finish(rows.accumulate(reductions, beside))
+            rows.store(per_row, afterwards)
     else:
-        _in_parts(program, spec, rounds, per_row, per_element)
+        _in_parts(program, spec, rounds, per_row, beside, afterwards)
 
 
 def _in_parts(
-    program: ModuleBuilder, spec: KernelSpec, rounds: list[list[int]], per_row: list[Write], per_element: list[Write]
+    program: ModuleBuilder,
+    spec: KernelSpec,
+    rounds: list[list[int]],
+    per_row: list[Write],
+    beside: list[Write],
+    per_element: list[Write],
 ) -> None:
     scheduler, launch = spec.config.scheduler, functools.partial(_launch, program, spec)
     adding, earlier = dataclasses.replace(spec, config=adding_config(spec.config)), list[int]()
@@ -61,7 +70,7 @@ def _in_parts(
         with launch(f"{scheduler}_round{number}"):
             rows = _Rows(program, spec, is_split=True)
             rows.recall(earlier)
-            rows.publish(rows.finish(rows.accumulate(reductions)), _PARTIALS)
+            rows.publish(rows.finish(rows.accumulate(reductions, beside)), _PARTIALS)
         is_last = reductions is rounds[-1] and not per_element
         with launch(f"{scheduler}_results" if is_last else f"{scheduler}_totals{number}"):
             rows = _Rows(program, adding)
@@ -144,13 +153,15 @@ class _Rows:
         tile.store(per_element)
         self._store_once(tile, per_row)
 
-    def accumulate(self, reductions: list[int]) -> dict[int, Partial]:
+    def accumulate(self, reductions: list[int], writes: list[Write]) -> dict[int, Partial]:
         """One pass over the columns. Each thread keeps its own partial results, so the loop needs no barrier."""
         inputs = [each for number in reductions for each in self.spec.steps[number].inputs]
         sums = {number: self._empty_partials(number) for number in reductions}
         weight = weight_for(self.columns)
-        for piece, tile in self._each_tile(inputs):
-            tile.compute(inputs)
+        wanted = inputs + [write.step for write in writes]
+        for piece, tile in self._each_tile(wanted):
+            tile.compute(wanted)
+            tile.store(writes)
             layout, run = _thread_layout(piece.config), piece.config.vector[1] if piece.columns else self._run
             line = Line(piece.validity(self.columns).reinterpret(layout), run=run, weight=weight)
             for number, partials in sums.items():
