@@ -90,6 +90,7 @@ class AttentionConfig:
     in_chunks: bool = False  # Each step reads a head in chunks, as it does a wide one, which takes fewer registers.
     sums_apart: bool = False  # dk and dv get a launch each.
     held_in_registers: int = 0  # So many of the held operands move there from LDS, which each step then reads less.
+    pinned_waits: bool = False  # A wait for a matmul stays behind the work that is meant to overlap it.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -76,6 +76,7 @@ class ModuleBuilder:
         occupancy: int = 1,
         overlaps: bool = False,
         alternates: bool = False,
+        pins_waits: bool = False,
         scalar_selects: bool = False,
     ) -> Iterator[None]:
         """Traces one kernel function. It has a single block until its code asks for a grid."""
@@ -90,6 +91,7 @@ class ModuleBuilder:
         options = {"rock.cluster": cluster, "rock.occupancy": occupancy}
         attributes |= {"rock.overlaps": True} if overlaps and self.arch.has_dependent_launch else {}
         attributes |= {"rock.alternates": True} if alternates else {}
+        attributes |= {"rock.pins_waits": True} if pins_waits else {}
         attributes |= {"rock.scalar_selects": True} if scalar_selects else {}
         set_attributes(function, attributes | {key: value for key, value in options.items() if value != 1})
         with ir.InsertionPoint(function.regions[0].blocks.append()), function.location:

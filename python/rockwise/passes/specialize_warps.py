@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 
@@ -53,6 +54,9 @@ class SpecializeWarps(KernelPass):
     Each slot has a `full` mbarrier that TMA completes, and an `empty` one at which every consumer wave arrives.
     A consumer that has read a slot other than by wgmma passes a proxy fence first.
     On an arch without register budgets, the producer is a single wave.
+
+    ptxas tends to hoist a wait for a GEMM above the work that is meant to overlap it, but not across a loop. So under
+    `rock.pins_waits`, such a wait follows a second one for a slot that is known to be full.
 
     Where a loop only feeds a tcgen05 GEMM, a second wave of that warpgroup issues it, into two accumulators in tensor
     memory that take turns. The block leaves that loop out, and only loads each finished accumulator.
@@ -279,7 +283,19 @@ def _consume(channel: RockOp, ring: _Ring) -> None:
     slot, parity = ring.take_slot(channel)
     with before(channel.operation):
         rock.mbarrier_wait(ring.full, slot, parity)
+    if readers and "rock.pins_waits" in KernelFunction.around(channel.operation).op.attributes:
+        for wait in _overlapped_waits(block[block.index(channel.operation) :], readers[-1][0]):
+            with before(wait):  # The slot is still held, so this passes at once.
+                rock.mbarrier_wait(ring.full, slot, parity)
     channel.operation.erase()
+
+
+def _overlapped_waits(ops: list[ir.Operation], reader: ir.Operation) -> list[ir.Operation]:
+    """Those for GEMMs that the wait before has left running, up to the one after which the reader has finished."""
+    if not _is_async_gemm(reader) or (last := _covering_wait(ops[ops.index(reader) + 1 :])) is None:
+        return []
+    waits = filter(_is_gemm_wait, ops[: ops.index(last) + 1])
+    return [wait for earlier, wait in itertools.pairwise(waits) if RockOp(earlier).pending]
 
 
 def _release_after(reader: ir.Operation, block: list[ir.Operation], ring: _Ring) -> None:

@@ -7,6 +7,14 @@
                 #rock.map<"(row: 512, column: 64) -> (offset: 32768)", ["offset = Unmerge{512, 64}(row, column)"]>]
 #entry = [#rock.map<"(entry: 1) -> (offset: 9)", ["offset = Slice{s0, s0 + 1}(entry)"]>]
 #rows64x64 = [#rock.map<"(row: 64, column: 64) -> (offset: 4096)", ["offset = Unmerge{64, 64}(row, column)"]>]
+#columns64x8 = [#rock.map<"(row: 64, column: 8) -> (offset: 512)", ["offset = Unmerge{8, 64}(column, row)"]>]
+#wgmma_c64x8 = [#rock.map<"(thread: 128, register: 4) -> (warp: 4, g: 8, q: 4, half: 2, e: 2)",
+                          ["warp, g, q = Merge{4, 8, 4}(thread)", "half, e = Merge{2, 2}(register)"]>,
+                #rock.map<"(warp: 4, g: 8, q: 4, half: 2, e: 2) -> (row: 64, column: 8)",
+                          ["row = Unmerge{4, 2, 8}(warp, half, g)", "column = Unmerge{4, 2}(q, e)"]>]
+!a = memref<64x64xf16, #lds>
+!b = memref<64x8xf16, #lds>
+!c = memref<64x8xf32, #reg>
 
 module attributes {rock.arch = "sm_90a"} {
   gpu.module @kernels {
@@ -76,6 +84,40 @@ module attributes {rock.arch = "sm_90a"} {
           "rock.blockwise_load_tile"(%source, %tile) : (memref<64x64xf16>, memref<64x64xf16, #lds>) -> ()
           gpu.yield
         }) {depth = 2} : () -> ()
+        gpu.yield
+      }) : (index) -> ()
+      gpu.return
+    }
+
+    // The second wait is for a GEMM that the first left running. The slot is waited for again, before its release.
+    // CHECK-LABEL: @pinned_waits(
+    gpu.func @pinned_waits(%in: memref<32768xf16> {rock.argument = {array = "in", alignment = 16}}, %steps: index)
+        kernel attributes {known_block_size = array<i32: 128, 1, 1>, rock.pins_waits} {
+      // CHECK: "rock.mbarrier_wait"([[SLOT:[^)]*]])
+      // CHECK-COUNT-2: rock.blockwise_gemm_accel
+      // CHECK-NEXT: "rock.async_wait"() {kind = "gemm", pending = 1
+      // CHECK-NEXT: "rock.mbarrier_wait"([[SLOT]])
+      // CHECK-NEXT: "rock.async_wait"() {kind = "gemm"}
+      // CHECK: rock.mbarrier_arrive
+      %b_buffer = "rock.alloc"() : () -> memref<512xf16, #lds>
+      %b = "rock.transform"(%b_buffer) {maps = #columns64x8} : (memref<512xf16, #lds>) -> !b
+      %c_registers = "rock.alloc"() : () -> memref<4xf32, #reg>
+      %c = "rock.distribute"(%c_registers) {maps = #wgmma_c64x8} : (memref<4xf32, #reg>) -> !c
+      "rock.pipelined_loop"(%steps) ({
+      ^bb0(%step: index):
+        %source = "rock.transform"(%in, %step) {maps = #window64x64} : (memref<32768xf16>, index) -> memref<64x64xf16>
+        %a_buffer = "rock.alloc"() : () -> memref<4096xf16, #lds>
+        %a = "rock.transform"(%a_buffer) {maps = #rows64x64} : (memref<4096xf16, #lds>) -> !a
+        "rock.channel"() ({
+          "rock.blockwise_load_tile"(%source, %a) : (memref<64x64xf16>, !a) -> ()
+          gpu.yield
+        }) {depth = 2} : () -> ()
+        "rock.blockwise_gemm_accel"(%a, %b, %c) {async, instruction = "wgmma_64x8x16_f16", waves = array<i64: 1, 1>,
+                                                 operandSegmentSizes = array<i32: 1, 1, 1, 0, 0>} : (!a, !b, !c) -> ()
+        "rock.blockwise_gemm_accel"(%a, %b, %c) {async, instruction = "wgmma_64x8x16_f16", waves = array<i64: 1, 1>,
+                                                 operandSegmentSizes = array<i32: 1, 1, 1, 0, 0>} : (!a, !b, !c) -> ()
+        "rock.async_wait"() {kind = "gemm", pending = 1} : () -> ()
+        "rock.async_wait"() {kind = "gemm"} : () -> ()
         gpu.yield
       }) : (index) -> ()
       gpu.return

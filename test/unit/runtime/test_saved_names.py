@@ -36,7 +36,7 @@ KERNEL_FILE = {
     ),
     "AttentionConfig": (
         "block_m block_n threads stages held_stages occupancy persistent peeled overlap_softmax ping_pong instruction "
-        "in_chunks sums_apart held_in_registers"
+        "in_chunks sums_apart held_in_registers pinned_waits"
     ),
     "AttentionBackwardConfig": "dq dk_dv",
 }

@@ -41,6 +41,7 @@ _KERNEL_ATTRIBUTES = {
     "rock.occupancy": int,
     "rock.overlaps": bool,
     "rock.alternates": bool,
+    "rock.pins_waits": bool,
     "rock.scalar_selects": bool,
     "rock.shared_bytes": int,
 }

@@ -51,7 +51,9 @@ def backward_parts(spec: AttentionSpec, config: AttentionBackwardConfig) -> list
     if config.dk_dv.peeled and spec.functions.score is None:
         # The main loops have no registers to spare, and a branch would wait for their matmuls. So further launches
         # compute the heads with coarse rows again, and end at once if there are none.
-        light = replace(config.dk_dv, block_n=32, stages=2, peeled=False, ping_pong=False, held_in_registers=0)
+        light = replace(
+            config.dk_dv, block_n=32, stages=2, peeled=False, ping_pong=False, held_in_registers=0, pinned_waits=False
+        )
         passes = {"ignored": config, "only": AttentionBackwardConfig(dq=light, dk_dv=light)}
     parts: list[Callable[[ModuleBuilder], None]] = [functools.partial(_prepare, spec)]
     for coarse, each in passes.items():

@@ -217,7 +217,7 @@ def _for_warpgroups(spec: AttentionSpec, output: Output) -> AttentionConfig:
     if has_extras or (width > 64 and spec.functions.score is not None):
         return replace(overlapped, block_n=64)
     if width > 64:  # Queries in registers leave their only slot to the next tile's.
-        return replace(overlapped, held_in_registers=int(overlapped.held_stages == 1))
+        return replace(overlapped, held_in_registers=1, pinned_waits=True) if spec.sequences.lengths else overlapped
     # The softmax now takes longer than the matmuls. Long sequences get a third warpgroup, and others finer tiles.
     if spec.rows == "many" and spec.is_plain:
         return replace(overlapped, block_m=192, threads=384)
@@ -227,6 +227,7 @@ def _for_warpgroups(spec: AttentionSpec, output: Output) -> AttentionConfig:
 def _for_gradients(usual: AttentionConfig, spec: AttentionSpec, output: Output) -> AttentionConfig:
     """A matmul of 64 columns waits for LDS if both operands are there. So it gets more, or reads one from registers."""
     is_narrow = max(spec.head_width, spec.value_width) <= 64
+    usual = replace(usual, pinned_waits=spec.functions.score is None)
     if is_narrow and output == "dq":
         return replace(usual, block_n=128)
     if spec.functions.score is not None:
@@ -331,6 +332,8 @@ def _choices_for_warpgroups(
     choices += [[{"stages": x} for x in (2, 3, 4)], [{"persistent": False}], [{"held_stages": 3 - default.held_stages}]]
     if output != "out":
         choices += [[{"ping_pong": not default.ping_pong}], [{"held_in_registers": x} for x in range(3)]]
+    if output != "out" or default.overlap_softmax:
+        choices.append([{"pinned_waits": not default.pinned_waits}])
     return choices + [[{"overlap_softmax": False}]] * default.overlap_softmax
 
 

@@ -28,9 +28,8 @@ _FILLING_BLOCKS, _FILLED_ROWS = 8, 16
 def scheduled_launch(
     builder: ModuleBuilder, name: str, spec: AttentionSpec, config: AttentionConfig
 ) -> Iterator[Schedule]:
-    with builder.launch(
-        name, threads=config.threads, occupancy=config.occupancy, overlaps=True, alternates=config.ping_pong
-    ):
+    order = {"alternates": config.ping_pong, "pins_waits": config.pinned_waits}
+    with builder.launch(name, threads=config.threads, occupancy=config.occupancy, overlaps=True, **order):
         yield Schedule(builder, spec, config)
 
 
