@@ -13,6 +13,8 @@ READS = [
     lambda t: t.tolist()[1],
     lambda t: torch.cat([t, t])[3].item(),
     lambda t: 1.0 if t.sum() > 5 else 2.0,
+    lambda t: torch.nn.Parameter(t)[1].item(),
+    lambda t: torch.from_dlpack(torch.utils.dlpack.to_dlpack(t))[1].item(),
 ]
 
 

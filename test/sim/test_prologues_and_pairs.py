@@ -83,7 +83,12 @@ def test_dequantisation_runs_inside_the_gemm(arch):
 
 
 UNPACKING_PLACES = [("sm_90a", 19, np.float16), ("sm_90a", 40, np.float16), ("sm_80", 1, np.float32)]
-UNPACKING_PLACES += [("sm_75", 3, np.float16), ("gfx942", 3, np.float16), ("gfx1201", 3, np.float16)]
+UNPACKING_PLACES += [
+    ("sm_86", 1, np.float16),
+    ("sm_75", 3, np.float16),
+    ("gfx942", 3, np.float16),
+    ("gfx1201", 3, np.float16),
+]
 
 
 @pytest.mark.parametrize(("place", "function"), sampled(product(UNPACKING_PLACES, SPELLINGS), UNPACKING_PLACES[0]))
@@ -92,6 +97,12 @@ def test_each_spelling_of_unpacking(place, function):
     with rw.simulate(arch, multiprocessors=4) as simulation:
         check_unpacking(lambda fused, *arrays: fused(*arrays), function, rows, dtype)
     assert all("gemm_with_prologue" in repr(x.kernel) for x in simulation.launches)
+
+
+@pytest.mark.parametrize("arch", ["sm_86", "sm_120"])
+def test_one_row_fits_a_small_lds(arch):
+    with rw.simulate(arch):
+        check_unpacking(lambda fused, *arrays: fused(*arrays), interleaved_nibbles, 1, np.float16)
 
 
 def test_a_word_is_loaded_once_for_all_its_weights():

@@ -217,9 +217,7 @@ def _gemm_with_promotion(a: View | Tile, b: View | Tile, into: Accumulator, k: i
 
 
 def _gemm_by_fma(a: View, b: View, into: Accumulator, tiling: FmaTiling, k: int) -> None:
-    pack = into._choice.k_pack or 1
-    if k % pack:
-        raise ArgumentError(f"k_pack = {pack} does not divide k = {k}")
+    pack = math.gcd(into._choice.k_pack or 1, k)
 
     def packed(lines: View) -> View:
         builder = TopDownBuilder(k=k // pack, line=lines.shape[0], pack=pack)

@@ -6,12 +6,13 @@ import contextlib
 import pickle
 import random
 import sys
+import weakref
 from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Any
 
 from rockwise.python_state.names import Names
-from rockwise.python_state.tensor_values import noting_uses
+from rockwise.python_state.tensor_values import is_tensor, noting_uses
 from rockwise.python_state.walk import Root, Walk
 
 
@@ -34,6 +35,7 @@ class Snapshot:
         self.unchecked = walk.unchecked  # The name of something that the code may read and that no check can cover.
         self.iterators = walk.iterators  # The names of those whose progress may not show.
         self.labels = {id(found.value): found.label for found in reversed(walk.found)}
+        self._tensors = [(weakref.ref(found.value), found.label) for found in walk.found if is_tensor(found.value)]
         self._labels_by_class = {id(type(found.value)): found.label for found in reversed(walk.found)}
 
     def holds(self, roots: Sequence[Any]) -> bool:
@@ -51,7 +53,8 @@ class Snapshot:
     @contextlib.contextmanager
     def tracing(self, roots: Sequence[Any]) -> Iterator[list[str]]:
         """As `watching`, for a whole function. From then on, checks compare the values of the tensors that it used."""
-        with self.watching(roots) as changed, noting_uses(self.labels):
+        tensors = [(tensor, label) for reference, label in self._tensors if (tensor := reference()) is not None]
+        with self.watching(roots) as changed, noting_uses(tensors):
             yield changed
 
     def name_of_first(self, *kinds: type) -> str | None:

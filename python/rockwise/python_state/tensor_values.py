@@ -13,7 +13,7 @@ import hashlib
 import re
 import sys
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rockwise.base.errors import UnsupportedError
@@ -42,31 +42,46 @@ def count_changes(tensor: Any) -> int:
     return seen.changes
 
 
+def is_tensor(value: Any) -> bool:
+    return (torch := sys.modules.get("torch")) is not None and issubclass(type(value), torch.Tensor)
+
+
 @contextlib.contextmanager
-def noting_uses(labels: Mapping[int, str]) -> Iterator[None]:
-    """For the run of code that can reach the objects with these ids."""
-    if (torch := sys.modules.get("torch")) is None:
+def noting_uses(tensors: Sequence[tuple[Any, str]]) -> Iterator[None]:
+    """For the run of code that can reach these tensors. Each comes with its name."""
+    if not tensors:
         yield
         return
+    torch = sys.modules["torch"]
     is_off = torch._C._is_torch_function_all_disabled()
-    with torch._C._EnableTorchFunction() if is_off else contextlib.nullcontext(), _noting_mode(torch)(labels):
+    with torch._C._EnableTorchFunction() if is_off else contextlib.nullcontext(), _noting_mode(torch)(tensors):
         yield
 
 
 @functools.cache
 def _noting_mode(torch: Any) -> Any:
     class Noting(torch.overrides.TorchFunctionMode):
-        def __init__(self, labels: Mapping[int, str]) -> None:
-            self.labels = labels
+        def __init__(self, tensors: Sequence[tuple[Any, str]]) -> None:
+            self.tensors = tensors
 
         def __torch_function__(self, function: Any, types: Any, positional: Any = (), named: Any = None) -> Any:
             if _may_read_values(function):
-                for tensor in torch.utils._pytree.tree_leaves((positional, named)):
-                    if issubclass(type(tensor), torch.Tensor) and id(tensor) in self.labels:
-                        _note(tensor, self.labels[id(tensor)])
+                for used in filter(is_tensor, torch.utils._pytree.tree_leaves((positional, named))):
+                    # Some aliases, such as `Parameter(tensor)`, are made by no function that this mode sees.
+                    itself = [x for x in self.tensors if x[0] is used]
+                    for tensor, label in itself[:1] or [x for x in self.tensors if _share_memory(x[0], used)]:
+                        _note(tensor, label)
             return function(*positional, **(named or {}))
 
     return Noting
+
+
+def _share_memory(first: Any, second: Any) -> bool:
+    try:
+        ours, theirs = first.untyped_storage(), second.untyped_storage()
+        return ours.device.type != "meta" and 0 <= theirs.data_ptr() - ours.data_ptr() < ours.nbytes()
+    except (RuntimeError, NotImplementedError):  # One has no plain storage.
+        return False
 
 
 def _may_read_values(function: Any) -> bool:

@@ -6,7 +6,6 @@ promotion that fp8 sums need.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -81,16 +80,16 @@ class _BlockReader(TileReader):
         config, (_, row, column), start = self.config, place.origin, step * self.config.block_k
         a = self.a.tile((row, start), (config.block_m, config.block_k))
         b = self.b.tile((start, column), (config.block_k, config.block_n))
-        return *prefetched(config, accumulator, a, b), functools.partial(self._multiply, place, step)
+        return *prefetched(config, accumulator, a, b), self, place, step
 
-    def _multiply(self, place: Place, step: Any, a: rl.View, b: rl.View, accumulator: rl.Accumulator) -> None:
+    def add_step(self, accumulator: rl.Accumulator, a: rl.View, b: rl.View, place: Place, step: Any) -> None:
         config, scales = narrowed(self.config), [each.like(each) for each in place.source]
         rl.gemm(a, b[:, : config.block_n], partial := self.loads.sums(config, self.arch))
         # If these loads came before the product, ptxas would move their results first, and so wait for them.
         for held, following in zip(place.source, self._scales_of(accumulator, place, step + 1), strict=True):
             held.assign(following)
         self._add_scaled(accumulator, 0, partial, scales)
-        if config != self.config:
+        if config.block_n < self.config.block_n:
             # The pin and this branch keep LLVM and ptxas from starting it before the first half's registers are free.
             with rl.when(place.origin[2] + config.block_n < self.b.shape[1]):
                 rl.gemm(a, b[:, config.block_n :], partial := self.loads.sums(config, self.arch))
@@ -142,5 +141,6 @@ class _BlockUpdate:
         return self.loads.sums(config, builder.arch)
 
     def add(self, accumulator: rl.Accumulator, tiles: Sequence[Any]) -> None:
-        a, b, multiply = tiles
-        multiply(a, b, accumulator)
+        """The reader does the work, since its loads of scales lie between the products."""
+        a, b, reader, place, step = tiles
+        reader.add_step(accumulator, a, b, place, step)

@@ -18,6 +18,7 @@ from rockwise.kernels.gemm.choice import has_model, promising_configs
 from rockwise.kernels.gemm.config import tiling_of
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.model import GemmSizes, Shapes, estimate, machine_of
+from rockwise.kernels.gemm.multiply_adds import uses_multiply_adds
 from rockwise.layout.expr import ceil_div
 from rockwise.targets.archs import Arch
 from rockwise.targets.selection import needs_promotion
@@ -36,7 +37,8 @@ def candidates_for(problem: GemmKey, arch: Arch, multiprocessors: int) -> Iterat
     """Distinct configs that fit the arch. The default one comes first."""
     yield (default := default_config(problem, arch, multiprocessors))
     found = {default}
-    is_modelled = has_model(arch, as_dtype(problem.dtype), problem.precision)
+    kind = arch, as_dtype(problem.dtype), problem.precision
+    is_modelled = has_model(*kind) or uses_multiply_adds(*kind)
     for config in (_from_model if is_modelled else _from_grid)(problem, arch, multiprocessors, default):
         try:
             tiling_of(config, arch, as_dtype(problem.dtype), problem.precision)
@@ -86,9 +88,9 @@ def _untimed_changes(config: GemmConfig, arch: Arch) -> Iterator[GemmConfig]:
 
 
 def _from_grid(problem: GemmKey, arch: Arch, multiprocessors: int, default: GemmConfig) -> Iterator[GemmConfig]:
-    """For f64, and where there are no matrix cores: tiles, each with a few changes to the default's way of running it.
+    """For what has no model: tiles, each with a few changes to the default's way of running it.
 
-    The model orders them. It was not made for these, but waves, traffic and splits weigh alike.
+    That of matrix cores orders them. It was not made for these, but waves, traffic and splits weigh alike.
     """
     tiles = []
     for m, n, waves, split_k in itertools.product(_SIDES, _SIDES, (1, 2, 4, 8), _SPLITS):

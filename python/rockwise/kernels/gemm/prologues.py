@@ -37,11 +37,11 @@ from rockwise.kernels.gemm.interleaving import Interleaved, interleaved
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.streaming import fragment_configs, streaming_configs
 from rockwise.kernels.gemm.variants import operands
-from rockwise.kernels.scheduling import Schedule, common_vector, least_stride
+from rockwise.kernels.scheduling import Schedule, common_vector, least_stride, power_of_two_from, run_along
 from rockwise.kernels.spec import LOAD, KernelSpec
 from rockwise.lang.module_builder import ModuleBuilder
 from rockwise.layout.distribution import Distribution
-from rockwise.layout.strided import StridedMap
+from rockwise.layout.strided import StridedMap, compose
 from rockwise.layout.tiles import CHUNK_BYTES, along_lines
 from rockwise.runtime.simulation import Target
 from rockwise.targets.archs import Arch
@@ -60,6 +60,16 @@ class _ComputedOperand(NamedTuple):
     def vector(self) -> int:
         """Of its loads."""
         return common_vector(self.work.arrangement, self.work.dataflow.reads, 2)
+
+    @property
+    def run(self) -> int:
+        """How many neighbours have sources that fill about one vector. Arrays that they all share do not count."""
+        dataflow, arrangement, vector = self.work.dataflow, self.work.arrangement, self.vector
+        varying = [
+            x for x in dataflow.reads if x.lookup or run_along(compose((arrangement,), *x.indexing), 2, vector) != 0
+        ]
+        words = max(CHUNK_BYTES // power_of_two_from(sum(x.element_bytes for x in varying)), 1)
+        return min(vector, words) * len(self.work.results)
 
 
 class PrologueFamily(ContractionFamily):
@@ -90,8 +100,7 @@ class PrologueFamily(ContractionFamily):
         key, computed = self.key(problem).with_size_classes(), problem.attrs
         streamed, arch, multiprocessors = "ab"[computed.position], target.arch, target.multiprocessors
         if computed.is_transposed == bool(computed.position):  # It is computed along k.
-            run = computed.vector * len(computed.work.results)
-            yield from fragment_configs(key, streamed, arch, multiprocessors, run)
+            yield from fragment_configs(key, streamed, arch, multiprocessors, computed.run)
         yield from streaming_configs(key, streamed, arch, multiprocessors, MOST_OTHER_LINES)
 
     def trial(self, problem: ContractionProblem) -> None:

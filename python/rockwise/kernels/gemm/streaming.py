@@ -51,7 +51,7 @@ def streaming_configs(key: GemmKey, streamed: str, arch: Arch, multiprocessors: 
 
 
 def fragment_configs(key: GemmKey, streamed: str, arch: Arch, multiprocessors: int, run: int) -> Iterator[GemmConfig]:
-    """Those in which the streamed operand stays in the registers of mma.sync. One load gives `run` of its elements."""
+    """Those in which the streamed operand stays in mma.sync's registers, in runs of about this length."""
     dtype, others = as_dtype(key.dtype), key.m if streamed == "b" else key.n
     depths = [x.k for x in usable_instructions(arch, dtype, dtype, key.precision) if x.family == "mma"]
     if dtype.bits != 16 or 16 not in depths or others > _MOST_BESIDE_FRAGMENTS:
@@ -61,7 +61,8 @@ def fragment_configs(key: GemmKey, streamed: str, arch: Arch, multiprocessors: i
     m, n = (lines, _STREAMED_LINES) if streamed == "b" else (_STREAMED_LINES, lines)
     fields: dict[str, Any] = {"instruction": "mma", "swap_operands": streamed == "b", "loads": "async"}
     fields |= {"waves_m": 1 if streamed == "b" else 4, "k_pack": k_pack, "block_k": 8 * k_pack}
-    config = GemmConfig(block_m=m, block_n=n, threads=128, stages=3, **fields)
+    stages = min(arch.shared_bytes // (2 * (m + n) * 8 * k_pack), 3)  # Every config must have room for both operands.
+    config = GemmConfig(block_m=m, block_n=n, threads=128, stages=stages, **fields)
     yield _split_to_fill(config, key, 2 * _BLOCKS_TO_FILL * multiprocessors)
 
 
