@@ -560,8 +560,9 @@ irdl.dialect @rock {
   // Starts a TMA copy of one box to LDS, and credits its bytes to `barriers[index]`.
   // With `multicast`, both happen in every block of the cluster. Coordinates run from the contiguous axis outwards.
   // If it is `paired`, the bytes are credited in the first block of the pair, wherever the box lands.
+  // With `im2col`, the tensor map has `traversals`, and the coordinates are followed by an offset for each of those.
   irdl.operation @tma_load attributes {rock.stage = "loops", rock.writes = ["dest", "barriers"],
-                                       rock.optional = {multicast = false, paired = false}} {
+                                       rock.optional = {multicast = false, paired = false, im2col = false}} {
     %tensor_map = irdl.is !llvm.ptr
     %dest = irdl.base "!builtin.memref"
     %barriers = irdl.base "!builtin.memref"

@@ -3,15 +3,11 @@
 No default was fitted to them. Other flags go to `rockwise bench`.
 """
 
-import argparse
-import csv
 import random
 import sys
-import tempfile
-from pathlib import Path
 from typing import Any
 
-from rockwise.cli.main import main as run_command
+from seeded_suites import time_seeded
 
 _PHOTOS = ((640, 640), (512, 512), (800, 1216), (768, 1344), (384, 640), (1024, 1024))
 _LATENTS = ((64, 64), (96, 96), (128, 128), (64, 96), (104, 152))
@@ -57,30 +53,11 @@ def diffusion(rng: random.Random) -> dict[str, Any]:
     )
 
 
-def rows(seed: int, count: int) -> list[dict[str, Any]]:
-    rng, found = random.Random(seed), []
-    for number in range(count):
-        network = (detection, diffusion)[number % 2]
-        labels = {"name": f"{network.__name__}-{number}", "class": network.__name__}
-        found.append(labels | {"dtype": rng.choice(("f16", "bf16"))} | network(rng))
-    return found
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--count", type=int, default=40)
-    options, others = parser.parse_known_args()
-    if options.count < 1:
-        parser.error(f"--count must be above 0, not {options.count}")
-    layers = rows(options.seed, options.count)
-    with tempfile.TemporaryDirectory() as folder:
-        with (path := Path(folder, "convolutions.csv")).open("w", newline="") as file:
-            writer = csv.DictWriter(file, list(layers[0]))
-            writer.writeheader()
-            writer.writerows(layers)
-        return run_command(["bench", str(path), *others])
+def row(rng: random.Random, number: int) -> dict[str, Any]:
+    network = (detection, diffusion)[number % 2]
+    labels = {"name": f"{network.__name__}-{number}", "class": network.__name__}
+    return labels | {"dtype": rng.choice(("f16", "bf16"))} | network(rng)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(time_seeded(row, __doc__))

@@ -59,6 +59,9 @@ class TensorMap:
     box: tuple[int, ...]
     swizzle_bytes: Literal[0, 32, 64, 128]
     offset: Formula = field(default="0", metadata=OMITTED)  # In bytes.
+    # For the im2col mode: the lower corner, the upper corner and the stride of each spatial axis. The box's second
+    # side then counts pixels along all of those, and on into the next image.
+    traversals: tuple[tuple[int, int, int], ...] = field(default=(), metadata=OMITTED)
 
 
 Argument: TypeAlias = Pointer | Integer | TensorMap

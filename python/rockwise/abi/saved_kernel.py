@@ -13,6 +13,7 @@ from rockwise.abi.description import Formula, Integer, Launch, LaunchDescription
 from rockwise.abi.formulas import names_in
 from rockwise.base.dtypes import as_dtype
 from rockwise.base.errors import ArgumentError
+from rockwise.layout.im2col import Traversal
 from rockwise.targets.archs import Arch, find_arch
 
 _LIMITS = {
@@ -160,4 +161,9 @@ class _Checker(_SignatureChecker):
             and len(recipe.box) == len(recipe.strides) + 1 == len(recipe.sizes) <= 5
             and all(1 <= length <= 256 for length in recipe.box),
             f"{self._arch} has no tensor map with sizes {recipe.sizes}, strides {recipe.strides}, box {recipe.box}",
+        )
+        axes = len(recipe.traversals)
+        _require(
+            axes in (0, len(recipe.sizes) - 2) and all(Traversal(*x).fits(axes) for x in recipe.traversals),
+            f"no tensor map of rank {len(recipe.sizes)} has the traversals {recipe.traversals}",
         )

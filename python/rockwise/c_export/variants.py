@@ -88,10 +88,12 @@ class VariantCode:
         dtype = dtypes.as_dtype(recipe.dtype)
         kind, swizzle = tensor_map_enumerators(dtype, recipe.swizzle_bytes)
         strides = [f"rw_mul({STATUS}, {dtype.bytes}, {value_of(x, self._names)})" for x in recipe.strides]
-        address = self._address(recipe)
+        address, rank = self._address(recipe), len(recipe.box)
+        rows = ", ".join(f"{{{', '.join(map(str, row))}}}" for row in zip(*recipe.traversals, strict=True))
         return [
             f"const rw_int sizes[] = {{{', '.join(value_of(x, self._names) for x in recipe.sizes)}}};",
             f"const rw_int strides[] = {{{', '.join(strides) or 0}}};",
             f"const cuuint32_t box[] = {{{', '.join(map(str, recipe.box))}}};",
-            f"rw_pass_tensor_map(call, {kind}, {swizzle}, {address}, {len(recipe.box)}, sizes, strides, box);",
+            f"const int traversals[][3] = {{{rows}}};" if rows else "const int (*traversals)[3] = NULL;",
+            f"rw_pass_tensor_map(call, {kind}, {swizzle}, {address}, {rank}, sizes, strides, box, traversals);",
         ]

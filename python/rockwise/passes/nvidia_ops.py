@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 
 from mlir import ir
-from mlir.dialects import llvm, nvvm
+from mlir.dialects import arith, llvm, nvvm
 
 from rockwise.ir.control import block_id
 from rockwise.ir.dialect import RockOp
 from rockwise.ir.kernel_function import KernelFunction
+from rockwise.ir.rules.instructions import tma_rank
 from rockwise.ir.number import Number, constant, from_elements, select
 from rockwise.ir.types import bytes_of, dtype_of, element_type, integer_type
 from rockwise.layout.tiles import CHUNK_BYTES
@@ -140,7 +141,9 @@ def _async_copy(op: RockOp) -> None:
 def _tma_load(op: RockOp) -> None:
     dest, is_local = address_in(op.dest, op.offset), not KernelFunction.current().arch.has_clusters
     dest = dest if is_local else llvm.addrspacecast(_in_cluster_space(), dest)
-    coordinates, barrier = [_word(coordinate) for coordinate in op.coordinates], address_in(op.barriers, op.index)
+    rank, barrier = tma_rank(op), address_in(op.barriers, op.index)
+    coordinates = [_word(coordinate) for coordinate in op.coordinates[:rank]]
+    offsets = [arith.index_cast(integer_type(16), offset) for offset in op.coordinates[rank:]]
     if op.paired:
         mask = constant(~_SECOND_OF_PAIR, integer_type(64)).value
         barrier = ir.Operation.create("llvm.intr.ptrmask", [barrier.type], [barrier, mask]).result
@@ -149,7 +152,8 @@ def _tma_load(op: RockOp) -> None:
         op.tensor_map,
         coordinates,
         barrier,
-        [],
+        offsets,
+        mode=nvvm.TMALoadMode.IM2COL if op.im2col else None,
         multicastMask=nvidia_tcgen05.whole_cluster() if op.multicast else None,
         group=nvidia_tcgen05.cta_group(op),
         isCTAOnly=is_local or None,  # On sm_120, ptxas makes a call of a copy that may reach another block.

@@ -20,7 +20,7 @@ from rockwise.passes.base import KernelPass
 from rockwise.passes.channels import loads_of, uses_tma
 from rockwise.passes.remove_dead_ops import remove_dead_ops
 from rockwise.passes.tensor_memory import can_have_issuer, gemms_in_tensor_memory, part_of, transposed
-from rockwise.passes.tma import find_window
+from rockwise.passes.tma import window_to_load
 from rockwise.targets.archs import PAIR
 from rockwise.targets.matrix import suits_a_pair
 
@@ -58,7 +58,7 @@ def _axis_of_n(loaded: ir.Value, b: ir.Value) -> int | None:
 
 
 def _halve(load: RockOp, axis: int, gemm: RockOp, kernel: KernelFunction) -> None:
-    window, element = find_window(View.of(load.source), kernel), load.dest.type.element_type
+    window, element = window_to_load(View.of(load.source), kernel), load.dest.type.element_type
     assert window is not None
     rows, columns = shape = [size // PAIR if each == axis else size for each, size in enumerate(load.dest.type.shape)]
     width = widest_swizzle(shape[window.inner_axis] * bytes_of(element))

@@ -248,6 +248,7 @@ def _produce(channel: RockOp, ring: _Ring, plans: list[TileLoad], kernel: Kernel
                         plan.window.coordinates(kernel, position),
                     )
                     options = {"multicast": plan.senders > 1, "paired": ring.is_paired}
+                    options["im2col"] = plan.window.im2col is not None
                     rock.tma_load(tensor_map, dest.buffer, offset, ring.full, slot, coordinates, **options)
             load.operation.erase()
     channel.operation.erase()

@@ -24,6 +24,7 @@ from rockwise.ir.views import View, alignment_of
 from rockwise.layout import expr
 from rockwise.layout.analysis import coordinates_of, enumerate_index
 from rockwise.layout.expr import Index
+from rockwise.layout.im2col import Im2col, find_im2col
 from rockwise.layout.maps import Less, locate
 from rockwise.layout.tiles import ATOM_LINES, CHUNK_BYTES, SWIZZLE_WIDTHS, swizzle_address
 from rockwise.layout.transforms import Embed, Unmerge, row_major_strides
@@ -50,6 +51,7 @@ class Window:
     strides: list[Index]
     origin: list[Index]
     piece: tuple[int, ...]  # Its shape.
+    im2col: Im2col | None = None  # If the tile's lines are pixels of one tap. That replaces `origin`.
 
     def tensor_map(self, kernel: KernelFunction, width: int, lines: int, swizzle_bytes: int) -> ir.Value:
         """The kernel argument for boxes of this size."""
@@ -62,20 +64,25 @@ class Window:
             "strides": [host_formula(stride) for stride in self.strides[1:]],
             "box": [width, lines] + [1] * (len(self.sizes) - 2),
             "swizzle_bytes": swizzle_bytes,
+            "traversals": self.im2col and [list(x) for x in self.im2col.traversals],
         }
         return kernel.argument(ir.Type.parse("!llvm.ptr"), tensor_map=fields)
 
     def coordinates(self, kernel: KernelFunction, position: Sequence[Index]) -> list[Number]:
-        """Of the box that starts at this position in the tile."""
+        """Of the box that starts at this position in the tile, and then any offsets of its tap."""
+        indices = self.im2col.coordinates(position) + self.im2col.offsets if self.im2col else self._corner(position)
+        moved = list(map(as_number, indices))
+        if kernel.index_bits == 32:
+            return moved
+        return [x.minimum(MAX_SIZE).maximum(-MAX_SIZE) for x in moved]  # What is out of range must stay so in 32 bits.
+
+    def _corner(self, position: Sequence[Index]) -> list[Index]:
         numbers, shifts = {}, list(position)
         for axis, (length, whole) in enumerate(zip(self.piece, self.view.shape, strict=True)):
             if length < whole:
                 numbers[_PIECES[axis]], shifts[axis] = position[axis] // length, position[axis] % length
         pairs = itertools.zip_longest(self.origin, shifts[:: -1 if self.inner_axis else 1], fillvalue=0)
-        moved = [as_number(expr.bind(start, numbers) + shift) for start, shift in pairs]
-        if kernel.index_bits == 32:
-            return moved
-        return [x.minimum(MAX_SIZE).maximum(-MAX_SIZE) for x in moved]  # What is out of range must stay so in 32 bits.
+        return [expr.bind(start, numbers) + shift for start, shift in pairs]
 
 
 def span_guard(operand: Operand) -> Formula:
@@ -90,10 +97,10 @@ def _strides_fit(array: str, kernel: KernelFunction) -> bool:
     return kernel.index_bits == 32 or operand is None or span_guard(operand) in guards
 
 
-def find_window(view: View, kernel: KernelFunction, piece: Sequence[int] = ()) -> Window | None:
-    """With no `piece`, the tile must be in one."""
-    *upper, bottom = view.stack
-    base, element_bytes = bottom.transforms[0], view.dtype.bytes
+def _sizes_and_strides(view: View, kernel: KernelFunction) -> tuple[list[Index], list[Index]] | None:
+    """Of the strided array under a tile, if it has one."""
+    bottom = view.stack[-1]
+    base = bottom.transforms[0]
     is_array = defining_op(view.buffer) is None and "array" in kernel.meaning(ir.BlockArgument(view.buffer).arg_number)
     is_strided = len(bottom.transforms) == 1 and isinstance(base, Embed | Unmerge) and len(base.upper) <= MAX_TMA_RANK
     if not (is_array and is_strided and len(view.shape) == 2 and alignment_of(view.buffer) % CHUNK_BYTES == 0):
@@ -101,13 +108,18 @@ def find_window(view: View, kernel: KernelFunction, piece: Sequence[int] = ()) -
     if not _strides_fit(kernel.meaning(ir.BlockArgument(view.buffer).arg_number)["array"], kernel):
         return None
     weights = base.parameters if isinstance(base, Embed) else row_major_strides(base.parameters)
-    strides = [weights[base.upper.index(dim.name)] for dim in bottom.upper]
-    sizes: list[Index] = [dim.size or 0 for dim in bottom.upper]
-    piece = tuple(piece or view.shape)
+    return [dim.size or 0 for dim in bottom.upper], [weights[base.upper.index(dim.name)] for dim in bottom.upper]
+
+
+def find_window(view: View, kernel: KernelFunction, piece: Sequence[int] = ()) -> Window | None:
+    """With no `piece`, the tile must be in one."""
+    if (array := _sizes_and_strides(view, kernel)) is None:
+        return None
+    (sizes, strides), piece = array, tuple(piece or view.shape)
     tile = [expr.variable(f"axis {axis}", below=length) for axis, length in enumerate(piece)]
     numbers = [expr.variable(name, below=x // y) for name, x, y in zip(_PIECES, view.shape, piece, strict=True)]
     position = [number * length + inside for number, length, inside in zip(numbers, piece, tile, strict=True)]
-    places = locate(tuple(upper), position).coordinates
+    places = locate(view.stack[:-1], position).coordinates
     origin = [expr.bind(place, {unknown.name: 0 for unknown in expr.variables(*tile)}) for place in places]
     moves = [place - start for place, start in zip(places, origin, strict=True)]
     # The tile's axes must be two of the array's, and the array's own edges must be the only ones.
@@ -122,18 +134,31 @@ def find_window(view: View, kernel: KernelFunction, piece: Sequence[int] = ()) -
         return None
     order = [dims[inner_axis], dims[1 - inner_axis], *(dim for dim in range(len(sizes)) if dim not in dims)]
     sizes, strides, origin = ([values[dim] for dim in order] for values in (sizes, strides, origin))
+    return _if_describable(Window(view, inner_axis, sizes, strides, origin, piece))
+
+
+def _im2col_window(view: View, kernel: KernelFunction) -> Window | None:
+    array = _sizes_and_strides(view, kernel) if len(view.stack) > 1 else None
+    if array is None or (found := find_im2col(view.stack[:-1])) is None:
+        return None
+    sizes, strides = ([values[dim] for dim in found.dims] for values in array)
+    window = Window(view, 1 - found.pixel_axis, sizes, strides, [found.channel], view.shape, found)
+    return _if_describable(window) if strides[0] == 1 else None
+
+
+def _if_describable(window: Window) -> Window | None:
+    sizes, strides, element_bytes = window.sizes, window.strides, window.view.dtype.bytes
     sizes_fit = all(expr.bounds(size)[0] >= 1 and expr.bounds(size)[1] <= MAX_SIZE for size in sizes)
-    starts = [origin[0], *strides[1:]]
+    starts = [window.origin[0], *strides[1:]]
     are_aligned = all(expr.divisor(x) * element_bytes % CHUNK_BYTES == 0 for x in starts)
     are_known = all(host_formula(x) is not None for x in sizes + strides)
-    if sizes_fit and are_aligned and are_known and all(expr.bounds(stride)[0] >= 0 for stride in strides):
-        return Window(view, inner_axis, sizes, strides, origin, piece)
-    return None
+    are_forward = all(expr.bounds(stride)[0] >= 0 for stride in strides)
+    return window if sizes_fit and are_aligned and are_known and are_forward else None
 
 
-def _window_of_pieces(view: View, kernel: KernelFunction) -> Window | None:
-    """With as few as can be, along either axis."""
-    if (window := find_window(view, kernel)) is not None or len(view.shape) != 2:
+def window_to_load(view: View, kernel: KernelFunction) -> Window | None:
+    """In as few pieces as can be, along either axis."""
+    if (window := find_window(view, kernel) or _im2col_window(view, kernel)) is not None or len(view.shape) != 2:
         return window
     for count, axis in itertools.product(range(2, MOST_PIECES + 1), range(2)):
         piece = [size // count if each == axis else size for each, size in enumerate(view.shape)]
@@ -167,7 +192,7 @@ class TileLoad:
 
 
 def plan_tile_load(load: RockOp, kernel: KernelFunction) -> TileLoad | None:
-    window, dest = _window_of_pieces(View.of(load.source), kernel), View.of(load.dest)
+    window, dest = window_to_load(View.of(load.source), kernel), View.of(load.dest)
     if window is None or not pads_with_zero_bits(load):
         return None
     tile = coordinates_of(dest.stack)

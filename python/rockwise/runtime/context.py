@@ -25,6 +25,7 @@ class TensorMapShape(NamedTuple):
     strides: tuple[int, ...]
     box: tuple[int, ...]
     swizzle_bytes: int
+    traversals: tuple[tuple[int, int, int], ...] = ()
 
 
 def tensor_map_enumerators(dtype: DType, swizzle_bytes: int) -> tuple[str, str]:

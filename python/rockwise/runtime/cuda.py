@@ -81,12 +81,17 @@ _this_thread = _ThisThread()
 
 
 @functools.cache
-def _tensor_map_format(dtype: DType, box: tuple[int, ...], swizzle_bytes: int) -> tuple[int, tuple[Any, ...]]:
-    """The arguments of `cuTensorMapEncodeTiled` that no size changes: the data type, and all from the box on."""
+def _tensor_map_format(
+    dtype: DType, box: tuple[int, ...], swizzle_bytes: int, traversals: tuple[tuple[int, int, int], ...]
+) -> tuple[int, tuple[Any, ...]]:
+    """The arguments of `cuTensorMapEncodeTiled` or `Im2col` that no size changes: the type, and all after the strides."""
     (kind, swizzle), array = tensor_map_enumerators(dtype, swizzle_bytes), ctypes.c_uint32 * len(box)
+    walk: tuple[Any, ...] = array(*box), array(*[1] * len(box))
+    if traversals:
+        (lower, upper, strides), corner = zip(*traversals, strict=True), ctypes.c_int * len(traversals)
+        walk = corner(*lower), corner(*upper), *box[:2], array(1, *strides, 1)
     return int(getattr(cu.CUtensorMapDataType, kind)), (
-        array(*box),
-        array(*[1] * len(box)),
+        *walk,
         int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
         int(getattr(cu.CUtensorMapSwizzle, swizzle)),
         int(_L2_PROMOTION),
@@ -195,14 +200,15 @@ class CudaDevice:
             ) from None
 
     def tensor_map_encoder(self, shape: TensorMapShape) -> Callable[[int], bytes]:
-        kind, tiling = _tensor_map_format(shape.dtype, shape.box, shape.swizzle_bytes)
-        rank, encode_tiled = len(shape.sizes), _library(waits=False).cuTensorMapEncodeTiled
+        kind, tiling = _tensor_map_format(shape.dtype, shape.box, shape.swizzle_bytes, shape.traversals)
+        rank, library = len(shape.sizes), _library(waits=False)
+        function = library.cuTensorMapEncodeIm2col if shape.traversals else library.cuTensorMapEncodeTiled
         sizes = (ctypes.c_uint64 * rank)(*shape.sizes)
         strides = (ctypes.c_uint64 * rank)(*[stride * shape.dtype.bytes for stride in shape.strides])
 
         def encode(address: int) -> bytes:
             result = _this_thread.tensor_map
-            if status := self._in_context(encode_tiled, result, kind, rank, c_void_p(address), sizes, strides, *tiling):
+            if status := self._in_context(function, result, kind, rank, c_void_p(address), sizes, strides, *tiling):
                 raise _driver.failure(cu.CUresult(status), f"encoding {shape} at {address:#x}")
             return result.raw
 

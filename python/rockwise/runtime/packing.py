@@ -161,7 +161,7 @@ class Template:
 
     def _write_tensor_map(self, recipe: TensorMap, bound: BoundLaunch) -> int:
         sizes, strides = (tuple(evaluate(x, bound.values) for x in part) for part in (recipe.sizes, recipe.strides))
-        shape = TensorMapShape(as_dtype(recipe.dtype), sizes, strides, recipe.box, recipe.swizzle_bytes)
+        shape = TensorMapShape(as_dtype(recipe.dtype), sizes, strides, recipe.box, recipe.swizzle_bytes, recipe.traversals)
         base, offset = bound.pointers[recipe.array]
         offset += evaluate(recipe.offset, bound.values)
         parts = self._shapes.setdefault(shape, len(self._shapes)), base, self._number(offset)
@@ -190,7 +190,7 @@ def _encoder_evaluator(context: DeviceContext, shape: TensorMapShape) -> Callabl
 
     def encoder_at(values: Values) -> _Encoder:
         numbers = tuple([x(values) for x in sizes]), tuple([x(values) for x in strides])
-        return _encoder(context, TensorMapShape(shape.dtype, *numbers, shape.box, shape.swizzle_bytes))
+        return _encoder(context, TensorMapShape(shape.dtype, *numbers, *shape[3:]))
 
     return encoder_at
 

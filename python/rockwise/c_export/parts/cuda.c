@@ -109,10 +109,12 @@ static const char *rw_driver_error(int status) {
     return text;
 }
 
-/* Axes run from the contiguous one outwards. Strides are in bytes, and that axis has none. */
+/* Axes run from the contiguous one outwards. Strides are in bytes, and that axis has none. The im2col mode
+   has `traversals`: the lower corners, the upper corners, and the strides of the spatial axes. */
 RW_HELPER void rw_pass_tensor_map(rw_call *call, CUtensorMapDataType type, CUtensorMapSwizzle swizzle, rw_int address,
-                                  unsigned rank, const rw_int *sizes, const rw_int *strides, const cuuint32_t *box) {
-    const cuuint32_t ones[5] = {1, 1, 1, 1, 1};
+                                  unsigned rank, const rw_int *sizes, const rw_int *strides, const cuuint32_t *box,
+                                  const int (*traversals)[3]) {
+    cuuint32_t steps[5] = {1, 1, 1, 1, 1};
     cuuint64_t size_words[5], stride_words[5] = {0};
     CUtensorMap map __attribute__((aligned(128)));
     for (unsigned axis = 0; axis < rank; axis++) {
@@ -121,8 +123,17 @@ RW_HELPER void rw_pass_tensor_map(rw_call *call, CUtensorMapDataType type, CUten
             stride_words[axis - 1] = (cuuint64_t)rw_within(&call->status, strides[axis - 1], INT64_MIN, INT64_MAX);
     }
     if (call->status) return;
-    call->status = cuTensorMapEncodeTiled(
-        &map, type, rank, (void *)(uintptr_t)address, size_words, stride_words, box, ones,
-        CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    if (traversals) {
+        for (unsigned axis = 1; axis + 1 < rank; axis++) steps[axis] = (cuuint32_t)traversals[2][axis - 1];
+        call->status = cuTensorMapEncodeIm2col(
+            &map, type, rank, (void *)(uintptr_t)address, size_words, stride_words, traversals[0], traversals[1],
+            box[0], box[1], steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    } else {
+        call->status = cuTensorMapEncodeTiled(
+            &map, type, rank, (void *)(uintptr_t)address, size_words, stride_words, box, steps,
+            CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    }
     rw_pass(call, &map, sizeof map);
 }

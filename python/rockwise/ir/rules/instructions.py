@@ -168,6 +168,12 @@ def _async_copy(op: RockOp) -> None:
         _require_descriptor(op, "source")
 
 
+def tma_rank(op: RockOp) -> int:
+    """How many of its coordinates are no offsets of a tap."""
+    count = len(op.coordinates)
+    return count // 2 + 1 if op.operation.name == "rock.tma_load" and op.im2col else count
+
+
 @rule("tma_load", "tma_store")
 def _tma(op: RockOp) -> None:
     require_feature(op, "has_tma", "TMA")
@@ -177,4 +183,6 @@ def _tma(op: RockOp) -> None:
         require_feature(op, "has_clusters", "clusters")
     if op.operation.name == "rock.tma_load" and op.paired:
         require_pair(op)
-    require(op, 1 <= len(op.coordinates) <= MAX_TMA_RANK, f"needs 1 to {MAX_TMA_RANK} coordinates")
+    if op.operation.name == "rock.tma_load" and op.im2col:
+        require(op, len(op.coordinates) in (4, 6, 8), "needs 3 to 5 coordinates, and an offset for all but two")
+    require(op, 1 <= tma_rank(op) <= MAX_TMA_RANK, f"needs 1 to {MAX_TMA_RANK} coordinates")

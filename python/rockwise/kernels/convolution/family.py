@@ -9,16 +9,17 @@ from dataclasses import replace
 
 from rockwise.abi.configs import GemmConfig
 from rockwise.abi.description import Operand
-from rockwise.base.symbolic import Size, ceil_div, example, is_always_one
+from rockwise.base.symbolic import Size, ceil_div, example, is_always_one, is_zero
 from rockwise.kernels.convolution.loads import ConvolutionLoads
 from rockwise.kernels.convolution.results import Result
-from rockwise.kernels.convolution.windows import phase_counts, pixel_axes
+from rockwise.kernels.convolution.windows import phase_counts, pixel_axes, shifts_along
 from rockwise.kernels.family import Buffer
 from rockwise.kernels.gemm.contraction import ContractionFamily, ContractionProblem, Plan
 from rockwise.kernels.gemm.epilogue import with_room_for, with_slots_for
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.rankings import cheapest_first, loaded_by_threads, loaded_by_tma
 from rockwise.kernels.scheduling import bytes_touched, least_stride
+from rockwise.layout.im2col import Traversal
 from rockwise.layout.strided import compose
 from rockwise.layout.tiles import ATOM_LINES
 from rockwise.ops.convolution.products import CONVOLUTION, Geometry
@@ -75,12 +76,12 @@ class ConvolutionFamily(ContractionFamily):
 
     def _ranked(self, problem: ContractionProblem, target: Target) -> Iterable[GemmConfig]:
         key, lines = self.key(problem).with_size_classes(), _lines(problem)
-        side = "n" if _has_pixels_last(problem) else "m"
+        side, can_traverse = "n" if _has_pixels_last(problem) else "m", _traversals(problem)
 
         def padding(config: GemmConfig) -> dict[str, float] | None:
             tile = getattr(config, f"block_{side}")
             share = min((padded_share(length, tile) for length in lines.values()), default=math.inf)
-            share = min(share, _IN_RUNS) if _run(problem, lines, tile) else share
+            share = 1 if can_traverse else min(share, _IN_RUNS) if _run(problem, lines, tile) else share
             if share > MOST_PADDING and problem.attrs.axes:
                 return None
             return {
@@ -91,7 +92,7 @@ class ConvolutionFamily(ContractionFamily):
         def boxes(config: GemmConfig) -> int:
             tile = getattr(config, f"block_{side}")
             senders = config.cluster if config.cluster_along != side else 1
-            return ceil_div(tile // (_line_or_run(problem, lines, tile)[1] or tile), senders)
+            return 1 if can_traverse else ceil_div(tile // (_line_or_run(problem, lines, tile)[1] or tile), senders)
 
         fitted = functools.partial(_for_few_channels, problem, target)
         return cheapest_first(loaded_by_threads(key, target), loaded_by_tma(key, target, padding, fitted, boxes))
@@ -99,12 +100,14 @@ class ConvolutionFamily(ContractionFamily):
     def plan(self, problem: ContractionProblem, config: GemmConfig) -> Plan:
         (images, weights), result, has_pixels_last = problem.operands, _result(problem), _has_pixels_last(problem)
         tile = config.block_n if has_pixels_last else config.block_m
-        line, run = _line_or_run(problem, _lines(problem), tile) if config.loads == "tma" else (None, 0)
+        traversals = _traversals(problem) if config.loads == "tma" else ()
+        line, run = _line_or_run(problem, _lines(problem), tile) if config.loads == "tma" and not traversals else (None, 0)
         shape = "groups", "results", str(weights.shape[2]), "channels"
         of_weights = Operand("weights", weights.dtype.name, shape, contiguous_axis=_contiguous_axis(weights))
         folded = _folded(problem) if run or line == len(problem.attrs.axes) else None
         of_images = images_operand("images", folded or images, "size", "channels", "places" if folded else "groups")
-        operands, fields = [of_images, (of_weights, weights)], (line, has_pixels_last, run, folded is not None)
+        operands = [_without_groups(*of_images) if traversals else of_images, (of_weights, weights)]
+        fields = line, has_pixels_last, run, folded is not None, traversals
         loads = ConvolutionLoads(images.dtype, problem.attrs.precision, problem.attrs, *fields)
         return Plan(loads, result.arrangement(line, has_pixels_last), operands, result.sizes)
 
@@ -165,6 +168,23 @@ def _folded(problem: ContractionProblem) -> Buffer | None:
         return None
     shape = *sizes, length // stride, stride, channels
     return images._replace(shape=shape, strides=(*strides, stride * step, step, one))
+
+
+def _traversals(problem: ContractionProblem) -> tuple[Traversal, ...]:
+    """Those of the spatial axes, if TMA can load the images in its im2col mode."""
+    (_, *sizes, groups, _), geometry, found = problem.operands[0].shape, problem.attrs, []
+    for axis, size, length in zip(geometry.axes, sizes, _result(problem).lengths[1:], strict=True):
+        shifts, stride = shifts_along(axis, geometry.is_transposed), 1 if geometry.is_transposed else axis.stride
+        # Even padding comes first, so that all sizes share a kernel.
+        uppers = axis.padding - axis.extent + 1, example((length - 1) * stride + shifts.start + 1 - size)
+        candidates = (Traversal(shifts.start, upper, stride) for upper in uppers)
+        found += [x for x in candidates if is_zero(x.length(size) - length) and x.fits(len(sizes), len(shifts) - 1)][:1]
+    return tuple(found) if len(found) == len(sizes) and is_always_one(groups) else ()
+
+
+def _without_groups(operand: Operand, images: Buffer) -> tuple[Operand, Buffer]:
+    names, shape, strides = ((*x[:-2], x[-1]) for x in (operand.shape, images.shape, images.strides))
+    return replace(operand, shape=names, contiguous_axis=len(names) - 1), images._replace(shape=shape, strides=strides)
 
 
 def _lines(problem: ContractionProblem) -> dict[int, Size]:

@@ -2,7 +2,7 @@
 
 A tile's pixels are any run of all the pixels, which the threads gather. Or they lie on a line along one axis, such as
 the batch. Each tap of such a tile is then a plain box of the images, which TMA loads, with zeros for the padding.
-So is each line of a tile that takes a few short lines along the last axis.
+So is each line of a tile that takes a few short lines along the last axis. In its im2col mode, TMA loads any run.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from rockwise.kernels.gemm.contraction import ContractionLoads, positive_size
 from rockwise.lang.module_builder import ModuleBuilder
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.expr import ceil_div
+from rockwise.layout.im2col import Traversal
 from rockwise.ops.convolution.products import Geometry
 
 
@@ -49,8 +50,11 @@ class ConvolutionLoads(ContractionLoads):
     run: int = 0  # If not 0, a tile is made of runs of so many pixels, each of which lies along the last axis.
     # Whether the images, which have one group, hold the place within a stride of their last axis instead.
     is_folded: bool = False
+    traversals: tuple[Traversal, ...] = ()  # Of the spatial axes, for the im2col mode. The images then have no groups.
 
     def reader(self, builder: ModuleBuilder, config: GemmConfig) -> TileReader:
+        if self.traversals:
+            return _Traversing(self, builder, config)
         if self.run:
             return _InRuns(self, builder, config)
         return (_Gathering if self.line is None else _AlongLines)(self, builder, config)
@@ -169,3 +173,19 @@ class _InRuns(_ByTaps):
         steps[-1] = {names[-1]: run, "pixel": 1}
         axes = [*zip(shifts, steps, strict=True), (group, {}), (channel, {"channel": 1})]
         return geometries.placed(self._images, builder, axes)
+
+
+class _Traversing(_InRuns):
+    def _tile_of_images(
+        self, first: Any, windows: Sequence[Window], shifts: Sequence[Any], group: Any, channel: Any
+    ) -> rl.View:
+        (count, *sizes, channels), geometry, traversals = self._images.shape, self._geometry, self._loads.traversals
+        lengths = {f"pixel{axis}": x.length(sizes[axis].as_index()) for axis, x in enumerate(traversals)}
+        builder = TopDownBuilder(pixel=count.as_index() * math.prod(lengths.values()), channel=channels)
+        builder.merge("pixel", image=count, **lengths).below()
+        axes: list[tuple[Any, dict[str, int]]] = [(0, {"image": 1})]
+        for name, shift, axis, (lower, _, stride) in zip(lengths, shifts[1:], geometry.axes, traversals, strict=True):
+            span = len(geometries.shifts_along(axis, geometry.is_transposed))
+            axes.append((lower + rl.minimum(rl.maximum(shift - lower, 0), span - 1), {name: stride}))  # As it is anyway.
+        images = geometries.placed(self._images, builder, [*axes, (0, {"channel": 1})])
+        return images.tile((first * self._pixels, channel), (self._pixels, self._config.block_k))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rockwise import lang as rl
@@ -46,13 +46,25 @@ def group_and_windows(geometry: Geometry, batch: Any) -> tuple[Any, list[Window]
 
 
 def _transposed_window(axis: Axis, phase: Any) -> Window:
-    """It takes the taps backward, so that it reads the pixels forward."""
-    taps, stride, padding, dilation = axis
-    reaching = [[x for x in range(taps) if (each + padding - x * dilation) % stride == 0] for each in range(stride)]
-    lasts, common = [max(each, default=0) for each in reaching], math.gcd(stride, dilation)
-    starts = [(each + padding - last * dilation) // stride for each, last in enumerate(lasts)]
-    count, start, last = (_chosen(phase, x) for x in (list(map(len, reaching)), starts, lasts))
-    return Window(count, start, 1, dilation // common, last, -stride // common)
+    return Window(*(_chosen(phase, values) for values in zip(*_phases(axis), strict=True)))
+
+
+def _phases(axis: Axis) -> Iterator[Window]:
+    """Each takes its taps backward, so that it reads the pixels forward."""
+    (taps, stride, padding, dilation), common = axis, math.gcd(axis.stride, axis.dilation)
+    for phase in range(stride):
+        reaching = [x for x in range(taps) if (phase + padding - x * dilation) % stride == 0]
+        last = max(reaching, default=0)
+        start = (phase + padding - last * dilation) // stride
+        yield Window(len(reaching), start, 1, dilation // common, last, -stride // common)
+
+
+def shifts_along(axis: Axis, is_transposed: bool) -> range:
+    """It spans the places at which the taps of the pixel 0 read, in all phases."""
+    if not is_transposed:
+        return range(-axis.padding, axis.extent - axis.padding)
+    places = [x.start + tap * x.dilation for x in _phases(axis) for tap in range(x.taps)]
+    return range(min(places), max(places) + 1)
 
 
 def _chosen(phase: Any, values: Sequence[int]) -> Any:

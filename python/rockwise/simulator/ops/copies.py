@@ -93,13 +93,17 @@ def _issuers(strand: Strand, predicate: Sequence[Array]) -> list[Lanes]:
     return [one for _, one in remembered_groups(strand, geometry.in_block[None], lanes=lanes)]
 
 
-def _corners(strand: Strand, thread: int, tensor: TensorMap, coordinates: Sequence[Array]) -> Array:
-    """Where the box of each cluster starts."""
+def _corners(strand: Strand, thread: int, tensor: TensorMap, coordinates: Sequence[Array], offsets: Sequence[Array] = ()) -> Array:
+    """Where the box of each cluster starts, and then the offsets of the im2col mode."""
     if len(coordinates) != len(tensor.box):
         raise strand.fault("out-of-bounds", thread, f"gives {len(coordinates)} coordinates for {tensor}")
-    corners = np.empty((len(coordinates), strand.cohort.size), np.int64)
-    for axis, coordinate in enumerate(coordinates):
+    if len(offsets) != len(tensor.traversals):
+        raise strand.fault("out-of-bounds", thread, f"gives {len(offsets)} im2col offsets for {tensor}")
+    corners = np.empty((len(coordinates) + len(offsets), strand.cohort.size), np.int64)
+    for axis, coordinate in enumerate([*coordinates, *(x.astype(np.uint16) for x in offsets)]):
         corners[axis] = coordinate[:, thread % coordinate.shape[1]]
+    if (corners[len(coordinates) :] >= tensor.offset_limit).any():
+        raise strand.fault("out-of-bounds", thread, f"gives an offset of {tensor.offset_limit} or more for {tensor}")
     if (bad := corners[0] * tensor.element_bytes % CHUNK != 0).any():
         problem = f"starts a box at column {corners[0, bad][0]} of {tensor}, which is no multiple of {CHUNK} bytes"
         raise strand.fault_of("misaligned", strand.cohort.thread_ids[bad, thread][0], problem)
@@ -121,15 +125,15 @@ def _box(strand: Strand, issuer: Lanes, tensor: TensorMap, pointer: Pointer, ran
     return shared.remembered((issuer, tensor, rank, *place), build)
 
 
-def _check_tiled(op: ParsedOp) -> None:
-    if op.keyword("mode", "tile") != "tile":
-        raise op.unsupported("it knows only the tile mode")
+def _check_mode(op: ParsedOp, *known: str) -> None:
+    if op.keyword("mode", "tile") not in known:
+        raise op.unsupported(f"it knows only the {' or '.join(known)} mode")
 
 
 @effect("nvvm.cp.async.bulk.tensor.shared.cluster.global", work=200, lane_work=40)
 def _tma_load(op: ParsedOp) -> Any:
-    _check_tiled(op)
-    _, _, coordinates, mbarrier, _, multicast, _, predicate = op.segments()
+    _check_mode(op, "tile", "im2col")
+    _, _, coordinates, mbarrier, taps, multicast, _, predicate = op.segments()
     is_paired = op.keyword("group") == "cta_2"
 
     def load(strand: Strand, *operands: Any) -> None:
@@ -138,7 +142,8 @@ def _tma_load(op: ParsedOp) -> Any:
         for issuer in _issuers(strand, operands[predicate]):
             thread = int(issuer.threads[0])
             data = np.zeros((cohort.size, tensor.rows, tensor.row_bytes), np.uint8)
-            for boxes, rows, columns, offsets in tensor.clip(_corners(strand, thread, tensor, operands[coordinates])):
+            corners = _corners(strand, thread, tensor, operands[coordinates], operands[taps])
+            for boxes, rows, columns, offsets in tensor.clip(corners):
                 width = columns.stop - columns.start
                 items = tensor.memory.read(strand, cohort.thread_ids[boxes, thread], offsets, width, 1)
                 data[boxes, rows, columns] = items[:, None].view(np.uint8)
@@ -165,7 +170,7 @@ def _tma_load(op: ParsedOp) -> Any:
 
 @effect("nvvm.cp.async.bulk.tensor.global.shared.cta", writes=0, work=200, lane_work=60)
 def _tma_store(op: ParsedOp) -> Any:
-    _check_tiled(op)
+    _check_mode(op, "tile")
     _, _, coordinates, _, predicate = op.segments()
 
     def store(strand: Strand, *operands: Any) -> None:
