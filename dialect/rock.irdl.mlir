@@ -77,7 +77,7 @@ irdl.dialect @rock {
     irdl.operands(source: %source, dest: %dest)
   }
 
-  // `dest[c...] = source[indices[c...], c...]`, from a global view to a register tile or to LDS. `indices` is a
+  // `dest[c...] = source[indices[c...], c...]`, from memory to registers, or from global memory to LDS. `indices` is a
   // register tile, in the distribution of `dest` if that has one, and a negative index counts from the end. An index
   // out of range, or invalid coordinates, read as `padding`; if the op is `strict`, the former gets a `check_index`,
   // with the op's `asserts` and `non_negative`. `run` promises that each aligned group of so many registers holds one

@@ -39,7 +39,7 @@ def gather(
     A negative index counts from the end. One out of range reads as `padding`; if `strict`, the simulator raises.
     `runs` promises, for each axis, that the indices are equal within aligned runs of that length.
     """
-    slabs = slabs_of(_in_global_memory(view), checked_tile(indices, "gather"), origin, shape)
+    slabs = slabs_of(view, checked_tile(indices, "gather"), origin, shape)
     if layout is None:
         layout, first = indices.layout, slabs[0]._resolved
         if layout.shape != first.shape:

@@ -60,27 +60,41 @@ def find_im2col(stack: Stack) -> Im2col | None:
         return None
     (level, merge), sizes = merges[0], lower_shape(stack)
     layer, above = stack[level], locate(stack[:level], tile)
-    merged, total = next((x, dim.size) for x, dim in zip(above.coordinates, layer.upper, strict=True) if dim.name in merge.upper)
+    merged, total = next(
+        (x, dim.size) for x, dim in zip(above.coordinates, layer.upper, strict=True) if dim.name in merge.upper
+    )
     digits = {name: expr.variable(f"digit {name}") for name in reversed(merge.lower)}
     beside = locate((layer,), above.coordinates)
-    below = locate(stack[level + 1 :], [digits.get(dim.name, x) for dim, x in zip(layer.lower, beside.coordinates, strict=True)])
+    below = locate(
+        stack[level + 1 :], [digits.get(dim.name, x) for dim, x in zip(layer.lower, beside.coordinates, strict=True)]
+    )
     places, zeros = below.coordinates, {x.name: 0 for x in expr.variables(*tile, *digits.values())}
     # Past the last pixel lies another image, so TMA needs no edges but the array's own.
     edges = [Less(-1, x) for x in (merged, *places)] + list(map(Less, (merged, *places), (total, *sizes)))
-    if len(places) != len(digits) + 1 or any(x not in edges for each in (above, beside, below) for x in each.conditions):
+    if len(places) != len(digits) + 1 or any(
+        x not in edges for each in (above, beside, below) for x in each.conditions
+    ):
         return None
     pixel, *starts = (expr.bind(x, zeros) for x in (merged, *places))
     if merged - pixel not in tile:
         return None
     pixel_axis, moves = tile.index(merged - pixel), [x - start for x, start in zip(places, starts, strict=True)]
-    steps = [(dim, step) for x in (tile[1 - pixel_axis], *digits.values()) for dim, move in enumerate(moves) if (step := expr.divisor(move)) and move == step * x]
+    steps = [
+        (dim, step)
+        for x in (tile[1 - pixel_axis], *digits.values())
+        for dim, move in enumerate(moves)
+        if (step := expr.divisor(move)) and move == step * x
+    ]
     if len(steps) != len(places):
         return None
     (channels, channel_step), *spatial, (images, image_step) = steps
     count, *lengths = merge.parameters
     if (channel_step, image_step, starts[images], sizes[images]) != (1, 1, 0, count) or not spatial:
         return None
-    traversals = [_traversal(starts[dim], step, sizes[dim], length, len(spatial)) for (dim, step), length in zip(spatial, lengths[::-1], strict=True)]
+    traversals = [
+        _traversal(starts[dim], step, sizes[dim], length, len(spatial))
+        for (dim, step), length in zip(spatial, lengths[::-1], strict=True)
+    ]
     if len(found := [x for x in traversals if x]) != len(spatial):
         return None
     offsets = [starts[dim] - x.lower for (dim, _), x in zip(spatial, found, strict=True)]

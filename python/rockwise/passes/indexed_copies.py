@@ -29,7 +29,7 @@ from rockwise.layout.distribution import Distribution
 from rockwise.layout.maps import Stack
 from rockwise.layout.tiles import selected
 from rockwise.passes.layout_conversion import convert
-from rockwise.passes.tile_copies import pads_with_zero_bits, write_tile
+from rockwise.passes.tile_copies import masked_load, pads_with_zero_bits, write_tile
 
 
 def lower_gather(op: RockOp) -> None:
@@ -42,7 +42,7 @@ def lower_gather(op: RockOp) -> None:
     width = _width(op, source, dest.distribution.stack)
     with _each_vector(op, source, dest.distribution.stack, width) as (offset, valid, register):
         type_ = vector_type(width, op.source.type.element_type)
-        value = rock.global_load(source.buffer, offset, valid, result=type_, padding=op.padding).result
+        value = masked_load(source, offset, valid, type_, op.padding)
         rock.in_bounds_store(value, dest.registers, register)
     if is_staged:
         write_tile(dest, op.dest)

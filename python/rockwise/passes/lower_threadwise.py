@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from mlir import ir
 
 from rockwise.base.errors import UnsupportedError
-from rockwise.ir.control import choose, loop, thread_id, unrolled, wave_id, when
+from rockwise.ir.control import loop, thread_id, unrolled, wave_id, when
 from rockwise.ir.dialect import RockOp, rock
 from rockwise.ir.indices import as_index, emit_all_hold
 from rockwise.ir.kernel_function import KernelFunction
-from rockwise.ir.number import Number, constant, fma, from_elements
+from rockwise.ir.number import Number, fma, from_elements
 from rockwise.ir.structure import defining_op
 from rockwise.ir.types import GLOBAL, LDS, REGISTERS, length_of, vector_type
 from rockwise.ir.views import View, transforming_for, write_registers
@@ -24,6 +24,7 @@ from rockwise.layout.tiles import selected
 from rockwise.passes.base import KernelPass, lower_ops
 from rockwise.passes.descriptors import build_descriptor, scale_descriptor
 from rockwise.passes.remove_dead_ops import remove_dead_ops
+from rockwise.passes.tile_copies import masked_load
 
 
 @dataclass(frozen=True)
@@ -73,10 +74,7 @@ def _with_leading_axes(registers: View, count: int) -> Stack:
 def _lower_load_scalar(op: RockOp) -> Number:
     source, type_ = View.of(op.source), op.result.type
     (offset,), conditions = source.locate([0] * len(source.shape))
-    valid = emit_all_hold(conditions)
-    if source.space == GLOBAL:
-        return Number(rock.global_load(source.buffer, offset, valid, result=type_, padding=op.padding).result)
-    return choose(valid, lambda: _load(source.buffer, offset, type_), constant(op.padding, type_))
+    return masked_load(source, offset, emit_all_hold(conditions), type_, op.padding)
 
 
 def _lower_read(op: RockOp) -> None:
@@ -85,11 +83,7 @@ def _lower_read(op: RockOp) -> None:
     repeats = min(source.repeat_width(len(op.indices)), most) if width == 1 else 1  # A broadcast is read once.
     type_ = vector_type(min(width, most), op.source.type.element_type)
     with _each_vector(op, source, dest, length_of(type_) * repeats) as (offset, valid, register):
-        if source.space == GLOBAL:
-            options = op.options("padding", "cache")
-            value = Number(rock.global_load(source.buffer, offset, valid, result=type_, **options).result)
-        else:
-            value = choose(valid, lambda: _load(source.buffer, offset, type_), constant(op.padding, type_))
+        value = masked_load(source, offset, valid, type_, **op.options("padding", "cache"))
         rock.in_bounds_store(value.pick([0] * repeats) if repeats > 1 else value, dest.buffer, register)
 
 

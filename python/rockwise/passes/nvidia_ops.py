@@ -10,8 +10,8 @@ from mlir.dialects import arith, llvm, nvvm
 from rockwise.ir.control import block_id
 from rockwise.ir.dialect import RockOp
 from rockwise.ir.kernel_function import KernelFunction
-from rockwise.ir.rules.instructions import tma_rank
 from rockwise.ir.number import Number, constant, from_elements, select
+from rockwise.ir.rules.instructions import tma_rank
 from rockwise.ir.types import bytes_of, dtype_of, element_type, integer_type
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.passes import nvidia_tcgen05

@@ -8,14 +8,25 @@ from typing import Any
 
 from mlir import ir
 
-from rockwise.ir.control import thread_id
+from rockwise.ir.control import choose, thread_id
 from rockwise.ir.dialect import RockOp, rock
 from rockwise.ir.kernel_function import KernelFunction
+from rockwise.ir.number import Number, constant
+from rockwise.ir.types import GLOBAL
 from rockwise.ir.views import RegisterTile, View, transform
 from rockwise.layout import expr
 from rockwise.layout.analysis import invert
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.tiles import blocked, spread
+
+
+def masked_load(source: View, offset: Any, valid: Number, type_: ir.Type, padding: float, **options: Any) -> Number:
+    """From the view's buffer, in any memory. The options are for global memory."""
+    if source.space == GLOBAL:
+        return Number(rock.global_load(source.buffer, offset, valid, result=type_, padding=padding, **options).result)
+    return choose(
+        valid, lambda: Number(rock.in_bounds_load(source.buffer, offset, result=type_).result), constant(padding, type_)
+    )
 
 
 def read_tile(view: ir.Value, tile: RegisterTile, **options: Any) -> None:

@@ -161,7 +161,9 @@ class Template:
 
     def _write_tensor_map(self, recipe: TensorMap, bound: BoundLaunch) -> int:
         sizes, strides = (tuple(evaluate(x, bound.values) for x in part) for part in (recipe.sizes, recipe.strides))
-        shape = TensorMapShape(as_dtype(recipe.dtype), sizes, strides, recipe.box, recipe.swizzle_bytes, recipe.traversals)
+        shape = TensorMapShape(
+            as_dtype(recipe.dtype), sizes, strides, recipe.box, recipe.swizzle_bytes, recipe.traversals
+        )
         base, offset = bound.pointers[recipe.array]
         offset += evaluate(recipe.offset, bound.values)
         parts = self._shapes.setdefault(shape, len(self._shapes)), base, self._number(offset)

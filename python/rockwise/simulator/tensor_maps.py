@@ -89,7 +89,9 @@ class TensorMap:
     def _rows_of(self, corners: Array) -> Iterator[Array]:
         """The coordinates of each row of each box, along each axis but the first."""
         if not self.traversals:
-            yield from (corner[:, None] + steps for corner, steps in zip(corners[1:], self._row_coordinates, strict=True))
+            yield from (
+                corner[:, None] + steps for corner, steps in zip(corners[1:], self._row_coordinates, strict=True)
+            )
             return
         rank, moves = len(self.sizes), np.arange(self.rows)[None]
         for axis, (lower, upper, stride) in enumerate(self.traversals, 1):

@@ -50,7 +50,7 @@ def test_elements_are_scattered_once_and_checked_if_strict():
         (lambda x, y, i: rl.gather(x, i), "leaves 1 axes"),
         (lambda x, y, i: rl.gather(x, i, (0,), (3,)), "do not broadcast"),
         (lambda x, y, i: rl.gather(x, i * 0.5, (0,), (4,)), "indices must be integers"),
-        (lambda x, y, i: rl.gather(rl.shared((4,), "f32"), i), "global memory"),
+        (lambda x, y, i: rl.scatter(i, rl.shared((4,), "f32"), i), "global memory"),
         (lambda x, y, i: rl.scatter(i, x[0], i), "it is an input"),
         (lambda x, y, i: rl.scatter(i, y, i, method="min"), "method is"),
         (lambda x, y, i: rl.scatter(i, y, i, method="add"), "global memory of f64, f32, i32 or i64"),

@@ -90,7 +90,8 @@ def _require_alike(op: RockOp, name: str, other: str) -> None:
 
 
 def _require_indexed_copy(op: RockOp, view: str, tile: str, *spaces: Space) -> None:
-    _require_indices(op, view, require_tile(op, tile, *spaces), GLOBAL)
+    is_read_to_registers = tile == "dest" and is_register_tile(op.dest)
+    _require_indices(op, view, require_tile(op, tile, *spaces), GLOBAL, *[LDS] * is_read_to_registers)
     require_same_element(op, "source", "dest")
     if is_register_tile(getattr(op, tile)):
         _require_alike(op, "indices", tile)

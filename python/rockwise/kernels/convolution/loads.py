@@ -186,6 +186,8 @@ class _Traversing(_InRuns):
         axes: list[tuple[Any, dict[str, int]]] = [(0, {"image": 1})]
         for name, shift, axis, (lower, _, stride) in zip(lengths, shifts[1:], geometry.axes, traversals, strict=True):
             span = len(geometries.shifts_along(axis, geometry.is_transposed))
-            axes.append((lower + rl.minimum(rl.maximum(shift - lower, 0), span - 1), {name: stride}))  # As it is anyway.
+            axes.append(
+                (lower + rl.minimum(rl.maximum(shift - lower, 0), span - 1), {name: stride})
+            )  # As it is anyway.
         images = geometries.placed(self._images, builder, [*axes, (0, {"channel": 1})])
         return images.tile((first * self._pixels, channel), (self._pixels, self._config.block_k))

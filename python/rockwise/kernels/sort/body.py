@@ -17,7 +17,8 @@ from rockwise.base import dtypes
 from rockwise.graph.op import Kind
 from rockwise.kernels.evaluation import Evaluation, size_value
 from rockwise.kernels.pointwise.body import layout_of
-from rockwise.kernels.sort.keys import SHORT_ROW, KeyFormat, Keys, least, precedes
+from rockwise.kernels.sort.keys import SHORT_ROW, KeyFormat, Keys, precedes
+from rockwise.kernels.sort.merge_path import sorted_bitonic
 from rockwise.kernels.sort.network import Network, moved, runs_layout
 from rockwise.kernels.spec import KernelSpec
 from rockwise.kernels.threads import by_thread
@@ -161,41 +162,34 @@ class _MergeSort(_Block):
             rl.store(moved(word, layout), view.tile((half, self.row, self.column), word.shape))
 
     def _merged(self, number: Any) -> Keys:
-        """This tile of two merged runs. It has the least of the keys that follow those of the tiles before it.
-
-        With the second run's keys in reverse, the lesser of each pair are those, and they are bitonic.
-        """
+        """This tile of two merged runs. Its keys of the first, and then those of the second in reverse, are bitonic."""
         run, lines = self.width << number, [view[number % 2, self.row] for view in self.runs]
         first = self.column // (2 * run) * (2 * run)
         second = rl.minimum(first + run, self.length)
         end = rl.minimum(second + run, self.length)
-        taken = self._taken_from_first(lines, number, first, second, end)
         layout = self.coalesced((1, self.width), 1)
-        offsets, taken = (
-            rl.coordinates(layout, 1, dtypes.i32),
-            taken.registers([0] * layout.registers).reinterpret(layout),
-        )
-        forward, backward = taken + offsets + first, (self.width - 1) - offsets - taken + (second + self.column - first)
-        keys = least(self._gathered(lines, forward, second), self._gathered(lines, backward, end))
-        network = Network(tuple(moved(x, runs_layout(x.shape, self.config.threads)) for x in keys))
-        network.merge()
-        return network.keys()
+        bounds = self._taken_from_first(lines, number, first, second, end)
+        start, stop = (x.registers([0] * layout.registers).reinterpret(layout) for x in bounds)
+        taken = start + rl.coordinates(layout, 1, dtypes.i32)
+        places = rl.where(taken < stop, first + taken, (second + self.column - first + self.width - 1) - taken)
+        return sorted_bitonic(_gathered(lines, places))
 
-    def _taken_from_first(self, lines: list[View], number: Any, first: Any, second: Any, end: Any) -> Tile:
-        """How many of the keys before this tile come from the first run. Every wave finds it for itself."""
-        probes, threads, before = 1 << _PROBE_BITS, self.config.threads, self.column - first
+    def _taken_from_first(self, lines: list[View], number: Any, first: Any, second: Any, end: Any) -> list[Tile]:
+        """How many keys come from the first run before this tile, and up to its end. Waves find them in turns."""
+        probes, threads = 1 << _PROBE_BITS, self.config.threads
         layout = runs_layout((threads // probes, probes), threads)
-        taken = rl.full(layout.reduced(1), rl.maximum(before - (end - second), 0), dtypes.i32)
-        most, rounds = rl.minimum(before, second - first), (number + self.width.bit_length() - 1) // _PROBE_BITS + 1
+        searches = rl.coordinates(layout.reduced(1), 0, dtypes.i32)
+        before = self.column - first + (searches & 1) * self.width
+        taken, most = rl.maximum(before - (end - second), 0), rl.minimum(before, second - first).astype(dtypes.i64)
+        rounds = (number + self.width.bit_length() - 1) // _PROBE_BITS + 1
         for trip in rl.loop(rounds):
             step = 1 << (rounds - 1 - trip) * _PROBE_BITS
             counts = taken.astype(dtypes.i64) + (rl.coordinates(layout, 1, dtypes.i64) + 1) * step
             is_possible, counts = counts <= most, rl.minimum(counts, most).astype(dtypes.i32)
-            own = self._gathered(lines, counts + (first - 1), second)
-            other = self._gathered(lines, (second + before) - counts, end)
+            own, other = _gathered(lines, counts + (first - 1)), _gathered(lines, (second + before) - counts)
             taken += rl.sum((is_possible & precedes(own, other)).astype(dtypes.i32), 1) * step
-        return taken
+        return [rl.sum(rl.where(searches == each, taken, 0), 0) for each in range(2)]
 
-    def _gathered(self, lines: list[View], places: Tile, end: Any) -> Keys:
-        words = (rl.gather(line, places, layout=places.layout) for line in lines)
-        return self.format.padded(tuple(words), places < end)
+
+def _gathered(lines: list[View], places: Tile) -> Keys:
+    return tuple(rl.gather(line, places, layout=places.layout) for line in lines)

@@ -93,7 +93,9 @@ def _issuers(strand: Strand, predicate: Sequence[Array]) -> list[Lanes]:
     return [one for _, one in remembered_groups(strand, geometry.in_block[None], lanes=lanes)]
 
 
-def _corners(strand: Strand, thread: int, tensor: TensorMap, coordinates: Sequence[Array], offsets: Sequence[Array] = ()) -> Array:
+def _corners(
+    strand: Strand, thread: int, tensor: TensorMap, coordinates: Sequence[Array], offsets: Sequence[Array] = ()
+) -> Array:
     """Where the box of each cluster starts, and then the offsets of the im2col mode."""
     if len(coordinates) != len(tensor.box):
         raise strand.fault("out-of-bounds", thread, f"gives {len(coordinates)} coordinates for {tensor}")
