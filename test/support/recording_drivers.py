@@ -111,6 +111,16 @@ class RecordingCuda(_Recorder, Cuda):
         fields = dtype, address, lists, interleave, swizzle, promotion, fill
         return write(result, "128s", hashlib.shake_128(repr(fields).encode()).digest(128))
 
+    def cuTensorMapEncodeIm2col(
+        self, result: c_void_p, dtype: c_int, rank: c_uint, address: c_size_t, sizes: c_void_p, strides: c_void_p,
+        lower: c_void_p, upper: c_void_p, channels: c_uint, pixels: c_uint, steps: c_void_p, interleave: c_int,
+        swizzle: c_int, promotion: c_int, fill: c_int,
+    ):  # fmt: skip
+        corners = read(lower, f"{rank - 2}i"), read(upper, f"{rank - 2}i")
+        lists = read(sizes, f"{rank}Q"), read(strides, f"{rank - 1}Q"), corners, read(steps, f"{rank}I")
+        fields = dtype, address, lists, channels, pixels, interleave, swizzle, promotion, fill
+        return write(result, "128s", hashlib.shake_128(repr(fields).encode()).digest(128))
+
 
 @_with_inherited_functions
 class RecordingHip(_Recorder, Hip):

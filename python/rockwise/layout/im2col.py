@@ -53,52 +53,54 @@ class Im2col(NamedTuple):
 
 
 def find_im2col(stack: Stack) -> Im2col | None:
-    """The stack goes from a tile to an array's axes. A `Merge` in it has to split the pixel into those of the result."""
+    """The stack goes from a tile to an array's axes. Its one `Merge` must split the number of the result's pixel."""
     tile = [expr.variable(f"axis {axis}", below=length) for axis, length in enumerate(upper_shape(stack))]
-    merges = [(level, x) for level, layer in enumerate(stack) for x in layer.transforms if isinstance(x, Merge)]
-    if len(merges) != 1 or len(tile) != 2 or 0 in tile:
+    if 0 in tile or (split := _split_at_merge(stack, tile)) is None:
         return None
-    (level, merge), sizes = merges[0], lower_shape(stack)
-    layer, above = stack[level], locate(stack[:level], tile)
-    merged, total = next(
-        (x, dim.size) for x, dim in zip(above.coordinates, layer.upper, strict=True) if dim.name in merge.upper
-    )
-    digits = {name: expr.variable(f"digit {name}") for name in reversed(merge.lower)}
-    beside = locate((layer,), above.coordinates)
-    below = locate(
-        stack[level + 1 :], [digits.get(dim.name, x) for dim, x in zip(layer.lower, beside.coordinates, strict=True)]
-    )
-    places, zeros = below.coordinates, {x.name: 0 for x in expr.variables(*tile, *digits.values())}
-    # Past the last pixel lies another image, so TMA needs no edges but the array's own.
-    edges = [Less(-1, x) for x in (merged, *places)] + list(map(Less, (merged, *places), (total, *sizes)))
-    if len(places) != len(digits) + 1 or any(
-        x not in edges for each in (above, beside, below) for x in each.conditions
-    ):
+    (merged, digits, places), sizes = split, lower_shape(stack)
+    zeros = {unknown.name: 0 for unknown in expr.variables(*tile, *digits)}
+    pixel, *starts = (expr.bind(index, zeros) for index in (merged, *places))
+    if merged - pixel not in tile or not 3 <= len(places) == len(digits) + 1:
         return None
-    pixel, *starts = (expr.bind(x, zeros) for x in (merged, *places))
-    if merged - pixel not in tile:
-        return None
+    # The channel and each digit must move along an axis of their own.
     pixel_axis, moves = tile.index(merged - pixel), [x - start for x, start in zip(places, starts, strict=True)]
-    steps = [
-        (dim, step)
-        for x in (tile[1 - pixel_axis], *digits.values())
-        for dim, move in enumerate(moves)
-        if (step := expr.divisor(move)) and move == step * x
-    ]
-    if len(steps) != len(places):
+    steps = [expr.divisor(move) for move in moves]
+    units = [move // step if step else 0 for move, step in zip(moves, steps, strict=True)]
+    if set(units) != set(wanted := [tile[1 - pixel_axis], *digits]):
         return None
-    (channels, channel_step), *spatial, (images, image_step) = steps
-    count, *lengths = merge.parameters
-    if (channel_step, image_step, starts[images], sizes[images]) != (1, 1, 0, count) or not spatial:
+    channels, *spatial, images = dims = list(map(units.index, wanted))
+    *lengths, count = digits.values()
+    if (steps[channels], steps[images], starts[images], sizes[images]) != (1, 1, 0, count):
         return None
-    traversals = [
-        _traversal(starts[dim], step, sizes[dim], length, len(spatial))
-        for (dim, step), length in zip(spatial, lengths[::-1], strict=True)
-    ]
-    if len(found := [x for x in traversals if x]) != len(spatial):
+    traversals, offsets = [], []
+    for dim, length in zip(spatial, lengths, strict=True):
+        if (traversal := _traversal(starts[dim], steps[dim], sizes[dim], length, len(spatial))) is None:
+            return None
+        traversals.append(traversal)
+        offsets.append(starts[dim] - traversal.lower)
+    return Im2col(pixel_axis, dims, traversals, lengths, pixel, starts[channels], offsets)
+
+
+def _split_at_merge(stack: Stack, tile: Sequence[Index]) -> tuple[Index, dict[Index, Index], Sequence[Index]] | None:
+    """The index that is split, a new variable and the length for each digit, and the array's coordinates in those.
+
+    Past the last pixel lies another image. So TMA knows that edge and the array's own, and there may be no others.
+    """
+    merges = [(level, x) for level, layer in enumerate(stack) for x in layer.transforms if isinstance(x, Merge)]
+    if len(merges) != 1:
         return None
-    offsets = [starts[dim] - x.lower for (dim, _), x in zip(spatial, found, strict=True)]
-    return Im2col(pixel_axis, [dim for dim, _ in steps], found, lengths[::-1], pixel, starts[channels], offsets)
+    ((level, merge),) = merges
+    layer, above = stack[level], locate(stack[:level], tile)
+    beside = locate((layer,), above.coordinates)
+    merged = above.coordinates[[dim.name for dim in layer.upper].index(merge.upper[0])]
+    digits = {name: expr.variable(f"digit {name}") for name in reversed(merge.lower)}
+    inner = [digits.get(dim.name, index) for dim, index in zip(layer.lower, beside.coordinates, strict=True)]
+    below = locate(stack[level + 1 :], inner)
+    indices, sizes = (merged, *below.coordinates), (math.prod(merge.parameters), *lower_shape(stack))
+    edges = [Less(-1, index) for index in indices] + list(map(Less, indices, sizes))
+    if any(condition not in edges for place in (above, beside, below) for condition in place.conditions):
+        return None
+    return merged, dict(zip(digits.values(), reversed(merge.parameters), strict=True)), below.coordinates
 
 
 def _traversal(start: Index, stride: int, size: Index, length: Index, axes: int) -> Traversal | None:

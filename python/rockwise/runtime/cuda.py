@@ -84,7 +84,7 @@ _this_thread = _ThisThread()
 def _tensor_map_format(
     dtype: DType, box: tuple[int, ...], swizzle_bytes: int, traversals: tuple[tuple[int, int, int], ...]
 ) -> tuple[int, tuple[Any, ...]]:
-    """The arguments of `cuTensorMapEncodeTiled` or `Im2col` that no size changes: the type, and all after the strides."""
+    """The arguments of the driver's encoder that no size changes: the data type, and all after the strides."""
     (kind, swizzle), array = tensor_map_enumerators(dtype, swizzle_bytes), ctypes.c_uint32 * len(box)
     walk: tuple[Any, ...] = array(*box), array(*[1] * len(box))
     if traversals:

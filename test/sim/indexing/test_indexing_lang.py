@@ -32,6 +32,16 @@ def test_rows_are_gathered_and_scattered(random, arch):
     assert re.search(r"(vector|buffer)\.load.*vector<4x[fi]32>", move.ir("target"))
 
 
+@pytest.mark.parametrize("arch", ["gfx942", "sm_80"])
+def test_a_gather_from_lds(random, arch):
+    @rw.kernel(threads=128, arch=arch)
+    def look_up(table: rl.Input("f32", 100), index: rl.Input("i32", 256), found: rl.Output("f32", 256)):
+        rl.store(rl.gather(rl.load_shared(table), rl.load(index), padding=7), found)
+
+    table, index = random(100), np.random.default_rng(0).permutation(256).astype(np.int32) - 128
+    assert (look_up(table, index) == np.where((index >= -100) & (index < 100), table[index % 100], 7)).all()
+
+
 def test_elements_are_scattered_once_and_checked_if_strict():
     @rw.kernel(threads=64)
     def count(index: rl.Input("i32", 5), counts: rl.InOut("i32", "n")):

@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 import rockwise as rw
 from rockwise import lang as rl
+from rockwise.layout.builders import TopDownBuilder
 from sim.lang.arrays import poisoned, whole_numbers
 
 _MAP_NORESERVE = 0x4000
@@ -44,6 +45,35 @@ def test_plain_loads_from_a_ring(run_once):
         run_once(product(adds_a=True), a, b, c)
     assert_array_equal(y, x.reshape(5, 8, 64).sum(0))
     assert_array_equal(c, a.astype(float) @ b.astype(float) + a.astype(float).reshape(64, 5, 64).sum(1))
+
+
+def sum_of_taps(stride, padding, images_beyond=0):
+    """The sums of three taps along one axis. With `images_beyond`, the last images are not to be read."""
+
+    @rw.kernel(threads=128, arch="sm_90a")
+    def kernel(x: rl.Input("f32", "n", "w", 32), y: rl.Output("f32", 32, 32)):
+        n, w, total = x.shape[0].as_index(), x.shape[1].as_index(), rl.full((32, 32), 0.0)
+        count, length = n - images_beyond, (w + 2 * padding - 3) // stride + 1
+        for tap in rl.pipelined(3):
+            builder = TopDownBuilder(pixel=count * length, channel=32).merge("pixel", image=count, place=length)
+            builder.const_dim("one", 1, 2).below().embed("n", n, image=1).embed("w", w, one=tap - padding, place=stride)
+            view = x.under(builder.build("n", "w", "channel"))
+            total += rl.load(rl.prefetch(view.tile((0, 0), (32, 32)))[0], like=total)
+        rl.store(total, y)
+
+    return kernel
+
+
+@pytest.mark.parametrize(
+    ("stride", "padding", "beyond", "is_im2col"), [(2, 1, 0, True), (9, 1, 0, False), (1, 0, 1, False)]
+)
+def test_the_im2col_mode_serves_only_what_it_can(run_once, stride, padding, beyond, is_im2col):
+    kernel, x, y = sum_of_taps(stride, padding, beyond), whole_numbers((3, 11, 32)), poisoned((32, 32))
+    run_once(kernel, x, y)
+    padded = np.pad(x[: 3 - beyond], ((0, 0), (padding, padding), (0, 0)))
+    sums = (padded[:, :-2] + padded[:, 1:-1] + padded[:, 2:])[:, ::stride].reshape(-1, 32)
+    assert_array_equal(y, np.pad(sums, ((0, 32 - len(sums)), (0, 0))))
+    assert ("im2col" in kernel.ir("loops")) == is_im2col
 
 
 def test_the_simulator_misses_no_fence_of_a_ring():

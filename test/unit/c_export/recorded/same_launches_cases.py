@@ -10,7 +10,7 @@ import numpy as np
 
 import rockwise as rw
 from rockwise.abi.description import Integer, Launch, Operand, Pointer, Workspace
-from sim.lang.test_tma import add_bands
+from sim.lang.test_tma import add_bands, sum_of_taps
 from support.c_tools import GEMM_V1
 from support.described import DOUBLE_LAUNCH, described_kernel, described_variant
 
@@ -57,6 +57,13 @@ def test_strides_that_no_tensor_map_holds(cuda, twins):
         arrays = {"x": (BASE, (2, 64), (stride, 1)), "y": (BASE + 2**42, (8, 64), (64, 1))}
         status, log = pair.compare({"m": 2}, arrays)
         assert (status, log[-1][1][0]) == ("OK", variant)
+
+
+def test_a_tensor_map_in_the_im2col_mode(cuda, twins):
+    pair = twins(sum_of_taps(stride=2, padding=1)._current(), cuda)
+    arrays = {"x": (BASE, (3, 11, 32), (384, 32, 1)), "y": (BASE + 2**42, (32, 32), (32, 1))}
+    status, log = pair.compare({"n": 3, "w": 11}, arrays)
+    assert (status, log[-1][1][0]) == ("OK", "aligned, 32-bit")
 
 
 def test_a_reduction_for_amd(hip, twins):
