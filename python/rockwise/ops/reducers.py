@@ -56,6 +56,13 @@ def _dot(left: Tile, right: Tile) -> Tile:
     return everywhere.reinterpret(layout.collapsed(axis)).to_layout(layout.reduced(axis))
 
 
+def _quotient(number: Any, divisor: Any) -> Any:
+    """For a positive, normal divisor. It needs no branch, and is exact wherever the quotient can be."""
+    reciprocal = rl.fast_reciprocal(divisor)
+    rough = number * reciprocal
+    return rl.fma(rl.fma(-rough, divisor, number), reciprocal, rough)
+
+
 def weight_for(length: Any) -> Any:
     """The greatest power of two below `1 / length`."""
     if isinstance(length, int):
@@ -147,7 +154,7 @@ class _Welford(Reducer):
         total = rl.sum(line.sums_of_runs(x, rl.full(x, 1 / headroom)))
         count = rl.sum(line.sums_of_runs(rl.full(x, 1))) if line.count is None else rl.full(total, line.count)
         divisor = rl.maximum(count, 1)
-        estimate = total / divisor
+        estimate = rl.where(abs(total) < math.inf, _quotient(total, divisor), total)
 
         # Even the rounding error of a huge mean overflows when it is squared, so such a line is scaled down.
         half = np.finfo(x.dtype.numpy).maxexp // 2
@@ -160,7 +167,7 @@ class _Welford(Reducer):
         drift, squares = rl.reduce(terms, -1, _add_members, [0.0, 0.0])
 
         # Under a spread wider than the mean, the deviations are rounded too, and their sum is only noise.
-        is_narrow, error = squares <= center * center * count * weight, drift / divisor
+        is_narrow, error = squares <= center * center * count * weight, _quotient(drift, divisor)
         mean = rl.where(is_narrow, center + error, center)
         squares = rl.where(is_narrow, rl.maximum(squares - drift * weight * error, 0), squares)
         return mean * up, squares * up * up, count * weight
@@ -168,7 +175,7 @@ class _Welford(Reducer):
     def combine(self, left: Partial, right: Partial) -> Partial:
         (mean, squares, weight), (other_mean, other_squares, other_weight) = left, right
         total, distance = weight + other_weight, other_mean - mean
-        share = other_weight / rl.maximum(total, 2.0**-64)
+        share = _quotient(other_weight, rl.maximum(total, 2.0**-64))
         # An empty side must add nothing, even when the other's mean is infinite or its square would be.
         weighted = mean * rl.maximum(1 - share, 2.0**-60) + other_mean * share
         merged = rl.where(rl.abs(distance) < math.inf, mean + distance * share, weighted)

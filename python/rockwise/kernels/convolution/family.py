@@ -18,7 +18,7 @@ from rockwise.kernels.gemm.contraction import ContractionFamily, ContractionProb
 from rockwise.kernels.gemm.epilogue import with_room_for, with_slots_for
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.rankings import cheapest_first, loaded_by_threads, loaded_by_tma
-from rockwise.kernels.scheduling import bytes_touched, least_stride
+from rockwise.kernels.scheduling import bytes_touched, least_stride, power_of_two_from
 from rockwise.layout.im2col import Traversal
 from rockwise.layout.strided import compose
 from rockwise.layout.tiles import ATOM_LINES
@@ -38,10 +38,8 @@ def padded_share(length: Size, tile: int) -> float:
     return ceil_div(example(length), tile) * tile / example(length)
 
 
-def images_operand(
-    name: str, buffer: Buffer, sizes: str, channels: str, groups: str = "groups"
-) -> tuple[Operand, Buffer]:
-    shape = *(f"{sizes}{axis}" for axis in range(len(buffer.shape) - 2)), groups, channels
+def images_operand(name: str, buffer: Buffer, sizes: str, channels: str) -> tuple[Operand, Buffer]:
+    shape = *(f"{sizes}{axis}" for axis in range(len(buffer.shape) - 2)), "groups", channels
     return Operand(name, buffer.dtype.name, shape, contiguous_axis=len(shape) - 1), buffer
 
 
@@ -100,14 +98,12 @@ class ConvolutionFamily(ContractionFamily):
     def plan(self, problem: ContractionProblem, config: GemmConfig) -> Plan:
         (images, weights), result, has_pixels_last = problem.operands, _result(problem), _has_pixels_last(problem)
         tile = config.block_n if has_pixels_last else config.block_m
-        traversals = _traversals(problem) if config.loads == "tma" else ()
-        line, run = _line_or_run(problem, _lines(problem), tile) if config.loads == "tma" and not traversals else (None, 0)
+        line, run, traversals = _tma_route(problem, tile) if config.loads == "tma" else (None, 0, ())
         shape = "groups", "results", str(weights.shape[2]), "channels"
         of_weights = Operand("weights", weights.dtype.name, shape, contiguous_axis=_contiguous_axis(weights))
-        folded = _folded(problem) if run or line == len(problem.attrs.axes) else None
-        of_images = images_operand("images", folded or images, "size", "channels", "places" if folded else "groups")
+        of_images = images_operand("images", images, "size", "channels")
         operands = [_without_groups(*of_images) if traversals else of_images, (of_weights, weights)]
-        fields = line, has_pixels_last, run, folded is not None, traversals
+        fields = line, has_pixels_last, run, traversals
         loads = ConvolutionLoads(images.dtype, problem.attrs.precision, problem.attrs, *fields)
         return Plan(loads, result.arrangement(line, has_pixels_last), operands, result.sizes)
 
@@ -146,28 +142,22 @@ def _line_or_run(problem: ContractionProblem, lines: dict[int, Size], tile: int)
     return None if run else line, run
 
 
+def _tma_route(problem: ContractionProblem, tile: int) -> tuple[int | None, int, tuple[Traversal, ...]]:
+    """A line, runs or traversals. A plain box is a little faster than the im2col mode, so a full one comes first."""
+    lines, traversals = _lines(problem), _traversals(problem)
+    if traversals and not any(isinstance(length, int) and length % tile == 0 for length in lines.values()):
+        return None, 0, traversals
+    return *_line_or_run(problem, lines, tile), ()
+
+
 def _for_few_channels(problem: ContractionProblem, target: Target, config: GemmConfig) -> GemmConfig:
-    """Such a tap takes half a step. That favours the tallest tile, which need be no wider than the result."""
+    """Such a tap takes a shorter step. That favours the tallest tile, which need be no wider than the result."""
     (images, weights), line = problem.operands, CACHE_LINE_BYTES // problem.operands[0].dtype.bytes
-    if not (target.arch.has_wgmma and line // 4 < example(images.shape[-1]) <= line // 2):
+    if not (target.arch.has_wgmma and line // 8 < (channels := example(images.shape[-1])) <= line // 2):
         return config
     is_narrow = example(weights.shape[1]) <= _NARROW and not (config.swap_operands or _has_pixels_last(problem))
-    return replace(config, block_k=line // 2, block_n=min(config.block_n, _NARROW) if is_narrow else config.block_n)
-
-
-def _folded(problem: ContractionProblem) -> Buffer | None:
-    """The images with their last axis as (whole strides, place within one), so that a tap reads neighbours.
-
-    The place takes the axis of the groups, since a tensor map has no other to spare.
-    """
-    images, geometry = problem.operands[0], problem.attrs
-    if not geometry.axes or geometry.is_transposed or (stride := geometry.axes[-1].stride) == 1:
-        return None
-    (*sizes, length, groups, channels), (*strides, step, _, one) = images.shape, images.strides
-    if not (is_always_one(groups) and isinstance(length, int) and length % stride == 0):
-        return None
-    shape = *sizes, length // stride, stride, channels
-    return images._replace(shape=shape, strides=(*strides, stride * step, step, one))
+    width = min(config.block_n, _NARROW) if is_narrow else config.block_n
+    return replace(config, block_k=power_of_two_from(channels), block_n=width)
 
 
 def _traversals(problem: ContractionProblem) -> tuple[Traversal, ...]:
@@ -192,5 +182,4 @@ def _lines(problem: ContractionProblem) -> dict[int, Size]:
     geometry, lengths = problem.attrs, _result(problem).lengths
     axes = list(enumerate(pixel_axes(geometry)))[-1 if _has_pixels_last(problem) else 0 :]
     dense = [number for number, axis in axes if axis.stride == 1 or geometry.is_transposed]
-    dense += [len(geometry.axes)] * (_folded(problem) is not None)
     return {axis: lengths[axis] for axis in dense if has_lines(geometry, lengths[axis])}

@@ -21,7 +21,6 @@ from rockwise.kernels.gemm.body import Place, TileReader, prefetched
 from rockwise.kernels.gemm.contraction import ContractionLoads, positive_size
 from rockwise.lang.module_builder import ModuleBuilder
 from rockwise.layout.builders import TopDownBuilder
-from rockwise.layout.expr import ceil_div
 from rockwise.layout.im2col import Traversal
 from rockwise.ops.convolution.products import Geometry
 
@@ -48,8 +47,6 @@ class ConvolutionLoads(ContractionLoads):
     line: int | None  # The axis along which a tile's pixels lie, if they do.
     has_pixels_last: bool  # Whether the result does. The pixels are then the GEMM's columns, and not its rows.
     run: int = 0  # If not 0, a tile is made of runs of so many pixels, each of which lies along the last axis.
-    # Whether the images, which have one group, hold the place within a stride of their last axis instead.
-    is_folded: bool = False
     traversals: tuple[Traversal, ...] = ()  # Of the spatial axes, for the im2col mode. The images then have no groups.
 
     def reader(self, builder: ModuleBuilder, config: GemmConfig) -> TileReader:
@@ -106,8 +103,7 @@ class _ByTaps(_Reader):
         (group, windows, result, first), depth = place.source, self._config.block_k
         *taps, part = digits(step, [*geometries.tap_counts(windows[1:]), self._steps_of_a_tap])
         shifts = [window.start + tap * window.dilation for tap, window in zip([0, *taps], windows, strict=True)]
-        strides, starts, place = _folded(windows, shifts) if self._loads.is_folded else (windows, shifts, group)
-        images = self._tile_of_images(first, strides, starts, place, part * depth)
+        images = self._tile_of_images(first, windows, shifts, group, part * depth)
         weight = geometries.weight_position(self._geometry, windows, [0, *taps])
         weights = box(self._weights, 1, (group, result, weight, part * depth), (self._results, depth))
         return self._prefetched(accumulator, images, weights)
@@ -117,14 +113,6 @@ class _ByTaps(_Reader):
         self, first: Any, windows: Sequence[Window], shifts: Sequence[Any], group: Any, channel: Any
     ) -> rl.View:
         """`first` says where the tile lies, and `shifts` where this tap of the pixel 0 reads."""
-
-
-def _folded(windows: Sequence[Window], shifts: Sequence[Any]) -> tuple[Sequence[Window], Sequence[Any], Any]:
-    """The last axis counts whole strides. The third value is the place within one."""
-    *others, last = windows
-    ahead = ceil_div(max(-last.start, 0), last.stride)  # So that nothing negative is divided.
-    strides, place = digits(shifts[-1] + ahead * last.stride, [None, last.stride])
-    return [*others, last._replace(stride=1)], [*shifts[:-1], strides - ahead], place
 
 
 class _AlongLines(_ByTaps):

@@ -24,6 +24,12 @@ def pointwise_config(length: int, vector: int, arrays: int) -> FusionConfig:
     )
 
 
+def short_runs_config(vector: int) -> FusionConfig:
+    """A thread reads neighbouring runs, one in each of its rows, so the cache fetches each of their lines once."""
+    tile = 16 if vector <= 2 else 8, 128 * vector
+    return FusionConfig(scheduler="pointwise", threads=128, tile=tile, threads_along=(1, 128), vector=(1, vector))
+
+
 def transpose_config(sizes: tuple[int, int], vector: tuple[int, int]) -> FusionConfig:
     """The columns are contiguous in the first output, and the rows in the transposed arrays."""
     if min(vector) >= 8 and all(size >= 8 * width for size, width in zip(sizes, vector, strict=True)):
@@ -35,6 +41,8 @@ def transpose_config(sizes: tuple[int, int], vector: tuple[int, int]) -> FusionC
     sides = [64, 64]
     sides[short] = sizes[short] if sizes[short] <= 8 else min(power_of_two_from(sizes[short]), 64)
     sides[1 - short] = 4096 // power_of_two_from(sides[short])
+    if 64 < sizes[short] <= 96:
+        sides[short] = 96
     return FusionConfig(
         scheduler="transpose",
         threads=_THREADS,

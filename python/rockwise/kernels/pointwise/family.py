@@ -5,13 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from rockwise.base.symbolic import Size, example, size_class
+from rockwise.base.symbolic import Size, example, is_symbolic, size_class
 from rockwise.graph.groups import Group
 from rockwise.kernels.dataflow import Dataflow, MemoryAccess
 from rockwise.kernels.fused import FusedFamily
 from rockwise.kernels.peeling import peeling
 from rockwise.kernels.pointwise.body import pointwise
-from rockwise.kernels.pointwise.choice import GENERAL_CONFIG, LONG, other_configs, pointwise_config, transpose_config
+from rockwise.kernels.pointwise.choice import (
+    GENERAL_CONFIG,
+    LONG,
+    other_configs,
+    pointwise_config,
+    short_runs_config,
+    transpose_config,
+)
 from rockwise.kernels.scheduling import (
     Schedule,
     bytes_touched,
@@ -25,9 +32,11 @@ from rockwise.kernels.scheduling import (
 )
 from rockwise.layout.strided import Indexing, StridedMap, SubAxis, compose
 from rockwise.runtime.simulation import Target
+from rockwise.targets.archs import CACHE_LINE_BYTES
 
 _NEAR = 64  # Elements that lie this close in the output are read by one wave, so the cache transposes them.
 _LONG_ROW = 16384  # Its last tile is then a small part of it.
+_FEWEST_ROWS, _FEWEST_COLUMNS = 8, 512  # Of short runs. Fewer would leave much of a tile empty.
 _LONG_SIDE = 4096  # What a symbolic side of a transpose counts as.
 
 
@@ -49,6 +58,8 @@ class PointwiseFamily(FusedFamily):
             rows, columns = (size_class(size, [_LONG_SIDE]) for size in sizes_of(arrangement))
             return Schedule(arrangement, transpose_config((rows, columns), vector))
         length = size_class(problem.length, [LONG - 1, LONG])
+        if length >= LONG and (found := _with_short_runs(flat, accesses)):
+            return found
         if length >= LONG and (by_rows := _in_long_rows(flat, accesses)):
             width, phase = peeling(problem, by_rows) or (common_vector(by_rows, accesses, 1), None)
             return Schedule(by_rows, pointwise_config(length, width, len(large_arrays(accesses))), phase=phase)
@@ -70,6 +81,27 @@ def _in_long_rows(flat: StridedMap, accesses: Sequence[MemoryAccess]) -> Strided
         return None
     composed = compose((natural_order(sizes_of(flat)[1] // length, length),), StridedMap.flat(flat.sub_axes))
     return composed[0] if len(composed) == 1 else None
+
+
+def _with_short_runs(flat: StridedMap, accesses: Sequence[MemoryAccess]) -> Schedule | None:
+    """For an array that is transposed but for a short last axis, which it shares with the output."""
+    for access in large_arrays(accesses):
+        mapping, *rest = compose((flat,), *access.indexing)
+        if (
+            rest
+            or access.lookup
+            or len(mapping.sub_axes) < 3
+            or is_symbolic([y for x in mapping.sub_axes for y in x[:2]])
+        ):
+            continue
+        *_, outer, run = mapping.sub_axes
+        is_short = run.stride == 1 and run.size * access.element_bytes < CACHE_LINE_BYTES
+        is_far = abs(outer.stride) >= _FEWEST_ROWS * run.size and outer.size * run.size > _NEAR
+        if is_short and is_far and (arrangement := _transposing_arrangement(flat, access, run.size)):
+            rows, columns = sizes_of(arrangement)
+            if rows >= _FEWEST_ROWS and columns >= _FEWEST_COLUMNS:
+                return Schedule(arrangement, short_runs_config(common_vector(arrangement, [access], 1)))
+    return None
 
 
 def _transposed(flat: StridedMap, accesses: Sequence[MemoryAccess]) -> list[MemoryAccess]:
@@ -94,19 +126,18 @@ def _foreign_weight(indexing: Indexing) -> Size | None:
     return weight if distance > 1 and distance * size > _NEAR else None
 
 
-def _transposing_arrangement(flat: StridedMap, access: MemoryAccess) -> StridedMap | None:
+def _transposing_arrangement(flat: StridedMap, access: MemoryAccess, run: int = 1) -> StridedMap | None:
     """The rows are the sub-axes that are contiguous in the transposed array. All the others make the columns, so a
-    short run of either array goes on along the other axis of the tile."""
+    short run of either array goes on along the other axis of the tile. Both may start with the same `run`."""
     (mapping,) = compose((flat,), *access.indexing)
     sub_axes = [
         (sub_axis, SubAxis(sub_axis.size, weight))
         for sub_axis, weight in zip(mapping.sub_axes, mapping.weights(), strict=True)
     ]
     rows: list[SubAxis] = []
-    for theirs, ours in sorted(
-        (pair for pair in sub_axes if pair[0].stride), key=lambda pair: abs(example(pair[0].stride))
-    ):
-        if ours.stride == 1 or (rows and abs(theirs.stride) != math.prod(sub_axis.size for sub_axis in rows)):
+    moving = [(theirs, ours) for theirs, ours in sub_axes[: -1 if run > 1 else None] if theirs.stride]
+    for theirs, ours in sorted(moving, key=lambda pair: abs(example(pair[0].stride))):
+        if ours.stride == run or ((rows or run > 1) and abs(theirs.stride) != run * math.prod(x.size for x in rows)):
             break
         rows.insert(0, ours)
     columns = [ours for _, ours in sub_axes if ours not in rows]

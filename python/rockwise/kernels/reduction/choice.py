@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any, Literal, cast
 
@@ -20,9 +21,14 @@ from rockwise.targets.archs import Arch
 _THREADS = 256
 _HELD_ELEMENTS = 32  # Of a row, in each thread. More would leave too few threads to hide latency.
 _MOST_THREADS_ON_A_ROW = 512
-_REPEATS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 28, 32)
+_REPEATS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 20, 24, 28, 32)
 _BLOCKS_PER_MULTIPROCESSOR = 8  # What a split aims for: enough rounds of blocks that the last costs little.
 _PARTS_AT_ONCE, _MANY_TRIPS = 8, 12
+_LARGE = 1 << 24  # So many elements fill the GPU with any tile. What counts then is the work beside the loads.
+_FEW_REPEATS, _FEWEST_LANES, _MOST_ELEMENTS = 4, 4, 40
+_MORE_BLOCKS, _FEW_TRIPS = 4, 4
+_BUSY_THREADS = 1024  # Of a multiprocessor, to keep memory busy.
+_PARTIALS_OF_A_THREAD = 8
 
 RowScheduler = Literal["reduction", "normalization"]
 
@@ -40,20 +46,29 @@ def row_config(
     fast_axis: int,
     vector: int,
     loaded_bytes: int,
+    members: int,
     arch: Arch,
     multiprocessors: int,
 ) -> tuple[FusionConfig, int]:
-    """Also gives the number of blocks that share a row. `loaded_bytes` is what the kernel reads for each element."""
+    """Also gives the number of blocks that share a row. `loaded_bytes` is what the kernel reads for each element.
+
+    `members` is how many numbers the widest partial result has.
+    """
     rows, columns = sizes
     vectors, wanted = ceil_div(columns, vector), _BLOCKS_PER_MULTIPROCESSOR * multiprocessors
     blocks_for_row = power_of_two_from(ceil_div(columns, _MOST_THREADS_ON_A_ROW * _HELD_ELEMENTS))
-    if fast_axis == 0:
+    is_large = rows * columns >= _LARGE
+    if fast_axis == 0 and is_large:
+        config = _across_many_rows(scheduler, sizes, vector, loaded_bytes, members, multiprocessors)
+    elif fast_axis == 0:
         config = _across_rows(scheduler, rows, columns, vector)
     elif scheduler == "normalization" and 1 < blocks_for_row <= arch.max_cluster:
         return _in_cluster(vectors, vector, blocks_for_row, loaded_bytes), 1
     elif scheduler == "reduction" and vector == 1 and rows >= 4 * wanted and vectors > 32 * arch.wave_size:
         # Single elements arrive too slowly for a block to afford a barrier, so each wave takes a row of its own.
         config = dataclasses.replace(_on_lanes(scheduler, arch.wave_size, 16, 1), is_looped=True, occupancy=10)
+    elif is_large and columns <= _HELD_ELEMENTS * arch.wave_size:
+        config = _along_short_rows(scheduler, vectors, vector, arch)
     else:
         config = _along_rows(scheduler, vectors, vector, arch, has_few_rows=rows < multiprocessors)
     return _split(config, sizes, wanted)
@@ -123,7 +138,8 @@ def _others_across_rows(default: FusionConfig, sizes: tuple[int, int]) -> Iterat
 def _split(config: FusionConfig, sizes: tuple[int, int], wanted: int) -> tuple[FusionConfig, int]:
     """Shares the rows among about `wanted` blocks, if they would otherwise be too few."""
     blocks, splits = ceil_div(sizes[0], config.tile[0]), _splits(config, sizes, wanted)
-    if config.is_looped and splits > 1 and 2 * blocks < wanted:
+    is_read_once = config.scheduler == "reduction" and config.fast_axis == 1 and sizes[0] * sizes[1] >= _LARGE
+    if config.is_looped and splits > 1 and 2 * blocks < wanted * (_MORE_BLOCKS if is_read_once else 1):
         return dataclasses.replace(config, is_split=True), splits
     return config, 1
 
@@ -132,8 +148,8 @@ def _splits(config: FusionConfig, sizes: tuple[int, Size], wanted: int) -> Any:
     """A block that goes across rows has much to add up at its end. So it gets many trips, once the GPU is full."""
     blocks, trips = map(symbolic.ceil_div, sizes, config.tile)
     most = symbolic.minimum(ceil_div(wanted, blocks), trips // 2)
-    if config.fast_axis == 1:
-        return most
+    if config.fast_axis == 1:  # Long rows can afford more rounds of blocks.
+        return symbolic.maximum(most, symbolic.minimum(_MORE_BLOCKS * wanted // blocks, trips // _FEW_TRIPS))
     return symbolic.minimum(most, symbolic.maximum(max(wanted // 4 // blocks, 1), trips // _MANY_TRIPS))
 
 
@@ -148,6 +164,21 @@ def _along_rows(scheduler: RowScheduler, vectors: int, vector: int, arch: Arch, 
     repeats = next(count for count in _REPEATS if count * lanes >= vectors)
     row_repeats = 1 if has_few_rows else max(min(16 // (repeats * vector), 4), 1)
     return _on_lanes(scheduler, lanes, repeats, vector, row_repeats)
+
+
+def _along_short_rows(scheduler: RowScheduler, vectors: int, vector: int, arch: Arch) -> FusionConfig:
+    """Each lane repeats what is done once for a row, so a row gets few. A block takes many rows, since a GPU starts
+    only about one block in a nanosecond."""
+    fewest = min(power_of_two_from(vectors), _FEWEST_LANES)
+    most = min(max(power_of_two_from(ceil_div(vectors, _FEW_REPEATS)), fewest), arch.wave_size)
+    choices = [
+        (lanes, repeats)
+        for lanes in (most, max(most // 2, fewest))
+        for repeats in _REPEATS
+        if lanes * repeats >= vectors and (lanes == most or repeats <= min(_MOST_ELEMENTS // vector, 8))
+    ]
+    lanes, repeats = min(choices, key=math.prod)
+    return _on_lanes(scheduler, lanes, repeats, vector, max(min(_HELD_ELEMENTS // vector, 16) // repeats, 1))
 
 
 def _in_cluster(vectors: int, vector: int, blocks: int, loaded_bytes: int) -> FusionConfig:
@@ -186,3 +217,25 @@ def _across_rows(scheduler: RowScheduler, rows: int, columns: int, vector: int) 
         fast_axis=0,
         is_looped=columns > column_threads * repeats,
     )
+
+
+def _across_many_rows(
+    scheduler: RowScheduler, sizes: tuple[int, int], vector: int, loaded_bytes: int, members: int, multiprocessors: int
+) -> FusionConfig:
+    """Combining partial results is dear: between threads, and between trips if they have several members.
+
+    So threads share a row only as far as the GPU needs them, and wide results get fewer rows and longer trips.
+    """
+    (rows, columns), usual = sizes, _across_rows(scheduler, *sizes, vector)
+    if usual.threads_along[1] == 1:
+        return usual
+    row_threads, repeats = usual.threads_along[0], usual.tile[1] // usual.threads_along[1]
+    if members > 1 or vector * loaded_bytes <= 2:
+        vector = min(vector, max(_PARTIALS_OF_A_THREAD // power_of_two_from(members), 1))
+        repeats = min(_HELD_ELEMENTS // vector, 16, power_of_two_from(columns))
+        row_threads = min(power_of_two_from(ceil_div(rows, vector)), 64 if vector == 1 else 32)
+    needed = ceil_div(_BUSY_THREADS * multiprocessors * vector, rows)
+    column_threads = min(_THREADS // row_threads, *map(power_of_two_from, (needed, ceil_div(columns, repeats))))
+    along = _THREADS // column_threads, column_threads
+    tile = along[0] * vector, along[1] * repeats
+    return dataclasses.replace(usual, tile=tile, threads_along=along, vector=(vector, 1), is_looped=columns > tile[1])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from rockwise.base.symbolic import Symbolic, size_class
 from rockwise.graph.groups import Group
 from rockwise.graph.op import Kind
+from rockwise.graph.primitives import Reduction
 from rockwise.kernels.dataflow import Dataflow
 from rockwise.kernels.fused import FusedFamily
 from rockwise.kernels.peeling import peeling
@@ -59,7 +60,7 @@ class ReductionFamily(FusedFamily):
         held_bytes = sum(x.element_bytes for x in problem.reads if 2 * bytes_touched(x) >= bytes_touched(main))
         sizes = size_class(rows, _ROWS), size_class(columns // vector * vector if phase else columns, _COLUMNS)
         config, splits = row_config(
-            scheduler, sizes, fast_axis, vector, held_bytes, target.arch, target.multiprocessors
+            scheduler, sizes, fast_axis, vector, held_bytes, _most_members(problem), target.arch, target.multiprocessors
         )
         if config.is_split and type(columns) is Symbolic and sizes[1] == _COLUMNS[-1]:  # That class has no end.
             splits = splits_for(config, (sizes[0], columns), target.multiprocessors)
@@ -73,6 +74,11 @@ class ReductionFamily(FusedFamily):
         return nearest_first(
             default, (x for x in others if not default.phase or (x[0].is_looped and x[0].tile[0] == 1))
         )
+
+
+def _most_members(problem: Dataflow) -> int:
+    reductions = [(x.op.reducer, x.inputs) for x in problem.steps if isinstance(x.op, Reduction)]
+    return max((len(x.identities([problem.steps[each].dtype for each in y])) for x, y in reductions), default=1)
 
 
 def _has_use_on_elements(problem: Dataflow) -> bool:
