@@ -77,11 +77,27 @@ def test_hopper_loads_a_large_batch_by_tma(device):
 @pytest.mark.parametrize(
     ("shape", "weights", "options"),
     [
-        ((3, 64, 3, 32), (64, 64, 3, 3), {"stride": 2, "padding": 1}),
-        pytest.param((3, 64, 3, 16), (64, 64, 3, 3), {"stride": (2, 1), "padding": 1}, marks=pytest.mark.long),
+        ((3, 64, 3, 30), (64, 64, 3, 3), {"stride": 2, "padding": 1}),
+        pytest.param((3, 64, 5, 7), (64, 64, 3, 3), {"stride": (2, 1), "padding": 1}, marks=pytest.mark.long),
         pytest.param((2, 64, 4, 96), (64, 64, 2, 7), {"stride": 3, "padding": (1, 4)}, marks=pytest.mark.long),
-        pytest.param((64, 64, 2, 3), (64, 64, 3, 3), {"padding": 2, "dilation": 2}, marks=pytest.mark.long),
-        pytest.param((1, 128, 5, 48), (128, 64, 2, 3), {"groups": 2, "padding": 1}, marks=pytest.mark.long),
+        pytest.param((3, 64, 41), (64, 64, 3), {"padding": 130, "dilation": 140}, marks=pytest.mark.long),
+        pytest.param((2, 64, 4, 5, 3), (64, 64, 3, 2, 2), {"stride": (1, 2, 1), "padding": 1}, marks=pytest.mark.long),
+    ],
+)
+def test_tma_loads_any_run_of_pixels(shape, weights, options, device):
+    simulation = check(device, "sm_90a", f"conv{len(shape) - 2}d", shape, weights, options)
+    if device == "cpu":
+        assert any("im2col" in x.kernel.ir("loops") for x in simulation.launches)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("shape", "weights", "options"),
+    [
+        ((3, 128, 3, 16), (128, 64, 3, 3), {"groups": 2, "stride": (2, 1), "padding": 1}),
+        ((64, 64, 2, 3), (64, 64, 3, 3), {"padding": 2, "dilation": 2}),
+        ((1, 128, 5, 48), (128, 64, 2, 3), {"groups": 2, "padding": 1}),
+        ((1, 64, 5, 48), (64, 64, 2, 2), {"padding": (0, 130), "dilation": (1, 260)}),  # Too far for the im2col mode.
     ],
 )
 def test_tma_loads_tiles_of_several_lines_or_taps(shape, weights, options, device):
