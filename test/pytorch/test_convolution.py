@@ -45,6 +45,8 @@ LONG_CASES = [
     ("sm_90a", "conv2d", (3, 64, 7, 7), (72, 64, 1, 1), {}),
     ("sm_90a", "conv2d", (1, 64, 3, 120), (64, 64, 3, 3), {"padding": 1}),
     ("sm_90a", "conv2d", (60, 128, 3, 2), (128, 64, 2, 2), {"groups": 2, "padding": 1, "dilation": 2}),
+    ("sm_90a", "conv2d", (1, 64, 5, 48), (64, 64, 2, 2), {"padding": (0, 130), "dilation": (1, 260)}),
+    ("sm_90a", "conv2d", (2, 3, 9, 20), (16, 3, 3, 3), {"stride": 2, "padding": 1}),
     ("sm_120", "conv2d", (64, 64, 4, 4), (64, 64, 3, 3), {"stride": 2, "padding": 1}),
     ("sm_100a", "conv2d", (128, 64, 2, 2), (64, 64, 3, 3), {"padding": 1}),
     ("sm_100a", "conv2d", (2, 16, 9, 9), (24, 16, 3, 3), {"padding": 1}),
@@ -91,17 +93,8 @@ def test_tma_loads_any_run_of_pixels(shape, weights, options, device):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    ("shape", "weights", "options"),
-    [
-        ((3, 128, 3, 16), (128, 64, 3, 3), {"groups": 2, "stride": (2, 1), "padding": 1}),
-        ((64, 64, 2, 3), (64, 64, 3, 3), {"padding": 2, "dilation": 2}),
-        ((1, 128, 5, 48), (128, 64, 2, 3), {"groups": 2, "padding": 1}),
-        ((1, 64, 5, 48), (64, 64, 2, 2), {"padding": (0, 130), "dilation": (1, 260)}),  # Too far for the im2col mode.
-    ],
-)
-def test_tma_loads_tiles_of_several_lines_or_taps(shape, weights, options, device):
-    simulation = check(device, "sm_90a", "conv2d", shape, weights, options)
+def test_tma_loads_tiles_of_several_taps(device):
+    simulation = check(device, "sm_90a", "conv2d", (64, 64, 2, 3), (64, 64, 3, 3), {"padding": 2, "dilation": 2})
     if device == "cpu":
         assert any(x.kernel.ir("loops").count("rock.tma_load") > 2 for x in simulation.launches)
 

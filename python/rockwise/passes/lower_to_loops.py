@@ -135,6 +135,9 @@ def _lower_global_load(op: RockOp) -> Number:
     # LLVM gives a scalar that the whole block reads to the scalar unit.
     is_scalar = not isinstance(op.result.type, ir.VectorType) and agreement_on(op.offset) >= Agreement.BLOCK
     if is_scalar or not _suits_a_descriptor(op.source, op.result.type):
+        if padding.is_vector and length_of(op.result.type) == 1 and bytes_of(op.result.type) < 4:
+            # LLVM would pack such a vector with its neighbour inside the branch, and so wait for each load in turn.
+            return choose(Number(op.valid), lambda: _load(op).element(0), padding.element(0)).splat(1)
         return choose(Number(op.valid), lambda: _load(op), padding)
     value = Number(
         rock.buffer_load(op.source, *split_offset(op.offset), op.valid, result=op.result.type, cache=op.cache).result

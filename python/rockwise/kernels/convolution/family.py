@@ -21,13 +21,11 @@ from rockwise.kernels.gemm.rankings import cheapest_first, loaded_by_threads, lo
 from rockwise.kernels.scheduling import bytes_touched, least_stride, power_of_two_from
 from rockwise.layout.im2col import Traversal
 from rockwise.layout.strided import compose
-from rockwise.layout.tiles import ATOM_LINES
 from rockwise.ops.convolution.products import CONVOLUTION, Geometry
 from rockwise.runtime.simulation import Target
-from rockwise.targets.archs import CACHE_LINE_BYTES, MOST_PIECES
+from rockwise.targets.archs import CACHE_LINE_BYTES
 
 MOST_PADDING = 1.5  # Of a line, to whole tiles.
-_IN_RUNS = 1.01  # What a tile counts as that takes several boxes, so that one box wins a tie.
 _FEW_READS, _SHALLOW, _ROOMY_TILE = 2, 512, 128 * 128
 _NARROW = 64
 _MOST_PIXEL_AXES = 3  # A tensor map has five axes, and the groups and the channels take two.
@@ -78,8 +76,8 @@ class ConvolutionFamily(ContractionFamily):
 
         def padding(config: GemmConfig) -> dict[str, float] | None:
             tile = getattr(config, f"block_{side}")
-            share = min((padded_share(length, tile) for length in lines.values()), default=math.inf)
-            share = 1 if can_traverse else min(share, _IN_RUNS) if _run(problem, lines, tile) else share
+            shares = [1] if can_traverse else [padded_share(length, tile) for length in lines.values()]
+            share = min(shares, default=math.inf)
             if share > MOST_PADDING and problem.attrs.axes:
                 return None
             return {
@@ -87,24 +85,20 @@ class ConvolutionFamily(ContractionFamily):
                 "k": padded_share(problem.operands[0].shape[-1], config.block_k),
             }
 
-        def boxes(config: GemmConfig) -> int:
-            tile = getattr(config, f"block_{side}")
-            senders = config.cluster if config.cluster_along != side else 1
-            return 1 if can_traverse else ceil_div(tile // (_line_or_run(problem, lines, tile)[1] or tile), senders)
-
         fitted = functools.partial(_for_few_channels, problem, target)
-        return cheapest_first(loaded_by_threads(key, target), loaded_by_tma(key, target, padding, fitted, boxes))
+        return cheapest_first(loaded_by_threads(key, target), loaded_by_tma(key, target, padding, fitted))
 
     def plan(self, problem: ContractionProblem, config: GemmConfig) -> Plan:
         (images, weights), result, has_pixels_last = problem.operands, _result(problem), _has_pixels_last(problem)
         tile = config.block_n if has_pixels_last else config.block_m
-        line, run, traversals = _tma_route(problem, tile) if config.loads == "tma" else (None, 0, ())
+        by_tma = config.loads == "tma"
+        line, traversals = _line_or_traversals(_lines(problem), _traversals(problem), tile) if by_tma else (None, ())
         shape = "groups", "results", str(weights.shape[2]), "channels"
         of_weights = Operand("weights", weights.dtype.name, shape, contiguous_axis=_contiguous_axis(weights))
         of_images = images_operand("images", images, "size", "channels")
         operands = [_without_groups(*of_images) if traversals else of_images, (of_weights, weights)]
-        fields = line, has_pixels_last, run, traversals
-        loads = ConvolutionLoads(images.dtype, problem.attrs.precision, problem.attrs, *fields)
+        geometry = problem.attrs
+        loads = ConvolutionLoads(images.dtype, geometry.precision, geometry, line, has_pixels_last, traversals)
         return Plan(loads, result.arrangement(line, has_pixels_last), operands, result.sizes)
 
 
@@ -124,30 +118,12 @@ def _has_pixels_last(problem: ContractionProblem) -> bool:
     return pixels < channels < math.inf
 
 
-def run_within(length: Size, tile: int) -> int:
-    """The longest runs that make up both, if TMA can load a tile in such pieces. Otherwise 0."""
-    run = math.gcd(length, tile) if isinstance(length, int) else 1
-    return run if run % ATOM_LINES == 0 and run * MOST_PIECES >= tile else 0
-
-
-def _run(problem: ContractionProblem, lines: dict[int, Size], tile: int) -> int:
-    last = len(problem.attrs.axes)
-    return run_within(lines.get(last, 1), tile) if last else 0
-
-
-def _line_or_run(problem: ContractionProblem, lines: dict[int, Size], tile: int) -> tuple[int | None, int]:
-    """The axis along which a tile of so many pixels lies, or else the length of its runs."""
+def _line_or_traversals(
+    lines: dict[int, Size], traversals: tuple[Traversal, ...], tile: int
+) -> tuple[int | None, tuple[Traversal, ...]]:
+    """How TMA loads so many pixels. A plain box is a little faster than the im2col mode, so a full one comes first."""
     line = min(lines, key=lambda axis: padded_share(lines[axis], tile), default=None)
-    run = _run(problem, lines, tile) if line is not None and padded_share(lines[line], tile) > _IN_RUNS else 0
-    return None if run else line, run
-
-
-def _tma_route(problem: ContractionProblem, tile: int) -> tuple[int | None, int, tuple[Traversal, ...]]:
-    """A line, runs or traversals. A plain box is a little faster than the im2col mode, so a full one comes first."""
-    lines, traversals = _lines(problem), _traversals(problem)
-    if traversals and not any(isinstance(length, int) and length % tile == 0 for length in lines.values()):
-        return None, 0, traversals
-    return *_line_or_run(problem, lines, tile), ()
+    return (line, ()) if not traversals or (line is not None and lines[line] % tile == 0) else (None, traversals)
 
 
 def _for_few_channels(problem: ContractionProblem, target: Target, config: GemmConfig) -> GemmConfig:

@@ -2,7 +2,7 @@
 
 A tile's pixels are any run of all the pixels, which the threads gather. Or they lie on a line along one axis, such as
 the batch. Each tap of such a tile is then a plain box of the images, which TMA loads, with zeros for the padding.
-So is each line of a tile that takes a few short lines along the last axis. In its im2col mode, TMA loads any run.
+In its im2col mode, TMA loads any run of the pixels too.
 """
 
 from __future__ import annotations
@@ -46,14 +46,11 @@ class ConvolutionLoads(ContractionLoads):
     geometry: Geometry
     line: int | None  # The axis along which a tile's pixels lie, if they do.
     has_pixels_last: bool  # Whether the result does. The pixels are then the GEMM's columns, and not its rows.
-    run: int = 0  # If not 0, a tile is made of runs of so many pixels, each of which lies along the last axis.
     traversals: tuple[Traversal, ...] = ()  # Of the spatial axes, for the im2col mode. The images then have no groups.
 
     def reader(self, builder: ModuleBuilder, config: GemmConfig) -> TileReader:
         if self.traversals:
             return _Traversing(self, builder, config)
-        if self.run:
-            return _InRuns(self, builder, config)
         return (_Gathering if self.line is None else _AlongLines)(self, builder, config)
 
 
@@ -144,26 +141,14 @@ class _AlongLines(_ByTaps):
         return box(self._images, self._line, (*pixel, group, channel), (self._pixels, self._config.block_k))
 
 
-class _InRuns(_ByTaps):
+class _Traversing(_ByTaps):
+    """The lengths are spelt as they follow from the sizes, since that is all that the im2col mode can traverse."""
+
     def place(self, origin: tuple[Any, ...]) -> Place:
         group, windows = geometries.group_and_windows(self._geometry, origin[0])
         pixel, result = self._ordered(*origin[1:])
-        return Place(origin, self._steps(windows), source=(group, windows, result, pixel // self._pixels))
+        return Place(origin, self._steps(windows), source=(group, windows, result, pixel))
 
-    def _tile_of_images(
-        self, first: Any, windows: Sequence[Window], shifts: Sequence[Any], group: Any, channel: Any
-    ) -> rl.View:
-        run, names = self._loads.run, [f"pixel{axis}" for axis in range(len(windows))]
-        counts = dict(zip(names, [*self._lengths[:-1], rl.ceil_div(self._lengths[-1], run)], strict=True))
-        builder = TopDownBuilder(pixel=self._pixels, channel=self._config.block_k)
-        geometries.in_runs(builder, "pixel", first, self._pixels, run, **counts)
-        steps = [{name: window.stride} for name, window in zip(names, windows, strict=True)]
-        steps[-1] = {names[-1]: run, "pixel": 1}
-        axes = [*zip(shifts, steps, strict=True), (group, {}), (channel, {"channel": 1})]
-        return geometries.placed(self._images, builder, axes)
-
-
-class _Traversing(_InRuns):
     def _tile_of_images(
         self, first: Any, windows: Sequence[Window], shifts: Sequence[Any], group: Any, channel: Any
     ) -> rl.View:
@@ -174,8 +159,7 @@ class _Traversing(_InRuns):
         axes: list[tuple[Any, dict[str, int]]] = [(0, {"image": 1})]
         for name, shift, axis, (lower, _, stride) in zip(lengths, shifts[1:], geometry.axes, traversals, strict=True):
             span = len(geometries.shifts_along(axis, geometry.is_transposed))
-            axes.append(
-                (lower + rl.minimum(rl.maximum(shift - lower, 0), span - 1), {name: stride})
-            )  # As it is anyway.
+            offset = rl.minimum(rl.maximum(shift - lower, 0), span - 1)  # This only shows its range to the compiler.
+            axes.append((lower + offset, {name: stride}))
         images = geometries.placed(self._images, builder, [*axes, (0, {"channel": 1})])
-        return images.tile((first * self._pixels, channel), (self._pixels, self._config.block_k))
+        return images.tile((first, channel), (self._pixels, self._config.block_k))

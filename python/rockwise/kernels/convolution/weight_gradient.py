@@ -13,7 +13,7 @@ from rockwise import lang as rl
 from rockwise.abi.configs import GemmConfig
 from rockwise.base.symbolic import Size, size_class
 from rockwise.kernels.convolution import windows as geometries
-from rockwise.kernels.convolution.family import MOST_PADDING, has_lines, images_operand, padded_share, run_within
+from rockwise.kernels.convolution.family import MOST_PADDING, has_lines, images_operand, padded_share
 from rockwise.kernels.convolution.loads import box, of_group
 from rockwise.kernels.convolution.windows import as_matrix, digits
 from rockwise.kernels.gemm.body import Place, TileReader, prefetched
@@ -26,7 +26,7 @@ from rockwise.layout.expr import ceil_div
 from rockwise.layout.strided import StridedMap, SubAxis
 from rockwise.ops.convolution.products import WEIGHT_GRADIENT, Geometry
 from rockwise.runtime.simulation import Target
-from rockwise.targets.archs import CACHE_LINE_BYTES
+from rockwise.targets.archs import CACHE_LINE_BYTES, MOST_PIECES
 
 _PIXEL_COUNTS = (2**9, 2**13, 2**17)  # The classes of a symbolic k.
 _GATHERING = 3  # Each load of each step has to find its own pixel, which takes about this many times the instructions.
@@ -93,8 +93,8 @@ def _run(problem: ContractionProblem, config: GemmConfig) -> int:
     """If a tile is wider than a tap's channels, it may take whole cache lines of them from several taps."""
     channels, line = problem.shape[1], CACHE_LINE_BYTES // problem.operands[1].dtype.bytes
     is_wider = isinstance(channels, int) and channels < config.block_n and math.prod(problem.shape[2:]) > 1
-    run = run_within(channels, config.block_n) if is_wider else 0
-    return run if run % line == 0 else 0
+    run = math.gcd(channels, config.block_n) if is_wider else 0
+    return run if run % line == 0 and run * MOST_PIECES >= config.block_n else 0
 
 
 @dataclass(frozen=True)

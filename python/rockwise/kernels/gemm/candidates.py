@@ -6,9 +6,6 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
-
-import numpy as np
 
 from rockwise.abi.configs import GemmConfig
 from rockwise.base.dtypes import as_dtype
@@ -49,13 +46,10 @@ def candidates_for(problem: GemmKey, arch: Arch, multiprocessors: int) -> Iterat
             yield config
 
 
-def microseconds_of(
-    configs: Sequence[GemmConfig], problem: GemmKey, arch: Arch, multiprocessors: int, least_steps: Any = 0
-) -> list[float]:
+def microseconds_of(configs: Sequence[GemmConfig], problem: GemmKey, arch: Arch, multiprocessors: int) -> list[float]:
     dtype, sizes = as_dtype(problem.dtype), GemmSizes(problem.batch, problem.m, problem.n, problem.k)
     promotes = needs_promotion(arch, dtype, problem.precision)
     tiles, machine = Shapes(configs, arch, dtype.bytes), machine_of(arch, multiprocessors)
-    machine = replace(machine, step=np.maximum(machine.step, least_steps))
     return estimate(tiles, sizes, dtype.bytes, multiprocessors, machine, promotes).tolist()
 
 

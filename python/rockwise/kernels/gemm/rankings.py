@@ -22,7 +22,6 @@ from rockwise.targets.archs import CACHE_LINE_BYTES, STAGING_BYTES
 Ranking: TypeAlias = list[tuple[float, GemmConfig]]  # Each with its estimated time.
 
 _WITHOUT_A_PRODUCER = 1.5  # The threads that multiply also load, and wait for each step's product. It is a guess.
-_EACH_BOX = 0.1  # The microseconds that a producer takes to find and start one.
 _LARGEST_TILE = 128 * 128  # The addresses of the loads need registers too.
 _MOST_LINES_OF_A_WAVE, _MOST_STAGES, _MOST_RANKED = 64, 4, 16
 _SPLITS, _LEAST_STEPS = (1, 2, 4, 8, 16, 32, 64, 128), 8
@@ -38,11 +37,10 @@ def loaded_by_tma(
     target: Target,
     padding: Callable[[GemmConfig], Mapping[str, float] | None],
     fitted: Callable[[GemmConfig], GemmConfig] = lambda config: config,
-    boxes: Callable[[GemmConfig], int] = lambda config: 1,
 ) -> Ranking:
     """`padding` says how many times longer m, n or k become with a config, or gives None if that cannot serve.
 
-    `fitted` changes each config first. `boxes` says how many a block loads for one operand in a step.
+    `fitted` changes each config first.
     """
     if not (target.arch.has_tma and has_model(target.arch, as_dtype(key.dtype), key.precision)) or _transposes(key):
         return []
@@ -51,8 +49,7 @@ def loaded_by_tma(
     if not shares:
         return []
     sizes = {name: np.array([x.get(name, 1) for x in shares.values()]) * getattr(key, name) for name in "mnk"}
-    least_steps = _EACH_BOX * np.array([boxes(config) for config in shares])
-    times = microseconds_of(list(shares), replace(key, **sizes), target.arch, target.multiprocessors, least_steps)
+    times = microseconds_of(list(shares), replace(key, **sizes), target.arch, target.multiprocessors)
     return [(time, replace(config, loads="tma")) for time, config in zip(times, shares, strict=True)]
 
 

@@ -40,7 +40,7 @@ def pointwise(program: ModuleBuilder, spec: KernelSpec) -> None:
     ):
         rows, columns = map(size_value, spec.sizes)
         if config.scheduler == "transpose":
-            column, row = _in_bands(rl.ceil_div(columns, width), rl.ceil_div(rows, height), config.held_trips or _BAND)
+            column, row = _in_bands(rl.ceil_div(columns, width), rl.ceil_div(rows, height))
         else:
             column, row = rl.grid(rl.ceil_div(columns, width), rl.ceil_div(rows, height))
         transposed = layout_of(config, transposed=True) if config.scheduler == "transpose" else None
@@ -52,9 +52,9 @@ def pointwise(program: ModuleBuilder, spec: KernelSpec) -> None:
                 Evaluation(spec, (row, 0), layout_of(config_for_ends(config)), columns=peeled.ends).store(spec.writes)
 
 
-def _in_bands(columns: Any, rows: Any, band: int) -> tuple[Any, Any]:
+def _in_bands(columns: Any, rows: Any) -> tuple[Any, Any]:
     """This block's tile. Neighbours along both axes run together, so the cache joins the lines that they share."""
-    bands = rl.maximum(rl.ceil_div(columns, band), 1)
+    bands = rl.maximum(rl.ceil_div(columns, _BAND), 1)
     width = rl.ceil_div(columns, bands)
     number, row, place = rl.grid(bands, rows, width)
     return number * width + place, row

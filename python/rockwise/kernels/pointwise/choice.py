@@ -26,22 +26,30 @@ def pointwise_config(length: int, vector: int, arrays: int) -> FusionConfig:
 
 def short_runs_config(vector: int) -> FusionConfig:
     """A thread reads neighbouring runs, one in each of its rows, so the cache fetches each of their lines once."""
-    tile = 16 if vector <= 2 else 8, 128 * vector
+    tile = 8, 128 * max(vector, 2)
     return FusionConfig(scheduler="pointwise", threads=128, tile=tile, threads_along=(1, 128), vector=(1, vector))
 
 
-def transpose_config(sizes: tuple[int, int], vector: tuple[int, int]) -> FusionConfig:
-    """The columns are contiguous in the first output, and the rows in the transposed arrays."""
+def transpose_config(sizes: tuple[int, int], vector: tuple[int, int], ragged_bytes: int = 0) -> FusionConfig:
+    """The columns are contiguous in the first output, and the rows in the transposed arrays.
+
+    `ragged_bytes` is the size of an element if the output's lines start within sectors. It is slow to write a part of
+    one, so a tile then takes longer lines.
+    """
+    is_wide = ragged_bytes > 0 and sizes[1] > 128
     if min(vector) >= 8 and all(size >= 8 * width for size, width in zip(sizes, vector, strict=True)):
         # Narrow elements would make LDS reads slow, and a thread's block of them already fills whole sectors.
-        tile = 16 * vector[0], 8 * vector[1]
-        return FusionConfig(scheduler="transpose", threads=128, tile=tile, threads_along=(16, 8), vector=vector)
+        along = (8, 16) if is_wide else (16, 8)
+        tile = along[0] * vector[0], along[1] * vector[1]
+        return FusionConfig(scheduler="transpose", threads=128, tile=tile, threads_along=along, vector=vector)
     # A short axis is taken whole, and the other grows in its place.
     short = min(range(2), key=lambda axis: sizes[axis])
     sides = [64, 64]
     sides[short] = sizes[short] if sizes[short] <= 8 else min(power_of_two_from(sizes[short]), 64)
     sides[1 - short] = 4096 // power_of_two_from(sides[short])
-    if 64 < sizes[short] <= 96:
+    if is_wide and sizes[0] > 16:
+        sides = [32, 256] if ragged_bytes <= 2 or sizes[0] <= 32 else [64, 128]
+    elif 64 < sizes[short] <= 96:
         sides[short] = 96
     return FusionConfig(
         scheduler="transpose",

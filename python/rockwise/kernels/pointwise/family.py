@@ -27,6 +27,7 @@ from rockwise.kernels.scheduling import (
     large_arrays,
     natural_order,
     nearest_first,
+    run_along,
     sizes_of,
     sorted_by_strides,
 )
@@ -37,6 +38,7 @@ from rockwise.targets.archs import CACHE_LINE_BYTES
 _NEAR = 64  # Elements that lie this close in the output are read by one wave, so the cache transposes them.
 _LONG_ROW = 16384  # Its last tile is then a small part of it.
 _FEWEST_ROWS, _FEWEST_COLUMNS = 8, 512  # Of short runs. Fewer would leave much of a tile empty.
+_SECTOR_BYTES, _BEYOND_THE_CACHE = 32, 1 << 24
 _LONG_SIDE = 4096  # What a symbolic side of a transpose counts as.
 
 
@@ -56,7 +58,9 @@ class PointwiseFamily(FusedFamily):
         if transposed and plain and (arrangement := _transposing_arrangement(flat, transposed[0])):
             vector = common_vector(arrangement, transposed, 0), common_vector(arrangement, plain, 1)
             rows, columns = (size_class(size, [_LONG_SIDE]) for size in sizes_of(arrangement))
-            return Schedule(arrangement, transpose_config((rows, columns), vector))
+            return Schedule(
+                arrangement, transpose_config((rows, columns), vector, _ragged_bytes(arrangement, plain[0]))
+            )
         length = size_class(problem.length, [LONG - 1, LONG])
         if length >= LONG and (found := _with_short_runs(flat, accesses)):
             return found
@@ -83,6 +87,13 @@ def _in_long_rows(flat: StridedMap, accesses: Sequence[MemoryAccess]) -> Strided
     return composed[0] if len(composed) == 1 else None
 
 
+def _ragged_bytes(arrangement: StridedMap, output: MemoryAccess) -> int:
+    sizes, sector = sizes_of(arrangement), max(_SECTOR_BYTES // output.element_bytes, 1)
+    if is_symbolic(sizes) or math.prod(sizes) < _BEYOND_THE_CACHE:
+        return 0
+    return 0 if run_along(compose((arrangement,), *output.indexing), 1, sector) == 1 else output.element_bytes
+
+
 def _with_short_runs(flat: StridedMap, accesses: Sequence[MemoryAccess]) -> Schedule | None:
     """For an array that is transposed but for a short last axis, which it shares with the output."""
     for access in large_arrays(accesses):
@@ -95,7 +106,7 @@ def _with_short_runs(flat: StridedMap, accesses: Sequence[MemoryAccess]) -> Sche
         ):
             continue
         *_, outer, run = mapping.sub_axes
-        is_short = run.stride == 1 and run.size * access.element_bytes < CACHE_LINE_BYTES
+        is_short = run.stride == 1 and run.size * access.element_bytes < CACHE_LINE_BYTES and run.size < 32
         is_far = abs(outer.stride) >= _FEWEST_ROWS * run.size and outer.size * run.size > _NEAR
         if is_short and is_far and (arrangement := _transposing_arrangement(flat, access, run.size)):
             rows, columns = sizes_of(arrangement)

@@ -26,6 +26,8 @@ _BLOCKS_PER_MULTIPROCESSOR = 8  # What a split aims for: enough rounds of blocks
 _PARTS_AT_ONCE, _MANY_TRIPS = 8, 12
 _LARGE = 1 << 24  # So many elements fill the GPU with any tile. What counts then is the work beside the loads.
 _FEW_REPEATS, _FEWEST_LANES, _MOST_ELEMENTS = 4, 4, 40
+_LOADED_BYTES, _LEAST_BYTES = 64, 48  # What a thread usually loads, and the least that it loads and stores.
+_LONG_COLUMNS, _WIDE_ROWS = 1024, 1024
 _MORE_BLOCKS, _FEW_TRIPS = 4, 4
 _BUSY_THREADS = 1024  # Of a multiprocessor, to keep memory busy.
 _PARTIALS_OF_A_THREAD = 8
@@ -60,6 +62,7 @@ def row_config(
     is_large = rows * columns >= _LARGE
     if fast_axis == 0 and is_large:
         config = _across_many_rows(scheduler, sizes, vector, loaded_bytes, members, multiprocessors)
+        wanted *= 2 if scheduler == "reduction" and columns >= _LONG_COLUMNS else 1
     elif fast_axis == 0:
         config = _across_rows(scheduler, rows, columns, vector)
     elif scheduler == "normalization" and 1 < blocks_for_row <= arch.max_cluster:
@@ -68,7 +71,7 @@ def row_config(
         # Single elements arrive too slowly for a block to afford a barrier, so each wave takes a row of its own.
         config = dataclasses.replace(_on_lanes(scheduler, arch.wave_size, 16, 1), is_looped=True, occupancy=10)
     elif is_large and columns <= _HELD_ELEMENTS * arch.wave_size:
-        config = _along_short_rows(scheduler, vectors, vector, arch)
+        config = _along_short_rows(scheduler, vectors, vector, loaded_bytes, arch)
     else:
         config = _along_rows(scheduler, vectors, vector, arch, has_few_rows=rows < multiprocessors)
     return _split(config, sizes, wanted)
@@ -166,9 +169,13 @@ def _along_rows(scheduler: RowScheduler, vectors: int, vector: int, arch: Arch, 
     return _on_lanes(scheduler, lanes, repeats, vector, row_repeats)
 
 
-def _along_short_rows(scheduler: RowScheduler, vectors: int, vector: int, arch: Arch) -> FusionConfig:
-    """Each lane repeats what is done once for a row, so a row gets few. A block takes many rows, since a GPU starts
-    only about one block in a nanosecond."""
+def _along_short_rows(
+    scheduler: RowScheduler, vectors: int, vector: int, loaded_bytes: int, arch: Arch
+) -> FusionConfig:
+    """Each lane repeats what is done once for a row, so a row gets few.
+
+    A block takes many rows, since an H200 starts less than one block in a nanosecond.
+    """
     fewest = min(power_of_two_from(vectors), _FEWEST_LANES)
     most = min(max(power_of_two_from(ceil_div(vectors, _FEW_REPEATS)), fewest), arch.wave_size)
     choices = [
@@ -178,7 +185,10 @@ def _along_short_rows(scheduler: RowScheduler, vectors: int, vector: int, arch: 
         if lanes * repeats >= vectors and (lanes == most or repeats <= min(_MOST_ELEMENTS // vector, 8))
     ]
     lanes, repeats = min(choices, key=math.prod)
-    return _on_lanes(scheduler, lanes, repeats, vector, max(min(_HELD_ELEMENTS // vector, 16) // repeats, 1))
+    vector_bytes = vector * max(loaded_bytes, 1)
+    moved_bytes = repeats * vector_bytes * (2 if scheduler == "normalization" else 1)
+    row_repeats = max(min(_LOADED_BYTES // vector_bytes, 16) // repeats, min(ceil_div(_LEAST_BYTES, moved_bytes), 8))
+    return _on_lanes(scheduler, lanes, repeats, vector, row_repeats)
 
 
 def _in_cluster(vectors: int, vector: int, blocks: int, loaded_bytes: int) -> FusionConfig:
@@ -234,7 +244,10 @@ def _across_many_rows(
         vector = min(vector, max(_PARTIALS_OF_A_THREAD // power_of_two_from(members), 1))
         repeats = min(_HELD_ELEMENTS // vector, 16, power_of_two_from(columns))
         row_threads = min(power_of_two_from(ceil_div(rows, vector)), 64 if vector == 1 else 32)
-    needed = ceil_div(_BUSY_THREADS * multiprocessors * vector, rows)
+    # Two passes make a block last long, so there have to be several rounds of them.
+    needed = ceil_div(_BUSY_THREADS * multiprocessors * vector * (4 if scheduler == "normalization" else 1), rows)
+    if columns >= _LONG_COLUMNS and rows >= _WIDE_ROWS * vector:  # Splits fill the GPU then, and read longer lines.
+        needed = min(needed, 2)
     column_threads = min(_THREADS // row_threads, *map(power_of_two_from, (needed, ceil_div(columns, repeats))))
     along = _THREADS // column_threads, column_threads
     tile = along[0] * vector, along[1] * repeats

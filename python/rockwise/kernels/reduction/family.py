@@ -6,7 +6,7 @@ from rockwise.base.symbolic import Symbolic, size_class
 from rockwise.graph.groups import Group
 from rockwise.graph.op import Kind
 from rockwise.graph.primitives import Reduction
-from rockwise.kernels.dataflow import Dataflow
+from rockwise.kernels.dataflow import Dataflow, MemoryAccess
 from rockwise.kernels.fused import FusedFamily
 from rockwise.kernels.peeling import peeling
 from rockwise.kernels.reduction.body import reduction
@@ -31,7 +31,7 @@ from rockwise.kernels.scheduling import (
 from rockwise.layout.strided import compose
 from rockwise.runtime.simulation import Target
 
-_GENERAL_COLUMNS = 128
+_GENERAL_COLUMNS, _HELD_COLUMNS, _LEAST_PEELED_BYTES = 128, 16384, 4608
 # The classes of symbolic sizes. No block holds a row of the last length, so its config takes any.
 _ROWS, _COLUMNS = (64, 1 << 16), (128, 512, 2048, 8192, 1 << 20)
 
@@ -55,7 +55,8 @@ class ReductionFamily(FusedFamily):
         fast_axis = int(strides[1] <= strides[0])
         vector = common_vector(arrangement, [main], fast_axis)
         phase = None
-        if fast_axis == 1 and vector < 4 and (peeled := peeling(problem, arrangement)):
+        is_odd = fast_axis == 1 and vector < 4
+        if is_odd and (peeled := peeling(problem, arrangement)) and _gains_by_peeling(problem, scheduler, main):
             vector, phase = peeled
         held_bytes = sum(x.element_bytes for x in problem.reads if 2 * bytes_touched(x) >= bytes_touched(main))
         sizes = size_class(rows, _ROWS), size_class(columns // vector * vector if phase else columns, _COLUMNS)
@@ -74,6 +75,18 @@ class ReductionFamily(FusedFamily):
         return nearest_first(
             default, (x for x in others if not default.phase or (x[0].is_looped and x[0].tile[0] == 1))
         )
+
+
+def _gains_by_peeling(problem: Dataflow, scheduler: RowScheduler, main: MemoryAccess) -> bool:
+    """A peeled row takes a block of its own, and a second tile for its ends.
+
+    So a plain reduction needs a long row. Statistics of three members cost too much for a row that a block holds.
+    """
+    assert problem.sizes is not None
+    columns, members = problem.sizes[1], _most_members(problem)
+    if scheduler == "reduction":
+        return members > 1 or columns * main.element_bytes >= _LEAST_PEELED_BYTES
+    return members < 3 or columns > _HELD_COLUMNS
 
 
 def _most_members(problem: Dataflow) -> int:

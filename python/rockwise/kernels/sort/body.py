@@ -39,8 +39,6 @@ def sort(program: ModuleBuilder, spec: KernelSpec) -> None:
     if config.merges:
         with launch("sort_tiles"):
             _MergeSort(program, spec).sort_tile()
-        # A merge waits for memory much of the time, and holds few keys at once.
-        launch = functools.partial(launch, occupancy=2 * config.occupancy)
         for number in range(config.merges - 1):
             with launch(f"sort_merge{number}"):
                 _MergeSort(program, spec).merge(number)

@@ -70,7 +70,9 @@ class SortFamily(FusedFamily):
             return Schedule(arrangement, config)
         if kept * _LEAST_SHRINKING > width:
             merges = (ceil_div(columns, width) - 1).bit_length()
-            return Schedule(arrangement, dataclasses.replace(config, kept=width, merges=merges))
+            # A merge waits for memory much of the time. Keys of two words would spill.
+            occupancy = config.occupancy if ordering.dtype.bits == 64 else _MOST_THREADS // config.threads
+            return Schedule(arrangement, dataclasses.replace(config, kept=width, merges=merges, occupancy=occupancy))
         # The second launch should not take more trips than the first.
         most = ceil_div(_BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors, rows)
         most = min(most, math.isqrt(columns // kept))

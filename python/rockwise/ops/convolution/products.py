@@ -24,7 +24,7 @@ from rockwise.ops import reductions, shapes
 from rockwise.ops.taps import widened
 from rockwise.runtime.memory import row_major_strides
 
-_MANY_GROUPS, _FEW_TAPS = 4, 3
+_MANY_GROUPS, _FEW_TAPS = 4, 2
 
 
 class Axis(NamedTuple):
