@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import math
-
 from rockwise.ir.control import thread_id
 from rockwise.ir.dialect import RockOp
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, constant, from_elements
 from rockwise.ir.types import LDS, REGISTERS, dtype_of, element_type, index_type, integer_type
 from rockwise.ir.views import RegisterTile, allocate, read_registers, transform, write_registers
+from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.exchange import plan_shuffles
-from rockwise.layout.maps import Stack
+from rockwise.layout.expr import ceil_div
+from rockwise.layout.maps import Stack, lower_shape
 from rockwise.layout.tiles import CHUNK_BYTES, broadcast, row_major, swizzled, widest_swizzle
 from rockwise.passes.lane_exchanges import can_pair, from_both_lanes, shuffle
 from rockwise.passes.tile_copies import read_tile, write_tile
@@ -21,6 +21,9 @@ from rockwise.passes.tile_copies import read_tile, write_tile
 def lower_convert_layout(op: RockOp) -> None:
     source, dest = RegisterTile.of(op.source), RegisterTile.of(op.dest)
     write_registers(convert(read_registers(source.registers), source.distribution, dest.distribution), dest.registers)
+
+
+_BANK_BYTES, _LONG_LINE = 4, 32
 
 
 def convert(values: Number, source: Distribution, dest: Distribution) -> Number:
@@ -45,16 +48,26 @@ def convert(values: Number, source: Distribution, dest: Distribution) -> Number:
 def _through_lds(values: Number, source: Distribution, dest: Distribution) -> Number:
     element = element_type(values.type)
     held, wanted = (RegisterTile(allocate(x.registers, element, REGISTERS), x) for x in (source, dest))
-    shared = transform(allocate(math.prod(source.shape), element, LDS), _layout(source, dtype_of(element).bytes))
+    layout = _layout(source, dest, dtype_of(element).bytes)
+    shared = transform(allocate(lower_shape(layout)[0], element, LDS), layout)
     write_registers(values, held.registers)
     write_tile(held, shared)
     read_tile(shared if source.shape == dest.shape else transform(shared, broadcast(source.shape, dest.shape)), wanted)
     return read_registers(wanted.registers)
 
 
-def _layout(source: Distribution, element_bytes: int) -> Stack:
+def _layout(source: Distribution, dest: Distribution, element_bytes: int) -> Stack:
     axis = source.fastest_axis()
     line_bytes = source.shape[axis] * element_bytes
+    is_turned = len(source.shape) == 2 and source.shape == dest.shape and dest.fastest_axis() != axis
+    along = source.table.coordinates[axis]
+    if is_turned and min(source.shape) >= _LONG_LINE and source.threads > 1 and along[1, 0] - along[0, 0] == 1:
+        # Lanes write single elements, so lines need no alignment. An odd count of words spreads them over the banks.
+        word = max(_BANK_BYTES // element_bytes, 1)
+        pitch = (ceil_div(source.shape[axis], word) | 1) * word
+        strides = {"row": pitch, "column": 1} if axis else {"row": 1, "column": pitch}
+        builder = TopDownBuilder(row=source.shape[0], column=source.shape[1])
+        return builder.embed("offset", pitch * source.shape[1 - axis], **strides).build()
     if len(source.shape) == 2 and line_bytes % CHUNK_BYTES == 0:
         return swizzled(source.shape, axis, element_bytes, widest_swizzle(line_bytes))
     return row_major(source.shape)

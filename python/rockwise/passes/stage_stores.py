@@ -18,6 +18,7 @@ from rockwise.ir.structure import ancestors, at_end, before, body_of, defining_o
 from rockwise.ir.types import GLOBAL, LDS, REGISTERS, bytes_of, space_of
 from rockwise.ir.views import RegisterTile, View, allocate, is_register_tile, transform
 from rockwise.layout import expr
+from rockwise.layout.analysis import coordinates_of
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.maps import locate
@@ -32,6 +33,7 @@ from rockwise.layout.tiles import (
     swizzled,
 )
 from rockwise.layout.tiles import window as tile_window
+from rockwise.layout.transforms import Embed
 from rockwise.passes.assign_lds import free_lds_bytes
 from rockwise.passes.base import KernelPass
 from rockwise.passes.tma import MAX_BOX, Window, find_window
@@ -81,7 +83,19 @@ def is_scattered(view: View, distribution: Distribution, kernel: KernelFunction)
     if len(view.shape) != 2 or width * view.dtype.bytes >= CHUNK_BYTES or not distribution.owners.table.valid.all():
         return False
     lines = distribution.table.coordinates[1 - view.fastest_axis()][: kernel.arch.wave_size, 0]
-    return len(set(lines.tolist())) >= _MANY_LINES
+    return len(set(lines.tolist())) >= _MANY_LINES and not _are_lanes_neighbours(view, distribution, kernel)
+
+
+def _are_lanes_neighbours(view: View, distribution: Distribution, kernel: KernelFunction) -> bool:
+    """Whether a wave lies along an axis with a stride of 1. A view need not list that last, beside run-time ones."""
+    (*upper, bottom), tile = view.stack, coordinates_of(view.stack)
+    lanes = [axis[: kernel.arch.wave_size, 0] for axis in distribution.table.coordinates]
+    moving = [index for index, places in zip(tile, lanes, strict=True) if (places != places[0]).any()]
+    if len(moving) != 1 or not isinstance(base := bottom.transforms[0], Embed):
+        return False
+    places = dict(zip((dim.name for dim in bottom.upper), locate(tuple(upper), tile).coordinates, strict=True))
+    contiguous = [places[name] for name, stride in zip(base.upper, base.parameters, strict=True) if stride == 1]
+    return set(expr.variables(*moving)) <= set(expr.variables(*contiguous))
 
 
 def _window_for(store: RockOp, kernel: KernelFunction) -> Window | None:

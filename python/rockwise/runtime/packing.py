@@ -192,7 +192,9 @@ def _encoder_evaluator(context: DeviceContext, shape: TensorMapShape) -> Callabl
 
     def encoder_at(values: Values) -> _Encoder:
         numbers = tuple([x(values) for x in sizes]), tuple([x(values) for x in strides])
-        return _encoder(context, TensorMapShape(shape.dtype, *numbers, *shape[3:]))
+        return _encoder(
+            context, TensorMapShape(shape.dtype, *numbers, shape.box, shape.swizzle_bytes, shape.traversals)
+        )
 
     return encoder_at
 

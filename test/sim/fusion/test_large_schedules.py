@@ -27,7 +27,7 @@ TRANSPOSES = [
     ("short runs", "sm_90a", (260, 17, 5), (1, 0, 2), (8, 256)),
     ("short runs in a batch", "gfx942", (2, 130, 40, 8), (0, 2, 1, 3), (8, 1024)),
     ("ragged lines", "gfx942", (2601, 40), (1, 0), (32, 256)),
-    ("ragged lines of vectors", "sm_90a", (264, 72), (1, 0), (64, 128)),
+    ("ragged lines of vectors", "sm_90a", (264, 72), (1, 0), (64, 256)),
     ("a side of 65", "gfx1201", (1200, 65), (1, 0), (96, 64)),
     ("odd sides", "sm_90a", (131, 3, 71), (2, 1, 0), (32, 256)),
 ]
@@ -58,3 +58,16 @@ def test_statistics(random, name, arch, shape, axis, threads):
     assert config.threads_along == threads
     powers = np.exp(x.astype(np.float64))
     assert_allclose(run(lambda x: rw.softmax(x, axis), x, arch)[0], powers / powers.sum(axis, keepdims=True), rtol=1e-5)
+
+
+def test_lanes_that_store_neighbours_need_no_lds():
+    with rw.simulate("sm_90a", multiprocessors=4):
+        (kernel,) = rw.fuse(lambda x: rw.softmax(x, 1)).explain(np.empty((3, 16, 1001), np.float16)).kernels
+    assert kernel.config.threads_along == (256, 1) and "workgroup" not in kernel.ir("target")
+
+
+def test_a_transpose_of_single_elements_has_no_bank_conflicts(random):
+    x = random(129, 131).astype(np.float16)
+    with rw.simulate("sm_90a") as simulation:
+        assert_array_equal(rw.fuse(lambda x: rw.ascontiguousarray(x.T))(x), x.T)
+    assert simulation.launches[0].bank_conflicts == 0

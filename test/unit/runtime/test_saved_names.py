@@ -24,7 +24,7 @@ KERNEL_FILE = {
     "Launch": "entry grid block arguments cluster shared_bytes starts_early",
     "Pointer": "array offset",
     "Integer": "value bits",
-    "TensorMap": "array dtype sizes strides box swizzle_bytes offset",
+    "TensorMap": "array dtype sizes strides box swizzle_bytes offset traversals",
     "GemmConfig": GEMM_CONFIG,
     "FusionConfig": (
         "scheduler threads tile threads_along vector fast_axis through_lds is_looped held_trips is_split cluster "

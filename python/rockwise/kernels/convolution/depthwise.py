@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from rockwise import lang as rl
 from rockwise.abi.configs import GemmConfig
@@ -36,7 +36,8 @@ from rockwise.ops.convolution.products import DEPTHWISE_CONVOLUTION, Geometry, t
 from rockwise.runtime.simulation import Target
 from rockwise.targets.archs import Arch
 
-_THREADS, _MOST_UNROLLED, _MOST_UNROLLED_IN_GROUPS = 128, 7, 24
+_THREADS, _MOST_UNROLLED, _MOST_UNROLLED_WEIGHTS = 128, 7, 24
+_BLOCKS_WITH_GROUPS = 3  # On a multiprocessor. Left alone, ptxas would take so many registers that only two fit.
 _VECTORS_ACROSS = (16, 8, 4, 2)  # Of channels, in a tile.
 _PIXELS_OF_A_THREAD = (4, 7, 5, 3, 2, 8)
 _MOST_READS = 10  # Of a run, in one step.
@@ -62,10 +63,9 @@ class DepthwiseFamily(ContractionFamily):
             widths.sort(key=lambda width: max(ceil_div(channels, width) * width / channels, _MOST_PADDING))
             counts = sorted(_PIXELS_OF_A_THREAD, key=lambda count: _preference(problem, count), reverse=True)
             tiles = [(_THREADS * vector * count // width, width) for width in widths for count in counts]
-        fields: dict[str, Any] = {"block_k": 1, "threads": _THREADS, "instruction": "fma"}
-        # Groups take so many registers that too few waves would hide a load. So a step loads the next one's pixels.
-        stages = 2 if problem.operands[1].shape[1] > 1 else 1
-        return [GemmConfig(block_m=m, block_n=n, stages=stages, **fields) for m, n in tiles]
+        fields: dict[str, Any] = {"block_k": 1, "threads": _THREADS, "stages": 1, "instruction": "fma"}
+        fields["occupancy"] = _BLOCKS_WITH_GROUPS if problem.operands[1].shape[1] > 1 else 1
+        return [GemmConfig(block_m=m, block_n=n, **fields) for m, n in tiles]
 
     def plan(self, problem: ContractionProblem, config: GemmConfig) -> Plan:
         (images, weights), has_pixels_last = problem.operands, _has_pixels_last(problem)
@@ -94,8 +94,8 @@ def _fills_lines(problem: ContractionProblem, run: int) -> bool:
 
 def _preference(problem: ContractionProblem, run: int) -> int:
     """A longer run shares more reads, as long as the registers hold them all."""
-    last = problem.attrs.axes[-1]
-    is_held = (run - 1) * last.stride + last.extent <= _MOST_READS
+    last, group = problem.attrs.axes[-1], problem.operands[1].shape[1]
+    is_held = last.taps * group <= _MOST_UNROLLED_WEIGHTS and (run - 1) * last.stride + last.extent <= _MOST_READS
     return 0 if not _fills_lines(problem, run) else run if is_held and run >= _PIXELS_OF_A_THREAD[0] else 1
 
 
@@ -128,12 +128,6 @@ class _Loads(ContractionLoads):
         return config
 
 
-class _Source(NamedTuple):
-    windows: Sequence[Window]
-    unrolled: int  # The taps of a step.
-    ahead: dict[int, rl.Tile] | None = None  # The next step's pixels.
-
-
 class _Reader(TileReader):
     """A step takes all the taps along the last axis, if those are few and the same in every phase."""
 
@@ -144,38 +138,25 @@ class _Reader(TileReader):
 
     def place(self, origin: tuple[Any, ...]) -> Place:
         _, windows = geometries.group_and_windows(self._loads.geometry, origin[0])
-        last, most = windows[-1].taps, min(_MOST_UNROLLED, _MOST_UNROLLED_IN_GROUPS // self._group)
+        last, most = windows[-1].taps, min(_MOST_UNROLLED, _MOST_UNROLLED_WEIGHTS // self._group)
         unrolled = last if isinstance(last, int) and 0 < last <= most else 1
         steps = math.prod(window.taps for window in windows[:-1]) * (last // unrolled)
-        return Place(origin, steps, source=_Source(windows, unrolled))
-
-    def started(self, accumulator: rl.Tile, place: Place, first: Any) -> Place:
-        if self._config.stages > 1 and self._shares_reads(place):
-            return place._replace(source=place.source._replace(ahead=self._read_by_runs(place, first)))
-        return place
+        return Place(origin, steps, source=(windows, unrolled))
 
     def load(self, accumulator: rl.Tile, place: Place, step: Any) -> Sequence[Any]:
-        windows, way = place.source.windows, -1 if self._loads.has_pixels_last else 1
+        (windows, unrolled), way = place.source, -1 if self._loads.has_pixels_last else 1
         (pixel, channel), channels = place.origin[1:][::way], accumulator.shape[::way][1]
-        taps, pairs = self._taps(place, step), []
-        if self._shares_reads(place):
-            tiles = self._by_runs(accumulator, place, step)
-        else:
-            tiles = self._by_taps(accumulator, windows, taps, pixel, channel)
-        for tap, pixels in zip(taps, tiles, strict=True):
+        *counts, last = geometries.tap_counts(windows[1:])
+        *others, first = geometries.digits(step, [*counts, last // unrolled])
+        taps = [[0, *others, each] for each in (range(unrolled) if unrolled > 1 else [first])]
+        read = self._by_runs if unrolled > 1 and self._loads.run > 1 else self._by_taps
+        pairs = []
+        for tap, pixels in zip(taps, read(accumulator, windows, taps, pixel, channel), strict=True):
             position = geometries.weight_position(self._loads.geometry, windows, tap)
             for member in range(self._group):
                 view = self._weights.tile((position, member, channel), (1, channels))
                 pairs.append((self._spread(pixels, member), rl.load(view.T if way < 0 else view, like=accumulator)))
         return pairs
-
-    def _shares_reads(self, place: Place) -> bool:
-        return place.source.unrolled > 1 and self._loads.run > 1
-
-    def _taps(self, place: Place, step: Any) -> list[list[Any]]:
-        (*counts, last), unrolled = geometries.tap_counts(place.source.windows[1:]), place.source.unrolled
-        *others, first = geometries.digits(step, [*counts, last // unrolled])
-        return [[0, *others, each] for each in (range(unrolled) if unrolled > 1 else [first])]
 
     def _by_taps(
         self, accumulator: rl.Tile, windows: Sequence[Window], taps: Sequence[Sequence[Any]], pixel: Any, channel: Any
@@ -185,28 +166,19 @@ class _Reader(TileReader):
         views = (images.tile((*tap, pixel, channel), accumulator.shape[::way]) for tap in taps)
         return [rl.load(view.T if way < 0 else view, like=accumulator).astype(accumulator.dtype) for view in views]
 
-    def _by_runs(self, accumulator: rl.Tile, place: Place, step: Any) -> list[rl.Tile]:
+    def _by_runs(
+        self, accumulator: rl.Tile, windows: Sequence[Window], taps: Sequence[Sequence[Any]], pixel: Any, channel: Any
+    ) -> list[rl.Tile]:
         """Likewise. Each run is one pixel of a wider window, so a thread reads nothing twice."""
-        ahead = place.source.ahead
-        tiles = {x: tile.astype(accumulator.dtype) for x, tile in (ahead or self._read_by_runs(place, step)).items()}
-        found = [rl.concat([tiles[x] for x in each]).reinterpret(accumulator.layout) for each in self._offsets(place)]
-        if ahead:
-            for offset, tile in self._read_by_runs(place, rl.minimum(step + 1, place.steps - 1)).items():
-                ahead[offset].assign(tile)
-        return found
-
-    def _offsets(self, place: Place) -> list[list[int]]:
-        """For each tap of a step, where each pixel of a run reads in the wider window."""
-        last, run = place.source.windows[-1], self._loads.run
-        return [[x * last.stride + tap * last.dilation for x in range(run)] for tap in range(place.source.unrolled)]
-
-    def _read_by_runs(self, place: Place, step: Any) -> dict[int, rl.Tile]:
-        (*others, last), (*lengths, length), run = place.source.windows, self._lengths, self._loads.run
-        offsets, (_, pixel, channel) = sorted({x for each in self._offsets(place) for x in each}), place.origin
-        wide = last._replace(taps=offsets[-1] + 1, stride=run * last.stride, dilation=1)
+        (*others, last), (*lengths, length), run = windows, self._lengths, self._loads.run
+        places = [[x * last.stride + tap[-1] * last.dilation for x in range(run)] for tap in taps]
+        wide = last._replace(taps=places[-1][-1] + 1, stride=run * last.stride, dilation=1)
         images = self._by_tap_and_pixel([*others, wide], [*lengths, rl.maximum(length // run, 1)])
-        layout, (*tap, _) = _in_runs(self._config, self._loads.dtype, run), self._taps(place, step)[0]
-        return {x: rl.load(images.tile((*tap, x, pixel // run, channel), layout.shape), layout=layout) for x in offsets}
+        layout, tiles = _in_runs(self._config, self._loads.dtype, run), {}
+        for place in sorted({place for each in places for place in each}):
+            view = images.tile((*taps[0][:-1], place, pixel // run, channel), layout.shape)
+            tiles[place] = rl.load(view, layout=layout).astype(accumulator.dtype)
+        return [rl.concat([tiles[place] for place in each]).reinterpret(accumulator.layout) for each in places]
 
     def _by_tap_and_pixel(self, windows: Sequence[Window], lengths: Sequence[Any]) -> rl.View:
         images = geometries.by_pixel_and_tap(self._images, windows, lengths)

@@ -39,15 +39,17 @@ def transpose_config(sizes: tuple[int, int], vector: tuple[int, int], ragged_byt
     is_wide = ragged_bytes > 0 and sizes[1] > 128
     if min(vector) >= 8 and all(size >= 8 * width for size, width in zip(sizes, vector, strict=True)):
         # Narrow elements would make LDS reads slow, and a thread's block of them already fills whole sectors.
-        along = (8, 16) if is_wide else (16, 8)
+        along = (8, 32) if is_wide else (16, 8)
         tile = along[0] * vector[0], along[1] * vector[1]
-        return FusionConfig(scheduler="transpose", threads=128, tile=tile, threads_along=along, vector=vector)
+        return FusionConfig(
+            scheduler="transpose", threads=along[0] * along[1], tile=tile, threads_along=along, vector=vector
+        )
     # A short axis is taken whole, and the other grows in its place.
     short = min(range(2), key=lambda axis: sizes[axis])
     sides = [64, 64]
     sides[short] = sizes[short] if sizes[short] <= 8 else min(power_of_two_from(sizes[short]), 64)
     sides[1 - short] = 4096 // power_of_two_from(sides[short])
-    if is_wide and sizes[0] > 16:
+    if is_wide and sizes[0] > 16 and vector[1] == 1:
         sides = [32, 256] if ragged_bytes <= 2 or sizes[0] <= 32 else [64, 128]
     elif 64 < sizes[short] <= 96:
         sides[short] = 96

@@ -71,7 +71,7 @@ def row_config(
         # Single elements arrive too slowly for a block to afford a barrier, so each wave takes a row of its own.
         config = dataclasses.replace(_on_lanes(scheduler, arch.wave_size, 16, 1), is_looped=True, occupancy=10)
     elif is_large and columns <= _HELD_ELEMENTS * arch.wave_size:
-        config = _along_short_rows(scheduler, vectors, vector, loaded_bytes, arch)
+        config = _along_short_rows(scheduler, vectors, vector, loaded_bytes, members, arch)
     else:
         config = _along_rows(scheduler, vectors, vector, arch, has_few_rows=rows < multiprocessors)
     return _split(config, sizes, wanted)
@@ -170,13 +170,14 @@ def _along_rows(scheduler: RowScheduler, vectors: int, vector: int, arch: Arch, 
 
 
 def _along_short_rows(
-    scheduler: RowScheduler, vectors: int, vector: int, loaded_bytes: int, arch: Arch
+    scheduler: RowScheduler, vectors: int, vector: int, loaded_bytes: int, members: int, arch: Arch
 ) -> FusionConfig:
     """Each lane repeats what is done once for a row, so a row gets few.
 
     A block takes many rows, since an H200 starts less than one block in a nanosecond.
     """
-    fewest = min(power_of_two_from(vectors), _FEWEST_LANES)
+    is_all_overhead = members > 2 and vector == 1 and vectors <= 2 * _FEWEST_LANES
+    fewest = min(power_of_two_from(vectors), _FEWEST_LANES // 2 if is_all_overhead else _FEWEST_LANES)
     most = min(max(power_of_two_from(ceil_div(vectors, _FEW_REPEATS)), fewest), arch.wave_size)
     choices = [
         (lanes, repeats)
@@ -249,6 +250,8 @@ def _across_many_rows(
     if columns >= _LONG_COLUMNS and rows >= _WIDE_ROWS * vector:  # Splits fill the GPU then, and read longer lines.
         needed = min(needed, 2)
     column_threads = min(_THREADS // row_threads, *map(power_of_two_from, (needed, ceil_div(columns, repeats))))
+    if members == 1 and column_threads > 1:  # Each load then has a mask of its own, and predicates are few.
+        repeats = min(repeats, 8)
     along = _THREADS // column_threads, column_threads
     tile = along[0] * vector, along[1] * repeats
     return dataclasses.replace(usual, tile=tile, threads_along=along, vector=(vector, 1), is_looped=columns > tile[1])
