@@ -80,13 +80,15 @@ class ReductionFamily(FusedFamily):
 def _gains_by_peeling(problem: Dataflow, scheduler: RowScheduler, main: MemoryAccess) -> bool:
     """A peeled row takes a block of its own, and a second tile for its ends.
 
-    So a plain reduction needs a long row. Statistics of three members cost too much for a row that a block holds.
+    So a plain reduction needs a long row. A layer norm would also read its weights out of phase.
     """
     assert problem.sizes is not None
     columns, members = problem.sizes[1], _most_members(problem)
     if scheduler == "reduction":
         return members > 1 or columns * main.element_bytes >= _LEAST_PEELED_BYTES
-    return members < 3 or columns > _HELD_COLUMNS
+    arrays = (x for x in problem.reads if x.buffer)
+    has_weights = any(bytes_touched(x) == columns * x.element_bytes < bytes_touched(main) for x in arrays)
+    return members < 3 or not has_weights or columns > _HELD_COLUMNS
 
 
 def _most_members(problem: Dataflow) -> int:
