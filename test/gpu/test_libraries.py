@@ -119,6 +119,14 @@ def test_cupy(cupy):
     assert np.array_equal(cupy.from_dlpack(rw.to_device(a)).get(), a)
 
 
+def test_a_captured_cupy_array_under_a_computed_key(cupy):
+    config, x = {"gain": 2.0, "layer1": cupy.ones(3)}, cupy.arange(8, dtype="f")
+    function = rw.fuse(lambda x: x * config["gain"] * config[f"layer{x.ndim}"][1].item())
+    for value in (1, 5):
+        config["layer1"][1] = value
+        assert function(x).tolist() == [2 * value * each for each in range(8)]
+
+
 def test_a_cupy_graph_captures_cupys_current_stream(cupy):
     host_a, host_b, expected = on_host()
     with cupy.cuda.Stream(non_blocking=True) as stream:

@@ -32,6 +32,13 @@ def test_no_family_spills_at_the_sizes_of_real_work(arch):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("layouts", [("mk", "kn"), ("mk", "nk"), ("km", "kn"), ("km", "nk")])
+@pytest.mark.parametrize("arch", ARCHS)
+def test_no_layout_of_an_f32_matmul_spills(arch, layouts):
+    assert rw.gemm_kernel(dtype="f32", arch=arch, a_layout=layouts[0], b_layout=layouts[1]).resources.spill_bytes == 0
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
 def test_no_matmul_keeps_scalar_registers_in_lanes(arch):
     for case in cases_for(find_arch(arch), small=False):

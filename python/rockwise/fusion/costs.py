@@ -63,14 +63,18 @@ def _reads_twice(group: Group) -> bool:
 
 
 def _needs_rows_again(group: Group) -> bool:
-    """Whether it writes elements, and those or a further reduction have to wait for a reduction."""
+    """Whether it writes elements, and those or a further reduction have to wait for a reduction.
+
+    Slow math counts as such too. It needs the many blocks of a pointwise kernel to hide its loads.
+    """
     waiting, has_rounds = set[IndexedNode](), False
     for each, operands in group.operands.items():
         is_reduction, waits = each.node.kind is Kind.REDUCTION, not waiting.isdisjoint(operands or ())
         has_rounds |= bool(operands) and is_reduction and waits
         if waits or (operands and is_reduction):
             waiting.add(each)
-    return any(has_rounds or root in waiting for root, _ in group.writes if root.node.size == group.length)
+    is_slow = any(x.node.op.instructions >= _SLOW_INSTRUCTIONS for x in group.operands if x.node.kind is Kind.POINTWISE)
+    return any(has_rounds or is_slow or root in waiting for root, _ in group.writes if root.node.size == group.length)
 
 
 def is_worth_storing(node: Node, stored: Container[Node]) -> bool:

@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from rockwise.python_state.tensor_values import is_tensor
+
 _PLAIN = frozenset([int, float, complex, bool, str, bytes, range, type(None)])
 
 
@@ -73,9 +75,9 @@ def describe_array(array: Any) -> tuple[Any, ...]:
 
 def summarise_values(array: Any) -> Any:
     """It changes when they do. For a PyTorch tensor, `count_changes` sees the writes that this misses."""
-    if isinstance(array, np.ndarray):
-        return hashlib.sha256(array.tobytes()).digest()
-    return array._version, array.data_ptr()
+    if is_tensor(array):
+        return array._version, array.data_ptr()
+    return hashlib.sha256(array.tobytes()).digest()  # Without that method, the function is traced at each call.
 
 
 def read_member(base: weakref.ref[type], name: str, owner: Any) -> Any:

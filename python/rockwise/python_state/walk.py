@@ -23,12 +23,11 @@ import numpy as np
 from rockwise.python_state import reads
 from rockwise.python_state.names import IS_NONE, OPAQUE_PACKAGES, Names, is_library, mentions_in, package_of
 from rockwise.python_state.reads import is_container, is_plain, items_of
-from rockwise.python_state.tensor_values import count_changes
+from rockwise.python_state.tensor_values import count_changes, is_tensor
 
 MAX_DEPTH = 24
 _MAX_INSTALLED_DEPTH = 2  # Of calls within an installed package. Deeper, a walk would take in the whole package.
 _MAX_READS, _MAX_ITEMS = 5000, 1000
-_SMALL_BYTES = 1 << 16  # So little of a NumPy array is hashed even if the code is unlikely to read it.
 _RANDOM_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _IMPURE = re.compile(r"(time|secrets|uuid)\.\w+|posix\.urandom|_?io\.open|datetime\.date(time)?|numpy\.default_rng")
 _SETTINGS = re.compile(r"torch\.(is_\w+_enabled|get_(default|autocast|float32)_\w+|initial_seed)")
@@ -296,7 +295,7 @@ class Walk:
         self._add_summary(found, reads.describe_array)
         if self._uses(found) <= _DESCRIBING:
             return
-        if not found.is_incidental or (isinstance(found.value, np.ndarray) and found.value.nbytes <= _SMALL_BYTES):
+        if not (found.is_incidental and is_tensor(found.value)):  # For a tensor, the next check sees what was read.
             self._add_summary(found, reads.summarise_values)
         self._add_summary(found, count_changes)
         for name in sorted(self._names.attributes & (reads.own_attributes(found.value) or {}).keys()):

@@ -38,6 +38,7 @@ class Arch:
     async_copy_bytes: tuple[int, ...] = ()  # Widths of cp.async.
     direct_to_lds_bytes: tuple[int, ...] = ()  # Widths of AMD's loads from global memory into LDS.
     buffer_flags: int = 0  # The last word of a raw buffer's descriptor. 0 if the arch has no buffer accesses.
+    has_accumulator_registers: bool = False  # Half of its registers serve only the matrix cores.
     has_wave_priorities: bool = False  # s_setprio, among waves that share a matrix core.
     barrier_waits_for_loads: bool = False  # Then there is no barrier for LDS alone.
     has_transposing_read: bool = False  # ds_read_b64_tr_b16
@@ -135,7 +136,7 @@ _SM_100A = replace(
 ARCHS = {
     arch.name: arch
     for arch in (
-        replace(_GFX908, barrier_waits_for_loads=True),
+        replace(_GFX908, barrier_waits_for_loads=True, has_accumulator_registers=True),
         replace(_GFX908, name="gfx90a"),
         replace(_GFX908, name="gfx942", direct_to_lds_bytes=(4,), dies=8),
         replace(

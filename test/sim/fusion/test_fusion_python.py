@@ -395,7 +395,7 @@ def test_state_that_is_read_through_an_attrgetter_or_a_metaclass():
 
 
 def test_an_array_under_a_key_that_is_computed():
-    config = {"gain": 2.0, "layer0": np.ones(3)}
+    config = {"gain": 2.0, "layer0": np.ones(1 << 14)}
     function = rw.fuse(lambda x: x * config["gain"] * config[f"layer{x.ndim * 0}"][1].item())
     for value in (1, 5):
         config["layer0"][1] = value

@@ -197,6 +197,7 @@ def _for_waves(arch: Arch, dtype: DType, a_layout: str, b_layout: str, precision
             # No second block can cover its epilogue, so its producer runs ahead into the next tile.
             config = dataclasses.replace(config, persistent=True)
         has_registers = m * n // threads <= (64 if is_rdna else 128) and stage_bytes // threads <= 256 // (1 + is_rdna)
+        has_registers &= not (arch.has_accumulator_registers and waves == 8 and dtype.bits == 32)
         if has_registers and config.stages * stage_bytes <= arch.shared_bytes and (lines == 1 or m <= 32):
             configs += [dataclasses.replace(config, split_k=parts) for parts in _SPLITS]
     return configs
