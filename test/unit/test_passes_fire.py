@@ -34,7 +34,8 @@ def test_every_pass_changes_a_kernel_of_the_library():
     x = np.zeros((2048, 256), np.float16)
     with rw.simulate(multiprocessors=32):
         (residual,) = rw.fuse(lambda x, w: (x @ w.T).astype(x.dtype) + x).explain(x, x[:256]).kernels
-    assert set().union(*map(passes_that_change, (attention, gemm, paired, residual))) == set(PASSES)
+        (widening,) = rw.fuse(lambda x: x.astype("f32")).explain(x.astype(np.int8)).kernels
+    assert set().union(*map(passes_that_change, (attention, gemm, paired, residual, widening))) == set(PASSES)
 
 
 def test_a_step_of_the_gemm_runs_on_into_the_next():

@@ -359,6 +359,11 @@ def is_zero(number: Size) -> bool:
     return not (_is_at_least(number, 1) or _is_at_least(-number, 1)) and _ask(operator.eq, number)
 
 
+def allows_a_shortcut(difference: Size) -> bool:
+    """`is_zero`, but ahead of time it leaves no guard, and holds only for what is zero in every call."""
+    return is_zero(difference) if _ahead.get() is None else type(difference) is int and difference == 0
+
+
 def divides(divisor: Size, number: Size) -> bool:
     """Whether it does so in every call."""
     if type(divisor) is not Symbolic and type(number) is not Symbolic:

@@ -60,11 +60,16 @@ def test_a_long_epilogue_of_a_large_matmul_is_a_kernel_of_its_own():
 
 
 def test_a_sum_of_columns_does_not_read_its_producers_operands_twice():
-    def function(a, b, c):
-        product = (a * b * c).astype(a.dtype)
+    """One pass stores the elements and adds them up, unless their math is slow."""
+
+    def function(a, b, c, activation=abs):
+        product = activation(a * b * c).astype(a.dtype)
         return product, product.sum(0)
 
-    assert schedulers(function, *[(8192, 4096)] * 3) == ["pointwise", "reduction"]
+    arrays = [np.empty((8192, 4096), np.float16)] * 3
+    (kernel,) = rw.fuse(function).explain(*arrays).kernels
+    assert kernel.ir().count("gpu.func") == 2 and "totals" not in kernel.ir()  # The second adds the parts.
+    assert schedulers(lambda *x: function(*x, rw.erf), *[(8192, 4096)] * 3) == ["pointwise", "reduction"]
 
 
 def write_row(cache, value, index):

@@ -72,6 +72,7 @@ def cases_for(arch: Arch, *, small: bool) -> list[Case]:
             for x in ("f32", "f64", "i8", *special)
         ),
         ("gemm f16 gate and up", products.gated, (1000, 1024, 512), (20, 24, 40)),
+        ("gemm f16 q, k and v", products.projections, (16, 512, 1024), (3, 16, 40)),
         ("gemm f16 of i8 weights", products.widened_weights, (8, 4096, 4096), (3, 40, 72)),
         ("grouped_matmul bf16 rows and k", products.grouped, (4000, 1024, 512), (50, 16, 24)),
         ("conv2d bf16", of(products.convolution, "bf16"), (128, 14, 128), (2, 4, 8)),

@@ -65,6 +65,16 @@ def packed(name: str, bits: int, group: int, random: Random, sizes: Shape) -> Ca
     return Call(layer, [normal(random, (m, k), dtype), *weight[:3]], [((m, n), dtype)], expect)
 
 
+def projections(random: Random, sizes: Shape) -> Call:
+    def expect(x: Any, *weights: Any) -> list[Expected]:
+        return [expected_product(x, w.T, dtypes.f16, dtypes.f16) for w in weights]
+
+    m, n, k = sizes
+    inputs = [normal(random, (rows, k), "f16") for rows in (m, 2 * n, n, n)]
+    outputs = [((m, len(w)), dtypes.f16) for w in inputs[1:]]
+    return Call(lambda x, *weights: tuple(x @ w.T for w in weights), inputs, outputs, expect)
+
+
 def gated(random: Random, sizes: Shape) -> Call:
     def expect(x: Any, *weights: Any) -> list[Expected]:
         gate, up = (expected_product(x, w.T, dtypes.f16, dtypes.f32) for w in weights)

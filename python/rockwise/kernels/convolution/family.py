@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from rockwise.abi.configs import GemmConfig
 from rockwise.abi.description import Operand
-from rockwise.base.symbolic import Size, ceil_div, example, is_always_one, is_zero
+from rockwise.base.symbolic import Size, allows_a_shortcut, ceil_div, example, is_always_one
 from rockwise.kernels.convolution.loads import ConvolutionLoads
 from rockwise.kernels.convolution.results import Result
 from rockwise.kernels.convolution.windows import phase_counts, pixel_axes, shifts_along
@@ -144,7 +144,8 @@ def _traversals(problem: ContractionProblem) -> tuple[Traversal, ...]:
         # Even padding comes first, so that all sizes share a kernel.
         uppers = axis.padding - axis.extent + 1, example((length - 1) * stride + shifts.start + 1 - size)
         candidates = (Traversal(shifts.start, upper, stride) for upper in uppers)
-        found += [x for x in candidates if is_zero(x.length(size) - length) and x.fits(len(sizes), len(shifts) - 1)][:1]
+        exact = (x for x in candidates if allows_a_shortcut(x.length(size) - length))
+        found += [x for x in exact if x.fits(len(sizes), len(shifts) - 1)][:1]
     return tuple(found) if len(found) == len(sizes) and is_always_one(groups) else ()
 
 
