@@ -107,6 +107,13 @@ def test_a_saved_kernel_keeps_all_its_variants(direction, tmp_path):
         check(rw.load(tmp_path / "conv.rock"), direction, reference(2, (6, 7), **geometry), order=order)
 
 
+def test_a_file_with_the_im2col_mode_has_version_2(tmp_path):
+    geometry = {"channels": 64, "out_channels": 64, "taps": (3, 3), "padding": [(1, 1), (1, 1)]}
+    kernel = rw.conv_kernel(**geometry, batch=9, sizes=(13, 13), dtype="f16")
+    kernel.save(tmp_path / "conv.rock")
+    assert "im2col" in kernel.asm and (tmp_path / "conv.rock").read_bytes()[8] == 2
+
+
 @pytest.mark.parametrize("seed", sampled(range(24)))
 def test_random_geometries(seed):
     draw, rank = random.Random(seed), seed % 4 or 2

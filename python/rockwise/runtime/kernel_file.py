@@ -45,7 +45,8 @@ def write(path: str | os.PathLike[str], kernel: SavedKernel) -> None:
 def _version_for(kernel: SavedKernel) -> int:
     """The earliest that can hold it."""
     launches = [launch for variant in kernel.variants for launch in variant.description.launches]
-    return 2 if any(getattr(x, "offset", "0") != "0" for launch in launches for x in launch.arguments) else 1
+    arguments = [argument for launch in launches for argument in launch.arguments]
+    return 2 if any(getattr(x, "offset", "0") != "0" or getattr(x, "traversals", ()) for x in arguments) else 1
 
 
 def read(path: str | os.PathLike[str]) -> SavedKernel:
