@@ -135,3 +135,8 @@ def from_mlir(spelling: str) -> DType | None:
 def kind_of(dtype: DType) -> int:
     """Orders the kinds for promotion: bool, then integers, then floats."""
     return 2 if dtype.is_float else int(dtype is not bool_)
+
+
+# The bits of the power of two at which each float's spacing is 1. A small integer can be written into its mantissa,
+# which is several times faster than a conversion.
+UNIT_SPACING = {f16: 0x6400, bf16: 0x4300, f32: 0x4B000000}

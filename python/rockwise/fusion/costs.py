@@ -7,7 +7,6 @@ from collections.abc import Container, Iterable, Sequence
 from rockwise.base.symbolic import example
 from rockwise.graph.graph import Node
 from rockwise.graph.groups import Group
-from rockwise.graph.indexed_nodes import IndexedNode
 from rockwise.graph.nodes import under_views
 from rockwise.graph.op import Kind
 from rockwise.graph.operands import strides_in_memory
@@ -67,14 +66,9 @@ def _needs_rows_again(group: Group) -> bool:
 
     Slow math counts as such too. It needs the many blocks of a pointwise kernel to hide its loads.
     """
-    waiting, has_rounds = set[IndexedNode](), False
-    for each, operands in group.operands.items():
-        is_reduction, waits = each.node.kind is Kind.REDUCTION, not waiting.isdisjoint(operands or ())
-        has_rounds |= bool(operands) and is_reduction and waits
-        if waits or (operands and is_reduction):
-            waiting.add(each)
     is_slow = any(x.node.op.instructions >= _SLOW_INSTRUCTIONS for x in group.operands if x.node.kind is Kind.POINTWISE)
-    return any(has_rounds or is_slow or root in waiting for root, _ in group.writes if root.node.size == group.length)
+    elements = (root for root, _ in group.writes if root.node.size == group.length)
+    return any(is_slow or group.has_chained_reductions or root in group.after_reductions for root in elements)
 
 
 def is_worth_storing(node: Node, stored: Container[Node]) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from rockwise.base.symbolic import ceil_div, example
 from rockwise.fusion.costs import BYTE_SECONDS, LAUNCH_SECONDS, bytes_of, seconds_of
 from rockwise.graph.groups import Group
-from rockwise.graph.indexed_nodes import IndexedNode
 from rockwise.graph.op import Kind
 from rockwise.graph.primitives import Reduction
 from rockwise.kernels.gemm.epilogue_reductions import COMBINED_TILES
@@ -52,11 +51,6 @@ def _instructions(group: Group) -> float:
 
 def _is_one_pass(reduction: Group) -> bool:
     """Whether no reduction needs another, and nothing is written for each element."""
-    after: set[IndexedNode] = set()
-    for each, operands in reduction.operands.items():
-        is_after, reduces = not after.isdisjoint(operands or ()), each.node.kind is Kind.REDUCTION
-        if is_after and reduces:
-            return False
-        if is_after or reduces:
-            after.add(each)
+    if reduction.has_chained_reductions:
+        return False
     return all(root.node.size != reduction.length for root, _ in reduction.writes)

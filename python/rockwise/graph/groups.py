@@ -78,6 +78,20 @@ class Group:
         return next((each.node for each in self.operands if each.node.kind is Kind.SCAN), None)
 
     @functools.cached_property
+    def after_reductions(self) -> set[IndexedNode]:
+        """What it computes from the result of one of its own reductions."""
+        found: set[IndexedNode] = set()
+        for each, operands in self.operands.items():
+            if any(x in found or x.node.kind is Kind.REDUCTION for x in operands or ()):
+                found.add(each)
+        return found
+
+    @property
+    def has_chained_reductions(self) -> bool:
+        """Whether one of its reductions needs the result of another."""
+        return any(each.node.kind is Kind.REDUCTION for each in self.after_reductions)
+
+    @functools.cached_property
     def loads(self) -> list[IndexedNode]:
         """What it reads. Those that it reads in an order of their own have no indexing."""
         direct = [IndexedNode(under_views(each)[0], ()) for each in self.operands_in_memory]

@@ -19,9 +19,7 @@ from rockwise.lang.tile_functions import coordinates
 from rockwise.lang.views import checked_axis
 from rockwise.layout.distribution import Distribution
 
-# The bits of the power of two at which each float's spacing is 1, and that power. A small integer can be written
-# into its mantissa, which is several times faster than a conversion.
-_UNIT_SPACING = {dtypes.f16: (0x6400, 2**10), dtypes.bf16: (0x4300, 2**7), dtypes.f32: (0x4B000000, 2**23)}
+_POWERS = {dtypes.f16: 2**10, dtypes.bf16: 2**7, dtypes.f32: 2**23}  # The values of `UNIT_SPACING`.
 
 
 @located
@@ -40,7 +38,7 @@ def unpack(tile: Tile, packed: str, *, axis: int = -1, dtype: Any = "f16") -> Ti
         if packed == "e2m1":
             return convert(decode(word, E2M1), dtypes.f32, dest)
         biased = word & (1 << bits) - 1 ^ sign
-        pattern, power = _UNIT_SPACING.get(dest, (0, 0))
+        pattern, power = dtypes.UNIT_SPACING.get(dest, 0), _POWERS.get(dest, 0)
         if 1 << bits > power:
             return convert(biased - sign, dtypes.i32, dest)
         return (biased | pattern).cast(integer_type(dest.bits)).bitcast(scalar_type(dest)) - float(power + sign)

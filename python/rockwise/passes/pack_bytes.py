@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from mlir import ir
 from mlir.dialects import vector
 
+from rockwise.base import dtypes
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, concatenate, constant
 from rockwise.ir.structure import before, defining_op, walk
@@ -14,7 +15,6 @@ from rockwise.ir.types import element_type, integer_type, is_16_bit_float, vecto
 from rockwise.passes.base import KernelPass, replace
 
 _EACH_BYTE = 0x01010101
-_UNIT_SPACING = 0x4B000000  # The bits of 2^23, where the spacing of f32 is 1.
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def _convert_by_permutation(op: ir.Operation) -> None:
     result, is_signed, f32 = op.results[0], op.name == "arith.sitofp", ir.F32Type.get()
     with before(op):
         biased = Number(op.operands[0]) ^ (-128 if is_signed else 0)
-        unit = constant(_UNIT_SPACING, vector_type(1, integer_type(32))).bitcast(integer_type(8))
+        unit = constant(dtypes.UNIT_SPACING[dtypes.f32], vector_type(1, integer_type(32))).bitcast(integer_type(8))
         words = [biased.slice(start, 4) for start in range(0, biased.length, 4)]
         bits = [Number(vector.shuffle(x.value, unit.value, [byte, 5, 6, 7])) for x in words for byte in range(4)]
         floats = concatenate([x.bitcast(f32) for x in bits]) - float(2**23 + 128 * is_signed)

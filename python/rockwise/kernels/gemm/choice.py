@@ -21,7 +21,7 @@ from rockwise.targets.archs import CACHE_LINE_BYTES, PAIR, STAGING_BYTES, Arch
 from rockwise.targets.cards import card_of
 from rockwise.targets.selection import needs_promotion, usable_instructions
 
-SMALL_SIDE = 64
+SMALL_SIDE = 64  # Up to this many rows and columns, a small tile serves.
 _TINY = 8  # A problem with no size above this gets a thread for each sum.
 _LARGE = 8192  # What a size that is not known counts as.
 _ENDLESS = 1 << 20  # The same for cards whose size is a guess, so that no last wave of blocks decides.

@@ -30,8 +30,6 @@ from rockwise.layout.tiles import CHUNK_BYTES, along_lines, reshaped, row_major,
 from rockwise.runtime.packed_weight import LANE_WORDS, LANES, LINE_ROWS, STEP
 from rockwise.targets.archs import Arch
 
-# The bits of the power of two at which each float's spacing is 1. A code is written into its mantissa.
-_UNIT_SPACING = {dtypes.f16: 0x6400, dtypes.bf16: 0x4300, dtypes.f32: 0x4B000000}
 _BOTH_HALVES = 0x10001
 _SLICE = 32  # Of a step's columns.
 
@@ -157,7 +155,7 @@ class _PackedReader(TileReader):
         has_fractions, by_digit = zeros is not None and zeros.dtype.is_float, self._by_digit(columns)
         has_pairs = dtype is dtypes.f16 or (dtype is dtypes.bf16 and bits == 4 and self.arch.has_paired_rounding)
         working = dtype if has_pairs and scales.dtype is dtype and not has_fractions else dtypes.f32
-        unit, integer = _UNIT_SPACING[working], f"i{working.bits}"
+        unit, integer = dtypes.UNIT_SPACING[working], f"i{working.bits}"
         if working is dtypes.f32:
             shifts = rl.coordinates(by_digit, 2, dtypes.i32) * bits + rl.coordinates(by_digit, 4, dtypes.i32) * 16
             biased = words.to_layout(by_digit) >> shifts & self.code_mask | unit

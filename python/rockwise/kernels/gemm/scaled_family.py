@@ -9,6 +9,7 @@ from rockwise.abi.description import Operand
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
 from rockwise.kernels.family import Buffer, Trial
+from rockwise.kernels.gemm.choice import SMALL_SIDE
 from rockwise.kernels.gemm.config import names_tcgen05
 from rockwise.kernels.gemm.contraction import ContractionFamily, ContractionProblem, Plan
 from rockwise.kernels.gemm.epilogue import by_batch_row_and_column, with_room_for
@@ -23,8 +24,6 @@ from rockwise.runtime.simulation import Target
 from rockwise.targets.archs import PAIR
 from rockwise.targets.matrix import SCALE_BLOCKS
 
-_SMALL = 64  # Up to this many rows and columns, a small tile serves.
-
 
 class ScaledGemmFamily(ContractionFamily):
     name, ops = "scaled_matmul", (SCALED_MATMUL,)
@@ -35,7 +34,7 @@ class ScaledGemmFamily(ContractionFamily):
 
     def default_config(self, problem: ContractionProblem, target: Target) -> GemmConfig:
         a, b = _operands(problem)
-        types, is_small = (a.dtype, b.dtype, _scale_type(problem)), all(size <= _SMALL for size in problem.shape)
+        types, is_small = (a.dtype, b.dtype, _scale_type(problem)), all(size <= SMALL_SIDE for size in problem.shape)
         if not is_small and has_scaled_tcgen05(target.arch, *types) and _suits_tma(self.key(problem)):
             return self._for_tcgen05(problem, target, *types)
         is_native = has_scaled_instruction(target.arch, *types)
