@@ -16,10 +16,10 @@ from rockwise.torch.strides import with_eager_strides
 
 _WITH_BACKWARD = (
     "binary_cross_entropy elu glu hardsigmoid hardswish hardtanh huber_loss leaky_relu mish mse_loss native_batch_norm "
-    "native_group_norm native_layer_norm smooth_l1_loss soft_margin_loss softplus threshold _fused_rms_norm "
+    "native_group_norm native_layer_norm smooth_l1_loss softplus threshold _fused_rms_norm "
     "_prelu_kernel"
 )
-_BACKWARD_ONLY = "gelu log_sigmoid native_dropout select sigmoid silu slice tanh"
+_BACKWARD_ONLY = "gelu log_sigmoid native_dropout select sigmoid silu slice soft_margin_loss tanh"
 _OTHERS = (
     "addcdiv addcmul aminmax binary_cross_entropy_with_logits celu eye hardshrink lerp linalg_vector_norm "
     "count_nonzero dist linalg_cross log_sigmoid_forward "
@@ -35,7 +35,7 @@ _REARRANGEMENTS = (
     "alias_copy diagonal_copy expand_copy narrow_copy permute_copy split_with_sizes_copy squeeze_copy t_copy "
     "transpose_copy unbind_copy unfold_copy unsqueeze_copy view_copy _chunk_cat"
 )
-_MEAN = 1  # As ATen numbers the reductions of a loss.
+_MEAN, _SUM = 1, 2  # As ATen numbers the reductions of a loss.
 _aten = torch.ops.aten
 
 
@@ -80,6 +80,12 @@ def _nll_loss_backward(grad: Any, x: Any, target: Any, weight: Any, reduction: i
     return torch.zeros_like(x).scatter(min(x.ndim - 1, 1), classes, values)
 
 
+def _soft_margin_loss(x: Any, target: Any, reduction: int = _MEAN) -> Any:
+    """Eager mode has no kernel for it. It calls these ops, so each result is rounded, and may overflow."""
+    losses = (-x * target).to(x.dtype).exp().log1p()
+    return losses.mean() if reduction == _MEAN else losses.sum() if reduction == _SUM else losses
+
+
 def _as_strided_scatter(x: Any, source: Any, size: Any, stride: Any, storage_offset: Any = None) -> Any:
     """Only where it fills a whole vector, as in the gradient of a global pool over channels-last images."""
     order = sorted(range(len(size)), key=lambda axis: -hint(stride[axis]))
@@ -101,6 +107,7 @@ _OURS = {
     _aten._weight_norm_interface_backward.default: _weight_norm_backward,
     _aten.as_strided_scatter.default: _as_strided_scatter,
     **dict.fromkeys([_aten.nll_loss_backward.default, _aten.nll_loss2d_backward.default], _nll_loss_backward),
+    _aten.soft_margin_loss.default: _soft_margin_loss,
     _aten.nansum.default: _nansum,
     _aten.fill.Tensor: lambda x, value: _aten.copy.default(x, value),
 }
