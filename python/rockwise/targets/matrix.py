@@ -206,11 +206,11 @@ def _mma(*types: DType) -> Iterator[MatrixInstruction]:
         )
 
 
-def _mma_turing() -> Iterator[MatrixInstruction]:
-    """Each takes 16 bytes of k, half of what its successor does."""
+def _shallow_mma(*types: DType) -> Iterator[MatrixInstruction]:
+    """Each takes 16 bytes of k, half as much as the usual one. Turing has no others."""
     lane = {"g": 8, "q": 4}
-    for dtype, m in ((dtypes.f16, 16), (dtypes.i8, 8)):
-        run = 4 // dtype.bytes
+    for dtype in types:
+        m, run = 16 if dtype.is_float else 8, 4 // dtype.bytes
         a, c = (_fragment(lane, {"half": m // 8, "e": e}, "half g", "q e") for e in (run, 2))
         b = _fragment(lane, {"e": run}, "g", "q e")
         yield MatrixInstruction("mma", m, 8, 4 * run, dtype, dtype, accumulator_dtype(dtype), a, b, c)
@@ -270,7 +270,7 @@ _AMPERE_TYPES = (dtypes.f16, dtypes.bf16, dtypes.f32, dtypes.i8)
 _of = functools.partial
 _CDNA = [_of(_mfma, 2, dtypes.f32), _of(_mfma, 8, dtypes.f16)]
 _CDNA2 = [*_CDNA, _mfma_f64, _of(_mfma, 8, dtypes.bf16)]
-_AMPERE = [_of(_mma, *_AMPERE_TYPES), _mma_f64]
+_AMPERE = [_of(_shallow_mma, dtypes.f16, dtypes.bf16), _of(_mma, *_AMPERE_TYPES), _mma_f64]
 _ADA = [*_AMPERE, _of(_mma, *_OCP_FP8)]
 _FAMILIES: dict[str, list] = {
     "gfx908": [*_CDNA, _of(_mfma, 4, dtypes.bf16), _of(_mfma, 8, dtypes.i8)],
@@ -286,7 +286,7 @@ _FAMILIES: dict[str, list] = {
     **{name: [_wmma_rdna3] for name in ("gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151")},
     "gfx1200": [_wmma_rdna4],
     "gfx1201": [_wmma_rdna4],
-    "sm_75": [_mma_turing],
+    "sm_75": [_of(_shallow_mma, dtypes.f16, dtypes.i8)],
     "sm_80": _AMPERE,
     "sm_86": _AMPERE,
     "sm_87": _AMPERE,

@@ -19,6 +19,7 @@ from rockwise.base.symbolic import ceil_div, example
 from rockwise.kernels.convolution import windows as geometries
 from rockwise.kernels.convolution.loads import length_names
 from rockwise.kernels.convolution.results import Result
+from rockwise.kernels.convolution.small_groups import configs_for_groups, plan_for_groups
 from rockwise.kernels.convolution.windows import Window
 from rockwise.kernels.gemm.body import AccumulatorUpdate, Place, TileReader
 from rockwise.kernels.gemm.contraction import (
@@ -54,6 +55,8 @@ class DepthwiseFamily(ContractionFamily):
         return GemmKey.of(sizes, dtype, problem.result_dtype, "mk", "nk", None)
 
     def configs(self, problem: ContractionProblem, target: Target) -> Iterable[GemmConfig]:
+        if found := configs_for_groups(problem, target.arch):
+            return found
         images = problem.operands[0]
         channels, vector = example(images.shape[-1]), thread_vector(images.dtype)
         if _has_pixels_last(problem):
@@ -76,6 +79,8 @@ class DepthwiseFamily(ContractionFamily):
             (Operand(name, buffer.dtype.name, shape, contiguous_axis=axis), buffer)
             for name, buffer, shape, axis in zip(("images", "weights"), (images, weights), shapes, axes, strict=True)
         ]
+        if config.block_k > 1:
+            return plan_for_groups(problem, config, operands)
         count = _pixels_of_a_thread(config, images.dtype)
         run = count if not has_pixels_last and _fills_lines(problem, count) else 1
         loads = _Loads(images.dtype, None, problem.attrs, has_pixels_last, run)
@@ -162,7 +167,8 @@ class _Reader(TileReader):
         self, accumulator: rl.Tile, windows: Sequence[Window], taps: Sequence[Sequence[Any]], pixel: Any, channel: Any
     ) -> list[rl.Tile]:
         """What the tile's pixels read at each of these taps."""
-        images, way = self._by_tap_and_pixel(windows, self._lengths), -1 if self._loads.has_pixels_last else 1
+        images = geometries.by_tap_and_pixel(self._images, windows, self._lengths)
+        way = -1 if self._loads.has_pixels_last else 1
         views = (images.tile((*tap, pixel, channel), accumulator.shape[::way]) for tap in taps)
         return [rl.load(view.T if way < 0 else view, like=accumulator).astype(accumulator.dtype) for view in views]
 
@@ -173,16 +179,12 @@ class _Reader(TileReader):
         (*others, last), (*lengths, length), run = windows, self._lengths, self._loads.run
         places = [[x * last.stride + tap[-1] * last.dilation for x in range(run)] for tap in taps]
         wide = last._replace(taps=places[-1][-1] + 1, stride=run * last.stride, dilation=1)
-        images = self._by_tap_and_pixel([*others, wide], [*lengths, rl.maximum(length // run, 1)])
+        images = geometries.by_tap_and_pixel(self._images, [*others, wide], [*lengths, rl.maximum(length // run, 1)])
         layout, tiles = _in_runs(self._config, self._loads.dtype, run), {}
         for place in sorted({place for each in places for place in each}):
             view = images.tile((*taps[0][:-1], place, pixel // run, channel), layout.shape)
             tiles[place] = rl.load(view, layout=layout).astype(accumulator.dtype)
         return [rl.concat([tiles[place] for place in each]).reinterpret(accumulator.layout) for each in places]
-
-    def _by_tap_and_pixel(self, windows: Sequence[Window], lengths: Sequence[Any]) -> rl.View:
-        images = geometries.by_pixel_and_tap(self._images, windows, lengths)
-        return images.permute(*range(1, len(windows) + 1), 0, len(windows) + 1)
 
     def _spread(self, pixels: rl.Tile, member: int) -> rl.Tile:
         """With this channel of each group in the place of all the group's channels."""

@@ -9,18 +9,17 @@ from dataclasses import replace
 
 from rockwise.abi.configs import GemmConfig
 from rockwise.abi.description import Operand
-from rockwise.base.symbolic import Size, allows_a_shortcut, ceil_div, example, is_always_one
+from rockwise.base.symbolic import Size, ceil_div, example, is_always_one
 from rockwise.kernels.convolution.loads import ConvolutionLoads
 from rockwise.kernels.convolution.results import Result
-from rockwise.kernels.convolution.windows import phase_counts, pixel_axes, shifts_along
+from rockwise.kernels.convolution.windows import phase_counts, pixel_axes
 from rockwise.kernels.family import Buffer
 from rockwise.kernels.gemm.contraction import ContractionFamily, ContractionProblem, Plan
 from rockwise.kernels.gemm.epilogue import with_room_for, with_slots_for
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.rankings import cheapest_first, loaded_by_threads, loaded_by_tma
-from rockwise.kernels.scheduling import bytes_touched, least_stride, power_of_two_from
+from rockwise.kernels.scheduling import power_of_two_from
 from rockwise.layout.im2col import Traversal
-from rockwise.layout.strided import compose
 from rockwise.ops.convolution.products import CONVOLUTION, Geometry
 from rockwise.runtime.simulation import Target
 from rockwise.targets.archs import CACHE_LINE_BYTES
@@ -111,11 +110,7 @@ def _contiguous_axis(weights: Buffer) -> int:
 
 
 def _has_pixels_last(problem: ContractionProblem) -> bool:
-    """An epilogue is fast along its columns, so those follow the largest array that it writes."""
-    largest = max((written.access for written in problem.epilogue.writes), key=bytes_touched)
-    arrangement = _result(problem).arrangement(None, has_pixels_last=False)
-    _, pixels, channels = map(least_stride, compose((arrangement,), *largest.indexing)[0].axes)
-    return pixels < channels < math.inf
+    return _result(problem).has_pixels_last(problem.epilogue)
 
 
 def _line_or_traversals(
@@ -137,16 +132,8 @@ def _for_few_channels(problem: ContractionProblem, target: Target, config: GemmC
 
 
 def _traversals(problem: ContractionProblem) -> tuple[Traversal, ...]:
-    """Those of the spatial axes, if TMA can load the images in its im2col mode."""
-    (_, *sizes, groups, _), geometry, found = problem.operands[0].shape, problem.attrs, []
-    for axis, size, length in zip(geometry.axes, sizes, _result(problem).lengths[1:], strict=True):
-        shifts, stride = shifts_along(axis, geometry.is_transposed), 1 if geometry.is_transposed else axis.stride
-        # Even padding comes first, so that all sizes share a kernel.
-        uppers = axis.padding - axis.extent + 1, example((length - 1) * stride + shifts.start + 1 - size)
-        candidates = (Traversal(shifts.start, upper, stride) for upper in uppers)
-        exact = (x for x in candidates if allows_a_shortcut(x.length(size) - length))
-        found += [x for x in exact if x.fits(len(sizes), len(shifts) - 1)][:1]
-    return tuple(found) if len(found) == len(sizes) and is_always_one(groups) else ()
+    _, *sizes, groups, _ = problem.operands[0].shape
+    return _result(problem).traversals(sizes) if is_always_one(groups) else ()
 
 
 def _without_groups(operand: Operand, images: Buffer) -> tuple[Operand, Buffer]:

@@ -41,6 +41,23 @@ def box(images: rl.View, line: int, origin: Sequence[Any], shape: Sequence[int])
     return images.permute(*order).tile([origin[axis] for axis in order], shape)
 
 
+def traversed(images: rl.View, geometry: Geometry, traversals: Sequence[Traversal], shifts: Sequence[Any]) -> rl.View:
+    """What the result's pixels read at one tap, as (pixel, channel). `shifts` says where the pixel 0 reads.
+
+    The lengths are spelt as they follow from the sizes, since that is all that the im2col mode can traverse.
+    """
+    count, *sizes, channels = images.shape
+    lengths = {f"pixel{axis}": x.length(sizes[axis].as_index()) for axis, x in enumerate(traversals)}
+    builder = TopDownBuilder(pixel=count.as_index() * math.prod(lengths.values()), channel=channels)
+    builder.merge("pixel", image=count, **lengths).below()
+    axes: list[tuple[Any, dict[str, int]]] = [(0, {"image": 1})]
+    for name, shift, axis, (lower, _, stride) in zip(lengths, shifts[1:], geometry.axes, traversals, strict=True):
+        span = len(geometries.shifts_along(axis, geometry.is_transposed))
+        offset = rl.minimum(rl.maximum(shift - lower, 0), span - 1)  # This only shows its range to the compiler.
+        axes.append((lower + offset, {name: stride}))
+    return geometries.placed(images, builder, [*axes, (0, {"channel": 1})])
+
+
 @dataclass(frozen=True)
 class ConvolutionLoads(ContractionLoads):
     geometry: Geometry
@@ -142,8 +159,6 @@ class _AlongLines(_ByTaps):
 
 
 class _Traversing(_ByTaps):
-    """The lengths are spelt as they follow from the sizes, since that is all that the im2col mode can traverse."""
-
     def place(self, origin: tuple[Any, ...]) -> Place:
         group, windows = geometries.group_and_windows(self._geometry, origin[0])
         pixel, result = self._ordered(*origin[1:])
@@ -152,14 +167,5 @@ class _Traversing(_ByTaps):
     def _tile_of_images(
         self, first: Any, windows: Sequence[Window], shifts: Sequence[Any], group: Any, channel: Any
     ) -> rl.View:
-        (count, *sizes, channels), geometry, traversals = self._images.shape, self._geometry, self._loads.traversals
-        lengths = {f"pixel{axis}": x.length(sizes[axis].as_index()) for axis, x in enumerate(traversals)}
-        builder = TopDownBuilder(pixel=count.as_index() * math.prod(lengths.values()), channel=channels)
-        builder.merge("pixel", image=count, **lengths).below()
-        axes: list[tuple[Any, dict[str, int]]] = [(0, {"image": 1})]
-        for name, shift, axis, (lower, _, stride) in zip(lengths, shifts[1:], geometry.axes, traversals, strict=True):
-            span = len(geometries.shifts_along(axis, geometry.is_transposed))
-            offset = rl.minimum(rl.maximum(shift - lower, 0), span - 1)  # This only shows its range to the compiler.
-            axes.append((lower + offset, {name: stride}))
-        images = geometries.placed(self._images, builder, [*axes, (0, {"channel": 1})])
+        images = traversed(self._images, self._geometry, self._loads.traversals, shifts)
         return images.tile((first, channel), (self._pixels, self._config.block_k))

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rockwise.base.symbolic import Size
+from rockwise.base.symbolic import Size, allows_a_shortcut, example
 from rockwise.kernels.convolution.loads import length_names
-from rockwise.kernels.convolution.windows import phase_counts
-from rockwise.kernels.scheduling import sizes_of
-from rockwise.layout.strided import StridedMap, SubAxis
+from rockwise.kernels.convolution.windows import phase_counts, shifts_along
+from rockwise.kernels.dataflow import Dataflow
+from rockwise.kernels.scheduling import bytes_touched, least_stride, sizes_of
+from rockwise.layout.im2col import Traversal
+from rockwise.layout.strided import StridedMap, SubAxis, compose
 from rockwise.ops.convolution.products import Geometry
 from rockwise.runtime.memory import row_major_strides
 
@@ -37,6 +40,25 @@ class Result(NamedTuple):
         channels = SubAxis(self.shape[1] // self.groups, plane)
         batches = [*others, SubAxis(self.groups, channels.size * plane), *phases]
         return StridedMap.of([batches, *[along, [channels]][:: -1 if has_pixels_last else 1]])
+
+    def has_pixels_last(self, epilogue: Dataflow) -> bool:
+        """An epilogue is fast along its columns, so those follow the largest array that it writes."""
+        largest = max((written.access for written in epilogue.writes), key=bytes_touched)
+        arrangement = self.arrangement(None, has_pixels_last=False)
+        _, pixels, channels = map(least_stride, compose((arrangement,), *largest.indexing)[0].axes)
+        return pixels < channels < math.inf
+
+    def traversals(self, sizes: Sequence[Size]) -> tuple[Traversal, ...]:
+        """Those of the spatial axes, if TMA can load images of these sizes in its im2col mode."""
+        is_transposed, found = self.geometry.is_transposed, []
+        for axis, size, length in zip(self.geometry.axes, sizes, self.lengths[1:], strict=True):
+            shifts, stride = shifts_along(axis, is_transposed), 1 if is_transposed else axis.stride
+            # Even padding comes first, so that all sizes share a kernel.
+            uppers = axis.padding - axis.extent + 1, example((length - 1) * stride + shifts.start + 1 - size)
+            candidates = (Traversal(shifts.start, upper, stride) for upper in uppers)
+            exact = (x for x in candidates if allows_a_shortcut(x.length(size) - length))
+            found += [x for x in exact if x.fits(len(sizes), len(shifts) - 1)][:1]
+        return tuple(found) if len(found) == len(sizes) else ()
 
     def _pixels(self) -> list[tuple[SubAxis, ...]]:
         images, _, *others = map(SubAxis, self.shape, row_major_strides(self.shape))

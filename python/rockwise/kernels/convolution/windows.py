@@ -108,6 +108,11 @@ def by_pixel_and_tap(images: rl.View, windows: Sequence[Window], lengths: Sequen
     return images.under(builder.build(*places, "channel"))
 
 
+def by_tap_and_pixel(images: rl.View, windows: Sequence[Window], lengths: Sequence[Any]) -> rl.View:
+    """The same, as (taps..., the result's pixel, channels)."""
+    return by_pixel_and_tap(images, windows, lengths).permute(*range(1, len(windows) + 1), 0, len(windows) + 1)
+
+
 def in_runs(builder: TopDownBuilder, name: str, tile: Any, length: int, run: int, **sizes: Any) -> TopDownBuilder:
     """Cuts an axis of the numbered tile into runs, and counts the runs of all tiles in digits of these sizes.
 

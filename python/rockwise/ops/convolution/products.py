@@ -23,8 +23,9 @@ from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.ops import reductions, shapes
 from rockwise.ops.taps import widened
 from rockwise.runtime.memory import row_major_strides
+from rockwise.targets.archs import CACHE_LINE_BYTES
 
-_MANY_GROUPS, _FEW_TAPS = 4, 2
+_MANY_GROUPS, _SMALL_GROUP, _FEW_TAPS = 4, 32, 2
 
 
 class Axis(NamedTuple):
@@ -112,6 +113,8 @@ class Convolution(NamedTuple):
             return Tensor(nodes.full(shape, 0, accumulator_dtype(x.dtype)))
         if self._is_depthwise(shape[0] // self.groups, shape[1]):
             return self._of_depthwise_weights(grad, x).reshape(shape)
+        if (count := self._groups_in_a_line(grad, x)) > 1:
+            return self._of_weights_of_joined_groups(grad, x, count).reshape(shape)
         geometry = self._geometry(x, grad.shape[2:], is_transposed=False)
         operands = [self._channels_last(each, geometry) for each in (grad, x)]
         padded = (shape[0], operands[1].shape[-1], *shape[2:])
@@ -167,10 +170,11 @@ class Convolution(NamedTuple):
         return not is_always_one(self.groups) and results == channels == 1
 
     def _has_small_groups(self, w: Tensor) -> bool:
-        """Whether a thread's vector of channels holds whole groups. Matrix cores would mostly multiply padding."""
+        """Whether a tile should take several groups. With one, it would mostly load and multiply padding."""
         groups, results, _, channels = w.shape
         are_known = isinstance(results, int) and isinstance(channels, int)
-        return are_known and groups >= _MANY_GROUPS and results == channels and thread_vector(w.dtype) % channels == 0
+        most = _SMALL_GROUP if w.dtype.bits == 16 else thread_vector(w.dtype)
+        return are_known and groups >= _MANY_GROUPS and results == channels and most % channels == 0
 
     def _geometry(self, x: Tensor, lengths: Sequence[Size], *, is_transposed: bool) -> Geometry:
         is_pointwise = all(axis[:3] == Axis()[:3] for axis in self.axes) and x.shape[2:] == tuple(lengths)
@@ -182,6 +186,23 @@ class Convolution(NamedTuple):
         return _in_whole_vectors(
             x.permute(0, *range(2, x.ndim), 1).reshape(*pixels, self.groups, x.shape[1] // self.groups)
         )
+
+    def _groups_in_a_line(self, grad: Tensor, x: Tensor) -> int:
+        """How many of them can be joined, so that the channels of neither operand exceed a cache line."""
+        widest = maximum(grad.shape[1], x.shape[1])
+        if not (isinstance(widest, int) and isinstance(self.groups, int) and x.dtype.bits == 16):
+            return 1
+        most = CACHE_LINE_BYTES // x.dtype.bytes * self.groups // widest
+        return max((count for count in range(1, most + 1) if self.groups % count == 0), default=1)
+
+    def _of_weights_of_joined_groups(self, grad: Tensor, x: Tensor, count: int) -> Tensor:
+        """The gradient for wider groups has that of ours on its diagonal, and takes whole lines to compute."""
+        joined = self._replace(groups=self.groups // count).of_weights(grad, x)
+        results, channels = grad.shape[1] // self.groups, x.shape[1] // self.groups
+        taps, row = math.prod(joined.shape[2:]), math.prod(joined.shape[1:])
+        shape = self.groups // count, count, results, channels * taps
+        strides = count * results * row, results * row + channels * taps, row, 1
+        return Tensor(nodes.strided(joined.node, shape, strides))
 
     def _of_depthwise_weights(self, grad: Tensor, x: Tensor) -> Tensor:
         """No product is shared, so this is a reduction over a view of the windows."""
