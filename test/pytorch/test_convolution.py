@@ -61,6 +61,15 @@ LONG_CASES = [
     ("sm_80", "conv2d", (1, 16, 4, 16), (16, 1, 2, 3), {"groups": 16, "stride": 2, "padding": 2, "dilation": 2}),
     ("sm_90a", "conv2d", (2, 40, 3, 8), (40, 8, 3, 3), {"groups": 5, "padding": 1}),
     ("gfx1201", "conv2d", (2, 10, 5, 8), (10, 2, 3, 3), {"groups": 5, "stride": (2, 1), "padding": 1}),
+    # Several groups to a tile, each with a product of its own.
+    ("sm_90a", "conv2d", (2, 96, 7, 5), (96, 16, 3, 3), {"groups": 6, "stride": 2, "padding": 1}),
+    ("sm_120", "conv_transpose2d", (1, 128, 3, 4), (128, 32, 2, 3), {"groups": 4, "stride": (3, 2)}),
+    ("sm_80", "conv3d", (1, 32, 3, 4, 5), (32, 8, 2, 1, 3), {"groups": 4, "padding": 1, "dilation": 2}),
+    ("sm_75", "conv1d", (3, 72, 50), (72, 8, 5), {"groups": 9}),
+    ("gfx942", "conv2d", (2, 80, 9, 8), (80, 16, 3, 3), {"groups": 5, "padding": 1}),
+    ("gfx942", "conv2d", (2, 32, 3, 8), (32, 8, 3, 3), {"groups": 4, "padding": 1}),
+    ("gfx1100", "conv2d", (2, 64, 4, 4), (64, 16, 1, 1), {"groups": 4}),
+    ("gfx1201", "conv1d", (2, 128, 9), (128, 32, 3), {"groups": 4, "stride": 2}),
 ]
 
 
@@ -90,6 +99,31 @@ def test_tma_loads_any_run_of_pixels(shape, weights, options, device):
     simulation = check(device, "sm_90a", f"conv{len(shape) - 2}d", shape, weights, options)
     if device == "cpu":
         assert any("im2col" in x.kernel.ir("loops") for x in simulation.launches)
+
+
+@pytest.mark.parametrize(
+    ("arch", "group", "instruction"),
+    [("sm_90a", 8, "m16n8k8"), *long_cases([("sm_80", 16, "m16n8k16"), ("gfx90a", 16, "mfma"), ("sm_75", 16, "fma")])],
+)
+def test_small_groups_share_a_tile_and_keep_their_infinities(arch, group, instruction, device):
+    x, w = torch.randn(2, 5 * group, 4, 5).bfloat16(), torch.randn(5 * group, group, 2, 2).bfloat16()
+    x[0, group, 1, 1], w[-1, 0, 0, 0] = math.inf, -math.inf
+    with simulating(device, arch) as simulation, poisoned_outputs():
+        found = rw.conv2d(x.to(device), w.to(device), groups=5)
+    exact = F.conv2d(x.double(), w.double(), groups=5)
+    torch.testing.assert_close(found.cpu().double(), exact, rtol=2**-8, atol=1e-4, equal_nan=True)
+    if device == "cpu":
+        assert instruction in simulation.launches[-1].kernel.asm
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("groups", [1, 2, 16])
+def test_tma_loads_the_weight_gradient_of_a_small_batch(groups, device):
+    options = {"groups": groups, "stride": (2, 1), "padding": 1}
+    simulation = check(device, "sm_90a", "conv2d", (3, 128, 9, 8), (128, 128 // groups, 3, 3), options)
+    if device == "cpu":
+        texts = [x.kernel.ir("loops") for x in simulation.launches]
+        assert any("weight_gradient" in text and "im2col" in text for text in texts)
 
 
 @pytest.mark.long
@@ -143,7 +177,8 @@ def test_pixels_that_no_window_reaches_get_no_gradient(grad, device):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("shape", "groups"), [((128, 64, 4, 5), 1), ((1, 64, 2, 100), 1), ((2, 12, 6, 7), 4), ((2, 32, 3, 5), 4)]
+    ("shape", "groups"),
+    [((128, 64, 4, 5), 1), ((1, 64, 2, 100), 1), ((2, 12, 6, 7), 4), ((2, 32, 3, 5), 4)],
 )
 def test_a_nan_reaches_only_the_windows_that_hold_it(shape, groups, device):
     x = channels_last(torch.randn(shape, device=device).half())

@@ -109,6 +109,10 @@ def test_mma_sync_fragments(arch, name):
         _, g, q, i = nvidia_grid(32, 4)
         assert_layout(ours.c, g + 8 * (i // 2), 2 * q + i % 2)
         return
+    if (bits, ours.k) == (16, 8):
+        turing = instructions(ARCHS["sm_75"])["mma_16x8x8_f16"]
+        assert (ours.m, ours.n, ours.a, ours.b, ours.c) == (16, 8, turing.a, turing.b, turing.c)
+        return
     assert (ours.m, ours.n, ours.k, ours.is_tf32) == (16, 8, 256 // bits, bits == 32)
     assert_layout(ours.a, *nvidia_a(32, bits))
     _, g, q, i = nvidia_grid(32, 64 // bits)

@@ -9,8 +9,9 @@ from dataclasses import replace
 
 from rockwise.abi.configs import GemmConfig
 from rockwise.abi.description import Operand
-from rockwise.base.symbolic import Size, ceil_div, example, is_always_one
+from rockwise.base.symbolic import Size, ceil_div, example, is_always_one, is_zero
 from rockwise.kernels.convolution.loads import ConvolutionLoads
+from rockwise.kernels.convolution.operands import ALL_CHANNELS, can_merge, images_operand, merged
 from rockwise.kernels.convolution.results import Result
 from rockwise.kernels.convolution.windows import phase_counts, pixel_axes
 from rockwise.kernels.family import Buffer
@@ -33,11 +34,6 @@ _MOST_PIXEL_AXES = 3  # A tensor map has five axes, and the groups and the chann
 def padded_share(length: Size, tile: int) -> float:
     """How much longer whole tiles are."""
     return ceil_div(example(length), tile) * tile / example(length)
-
-
-def images_operand(name: str, buffer: Buffer, sizes: str, channels: str) -> tuple[Operand, Buffer]:
-    shape = *(f"{sizes}{axis}" for axis in range(len(buffer.shape) - 2)), "groups", channels
-    return Operand(name, buffer.dtype.name, shape, contiguous_axis=len(shape) - 1), buffer
 
 
 def has_lines(geometry: Geometry, length: Size) -> bool:
@@ -71,11 +67,12 @@ class ConvolutionFamily(ContractionFamily):
 
     def _ranked(self, problem: ContractionProblem, target: Target) -> Iterable[GemmConfig]:
         key, lines = self.key(problem).with_size_classes(), _lines(problem)
-        side, can_traverse = "n" if _has_pixels_last(problem) else "m", _traversals(problem)
+        side = "n" if _has_pixels_last(problem) else "m"
+        traversals = functools.cache(functools.partial(_traversals, problem))
 
         def padding(config: GemmConfig) -> dict[str, float] | None:
             tile = getattr(config, f"block_{side}")
-            shares = [1] if can_traverse else [padded_share(length, tile) for length in lines.values()]
+            shares = [1] if traversals(config.block_k) else [padded_share(length, tile) for length in lines.values()]
             share = min(shares, default=math.inf)
             if share > MOST_PADDING and problem.attrs.axes:
                 return None
@@ -91,11 +88,12 @@ class ConvolutionFamily(ContractionFamily):
         (images, weights), result, has_pixels_last = problem.operands, _result(problem), _has_pixels_last(problem)
         tile = config.block_n if has_pixels_last else config.block_m
         by_tma = config.loads == "tma"
-        line, traversals = _line_or_traversals(_lines(problem), _traversals(problem), tile) if by_tma else (None, ())
+        traversals = _traversals(problem, config.block_k) if by_tma else ()
+        line, traversals = _line_or_traversals(_lines(problem), traversals, tile) if by_tma else (None, ())
         shape = "groups", "results", str(weights.shape[2]), "channels"
         of_weights = Operand("weights", weights.dtype.name, shape, contiguous_axis=_contiguous_axis(weights))
         of_images = images_operand("images", images, "size", "channels")
-        operands = [_without_groups(*of_images) if traversals else of_images, (of_weights, weights)]
+        operands = [merged(*of_images, ALL_CHANNELS) if traversals else of_images, (of_weights, weights)]
         geometry = problem.attrs
         loads = ConvolutionLoads(images.dtype, geometry.precision, geometry, line, has_pixels_last, traversals)
         return Plan(loads, result.arrangement(line, has_pixels_last), operands, result.sizes)
@@ -131,14 +129,11 @@ def _for_few_channels(problem: ContractionProblem, target: Target, config: GemmC
     return replace(config, block_k=power_of_two_from(channels), block_n=width)
 
 
-def _traversals(problem: ContractionProblem) -> tuple[Traversal, ...]:
-    _, *sizes, groups, _ = problem.operands[0].shape
-    return _result(problem).traversals(sizes) if is_always_one(groups) else ()
-
-
-def _without_groups(operand: Operand, images: Buffer) -> tuple[Operand, Buffer]:
-    names, shape, strides = ((*x[:-2], x[-1]) for x in (operand.shape, images.shape, images.strides))
-    return replace(operand, shape=names, contiguous_axis=len(names) - 1), images._replace(shape=shape, strides=strides)
+def _traversals(problem: ContractionProblem, depth: int) -> tuple[Traversal, ...]:
+    """The im2col mode sees no groups, so a step of this depth must not reach from one into the next."""
+    _, *sizes, groups, channels = (images := problem.operands[0]).shape
+    stays_within = is_always_one(groups) or (is_zero(channels % depth) and can_merge(images, ALL_CHANNELS))
+    return _result(problem).traversals(sizes) if stays_within else ()
 
 
 def _lines(problem: ContractionProblem) -> dict[int, Size]:

@@ -63,7 +63,7 @@ class ConvolutionLoads(ContractionLoads):
     geometry: Geometry
     line: int | None  # The axis along which a tile's pixels lie, if they do.
     has_pixels_last: bool  # Whether the result does. The pixels are then the GEMM's columns, and not its rows.
-    traversals: tuple[Traversal, ...] = ()  # Of the spatial axes, for the im2col mode. The images then have no groups.
+    traversals: tuple[Traversal, ...] = ()  # Of the spatial axes, for the im2col mode. It merges the images' groups.
 
     def reader(self, builder: ModuleBuilder, config: GemmConfig) -> TileReader:
         if self.traversals:
@@ -107,7 +107,7 @@ class _ByTaps(_Reader):
 
     def __init__(self, loads: ConvolutionLoads, builder: ModuleBuilder, config: GemmConfig) -> None:
         super().__init__(loads, builder, config)
-        self._steps_of_a_tap = rl.ceil_div(self._images.shape[-1], config.block_k)
+        self._steps_of_a_tap = rl.ceil_div(self._weights.shape[-1], config.block_k)
 
     def _steps(self, windows: Sequence[Window]) -> Any:
         return math.prod(window.taps for window in windows) * self._steps_of_a_tap
@@ -168,4 +168,5 @@ class _Traversing(_ByTaps):
         self, first: Any, windows: Sequence[Window], shifts: Sequence[Any], group: Any, channel: Any
     ) -> rl.View:
         images = traversed(self._images, self._geometry, self._loads.traversals, shifts)
-        return images.tile((first, channel), (self._pixels, self._config.block_k))
+        depth = self._config.block_k
+        return images.tile((first, group * self._steps_of_a_tap * depth + channel), (self._pixels, depth))

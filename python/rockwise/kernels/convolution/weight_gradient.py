@@ -13,8 +13,10 @@ from rockwise import lang as rl
 from rockwise.abi.configs import GemmConfig
 from rockwise.base.symbolic import Size, size_class
 from rockwise.kernels.convolution import windows as geometries
-from rockwise.kernels.convolution.family import MOST_PADDING, has_lines, images_operand, padded_share
-from rockwise.kernels.convolution.loads import box, of_group
+from rockwise.kernels.convolution.family import MOST_PADDING, has_lines, padded_share
+from rockwise.kernels.convolution.loads import box, of_group, traversed
+from rockwise.kernels.convolution.operands import ALL_CHANNELS, PIXELS, can_merge, images_operand, merged
+from rockwise.kernels.convolution.results import Result
 from rockwise.kernels.convolution.windows import as_matrix, digits
 from rockwise.kernels.gemm.body import Place, TileReader, prefetched
 from rockwise.kernels.gemm.contraction import ContractionFamily, ContractionLoads, ContractionProblem, Plan
@@ -23,7 +25,9 @@ from rockwise.kernels.gemm.rankings import cheapest_first, loaded_by_threads, lo
 from rockwise.lang.module_builder import ModuleBuilder
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.expr import ceil_div
+from rockwise.layout.im2col import Traversal
 from rockwise.layout.strided import StridedMap, SubAxis
+from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.ops.convolution.products import WEIGHT_GRADIENT, Geometry
 from rockwise.runtime.simulation import Target
 from rockwise.targets.archs import CACHE_LINE_BYTES, MOST_PIECES
@@ -45,15 +49,21 @@ class WeightGradientFamily(ContractionFamily):
         return 2 * math.prod(problem.shape) * math.prod(problem.operands[0].shape[:-2])
 
     def configs(self, problem: ContractionProblem, target: Target) -> Iterable[GemmConfig]:
-        key, images = self.key(problem), problem.operands[0].shape[0]
+        key = self.key(problem)
         by_tap = dataclasses.replace(key, batch=key.batch * math.prod(problem.shape[2:]), n=problem.shape[1])
 
         def padding(config: GemmConfig) -> dict[str, float] | None:
-            share = padded_share(images, config.block_k) if problem.attrs.axes else 1
-            return {"k": share} if has_lines(problem.attrs, images) and share <= MOST_PADDING else None
+            share = _padding_of_the_batch(problem, config)
+            return {"k": share} if share <= MOST_PADDING else None
 
         gathering = loaded_by_threads(key.with_size_classes(), target, _GATHERING)
-        by_taps = loaded_by_tma(by_tap.with_size_classes(), target, lambda x: None if _run(problem, x) else padding(x))
+        can_traverse = bool(_traversals(problem))
+
+        def padding_of_taps(config: GemmConfig) -> dict[str, float] | None:
+            shares = padding(config)
+            return None if shares and _run(problem, config) else {} if can_traverse else shares
+
+        by_taps = loaded_by_tma(by_tap.with_size_classes(), target, padding_of_taps)
         whole = key.with_size_classes()
 
         def padding_of_runs(config: GemmConfig) -> dict[str, float] | None:
@@ -66,11 +76,13 @@ class WeightGradientFamily(ContractionFamily):
 
     def plan(self, problem: ContractionProblem, config: GemmConfig) -> Plan:
         (grad, images), (results, channels, *counts) = problem.operands, problem.shape
-        groups, taps, has_lines = images.shape[-2], math.prod(counts), config.loads == "tma"
+        groups, taps, by_tma = images.shape[-2], math.prod(counts), config.loads == "tma"
         rows = SubAxis(results // groups, channels * taps)
         batches, columns = [SubAxis(groups, rows.size * rows.stride)], [SubAxis(channels, taps)]
-        run = _run(problem, config) if has_lines else 0
-        if has_lines and not run:
+        share = _padding_of_the_batch(problem, config)
+        run = _run(problem, config) if by_tma and share <= MOST_PADDING else 0
+        traversals = _traversals(problem) if by_tma and not run and share > 1 else ()
+        if by_tma and not run:
             batches.append(SubAxis(taps, 1))
         else:
             columns.insert(0, SubAxis(taps, 1))
@@ -78,8 +90,24 @@ class WeightGradientFamily(ContractionFamily):
             images_operand("grad", grad, "length", "results"),
             images_operand("images", images, "size", "channels"),
         ]
-        loads = _Loads(grad.dtype, problem.attrs.precision, problem.attrs, has_lines, run)
+        if traversals:
+            operands = [merged(*operands[0], PIXELS), merged(*operands[1], ALL_CHANNELS)]
+        loads = _Loads(grad.dtype, problem.attrs.precision, problem.attrs, by_tma, run, traversals)
         return Plan(loads, StridedMap.of([batches, [rows], columns]), operands)
+
+
+def _padding_of_the_batch(problem: ContractionProblem, config: GemmConfig) -> float:
+    images, geometry = problem.operands[0].shape[0], problem.attrs
+    return math.inf if not has_lines(geometry, images) else padded_share(images, config.block_k) if geometry.axes else 1
+
+
+def _traversals(problem: ContractionProblem) -> tuple[Traversal, ...]:
+    """Those of the spatial axes, if TMA can load the images in its im2col mode, and the gradient as one matrix."""
+    grad, images = problem.operands
+    if not (can_merge(grad, PIXELS) and can_merge(images, ALL_CHANNELS)):
+        return ()
+    count, *lengths, groups, results = grad.shape
+    return Result((count, groups * results, *lengths), problem.attrs, groups).traversals(images.shape[1:-2])
 
 
 def _split_to_fill_a_wave(key: GemmKey, target: Target, config: GemmConfig) -> GemmConfig:
@@ -100,12 +128,15 @@ def _run(problem: ContractionProblem, config: GemmConfig) -> int:
 @dataclass(frozen=True)
 class _Loads(ContractionLoads):
     geometry: Geometry
-    has_lines: bool
+    by_tma: bool
     run: int
+    traversals: tuple[Traversal, ...]
 
     def reader(self, builder: ModuleBuilder, config: GemmConfig) -> TileReader:
         operands = builder.operand("grad"), builder.operand("images")
-        if self.has_lines:
+        if self.traversals:
+            return _Traversing(*operands, self.geometry, config, self.traversals)
+        if self.by_tma:
             return _AlongTheBatch(*operands, self.geometry, config, self.run)
         return _Gathering(*operands, self.geometry, config)
 
@@ -129,6 +160,31 @@ class _Gathering(TileReader):
         images = as_matrix(geometries.by_pixel_and_tap(of_group(self.images, group), windows, lengths))
         a = grad.tile((start, row), (config.block_k, config.block_m)).T
         return prefetched(config, accumulator, a, images.tile((start, column), (config.block_k, config.block_n)))
+
+
+@dataclass(frozen=True)
+class _Traversing(TileReader):
+    """Each tap is a batch, and a step takes any run of the pixels. The images have all groups along their channels."""
+
+    grad: rl.View
+    images: rl.View
+    geometry: Geometry
+    config: GemmConfig
+    traversals: tuple[Traversal, ...]
+
+    def place(self, origin: tuple[Any, ...]) -> Place:
+        return Place(origin, rl.ceil_div(self.grad.shape[0], self.config.block_k))
+
+    def load(self, accumulator: rl.Accumulator, place: Place, step: Any) -> Sequence[rl.View]:
+        config, axes, (batch, row, column) = self.config, self.geometry.axes, place.origin
+        (group, *taps), start = digits(batch, [None, *(axis.taps for axis in axes)]), step * config.block_k
+        shifts = [tap * axis.dilation - axis.padding for tap, axis in zip(taps, axes, strict=True)]
+        images = traversed(self.images, self.geometry, self.traversals, [0, *shifts])
+        a = box(self.grad, 0, (start, group, row), (config.block_k, config.block_m))
+        vector = CHUNK_BYTES // images.dtype.bytes  # A group has whole ones. TMA has to be shown that.
+        channel = group * (self.images.shape[-1] // self.grad.shape[1] // vector) * vector + column
+        b = images.tile((start, channel), (config.block_k, config.block_n))
+        return prefetched(config, accumulator, a.T, b)
 
 
 @dataclass(frozen=True)

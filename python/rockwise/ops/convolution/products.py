@@ -174,7 +174,9 @@ class Convolution(NamedTuple):
         groups, results, _, channels = w.shape
         are_known = isinstance(results, int) and isinstance(channels, int)
         most = _SMALL_GROUP if w.dtype.bits == 16 else thread_vector(w.dtype)
-        return are_known and groups >= _MANY_GROUPS and results == channels and most % channels == 0
+        if not (are_known and results == channels and most % channels == 0):
+            return False
+        return groups >= (_MANY_GROUPS if channels < _SMALL_GROUP else 2)
 
     def _geometry(self, x: Tensor, lengths: Sequence[Size], *, is_transposed: bool) -> Geometry:
         is_pointwise = all(axis[:3] == Axis()[:3] for axis in self.axes) and x.shape[2:] == tuple(lengths)

@@ -1,0 +1,37 @@
+"""The images and the gradients that a convolution's kernel takes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import replace
+
+from rockwise.abi.description import Operand
+from rockwise.base.symbolic import Size, is_always_one, is_zero
+from rockwise.kernels.family import Buffer
+
+PIXELS, ALL_CHANNELS = slice(None, -2), slice(-2, None)  # Among their axes.
+
+
+def images_operand(name: str, buffer: Buffer, sizes: str, channels: str) -> tuple[Operand, Buffer]:
+    shape = *(f"{sizes}{axis}" for axis in range(len(buffer.shape) - 2)), "groups", channels
+    return Operand(name, buffer.dtype.name, shape, contiguous_axis=len(shape) - 1), buffer
+
+
+def can_merge(buffer: Buffer, axes: slice) -> bool:
+    neighbours = itertools.pairwise(_long_axes(buffer, axes))
+    return all(is_zero(outer - size * inner) for (_, outer), (size, inner) in neighbours)
+
+
+def merged(operand: Operand, buffer: Buffer, axes: slice) -> tuple[Operand, Buffer]:
+    names, shape, strides = list(operand.shape), list(buffer.shape), list(buffer.strides)
+    strides[axes] = [_long_axes(buffer, axes)[-1][1]]
+    names[axes], shape[axes] = [f"all_{names[axes][-1]}"], [math.prod(shape[axes])]
+    operand = replace(operand, shape=tuple(names), contiguous_axis=len(names) - 1)
+    return operand, buffer._replace(shape=tuple(shape), strides=tuple(strides))
+
+
+def _long_axes(buffer: Buffer, axes: slice) -> list[tuple[Size, Size]]:
+    """The sizes and strides of those that are longer than 1, or else of the last."""
+    pairs = list(zip(buffer.shape[axes], buffer.strides[axes], strict=True))
+    return [(size, stride) for size, stride in pairs if not is_always_one(size)] or pairs[-1:]
