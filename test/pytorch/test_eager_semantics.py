@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 import rockwise as rw
 from rockwise.torch import backend
-from support.pytorch import assert_compiles_as_eager
+from support.pytorch import assert_compiles_as_eager, long_cases
 
 
 def compiled(function, **settings):
@@ -222,3 +222,21 @@ def test_an_arch_without_tf32_runs_f32(arch, expected, monkeypatch):
     monkeypatch.setattr("rockwise.torch.precision.is_tf32_allowed", lambda device: True)
     with rw.simulate(arch):
         assert (compiled(lambda a, b: a @ b)(torch.full((16, 16), 1024.5), torch.eye(16)) == expected).all()
+
+
+@pytest.mark.parametrize(("size", "expected"), [(4, 1024.5), pytest.param(130, 1024, marks=pytest.mark.long)])
+def test_a_small_convolution_runs_f32_although_tf32_is_allowed(size, expected, monkeypatch):
+    monkeypatch.setattr("rockwise.torch.precision._is_allowed_in_convolutions", lambda device: True)
+    x, w = torch.full((1, size, size, 16), 1024.5).movedim(-1, 1), torch.eye(16)[..., None, None]
+    with rw.simulate("sm_80"):
+        assert (compiled(lambda x, w: F.conv2d(x, w))(x, w) == expected).all()
+
+
+@pytest.mark.parametrize("reduction", long_cases(["none", "mean", "sum"]))
+def test_soft_margin_loss_overflows_where_eager_modes_steps_do(reduction, device):
+    x = torch.tensor([[-12, -9, 0.3, 5], [1, -2, 7, 0]], dtype=torch.float16, device=device)
+
+    def losses(x):
+        return [F.soft_margin_loss(row, torch.ones_like(row), reduction=reduction) for row in x]
+
+    torch.testing.assert_close(compiled(losses)(x), losses(x))

@@ -49,6 +49,19 @@ def flat_indices(x):
     return x.take(i), x.put(i, x[0, :, 0, 0], accumulate=True), most
 
 
+def updates_of_scalars(x):
+    scalar, zero, row = x[0, 0, 0, 0], torch.zeros((), dtype=torch.int64, device=x.device), x[1, 0, 0]
+    reads = scalar.gather(0, zero), row.gather(0, zero), scalar.index_select(0, zero)
+    sums = scalar.scatter_add(0, zero, row[1]), row.index_add(0, zero, row[1:2]), scalar.index_copy(0, zero, row[2])
+    return reads, sums, scalar.index_fill(0, zero, 2), row.scatter(0, zero, scalar)
+
+
+def products(x):
+    i, row = torch.tensor([3, 1, 3, 3], device=x.device), x[1, 0, 0].detach()
+    by_name = row.scatter(0, i, 2.5, reduce="add"), row.scatter(0, i, 1.5, reduce="multiply")
+    return by_name, x[0, 0, 0].scatter_reduce(0, i, x[1, 0, 1, :4], "prod")
+
+
 def weight_norm(x):
     return torch._weight_norm(x, x[:, :1, :1, :1] + 3, 0), torch._weight_norm(x[0, 0], x[1, 0, :1], 1)
 
@@ -57,7 +70,7 @@ def global_pool(x):
     return F.adaptive_avg_pool2d(x.contiguous(memory_format=torch.channels_last) * 2, 1).flatten(1) * 3
 
 
-FAMILIES = [searches, masks, windows, diagonals, flat_indices, weight_norm, global_pool]
+FAMILIES = [searches, masks, windows, diagonals, flat_indices, updates_of_scalars, products, weight_norm, global_pool]
 
 
 @pytest.mark.parametrize("family", sampled(FAMILIES, global_pool))

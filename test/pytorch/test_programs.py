@@ -141,7 +141,7 @@ def test_strides_other_than_the_traced_ones(device):
 def test_numbers_on_the_host_are_arguments():
     def function(x, step):
         step += 1
-        return (x * step.sqrt()).renorm(2, 0, 1).sum(1) / step + step.erfinv().isnan()
+        return (x * step.sqrt()).renorm(2, 0, 1).sum(1) / step + step.i0().isnan()
 
     compiled, x = torch.compile(function, backend="rockwise"), torch.randn(5, 7, device="cuda")
     ours, theirs = torch.tensor(0.5), torch.tensor(0.5)

@@ -49,6 +49,28 @@ def test_binary_functions_on_special_values(dtype, device):
     assert_same_special_values(functions, *torch.cartesian_prod(values, values).T.contiguous())
 
 
+@pytest.mark.parametrize("dtype", long_cases([torch.float32, torch.float64, torch.bfloat16]))
+def test_gamma_functions_and_erfinv(dtype, device):
+    sizes = torch.cat([torch.rand(3000) * 12, torch.randn(1000).mul(15).exp(), 1 - torch.rand(500).mul(-16).exp()])
+    x = torch.cat([torch.tensor([*SPECIAL, 2, -2.5]).double(), sizes.double(), -sizes.double()]).to(dtype)
+
+    def functions(x):
+        return x.erfinv(), x.lgamma(), x.digamma()
+
+    found = torch.compile(functions, backend="rockwise", options={"strict": True})(x.to(device))
+    # Beside a root only the absolute error is small, except for those of lgamma at 1 and 2.
+    floors, eps = (0, (x < 0) * 8, 1 + (x < 0) * 7), torch.finfo(dtype).eps * (1 if dtype.itemsize == 2 else 12)
+    *references, digamma = functions(wide := x.double())
+    # Just above a pole PyTorch's own loses digits, so the reference reflects from the nearest one.
+    reflected = (1 - wide).digamma() - math.pi / (math.pi * (wide - wide.round())).tan()
+    references.append(reflected.where((wide < 0) & (wide != wide.round()), digamma))
+    for ours, exact, floor in zip(found, references, floors, strict=True):
+        ours, is_finite = ours.cpu(), exact.to(dtype).isfinite()
+        torch.testing.assert_close(ours[~is_finite], exact.to(dtype)[~is_finite], equal_nan=True)
+        is_near = (ours - exact).abs() <= eps * (exact.abs() + floor)
+        assert not x[is_finite & ~is_near].tolist()
+
+
 def gradients_of_special_functions(x):
     y = x.flip(0).sigmoid()
     return x.atan2(y) + x.hypot(y) + x.logaddexp(y) + y.logit() + x.fmax(y) + F.softshrink(x) + F.hardshrink(x)
@@ -64,6 +86,7 @@ def sums_and_ranges(x):
     steps = [torch.linspace(-1, 2.5, count, device=x.device) for count in (0, 1, 7)]
     filled = torch.empty_like(x).fill_(x.detach()[0, 0, 0, 0])
     sums = x.detach().log().nansum(1), whole.count_nonzero(), x.dist(x.flip(0), 3), torch.ops.aten.norm(x, 1, [2])
+    steps.append(torch.logspace(-1, 2, 5, 3, device=x.device))
     return sums, steps, filled, whole << 3, whole >> (whole & 7)
 
 

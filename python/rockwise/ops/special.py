@@ -7,7 +7,10 @@ import math
 from rockwise import lang as rl
 from rockwise.lang import Tile
 from rockwise.ops.base import as_float
+from rockwise.ops.gamma import digamma, lgamma
 from rockwise.ops.pointwise_op import Pointwise
+
+_WINITZKI = 0.147
 
 
 def _hypot(a: Tile, b: Tile) -> Tile:
@@ -18,8 +21,25 @@ def _hypot(a: Tile, b: Tile) -> Tile:
     return rl.where(rl.isinf(a) | rl.isinf(b), math.inf, length)
 
 
+def _erfinv(x: Tile) -> Tile:
+    """Winitzki's estimate, which has three digits, and steps of Halley's method, each of which triples them."""
+    size = rl.abs(x)
+    log = rl.where(size < 0.5, rl.log1p(-size * size), rl.log((1 - size) * (1 + size)))
+    middle, product = 2 / (math.pi * _WINITZKI) + log / 2, -log / _WINITZKI
+    larger = rl.sqrt(middle * middle + product) + rl.abs(middle)
+    y = rl.sqrt(rl.where(middle > 0, product / larger, larger))
+    for _ in range(3 if x.dtype.bits == 64 else 1):
+        step = rl.where(size < 0.5, rl.erf(y) - size, (1 - size) - rl.erfc(y)) * rl.exp(y * y) * (math.pi**0.5 / 2)
+        y = y - step / (1 + y * step)
+    return rl.copysign(rl.where(size == 1, math.inf, y), x)
+
+
 _INSTRUCTIONS = {"copysign": 1, "fmax": 1, "fmin": 1, "log10": 14, "atan2": 30, "tan": 30}
 _INSTRUCTIONS |= dict.fromkeys(["acos", "acosh", "asin", "asinh", "atan", "atanh", "cosh", "erfc", "sinh"], 24)
 SPECIAL = {x: Pointwise(x, getattr(rl, x), dtype=as_float, instructions=count) for x, count in _INSTRUCTIONS.items()}
 SPECIAL["hypot"] = Pointwise("hypot", _hypot, dtype=as_float, instructions=18)
+SPECIAL |= {
+    name: Pointwise(name, function, dtype=as_float, instructions=150)
+    for name, function in {"erfinv": _erfinv, "lgamma": lgamma, "digamma": digamma}.items()
+}
 FMA = Pointwise("fma", rl.fma)

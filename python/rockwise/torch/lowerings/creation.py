@@ -40,6 +40,11 @@ def _linspace(start: Any, end: Any, steps: int, dtype: Any = None, **_: Any) -> 
     return rw.where(places < steps // 2, start + step * places, end - step * (steps - 1 - places))
 
 
+def _logspace(start: Any, end: Any, steps: int, base: float = 10.0, **options: Any) -> Tensor:
+    exponents = _linspace(start, end, steps, **options)
+    return rw.asarray(base, exponents.dtype) ** exponents
+
+
 register(
     Kind.CREATION,
     {
@@ -49,6 +54,7 @@ register(
         "ones.default": lambda sizes, **_: rw.full(sizes, 1),
         "arange.default arange.start arange.start_step": _arange,
         "linspace.default": _linspace,
+        "logspace.default": _logspace,
     },
 )
 register(

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import rockwise as rw
 from rockwise.base import dtypes
 from rockwise.base.errors import UnsupportedError
 from rockwise.graph.index_checks import checked
+from rockwise.graph.lookups import with_length
 from rockwise.graph.primitives import Bounds
 from rockwise.graph.tensor import Tensor
 from rockwise.ops.accumulations import Subscripts
@@ -39,13 +40,15 @@ def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any = 
 
 
 def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    """An argument may be updated in place. Otherwise this fuses with the work around it."""
+    if is_an_argument(x.node):
+        shape = with_length(x.shape, dim % x.ndim, index.size)
+        return rw.index_copy(x, dim, index, rw.broadcast_to(rw.asarray(value, x.dtype), shape))
     is_named = rw.scatter_add(rw.full(x.shape[dim], 0, "i32"), 0, index.reshape(index.size), 1) > 0
     return rw.where(is_named.reshape(positions(x, dim).shape), rw.asarray(value, x.dtype), x)
 
 
 def _scatter_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True) -> Any:
-    if reduce == "prod":
-        raise UnsupportedError("ours compares every place with every index")
     return rw.scatter_reduce(x, dim, index, source, reduce, include_self=include_self, mode=_UNWRAPPED)
 
 
@@ -96,24 +99,55 @@ def _embedding_backward(grad: Tensor, index: Tensor, rows: int, padding: int, by
     return rw.index_add(zeros, 0, index, grad, mode=mode)
 
 
+def _scatter_by(x: Tensor, dim: int, index: Tensor, source: Any, reduce: str) -> Tensor:
+    return _scatter_reduce(x, dim, index, source, {"add": "sum", "multiply": "prod"}[reduce])
+
+
+def _gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
+    return rw.gather(_as_vector(x), dim, _as_vector(index), mode=_UNWRAPPED).reshape(index.shape)
+
+
+def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    result = rw.take(_as_vector(x), _as_vector(index), dim, mode=_UNWRAPPED)
+    return result if x.ndim else result.reshape(())
+
+
+def _as_vector(x: Any) -> Any:
+    """To these ops, a tensor with no axes has one."""
+    return x.reshape(1) if isinstance(x, Tensor) and not x.ndim else x
+
+
+def _on_vectors(update: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def lowering(x: Tensor, dim: int, index: Tensor, source: Any, *others: Any, **options: Any) -> Tensor:
+        source = _as_vector(source) if x.ndim <= 1 else source
+        result = update(_as_vector(x), dim, _as_vector(index), source, *others, **options)
+        return result if x.ndim else result.reshape(())
+
+    return lowering
+
+
+_UPDATES: dict[str, Callable[..., Tensor]] = {
+    "index_add.default": _index_add,
+    "index_copy.default": _index_copy,
+    "index_fill.int_Scalar index_fill.int_Tensor": _index_fill,
+    "index_reduce.default": _index_reduce,
+    "scatter.src scatter.value": _scatter,
+    "scatter.reduce scatter.value_reduce": _scatter_by,
+    "scatter_add.default": _scatter_add,
+    "scatter_reduce.two": _scatter_reduce,
+}
+register(Kind.OTHER, {names: _on_vectors(update) for names, update in _UPDATES.items()})
 register(
     Kind.OTHER,
     {
         "embedding.default": lambda table, index, *_: rw.take(table, index, 0, mode=_UNWRAPPED),
-        "index_select.default": lambda x, dim, index: rw.take(x, index.reshape(index.size), dim, mode=_UNWRAPPED),
+        "index_select.default": _index_select,
         "index.Tensor _unsafe_index.Tensor": _index,
         "index_put.default _unsafe_index_put.default": _index_put,
-        "index_add.default": _index_add,
-        "index_fill.int_Scalar index_fill.int_Tensor": _index_fill,
-        "scatter_reduce.two": _scatter_reduce,
-        "index_reduce.default": _index_reduce,
         "take.default": rw.take,
         "put.default": _put,
         "histc.default": _histc,
-        "index_copy.default": _index_copy,
-        "gather.default": lambda x, dim, index, sparse_grad=False: rw.gather(x, dim, index, mode=_UNWRAPPED),
-        "scatter.src scatter.value": _scatter,
-        "scatter_add.default": _scatter_add,
+        "gather.default": _gather,
         "embedding_dense_backward.default": _embedding_backward,
     },
 )
