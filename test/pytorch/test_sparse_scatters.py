@@ -1,4 +1,4 @@
-"""`scatter` and `scatter_reduce` with few indices, which they sort."""
+"""`scatter` and `scatter_reduce` with few indices, and updates that stay in place."""
 
 import numpy as np
 import pytest
@@ -86,3 +86,55 @@ def test_the_workspace_grows_with_the_indices(method, is_in_place):
         np.empty((100, 64), np.float16),
     )
     assert rw.fuse(function).explain(x, index, source).workspace_bytes <= 4 * index.nbytes
+
+
+@pytest.mark.parametrize("dtype", sampled([torch.float32, torch.float64, torch.bfloat16], torch.float32))
+@pytest.mark.parametrize("method", sampled(["amax", "amin"], "amin"))
+def test_extremes_of_many_indices_take_one_kernel_and_keep_every_nan(method, dtype, device):
+    values = torch.tensor([-torch.nan, torch.nan, -torch.inf, torch.inf, -1.5, -2, 1.5, 2, 0])
+    x, *terms = torch.cartesian_prod(values, values, values).T.to(device, dtype).contiguous()
+    index, source = torch.arange(len(x), device=device).repeat(2), torch.cat(terms)
+    expected = getattr(torch, method)(torch.stack([x, *terms]), 0)
+
+    @rw.fuse
+    def update(x, index, source):
+        x[...] = rw.scatter_reduce(x, 0, index, source, method)
+
+    plan = update.explain(x, index, source)
+    update(x, index, source)
+    assert_close(x, expected, rtol=0, atol=0, equal_nan=True)
+    assert len(plan.kernels) == 1 and not plan.workspace_bytes
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("shape", [(500, 4, 8), (500, 4), (5000,)])
+def test_subscripts_update_an_argument_in_place(shape, device):
+    x, values = torch.randn(shape, device=device), torch.randn(4, *shape[2:], device=device)
+    indices = [torch.tensor(each, device=device) for each in ([7, -1, 7, 3], [1, 0, -3, 3])][: len(shape)]
+    leaves, expected = [each.clone().requires_grad_() for each in (x, values)], x.clone()
+    expected[tuple(each[1:] for each in indices)] = values[1:]
+    grad = torch.randn_like(x)
+    of_x, of_values = torch.autograd.grad(rw.index_put(leaves[0], indices, leaves[1]), leaves, grad)
+    assert_close(of_x, grad.index_put(indices, grad.new_zeros(())))
+    assert_close(of_values, torch.cat([torch.zeros_like(values[:1]), grad[tuple(indices)][1:]]))
+
+    @rw.fuse
+    def update(x, values, *indices):
+        x[...] = rw.index_put(x, indices, values)
+
+    assert update.explain(x, values, *indices).workspace_bytes < 1000
+    update(x, values, *indices)
+    assert torch.equal(x, expected)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("include_self", [False, True])
+def test_an_update_in_place_may_compute_its_indices_and_terms_from_the_old_array(include_self, device):
+    @rw.fuse
+    def update(x):
+        x[...] = rw.scatter_reduce(x, 0, x % 200, x * 2, "amax", include_self=include_self)
+
+    x = torch.randint(1000, (3000,), device=device)
+    expected = x.scatter_reduce(0, x % 200, x * 2, "amax", include_self=include_self)
+    update(x)
+    assert torch.equal(x, expected)

@@ -3,53 +3,83 @@
 The indices are sorted stably, so that the terms of each place form one run. A segmented scan reads the terms in that
 order and reduces each run. Its tiles are the pieces of a long run, so a frequent index takes no longer than others.
 The last element of a run then updates its place, which no other element reads or writes.
+Where the order of the terms makes no difference, atomics take the place of all that.
 """
 
 from __future__ import annotations
 
 from rockwise.base import dtypes
-from rockwise.base.symbolic import is_always_one
+from rockwise.base.symbolic import Size, is_always_one
 from rockwise.fusion.early_gathers import moved_earlier
+from rockwise.fusion.fixed_point_sums import fixed_point_sums, suits_fixed_point
 from rockwise.graph import lookups, nodes
 from rockwise.graph.graph import Node, working_dtype
+from rockwise.graph.index_checks import checked
 from rockwise.graph.primitives import OVERWRITE, SCATTER, Accumulating, Bounds, Gathering, Scattering
 from rockwise.graph.tensor import Tensor
 from rockwise.ops import pointwise
-from rockwise.ops.runs import Runs, runs_of
-from rockwise.ops.scans import SEGMENTED_MAX, SEGMENTED_MIN, SEGMENTED_SUM, Rows, Scan, widened
+from rockwise.ops.reducers import extreme_value
+from rockwise.ops.runs import Runs, runs_of, suits_atomics
+from rockwise.ops.scans import SEGMENTED_MAX, SEGMENTED_MIN, SEGMENTED_PROD, SEGMENTED_SUM, Rows, Scan, widened
 
 _ADDED_ATOMICALLY = (dtypes.i32, dtypes.i64)  # Their sums do not depend on the order.
 # For each method, what reduces a run, and what combines that with the old element.
 _METHODS = {
     "sum": (SEGMENTED_SUM, pointwise.add),
     "mean": (SEGMENTED_SUM, pointwise.add),
+    "prod": (SEGMENTED_PROD, pointwise.multiply),
     "amax": (SEGMENTED_MAX, pointwise.maximum),
     "amin": (SEGMENTED_MIN, pointwise.minimum),
 }
 
 
 def accumulated(node: Node, is_in_place: bool) -> Node:
-    """An `OVERWRITE` of its first input, or else of a copy of that."""
-    (whole, index, values), (axis, bounds, _, method, includes_self) = node.inputs, node.attrs
+    """An `OVERWRITE` of its first input, or else a new array."""
+    (whole, index, values), how = node.inputs, node.attrs
+    if suits_fixed_point(node):
+        value = fixed_point_sums(node)
+        if is_in_place:
+            return nodes.add(OVERWRITE, [whole, value], node.shape, node.dtype)
+        (array := nodes.copy(value, "a later accumulation may update it", is_unique=True)).strides = node.strides
+        return array
     array = whole
     if is_in_place:
         index, values = (_apart_from(whole, each) for each in (index, values))
     else:
         array = nodes.copy(whole, "an accumulation updates it", is_unique=True)
         array.strides = node.strides
-    seen = lookups.seen_by(node, array)
-    if node.dtype in _ADDED_ATOMICALLY and method == "sum" and includes_self:
-        scattering = Scattering(axis, "add", bounds)
+    length = lookups.seen_by(how, array).shape[how.axis]
+    if node.dtype in _ADDED_ATOMICALLY and how.method == "sum" and how.includes_self:
+        return _scattered(array, how, index, values, Scattering(how.axis, "add", how.bounds))
+    if suits_atomics(index, values, how):
+        return _updated_atomically(array, how, _in_range(index, length, how), nodes.cast(values, node.dtype))
+    runs = runs_of(index, how.axis, length, how.bounds)
+    if is_always_one((start := nodes.under_views(whole)[0]).size) and not is_in_place:
+        old = nodes.reshape(start, ())
     else:
-        runs = runs_of(index, axis, seen.shape[axis], bounds)
-        if is_always_one((start := nodes.under_views(whole)[0]).size) and not is_in_place:
-            old = nodes.reshape(start, ())
-        else:
-            old = lookups.gather(seen, runs.ends, Gathering(axis, Bounds.FILL))
-        index, values = runs.ends, nodes.cast(_new_elements(old, values, runs, node.attrs), node.dtype)
-        scattering = Scattering(axis, "set", Bounds.FILL, is_distinct=True)
-    scatter = nodes.add(SCATTER, [seen, index, values], index.shape, node.dtype, scattering)
-    return nodes.add(OVERWRITE, [array, scatter], node.shape, node.dtype)
+        old = lookups.gather(lookups.seen_by(how, array), runs.ends, Gathering(how.axis, Bounds.FILL))
+    values = nodes.cast(_new_elements(old, values, runs, how), node.dtype)
+    return _scattered(array, how, runs.ends, values, Scattering(how.axis, "set", Bounds.FILL, is_distinct=True))
+
+
+def _scattered(array: Node, how: Accumulating, index: Node, values: Node, scattering: Scattering) -> Node:
+    scatter = nodes.add(SCATTER, [lookups.seen_by(how, array), index, values], index.shape, array.dtype, scattering)
+    return nodes.add(OVERWRITE, [array, scatter], array.shape, array.dtype)
+
+
+def _in_range(index: Node, length: Size, how: Accumulating) -> Node:
+    return index if how.bounds is Bounds.FILL else checked(index, length, how.bounds)
+
+
+def _updated_atomically(array: Node, how: Accumulating, index: Node, values: Node) -> Node:
+    """Without its old element, a place first takes the value that loses to all others."""
+    exchanging = Scattering(how.axis, "exchange", Bounds.FILL)
+    if how.method == "last":
+        return _scattered(array, how, index, values, exchanging)
+    if not how.includes_self:
+        loser = extreme_value(array.dtype, -1 if how.method == "amax" else 1)
+        array = _scattered(array, how, index, nodes.full(index.shape, loser, array.dtype), exchanging)
+    return _scattered(array, how, index, values, exchanging._replace(method=how.method))
 
 
 def _apart_from(array: Node, operand: Node) -> Node:

@@ -202,7 +202,7 @@ def _of_overwrite(node: Node, grad: Tensor) -> Sequence[Any]:
 
 
 def _of_accumulation(node: Node, grad: Tensor) -> Sequence[Any]:
-    seen = lookups.seen_by(node, grad.node)
+    seen = lookups.seen_by(node.attrs, grad.node)
     return grad, None, Tensor(lookups.gather(seen, node.inputs[1], Gathering(node.attrs.axis, Bounds.FILL)))
 
 

@@ -35,7 +35,7 @@ def check_unread_indices(graph: Graph) -> None:
     whole = _computed_whole(graph) if graph.checked_indices else set()
     for lookup, indices in graph.checked_indices.items():
         if lookup not in whole:
-            indexed = lookups.seen_by(lookup, lookup) if lookup.op is ACCUMULATE else lookup.inputs[0]
+            indexed = lookups.seen_by(lookup.attrs, lookup) if lookup.op is ACCUMULATE else lookup.inputs[0]
             graph.outputs.append(checked(indices, indexed.shape[lookup.attrs.axis], lookup.attrs.bounds))
 
 

@@ -100,9 +100,9 @@ def accumulate(whole: Node, seen: Node, index: Node, values: Node, axis: int, bo
     return nodes.add(ACCUMULATE, inputs, whole.shape, whole.dtype, accumulating)
 
 
-def seen_by(accumulation: Node, array: Node) -> Node:
-    """An array of the accumulation's shape, as its indices see it."""
-    for shape, mapping in accumulation.attrs.views:
+def seen_by(accumulating: Accumulating, array: Node) -> Node:
+    """An array of an accumulation's shape, as its indices see it."""
+    for shape, mapping in accumulating.views:
         array = nodes.add(VIEW, [array], shape, array.dtype, mapping)
     return array
 

@@ -167,7 +167,9 @@ class Gathering(NamedTuple):
 
 class Scattering(NamedTuple):
     axis: int
-    method: str  # "set", or for integers the atomic "add" or "max".
+    # "set", or an atomic: "add" for integers, "max" for those of a new array, or "amax", "amin" or "exchange" for any
+    # array. Those three check no bounds.
+    method: str
     bounds: Bounds
     is_distinct: bool = False  # Whether no two elements go to one place.
 
@@ -179,7 +181,7 @@ class Accumulating(NamedTuple):
     axis: int
     bounds: Bounds
     views: tuple[tuple[tuple[Size, ...], Any], ...] = ()  # Shapes and maps, through which the indices see the array.
-    method: str = "sum"  # Or "mean", "amax", "amin" or "last". A `Composite` gives the gradients of those.
+    method: str = "sum"  # Or "mean", "prod", "amax", "amin" or "last". A `Composite` gives the gradients of those.
     includes_self: bool = True  # Whether the old element of a place that is named takes part.
 
     def __str__(self) -> str:

@@ -84,6 +84,7 @@ def _by_index(view: View, batch: Sequence[Any]) -> View:
     return view[tuple(batch)] if batch else view
 
 
+_ATOMICS = {"amax": "max", "amin": "min", "exchange": "exchange"}
 STRICTNESS: dict[Bounds, bool | str] = {
     Bounds.FILL: False,
     Bounds.RAISE: "assert",
@@ -137,15 +138,20 @@ class Evaluation:
         if finishes_first:
             values = [self._finished(value, write.access) for value, write in zip(values, writes, strict=True)]
         for (step, access), value in zip(writes, values, strict=True):
-            view, origin, layout = self._window(access, None, is_ours=bool(access.index_run))  # See lookups.scatter.
             if access.index_run:
-                (indices, values), method = value, self.spec.steps[step].attrs
-                runs = self._runs(access.index_run)
-                strict = STRICTNESS[access.bounds]
-                rl.scatter(values.to_layout(layout), view, indices, origin, method=method, strict=strict, runs=runs)
+                self._scatter(access, self.spec.steps[step].attrs, *value)
             else:
+                view, origin, layout = self._window(access, None)
                 value = value if value.dtype is view.dtype else value.astype(view.dtype)
                 rl.store(value.to_layout(layout), view.tile(origin, layout.shape))
+
+    def _scatter(self, access: Access, method: str, indices: Tile, values: Tile) -> None:
+        view, origin, layout = self._window(access, None, is_ours=method == "max")  # See lookups.scatter.
+        if method in _ATOMICS:
+            rl.atomic(values.to_layout(layout), view, indices, origin=origin, method=_ATOMICS[method])
+        else:
+            runs, strict = self._runs(access.index_run), STRICTNESS[access.bounds]
+            rl.scatter(values.to_layout(layout), view, indices, origin, method=method, strict=strict, runs=runs)
 
     def _finished(self, value: Any, access: Access) -> Any:
         if access.index_run or (dtype := self._dtypes[access.array or ""]).bits not in (16, 32):

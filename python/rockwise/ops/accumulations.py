@@ -8,8 +8,6 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from rockwise.base import dtypes
 from rockwise.base.errors import ArgumentError, UnsupportedError
 from rockwise.base.symbolic import Size
@@ -17,10 +15,10 @@ from rockwise.graph import lookups, nodes
 from rockwise.graph.differentiation import Composite
 from rockwise.graph.graph import Node, working_dtype
 from rockwise.graph.lookups import with_length
-from rockwise.graph.primitives import Bounds, Scattering
+from rockwise.graph.primitives import Bounds
 from rockwise.graph.scalars import as_integer, pinned_value
 from rockwise.graph.tensor import Tensor
-from rockwise.ops import creation, indexing, pointwise, reductions, shapes
+from rockwise.ops import creation, indexing, pointwise, updates
 from rockwise.ops.base import checked_axis, node_of, tensor_function
 
 _REDUCTIONS = ("sum", "prod", "mean", "amax", "amin")
@@ -108,8 +106,14 @@ def index_put(x: Any, /, indices: Any, values: Any, accumulate: bool = False, *,
     given = nodes.reshape(given, given.shape[extra:]) if math.prod(given.shape[:extra]) == 1 else given
     rows = nodes.reshape(nodes.broadcast(given, shape), (*before, index.size, *after))
     merged, axis = subscripts.merged(target), subscripts.axis
+    spread = lookups.along(index.node, axis, rows.shape)
     if accumulate:
-        return indexing.added_at(target, merged, axis, lookups.along(index.node, axis, rows.shape), rows, mode)
+        return indexing.added_at(target, merged, axis, spread, rows, mode)
+    values = nodes.cast(rows, target.dtype)
+    # An update of a view would give back a whole array, which could not stay in the argument's memory.
+    is_viewed = merged is not target and updates.is_an_argument(target)
+    if is_viewed and indexing.is_written_in_place(spread, target, axis, values):
+        return indexing.written_at(target, merged, axis, spread, values, mode)
     return subscripts.restored(indexing.index_copy(merged, axis, index, rows, mode=mode).node)
 
 
@@ -134,37 +138,13 @@ def scatter_reduce(
     if indexing.reaches_nothing(whole, index, axis, mode):
         return whole
     includes_self, bounds = bool(pinned_value(include_self)), indexing.bounds_of(mode)
-    whole, is_extreme = nodes.cast(whole, whole.dtype), reduce in ("amax", "amin")
-    old = Tensor(indexing.corner_of(whole, index, axis))
-    new = Tensor((nodes.cast if is_extreme else nodes.convert)(values, whole.dtype))
+    whole = nodes.cast(whole, whole.dtype)
+    new = (nodes.cast if reduce in ("amax", "amin") else nodes.convert)(values, whole.dtype)
     if reduce == "sum" and includes_self:
         return indexing.scatter_add(whole, axis, index, new, mode=bounds)
-    if reduce != "prod" and indexing.are_sparse(index, whole, axis):
-        how = {"method": reduce, "includes_self": includes_self}
-        result = Tensor(indexing.added_at(whole, old.node, axis, index, new.node, bounds, **how))
-        return _SORTED(result, [whole, new.node, index], axis, reduce, includes_self)
-    # The scatter of the values checks the indices, so the counts take no work unless they are used.
-    counts = _counts(old, axis, Tensor(lookups.without_repeats(index, axis)), 1)
-    if reduce in ("sum", "mean"):
-        start = old if includes_self else creation.full(old.shape, 0, old.dtype)
-        # The sum of a mean may not fit a narrow float.
-        start = start if reduce == "sum" else nodes.convert(start.node, working_dtype(old.dtype))
-        result = indexing.scatter_add(start, axis, index, new, mode=bounds)
-        if reduce == "mean":
-            divisor = counts + 1 if includes_self else pointwise.maximum(counts, 1)
-            result = result / divisor if old.dtype.is_float else result // divisor
-    elif reduce == "prod":
-        result = _products(old.shape[axis], axis, Tensor(index), new, bounds) * (old if includes_self else 1)
-    else:
-        result = _extremes(old.shape[axis], axis, index, new, bounds, is_max=reduce == "amax")
-        result = (
-            (pointwise.maximum if reduce == "amax" else pointwise.minimum)(result, old) if includes_self else result
-        )
-    result = Tensor(nodes.cast(result.node, old.dtype))
-    result = result if includes_self else pointwise.where(counts > 0, result, old)
-    if is_extreme:
-        result = _EXTREME(result, [old.node, new.node, index], axis, includes_self)
-    return indexing.over_corner(whole, result.node)
+    old, how = indexing.corner_of(whole, index, axis), {"method": reduce, "includes_self": includes_self}
+    result = Tensor(indexing.added_at(whole, old, axis, index, new, bounds, **how))
+    return _REDUCTION(result, [whole, new, index], axis, reduce, includes_self)
 
 
 def _counts(like: Tensor, axis: int, index: Tensor, flags: Any) -> Tensor:
@@ -173,65 +153,41 @@ def _counts(like: Tensor, axis: int, index: Tensor, flags: Any) -> Tensor:
     return indexing.scatter_add(zeros, axis, index, flags, mode="fill")
 
 
-def _products(length: Size, axis: int, index: Tensor, values: Tensor, bounds: Bounds) -> Tensor:
-    """No atomic multiplies, so each place goes through all the indices of its line."""
-    places = Tensor(nodes.position(with_length([1] * index.ndim, axis, length))) + 1
-    asked = indexing.take_along_axis(places, index, axis, mode=bounds)  # This wraps and checks them.
-    is_here = shapes.expand_dims(asked, axis) == shapes.expand_dims(places, axis + 1)
-    return reductions.prod(pointwise.where(is_here, shapes.expand_dims(values, axis), 1), axis + 1)
+def _of_product(grad: Tensor, old: Tensor, new: Tensor, index: Tensor, axis: int) -> Any:
+    """Each factor gets the product of the others. A zero cannot be divided out, so zeros are counted apart."""
+    own, factors = (x.astype(working_dtype(x.dtype)) for x in (old, new))
+    zeros = _counts(old, axis, index, factors == 0)
+    divisors = pointwise.where(factors == 0, 1, factors)
+    ones = creation.full(own.shape, 1, own.dtype)
+    of_own = grad * scatter_reduce(ones, axis, index, divisors, "prod", mode="fill")
+    others = indexing.gather(of_own * own, axis, index, mode="fill") / divisors
+    of_new = pointwise.where(indexing.gather(zeros, axis, index, mode="fill") > (factors == 0), 0, others)
+    return pointwise.where(zeros > 0, 0, of_own), of_new
 
 
-def _extremes(length: Size, axis: int, index: Node, values: Tensor, bounds: Bounds, *, is_max: bool) -> Tensor:
-    """By the atomic max of integers that are ordered as the values are. A NaN gets the greatest, so it propagates.
-
-    A place that no index names gets the value that loses to all others.
-    """
-    dtype, wide = values.dtype, dtypes.i64 if values.dtype.bits == 64 else dtypes.i32
-    limits = np.iinfo(wide.numpy)
-
-    def ordered(bits: Tensor) -> Tensor:
-        """It is its own inverse."""
-        return pointwise.where(bits < 0, bits ^ int(limits.max), bits)
-
-    def greatest(keys: Tensor, least: int) -> Tensor:
-        keys = keys if is_max else ~keys
-        keys = pointwise.where(values != values, int(limits.max), keys) if dtype.is_float else keys
-        found = Tensor(indexing.atomic_scatter(length, least, index, keys.node, Scattering(axis, "max", bounds)))
-        return found if is_max else ~found
-
-    if not dtype.is_float:
-        low, high = (0, 1) if dtype is dtypes.bool_ else (np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
-        return greatest(values.astype(wide), int(low) if is_max else ~int(high)).astype(dtype)
-    real = working_dtype(dtype)
-    infinity = int(np.array(math.inf, real.numpy).view(wide.numpy))
-    found = greatest(ordered(pointwise.bitcast(values.astype(real), wide)), ~infinity)
-    return Tensor(nodes.convert(pointwise.bitcast(ordered(found), real).node, dtype))
-
-
-def _of_extreme(
-    grad: Tensor, result: Tensor, old: Tensor, new: Tensor, index: Tensor, axis: int, includes_self: bool
-) -> Any:
+def _of_extreme(grad: Tensor, result: Tensor, old: Tensor, new: Tensor, index: Tensor, axis: int) -> Any:
     """Ties share it evenly. As in PyTorch, an old value that ties is counted even where it took no part."""
     wins = new == indexing.gather(result, axis, index, mode="fill")
     share = grad / (_counts(old, axis, index, wins) + (old == result))
-    of_old = share * (old == result)
-    of_old = of_old if includes_self else pointwise.where(_counts(old, axis, index, 1) > 0, 0, of_old)
-    return of_old, indexing.gather(share, axis, index, mode="fill") * wins, None
+    return share * (old == result), indexing.gather(share, axis, index, mode="fill") * wins
 
 
-def _of_sorted(
+def _of_reduction(
     grad: Tensor, result: Tensor, whole: Tensor, new: Tensor, index: Tensor, axis: int, reduce: str, includes_self: bool
 ) -> Any:
     """An accumulation gives the whole array, of which the indices may reach only a corner."""
     share, result, old = (Tensor(indexing.corner_of(x.node, index.node, axis)) for x in (grad, result, whole))
+    counts = _counts(old, axis, Tensor(lookups.without_repeats(index.node, axis)), 1)
     if reduce in ("amax", "amin"):
-        of_old, of_new, _ = _of_extreme(share, result, old, new, index, axis, includes_self)
+        of_old, of_new = _of_extreme(share, result, old, new, index, axis)
+    elif reduce == "prod":
+        own = old if includes_self else creation.full(old.shape, 1, old.dtype)
+        of_old, of_new = _of_product(share, own, new, index, axis)
     else:
-        counts = _counts(old, axis, Tensor(lookups.without_repeats(index.node, axis)), 1)
-        share = share / pointwise.maximum(counts + int(includes_self), 1) if reduce == "mean" else share
-        of_old = share if includes_self else pointwise.where(counts > 0, 0, share)
-        of_new = indexing.gather(share, axis, index, mode="fill")
+        of_old = share / pointwise.maximum(counts + int(includes_self), 1) if reduce == "mean" else share
+        of_new = indexing.gather(of_old, axis, index, mode="fill")
+    of_old = of_old if includes_self else pointwise.where(counts > 0, 0, of_old)
     return Tensor(indexing.over_corner(grad.node, nodes.convert(of_old.node, grad.dtype))), of_new, None
 
 
-_EXTREME, _SORTED = Composite("scatter_extreme", _of_extreme), Composite("scatter_reduce", _of_sorted)
+_REDUCTION = Composite("scatter_reduce", _of_reduction)

@@ -19,16 +19,16 @@ from rockwise.graph.differentiation import Composite
 from rockwise.graph.graph import Node, working_dtype
 from rockwise.graph.index_checks import noting_indices
 from rockwise.graph.lookups import with_length
-from rockwise.graph.primitives import Bounds, Gathering, Scattering
+from rockwise.graph.primitives import Accumulating, Bounds, Gathering, Scattering
 from rockwise.graph.scalars import as_integer, is_number
 from rockwise.graph.tensor import Tensor
 from rockwise.ops import creation, pointwise, reductions, shapes, updates
 from rockwise.ops.base import checked_axis, node_of, operand, tensor_function
-from rockwise.ops.runs import runs_of
+from rockwise.ops.runs import WIDE_ROW, runs_of, suits_atomics
 from rockwise.runtime.memory import row_major_strides
 
 _NORM_EPS = 1e-7  # PyTorch's.
-_SPARSE = 4  # With one index for so many elements, sorting them takes less memory than a workspace like the array.
+_SPARSE = 8  # With one index for so many elements, sorting them takes less memory than a workspace like the array.
 _MODES = {"raise": Bounds.RAISE, "fill": Bounds.FILL}
 
 
@@ -53,12 +53,6 @@ def _gather(source: Node, index: Node, shape: Sequence[int], axis: int, mode: An
     if reaches_nothing(source, spread := nodes.broadcast(index, shape), axis, mode):
         return nodes.full(shape, 0, source.dtype)
     return noting_indices(lookups.gather(source, spread, Gathering(axis, bounds_of(mode))), index)
-
-
-def atomic_scatter(length: int, identity: float, index: Node, values: Node, scattering: Scattering) -> Node:
-    result = lookups.scatter(length, identity, index, values, scattering)
-    noting_indices(result.inputs[1], index)
-    return result
 
 
 def reaches_nothing(indexed: Node, index: Node, axis: int, mode: Any) -> bool:
@@ -109,31 +103,41 @@ def scatter(x: Any, /, axis: Any, index: Any, source: Any, *, mode: Any = "raise
     if reaches_nothing(target, index, axis, mode):
         return target
     values, bounds = nodes.cast(values, target.dtype), bounds_of(mode)
-    if target.is_rounded and are_sparse(index, target, axis):  # A narrow float that is not would be rounded in memory.
-        result = added_at(target, corner_of(target, index, axis), axis, index, values, bounds, method="last")
-        return _LAST(Tensor(result), [target, values, index], axis)
+    if is_written_in_place(index, target, axis, values):
+        return written_at(target, corner_of(target, index, axis), axis, index, values, bounds)
     # The greatest of the positions that ask for a place does not depend on the order in which they arrive.
     positions = nodes.position(with_length([1] * len(index.shape), axis, index.shape[axis]))
     claims = nodes.broadcast(positions, index.shape)
-    winners = Tensor(atomic_scatter(target.shape[axis], -1, index, claims, Scattering(axis, "max", bounds)))
+    winners = Tensor(lookups.scatter(target.shape[axis], -1, index, claims, Scattering(axis, "max", bounds)))
+    noting_indices(winners.node.inputs[1], index)
     won = lookups.gather(values, pointwise.maximum(winners, 0).node, Gathering(axis, Bounds.FILL))
     return over_corner(target, pointwise.where(winners >= 0, won, corner_of(target, index, axis)).node)
 
 
-def are_sparse(index: Node, target: Node, axis: int) -> bool:
-    """Whether to sort them. Otherwise a workspace like the target grows no faster than they do, and needs no sort."""
-    count = example(lookups.without_repeats(index, axis).size)
-    return index.dtype is not dtypes.u64 and count * _SPARSE <= example(target.size)
+def is_written_in_place(index: Node, target: Node, axis: int, values: Node) -> bool:
+    """Otherwise the indices are so many that a sort of them takes more memory and time than a claim for each place."""
+    is_sparse = example(lookups.without_repeats(index, axis).size) * _SPARSE <= example(target.size)
+    needs_no_sort = suits_atomics(index, values, Accumulating(axis, Bounds.FILL, method="last"))
+    # A narrow float that is not rounded would be, in memory.
+    return target.is_rounded and (is_sparse or needs_no_sort)
 
 
-def _of_last(grad: Tensor, result: Tensor, old: Tensor, new: Tensor, index: Tensor, axis: int) -> Any:
+def written_at(whole: Node, seen: Node, axis: int, index: Node, values: Node, mode: Any) -> Tensor:
+    """As `added_at`, but the last of equal indices replaces the old element."""
+    result = added_at(whole, seen, axis, index, values, mode, method="last")
+    return Tensor(whole) if result is whole else _LAST(Tensor(result), [whole, values, index], result.attrs)
+
+
+def _of_last(grad: Tensor, result: Tensor, old: Tensor, new: Tensor, index: Tensor, how: Accumulating) -> Any:
     """Of equal indices, only the one that wins gets any."""
-    _, order, ends = runs_of(index.node, axis, old.shape[axis], Bounds.FILL)
-    of_new = gather(grad, axis, ends, mode="fill").node
+    seen, axis = lookups.seen_by(how, grad.node), how.axis
+    _, order, ends = runs_of(index.node, axis, seen.shape[axis], Bounds.FILL)
+    of_new = gather(seen, axis, ends, mode="fill").node
     if order is not None:
         terms, scattering = nodes.convert(of_new, working_dtype(grad.dtype)), Scattering(axis, "set", Bounds.FILL, True)
         of_new = nodes.convert(lookups.scatter(index.shape[axis], 0.0, order, terms, scattering), of_new.dtype)
-    return scatter(grad, axis, index, 0, mode="fill"), Tensor(of_new), None
+    zeros = nodes.full(index.shape, 0, grad.dtype)
+    return written_at(grad.node, seen, axis, index.node, zeros, Bounds.FILL), Tensor(of_new), None
 
 
 _LAST = Composite("scatter", _of_last)
@@ -159,8 +163,15 @@ def index_copy(x: Any, /, axis: Any, index: Any, source: Any, *, mode: Any = "ra
     target, index = node_of(x), index_node(index)
     if len(index.shape) > 1:
         raise ArgumentError(f"index_copy takes a vector of indices, not the shape {index.shape}")
-    gathering = Gathering(checked_axis(axis, len(target.shape)), bounds_of(mode))
-    return updates.with_rows(target, nodes.reshape(index, [index.size]), node_of(source), gathering)
+    axis, rows = checked_axis(axis, len(target.shape)), node_of(source)
+    index = nodes.reshape(index, [index.size])
+    updates.check_rows(target, index, rows, axis)
+    if example(index.size) > 1 and example(rows.size) < WIDE_ROW * example(index.size):
+        # A claim for each of such short rows would take about as much memory as the array.
+        spread, values = lookups.along(index, axis, rows.shape), nodes.cast(rows, target.dtype)
+        if is_written_in_place(spread, target, axis, values):
+            return written_at(target, target, axis, spread, values, mode)
+    return updates.with_rows(target, index, rows, Gathering(axis, bounds_of(mode)))
 
 
 def scatter_operands(x: Any, axis: Any, index: Any, source: Any) -> tuple[Node, int, Node, Node]:

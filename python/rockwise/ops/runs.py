@@ -9,14 +9,17 @@ from typing import NamedTuple
 
 from rockwise.base import dtypes
 from rockwise.base.errors import ArgumentError
-from rockwise.base.symbolic import Size, fits, is_always_one
+from rockwise.base.symbolic import Size, example, fits, is_always_one
 from rockwise.graph import lookups, nodes
 from rockwise.graph.graph import Node
 from rockwise.graph.index_checks import checked
-from rockwise.graph.primitives import Bounds
+from rockwise.graph.primitives import Accumulating, Bounds
 from rockwise.graph.tensor import Tensor
 from rockwise.ops import pointwise
 from rockwise.ops.sorting import sorted_indices
+
+WIDE_ROW = 16  # So many elements that share an index.
+_ATOMIC_DTYPES = (dtypes.f64, dtypes.f32, dtypes.f16, dtypes.bf16, dtypes.i64, dtypes.i32)
 
 
 class Runs(NamedTuple):
@@ -25,6 +28,13 @@ class Runs(NamedTuple):
     places: Node  # In order along the axis.
     order: Node | None  # The position that each came from. None if the axis has only one.
     ends: Node  # The places, with all but the last of each run out of range.
+
+
+def suits_atomics(index: Node, values: Node, how: Accumulating) -> bool:
+    """Whether an accumulation needs no runs. Rows that share an index are sorted cheaply, and then moved as vectors."""
+    is_uniform = how.method == "last" and not lookups.varies(values, how.axis)
+    has_rows = example(index.size) >= WIDE_ROW * example(lookups.without_repeats(index, how.axis).size)
+    return (is_uniform or how.method in ("amax", "amin")) and values.dtype in _ATOMIC_DTYPES and not has_rows
 
 
 def runs_of(index: Node, axis: int, length: Size, bounds: Bounds) -> Runs:

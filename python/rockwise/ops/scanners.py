@@ -85,21 +85,22 @@ class _SegmentedSum(Scanner):
         return rl.where(earlier[1] == key, earlier[0] + later[0], later[0]), key
 
 
-class _SegmentedExtreme(Scanner):
-    """(extreme, key), with keys as for the sum."""
+class _Segmented(Scanner):
+    """(value, key), with keys as for the sum. It needs no neutral value."""
 
-    def __init__(self, choose: Callable[[rl.Tile, rl.Tile], rl.Tile]) -> None:
-        self._choose = choose
+    def __init__(self, over_pair: Callable[[rl.Tile, rl.Tile], rl.Tile]) -> None:
+        self._over_pair = over_pair
 
     def identities(self, dtypes: Sequence[DType]) -> list[tuple[float, DType]]:
         return [(0, dtypes[0]), (-1, dtypes[1])]
 
     def combine(self, earlier: Partial, later: Partial) -> Partial:
-        extreme = rl.where(earlier[1] == later[1], self._choose(earlier[0], later[0]), later[0])
-        return rl.where(later[1] < 0, earlier[0], extreme), rl.where(later[1] < 0, earlier[1], later[1])
+        value = rl.where(earlier[1] == later[1], self._over_pair(earlier[0], later[0]), later[0])
+        return rl.where(later[1] < 0, earlier[0], value), rl.where(later[1] < 0, earlier[1], later[1])
 
 
 SUM, PROD = _Plain(lambda a, b: a + b, 0), _Plain(lambda a, b: a * b, 1)
 MAX, MIN = _Extreme(1), _Extreme(-1)
 LOG_SUM_EXP, SEGMENTED_SUM = _LogSumExp(), _SegmentedSum()
-SEGMENTED_MAX, SEGMENTED_MIN = _SegmentedExtreme(rl.maximum), _SegmentedExtreme(rl.minimum)
+SEGMENTED_MAX, SEGMENTED_MIN = _Segmented(rl.maximum), _Segmented(rl.minimum)
+SEGMENTED_PROD = _Segmented(lambda a, b: a * b)

@@ -104,6 +104,7 @@ class _LogSumExp(Scan):
 CUMSUM, SEGMENTED_SUM = _Sum("cumsum", scanners.SUM), _Sum("segmented_sum", scanners.SEGMENTED_SUM)
 CUMPROD, LOGCUMSUMEXP = _Product("cumprod", scanners.PROD), _LogSumExp("logcumsumexp", scanners.LOG_SUM_EXP)
 CUMMAX, CUMMIN = _Extreme("cummax", scanners.MAX), _Extreme("cummin", scanners.MIN)
+SEGMENTED_PROD = Scan("segmented_prod", scanners.SEGMENTED_PROD)
 SEGMENTED_MAX = Scan("segmented_max", scanners.SEGMENTED_MAX)
 SEGMENTED_MIN = Scan("segmented_min", scanners.SEGMENTED_MIN)
 

@@ -78,14 +78,15 @@ class _SliceUpdate(PartialUpdate):
         return nodes.add(OVERWRITE, node.inputs, node.shape, node.dtype, window)
 
 
+def check_rows(whole: Node, index: Node, rows: Node, axis: int) -> None:
+    if rows.shape != (wanted := with_length(whole.shape, axis, index.size)):
+        raise ArgumentError(f"{index.size} indices into {whole.shape} need values of shape {wanted}, not {rows.shape}")
+    if index.size and not whole.shape[axis]:
+        raise ArgumentError(f"every index is out of range for the empty axis {axis} of the shape {whole.shape}")
+
+
 def with_rows(whole: Node, index: Node, rows: Node, gathering: Gathering) -> Node:
     """`index` is a vector, and `rows` has its length along the axis. Of equal indices, the last wins."""
-    if rows.shape != (wanted := with_length(whole.shape, gathering.axis, index.size)):
-        raise ArgumentError(f"{index.size} indices into {whole.shape} need values of shape {wanted}, not {rows.shape}")
-    if index.size and not whole.shape[gathering.axis]:
-        raise ArgumentError(
-            f"every index is out of range for the empty axis {gathering.axis} of the shape {whole.shape}"
-        )
     if not rows.size:
         return whole
     node = nodes.add(_ROW_UPDATE, [whole, index, nodes.cast(rows, whole.dtype)], whole.shape, whole.dtype, gathering)

@@ -36,7 +36,9 @@ module attributes {rock.arch = "sm_80"} {
           : (memref<64x4xf32, #reg>, memref<64x4xi32, #reg>, memref<3x64x4xf32>) -> ()
       // An old value that nothing reads is not fetched, and then the update orders nothing.
       // CHECK: "rock.atomic"({{.*}}) {method = "max"} : (f32
-      // TARGET: llvm.atomicrmw fmaximum {{.*}} syncscope("device") monotonic
+      // The bits of floats are compared as integers, in reverse if they are negative.
+      // TARGET: llvm.atomicrmw max {{.*}} syncscope("device") monotonic
+      // TARGET: llvm.atomicrmw umin {{.*}} syncscope("device") monotonic
       "rock.blockwise_atomic"(%tile, %view, %indices) {method = "max", operandSegmentSizes = array<i32: 1, 1, 0, 1, 0>}
           : (memref<64x4xf32, #reg>, memref<3x64x4xf32>, memref<64x4xi32, #reg>) -> ()
       // CHECK: "rock.atomic"({{.*}}) {method = "compare_and_swap", ordered}

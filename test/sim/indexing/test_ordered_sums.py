@@ -92,6 +92,50 @@ def test_special_values_stay_in_their_own_places():
     assert np.signbit(result[3:5]).all()
 
 
+@pytest.fixture
+def fixed_point(monkeypatch):
+    """Small arrays then go the way of very many indices."""
+    for name in ("_FEWEST_TERMS", "_FEWEST_PLACES"):
+        monkeypatch.setattr(f"rockwise.fusion.fixed_point_sums.{name}", 1)
+
+
+@pytest.mark.parametrize("seed", sampled(range(12), 0))
+def test_many_terms_are_added_as_integers_in_any_order(seed, fixed_point):
+    rng, dtype = np.random.default_rng(seed), (np.float32, BF16, np.float16)[seed % 3]
+    index, scales = skewed(rng, 40, (2, 500)), 2.0 ** rng.integers(*(-9, 4) if seed % 3 == 2 else (-120, 110), 40)
+    x, terms = (normal(rng, (2, 40), "f8") * scales).astype(dtype), normal(rng, (2, 500), "f8") * scales[index]
+    terms, order = terms.astype(dtype), rng.permutation(500)
+
+    @rw.fuse
+    def function(x, index, terms):
+        total = rw.scatter_add(x, 1, index, terms)
+        return x.copy_(total) if seed % 2 else total
+
+    with rw.simulate(MAIN_ARCHS[seed % len(MAIN_ARCHS)]):
+        result, reordered = function(x.copy(), index, terms), function(x.copy(), index[:, order], terms[:, order])
+    assert_sums(result, x, 1, index, terms)
+    assert result.tobytes() == reordered.tobytes()
+
+
+@pytest.mark.long
+def test_special_values_among_many_terms(fixed_point):
+    terms = [[np.nan, 1], [np.inf, 1], [-np.inf, -np.inf], [np.inf, -np.inf], [3e38, 3e38], [1e-45, 3e-45], [0, -0.0]]
+    terms, index = np.float32([*terms, [-0.0, -0.0]]).ravel(), np.arange(16) // 2
+    x = np.float32([-0.0] * 9 + [7])
+    with np.errstate(all="ignore"):
+        np.add.at(expected := x.copy(), index, terms)
+
+    @rw.fuse
+    def function(x, index, terms):
+        sums = rw.index_add(rw.index_add(x, 0, index, terms), 0, index[:1], terms[:1])
+        return sums, rw.scatter_reduce(x, 0, index[2:], index[2:] + 0.5, "mean", include_self=False)
+
+    sums, means = function(x, index, terms)
+    np.testing.assert_array_equal(sums, expected)
+    assert np.signbit(sums[6:9]).tolist() == [False, True, True]
+    assert means.tolist() == [0, 1.5, 2.5, 3.5, 4.5, 5.5, 6.5, 7.5, 0, 7]
+
+
 @pytest.mark.parametrize("dtype", sampled([np.float32, np.int32], np.int32))
 def test_an_array_is_added_to_itself(dtype):
     def twice(x, index):
