@@ -61,6 +61,11 @@ LONG_CASES = [
     ("sm_80", "conv2d", (1, 16, 4, 16), (16, 1, 2, 3), {"groups": 16, "stride": 2, "padding": 2, "dilation": 2}),
     ("sm_90a", "conv2d", (2, 40, 3, 8), (40, 8, 3, 3), {"groups": 5, "padding": 1}),
     ("gfx1201", "conv2d", (2, 10, 5, 8), (10, 2, 3, 3), {"groups": 5, "stride": (2, 1), "padding": 1}),
+    # Groups of whole steps in the im2col mode, and tall tiles for few result's channels.
+    ("sm_90a", "conv2d", (3, 128, 5, 7), (64, 64, 3, 3), {"groups": 2, "padding": 1}),
+    ("sm_90a", "conv2d", (2, 96, 19, 20), (80, 96, 2, 2), {"padding": 1}),
+    ("sm_90a", "conv2d", (2, 24, 38, 41), (48, 24, 2, 3), {"stride": 2, "padding": 1}),
+    ("sm_90a", "conv2d", (2, 64, 19, 20), (4, 64, 2, 2), {}),
     # Several groups to a tile, each with a product of its own.
     ("sm_90a", "conv2d", (2, 96, 7, 5), (96, 16, 3, 3), {"groups": 6, "stride": 2, "padding": 1}),
     ("sm_120", "conv_transpose2d", (1, 128, 3, 4), (128, 32, 2, 3), {"groups": 4, "stride": (3, 2)}),

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable
-from dataclasses import replace
 
 from rockwise.abi.configs import GemmConfig
 from rockwise.abi.description import Operand
 from rockwise.base.symbolic import Size, ceil_div, example, is_always_one, is_zero
+from rockwise.kernels.convolution import hopper
 from rockwise.kernels.convolution.loads import ConvolutionLoads
 from rockwise.kernels.convolution.operands import ALL_CHANNELS, can_merge, images_operand, merged
 from rockwise.kernels.convolution.results import Result
@@ -19,15 +19,12 @@ from rockwise.kernels.gemm.contraction import ContractionFamily, ContractionProb
 from rockwise.kernels.gemm.epilogue import with_room_for, with_slots_for
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.rankings import cheapest_first, loaded_by_threads, loaded_by_tma
-from rockwise.kernels.scheduling import power_of_two_from
 from rockwise.layout.im2col import Traversal
 from rockwise.ops.convolution.products import CONVOLUTION, Geometry
 from rockwise.runtime.simulation import Target
-from rockwise.targets.archs import CACHE_LINE_BYTES
 
 MOST_PADDING = 1.5  # Of a line, to whole tiles.
 _FEW_READS, _SHALLOW, _ROOMY_TILE = 2, 512, 128 * 128
-_NARROW = 64
 _MOST_PIXEL_AXES = 3  # A tensor map has five axes, and the groups and the channels take two.
 
 
@@ -81,8 +78,17 @@ class ConvolutionFamily(ContractionFamily):
                 "k": padded_share(problem.operands[0].shape[-1], config.block_k),
             }
 
-        fitted = functools.partial(_for_few_channels, problem, target)
-        return cheapest_first(loaded_by_threads(key, target), loaded_by_tma(key, target, padding, fitted))
+        by_threads = loaded_by_threads(key, target)
+        if not target.arch.has_wgmma:
+            return cheapest_first(by_threads, loaded_by_tma(key, target, padding))
+        dtype, channels = problem.operands[0].dtype, example(problem.operands[0].shape[-1])
+        results = example(problem.operands[1].shape[1]) if side == "m" else None
+        by_tma = loaded_by_tma(key, target, padding, lambda x: hopper.for_few_channels(x, dtype, channels, results))
+        ranked = cheapest_first(by_threads, [(time * hopper.correction(x, key.k), x) for time, x in by_tma])
+        can_be_tall = ranked[0].loads == "tma" and problem.attrs.axes and traversals(ranked[0].block_k)
+        if results and can_be_tall and key.b_layout == "nk":
+            ranked.insert(0, hopper.for_few_results(ranked[0], dtype, key.m, channels, results, target))
+        return ranked
 
     def plan(self, problem: ContractionProblem, config: GemmConfig) -> Plan:
         (images, weights), result, has_pixels_last = problem.operands, _result(problem), _has_pixels_last(problem)
@@ -117,16 +123,6 @@ def _line_or_traversals(
     """How TMA loads so many pixels. A plain box is a little faster than the im2col mode, so a full one comes first."""
     line = min(lines, key=lambda axis: padded_share(lines[axis], tile), default=None)
     return (line, ()) if not traversals or (line is not None and lines[line] % tile == 0) else (None, traversals)
-
-
-def _for_few_channels(problem: ContractionProblem, target: Target, config: GemmConfig) -> GemmConfig:
-    """Such a tap takes a shorter step. That favours the tallest tile, which need be no wider than the result."""
-    (images, weights), line = problem.operands, CACHE_LINE_BYTES // problem.operands[0].dtype.bytes
-    if not (target.arch.has_wgmma and line // 8 < (channels := example(images.shape[-1])) <= line // 2):
-        return config
-    is_narrow = example(weights.shape[1]) <= _NARROW and not (config.swap_operands or _has_pixels_last(problem))
-    width = min(config.block_n, _NARROW) if is_narrow else config.block_n
-    return replace(config, block_k=power_of_two_from(channels), block_n=width)
 
 
 def _traversals(problem: ContractionProblem, depth: int) -> tuple[Traversal, ...]:

@@ -39,10 +39,10 @@ def configs_for_groups(problem: ContractionProblem, arch: Arch) -> list[GemmConf
         return []
     fields: dict[str, Any] = {"block_k": group, "threads": 4 * arch.wave_size, "stages": 2}
     fields["instruction"] = max(fitting, key=lambda x: x.k).name if fitting else "fma"
-    if arch.has_tma and group < _WIDE_GROUP:
+    if arch.has_wgmma and group < _WIDE_GROUP:
         fields |= {"stages": 4, "occupancy": 2, "persistent": True}
-    elif arch.has_tma:
-        fields |= {"stages": 3, "occupancy": 3, "loads": "async"}
+    elif arch.has_wgmma:
+        fields |= {"stages": 3, "occupancy": 4, "loads": "async"}
     way = -1 if Result(problem.shape, problem.attrs, 1).has_pixels_last(problem.epilogue) else 1
     tiles = ((4 * count, _CHANNELS)[::way] for count in _PIXELS_OF_A_WAVE)
     return [GemmConfig(block_m=m, block_n=n, **fields) for m, n in tiles]
