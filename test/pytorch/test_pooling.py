@@ -184,7 +184,9 @@ def resizings(x):
 
 
 def adaptive_maxima(x):
-    return F.adaptive_max_pool2d(x, 1), F.adaptive_max_pool2d(x[..., 1:], (5, 2), return_indices=True)
+    ties = (x.detach() * 2).round()
+    uneven = F.adaptive_max_pool2d(x, (3, 11)), F.adaptive_max_pool3d(ties.where(ties != 2, torch.nan), (1, 2, 3), True)
+    return F.adaptive_max_pool2d(x, 1), F.adaptive_max_pool2d(x[..., 1:], (5, 2), return_indices=True), uneven
 
 
 def pads(x):

@@ -253,6 +253,25 @@ class AdaptiveAverage(NamedTuple):
         return weighted_sum(grad, list(map(covering, self.sizes, self.lengths)))
 
 
+def adaptive_max_and_indices(x: Tensor, lengths: Sequence[Size]) -> tuple[Tensor, Tensor]:
+    """Over the windows of `AdaptiveAverage`. A short one repeats its last element."""
+    rank, sources = len(lengths), []
+    total = math.prod(sizes := x.shape[-rank:])
+    for axis, (size, length) in enumerate(zip(sizes, lengths, strict=True)):
+        start, end = _span(size, length, places_along(length, 2 * rank - 1 - axis, total))
+        sources.append(pointwise.minimum(start + places_along(_spanned(size, length).count, rank - 1 - axis), end - 1))
+    index = flat_position(sources, sizes)
+    index = index.reshape(*lengths, math.prod(index.shape[rank:]))
+    values = indexing.take(x.reshape(*x.shape[:-rank], total), index, -1, mode="fill")
+    best = reductions.max(values, -1)
+    ranks = pointwise.where(values != values, index, pointwise.where(values == best[..., None], -index, -total))
+    return best, abs(reductions.max(ranks, -1))
+
+
+def adaptive_max_gradient(grad: Tensor, indices: Tensor, sizes: Sequence[Size]) -> Tensor:
+    return sum_of_chosen(grad, indices, list(map(_spanned, grad.shape[-len(sizes) :], sizes)))
+
+
 def _span(size: Size, length: Size, places: Tensor) -> tuple[Tensor, Tensor]:
     if (size + 2) * (length + 2) >= 2**30:
         places = places.astype(dtypes.i64)

@@ -40,17 +40,23 @@ def _pools(rank: int) -> dict[str, Callable[..., Any]]:
             return rw.full(x.shape, 0)
         return pooling.AdaptiveAverage(x.shape[-rank:], grad.shape[-rank:]).gradient(grad)
 
-    def even_windows(x: Tensor, lengths: Sequence[Size]) -> list[Size]:
+    def even_windows(x: Tensor, lengths: Sequence[Size]) -> list[Size] | None:
         pairs = list(zip(x.shape[-rank:], lengths, strict=True))
-        if not all(length and divides(length, size) for size, length in pairs):
-            raise UnsupportedError("its windows differ in size")
-        return [size // length for size, length in pairs]
+        if not all(lengths):
+            raise UnsupportedError("its result is empty")
+        return [size // length for size, length in pairs] if all(divides(n, size) for size, n in pairs) else None
+
+    def adaptive_max(x: Tensor, lengths: Sequence[Size]) -> Any:
+        windows = even_windows(x, lengths)
+        return max_pool(x, windows) if windows else pooling.adaptive_max_and_indices(x, lengths)
 
     def adaptive_max_backward(grad: Tensor, x: Tensor, indices: Tensor) -> Tensor:
-        return max_backward(grad, x, even_windows(x, grad.shape[-rank:]), None, 0, 1, False, indices)
+        if windows := even_windows(x, grad.shape[-rank:]):
+            return max_backward(grad, x, windows, None, 0, 1, False, indices)
+        return pooling.adaptive_max_gradient(grad, indices, x.shape[-rank:])
 
     return {
-        f"adaptive_max_pool{rank}d.default": lambda x, lengths: max_pool(x, even_windows(x, lengths)),
+        f"adaptive_max_pool{rank}d.default": adaptive_max,
         f"adaptive_max_pool{rank}d_backward.default": adaptive_max_backward,
         f"max_pool{rank}d_with_indices.default": max_pool,
         f"max_pool{rank}d_with_indices_backward.default": max_backward,
