@@ -15,7 +15,7 @@ from rockwise.graph.primitives import Bounds, Gathering, Scattering
 from rockwise.graph.tensor import Tensor
 from rockwise.ops import pointwise
 
-_FEWEST_TERMS, _MOST_TERMS = 1 << 17, 1 << 30  # Of a line. Fewer are sorted about as fast.
+_FEWEST_TERMS, _MOST_TERMS = 1 << 13, 1 << 30  # Of a line. One block sorts fewer.
 _FEWEST_PLACES = 1 << 10  # At fewer, the atomics wait for each other.
 _INFINITY, _FRACTION_BITS = 0x7F800000, 23  # Of f32.
 
