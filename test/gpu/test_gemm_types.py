@@ -131,10 +131,11 @@ def test_scaled_matmul(torch, a_type, b_type):
     assert_is_product(rw.scaled_matmul(a, a_scale, w.T, w_scale.T), exact_a, exact_w.T)
 
 
-@pytest.mark.parametrize("n", [4096, 3888])
-def test_a_large_product_with_scales_for_blocks(torch, n):
+@pytest.mark.parametrize(("n", "lie_along_rows"), [(4096, False), (3888, False), (3888, True), (200, True)])
+def test_a_large_product_with_scales_for_blocks(torch, n, lie_along_rows):
     a, w = integers(torch, (2048, 1024), "e4m3"), integers(torch, (n, 1024), "e4m3")
     a_scale, w_scale = (2.0 ** torch.randint(-1, 2, (rows, 8), device=DEVICE) for rows in (2048, -(-n // 128)))
+    a_scale = a_scale.T.contiguous().T if lie_along_rows else a_scale
     exact_a = a.double() * a_scale.repeat_interleave(128, 1)
     exact_w = w.double() * w_scale.repeat_interleave(128, 0)[:n].repeat_interleave(128, 1)
     assert_is_product(rw.scaled_matmul(a, a_scale, w.T, w_scale.T), exact_a, exact_w.T)

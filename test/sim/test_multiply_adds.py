@@ -39,6 +39,11 @@ def test_misaligned_operands(layouts):
     simulated(CONFIGS[4], layouts, 37, 67, 41)
 
 
+@pytest.mark.parametrize(("config", "layouts"), sampled(product(CONFIGS, LAYOUTS), CONFIGS[3])[::3])
+def test_a_result_of_an_odd_width(config, layouts):
+    simulated(config, layouts, config.block_m + 4, config.block_n + 3, 8)
+
+
 def test_all_row_counts_share_a_few_configs():
     with rw.simulate("sm_90a"):
         assert len({rw.gemm_kernel(m, 1024, 1024, "f32").config for m in range(1, 4096, 37)}) <= 12

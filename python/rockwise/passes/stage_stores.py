@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +18,7 @@ from rockwise.ir.indices import as_index
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.structure import ancestors, at_end, before, body_of, defining_op, is_inside, walk
 from rockwise.ir.types import GLOBAL, LDS, REGISTERS, bytes_of, space_of
-from rockwise.ir.views import RegisterTile, View, allocate, is_register_tile, transform
+from rockwise.ir.views import RegisterTile, View, allocate, is_register_tile, read_registers, transform, write_registers
 from rockwise.layout import expr
 from rockwise.layout.analysis import coordinates_of
 from rockwise.layout.builders import TopDownBuilder
@@ -37,6 +39,7 @@ from rockwise.layout.transforms import Embed
 from rockwise.passes.assign_lds import free_lds_bytes
 from rockwise.passes.base import KernelPass
 from rockwise.passes.tma import MAX_BOX, Window, find_window
+from rockwise.targets.archs import CACHE_LINE_BYTES
 
 _MANY_LINES = 4
 
@@ -60,7 +63,8 @@ class StageStores(KernelPass):
             budget, dest = free_lds_bytes(kernel) // (len(stores) - position), View.of(store.dest)
             window = _window_for(store, kernel)
             axis = window.inner_axis if window else dest.fastest_axis()
-            if pieces := _plan_pieces(RegisterTile.of(store.source).distribution, dest, axis, budget, kernel):
+            distribution = RegisterTile.of(store.source).distribution
+            if pieces := _plan_pieces(distribution, dest, axis, window is not None, budget, kernel):
                 with before(store.operation):
                     _store_in_pieces(store, window, pieces, kernel)
                 if window:
@@ -126,17 +130,32 @@ def _depends_on(value: ir.Value, counter: ir.Value, loop: ir.Operation) -> bool:
 class _Pieces:
     """A wave's registers, in `count` runs that each make a rectangle of `shape`, and take turns in `buffers`."""
 
+    order: list[int]  # Of the registers.
+    distribution: Distribution  # In that order.
     count: int
     shape: tuple[int, int]
     inner_axis: int
     buffers: int
 
 
+def _orders(distribution: Distribution, inner_axis: int, element_bytes: int, wave_size: int) -> Iterator[list[int]]:
+    """Matrix cores leave their registers in rectangles. Plain multiply-adds leave them in rows, which must be cut."""
+    yield list(range(distribution.registers))
+    places = [axis[:wave_size] for axis in distribution.table.coordinates]
+    sides = [int((held - held[0] == np.arange(len(held))).sum()) for held in map(np.unique, places)]
+    if sides[inner_axis] * element_bytes >= CACHE_LINE_BYTES:
+        sides[inner_axis] = CACHE_LINE_BYTES // element_bytes
+        yield np.lexsort([axis[0] // side for axis, side in zip(places, sides, strict=True)][::-1]).tolist()
+
+
 def _plan_pieces(
-    distribution: Distribution, dest: View, inner_axis: int, budget: int, kernel: KernelFunction
+    given: Distribution, dest: View, inner_axis: int, has_window: bool, budget: int, kernel: KernelFunction
 ) -> _Pieces | None:
     wave_size, element_bytes = kernel.arch.wave_size, dest.dtype.bytes
-    for count in (x for x in range(1, distribution.registers + 1) if distribution.registers % x == 0):
+    counts = [x for x in range(1, given.registers + 1) if given.registers % x == 0]
+    for order, count in itertools.product(_orders(given, inner_axis, element_bytes, wave_size), counts):
+        if (distribution := given if order == sorted(order) else given.picked(order)) is None:
+            continue
         length = distribution.registers // count
         pieces = [c.reshape(-1, wave_size, count, length) for c in distribution.table.coordinates]
         relative = [c - c[:, :1, :, :1] for c in pieces]
@@ -145,17 +164,20 @@ def _plan_pieces(
             np.array_equal(inside, c % size) for inside, c, size in zip(relative, pieces, shape, strict=True)
         )
         lines = shape[1 - inner_axis]
-        is_box = shape[inner_axis] * element_bytes in SWIZZLE_WIDTHS and lines % ATOM_LINES == 0
+        is_box = shape[inner_axis] * element_bytes in SWIZZLE_WIDTHS and (lines % ATOM_LINES == 0 or not has_window)
         room = budget // (kernel.threads * length * element_bytes)
         if is_rectangle and is_box and lines <= MAX_BOX and room:
             buffers = max(x for x in range(1, min(room, count) + 1) if count % x == 0)
-            return _Pieces(count, (rows, columns), inner_axis, buffers)
+            return _Pieces(order, distribution, count, (rows, columns), inner_axis, buffers)
     return None
 
 
 def _store_in_pieces(store: RockOp, window: Window | None, pieces: _Pieces, kernel: KernelFunction) -> None:
     tile, wave_size, element = RegisterTile.of(store.source), kernel.arch.wave_size, store.source.type.element_type
-    distribution, length = tile.distribution, tile.distribution.registers // pieces.count
+    distribution, length, registers = pieces.distribution, len(pieces.order) // pieces.count, tile.registers
+    if distribution != tile.distribution:
+        ordered = read_registers(registers).pick(pieces.order)
+        write_registers(ordered, registers := allocate(ordered.length, element, REGISTERS))
     width, lines = pieces.shape[pieces.inner_axis], pieces.shape[1 - pieces.inner_axis]
     line_bytes, buffers = width * bytes_of(element), pieces.buffers if window else 1
     slots = [kernel.threads // wave_size, buffers, width * lines]
@@ -172,7 +194,7 @@ def _store_in_pieces(store: RockOp, window: Window | None, pieces: _Pieces, kern
             with when(elected()):
                 rock.async_wait(kind="store", pending=buffers - 1)
         rock.lds_barrier(scope="wave")
-        mine = transform(tile.registers, selected([pieces.count, length], [piece]) + row_major([pieces.count, length]))
+        mine = transform(registers, selected([pieces.count, length], [piece]) + row_major([pieces.count, length]))
         rock.threadwise_write_all(mine, transform(buffer, into_rectangle + layout + slot), [thread_id(), piece])
         if window:
             rock.async_fence()

@@ -124,12 +124,14 @@ def find_window(view: View, kernel: KernelFunction, piece: Sequence[int] = ()) -
     moves = [place - start for place, start in zip(places, origin, strict=True)]
     # The tile's axes must be two of the array's, and the array's own edges must be the only ones.
     edges = [Less(-1, place) for place in places] + list(map(Less, places, sizes))
-    if 0 in tile or sum(move != 0 for move in moves) != 2 or not all(axis in moves for axis in tile):
+    if sum(move != 0 for move in moves) != max(sum(axis != 0 for axis in tile), 1):
+        return None
+    if not all(axis in moves for axis in tile):  # A single line takes any dimension that stands still.
         return None
     if not all(condition in edges for condition in view.locate(position).conditions):
         return None
     dims = [moves.index(axis) for axis in tile]
-    inner_axis = next((axis for axis in (1, 0) if strides[dims[axis]] == 1), None)
+    inner_axis = next((axis for axis in (1, 0) if strides[dims[axis]] == 1 and tile[axis] != 0), None)
     if inner_axis is None:
         return None
     order = [dims[inner_axis], dims[1 - inner_axis], *(dim for dim in range(len(sizes)) if dim not in dims)]

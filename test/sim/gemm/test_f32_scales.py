@@ -1,5 +1,7 @@
 """fp8 products with f32 scales: for the whole matrix, for rows and columns, and for blocks."""
 
+from itertools import product
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -58,6 +60,17 @@ def test_a_wide_tile_in_halves(a_block, b_block, k, monkeypatch):
     wide = rw.GemmConfig(block_m=128, block_n=256, block_k=128, threads=256, stages=4, persistent=True)
     monkeypatch.setattr(BlockGemmFamily, "default_config", lambda *_: wide)
     check("sm_90a", 70, 296, k, a_block, b_block, function=rw.fuse(lambda *x: rw.scaled_matmul(*x)))
+
+
+@pytest.mark.parametrize(
+    ("arch", "m", "b_block"), sampled([*product(ARCHS, [132], [SQUARE]), ("sm_89", 7, ROW_BLOCK)], "sm_90a")
+)
+def test_scales_that_lie_along_the_lines(arch, m, b_block):
+    """They travel with the operands, if they are whole vectors."""
+    (a, a_scale, b, b_scale), exact, bound = problem(arch, m, 136, 304, ROW_BLOCK, b_block)
+    with rw.simulate(arch):
+        c = rw.scaled_matmul(a, np.asfortranarray(a_scale), b, np.ascontiguousarray(b_scale))
+    assert (abs(c - exact) <= bound).all()
 
 
 @pytest.mark.parametrize(("a_block", "b_block"), sampled([(LINE, LINE), (TENSOR, TENSOR), ((128, ALL), LINE)], LINE))

@@ -38,8 +38,10 @@ class BlockLoads(ContractionLoads):
     blocks: Blocks
 
     def reader(self, builder: ModuleBuilder, config: GemmConfig) -> TileReader:
-        scales = {side: builder.operand(f"{'ab'[side]}_scale") for side, lines in enumerate(self.blocks) if lines}
-        return _BlockReader(builder.operand("a"), builder.operand("b").T, scales, self, config, builder.arch)
+        names = {side: f"{'ab'[side]}_scale" for side, lines in enumerate(self.blocks) if lines}
+        scales = {side: builder.operand(name) for side, name in names.items()}
+        in_ring = tuple(side for side, name in names.items() if name in builder.assumptions.aligned)
+        return _BlockReader(builder.operand("a"), builder.operand("b").T, scales, in_ring, self, config, builder.arch)
 
     def update(self) -> AccumulatorUpdate:
         return _BlockUpdate(self)
@@ -61,11 +63,16 @@ class BlockLoads(ContractionLoads):
 
 @dataclass(frozen=True)
 class _BlockReader(TileReader):
-    """A step loads the scales of the next one into registers, so that it does not wait for its own."""
+    """A step loads the scales of the next one into registers, so that it does not wait for its own.
+
+    Where each line has a scale and those of a step are neighbours, every step reads new cache lines. One step does not
+    cover that latency, so these scales travel with the operands.
+    """
 
     a: rl.View
     b: rl.View
     scales: dict[int, rl.View]  # For the accumulator's axis that they vary along.
+    in_ring: tuple[int, ...]
     loads: BlockLoads
     config: GemmConfig
     arch: Arch
@@ -80,14 +87,21 @@ class _BlockReader(TileReader):
         config, (_, row, column), start = self.config, place.origin, step * self.config.block_k
         a = self.a.tile((row, start), (config.block_m, config.block_k))
         b = self.b.tile((start, column), (config.block_k, config.block_n))
-        return *prefetched(config, accumulator, a, b), self, place, step
+        lines = [self._window(accumulator, place, step, side) for side in self.in_ring]
+        a, b, *lines = prefetched(config, accumulator, a, b, *(each.T for each in lines))
+        return self, a, b, lines, place, step
 
-    def add_step(self, accumulator: rl.Accumulator, a: rl.View, b: rl.View, place: Place, step: Any) -> None:
-        config, scales = narrowed(self.config), [each.like(each) for each in place.source]
+    def add_step(
+        self, accumulator: rl.Accumulator, a: rl.View, b: rl.View, lines: list[rl.View], place: Place, step: Any
+    ) -> None:
+        config = narrowed(self.config)
+        by_side = {side: each.like(each) for side, each in place.source.items()}
         rl.gemm(a, b[:, : config.block_n], partial := self.loads.sums(config, self.arch))
+        by_side |= {side: self._loaded(accumulator, x.T, side) for side, x in zip(self.in_ring, lines, strict=True)}
+        scales = [by_side[side] for side in sorted(by_side)]
         # If these loads came before the product, ptxas would move their results first, and so wait for them.
-        for held, following in zip(place.source, self._scales_of(accumulator, place, step + 1), strict=True):
-            held.assign(following)
+        for side, following in self._scales_of(accumulator, place, step + 1).items():
+            place.source[side].assign(following)
         self._add_scaled(accumulator, 0, partial, scales)
         if config.block_n < self.config.block_n:
             # The pin and this branch keep LLVM and ptxas from starting it before the first half's registers are free.
@@ -116,17 +130,23 @@ class _BlockReader(TileReader):
             [x for size, run in zip(accumulator.shape, runs, strict=True) for x in (size // run, run)]
         )
 
-    def _scales_of(self, accumulator: rl.Accumulator, place: Place, step: Any) -> list[rl.Tile]:
-        layout, found = self._by_run(accumulator), []
-        for side, scales in self.scales.items():
-            (count, run), lines = layout.shape[2 * side :][:2], self.loads.blocks[side] or 1
-            builder = TopDownBuilder(run=scales.shape[0] * (lines // run), block=scales.shape[1])
-            builder.merge("run", line=scales.shape[0], in_line=lines // run).below().ignore("in_line")
-            by_run = scales if run == lines else scales.under(builder.build("line", "block"))
-            view = by_run.tile((place.origin[1 + side] // run, step * self.config.block_k // F32_BLOCK), (count, 1))
-            shape = [count if axis == 2 * side else 1 for axis in range(4)]
-            found.append(rl.load(view.reshape(*shape), layout=layout.broadcast_from(shape)))
-        return found
+    def _scales_of(self, accumulator: rl.Accumulator, place: Place, step: Any) -> dict[int, rl.Tile]:
+        """Those that the threads load themselves."""
+        sides = (side for side in self.scales if side not in self.in_ring)
+        return {side: self._loaded(accumulator, self._window(accumulator, place, step, side), side) for side in sides}
+
+    def _window(self, accumulator: rl.Accumulator, place: Place, step: Any, side: int) -> rl.View:
+        """A column with a scale for each run."""
+        (count, run), lines = self._by_run(accumulator).shape[2 * side :][:2], self.loads.blocks[side] or 1
+        scales = self.scales[side]
+        builder = TopDownBuilder(run=scales.shape[0] * (lines // run), block=scales.shape[1])
+        builder.merge("run", line=scales.shape[0], in_line=lines // run).below().ignore("in_line")
+        by_run = scales if run == lines else scales.under(builder.build("line", "block"))
+        return by_run.tile((place.origin[1 + side] // run, step * self.config.block_k // F32_BLOCK), (count, 1))
+
+    def _loaded(self, accumulator: rl.Accumulator, window: rl.View, side: int) -> rl.Tile:
+        shape = [window.shape[0] if axis == 2 * side else 1 for axis in range(4)]
+        return rl.load(window.reshape(*shape), layout=self._by_run(accumulator).broadcast_from(shape))
 
 
 @dataclass(frozen=True)
@@ -142,5 +162,5 @@ class _BlockUpdate:
 
     def add(self, accumulator: rl.Accumulator, tiles: Sequence[Any]) -> None:
         """The reader does the work, since its loads of scales lie between the products."""
-        a, b, reader, place, step = tiles
-        reader.add_step(accumulator, a, b, place, step)
+        reader, *step = tiles
+        reader.add_step(accumulator, *step)

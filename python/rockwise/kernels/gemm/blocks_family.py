@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from rockwise.abi.configs import GemmConfig
 from rockwise.abi.description import Operand
 from rockwise.base.errors import ArgumentError
+from rockwise.base.symbolic import divides
+from rockwise.kernels.family import Buffer
 from rockwise.kernels.gemm.blocks import WIDE_TILE, BlockLoads
 from rockwise.kernels.gemm.calls import default_config
 from rockwise.kernels.gemm.candidates import candidates_for
@@ -17,6 +19,7 @@ from rockwise.kernels.gemm.contraction import ContractionFamily, ContractionProb
 from rockwise.kernels.gemm.epilogue import by_batch_row_and_column
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.packed_configs import is_rdna
+from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.ops.scaled_matmul import BLOCK_MATMUL, F32_BLOCK, Blocks
 from rockwise.runtime.simulation import Target
 from rockwise.targets.archs import WARPGROUP, Arch, find_arch, specific_archs
@@ -60,12 +63,22 @@ class BlockGemmFamily(ContractionFamily):
         data = [
             Operand(x, y.dtype.name, (lines, "k"), contiguous_axis=1) for x, y, lines in (("a", a, "m"), ("b", b, "n"))
         ]
-        names = [name for name, lines in zip("ab", problem.attrs, strict=True) if lines]
-        scales = [Operand(f"{name}_scale", "f32", (f"{name}_lines", "blocks")) for name in names]
+        blocks = [(name, lines) for name, lines in zip("ab", problem.attrs, strict=True) if lines]
+        scales = [
+            Operand(f"{name}_scale", "f32", (f"{name}_lines", "blocks"), contiguous_axis=_vector_axis(buffer, lines))
+            for (name, lines), buffer in zip(blocks, problem.operands[2:], strict=True)
+        ]
         operands = list(zip([*data, *scales], problem.operands, strict=True))
         return Plan(
             BlockLoads(a.dtype, None, b.dtype, problem.attrs), by_batch_row_and_column(*problem.shape), operands
         )
+
+
+def _vector_axis(scales: Buffer, lines: int) -> int | None:
+    """Scales that are loaded in vectors are declared contiguous. Others must not keep a call from the aligned code."""
+    (count, _), (along_lines, along_k), per_vector = scales.shape, scales.strides, CHUNK_BYTES // scales.dtype.bytes
+    is_whole = scales.is_aligned and divides(per_vector, count) and divides(per_vector, along_k)
+    return 0 if lines == 1 and along_lines == 1 and is_whole else None
 
 
 def _without_tensor_memory(arch: Arch) -> Arch:

@@ -287,10 +287,13 @@ class _MatrixReader(TileReader):
         return rl.prefetch(a, b, depth=config.stages, layouts=(of_a, of_b), mechanism=config.loads)
 
 
-def prefetched(config: GemmConfig, accumulator: rl.Accumulator, a: rl.View, b: rl.View) -> Sequence[rl.View]:
-    """The tiles of both operands, in LDS."""
-    layouts = lds_layout(config, accumulator, a, "a"), lds_layout(config, accumulator, b, "b")
-    return rl.prefetch(a, b, depth=config.stages, layouts=layouts, mechanism=config.loads)
+def prefetched(
+    config: GemmConfig, accumulator: rl.Accumulator, a: rl.View, b: rl.View, *others: rl.View
+) -> Sequence[rl.View]:
+    """The tiles of both operands, and any that travel with them, in LDS."""
+    layouts = [lds_layout(config, accumulator, a, "a"), lds_layout(config, accumulator, b, "b")]
+    layouts += [row_major(tile.shape) for tile in others]
+    return rl.prefetch(a, b, *others, depth=config.stages, layouts=layouts, mechanism=config.loads)
 
 
 def lds_layout(config: GemmConfig, accumulator: rl.Accumulator, tile: rl.View, side: str) -> Stack:
