@@ -36,6 +36,14 @@ def plain_bytes(module, x, codes, scales):
     return x @ (codes.astype(x.dtype) * scales).T
 
 
+def bytes_around_their_middle(module, x, octets, scales):
+    return x @ ((octets.astype(x.dtype) - 128) * scales).T
+
+
+def signed_bytes_with_an_offset(module, x, codes, scales):
+    return x @ ((codes.astype(x.dtype) + 3) * scales).T
+
+
 def sources_of(function, dtype):
     random = np.random.default_rng(0)
 
@@ -49,6 +57,8 @@ def sources_of(function, dtype):
         words_along_n: (draw(-(2**31), 2**31, np.int32, DEPTH, 12),),
         two_bits_in_a_table: (draw(0, 256, np.uint8, ROWS, DEPTH // 4), draw(-9, 9, dtype, 4)),
         plain_bytes: (draw(-128, 128, np.int8, ROWS, DEPTH), draw(-1, 2, dtype, ROWS, 1)),
+        bytes_around_their_middle: (draw(0, 256, np.uint8, ROWS, DEPTH), draw(-1, 2, dtype, ROWS, 1)),
+        signed_bytes_with_an_offset: (draw(-128, 128, np.int8, ROWS, DEPTH), draw(-1, 2, dtype, ROWS, 1)),
     }[function]
 
 
@@ -67,4 +77,6 @@ SPELLINGS = [
     words_along_n,
     two_bits_in_a_table,
     plain_bytes,
+    bytes_around_their_middle,
+    signed_bytes_with_an_offset,
 ]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rockwise.abi.description import Operand
+from rockwise.base import dtypes
 from rockwise.base.symbolic import Size, divides, fits, is_always_one, is_symbolic
 from rockwise.graph.op import Kind
 from rockwise.graph.primitives import GATHER, SCALAR
@@ -16,9 +17,11 @@ from rockwise.kernels.scheduling import Schedule, is_transposed, phase_of, run_a
 from rockwise.kernels.spec import LOAD, Access, KernelSize, KernelSpec, Step, SymbolicSize, Write
 from rockwise.lang.assumptions import MAX_32_BIT_INDEX
 from rockwise.layout.strided import StridedMap, SubAxis
+from rockwise.runtime.binding import float_bits
 from rockwise.runtime.kernel_call import ArrayView
 
 _GENERAL_SUB_AXES = 3  # A general kernel has room for this many on each axis, so that most views need no new one.
+_LARGEST_FIXED = 255
 
 
 class Abstracted(NamedTuple):
@@ -68,7 +71,9 @@ class _Abstraction:
             elif step.op.run_length > 1:
                 step = step._replace(attrs=has_runs(dataflow.steps[step.inputs[0]], step.op.run_length, self.schedule))
             elif step.op is SCALAR:
-                step = step._replace(attrs=self._pass(step.attrs, carrier_of(step.dtype).name))
+                known = _small_whole_number(step) if self.schedule.fixes_format else None
+                name = self._pass(step.attrs, carrier_of(step.dtype).name) if known is None else None
+                step = step._replace(attrs=name or known)
             steps.append(step)
         writes = []
         for number, written, is_per_row in dataflow.writes:
@@ -168,7 +173,7 @@ class _Abstraction:
             for place, sub_axis in enumerate(padded):
                 is_run = axis == fast and place == len(padded) - 1
                 divisor = width if is_run and run is not None and divides(width, sub_axis.size) else 1
-                if is_known := self.schedule.fixes_inner_sizes and place > 0 and type(sub_axis.size) is int:
+                if is_known := self.schedule.fixes_format and place > 0 and type(sub_axis.size) is int:
                     size: KernelSize = sub_axis.size
                 elif is_top and len(padded) == 1 and axis < len(self.sizes):
                     size = self.sizes[axis]
@@ -194,6 +199,16 @@ class _Abstraction:
     def _number(self, number: int, divisor: int) -> SymbolicSize:
         is_natural = fits(-number, 0) and not self.schedule.is_general
         return SymbolicSize(self._pass(number), _common_divisor(number, divisor), 0 if is_natural else None)
+
+
+def _small_whole_number(scalar: Step) -> int | None:
+    """Its value, if the program spells out such a number."""
+    if type(word := scalar.attrs) is not int:
+        return None
+    small = range(-_LARGEST_FIXED, _LARGEST_FIXED + 1)
+    if scalar.dtype.is_float:
+        return next((x for x in small if scalar.dtype is dtypes.f32 and float_bits(dtypes.f32, x) == word), None)
+    return word if word in small and scalar.dtype is not dtypes.bool_ else None
 
 
 def _common_divisor(number: Size, power_of_two: int) -> int:

@@ -179,7 +179,8 @@ class Evaluation:
         if step.op is MEMBER:
             return inputs[0][step.attrs]
         if step.op is SCALAR:
-            return rl.full(self.layout_of((1, 1)), host_scalar(step.attrs, self._dtypes[step.attrs]), step.dtype)
+            number = host_scalar(step.attrs, self._dtypes[step.attrs]) if isinstance(step.attrs, str) else step.attrs
+            return rl.full(self.layout_of((1, 1)), number, step.dtype)
         layout, attrs = self.layout_of([max(tile.shape[axis] for tile in inputs) for axis in range(2)]), step.attrs
         if (run := step.op.run_length) > 1:
             runs = self._runs(run if attrs else 1)

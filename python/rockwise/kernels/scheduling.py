@@ -31,7 +31,7 @@ class Schedule:
     is_general: bool = False
     epilogue_vector: int = 0  # Of a product, whose axes are (batch, row, column).
     reduced_axis: int = 1  # What is written for each line of a reduction does not change along it.
-    fixes_inner_sizes: bool = False  # Whether the kernel knows such sizes as that of a group of weights.
+    fixes_format: bool = False  # Whether the kernel knows the size of a group of weights, and their shifts and masks.
     phase: Phase | None = None  # If the rows' ends are peeled, that of the large arrays.
 
     def indexing(self, access: MemoryAccess) -> Indexing:

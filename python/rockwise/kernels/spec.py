@@ -48,7 +48,7 @@ class Step(NamedTuple):
 
     gather    an `Access`; its input is the indices
     scatter   the method; its inputs are the indices and the values of a write
-    scalar    the name of a scalar operand
+    scalar    the name of a scalar operand, or a whole number that the kernel knows
     a reduction in an epilogue: the axis of (batch, row, column) along which it runs
     an op with a `run_length`: whether its positions come in such runs along the fast axis
     """

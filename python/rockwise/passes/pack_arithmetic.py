@@ -15,6 +15,8 @@ from rockwise.passes.base import KernelPass, replace
 _EXACT = ("arith.negf", "arith.select", "vector.broadcast", "vector.shuffle")
 # f32 has more than twice their digits, so rounding such a result to it first changes nothing.
 _ROUNDED = ("arith.addf", "arith.subf", "arith.mulf", "arith.maximumf", "arith.minimumf")
+_BYTES = {"arith.uitofp": (0, 255), "arith.sitofp": (-128, 127)}
+WHOLE_IN_BF16 = 256  # It holds every whole number up to this one.
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,8 @@ class PackArithmetic(KernelPass):
     """Computes on f16 and bf16 as they are, where widening them to f32 and rounding the result gives the same bits.
 
     That holds for a sum, a difference, a product, a maximum or a minimum that is rounded at once, and for comparisons
-    and selects. One instruction then takes two elements, and none converts.
+    and selects. It also holds for a byte plus a small whole number. One instruction then takes two elements, and
+    none converts.
     """
 
     flag = "rock-pack-arithmetic"
@@ -31,16 +34,35 @@ class PackArithmetic(KernelPass):
         if not kernel.arch.has_paired_arithmetic:
             return
         narrow: dict[ir.Value, ir.Value] = {}  # For an f32 value, an equal one of 16 bits. Many stay unused.
-        for op in walk(kernel.op, "arith.extf", "arith.truncf", "arith.cmpf", *_EXACT):
+        for op in walk(kernel.op, "arith.extf", "arith.truncf", "arith.cmpf", "arith.addf", "arith.subf", *_EXACT):
             source, result = op.operands[0], op.results[0]
             if op.name == "arith.extf":
                 if is_16_bit_float(source.type) and _is_f32(result):
                     narrow[result] = source
+            elif op.name in ("arith.addf", "arith.subf"):
+                if source in narrow and _stays_whole(narrow[source], shift := whole_shift(op)):
+                    with before(op):
+                        narrow[result] = (Number(narrow[source]) + shift).value
             elif op.name in _EXACT:
                 if _is_f32(result) and (twin := _narrow_copy(op, narrow)) is not None:
                     narrow[result] = twin
             elif is_in_pairs(result.type) and (twin := _narrow_result(op, narrow)) is not None:
                 replace(op, Number(twin))
+
+
+def whole_shift(op: ir.Operation) -> int | None:
+    """What the op adds to its first operand, if that is a constant whole number."""
+    sign = {"arith.addf": 1, "arith.subf": -1}.get(op.name)
+    number = sign and Number(op.operands[1]).constant
+    return int(sign * number) if sign and number is not None and float(number).is_integer() else None
+
+
+def _stays_whole(value: ir.Value, shift: int | None) -> bool:
+    """Whether it is a byte, and both 16-bit floats still hold it after the shift."""
+    op = defining_op(value)
+    if shift is None or op is None or op.name not in _BYTES or element_type(op.operands[0].type).width != 8:
+        return False
+    return is_in_pairs(value.type) and all(abs(end + shift) <= WHOLE_IN_BF16 for end in _BYTES[op.name])
 
 
 def _is_f32(value: ir.Value) -> bool:

@@ -10,9 +10,11 @@ from mlir.dialects import vector
 from rockwise.base import dtypes
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, concatenate, constant
-from rockwise.ir.structure import before, defining_op, walk
-from rockwise.ir.types import element_type, integer_type, is_16_bit_float, vector_type
+from rockwise.ir.structure import before, defining_op, is_used, walk
+from rockwise.ir.types import dtype_of, element_type, integer_type, is_16_bit_float, vector_type
 from rockwise.passes.base import KernelPass, replace
+from rockwise.passes.pack_arithmetic import WHOLE_IN_BF16, whole_shift
+from rockwise.passes.remove_dead_ops import remove_dead_ops
 
 _EACH_BYTE = 0x01010101
 
@@ -22,7 +24,8 @@ class PackBytes(KernelPass):
     """On NVIDIA, shifts unsigned bytes as whole words, and makes floats of bytes without a conversion.
 
     A conversion runs at an eighth of the rate of an addition, so it would bound a kernel that dequantises weights.
-    Here one permutation writes the byte into the mantissa of 2^23, and a subtraction leaves its value.
+    Here one permutation writes the byte into the mantissa of 2^23, and a subtraction leaves its value. Where the
+    mantissa of a 16-bit float has room, those two instructions take two bytes.
     """
 
     flag = "rock-pack-bytes"
@@ -30,12 +33,16 @@ class PackBytes(KernelPass):
     def run(self, kernel: KernelFunction) -> None:
         if kernel.arch.vendor != "nvidia":
             return
+        remove_dead_ops(kernel.body)
+        for op in walk(kernel.op, "arith.uitofp", "arith.sitofp"):
+            if _is_in_words(op.operands[0]) and element_type(op.results[0].type).width <= 32:
+                if kernel.arch.has_paired_arithmetic and _fits_a_mantissa(op):
+                    _convert_in_pairs(op)
+                else:
+                    _convert_by_permutation(op)
         for op in walk(kernel.op, "arith.trunci"):
             if _is_in_words(op.results[0]):
                 _shift_words(op)
-        for op in walk(kernel.op, "arith.uitofp", "arith.sitofp"):
-            if _is_in_words(op.operands[0]) and element_type(op.results[0].type).width <= 32:
-                _convert_by_permutation(op)
 
 
 def _is_in_words(value: ir.Value) -> bool:
@@ -56,18 +63,58 @@ def _is_uniform(value: ir.Value) -> bool:
     return keeps_it and op is not None and all(map(_is_uniform, op.operands))
 
 
-def _shift_words(narrowing: ir.Operation) -> None:
-    """Unsigned bytes are widened to 16 bits for a shift."""
-    shift = _made_by(narrowing.operands[0], "arith.shrsi")
+def _as_shift(value: ir.Value) -> tuple[Number, Number] | None:
+    """The unsigned bytes and the amount, if it shifts some to the right. They are widened to 16 bits for that."""
+    narrowing = _made_by(value, "arith.trunci")
+    shift = narrowing and _made_by(narrowing.operands[0], "arith.shrsi")
     widening = shift and _made_by(shift.operands[0], "arith.extui")
     if shift is None or widening is None or element_type(shift.results[0].type) != integer_type(16):
-        return
-    if _is_in_words(widening.operands[0]) and _is_uniform(shift.operands[1]):
+        return None
+    is_by_word = _is_in_words(widening.operands[0]) and _is_uniform(shift.operands[1])
+    return (Number(widening.operands[0]), Number(shift.operands[1])) if is_by_word else None
+
+
+def _shift_words(narrowing: ir.Operation) -> None:
+    if shift := _as_shift(narrowing.results[0]):
         with before(narrowing):
-            amount = Number(shift.operands[1]).element(0).cast(integer_type(32))
-            words = Number(widening.operands[0]).bitcast(integer_type(32))
+            words, amount = shift[0].bitcast(integer_type(32)), shift[1].element(0).cast(integer_type(32))
             shifted = words.shift_right_unsigned(amount) & (0xFF >> amount) * _EACH_BYTE
             replace(narrowing, shifted.bitcast(integer_type(8)))
+
+
+def _lacks_top_bit(value: ir.Value) -> bool:
+    if shift := _as_shift(value):
+        return (shift[1].constant or 0) > 0
+    masking = _made_by(value, "arith.andi")
+    return masking is not None and 0 < (Number(masking.operands[1]).constant or 0) < 128
+
+
+def _fits_a_mantissa(conversion: ir.Operation) -> bool:
+    """f16 has ten bits there, and bf16 seven. A result that is widened again is better made in f32."""
+    result = conversion.results[0]
+    if not is_16_bit_float(result.type) or any(map(_is_used_widened, result.uses)):
+        return False
+    return dtype_of(result.type) is dtypes.f16 or _lacks_top_bit(conversion.operands[0])
+
+
+def _is_used_widened(use: ir.OpOperand) -> bool:
+    return use.owner.operation.name == "arith.extf" and is_used(use.owner.operation.results[0])
+
+
+def _convert_in_pairs(op: ir.Operation) -> None:
+    result, dtype = op.results[0], dtype_of(op.results[0].type)
+    bias = 128 * (op.name == "arith.sitofp" and dtype is dtypes.f16)
+    base = (1024 if dtype is dtypes.f16 else 128) + bias
+    with before(op):
+        biased = Number(op.operands[0]) ^ -bias
+        unit = constant(dtypes.UNIT_SPACING[dtype], vector_type(1, integer_type(32))).bitcast(integer_type(8))
+        words = [biased.slice(start, 4) for start in range(0, biased.length, 4)]
+        bits = [Number(vector.shuffle(x.value, unit.value, [byte, 5, byte + 1, 5])) for x in words for byte in (0, 2)]
+        floats = concatenate([x.bitcast(element_type(result.type)) for x in bits])
+        for user in [use.owner.operation for use in result.uses]:
+            if (shift := whole_shift(user)) is not None and abs(shift) <= WHOLE_IN_BF16 // 2:
+                replace(user, floats + (shift - base))
+        replace(op, floats - base)
 
 
 def _convert_by_permutation(op: ir.Operation) -> None:

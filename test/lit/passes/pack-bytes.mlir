@@ -32,5 +32,26 @@ module attributes {rock.arch = "sm_90a"} {
       %wide = arith.extf %narrow : vector<4xbf16> to vector<4xf32>
       gpu.return %wide : vector<4xf32>
     }
+
+    // CHECK-LABEL: @nibbles_in_pairs
+    // CHECK: %[[BASE:.*]] = arith.constant dense<-1.360000e+02> : vector<4xbf16>
+    // CHECK: %[[CENTRED:.*]] = arith.addf %{{.*}}, %[[BASE]]
+    // CHECK-NEXT: gpu.return %[[CENTRED]]
+    gpu.func @nibbles_in_pairs(%x: vector<4xi8>) -> vector<4xbf16> {
+      %mask = arith.constant dense<15> : vector<4xi8>
+      %middle = arith.constant dense<8.0> : vector<4xbf16>
+      %codes = arith.andi %x, %mask : vector<4xi8>
+      %floats = arith.uitofp %codes : vector<4xi8> to vector<4xbf16>
+      %centred = arith.subf %floats, %middle : vector<4xbf16>
+      gpu.return %centred : vector<4xbf16>
+    }
+
+    // A whole byte does not fit the mantissa of bf16.
+    // CHECK-LABEL: @whole_bytes
+    // CHECK: arith.subf {{.*}} : vector<4xf32>
+    gpu.func @whole_bytes(%x: vector<4xi8>) -> vector<4xbf16> {
+      %floats = arith.uitofp %x : vector<4xi8> to vector<4xbf16>
+      gpu.return %floats : vector<4xbf16>
+    }
   }
 }

@@ -109,7 +109,7 @@ class PrologueFamily(ContractionFamily):
 
     def plan(self, problem: ContractionProblem, config: GemmConfig) -> Plan:
         computed, key = problem.attrs, self.key(problem)
-        schedule = Schedule(computed.work.arrangement, config, epilogue_vector=computed.vector, fixes_inner_sizes=True)
+        schedule = Schedule(computed.work.arrangement, config, epilogue_vector=computed.vector, fixes_format=True)
         prologue = abstract(computed.work.dataflow, schedule, prefix="prologue_")
         loaded = list(operands(ANY_SIZES, computed.dtype, key.a_layout, key.b_layout))[1 - computed.position]
         fields = (
