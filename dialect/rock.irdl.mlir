@@ -159,7 +159,8 @@ irdl.dialect @rock {
   }
 
   // C += A x B without matrix cores. A is an LDS tile [k, m, pack], B is an LDS tile [k, n, pack], and C is a
-  // register tile. Threads work in groups of 4 x 4, each on runs of `per_thread` rows and columns.
+  // register tile. Threads work in groups of 4 x 4, each on runs of `per_thread` rows and columns. C's
+  // distribution says whether a group's threads lie row by row, or in quads of 2 x 2.
   // Each step of its loop takes `k_step` slices. Up to 4 at a time move to registers, and are converted to C's type.
   irdl.operation @blockwise_gemm attributes {rock.stage = "blockwise", rock.reads = ["a", "b", "c"],
                                              rock.writes = ["c"], rock.optional = {k_step = 1}} {

@@ -24,7 +24,7 @@ class GemmConfig:
     occupancy: int = 1  # Blocks that must fit on one multiprocessor.
     persistent: bool = False
     group: int = 8  # The height of the bands in which tiles are taken, in clusters.
-    instruction: str = "auto"  # A name or a family from `rockwise layout fragment`, or "fma".
+    instruction: str = "auto"  # A name or a family from `rockwise layout fragment`, "fma" or "dot".
     waves_m: int = 0  # How many waves, or warpgroups, lie along m. 0 leaves it to the compiler.
     swap_operands: bool = False
     k_pack: int = 0  # How much of k a lane reads from LDS at once. 0 leaves it to the compiler.

@@ -10,11 +10,11 @@ from rockwise.abi.configs import GemmConfig
 from rockwise.base.dtypes import as_dtype
 from rockwise.base.errors import ArgumentError
 from rockwise.base.matmul_rules import dtype_and_precision, result_dtype
-from rockwise.kernels.gemm.body import Gemm
 from rockwise.kernels.gemm.choice import choose_config, config_to_change
 from rockwise.kernels.gemm.config import with_fields
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.long_sums import has_long_sums, has_room_for_totals, with_room_for_totals
+from rockwise.kernels.gemm.matrices import Gemm
 from rockwise.kernels.gemm.variants import plain_kernel
 from rockwise.runtime.kernel import Kernel
 from rockwise.targets.archs import Arch, find_arch

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from mlir import ir
@@ -9,7 +10,7 @@ from mlir import ir
 from rockwise.ir.dialect import RockOp
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.types import LDS, space_of
-from rockwise.ir.views import View, alignment_of
+from rockwise.ir.views import RegisterTile, View, alignment_of, is_register_tile
 from rockwise.layout.analysis import coordinates_of, enumerate_index, enumerate_stack
 from rockwise.layout.tiles import CHUNK_BYTES, PIECE_LINES, PIECE_SCALES, in_pieces
 from rockwise.targets.matrix import MatrixInstruction, instructions
@@ -38,8 +39,11 @@ def lies_in_pieces(scales: View) -> bool:
 
 
 def fma_tiling(op: RockOp) -> FmaTiling:
+    """The distribution of C says how the threads of a group lie."""
     m, n = op.c.type.shape
-    return FmaTiling(m, n, KernelFunction.around(op.operation).threads, op.per_thread)
+    in_quads = FmaTiling(m, n, KernelFunction.around(op.operation).threads, op.per_thread, in_quads=True)
+    is_in_quads = is_register_tile(op.c) and RegisterTile.of(op.c).distribution.matches(in_quads.c)
+    return replace(in_quads, in_quads=is_in_quads)
 
 
 class Member(NamedTuple):

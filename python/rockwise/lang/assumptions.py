@@ -20,25 +20,25 @@ def fast_axis(operand: Operand) -> int:
     return len(operand.shape) - 1 if operand.contiguous_axis is None else operand.contiguous_axis
 
 
-def _per_chunk(operand: Operand) -> int:
-    return CHUNK_BYTES // as_dtype(operand.dtype).bytes
+def _per_chunk(operand: Operand, chunk_bytes: int = CHUNK_BYTES) -> int:
+    return chunk_bytes // as_dtype(operand.dtype).bytes
 
 
-def _alignment_guards(operand: Operand, *, is_ragged: bool) -> list[Formula]:
-    guards = [f"{operand.name}.address % {CHUNK_BYTES} == 0"]
+def _alignment_guards(operand: Operand, *, is_ragged: bool, chunk_bytes: int = CHUNK_BYTES) -> list[Formula]:
+    guards, per_chunk = [f"{operand.name}.address % {chunk_bytes} == 0"], _per_chunk(operand, chunk_bytes)
     guards += [f"{size} >= 1 and {size} <= {MAX_32_BIT_INDEX}" for size in operand.shape if not size.isdigit()]
     for axis, size in enumerate(operand.shape):
         stride = f"{operand.name}.stride{axis}"
         if axis == fast_axis(operand):
-            guards += [f"{stride} == 1"] + [f"{size} % {_per_chunk(operand)} == 0"] * (not is_ragged)
+            guards += [f"{stride} == 1"] + [f"{size} % {per_chunk} == 0"] * (not is_ragged)
         elif size != "1":
-            guards.append(f"{stride} >= 0 and {stride} % {_per_chunk(operand)} == 0")
+            guards.append(f"{stride} >= 0 and {stride} % {per_chunk} == 0")
     return guards
 
 
 @dataclass(frozen=True)
 class Assumptions:
-    """An `aligned` operand is not empty, is contiguous along its fast axis, and is made of whole 16-byte chunks."""
+    """An `aligned` operand is not empty, is contiguous along its fast axis, and is made of whole chunks."""
 
     signature: tuple[Operand, ...]
     aligned: frozenset[str]
@@ -46,11 +46,13 @@ class Assumptions:
     requirements: tuple[Formula, ...] = ()  # What the kernel asks for in any variant.
     has_no_empty: bool = False  # Whether the requirements imply that no size is 0.
     ragged: frozenset[str] = frozenset()  # Those of the aligned operands whose lines may end inside a chunk.
+    chunk_bytes: int = CHUNK_BYTES
 
     @property
     def name(self) -> str:
         names = [operand.name for operand in self.signature if operand.shape]
         which = "aligned" if self.aligned >= set(names) else " ".join(["aligned", *sorted(self.aligned)])
+        which += f" to {self.chunk_bytes} bytes" * (self.chunk_bytes != CHUNK_BYTES)
         ragged = f"ragged {' '.join(sorted(self.ragged))}, " if self.ragged else ""
         return f"{which if self.aligned else 'any strides'}, {ragged}{self.index_bits}-bit"
 
@@ -58,7 +60,7 @@ class Assumptions:
         guards = list(self.requirements)
         for operand in self.signature:
             if (name := operand.name) in self.aligned:
-                guards += _alignment_guards(operand, is_ragged=name in self.ragged)
+                guards += _alignment_guards(operand, is_ragged=name in self.ragged, chunk_bytes=self.chunk_bytes)
             if self.index_bits == 32 and operand.role == "scalar":
                 guards += [f"max({name}, -{name}) <= {MAX_32_BIT_INDEX}"] * (operand.dtype == "i64")
             elif self.index_bits == 32:
@@ -71,13 +73,13 @@ class Assumptions:
     def size_facts(self, size: Formula) -> dict[str, int]:
         holders = [operand for operand in self.signature if operand.name in self.aligned and size in operand.shape]
         whole = [x for x in holders if x.shape[fast_axis(x)] == size and x.name not in self.ragged]
-        divisor = math.lcm(*map(_per_chunk, whole))
+        divisor = math.lcm(*(_per_chunk(x, self.chunk_bytes) for x in whole))
         facts = {"min": int(bool(holders) or self.has_no_empty), "divisor": divisor}
         return facts | {"max": MAX_32_BIT_INDEX} if holders or self.index_bits == 32 else facts
 
     def stride_facts(self, operand: Operand) -> dict[str, int]:
         """Of any axis but the fast one of an aligned operand, whose stride is 1."""
-        return {"min": 0, "divisor": _per_chunk(operand)} if operand.name in self.aligned else {}
+        return {"min": 0, "divisor": _per_chunk(operand, self.chunk_bytes)} if operand.name in self.aligned else {}
 
 
 def usual_assumptions(signature: tuple[Operand, ...], among: Collection[str] | None = None) -> list[Assumptions]:

@@ -116,7 +116,7 @@ def _fma_tiling(shape: Sequence[int], threads: int, longest: Sequence[int]) -> F
         raise ArgumentError(f"per_thread must be two positive integers, not {longest!r}")
     sides = zip(shape, FMA_GROUPS.get(threads, (1, 1)), longest, strict=True)
     rows, columns = (math.gcd(size // (groups * FMA_GROUP_SIDE), run) for size, groups, run in sides)
-    return FmaTiling(shape[0], shape[1], threads, (rows, columns))
+    return FmaTiling(shape[0], shape[1], threads, (rows, columns), KernelFunction.current().arch.vendor == "nvidia")
 
 
 @located

@@ -118,7 +118,9 @@ class ModuleBuilder:
         sizes, strides = [self.size(size) for size in operand.shape], list(map(stride, range(len(operand.shape))))
         if line_length:
             sizes[fast] = line_length
-        view = strided_view(name, as_dtype(operand.dtype), sizes, strides, fast, is_aligned)
+        view = strided_view(
+            name, as_dtype(operand.dtype), sizes, strides, fast, is_aligned, self.assumptions.chunk_bytes
+        )
         return view.read_only() if operand.role == "input" else view
 
     def scalar(self, name: str) -> Number:
@@ -150,7 +152,13 @@ def host_scalar(name: str, dtype: DType) -> Number:
 
 
 def flat_array(
-    array: str, dtype: DType, is_aligned: bool, max_bytes: int | None = None, *, is_ours: bool = False
+    array: str,
+    dtype: DType,
+    is_aligned: bool,
+    max_bytes: int | None = None,
+    *,
+    is_ours: bool = False,
+    chunk_bytes: int = CHUNK_BYTES,
 ) -> View:
     """An operand or a workspace, by offsets from its first element.
 
@@ -158,18 +166,25 @@ def flat_array(
     """
     kernel, type_ = KernelFunction.current(), memref_type([None], scalar_type(dtype.storage), GLOBAL)
     facts = {"coarse_grained": True} if is_ours and kernel.arch.vendor == "amd" else {}
-    alignment = CHUNK_BYTES if is_aligned else None
+    alignment = chunk_bytes if is_aligned else None
     return View(kernel.argument(type_, array=array, alignment=alignment, max_bytes=max_bytes, **facts), dtype)
 
 
 def strided_view(
-    array: str, dtype: DType, sizes: Sequence[Any], strides: Sequence[Any], fast: int, is_aligned: bool
+    array: str,
+    dtype: DType,
+    sizes: Sequence[Any],
+    strides: Sequence[Any],
+    fast: int,
+    is_aligned: bool,
+    chunk_bytes: int = CHUNK_BYTES,
 ) -> View:
     names = axis_names(len(sizes))
     weights = {names[axis]: as_index(strides[axis]) for axis in sorted(range(len(sizes)), key=fast.__eq__)}
     builder = TopDownBuilder(**dict(zip(names, map(as_index, sizes), strict=True)))
     max_bytes = descriptor_bytes(array, dtype) if is_aligned else None
-    return flat_array(array, dtype, is_aligned, max_bytes).under(builder.embed("offset", None, **weights).build())
+    flat = flat_array(array, dtype, is_aligned, max_bytes, chunk_bytes=chunk_bytes)
+    return flat.under(builder.embed("offset", None, **weights).build())
 
 
 def descriptor_bytes(array: str, dtype: DType) -> int | None:

@@ -83,6 +83,8 @@ def _lower_transforming_for(op: RockOp) -> None:
             if is_used(argument):
                 if KernelFunction.current().arch.buffer_flags:
                     conditions = tuple(map(split_condition, conditions))
+                elif loops and op.strides[-1] <= 2 and not op.rolled:
+                    conditions = _against_one_limit(conditions, loops[0])
                 checks = [Less(prepared(left), prepared(right)) for left, right in conditions]
                 argument.replace_all_uses_with(emit_all_hold(checks).value)
         inline_block(op.body)
@@ -103,6 +105,27 @@ def _with_hoisted_part(index: Index, outer_loop: ir.Operation) -> Index:
     with before(outer_loop):
         start = emit(Expr(fixed))
     return expr.variable(start.value, bounds=expr.bounds(Expr(fixed))) + (index - Expr(fixed))
+
+
+def _against_one_limit(conditions: tuple[Less, ...], outer_loop: ir.Operation) -> tuple[Less, ...]:
+    """The same mask as one comparison of a constant, if only one condition changes from trip to trip.
+
+    Where single elements or pairs are copied, their masks would otherwise take more instructions than the copies.
+    """
+
+    def changes(index: Index) -> list[bool]:
+        return [is_inside(unknown.name, outer_loop) for unknown in expr.variables(index)]
+
+    changing = [left - right for left, right in conditions if any(changes(left - right))]
+    if len(changing) != 1 or not isinstance(excess := changing[0], Expr):
+        return conditions
+    step = Expr({atom: weight for atom, weight in excess.terms.items() if any(changes(Expr({atom: 1})))})
+    if not all(changes(step)):
+        return conditions
+    with before(outer_loop):
+        others = emit_all_hold(x for x in conditions if not any(changes(x.left - x.right)))
+        limit = select(others, emit(step - excess), int(expr.bounds(step)[0]))
+    return (Less(step, expr.variable(limit.value)),)
 
 
 def _hints(op: RockOp, buffer: ir.Value, type_: ir.Type) -> dict[str, Any]:

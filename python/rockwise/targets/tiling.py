@@ -94,12 +94,17 @@ class AccelTiling:
 
 @dataclass(frozen=True)
 class FmaTiling:
-    """Groups of 4 x 4 threads. A thread's row is the number (repeat, group, in group, per thread); columns alike."""
+    """Groups of 4 x 4 threads. A thread's row is the number (repeat, group, in group, per thread); columns alike.
+
+    A group's threads lie row by row, or `in_quads` of 2 x 2. NVIDIA's LDS serves a vector read in half the time if the
+    lanes of each quad share their addresses in pairs. In quads they do that for both operands.
+    """
 
     m: int
     n: int
     threads: int
     per_thread: tuple[int, int]
+    in_quads: bool = False
 
     def __post_init__(self) -> None:
         if self.threads not in FMA_GROUPS:
@@ -133,15 +138,17 @@ class FmaTiling:
 
     def _place(self, builder: TopDownBuilder, sides: str) -> TopDownBuilder:
         """Turns the thread's own row or column number into the tile's."""
-        side_length = FMA_GROUP_SIDE
-        builder.merge("thread", m_group=self.groups[0], n_group=self.groups[1], m_in=side_length, n_in=side_length)
+        levels = {"quad": 2, "in": 2} if self.in_quads else {"in": FMA_GROUP_SIDE}
+        digits = {f"{side}_{level}": count for level, count in levels.items() for side in "mn"}
+        builder.merge("thread", m_group=self.groups[0], n_group=self.groups[1], **digits)
         for side, mine, run in zip("mn", self.thread_tile, self.per_thread, strict=True):
             if side in sides:
                 builder.merge(side, **{f"{side}_repeat": mine // run, f"{side}_run": run})
         builder.below()
         for side in "mn":
+            of_thread = [f"{side}_{level}" for level in ("group", *levels)]
             if side in sides:
-                builder.unmerge(side, f"{side}_repeat", f"{side}_group", f"{side}_in", f"{side}_run")
+                builder.unmerge(side, f"{side}_repeat", *of_thread, f"{side}_run")
             else:
-                builder.ignore(f"{side}_group", f"{side}_in")
+                builder.ignore(*of_thread)
         return builder

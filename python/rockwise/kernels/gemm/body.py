@@ -6,22 +6,19 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from rockwise import lang as rl
 from rockwise.abi.configs import GemmConfig
-from rockwise.abi.description import Operand
 from rockwise.base.dtypes import DType
 from rockwise.base.matmul_rules import accumulator_dtype
 from rockwise.kernels.gemm.config import tiling_of
 from rockwise.kernels.gemm.long_sums import blocks_of_steps
-from rockwise.kernels.gemm.multiply_adds import uses_multiply_adds
-from rockwise.lang.assumptions import fast_axis
 from rockwise.lang.module_builder import ModuleBuilder
 from rockwise.lang.workspaces import workspace_array
 from rockwise.layout.maps import Stack
-from rockwise.layout.tiles import CHUNK_BYTES, along_lines, permuted, rotated, row_major
+from rockwise.layout.tiles import CHUNK_BYTES, along_lines, rotated, row_major
 
 _PARTS_AT_ONCE = 16
 SUMMED_TILE, _SUMMING_THREADS = (4, 128), 128  # Of the launch that adds the parts of a split.
@@ -60,6 +57,10 @@ class TileReader(ABC):
     @abstractmethod
     def load(self, accumulator: Any, place: Place, step: Any) -> Sequence[Any]:
         """The tiles of one step."""
+
+    def finished(self, accumulator: Any) -> rl.Tile:
+        """The tile of the result, from the accumulator after its last step."""
+        return accumulator
 
 
 class OperandLoads(Protocol):
@@ -134,6 +135,7 @@ class TiledGemm:
         for start, length in blocks:
             for step in rl.pipelined(length):
                 self.update.add(accumulator, reader.load(accumulator, place, first + start + step))
+        accumulators = [reader.finished(each) for each in accumulators]
         if not is_split:
             return self.epilogue(builder, accumulators, place)
         self._store_part(builder, accumulators, place, part)
@@ -167,6 +169,8 @@ class TiledGemm:
         """Adds the parts of a split, always in the same order, and then runs the epilogue."""
         (*batch, row, column), split_k = origin, self.config.split_k
         workspaces = [self._parts(builder, product) for product in range(self.products)]
+        if self.config.block_n % 4:  # Such tiles leave the padding of a row's last vector unwritten.
+            workspaces = [parts[:, :, :, : self.loads.result_shape(builder)[-1]] for parts in workspaces]
         layout = along_lines(SUMMED_TILE, _SUMMING_THREADS, 1, 4)
 
         def sum_from(parts: rl.View, first: Any) -> rl.Tile:
@@ -186,105 +190,6 @@ def summed_tile(shape: Sequence[Any]) -> tuple[Any, ...]:
     (*batches, m, n), (height, width) = shape, SUMMED_TILE
     *batch, row, column = rl.grid(*batches, rl.ceil_div(m, height), rl.ceil_div(n, width))
     return *batch, row * height, column * width
-
-
-@dataclass(frozen=True)
-class Gemm:
-    """Multiplies the operands "a" and "b". Those in `repacked` are first copied to memory that is aligned."""
-
-    config: GemmConfig
-    dtype: DType
-    precision: str | None
-    epilogue: Epilogue = store_to_c
-    repacked: tuple[str, ...] = ()
-    name: str = "gemm"
-    blocks_sums: bool = False
-
-    def __call__(self, builder: ModuleBuilder) -> None:
-        loads, update = MatrixLoads(self.dtype, self.precision, self.repacked), MatmulUpdate(self.dtype, self.precision)
-        if loads.keeps_axes(builder, self.config):
-            # Threads that read along k take neighbouring lines, which the swizzle puts in different banks.
-            a, b = (loads.contiguous_axis(builder, name) for name in "ab")
-            update = replace(update, per_thread=(1 if a == 2 else 4, 1 if b == 1 else 4))
-        TiledGemm(self.config, loads, update, self.epilogue, self.name, blocks_sums=self.blocks_sums)(builder)
-
-
-@dataclass(frozen=True)
-class MatrixLoads:
-    """Loads tiles of "a", which is (batch, m, k), and of "b", which is (batch, k, n)."""
-
-    dtype: DType
-    precision: str | None
-    repacked: tuple[str, ...]
-
-    def prepare(self, builder: ModuleBuilder, config: GemmConfig) -> None:
-        for name in self.repacked:
-            self._repack(builder, name)
-
-    def result_shape(self, builder: ModuleBuilder) -> Sequence[Any]:
-        return _sizes(builder)[:3]
-
-    def reader(self, builder: ModuleBuilder, config: GemmConfig) -> TileReader:
-        *_, k = _sizes(builder)
-        a, b = (self._copy_of(builder, name) if name in self.repacked else builder.operand(name) for name in "ab")
-        # On AMD, transposing both operands leaves the lanes no time for masks. So the step that k does not fill comes
-        # first, and its masks stay ahead of the loop. Lines across k are as aligned wherever a step starts.
-        starts_early = builder.arch.vendor == "amd" and (a.contiguous_axis, b.contiguous_axis) == (1, 2)
-        start = (k + config.block_k - 1) % config.block_k - (config.block_k - 1) if starts_early else 0
-        return _MatrixReader(a, b, config, rl.ceil_div(k, config.block_k), start, self.keeps_axes(builder, config))
-
-    def keeps_axes(self, builder: ModuleBuilder, config: GemmConfig) -> bool:
-        """Whether plain multiply-adds read each tile along the axis that it has in memory, so that copies are wide."""
-        is_usual = config.lds_layout == "swizzled" and not config.k_pack and config.block_k % 4 == 0
-        return is_usual and uses_multiply_adds(builder.arch, self.dtype, self.precision)
-
-    def _copy_of(self, builder: ModuleBuilder, name: str) -> rl.View:
-        shape, axis = (
-            [builder.size(size) for size in _declared(builder, name).shape],
-            self.contiguous_axis(builder, name),
-        )
-        return workspace_array(builder, f"{name}_copy", self.dtype, shape, padded_axis=axis)
-
-    def contiguous_axis(self, builder: ModuleBuilder, name: str) -> int:
-        """Matrix cores take only 16-bit operands across k. Plain multiply-adds are fastest that way."""
-        if name not in self.repacked or self.dtype.bits == 16:
-            return fast_axis(_declared(builder, name))
-        k_axis = 2 if name == "a" else 1
-        return 3 - k_axis if uses_multiply_adds(builder.arch, self.dtype, self.precision) else k_axis
-
-    def _repack(self, builder: ModuleBuilder, name: str) -> None:
-        with builder.launch(f"repack_{name}", threads=256, overlaps=True):
-            source, copy = builder.operand(name), self._copy_of(builder, name)
-            axis = copy.contiguous_axis
-            shape = [16, 256][:: 1 if axis == 2 else -1] if source.contiguous_axis == axis else [64, 64]
-            batches, rows, columns = copy.shape
-            batch, row, column = rl.grid(batches, rl.ceil_div(rows, shape[0]), rl.ceil_div(columns, shape[1]))
-            origin = batch, row * shape[0], column * shape[1]
-            rl.store(rl.load_shared(source.tile(origin, shape)), copy.tile(origin, shape))
-
-
-@dataclass(frozen=True)
-class _MatrixReader(TileReader):
-    a: rl.View
-    b: rl.View
-    config: GemmConfig
-    steps: Any
-    start: Any  # Where the first step starts along k.
-    keeps_axes: bool
-
-    def place(self, origin: tuple[Any, ...]) -> Place:
-        return Place(origin, self.steps)
-
-    def load(self, accumulator: rl.Accumulator, place: Place, step: Any) -> Sequence[rl.View]:
-        config, (batch, row, column), start = self.config, place.origin, step * self.config.block_k + self.start
-        a = self.a.tile((batch, row, start), (config.block_m, config.block_k))
-        b = self.b.tile((batch, start, column), (config.block_k, config.block_n))
-        if not self.keeps_axes:
-            return prefetched(config, accumulator, a, b)
-        # Across k, neighbouring threads read neighbouring runs of one line. That needs no swizzle.
-        of_a = None if a.contiguous_axis == 1 else permuted(a.shape[::-1], (1, 0)) + row_major(a.shape[::-1])
-        of_b = None if b.contiguous_axis == 0 else row_major(b.shape)
-        return rl.prefetch(a, b, depth=config.stages, layouts=(of_a, of_b), mechanism=config.loads)
 
 
 def prefetched(
@@ -332,13 +237,3 @@ class MatmulUpdate:
     def add(self, accumulator: rl.Accumulator, tiles: Sequence[rl.View]) -> None:
         a, b = tiles
         rl.gemm(a, b, accumulator)
-
-
-def _declared(builder: ModuleBuilder, name: str) -> Operand:
-    return next(operand for operand in builder.assumptions.signature if operand.name == name)
-
-
-def _sizes(builder: ModuleBuilder) -> list[Any]:
-    """batch, m, n and k."""
-    a, b = (_declared(builder, name).shape for name in "ab")
-    return [builder.size(size) for size in (a[0], a[1], b[2], a[2])]

@@ -8,12 +8,18 @@ from rockwise.abi.configs import GemmConfig
 from rockwise.base.dtypes import as_dtype
 from rockwise.base.interning import Interned
 from rockwise.kernels.gemm import variants
-from rockwise.kernels.gemm.body import Gemm
 from rockwise.kernels.gemm.choice import choose_config
+from rockwise.kernels.gemm.dot_products import dot_config
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.long_sums import has_long_sums
+from rockwise.kernels.gemm.matrices import Gemm
 from rockwise.kernels.gemm.multiply_adds import uses_multiply_adds
-from rockwise.kernels.gemm.streaming import shallow_misaligned_config, small_misaligned_config, streaming_configs
+from rockwise.kernels.gemm.streaming import (
+    shallow_misaligned_config,
+    small_misaligned_config,
+    streamed_misaligned_config,
+    streaming_configs,
+)
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.runtime.kernel import Kernel
 from rockwise.targets.archs import Arch
@@ -27,8 +33,7 @@ _COARSE_ROWS = (16, 32, 64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
 def default_config(problem: GemmKey, arch: Arch, multiprocessors: int) -> GemmConfig:
     dtype, rows, is_aligned = as_dtype(problem.dtype), problem.m, True
     if uses_multiply_adds(arch, dtype, problem.precision):
-        is_repacked = min(problem.m, problem.n) >= variants.MISALIGNED_SIDE
-        is_aligned = is_repacked or (_is_aligned(problem) and (problem.a_layout == "mk" or _is_whole(rows, problem)))
+        is_aligned = _is_aligned(problem) and (problem.a_layout == "mk" or _is_whole(rows, problem))
     elif not _is_aligned(problem):
         if config := _read_in_place(problem, arch, multiprocessors):
             return config
@@ -48,22 +53,36 @@ def default_config(problem: GemmKey, arch: Arch, multiprocessors: int) -> GemmCo
     )
 
 
+def vector_config(problem: GemmKey, arch: Arch, multiprocessors: int) -> GemmConfig | None:
+    """For a matrix times a vector that matrix cores cannot take as it is."""
+    dtype = as_dtype(problem.dtype)
+    is_misaligned = not _is_whole(_line_lengths(problem)[problem.m == 1], problem)
+    lacks_cores = uses_multiply_adds(arch, dtype, problem.precision) or (dtype.bits == 16 and is_misaligned)
+    suits = 1 in (problem.m, problem.n) and arch.vendor == "nvidia" and lacks_cores and problem.k > _SHALLOW
+    return dot_config(problem, multiprocessors) if suits else None
+
+
 def _read_in_place(problem: GemmKey, arch: Arch, multiprocessors: int) -> GemmConfig | None:
     """The config for misaligned operands that are not worth repacking."""
-    if (streamed := _streamed(problem)) is not None:
+    if not arch.has_wgmma or as_dtype(problem.dtype).bits != 16:
+        if (streamed := _streamed(problem, _FEW_LINES, _LEAST_STREAMED)) is None:
+            return None
         config = next(streaming_configs(problem, streamed, arch, multiprocessors, _FEW_LINES))
         return dataclasses.replace(config, loads="registers")
-    if not arch.has_wgmma or as_dtype(problem.dtype).bits != 16 or _is_tiny(problem):
+    if _is_tiny(problem):
         return None
+    in_words = all(length % 2 == 0 for length in _line_lengths(problem))
+    if problem.k > _SHALLOW and (streamed := _streamed(problem, 128 if in_words else 64, _LEAST_STREAMED // 4)):
+        return streamed_misaligned_config(problem, streamed, multiprocessors, in_words)
     if problem.k <= _SHALLOW and (_is_small(problem) or not _is_whole(problem.n, problem)):
         return shallow_misaligned_config(problem)
     return small_misaligned_config(problem, multiprocessors) if _is_small(problem) else None
 
 
-def _streamed(problem: GemmKey) -> str | None:
+def _streamed(problem: GemmKey, most_lines: int, least_elements: int) -> str | None:
     """A large operand that is read only once costs less to load an element at a time than to repack."""
     sizes = (("b", problem.n, problem.m), ("a", problem.m, problem.n))
-    large = (name for name, own, other in sizes if other <= _FEW_LINES and own * problem.k >= _LEAST_STREAMED)
+    large = (name for name, own, other in sizes if other <= min(own, most_lines) and own * problem.k >= least_elements)
     return next(large, None)
 
 
@@ -76,11 +95,14 @@ def _is_tiny(problem: GemmKey) -> bool:
     return max(problem.n, problem.k) <= 64
 
 
+def _line_lengths(problem: GemmKey) -> tuple[int, int]:
+    """Of a and of b, if they are dense."""
+    return problem.k if problem.a_layout == "mk" else problem.m, problem.k if problem.b_layout == "nk" else problem.n
+
+
 def _is_aligned(problem: GemmKey) -> bool:
     """If its operands are dense. That of `a` is left out when it depends on m."""
-    b_line = problem.k if problem.b_layout == "nk" else problem.n
-    lines = (b_line, problem.k) if problem.a_layout == "mk" else (b_line,)
-    return all(_is_whole(length, problem) for length in lines)
+    return all(_is_whole(length, problem) for length in _line_lengths(problem)[problem.a_layout == "km" :])
 
 
 def _is_whole(length: int, problem: GemmKey) -> bool:

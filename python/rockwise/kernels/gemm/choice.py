@@ -14,7 +14,7 @@ from rockwise.abi.configs import GemmConfig
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
 from rockwise.kernels.gemm.model import WGMMA_ROWS, GemmSizes, Shapes, estimate, machine_of
-from rockwise.kernels.gemm.multiply_adds import multiply_add_configs, multiply_add_times, uses_multiply_adds
+from rockwise.kernels.gemm.multiply_adds import Operands, multiply_add_configs, multiply_add_times, uses_multiply_adds
 from rockwise.layout.expr import ceil_div
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.targets.archs import CACHE_LINE_BYTES, PAIR, STAGING_BYTES, Arch
@@ -121,15 +121,17 @@ def promising_configs(
 
 
 class _Pool:
-    def __init__(self, configs: list[GemmConfig], arch: Arch, dtype: DType, precision: str | None) -> None:
+    def __init__(
+        self, configs: list[GemmConfig], arch: Arch, dtype: DType, precision: str | None, operands: Operands
+    ) -> None:
         self.configs, self._shapes = configs, Shapes(configs, arch, dtype.bytes)
-        self._kind = arch, dtype, precision
+        self._kind, self._operands = (arch, dtype, precision), operands
         self._shortlist = functools.lru_cache(maxsize=1024)(self._find_shortlist)
 
     def times(self, sizes: GemmSizes, multiprocessors: int) -> np.ndarray:
         arch, dtype, _ = self._kind
         if uses_multiply_adds(*self._kind):
-            return multiply_add_times(self._shapes, sizes, arch, multiprocessors)
+            return multiply_add_times(self._shapes, sizes, self._operands, arch, multiprocessors)
         machine = machine_of(arch, multiprocessors)
         times = estimate(self._shapes, sizes, dtype.bytes, multiprocessors, machine, needs_promotion(*self._kind))
         # A taller tile than the rows need only multiplies padding. Hopper's timings have been fitted as they are.
@@ -153,10 +155,10 @@ class _Pool:
         times = self._plain_times(sizes._replace(m=rows), multiprocessors)
         losses = (times / times.min(axis=1, keepdims=True)) ** 2 * np.where(is_usual, 10, 1 + (rows % 256 == 0))
         chosen, least = [], np.full(rows.shape, np.inf)
-        for _ in range(_MOST_CONFIGS):
+        for _ in range(_MOST_CONFIGS - uses_multiply_adds(*self._kind)):  # There one row has a config of its own.
             chosen.append(int(np.minimum(losses, least).sum(axis=0).argmin()))
             least = np.minimum(losses[:, chosen[-1:]], least)
-        return _Pool([self.configs[number] for number in dict.fromkeys(chosen)], *self._kind)
+        return _Pool([self.configs[number] for number in dict.fromkeys(chosen)], *self._kind, self._operands)
 
 
 @functools.cache
@@ -164,14 +166,14 @@ def _candidates(
     arch: Arch, dtype: DType, a_layout: str, b_layout: str, precision: str | None, is_aligned: bool
 ) -> _Pool:
     if uses_multiply_adds(arch, dtype, precision):
-        configs = multiply_add_configs(arch, b_layout, is_aligned)
+        configs = multiply_add_configs(arch, b_layout)
     elif arch.has_wgmma:
         configs = _for_warpgroups(arch, dtype, a_layout, b_layout, needs_promotion(arch, dtype, precision))
     elif any(x.uses_tensor_memory for x in usable_instructions(arch, dtype, dtype, precision)):
         configs = _for_tensor_memory(arch, dtype, a_layout, b_layout)
     else:
         configs = _for_waves(arch, dtype, a_layout, b_layout, precision)
-    return _Pool(configs, arch, dtype, precision)
+    return _Pool(configs, arch, dtype, precision, Operands(a_layout, b_layout, is_aligned))
 
 
 def _for_waves(arch: Arch, dtype: DType, a_layout: str, b_layout: str, precision: str | None) -> list[GemmConfig]:

@@ -69,6 +69,16 @@ def tiling_of(config: GemmConfig, arch: Arch, dtype: DType, precision: str | Non
         raise ArgumentError(f"the config does not fit {dtype} on {arch}: {error}") from None
 
 
+def _check_dot_products(config: GemmConfig, dtype: DType) -> None:
+    if not dtype.is_float or dtype.bits < 16:
+        raise LayoutError("the instruction 'dot' takes floats of 16 bits or more")
+    if not config.k_pack or config.block_k % config.k_pack or config.threads % (config.block_k // config.k_pack):
+        raise LayoutError("with the instruction 'dot', block_k / k_pack threads share out k, and must divide the block")
+    lines = max(config.block_m, config.block_n)
+    if lines * config.block_k % (config.threads * config.k_pack):
+        raise LayoutError(f"the threads that do not share out k cannot take equal parts of {lines} lines")
+
+
 def _checked_tiling(config: GemmConfig, arch: Arch, dtype: DType, precision: str | None) -> AccelTiling | None:
     candidates = usable_instructions(arch, dtype, dtype, precision)
     stage = stage_bytes(config, dtype) + 2 * MBARRIER_BYTES * arch.has_tma
@@ -87,6 +97,9 @@ def _checked_tiling(config: GemmConfig, arch: Arch, dtype: DType, precision: str
             raise LayoutError(f"it needs {needed} {what}, but the limit is {available}")
     if config.transposing_reads != "none" and not (dtype.bits == 16 and arch.has_transposing_read):
         raise LayoutError("transposing_reads is for 16-bit operands on gfx950")
+    if config.instruction == "dot":
+        _check_dot_products(config, dtype)
+        return None
     if config.instruction == "fma" or (config.instruction == "auto" and not candidates):
         FmaTiling(config.block_m, config.block_n, config.threads, (1, 1))
         if config.block_k % (config.k_pack or 1):

@@ -15,8 +15,7 @@ from rockwise.graph.groups import Group
 from rockwise.graph.primitives import CAST
 from rockwise.kernels.dataflow import Dataflow, dataflow_of
 from rockwise.kernels.family import Arguments, Buffer, Family, Trial
-from rockwise.kernels.gemm.body import Gemm
-from rockwise.kernels.gemm.calls import ANY_SIZES, default_config, kernel_for
+from rockwise.kernels.gemm.calls import ANY_SIZES, default_config, kernel_for, vector_config
 from rockwise.kernels.gemm.candidates import candidates_for, microseconds_of
 from rockwise.kernels.gemm.choice import has_model
 from rockwise.kernels.gemm.config import arch_for, names_tcgen05
@@ -31,6 +30,7 @@ from rockwise.kernels.gemm.epilogue import (
 from rockwise.kernels.gemm.epilogue_reductions import reduced_axis
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.long_sums import has_long_sums, with_room_for_totals
+from rockwise.kernels.gemm.matrices import Gemm
 from rockwise.kernels.gemm.variants import operands, variants
 from rockwise.kernels.spec import ACCUMULATOR, KernelSpec
 from rockwise.layout.strided import StridedMap, SubAxis, compose
@@ -75,6 +75,8 @@ class GemmFamily(Family):
 
     def default_config(self, problem: GemmProblem, target: Target) -> GemmConfig:
         key, epilogue = problem.key().with_size_classes(), problem.epilogue
+        if config := vector_config(key, target.arch, target.multiprocessors):
+            return config
         config = default_config(key, target.arch, target.multiprocessors)
         if epilogue is None:
             return config
@@ -82,10 +84,9 @@ class GemmFamily(Family):
         return with_slots_for(epilogue, _arrangement(epilogue), config, key, target.arch)
 
     def configs(self, problem: GemmProblem, target: Target) -> Iterator[GemmConfig]:
-        usual = candidates_for(problem.key(), target.arch, target.multiprocessors)
-        if problem.epilogue is not None:
-            default = self.default_config(problem, target)
-            usual = itertools.chain([default], (config for config in usual if config != default))
+        default = self.default_config(problem, target)
+        modelled = candidates_for(problem.key(), target.arch, target.multiprocessors)
+        usual = itertools.chain([default], (config for config in modelled if config != default))
         if target.specific is None:
             return usual
         others = filter(names_tcgen05, candidates_for(problem.key(), target.specific, target.multiprocessors))

@@ -22,7 +22,7 @@ from rockwise.targets.selection import usable_instructions
 
 _STREAMED_LINES, _LEAST_LINES = 64, 16
 _BLOCKS_TO_FILL, _LEAST_STEPS = 4, 4  # For each multiprocessor, and in each part of k.
-_SPLITS = (1, 2, 4, 8, 16, 32)
+_SPLITS = (1, 2, 4, 8, 16, 32, 64)
 _SHORT_SPLITS = (1, 4, 8, 16, 32, 64)
 _MOST_BESIDE_FRAGMENTS = 32
 
@@ -47,7 +47,7 @@ def streaming_configs(key: GemmKey, streamed: str, arch: Arch, multiprocessors: 
             tiling_of(config, arch, dtype, key.precision)
         except ArgumentError:
             continue
-        yield _split_to_fill(config, key, _BLOCKS_TO_FILL * multiprocessors)
+        yield split_to_fill(config, key, _BLOCKS_TO_FILL * multiprocessors, _LEAST_STEPS)
 
 
 def fragment_configs(key: GemmKey, streamed: str, arch: Arch, multiprocessors: int, run: int) -> Iterator[GemmConfig]:
@@ -63,7 +63,23 @@ def fragment_configs(key: GemmKey, streamed: str, arch: Arch, multiprocessors: i
     fields |= {"waves_m": 1 if streamed == "b" else 4, "k_pack": k_pack, "block_k": 8 * k_pack}
     stages = min(arch.shared_bytes // (2 * (m + n) * 8 * k_pack), 3)  # Every config must have room for both operands.
     config = GemmConfig(block_m=m, block_n=n, threads=128, stages=stages, **fields)
-    yield _split_to_fill(config, key, 2 * _BLOCKS_TO_FILL * multiprocessors)
+    yield split_to_fill(config, key, 2 * _BLOCKS_TO_FILL * multiprocessors, _LEAST_STEPS)
+
+
+def streamed_misaligned_config(key: GemmKey, streamed: str, multiprocessors: int, in_words: bool) -> GemmConfig:
+    """For 16-bit operands on Hopper. Where their lines are whole words, copies can run ahead after all."""
+    others, own = (key.m, key.n) if streamed == "b" else (key.n, key.m)
+    lines = max(1 << (others - 1).bit_length(), _LEAST_LINES)
+    is_wide = lines > 32 or (in_words and own >= 32 * multiprocessors)
+    width, threads = (2 * _STREAMED_LINES, 256) if is_wide else (_STREAMED_LINES, 128)
+    m, n = (lines, width) if streamed == "b" else (width, lines)
+    config = GemmConfig(block_m=m, block_n=n, block_k=64, threads=threads, stages=3, swap_operands=streamed == "b")
+    if in_words:
+        config = replace(config, instruction="wgmma", loads="async", occupancy=2)
+    else:
+        config = replace(config, instruction="mma", loads="registers", stages=1, block_k=64 if lines <= 32 else 32)
+    blocks = (8 if not is_wide else 3) * multiprocessors
+    return config if key.k <= 192 else split_to_fill(config, key, blocks, 1 if key.k <= 1024 else 2)
 
 
 def shallow_misaligned_config(key: GemmKey) -> GemmConfig:
@@ -81,7 +97,8 @@ def small_misaligned_config(key: GemmKey, multiprocessors: int) -> GemmConfig:
     return replace(config, split_k=next((x for x in _SHORT_SPLITS if x >= parts), _SHORT_SPLITS[-1]))
 
 
-def _split_to_fill(config: GemmConfig, key: GemmKey, blocks: int) -> GemmConfig:
+def split_to_fill(config: GemmConfig, key: GemmKey, blocks: int, least_steps: int) -> GemmConfig:
+    """Into about so many blocks, as long as each has so many steps."""
     enough = ceil_div(blocks, key.batch * ceil_div(key.m, config.block_m) * ceil_div(key.n, config.block_n))
-    parts = min(enough, max(key.k // (_LEAST_STEPS * config.block_k), 1))
+    parts = min(enough, max(key.k // (least_steps * config.block_k), 1))
     return replace(config, split_k=max(x for x in _SPLITS if x <= parts))

@@ -12,9 +12,9 @@ from rockwise.abi.formulas import evaluate, names_in
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
 from rockwise.base.errors import ArgumentError, UnsupportedError
-from rockwise.kernels.gemm.body import Gemm
 from rockwise.kernels.gemm.config import names_tcgen05, tiling_of
-from rockwise.kernels.gemm.multiply_adds import uses_multiply_adds
+from rockwise.kernels.gemm.matrices import Gemm
+from rockwise.kernels.gemm.multiply_adds import REPACKING_WORK, least_side_to_repack, uses_multiply_adds
 from rockwise.lang.assumptions import MAX_32_BIT_INDEX, Assumptions, usual_assumptions
 from rockwise.lang.module_builder import variant
 from rockwise.runtime.kernel import Kernel
@@ -25,10 +25,9 @@ _MOST_PREFETCHED = 48  # Elements that a thread can hold beside its sums, when e
 _MOST_THREADS = 256  # With more, each has fewer registers.
 _MOST_WITHOUT_ISSUER = 64  # Registers of a tcgen05 accumulator.
 _CROWDED_TILE = 256 * 256
-REPACKING_WORK = 1 << 25  # From this many products on, two more launches cost less than slow loads.
-_DEEPEST_SLOW_LOOP = 192  # So they do on Hopper if a block has more of k, since each step would wait for its loads.
-# Plain multiply-adds hide most of those loads. From these sides on, copying a misaligned or an aligned operand pays.
-MISALIGNED_SIDE, _ALIGNED_SIDE = 512, 1536
+
+_DEEPEST_SLOW_LOOP = 192  # On Hopper, repacking also pays if a block has more of k, since each step would wait.
+WORD_BYTES = 4  # The narrowest asynchronous copy.
 
 
 def plain_kernel(
@@ -82,16 +81,24 @@ def _cases(gemm: Gemm, arch: Arch, signature: tuple[Operand, ...]) -> list[tuple
     aligned = [case for case in usual if case.aligned >= {"a", "b"}]
     small, first, repacking = [case for case in usual if case.index_bits == 32], [], []
     slow = _in_a_slow_layout(gemm, arch, signature)
-    if slow and small and small[0] in aligned and (needs := _needs_of_copies(gemm, arch, signature, _ALIGNED_SIDE)):
+    if slow and small and small[0] in aligned and (needs := _needs_of_copies(gemm, arch, signature, True)):
         first.append((dataclasses.replace(small[0], requirements=needs), slow))
-    if small and (needs := _needs_of_copies(gemm, arch, signature, MISALIGNED_SIDE)):
+    if small and (needs := _needs_of_copies(gemm, arch, signature, False)):
         # An odd m or n misaligns only an operand that is contiguous along it, and an odd n also the result.
         single = {"a": frozenset("bc"), "b": frozenset("a")}
         kept: list[tuple[frozenset[str], tuple[str, ...]]]
         kept = [(single[x], (x,)) for x in _across_k(signature) if not slow and single[x] <= small[0].aligned]
         kept += [(names, ("a", "b")) for names in dict.fromkeys(case.aligned - {"a", "b"} for case in small)]
         repacking = [(Assumptions(signature, names, 32, needs, has_no_empty=True), copied) for names, copied in kept]
-    return [*first, *((x, ()) for x in aligned), *repacking, *((x, ()) for x in usual if x not in aligned)]
+    in_words = []
+    if small and arch.has_wgmma and gemm.dtype.bits == 16 and gemm.config.loads == "async":
+        in_words.append(Assumptions(signature, frozenset("ab"), 32, chunk_bytes=WORD_BYTES))
+    return [
+        *first,
+        *((x, ()) for x in (*aligned, *in_words)),
+        *repacking,
+        *((x, ()) for x in usual if x not in aligned),
+    ]
 
 
 def _in_a_slow_layout(gemm: Gemm, arch: Arch, signature: tuple[Operand, ...]) -> tuple[str, ...]:
@@ -106,12 +113,14 @@ def _in_a_slow_layout(gemm: Gemm, arch: Arch, signature: tuple[Operand, ...]) ->
     return across if gemm.dtype.bits in ((8, 32, 64) if reads_lds else (8,) if arch.vendor == "amd" else ()) else ()
 
 
-def _needs_of_copies(gemm: Gemm, arch: Arch, signature: tuple[Operand, ...], side: int) -> tuple[str, ...]:
+def _needs_of_copies(gemm: Gemm, arch: Arch, signature: tuple[Operand, ...], are_aligned: bool) -> tuple[str, ...]:
     """The guards of a variant that repacks, or none if no call can meet them."""
     (batch, m, k), n, config = signature[0].shape, signature[1].shape[2], gemm.config
     pays = f"{batch} * {m} * {n} * {k} >= {REPACKING_WORK}"
     if uses_multiply_adds(arch, gemm.dtype, gemm.precision):
-        pays = f"min({m}, {n}) >= {side} and {pays}"
+        if arch.has_wgmma and config.loads == "async":
+            return ()
+        pays = f"min({m}, {n}) >= {least_side_to_repack(arch, are_aligned)} and {pays}"
     elif arch.has_wgmma and gemm.dtype.bits == 16:
         pays = f"{pays} or {k} > {_DEEPEST_SLOW_LOOP * config.split_k}"
     needs = [pays, f"{batch} * (max({m}, {n}) + 128) * ({k} + 128) <= {MAX_32_BIT_INDEX}"]
@@ -138,6 +147,8 @@ def with_spare_registers(config: GemmConfig, arch: Arch) -> GemmConfig:
 
 def lighter(config: GemmConfig, arch: Arch, dtype: DType, precision: str | None, index_bits: int) -> GemmConfig:
     """Misaligned operands are loaded one element to a register, so they need shallower steps, or else more threads."""
+    if config.instruction == "dot":
+        return config
     most = _MOST_PREFETCHED * 32 // index_bits  # Their addresses take registers too.
     if names_tcgen05(config) and config.cluster > 1:
         # Without TMA the blocks share nothing, and hold two steps at most.
