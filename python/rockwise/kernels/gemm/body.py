@@ -97,7 +97,7 @@ class TiledGemm:
     update: AccumulatorUpdate
     epilogue: Epilogue
     name: str = "gemm"
-    overlaps: bool = True  # Whether its launches may start before the one ahead has ended.
+    overlaps: bool = True  # Whether its main launch may start before the one ahead has ended.
     products: int = 1
     blocks_sums: bool = False
     workspace: str = "parts"
@@ -121,7 +121,7 @@ class TiledGemm:
 
     def summing_launch(self, builder: ModuleBuilder) -> AbstractContextManager[None]:
         """Without an occupancy, ptxas keeps so few registers that its loads wait for each other."""
-        return builder.launch(f"{self.name}_sum", threads=_SUMMING_THREADS, occupancy=2, overlaps=self.overlaps)
+        return builder.launch(f"{self.name}_sum", threads=_SUMMING_THREADS, occupancy=2, overlaps=True)
 
     def multiply(self, builder: ModuleBuilder, reader: TileReader, origin: tuple[Any, ...], part: Any) -> LastLaunch:
         """One tile, or one part of its k."""

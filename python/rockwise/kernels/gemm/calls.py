@@ -124,7 +124,8 @@ def _rows_to_choose_for(problem: GemmKey) -> int:
 
 def kernel_for(problem: GemmKey, arch: Arch, config: GemmConfig) -> Kernel:
     """It takes any sizes, so problems with the same config share it."""
-    layouts, is_long = (problem.a_layout, problem.b_layout), has_long_sums(problem.dtype, problem.precision, problem.k)
+    layouts = problem.a_layout, problem.b_layout
+    is_long = has_long_sums(problem.dtype, problem.precision, problem.k, config.split_k)
     return _plain_kernel(arch, problem.dtype, problem.out_dtype, layouts, problem.precision, config, is_long)
 
 

@@ -107,7 +107,7 @@ class GemmFamily(Family):
 
     def call(self, problem: GemmProblem, config: GemmConfig, target: Target) -> KernelCall:
         key, arch = problem.key(), arch_for(config, target.arch, target.specific)
-        is_long = has_long_sums(key.dtype, key.precision, key.k)
+        is_long = has_long_sums(key.dtype, key.precision, key.k, config.split_k)
         config = with_room_for_totals(config, arch) if is_long else config
         if (dataflow := problem.epilogue) is None:
             assert problem.c is not None

@@ -10,19 +10,26 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from rockwise import lang as rl
 from rockwise.abi.configs import GemmConfig
 from rockwise.base.symbolic import Size, fits
 from rockwise.targets.archs import Arch
 
-LONGEST_IN_ORDER = 4096
+_LONGEST_WHOLE, _LONGEST_PART = 4096, 1024
 _BLOCK = 512  # Of k.
 MOST_SUMS = 64  # Of a thread, which has as many totals.
 
 
-def has_long_sums(dtype: str, precision: str | None, k: Size | None) -> bool:
+def longest_in_order(split_k: Any) -> Any:
+    """The k up to which a product needs no totals. Short parts of a split are blocks already."""
+    return np.maximum(_LONGEST_WHOLE, split_k * _LONGEST_PART)
+
+
+def has_long_sums(dtype: str, precision: str | None, k: Size | None, split_k: int = 1) -> bool:
     """A k of None may be any."""
-    return dtype == "f32" and precision != "tf32" and (k is None or not fits(k, LONGEST_IN_ORDER))
+    return dtype == "f32" and precision != "tf32" and (k is None or not fits(k, int(longest_in_order(split_k))))
 
 
 def has_room_for_totals(config: GemmConfig, products: int = 1) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rockwise import lang as rl
@@ -49,7 +49,10 @@ class Gemm:
         elif loads.keeps_axes(builder, self.config):
             # Threads that read along k take neighbouring lines, which the swizzle puts in different banks.
             update = MatmulUpdate(self.dtype, self.precision, (1 if along_k[0] else 4, 1 if along_k[1] else 4))
-        TiledGemm(self.config, loads, update, self.epilogue, self.name, blocks_sums=self.blocks_sums)(builder)
+        # Blocks that start early crowd the multiprocessors that free up first, which slows a kernel bound by issue.
+        may_crowd = uses_multiply_adds(builder.arch, self.dtype, self.precision) and self.config.loads == "async"
+        gemm = TiledGemm(self.config, loads, update, self.epilogue, self.name, blocks_sums=self.blocks_sums)
+        replace(gemm, overlaps=not may_crowd)(builder)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import numpy as np
 from rockwise.abi.configs import GemmConfig
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
-from rockwise.kernels.gemm.long_sums import LONGEST_IN_ORDER, MOST_SUMS
+from rockwise.kernels.gemm.long_sums import MOST_SUMS, longest_in_order
 from rockwise.kernels.gemm.model import GemmSizes, Shapes, slowest
 from rockwise.layout.expr import ceil_div
 from rockwise.layout.tiles import CHUNK_BYTES
@@ -33,7 +33,7 @@ _TILES_FOR_THREADS = {
         *((128, 16, 128), (16, 64, 64), (8, 64, 64), (64, 8, 64), (16, 16, 64)),
     ),
 }
-_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
+_SPLITS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64)
 _DEPTH, _BYTES, _SHARPNESS = 32, 4, 4
 _CROWDED = 10  # How many times slower a tile counts that has no room for the totals of a long sum.
 _SCHEDULERS, _SPARE_REGISTERS = 4, 48
@@ -44,31 +44,32 @@ REPACKING_WORK = 1 << 25  # From this many products on, two more launches may co
 class Costs:
     """In cycles of a multiprocessor, unless they say otherwise. They are fitted to timings on an H200."""
 
-    read: float = 2.15  # Of LDS, for a wave's vector.
-    copy: float = 31  # One asynchronous copy of a vector, with its address and its mask.
-    element_copy: float = 14.3
-    element_in_lds: float = 1.48  # For how long a wave's copy of elements keeps LDS busy.
-    along_k: float = 0.121  # The share of multiply-adds that meet in the register banks, for each such operand.
-    step: float = 41.6  # What else a step takes.
-    producer_step: float = 142
-    lone_wave: float = 1.2  # For each instruction, where no other wave covers its stalls.
-    latency: float = 794  # Of a load, which the stages in flight must cover.
-    store: float = 11.4  # For each of a thread's sums.
-    element_store: float = 21.7
-    lone_store: float = 0.312
-    setup: float = 36.6  # Of a wave.
-    block: float = 330  # From its start until its first tiles have arrived.
-    producer: float = 735  # The same with TMA.
-    reading: float = 1.26  # How many times longer than at the memory's full rate.
-    short_lines: float = 3  # The elements by which each line of a step seems longer, if it runs along k.
-    writing: float = 0.996
-    element_writing: float = 1.29
-    repacking: float = 2.4
-    launch_microseconds: float = 1.81
-    split_microseconds: float = 0.984
-    part_microseconds: float = 0.0114
-    parts: float = 0.242
-    repacking_microseconds: float = 3.38
+    read: float = 2.34  # Of LDS, for a wave's vector.
+    copy: float = 32.1  # One asynchronous copy of a vector, with its address and its mask.
+    element_copy: float = 14.7
+    element_in_lds: float = 1.2  # For how long a wave's copy of elements keeps LDS busy.
+    along_k: float = 0.096  # The share of multiply-adds that meet in the register banks, for each such operand.
+    step: float = 33.1  # What else a step takes.
+    producer_step: float = 273
+    lone_wave: float = 1.17  # For each instruction, where no other wave covers its stalls.
+    stalls: float = 0.221  # The share of time that a block waits at its barriers, where no other block runs.
+    latency: float = 748  # Of a load, which the stages in flight must cover.
+    store: float = 9.37  # For each of a thread's sums.
+    element_store: float = 16
+    lone_store: float = 0.2
+    setup: float = 27.5  # Of a wave.
+    block: float = 310  # From its start until its first tiles have arrived.
+    producer: float = 730  # The same with TMA.
+    reading: float = 1.12  # How many times longer than at the memory's full rate.
+    short_lines: float = 2.93  # The elements by which each line of a step seems longer, if it runs along k.
+    writing: float = 1.09
+    element_writing: float = 1.63
+    repacking: float = 2.15
+    launch_microseconds: float = 1.78
+    split_microseconds: float = 0.859
+    part_microseconds: float = 0.0105
+    parts: float = 0.578
+    repacking_microseconds: float = 5.79
 
 
 class Operands(NamedTuple):
@@ -119,6 +120,7 @@ def multiply_add_times(
     is_repacked = may_repack & (tiles.has_producer | (not arch.has_wgmma))
     by_elements, has_odd_rows = ~is_repacked & (not operands.are_aligned), (n % 4 > 0) & (tiles.split_k == 1)
     along_k = (operands.a_layout == "mk") * m, (operands.b_layout == "nk") * n
+    is_long = k > longest_in_order(tiles.split_k)
     groups = np.array([FMA_GROUPS[count] for count in tiles.threads]).T
     sums, elements = tiles.m * tiles.n / tiles.threads, (tiles.m + tiles.n) * tiles.k
 
@@ -137,12 +139,13 @@ def multiply_add_times(
     blocks = np.where(blocks > 1, ceil_div(blocks, tiles.occupancy) * tiles.occupancy, 1)  # They take equal shares.
     waves = ceil_div(blocks * tiles.threads, _SCHEDULERS * arch.wave_size)  # Of a scheduler.
     for_a_wave = steps * slowest(_SHARPNESS, instructions, _SCHEDULERS * in_lds) + ends
-    by_registers = arch.registers_per_block // (tiles.threads * (sums + _SPARE_REGISTERS))
+    by_registers = arch.registers_per_block // (tiles.threads * (sums * (1.5 + is_long) + _SPARE_REGISTERS))
     fitting = np.minimum(arch.shared_bytes // (tiles.stages * elements * _BYTES), by_registers)
-    rounds = np.maximum(blocks / np.where(tiles.has_producer, tiles.occupancy, fitting), 1)
+    resident = np.minimum(np.where(tiles.has_producer, tiles.occupancy, np.maximum(fitting, 1)), blocks)
+    stalls = np.where(tiles.has_producer, 0, costs.stalls) / resident
     alone = steps * slowest(_SHARPNESS, instructions * costs.lone_wave, costs.latency / (tiles.stages - 1))
     alone = alone + ends * costs.lone_store + np.where(tiles.has_producer, costs.producer, costs.block)
-    working = slowest(_SHARPNESS, waves * for_a_wave, rounds * alone) / card.megahertz
+    working = slowest(_SHARPNESS, waves * for_a_wave * (1 + stalls), blocks / resident * alone) / card.megahertz
 
     per_element = batch * _BYTES / (card.memory_gigabytes_per_second * 1e3)
     reading = k * (m + n + sum(along_k) * costs.short_lines / tiles.k) * costs.reading
@@ -152,5 +155,5 @@ def multiply_add_times(
     copied = k * (sum(along_k) if operands.are_aligned else m + n)
     repacking = is_repacked * (copied > 0) * (costs.repacking_microseconds + copied * per_element * costs.repacking)
     times = costs.launch_microseconds + slowest(_SHARPNESS, working, moving) + adding + repacking
-    is_unfit = ((k > LONGEST_IN_ORDER) & (sums > MOST_SUMS)) | (tiles.has_producer & by_elements)
+    is_unfit = (is_long & (sums > MOST_SUMS)) | (tiles.has_producer & by_elements)
     return times * np.where(is_unfit, _CROWDED, 1)
