@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from least_squares import gauss_newton
 
 from rockwise.abi.configs import GemmConfig
 from rockwise.kernels.gemm.model import GemmSizes, Machine, Shapes, estimate
@@ -50,11 +51,7 @@ def main() -> None:
         regrets = [np.average(times[x], weights=y) / times[x].min() for x, y in zip(groups, chances, strict=True)]
         return float(np.log(regrets).mean() + (residuals(logs) ** 2).sum() / len(groups))
 
-    logs, random = start.copy(), np.random.default_rng(0)
-    for _ in range(40):  # Gauss-Newton, and then a random walk on the loss itself.
-        now = residuals(logs)
-        slopes = np.stack([(residuals(logs + nudge) - now) / 1e-4 for nudge in 1e-4 * np.eye(len(logs))], axis=1)
-        logs -= 0.6 * np.clip(np.linalg.lstsq(slopes, now, rcond=None)[0], -0.2, 0.2)
+    logs, random = gauss_newton(residuals, start), np.random.default_rng(0)  # A random walk on the loss itself follows.
     best = loss(logs)
     for _ in range(2500):
         moved = logs + random.normal(size=len(logs)) * random.choice([0.03, 0.1, 0.3]) * (

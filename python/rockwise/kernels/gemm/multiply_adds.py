@@ -29,47 +29,49 @@ _TILES_FOR_THREADS = {
     8: ((64, 128, 256), (64, 64, 128), (64, 32, 128), (32, 64, 64)),
     16: ((128, 128, 256), (128, 64, 128), (64, 64, 64), (64, 64, 128), (128, 32, 128), (64, 32, 64), (32, 64, 64)),
     32: (
-        *((128, 64, 128), (64, 64, 128), (128, 32, 128), (64, 32, 128), (32, 64, 64), (32, 32, 128)),
+        *((64, 64, 128), (128, 32, 128), (64, 32, 128), (32, 64, 64), (32, 32, 128)),
         *((128, 16, 128), (16, 64, 64), (8, 64, 64), (64, 8, 64), (16, 16, 64)),
     ),
 }
+_LARGE_TILES = (128, 128, 256), (128, 64, 128)  # Other archs take these, and no shallow steps.
+_MOST_BYTES_OF_PARTS = 1 << 27
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64)
 _DEPTH, _BYTES, _SHARPNESS = 32, 4, 4
-_CROWDED = 10  # How many times slower a tile counts that has no room for the totals of a long sum.
+_UNFIT = 10  # How many times slower a config counts that lacks registers or TMA, or takes too much workspace.
 _SCHEDULERS, _SPARE_REGISTERS = 4, 48
 REPACKING_WORK = 1 << 25  # From this many products on, two more launches may cost less than slow loads.
 
 
 @dataclass(frozen=True)
 class Costs:
-    """In cycles of a multiprocessor, unless they say otherwise. They are fitted to timings on an H200."""
+    """In cycles of a multiprocessor, unless they say otherwise. `tools/fit_f32_model.py` fits them to an H200."""
 
-    read: float = 2.34  # Of LDS, for a wave's vector.
-    copy: float = 32.1  # One asynchronous copy of a vector, with its address and its mask.
-    element_copy: float = 14.7
-    element_in_lds: float = 1.2  # For how long a wave's copy of elements keeps LDS busy.
-    along_k: float = 0.096  # The share of multiply-adds that meet in the register banks, for each such operand.
-    step: float = 33.1  # What else a step takes.
-    producer_step: float = 273
-    lone_wave: float = 1.17  # For each instruction, where no other wave covers its stalls.
-    stalls: float = 0.221  # The share of time that a block waits at its barriers, where no other block runs.
-    latency: float = 748  # Of a load, which the stages in flight must cover.
-    store: float = 9.37  # For each of a thread's sums.
-    element_store: float = 16
-    lone_store: float = 0.2
-    setup: float = 27.5  # Of a wave.
-    block: float = 310  # From its start until its first tiles have arrived.
-    producer: float = 730  # The same with TMA.
-    reading: float = 1.12  # How many times longer than at the memory's full rate.
-    short_lines: float = 2.93  # The elements by which each line of a step seems longer, if it runs along k.
-    writing: float = 1.09
-    element_writing: float = 1.63
-    repacking: float = 2.15
-    launch_microseconds: float = 1.78
-    split_microseconds: float = 0.859
-    part_microseconds: float = 0.0105
-    parts: float = 0.578
-    repacking_microseconds: float = 5.79
+    read: float = 2.29  # Of LDS, for a wave's vector.
+    copy: float = 34.4  # One asynchronous copy of a vector, with its address and its mask.
+    element_copy: float = 16.1
+    element_in_lds: float = 1  # For how long a wave's copy of elements keeps LDS busy.
+    along_k: float = 0.0912  # The share of multiply-adds that meet in the register banks, for each such operand.
+    step: float = 24.6  # What else a step takes.
+    producer_step: float = 283
+    lone_wave: float = 1.12  # For each instruction, where no other wave covers its stalls.
+    stalls: float = 0.228  # The share of time that a block waits at its barriers, where no other block runs.
+    latency: float = 786  # Of a load, which the stages in flight must cover.
+    store: float = 9.71  # For each of a thread's sums.
+    element_store: float = 15.4
+    lone_store: float = 0.155
+    setup: float = 21.9  # Of a wave.
+    block: float = 271  # From its start until its first tiles have arrived.
+    producer: float = 747  # The same with TMA.
+    reading: float = 1.13  # How many times longer than at the memory's full rate.
+    short_lines: float = 3.08  # The elements by which each line of a step seems longer, if it runs along k.
+    writing: float = 1.11
+    element_writing: float = 1.59
+    repacking: float = 2.12
+    launch_microseconds: float = 1.8
+    split_microseconds: float = 0.841
+    part_microseconds: float = 0.0137
+    parts: float = 0.677
+    repacking_microseconds: float = 7.1
 
 
 class Operands(NamedTuple):
@@ -102,10 +104,12 @@ def multiply_add_configs(arch: Arch, b_layout: str) -> list[GemmConfig]:
             m, n = n, m
         fields: dict[str, Any] = {"stages": 4, "persistent": True, "occupancy": occupancy}
         configs.append(GemmConfig(block_m=m, block_n=n, block_k=_DEPTH, threads=threads, **fields))
-    for depth, tiles in _TILES_FOR_THREADS.items():
-        if arch.async_copy_bytes or depth < _DEPTH:  # Loads through registers hold a whole step there.
-            fields = {"block_k": depth, "stages": 3 if arch.async_copy_bytes and depth > 8 else 2, "loads": "async"}
-            configs += [GemmConfig(block_m=m, block_n=n, threads=threads, **fields) for m, n, threads in tiles]
+    by_depth = _TILES_FOR_THREADS
+    if not arch.has_wgmma:  # Loads through registers hold a whole step there, so they take half.
+        by_depth = {_DEPTH if arch.async_copy_bytes else _DEPTH // 2: (*_LARGE_TILES, *_TILES_FOR_THREADS[_DEPTH])}
+    for depth, tiles in by_depth.items():
+        fields = {"block_k": depth, "stages": 3 if arch.async_copy_bytes and depth > 8 else 2, "loads": "async"}
+        configs += [GemmConfig(block_m=m, block_n=n, threads=threads, **fields) for m, n, threads in tiles]
     return [replace(x, split_k=parts) for x in configs for parts in (_SPLITS if x.block_k > 8 else (1,))]
 
 
@@ -114,10 +118,8 @@ def multiply_add_times(
 ) -> np.ndarray:
     """In microseconds."""
     (batch, m, n, k), card = (np.asarray(size, float) for size in sizes), card_of(arch)
-    may_repack = (np.minimum(m, n) >= least_side_to_repack(arch, operands.are_aligned)) & (
-        batch * m * n * k >= REPACKING_WORK
-    )
-    is_repacked = may_repack & (tiles.has_producer | (not arch.has_wgmma))
+    is_wide = np.minimum(m, n) >= least_side_to_repack(arch, operands.are_aligned)
+    is_repacked = is_wide & (batch * m * n * k >= REPACKING_WORK) & (tiles.has_producer | (not arch.has_wgmma))
     by_elements, has_odd_rows = ~is_repacked & (not operands.are_aligned), (n % 4 > 0) & (tiles.split_k == 1)
     along_k = (operands.a_layout == "mk") * m, (operands.b_layout == "nk") * n
     is_long = k > longest_in_order(tiles.split_k)
@@ -156,4 +158,5 @@ def multiply_add_times(
     repacking = is_repacked * (copied > 0) * (costs.repacking_microseconds + copied * per_element * costs.repacking)
     times = costs.launch_microseconds + slowest(_SHARPNESS, working, moving) + adding + repacking
     is_unfit = (is_long & (sums > MOST_SUMS)) | (tiles.has_producer & by_elements)
-    return times * np.where(is_unfit, _CROWDED, 1)
+    is_unfit |= (tiles.split_k > 1) & (batch * m * n * tiles.split_k * _BYTES > _MOST_BYTES_OF_PARTS)
+    return times * np.where(is_unfit, _UNFIT, 1)
