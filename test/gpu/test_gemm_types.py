@@ -142,6 +142,18 @@ def test_a_large_product_with_scales_for_blocks(torch, n, lie_along_rows):
 
 
 @pytest.mark.parametrize("layout", ["mk,kn", "mk,nk", "km,kn", "km,nk"])
+@pytest.mark.parametrize(
+    ("dtype", "sizes"),
+    [
+        *(("bf16", x) for x in [(1, 1229, 373), (5, 1, 8763), (70, 4402, 250), (2101, 33, 251)]),
+        *(("f32", x) for x in [(3402, 1, 1290), (441, 1513, 7), (63, 535, 4459)]),
+    ],
+)
+def test_thin_and_shallow_defaults(torch, dtype, sizes, layout):
+    check(torch, lambda a, b, out: rw.matmul(a, b, out=out, out_dtype=out.dtype), dtype, layout, *sizes)
+
+
+@pytest.mark.parametrize("layout", ["mk,kn", "mk,nk", "km,kn", "km,nk"])
 @pytest.mark.parametrize("sizes", [(5, 3728, 1656), (16, 191, 2048), (17, 13, 807), (1569, 310, 19), (2048, 2048, 64)])
 @pytest.mark.parametrize("dtype", ["bf16", "f64"])
 def test_misaligned_and_large_defaults(torch, dtype, sizes, layout):
