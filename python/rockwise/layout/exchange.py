@@ -29,8 +29,12 @@ class ReductionPlan:
     has_gaps: bool = False  # Whether some part of some line has no writer.
 
     @property
+    def has_parts_first(self) -> bool:
+        """Whether neighbouring lanes hold different lines. With a line's parts side by side, they would share banks."""
+        return self.leaders.threads > 1 and 1 not in self.lane_masks and bool(self.leaders.table.valid.all())
+
+    @property
     def workspace_shape(self) -> tuple[int, ...]:
-        """The parts of a line come last, so that one vector read fetches them."""
         return (*(size for axis, size in enumerate(self.leaders.shape) if axis != self.axis), self.parts)
 
     def writers(self) -> Stack:
@@ -40,6 +44,19 @@ class ReductionPlan:
         builder = TopDownBuilder(**sizes).slice(name, 0, of=self.parts * self.part_length).below()
         builder.merge(name, part=self.parts, in_part=self.part_length).below().ignore("in_part")
         return self.leaders.owners.stack + builder.build(*(other for other in sizes if other != name), "part")
+
+    def offsets(self) -> Stack:
+        """From the workspace to its buffer. Where the parts of a line come last, one vector read fetches them."""
+        *lines, part = sizes = named(self.workspace_shape)
+        order = (part, *lines) if self.has_parts_first else sizes
+        return TopDownBuilder(**sizes).unmerge("offset", *order).build()
+
+    def readers(self) -> Stack:
+        """From (thread, register) to the workspace, where the registers hold each part in turn, for all groups."""
+        names, groups = list(named(self.leaders.shape)), len(self.groups)
+        builder = TopDownBuilder(thread=self.leaders.threads, register=self.parts * groups)
+        builder.merge("register", part=self.parts, group=groups).through(self.leaders.stack, ["thread", "group"], names)
+        return builder.ignore(names.pop(self.axis)).build(*names, "part")
 
 
 @functools.lru_cache(maxsize=256)

@@ -87,11 +87,14 @@ def _exchange(partials: Number, identity: Number, plan: ReductionPlan) -> Number
         rock.blockwise_fill(workspace, identity)
     write_registers(partials, mine)
     with when(thread_id() & sum(plan.lane_masks) == 0 if plan.lane_masks else constant(1, integer_type(1))):
-        rock.threadwise_write_all(mine, transform(workspace, plan.writers() + row_major(shape)), [thread_id()])
+        rock.threadwise_write_all(mine, transform(workspace, plan.writers() + plan.offsets()), [thread_id()])
 
+    gathered = allocate(groups * plan.parts, element, REGISTERS)
+    if plan.has_parts_first:
+        rock.threadwise_read_into(transform(workspace, plan.readers() + plan.offsets()), gathered, [thread_id()])
+        return read_registers(gathered).pick([x * groups + y for y in range(groups) for x in range(plan.parts)])
     lines = math.prod(shape[:-1])
     by_line = transform(workspace, row_major([lines, plan.parts]))
-    gathered = allocate(groups * plan.parts, element, REGISTERS)
     with unrolled(groups) as group:
         into = transform(gathered, selected([groups, plan.parts], [as_index(group)]) + row_major([groups, plan.parts]))
         rock.threadwise_read_into(by_line, into, [_line_of(group, plan)])
