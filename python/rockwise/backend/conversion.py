@@ -24,7 +24,7 @@ from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, constant
 from rockwise.ir.rules.module import check_symbol_names
 from rockwise.ir.source import raising_diagnostics
-from rockwise.ir.structure import before, defining_op, fail, walk
+from rockwise.ir.structure import at_start, before, defining_op, fail, walk
 from rockwise.ir.types import integer_type, vector_type
 from rockwise.layout.tiles import SWIZZLE_ALIGNMENT
 from rockwise.targets.archs import Arch
@@ -63,6 +63,7 @@ def convert_to_llvm(module: ir.Operation) -> None:
     for kernel in kernels:
         _check_features(kernel)
         lower_index_checks(kernel)
+        _assume_least_values(kernel)
         _make_arguments_static(kernel)
         if arch.has_paired_arithmetic:
             select_in_pairs(kernel.op)
@@ -140,6 +141,14 @@ def _make_arguments_static(kernel: KernelFunction) -> None:
         if isinstance(type_, ir.MemRefType) and type_.rank == 1 and not type_.has_static_shape:
             parameter.set_type(ir.MemRefType.get([_PLACEHOLDER_LENGTH], type_.element_type, None, type_.memory_space))
     kernel.set_argument_attributes([ir.DictAttr.get({})] * len(kernel.parameters))
+
+
+def _assume_least_values(kernel: KernelFunction) -> None:
+    """Once loops are unrolled, LLVM can then drop the masks of the elements that are sure to exist."""
+    for parameter, meaning in zip(kernel.parameters, kernel.meanings(), strict=True):
+        if meaning.get("min", 0) > 1:
+            with at_start(kernel.op):
+                llvm.intr_assume((Number(parameter) >= meaning["min"]).value, [], [])
 
 
 def _launch_attributes(kernel: KernelFunction, roles: Mapping[str, str]) -> dict[str, object]:
