@@ -239,7 +239,7 @@ def test_the_range_of_a_high_power_is_not_worked_out():
 
 def test_axes_that_cannot_merge_must_fit_a_view():
     with pytest.raises(rw.UnsupportedError, match=r"a view of \d+ axes; the limit is 16"):
-        rw.exp(np.ones((2,) * 17, np.float32).T)
+        rw.exp(np.ones((2,) * 18, np.float32).transpose(*range(16, -1, -1), 17))
 
 
 def test_a_fusion_past_a_limit():

@@ -59,7 +59,7 @@ class FusionConfig:
     threads_along: tuple[int, int]
     vector: tuple[int, int]  # The block of neighbours that a thread holds.
     fast_axis: int = 1  # Threads and registers run along it first.
-    through_lds: bool = False  # Whether transposed arrays change threads, and not only registers.
+    through_lds: bool = False  # Whether transposed arrays change threads, or else dense ones move in runs.
     is_looped: bool = False  # Whether a row can be longer than the tile. Each pass then reads it again.
     held_trips: int = 0  # If not 0, the loop has this many trips, and what they read stays in registers.
     is_split: bool = False  # Whether several blocks share a row. They meet in a workspace, between launches.

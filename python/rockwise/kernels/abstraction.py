@@ -12,16 +12,20 @@ from rockwise.base.symbolic import Size, divides, fits, is_always_one, is_symbol
 from rockwise.graph.op import Kind
 from rockwise.graph.primitives import GATHER, SCALAR
 from rockwise.kernels.dataflow import Buffer, Dataflow, MemoryAccess, carrier_of
+from rockwise.kernels.edges import least_size
 from rockwise.kernels.runs import has_runs, steady_steps
-from rockwise.kernels.scheduling import Schedule, is_transposed, phase_of, run_along
+from rockwise.kernels.scheduling import Schedule, is_dense, is_transposed, phase_of, run_along
 from rockwise.kernels.spec import LOAD, Access, KernelSize, KernelSpec, Step, SymbolicSize, Write
+from rockwise.kernels.staging import stages_rows
 from rockwise.lang.assumptions import MAX_32_BIT_INDEX
 from rockwise.layout.strided import StridedMap, SubAxis
+from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.runtime.binding import float_bits
 from rockwise.runtime.kernel_call import ArrayView
 
 _GENERAL_SUB_AXES = 3  # A general kernel has room for this many on each axis, so that most views need no new one.
 _LARGEST_FIXED = 255
+_LEAST_SPLITS = (1, 64, 512)  # The more parts, the more threads add them up.
 
 
 class Abstracted(NamedTuple):
@@ -56,6 +60,8 @@ class _Abstraction:
         self.sizes = [self._size(size, width) for size, width in zip(schedule.sizes, vector, strict=True)]
         if self.config.scheduler == "pointwise" and is_always_one(schedule.sizes[0]):
             self.sizes[0] = 1
+        if schedule.knows_least_sizes and self.index_bits == 32 and not any(x.lookup for x in accesses):
+            self.sizes = [self._with_least(size, axis) for axis, size in enumerate(self.sizes)]
 
     def abstracted(self, leading: Sequence[Operand]) -> Abstracted:
         dataflow = self.dataflow
@@ -82,6 +88,8 @@ class _Abstraction:
                 Write(number, self._indexed(access, steps[number].inputs[0] in steady) if written.lookup else access)
             )
         splits = self._size(self.schedule.splits) if not is_always_one(self.schedule.splits) else 1
+        if self.schedule.knows_least_sizes and isinstance(splits, SymbolicSize) and type(self.schedule.splits) is int:
+            splits = splits._replace(least=max(x for x in _LEAST_SPLITS if x <= self.schedule.splits))
         signature = (*leading, *map(self._operand, self.buffers), *(operand for operand, _ in self.scalars))
         spec = KernelSpec(
             signature, tuple(steps), tuple(writes), tuple(self.sizes), self.config, self.index_bits, splits
@@ -92,8 +100,8 @@ class _Abstraction:
     def _as_passed(self, buffer: Buffer) -> Buffer:
         """A dense array is passed as a vector, so that its rank makes no new kernel. A general one takes any."""
         size = math.prod(buffer.shape)
-        is_dense = not self.schedule.is_general and buffer.to_offsets.is_permutation_of(size)
-        return buffer._replace(shape=(size,), strides=(1,)) if is_dense else buffer
+        is_flat = not self.schedule.is_general and buffer.to_offsets.is_permutation_of(size)
+        return buffer._replace(shape=(size,), strides=(1,)) if is_flat else buffer
 
     def _name(self, buffer: Buffer) -> str:
         return f"{self.prefix}array{self.buffers.index(buffer)}"
@@ -112,6 +120,11 @@ class _Abstraction:
     def _size(self, size: Size, divisor: int = 1) -> KernelSize:
         least = 1 if fits(size, MAX_32_BIT_INDEX) else 0
         return SymbolicSize(self._pass(size), divisor if divides(divisor, size) else 1, least)
+
+    def _with_least(self, size: KernelSize, axis: int) -> KernelSize:
+        if isinstance(size, int) or type(number := self.schedule.sizes[axis]) is not int:
+            return size
+        return size._replace(least=least_size(self.config, axis, number))
 
     def _access(self, memory_access: MemoryAccess, is_along_row: bool, is_write: bool = False) -> Access:
         indexing, is_general = self.schedule.indexing(memory_access), self.schedule.is_general
@@ -138,6 +151,9 @@ class _Abstraction:
         access = Access(name, tuple(mappings), bool(name) and is_aligned and run == 1, transposed)
         if (phase := self.schedule.phase) and phase == phase_of(self.schedule.arrangement, memory_access, width):
             access = access._replace(is_aligned=True, is_in_phase=True)
+        if stages_rows(self.config) and not is_along_row and is_dense(self.schedule.arrangement, memory_access):
+            is_aligned = self.config.tile[0] * memory_access.element_bytes % CHUNK_BYTES == 0
+            access = access._replace(is_aligned=is_aligned, is_staged=is_aligned)
         return access._replace(bounds=memory_access.lookup.bounds) if memory_access.lookup else access
 
     def _indexed(self, access: Access, is_index_steady: bool) -> Access:
@@ -173,6 +189,8 @@ class _Abstraction:
             for place, sub_axis in enumerate(padded):
                 is_run = axis == fast and place == len(padded) - 1
                 divisor = width if is_run and run is not None and divides(width, sub_axis.size) else 1
+                if self.schedule.knows_least_sizes and is_top and 0 < place == len(padded) - 1:
+                    divisor = _common_divisor(sub_axis.size, self.schedule.vector[axis])  # A vector then divides once.
                 if is_known := self.schedule.fixes_format and place > 0 and type(sub_axis.size) is int:
                     size: KernelSize = sub_axis.size
                 elif is_top and len(padded) == 1 and axis < len(self.sizes):

@@ -11,7 +11,9 @@ from rockwise import lang as rl
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType, as_dtype
 from rockwise.graph.primitives import GATHER, MEMBER, SCALAR, SCATTER, Bounds
+from rockwise.kernels.edges import window, without_ends
 from rockwise.kernels.spec import LOAD, Access, KernelSize, KernelSpec, Step, Write
+from rockwise.kernels.staging import StagedRows
 from rockwise.lang import Tile, View
 from rockwise.lang.assumptions import MAX_32_BIT_INDEX
 from rockwise.lang.module_builder import descriptor_bytes, flat_array, host_scalar, host_value
@@ -31,7 +33,7 @@ def size_value(value: KernelSize) -> Any:
         return value
     facts = {} if value.least is None else {"min": value.least}
     return host_value(
-        value.formula, divisor=value.divisor, **facts, **({"max": MAX_32_BIT_INDEX} if value.least == 1 else {})
+        value.formula, divisor=value.divisor, **facts, **({"max": MAX_32_BIT_INDEX} if value.least else {})
     )
 
 
@@ -98,6 +100,7 @@ class Evaluation:
     A value has length 1 along an axis on which it does not depend, and then takes fewer registers. The rows from
     `end` on are neither read nor written. If only some `columns` count, the origin is among those.
     With `uses_descriptors`, the arrays that allow it take AMD's buffer accesses.
+    A transposed array is loaded in a layout of its own, and may arrive from there with its registers in another order.
     """
 
     def __init__(
@@ -108,13 +111,14 @@ class Evaluation:
         known: dict[int, Any] | None = None,
         transposed_layout: Distribution | None = None,
         *,
+        arriving_layout: Distribution | None = None,
         end: Any = None,
         columns: Columns | None = None,
         uses_descriptors: bool = False,
     ) -> None:
         self.spec, self.origin, self.layout, self._end, self._columns = spec, origin, layout, end, columns
         self.values, self._transposed_layout = dict(known or {}), transposed_layout
-        self._uses_descriptors = uses_descriptors
+        self._arriving_layout, self._uses_descriptors = arriving_layout, uses_descriptors
         self._dtypes = {operand.name: as_dtype(operand.dtype) for operand in spec.signature}
 
     def compute(self, wanted: Iterable[int]) -> list[Any]:
@@ -143,7 +147,10 @@ class Evaluation:
             else:
                 view, origin, layout = self._window(access, None)
                 value = value if value.dtype is view.dtype else value.astype(view.dtype)
-                rl.store(value.to_layout(layout), view.tile(origin, layout.shape))
+                if access.is_staged:
+                    self._staged(access).store(value.to_layout(layout))
+                else:
+                    rl.store(value.to_layout(layout), window(view, origin, layout.shape, is_written=True))
 
     def _scatter(self, access: Access, method: str, indices: Tile, values: Tile) -> None:
         view, origin, layout = self._window(access, None, is_ours=method == "max")  # See lookups.scatter.
@@ -166,9 +173,13 @@ class Evaluation:
 
     def _evaluate(self, step: Step) -> Any:
         inputs = [self.values[number] for number in step.inputs]
+        if step.op is LOAD and step.attrs.is_staged:
+            return self._staged(step.attrs).load()
         if step.op is LOAD:
             view, origin, layout = self._window(step.attrs, step.dtype)
-            tile = rl.load(view.tile(origin, layout.shape), layout=layout, padding=0 if step.attrs.array else -1)
+            tile = rl.load(window(view, origin, layout.shape), layout=layout, padding=0 if step.attrs.array else -1)
+            if step.attrs.is_transposed and self._arriving_layout:
+                tile = tile.to_layout(self.layout_of(tile.shape, self._arriving_layout))
             return tile.to_layout(self.layout_of(tile.shape))
         if step.op is GATHER:
             view, origin, layout = self._window(step.attrs, step.dtype)
@@ -186,6 +197,12 @@ class Evaluation:
             runs = self._runs(run if attrs else 1)
             attrs = runs.index(run) if run in runs else None
         return step.op.emit([tile.to_layout(layout) for tile in inputs], step.dtype, attrs)
+
+    def _staged(self, access: Access) -> StagedRows:
+        assert access.array is not None
+        rows, columns = map(size_value, self.spec.sizes)
+        array = flat_array(access.array, self._dtypes[access.array], True)
+        return StagedRows(array, (rows, columns), self.origin[0], self.layout)
 
     def _runs(self, length: int) -> list[int]:
         """For each axis, how much of an aligned run along the fast one is sure to be aligned in the tile too."""
@@ -205,9 +222,10 @@ class Evaluation:
             max_bytes = reach if reach and _suits_a_descriptor(access) else None
             base = flat_array(access.array, stored, access.is_aligned, max_bytes, is_ours=is_ours)
         sizes = [_length(mapping, 0) for mapping in mappings[1:]]
-        view = base.under(functools.reduce(tuple.__add__, map(_as_stack, mappings, [*sizes, None])))
         varies = [bool(sub_axes) for sub_axes in mappings[0].axes[: len(self.origin)]]
         origin = [start if changes else 0 for start, changes in zip(self.origin, varies, strict=True)]
+        mappings = without_ends(mappings[0], origin), *mappings[1:]
+        view = base.under(functools.reduce(tuple.__add__, map(_as_stack, mappings, [*sizes, None])))
         shape = [size if changes else 1 for size, changes in zip(self.layout.shape, varies[-2:], strict=True)]
         if self._columns and varies[-1]:
             view = self._columns(access, base, view)

@@ -15,6 +15,7 @@ from rockwise.kernels.evaluation import size_value
 from rockwise.kernels.scheduling import Phase, large_arrays, phase_of, sizes_of
 from rockwise.kernels.spec import Access, KernelSpec
 from rockwise.lang import View
+from rockwise.lang.assumptions import MAX_32_BIT_INDEX
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.strided import StridedMap
 from rockwise.layout.tiles import CHUNK_BYTES
@@ -32,12 +33,19 @@ class PeeledRow:
         self.length = rl.maximum(columns - self._head, 0) // vector * vector  # Of the body.
 
     def body(self, access: Access, array: View, view: View) -> View:
+        return self._from_head(self.length, access, array, view)
+
+    def endless_body(self, access: Access, array: View, view: View) -> View:
+        """For a tile that lies inside the body."""
+        return self._from_head(MAX_32_BIT_INDEX, access, array, view)
+
+    def _from_head(self, length: Any, access: Access, array: View, view: View) -> View:
         if not access.is_in_phase:
             sizes = dict(zip(_AXES, view.shape, strict=False))
-            builder = TopDownBuilder(**sizes | {"column": self.length})
+            builder = TopDownBuilder(**sizes | {"column": length})
             return view.under(builder.slice("column", self._head, of=sizes["column"]).build(*sizes))
         first = rl.ceil_div(self._start(access), self._vector)  # Counted in vectors, it is seen to be aligned.
-        builder = TopDownBuilder(row=view.shape[0], column=self.length).const_dim("first", first, first + 1).below()
+        builder = TopDownBuilder(row=view.shape[0], column=length).const_dim("first", first, first + 1).below()
         return array.under(builder.embed("position", None, row=0, first=self._vector, column=1).build())
 
     def ends(self, access: Access, array: View, view: View) -> View:

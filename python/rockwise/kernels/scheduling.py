@@ -33,6 +33,7 @@ class Schedule:
     reduced_axis: int = 1  # What is written for each line of a reduction does not change along it.
     fixes_format: bool = False  # Whether the kernel knows the size of a group of weights, and their shifts and masks.
     phase: Phase | None = None  # If the rows' ends are peeled, that of the large arrays.
+    knows_least_sizes: bool = False  # That spares a large kernel most of its masks, as `edges` tells.
 
     def indexing(self, access: MemoryAccess) -> Indexing:
         if access.lookup:
@@ -45,7 +46,10 @@ class Schedule:
 
     @property
     def fast_axis(self) -> int:
-        return 2 if self.epilogue_vector else self.config.fast_axis
+        """That of the vectors. The lanes of a reduction may run along the other."""
+        if self.epilogue_vector:
+            return 2
+        return 0 if self.config.scheduler != "transpose" and self.vector[0] > 1 else self.config.fast_axis
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -114,6 +118,14 @@ def phase_of(arrangement: StridedMap, access: MemoryAccess, width: int) -> Phase
     if all(type(number) is int and number >= 0 for number in numbers) and numbers[2] == 1:
         return Phase(numbers[0] % width, numbers[1] % width)
     return None
+
+
+def is_dense(arrangement: StridedMap, access: MemoryAccess) -> bool:
+    """Whether the array is an aligned matrix of a known width, with no gaps between its rows."""
+    columns, mapping = sizes_of(arrangement)[1], compose((arrangement,), *access.indexing)[0]
+    if type(columns) is not int or not phase_of(arrangement, access, 1):
+        return False
+    return [x.stride for x in mapping.axes[0]] == [columns] and mapping.offset == 0
 
 
 def common_vector(arrangement: StridedMap, accesses: Sequence[MemoryAccess], axis: int) -> int:

@@ -17,6 +17,7 @@ from rockwise.lang import Tile
 from rockwise.ops.pointwise_math import softmax_weight
 
 Partial = tuple[Any, ...]  # Of tiles, or of scalars inside a reduction's region.
+_EXACT_SUMS = 1 << 13  # So many equal values of f16 add up in f32 with no rounding.
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Line:
     count: Any = None  # None if it has to be counted.
     run: int = 1  # This many neighbours are in one thread, and are valid or not together.
     weight: Any = None  # If the line is a part of a row, `weight_for` the row's length.
+    is_widened: bool = False  # Whether the values come straight from floats of 16 bits or fewer.
 
     def masked(self, tile: Tile, identity: float) -> Tile:
         return rl.where(self.valid, tile, identity)
@@ -143,6 +145,7 @@ class _Welford(Reducer):
 
     A tile takes the corrected two-pass algorithm, in registers: the second pass also sums the deviations, which gives
     the rounding error of the first. So equal values have exactly their own mean, and no variance.
+    Widened values need no correction: equal ones have an exact sum, and others a spread far above its error.
     """
 
     def identities(self, dtypes: Sequence[DType]) -> list[tuple[float, DType]]:
@@ -156,12 +159,16 @@ class _Welford(Reducer):
         divisor = rl.maximum(count, 1)
         estimate = rl.where(abs(total) < math.inf, _quotient(total, divisor), total)
 
+        weight = 1 / headroom if line.weight is None else line.weight
+        if line.is_widened and x.shape[-1] <= _EXACT_SUMS:
+            deviation = x - (mean := estimate * headroom)
+            return mean, rl.sum(line.sums_of_runs(deviation * weight, deviation)), count * weight
+
         # Even the rounding error of a huge mean overflows when it is squared, so such a line is scaled down.
         half = np.finfo(x.dtype.numpy).maxexp // 2
         is_huge, one = abs(estimate) > 2.0 ** (half - 8) / headroom, rl.full(total, 1)
         down, up = (rl.where(is_huge, one * 2.0 ** (sign * (half + 2)), one) for sign in (-1, 1))
         center = estimate * (down * headroom)
-        weight = 1 / headroom if line.weight is None else line.weight
         deviation = rl.fma(x, down, -center)
         terms = [line.sums_of_runs(deviation), line.sums_of_runs(deviation * weight, deviation)]
         drift, squares = rl.reduce(terms, -1, _add_members, [0.0, 0.0])
@@ -184,7 +191,7 @@ class _Welford(Reducer):
 
     def results(self, total: Partial) -> Partial:
         mean, squares, weight = total
-        return mean, squares / weight
+        return mean, rl.where(squares < math.inf, _quotient(squares, weight), squares)
 
 
 class _SoftmaxStatistics(Reducer):

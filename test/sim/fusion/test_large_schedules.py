@@ -1,21 +1,25 @@
 """The schedules that only arrays of many millions of elements get. Lower limits bring them to small ones."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import rockwise as rw
 from rockwise.kernels.pointwise import family as pointwise
-from rockwise.kernels.reduction import choice
+from rockwise.kernels.pointwise import permutations
+from rockwise.kernels.reduction import choice, large
 from support.sweeps import sampled
 
 
 @pytest.fixture(autouse=True)
 def lower_limits(monkeypatch):
-    for name, limit in (("_LARGE", 1), ("_BUSY_THREADS", 256), ("_LONG_COLUMNS", 256), ("_WIDE_ROWS", 128)):
-        monkeypatch.setattr(choice, name, limit)
+    monkeypatch.setattr(choice, "_LARGE", 1)
+    monkeypatch.setattr(large, "_FEWEST_BATCHES", 1)
     for name in ("LONG", "_BEYOND_THE_CACHE"):
-        monkeypatch.setattr(pointwise, name, 100)
+        monkeypatch.setattr(pointwise, name, 2000)
+    monkeypatch.setattr(permutations, "_MANY_COLUMNS", 2000)
 
 
 def run(function, x, arch):
@@ -24,16 +28,27 @@ def run(function, x, arch):
 
 
 TRANSPOSES = [
-    ("short runs", "sm_90a", (260, 17, 5), (1, 0, 2), (8, 256)),
-    ("short runs in a batch", "gfx942", (2, 130, 40, 8), (0, 2, 1, 3), (8, 1024)),
-    ("ragged lines", "gfx942", (2601, 40), (1, 0), (32, 256)),
+    ("short runs", "sm_90a", (260, 17, 5), (1, 0, 2), (16, 256)),
+    ("short runs in a batch", "gfx942", (2, 130, 40, 8), (0, 2, 1, 3), (16, 256)),
+    ("ragged lines", "gfx942", (601, 72), (1, 0), (64, 256)),
     ("ragged lines of vectors", "sm_90a", (264, 72), (1, 0), (64, 256)),
     ("a side of 65", "gfx1201", (1200, 65), (1, 0), (96, 64)),
-    ("odd sides", "sm_90a", (131, 3, 71), (2, 1, 0), (32, 256)),
+    ("odd sides", "sm_90a", (131, 3, 91), (2, 1, 0), (32, 256)),
+    ("a side of five vectors", "sm_90a", (40, 1000), (1, 0), (128, 64)),
+    ("rows of 21", "sm_90a", (1008, 21), (1, 0), (21, 256)),
+    ("rows of 13 and ragged lines", "gfx942", (1301, 13), (1, 0), (16, 256)),
+    ("short lines", "sm_90a", (19, 2008), (1, 0), (128, 20)),
+    ("short lines of odd rows", "gfx942", (7, 5, 4, 301), (2, 0, 3, 1), (768, 5)),
+    ("many axes", "sm_90a", (3, 9, 5, 7, 67), (1, 0, 3, 2, 4), (16, 256)),
+    ("within a block", "sm_90a", (130, 41, 7), (0, 2, 1), (1, 256)),
+    ("small matrices of vectors", "sm_90a", (30, 16, 48), (0, 2, 1), (256, 16)),
+    ("lines that a further axis would cut short", "sm_90a", (31, 16, 72), (2, 1, 0), (128, 64)),
 ]
 
 
-@pytest.mark.parametrize(("name", "arch", "shape", "axes", "tile"), sampled(TRANSPOSES, "short runs", "ragged lines"))
+@pytest.mark.parametrize(
+    ("name", "arch", "shape", "axes", "tile"), sampled(TRANSPOSES, "short runs", "ragged lines", "short lines")
+)
 def test_transposes(random, name, arch, shape, axes, tile):
     x = random(*shape).astype(np.float16)
     found, config = run(lambda x: rw.ascontiguousarray(rw.permute_dims(x, axes)), x, arch)
@@ -41,33 +56,141 @@ def test_transposes(random, name, arch, shape, axes, tile):
     assert config.tile == tile
 
 
-ROWS = [
-    ("a thread for each row", "sm_90a", (20, 2080), 0, (256, 1)),
-    ("long odd columns", "gfx942", (300, 131), 0, (128, 2)),
-    ("short odd rows", "gfx942", (500, 45), 1, (8, 16)),
-    ("rows of 38 vectors", "sm_90a", (150, 152), 1, (16, 8)),
+@pytest.mark.long
+def test_ragged_lines_of_f64_fit_in_lds(random):
+    x = random(333, 97).astype(np.float64)
+    assert_array_equal(run(lambda x: rw.ascontiguousarray(x.T), x, "gfx1201")[0], x.T)
+
+
+REDUCTIONS = [
+    ("a thread for each row", "sm_90a", (20, 8200), 0, lambda x: x.threads_along == (256, 1)),
+    ("long odd columns", "gfx942", (4300, 31), 0, lambda x: x.fast_axis == 0 and x.is_split),
+    ("short odd rows", "gfx942", (500, 45), 1, lambda x: x.through_lds),
+    ("rows of three", "sm_90a", (6001, 3), 1, lambda x: x.through_lds),
+    ("rows of 19 vectors", "sm_90a", (150, 152), 1, lambda x: x.threads_along == (32, 4)),
+    ("one vector of neighbours", "sm_90a", (70, 100, 8), 1, lambda x: x.fast_axis == 1 and x.vector == (8, 1)),
+    ("three neighbours", "gfx942", (9, 700, 3), 1, lambda x: x.fast_axis == 1 and x.is_looped),
+    ("runs of seven", "sm_90a", (600, 11, 7), (0, 2), lambda x: x.threads_along == (8, 32)),
+    ("runs of one vector", "gfx1201", (600, 35, 8), (0, 2), lambda x: x.threads_along == (32, 8)),
+    ("runs of 49", "sm_90a", (100, 17, 49), (0, 2), lambda x: x.tile == (8, 512)),
+    ("23 odd columns", "sm_90a", (23, 1001), 0, lambda x: x.tile == (256, 23)),
+    ("peeled rows", "sm_90a", (130, 2501), 1, lambda x: x.threads == 32),
 ]
 
 
-@pytest.mark.parametrize(("name", "arch", "shape", "axis", "threads"), sampled(ROWS, "short odd rows"))
-def test_statistics(random, name, arch, shape, axis, threads):
-    x = random(*shape)
-    (variance, mean), config = run(lambda x: rw.var_mean(x, axis, correction=0), x, arch)
+@pytest.mark.parametrize(
+    ("name", "arch", "shape", "axis", "is_expected"),
+    sampled(REDUCTIONS, "short odd rows", "one vector of neighbours", "runs of seven"),
+)
+def test_statistics(random, name, arch, shape, axis, is_expected):
+    x = random(*shape).astype(np.float16)
+    (variance, mean), config = run(lambda x: rw.var_mean(x.astype("f32"), axis, correction=0), x, arch)
     assert_allclose(variance, x.var(axis, dtype=np.float64), rtol=1e-5)
     assert_allclose(mean, x.mean(axis, dtype=np.float64), atol=1e-6)
-    assert config.threads_along == threads
+    assert is_expected(config)
+
+
+SOFTMAXES = [
+    ("short odd rows", "sm_90a", (901, 19), 1, lambda x: x.through_lds),
+    ("three odd columns", "gfx942", (3, 7001), 0, lambda x: x.tile == (1024, 3)),
+    ("held rows", "sm_90a", (2, 20_009), 1, lambda x: x.held_trips > 1),
+    ("held columns", "sm_90a", (90, 200), 0, lambda x: not x.is_looped and x.vector == (4, 1)),
+    ("held odd columns", "gfx942", (45, 3, 131), 0, lambda x: not x.is_looped and x.vector == (1, 1)),
+    ("columns that are read again", "sm_90a", (530, 131), 0, lambda x: x.is_split),
+    ("batches of nine rows", "sm_90a", (17, 300, 9), 1, lambda x: x.threads_along == (9, 14)),
+    ("five neighbours", "sm_90a", (90, 45, 5), 1, lambda x: x.fast_axis == 1),
+    ("rows in the cache", "sm_90a", (2, 140_001), 1, lambda x: x.cluster == 8 and not x.held_trips),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "arch", "shape", "axis", "is_expected"),
+    sampled(SOFTMAXES, "three odd columns", "columns that are read again"),
+)
+def test_softmaxes(random, name, arch, shape, axis, is_expected):
+    x = random(*shape).astype(np.float16)
+    found, config = run(lambda x: rw.softmax(x.astype("f32"), axis), x, arch)
     powers = np.exp(x.astype(np.float64))
-    assert_allclose(run(lambda x: rw.softmax(x, axis), x, arch)[0], powers / powers.sum(axis, keepdims=True), rtol=1e-5)
+    assert_allclose(found, powers / powers.sum(axis, keepdims=True), rtol=1e-5)
+    assert is_expected(config)
+
+
+@pytest.mark.parametrize("rows", sampled([640, 633], 633))
+def test_staged_rows_with_a_mask_and_an_update_in_place(random, rows):
+    def update(x, mask, weights, scales):
+        x += rw.where(mask, scales * weights, 0) - x.max(1, keepdims=True)
+        return x.astype("f32").sum(1)
+
+    x, weights, scales = (random(*shape).astype(np.float16) for shape in [(rows, 27), (27,), (rows, 1)])
+    mask = random(rows, 27) > 0
+    expected = x + np.where(mask, scales * weights.astype(np.float64), 0) - x.max(1, keepdims=True)
+    with rw.simulate("sm_90a", multiprocessors=4) as simulation:
+        sums = rw.fuse(update)(x, mask, weights, scales)
+    assert_allclose(x, expected, atol=1e-2)
+    assert_allclose(sums, expected.sum(1), atol=5e-2)
+    assert simulation.launches[0].kernel.config.through_lds
+
+
+@pytest.mark.long
+def test_a_sum_holds_a_hundred_odd_columns(random):
+    x = random(101, 4201).astype(np.float16)
+    found, config = run(lambda x: x.astype("f32").sum(0), x, "sm_90a")
+    assert_allclose(found, x.sum(0, dtype=np.float64), atol=1e-4)
+    assert config.tile == (64, 104)
 
 
 def test_lanes_that_store_neighbours_need_no_lds():
     with rw.simulate("sm_90a", multiprocessors=4):
         (kernel,) = rw.fuse(lambda x: rw.softmax(x, 1)).explain(np.empty((3, 16, 1001), np.float16)).kernels
-    assert kernel.config.threads_along == (256, 1) and "workgroup" not in kernel.ir("target")
+    assert kernel.config.threads_along == (128, 1) and "workgroup" not in kernel.ir("target")
 
 
 def test_a_transpose_of_single_elements_has_no_bank_conflicts(random):
     x = random(129, 131).astype(np.float16)
     with rw.simulate("sm_90a") as simulation:
         assert_array_equal(rw.fuse(lambda x: rw.ascontiguousarray(x.T))(x), x.T)
+    assert simulation.launches[0].bank_conflicts == 0
+
+
+def weighted_softmax(x, weights):
+    return rw.softmax((x * weights[:, None]).reshape(len(x), -1), 1)
+
+
+@pytest.mark.long
+def test_a_peeled_row_with_an_operand_that_repeats_along_it(random):
+    x, weights = random(2, 7, 2401), random(7)
+    with rw.simulate("gfx942", multiprocessors=4) as simulation:
+        found = rw.fuse(weighted_softmax)(x, weights)
+    config = simulation.launches[0].kernel.config
+    assert config.vector == (1, 4) and 2 * config.tile[1] < x[0].size and not config.held_trips
+    powers = np.exp(x.astype(np.float64) * weights[:, None]).reshape(2, -1)
+    assert_allclose(found, powers / powers.sum(1, keepdims=True), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("shape", "axis"), sampled([((1003, 45), 1), ((70, 1003), 0)], (1003, 45)))
+def test_the_last_tile_of_an_update_in_place_stays_where_it_is(random, shape, axis):
+    def centre(x):
+        x -= x.mean(axis, keepdims=True)
+
+    x = random(*shape)
+    expected = x - x.mean(axis, keepdims=True, dtype=np.float64)
+    run(centre, x, "sm_90a")
+    assert_allclose(x, expected, atol=1e-6)
+
+
+def test_loads_have_masks_only_in_the_last_round_of_the_lanes():
+    with rw.simulate("sm_90a", multiprocessors=4):
+        (kernel,) = rw.fuse(lambda x: x.sum(1)).explain(np.empty((1001, 213), np.float32)).kernels
+    loads, masked = (
+        kernel.asm.count("ld.global"),
+        len(re.findall(r"bra\s.*\n(?:(?!\$L).*\n)*?\s*ld\.global", kernel.asm)),
+    )
+    assert 0 < masked <= loads // 7
+
+
+def test_lanes_with_rows_of_their_own_meet_with_no_bank_conflicts(random):
+    x = random(100, 256)
+    with rw.simulate("sm_90a", multiprocessors=4) as simulation:
+        assert_allclose(rw.fuse(lambda x: x.sum(0))(x), x.sum(0, dtype=np.float64), atol=1e-4)
+    assert simulation.launches[0].kernel.config.threads_along[1] > 1
     assert simulation.launches[0].bank_conflicts == 0

@@ -67,7 +67,8 @@ def test_a_sum_of_columns_does_not_read_its_producers_operands_twice():
         return product, product.sum(0)
 
     arrays = [np.empty((8192, 4096), np.float16)] * 3
-    (kernel,) = rw.fuse(function).explain(*arrays).kernels
+    with rw.simulate(multiprocessors=132):
+        (kernel,) = rw.fuse(function).explain(*arrays).kernels
     assert kernel.ir().count("gpu.func") == 2 and "totals" not in kernel.ir()  # The second adds the parts.
     assert schedulers(lambda *x: function(*x, rw.erf), *[(8192, 4096)] * 3) == ["pointwise", "reduction"]
 

@@ -42,7 +42,12 @@ def values_of_all_sizes(count, dtype):
 
 @pytest.mark.parametrize(
     ("schedule", "dtype"),
-    [*((name, np.float32) for name in SCHEDULES), ("in a wave", np.float64), ("cluster", ml_dtypes.bfloat16)],
+    [
+        *((name, np.float32) for name in SCHEDULES),
+        ("in a wave", np.float64),
+        ("in a block", np.float16),
+        ("cluster", ml_dtypes.bfloat16),
+    ],
 )
 def test_equal_values_have_their_own_mean_and_no_variance(schedule, dtype):
     count, length = SCHEDULES[schedule][0]
@@ -73,6 +78,18 @@ def test_large_means_and_values_that_are_not_finite(schedule):
     assert_allclose(mean[10:], means[10:], rtol=0, atol=1e-7)
     assert_allclose(normal[:4], expected[:4], rtol=0, atol=3e-3)  # The mean's own rounding step is 1e-3 of the spread.
     assert np.isnan(normal[5:9]).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, pytest.param(ml_dtypes.bfloat16, marks=pytest.mark.long)])
+def test_one_value_of_16_bits_that_is_a_rounding_step_off(dtype):
+    rows = np.full(SCHEDULES["in a block"][0], 30_000, dtype)
+    rows[1::2] *= dtype(-0.7)
+    rows[:, 17] = np.nextafter(rows[:, 17], dtype(0))
+    rows[10, 3], rows[11, 5] = np.inf, np.nan
+    with rw.simulate("sm_90a"):
+        variance = rw.fuse(lambda x: rw.var(x.astype("f32"), 1))(rows)
+    assert_allclose(variance[:10], rows[:10].astype(np.float64).var(1), rtol=2e-3)
+    assert np.isnan(variance[10:]).all()
 
 
 def test_a_spread_of_one_rounding_step():

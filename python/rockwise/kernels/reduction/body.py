@@ -17,15 +17,18 @@ from typing import Any, NamedTuple, cast
 
 from rockwise import lang as rl
 from rockwise.abi.configs import FusionConfig
+from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
 from rockwise.graph.op import Kind
-from rockwise.graph.primitives import GATHER, Reduction
+from rockwise.graph.primitives import CAST, GATHER, Reduction
+from rockwise.kernels.edges import Inside, fills_tile, start_of, tile_start, trips_inside, window
 from rockwise.kernels.evaluation import Columns, Evaluation, size_value
 from rockwise.kernels.peeling import PeeledRow, config_for_ends, peeled_row
 from rockwise.kernels.pointwise.body import layout_of
 from rockwise.kernels.reduction.choice import adding_config
 from rockwise.kernels.spec import LOAD, Access, KernelSpec, Write
 from rockwise.lang import Tile, View
+from rockwise.lang.assumptions import MAX_32_BIT_INDEX
 from rockwise.lang.module_builder import ModuleBuilder, strided_view
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.distribution import Distribution
@@ -33,6 +36,7 @@ from rockwise.layout.tiles import blocked
 from rockwise.ops.reducers import Line, Partial, Reducer, weight_for
 
 _PARTIALS, _TOTALS = "partials", "totals"  # The workspaces: with a column for each part of a row, and with one for all.
+_LONGEST_RUN = 8
 
 
 def reduction(program: ModuleBuilder, spec: KernelSpec) -> None:
@@ -65,7 +69,8 @@ def _in_parts(
     per_element: list[Write],
 ) -> None:
     scheduler, launch = spec.config.scheduler, functools.partial(_launch, program, spec)
-    adding, earlier = dataclasses.replace(spec, config=adding_config(spec.config)), list[int]()
+    least_parts = 1 if isinstance(spec.splits, int) else spec.splits.least or 1
+    adding, earlier = dataclasses.replace(spec, config=adding_config(spec.config, least_parts)), list[int]()
     for number, reductions in enumerate(rounds):
         with launch(f"{scheduler}_round{number}"):
             rows = _Rows(program, spec, is_split=True)
@@ -83,7 +88,7 @@ def _in_parts(
         earlier += reductions
     if per_element or not rounds:
         with launch(f"{scheduler}_results"):
-            rows = _Rows(program, spec, is_split=True)
+            rows = _Rows(program, spec, is_split=True, is_last=True)
             rows.recall(earlier)
             rows.store(per_row, per_element)
 
@@ -117,27 +122,31 @@ class _Piece(NamedTuple):
         """Loaded from a view, so that it costs one comparison for each vector."""
         zeros = TopDownBuilder(row=1, column=length).embed("position", None, row=0, column=0)
         layout = layout_of(self.config)
+        if isinstance(self.start, Inside):
+            return rl.full(layout, True, dtypes.bool_)
         view = (positions := rl.positions()).under(zeros.build())
         view = self.columns(Access(None, ()), positions, view) if self.columns else view
-        window = view.tile((0, self.start), (1, self.config.tile[1]))
-        return (rl.load(window, layout=layout.reduced(0), padding=-1) == 0).to_layout(layout)
+        line = view.tile((0, self.start), (1, self.config.tile[1]))
+        return (rl.load(line, layout=layout.reduced(0), padding=-1) == 0).to_layout(layout)
 
 
 class _Rows:
     """One block's rows, and its `part` of their columns."""
 
-    def __init__(self, program: ModuleBuilder, spec: KernelSpec, is_split: bool = False) -> None:
+    def __init__(self, program: ModuleBuilder, spec: KernelSpec, is_split: bool = False, is_last: bool = False) -> None:
         self.program, self.spec, self.config = program, spec, spec.config
         self.layout, (self.height, self.width) = layout_of(self.config), self.config.tile
         self.rows, self.columns = map(size_value, spec.sizes)
         bands, self.splits = rl.ceil_div(self.rows, self.height), size_value(spec.splits)
         if not is_split:
             band, self.part, self.parts = rl.grid(bands), rl.cluster_rank(), self.config.cluster
-        elif self.config.fast_axis == 0:  # Blocks that run together should be neighbours in memory.
+        elif _has_interleaved_rows(spec):  # Blocks that run together should be neighbours in memory.
             (self.part, band), self.parts = rl.grid(self.splits, bands), self.splits
         else:
             (band, self.part), self.parts = rl.grid(bands, self.splits), self.splits
-        self.row = band * self.height
+        if is_last:  # The cache has what the launch before it read last.
+            band, self.part = _from_end(band, bands), _from_end(self.part, self.parts)
+        self.row = tile_start(spec, 0, band, self.rows)
         self.known: dict[int, Any] = {}  # Values that do not change along a row.
         self.held: list[dict[int, Tile]] = [{} for _ in range(self.config.held_trips + 1)]  # One for peeled ends.
 
@@ -148,8 +157,7 @@ class _Rows:
             tile.compute(each for number in reductions for each in self.spec.steps[number].inputs)
             for number in reductions:
                 inputs = [tile.everywhere(tile.values[each]) for each in self.spec.steps[number].inputs]
-                reducer = self._reducer(number)
-                tile.values[number] = reducer.results(reducer.reduce(inputs, line))
+                tile.values[number] = self._reducer(number).results(self._reduced(number, inputs, line))
         tile.store(per_element)
         self._store_once(tile, per_row)
 
@@ -163,10 +171,11 @@ class _Rows:
             tile.compute(wanted)
             tile.store(writes)
             layout, run = _thread_layout(piece.config), piece.config.vector[1] if piece.columns else self._run
+            run = math.gcd(layout.shape[-1], _LONGEST_RUN) if isinstance(piece.start, Inside) else run
             line = Line(piece.validity(self.columns).reinterpret(layout), run=run, weight=weight)
             for number, partials in sums.items():
                 values = [tile.everywhere(tile.values[x]).reinterpret(layout) for x in self.spec.steps[number].inputs]
-                news = tuple(x.reshape(*partials[0].shape) for x in self._reducer(number).reduce(values, line))
+                news = tuple(x.reshape(*partials[0].shape) for x in self._reduced(number, values, line))
                 self._update(number, partials, news)
         return sums
 
@@ -188,7 +197,7 @@ class _Rows:
             for member, (total, view) in enumerate(zip(members, self._workspaces(number, kind), strict=True)):
                 size = f"{_formula(self.spec.sizes[0])} * {parts} * {view.dtype.bytes}"
                 self.program.workspace(_workspace_name(kind, number, member), size)
-                rl.store(total, view.tile((self.row, self.part), (self.height, 1)))
+                rl.store(total, window(view, (self.row, self.part), (self.height, 1), is_written=True))
 
     def collect(self, reductions: list[int]) -> dict[int, Partial]:
         """As `accumulate`, but over the parts that the blocks of the last launch published."""
@@ -206,7 +215,7 @@ class _Rows:
 
     def store(self, per_row: list[Write], per_element: list[Write]) -> None:
         if per_element:
-            for _, tile in self._each_tile([write.step for write in per_element]):
+            for _, tile in self._each_tile([write.step for write in per_element], is_last=True):
                 tile.store(per_element)
         self._store_once(self._tile_at(0), per_row)
 
@@ -217,28 +226,61 @@ class _Rows:
             ):
                 tile.store(writes)
 
-    def _each_tile(self, wanted: Sequence[int]) -> Iterator[tuple[_Piece, Evaluation]]:
-        """One pass over the block's columns."""
+    def _each_tile(self, wanted: Sequence[int], *, is_last: bool = False) -> Iterator[tuple[_Piece, Evaluation]]:
+        """One pass over the block's columns. The last goes backwards, to begin with what the cache still has."""
         self._hoist(wanted)
-        config, first, stride, peeled = self.config, self.part * self.width, self.parts * self.width, self._peeled
-        body = peeled.body if peeled else None
-        pieces = [_Piece(config, first + trip * stride, body) for trip in range(config.held_trips)]
+        config, peeled = self.config, self._peeled
+        starts, inside = map(self._start_of_trip, range(config.held_trips)), trips_inside(self.spec)
+        pieces = [self._inside(x) if trip < inside else self._masked(x) for trip, x in enumerate(starts)]
         if peeled:  # Only the first part finds any.
             pieces.append(_Piece(config_for_ends(config), self.part * config.threads, peeled.ends))
         tiles = list(map(self._tile_of, pieces))
         for tile, held in zip(tiles, self.held, strict=False):
             # Held as they were loaded, narrow elements take half the registers of what is computed from them.
             tile.values |= {number: _as_if_new(value) for number, value in held.items()}
-            loads = [number for number in tile.needed_for(wanted) if self.spec.steps[number].op is LOAD]
-            held |= zip(loads, tile.compute(loads), strict=True)
+            if not is_last:  # What only that pass reads, such as weights, would crowd the registers.
+                loads = [number for number in tile.needed_for(wanted) if self.spec.steps[number].op is LOAD]
+                held |= zip(loads, tile.compute(loads), strict=True)
         if not config.held_trips:
-            for column in rl.loop(first, peeled.length if peeled else self.columns, stride):
-                yield (piece := _Piece(config, column, body)), self._tile_of(piece)
+            for piece in self._trips(is_last):
+                yield piece, self._tile_of(piece)
         yield from zip(pieces, tiles, strict=True)
+
+    def _trips(self, goes_backwards: bool) -> Iterator[_Piece]:
+        """Those of the loop. In a large problem, the one that needs masks comes apart."""
+        first, stride = self._start_of_trip(0), self.parts * self.width
+        length = self._peeled.length if self._peeled else self.columns
+        if not fills_tile(self.spec, 1):
+            for column in rl.loop(first, length, stride):
+                yield self._masked(column)
+        elif goes_backwards:
+            yield from self._partial_trip(length)
+            trips = rl.ceil_div(rl.maximum(length // self.width - self.part, 0), self.parts)
+            most = (MAX_32_BIT_INDEX // self.width - 1) * self.width  # No trip gets there, but that has to be seen.
+            for done in rl.loop(trips):
+                yield self._inside(rl.minimum(self._start_of_trip(_from_end(done, trips)), most))
+        else:
+            for column in rl.loop(first, length - (self.width - 1), stride):
+                yield self._inside(column)
+            yield from self._partial_trip(length)
+
+    def _partial_trip(self, length: Any) -> Iterator[_Piece]:
+        number = length // self.width
+        with rl.when((number % self.parts == self.part) & (number * self.width < length)):
+            yield self._masked(number * self.width)
+
+    def _inside(self, start: Any) -> _Piece:
+        return _Piece(self.config, Inside(start), self._peeled.endless_body if self._peeled else None)
+
+    def _masked(self, start: Any) -> _Piece:
+        return _Piece(self.config, start, self._peeled.body if self._peeled else None)
+
+    def _start_of_trip(self, trip: Any) -> Any:
+        return (trip * self.parts + self.part) * self.width
 
     @functools.cached_property
     def _peeled(self) -> PeeledRow | None:
-        return peeled_row(self.spec, self.row)
+        return peeled_row(self.spec, start_of(self.row))
 
     def _tile_of(self, piece: _Piece) -> Evaluation:
         origin, layout = (self.row, piece.start), layout_of(piece.config)
@@ -275,7 +317,7 @@ class _Rows:
 
     def _published(self, number: int, kind: str, part: Any, layout: Distribution) -> Partial:
         return tuple(
-            rl.load(view.tile((self.row, part), layout.shape), layout=layout, padding=identity)
+            rl.load(window(view, (self.row, part), layout.shape), layout=layout, padding=identity)
             for view, (identity, _) in zip(self._workspaces(number, kind), self._identities(number), strict=True)
         )
 
@@ -287,12 +329,29 @@ class _Rows:
             for member, (_, dtype) in enumerate(self._identities(number))
         ]
 
+    def _reduced(self, number: int, inputs: Sequence[Tile], line: Line) -> Partial:
+        steps = self.spec.steps
+        source = steps[steps[number].inputs[0]]
+        stored = steps[source.inputs[0]].dtype if source.op is CAST else source.dtype
+        is_widened = stored.is_float and stored.bits <= 16 < source.dtype.bits
+        return self._reducer(number).reduce(inputs, dataclasses.replace(line, is_widened=is_widened))
+
     def _reducer(self, number: int) -> Reducer:
         return cast(Reduction, self.spec.steps[number].op).reducer
 
     def _identities(self, number: int) -> list[tuple[float, DType]]:
         steps = self.spec.steps
         return self._reducer(number).identities([steps[each].dtype for each in steps[number].inputs])
+
+
+def _has_interleaved_rows(spec: KernelSpec) -> bool:
+    """Whether some of other rows lies between a row's elements."""
+    loads = (step.attrs.indexing[0] for step in spec.steps if step.op is LOAD)
+    return spec.config.fast_axis == 0 or any(len(mapping.axes[1]) > 1 for mapping in loads)
+
+
+def _from_end(number: Any, count: Any) -> Any:
+    return rl.maximum(count - 1 - number, 0)
 
 
 def _thread_layout(config: FusionConfig) -> Distribution:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rockwise.base.symbolic import Symbolic, size_class
+from rockwise.base.symbolic import Symbolic, example, size_class
 from rockwise.graph.groups import Group
 from rockwise.graph.op import Kind
 from rockwise.graph.primitives import Reduction
@@ -11,24 +11,27 @@ from rockwise.kernels.fused import FusedFamily
 from rockwise.kernels.peeling import peeling
 from rockwise.kernels.reduction.body import reduction
 from rockwise.kernels.reduction.choice import (
-    RowScheduler,
     general_config,
+    is_large,
     other_configs,
     peeled_config,
     row_config,
     splits_for,
 )
+from rockwise.kernels.reduction.shapes import RowProblem, RowScheduler
 from rockwise.kernels.scheduling import (
     Schedule,
     bytes_touched,
     common_vector,
+    is_dense,
     is_small,
     least_stride,
     natural_order,
     nearest_first,
+    sizes_of,
     sorted_by_strides,
 )
-from rockwise.layout.strided import compose
+from rockwise.layout.strided import StridedMap, SubAxis, compose
 from rockwise.runtime.simulation import Target
 
 _GENERAL_COLUMNS, _HELD_COLUMNS, _LEAST_PEELED_BYTES = 128, 16384, 4608
@@ -51,21 +54,20 @@ class ReductionFamily(FusedFamily):
             return Schedule(natural, general_config(scheduler), is_general=True)
         main = max(problem.accesses[::-1], key=bytes_touched)
         arrangement = sorted_by_strides(natural, main)
-        strides = [least_stride(axis) for axis in compose((arrangement,), *main.indexing)[0].axes]
-        fast_axis = int(strides[1] <= strides[0])
-        vector = common_vector(arrangement, [main], fast_axis)
-        phase = None
-        is_odd = fast_axis == 1 and vector < 4
-        if is_odd and (peeled := peeling(problem, arrangement)) and _gains_by_peeling(problem, scheduler, main):
+        rough = _row_problem(problem, scheduler, arrangement, main)
+        vector, phase = rough.vector, None
+        is_odd = rough.fast_axis == 1 and vector < 4
+        if is_odd and (peeled := peeling(problem, arrangement)) and _gains_by_peeling(rough, columns):
             vector, phase = peeled
-        held_bytes = sum(x.element_bytes for x in problem.reads if 2 * bytes_touched(x) >= bytes_touched(main))
         sizes = size_class(rows, _ROWS), size_class(columns // vector * vector if phase else columns, _COLUMNS)
-        config, splits = row_config(
-            scheduler, sizes, fast_axis, vector, held_bytes, _most_members(problem), target.arch, target.multiprocessors
-        )
+        chosen_for = rough._replace(sizes=sizes, vector=vector)
+        config, splits = row_config(chosen_for, bool(phase), target.arch, target.multiprocessors)
         if config.is_split and type(columns) is Symbolic and sizes[1] == _COLUMNS[-1]:  # That class has no end.
             splits = splits_for(config, (sizes[0], columns), target.multiprocessors)
-        return Schedule(arrangement, peeled_config(config) if phase else config, splits, phase=phase)
+        config = peeled_config(config) if phase else config
+        # Without the masks of a cluster's aligned trips, ptxas issues the last loads late.
+        knows_least_sizes = is_large(sizes) and (bool(phase) or not config.held_trips)
+        return Schedule(arrangement, config, splits, phase=phase, knows_least_sizes=knows_least_sizes)
 
     def configs(self, problem: Dataflow, target: Target) -> list[Schedule]:
         assert problem.sizes is not None
@@ -77,18 +79,39 @@ class ReductionFamily(FusedFamily):
         )
 
 
-def _gains_by_peeling(problem: Dataflow, scheduler: RowScheduler, main: MemoryAccess) -> bool:
+def _row_problem(problem: Dataflow, scheduler: RowScheduler, arrangement: StridedMap, main: MemoryAccess) -> RowProblem:
+    """With no sizes yet."""
+    mapping, columns = compose((arrangement,), *main.indexing)[0], sizes_of(arrangement)[1]
+    strides = list(map(least_stride, mapping.axes))
+    fast_axis, most = int(strides[1] <= strides[0]), bytes_touched(main)
+    # Lookups and random numbers are shared by runs along the lanes, so those have to stay on the fast axis.
+    is_plain = not any(x.lookup for x in problem.accesses) and all(x.op.run_length == 1 for x in problem.steps)
+    *outer, inner = mapping.axes[fast_axis] or [SubAxis(1, 0)]
+    has_runs = is_plain and outer and type(inner.size) is int and strides[1 - fast_axis] == inner.size
+    per_row = [written.access for written in problem.writes if written.is_per_row]
+    large = [x for x in problem.accesses if 2 * bytes_touched(x) >= most]
+    return RowProblem(
+        scheduler,
+        (0, 0),
+        fast_axis,
+        common_vector(arrangement, [main], fast_axis),
+        max(main.element_bytes, 1),
+        sum(x.element_bytes for x in problem.reads if x in large),
+        _most_members(problem),
+        inner.size if has_runs else 0,
+        is_plain and all(is_dense(arrangement, x) for x in large if x not in per_row),
+        any(x.buffer and bytes_touched(x) == example(columns) * x.element_bytes < most for x in problem.reads),
+    )
+
+
+def _gains_by_peeling(problem: RowProblem, columns: int) -> bool:
     """A peeled row takes a block of its own, and a second tile for its ends.
 
-    So a plain reduction needs a long row. A layer norm would also read its weights out of phase.
+    So a reduction needs a long row, unless it takes exponentials. A layer norm's weights would be misaligned.
     """
-    assert problem.sizes is not None
-    columns, members = problem.sizes[1], _most_members(problem)
-    if scheduler == "reduction":
-        return members > 1 or columns * main.element_bytes >= _LEAST_PEELED_BYTES
-    arrays = (x for x in problem.reads if x.buffer)
-    has_weights = any(bytes_touched(x) == columns * x.element_bytes < bytes_touched(main) for x in arrays)
-    return members < 3 or not has_weights or columns > _HELD_COLUMNS
+    if problem.is_normalization:
+        return problem.members < 3 or not problem.has_weights or columns > _HELD_COLUMNS
+    return problem.members == 2 or columns * problem.element_bytes >= _LEAST_PEELED_BYTES
 
 
 def _most_members(problem: Dataflow) -> int:

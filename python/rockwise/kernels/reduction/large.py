@@ -1,0 +1,211 @@
+"""The configs of reductions so large that any tile fills the GPU. What counts is how they meet memory.
+
+The limits were measured on an H100 and an H200.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TypeAlias
+
+from rockwise.abi.configs import FusionConfig
+from rockwise.kernels.reduction.shapes import HELD_ELEMENTS, THREADS, RowProblem, across_lanes, on_lanes
+from rockwise.kernels.scheduling import power_of_two_from
+from rockwise.layout.expr import ceil_div
+from rockwise.layout.tiles import CHUNK_BYTES
+from rockwise.targets.archs import CACHE_LINE_BYTES
+
+Choice: TypeAlias = tuple[FusionConfig, int]  # With the number of blocks that share a row.
+
+_LANES = 32
+# Blocks for each multiprocessor. A last round that is nearly empty takes as long as a full one. So there is one round,
+# or a count that makes whole rounds whether 3, 4, 6 or 8 blocks fit at once.
+_ONE_ROUND, _WHOLE_ROUNDS = 4, 24
+_FEWEST_TRIPS = 4
+_SHARED_COLUMNS, _LONG_COLUMNS = 96, 512  # From here on, it pays for threads to share a row.
+_FEW_ROWS = 4096
+_MANY_RUNS = 4096  # Columns.
+_LEAST_BATCH, _FEWEST_BATCHES = 1024, 1024  # The elements that are worth a block, and the blocks that fill a GPU.
+_STAGED_COLUMNS = 768
+_MOST_HELD = 52  # Elements in each thread.
+# To hold rows that lie across the lanes: the threads along both axes and the rows of each, by vector and element bytes.
+_HOLDING = {
+    (4, 4): [(32, 4, 4), (32, 8, 4), (16, 16, 4), (8, 32, 4), (4, 64, 4)],
+    (4, 2): [(32, 4, 4), (32, 8, 4), (16, 16, 4), (8, 32, 4)],
+    (1, 4): [(32, 4, 8), (32, 8, 8), (32, 8, 4), (32, 8, 2), (32, 16, 2)],
+    (1, 2): [(32, 8, 4), (32, 8, 2)],
+}
+
+
+def large_config(problem: RowProblem, multiprocessors: int) -> Choice | None:
+    """None where the size makes no difference."""
+    if problem.fast_axis == 1:
+        return _in_runs(problem, multiprocessors) or _staged(problem)
+    if choice := _in_batches(problem) or _with_few_neighbours(problem, multiprocessors) or _with_few_columns(problem):
+        return choice
+    return (_normalizing_across if problem.is_normalization else _reducing_across)(problem, multiprocessors)
+
+
+def _staged(problem: RowProblem) -> Choice | None:
+    """Single elements of 16 bits arrive no faster than those of 32, and a few lanes would write parts of sectors."""
+    columns = problem.sizes[1]
+    longest = _STAGED_COLUMNS if problem.element_bytes <= 2 else 2 * _LANES if problem.is_normalization else 0
+    if not problem.is_dense or problem.vector > 1 or columns > longest:
+        return None
+    is_combining_dear = problem.members > 2 and not problem.is_normalization
+    lanes = min(power_of_two_from(ceil_div(columns, 28 if is_combining_dear else 16)), _LANES)
+    repeats = ceil_div(columns, lanes)
+    config = on_lanes(problem.scheduler, lanes, repeats, 1, min(max(HELD_ELEMENTS // repeats, 1 + lanes // _LANES), 8))
+    is_aligned = config.tile[0] * problem.element_bytes % CHUNK_BYTES == 0
+    return (dataclasses.replace(config, through_lds=True), 1) if is_aligned else None
+
+
+def _in_runs(problem: RowProblem, multiprocessors: int) -> Choice | None:
+    """A row comes in runs with those of other rows between them, as in the statistics of a batch norm.
+
+    So a block takes neighbouring rows, whose runs share lines of the cache, and the divisions that find them.
+    """
+    (rows, columns), run, vector = problem.sizes, problem.run, problem.vector
+    if not run or problem.is_normalization or columns < _MANY_RUNS:
+        return None
+    wanted = power_of_two_from(ceil_div(4 * CACHE_LINE_BYTES, run * problem.element_bytes))
+    height = min(wanted, 8 if vector == 1 else _LANES, power_of_two_from(rows // 2 + 1))
+    if wanted <= 2 and (vector > 1 or problem.element_bytes > 2):
+        return None
+    if vector == 1 and run <= 8:
+        config = across_lanes(problem.scheduler, (height, THREADS // height), (1, 16), 1)
+    elif vector == 1 and run >= _LANES and problem.members == 1:
+        height, repeats = (1, 16) if rows < 16 else (4, max(16 // problem.element_bytes, 4))
+        config = on_lanes(problem.scheduler, THREADS, repeats, 1, height)
+    else:
+        height = min(8, power_of_two_from(rows // 2 + 1)) if vector == 1 else height
+        repeats = min(HELD_ELEMENTS // vector, 16)
+        config = on_lanes(problem.scheduler, THREADS // height, repeats, vector, threads=THREADS)
+    return _in_whole_rounds(config, problem, multiprocessors)
+
+
+def _in_batches(problem: RowProblem) -> Choice | None:
+    """A few rows are contiguous, and their columns follow each other. A block takes just those, in memory's order."""
+    (rows, columns), run = problem.sizes, problem.run
+    is_odd = problem.is_normalization and problem.vector == 1 and 3 <= run < 16
+    if not is_odd or columns * run < _LEAST_BATCH or rows < run * _FEWEST_BATCHES:
+        return None
+    threads = min(max(power_of_two_from(ceil_div(columns, HELD_ELEMENTS) * run), 2 * _LANES), THREADS)
+    repeats = ceil_div(columns, threads // run)
+    is_looped = repeats > HELD_ELEMENTS * 4 // max(problem.loaded_bytes, 4)
+    if is_looped and run < 7:  # So many threads would share a row that their parts crowd the registers.
+        return None
+    config = across_lanes(problem.scheduler, (run, threads // run), (1, 16 if is_looped else repeats), 1)
+    return dataclasses.replace(config, threads=threads, is_looped=is_looped), 1
+
+
+def _with_few_neighbours(problem: RowProblem, multiprocessors: int) -> Choice | None:
+    """Only a few rows are contiguous, and their columns follow each other. So lanes also run along those."""
+    columns, run, vector = problem.sizes[1], problem.run, problem.vector
+    if not run or (run >= 16 if vector == 1 else 2 * run * problem.element_bytes >= CACHE_LINE_BYTES):
+        return None
+    if columns < (8 if problem.is_normalization or vector > 1 else _SHARED_COLUMNS):
+        return None
+    most = min(_MOST_HELD // vector, HELD_ELEMENTS)
+    if vector == 1:  # A wave's rows should cover a run, if it has to write them.
+        lanes = 4 if columns < 32 or (run > 6 and problem.is_normalization) else 8
+    else:
+        lanes = next((x for x in (4, 8, 16, _LANES) if columns <= x * (most if x >= 16 else most * 2 // 3)), 8)
+    repeats = ceil_div(columns, lanes) if columns <= lanes * most else min(2 * HELD_ELEMENTS // vector, 16)
+    config = on_lanes(problem.scheduler, lanes, repeats, 1, vector * max(24 // (repeats * vector), 1))
+    return _in_whole_rounds(dataclasses.replace(config, vector=(vector, 1)), problem, multiprocessors)
+
+
+def _with_few_columns(problem: RowProblem) -> Choice | None:
+    """A thread holds whole rows, and as many as make a block worth its start."""
+    columns, vector = problem.sizes[1], problem.vector
+    if vector > 1 or (problem.is_normalization and problem.element_bytes > 2):
+        longest = 8
+    elif problem.is_normalization:
+        longest = HELD_ELEMENTS
+    else:  # With several members, the masks of a loop's last trip are dear.
+        longest = 80 if problem.members > 1 and problem.loaded_bytes <= 2 else 16
+    if columns > longest:
+        return None
+    count = min(power_of_two_from(max(_MOST_HELD // (columns * vector), 1) + 1) // 2, 8) if vector == 1 else 1
+    count = max(count, 16 // (power_of_two_from(columns) * vector))
+    return across_lanes(problem.scheduler, (THREADS if vector > 1 else 128, 1), (count, columns), vector), 1
+
+
+def _normalizing_across(problem: RowProblem, multiprocessors: int) -> Choice:
+    """The longer the rows, the fewer a block takes, so that it can hold them."""
+    columns, vector = problem.sizes[1], 4 if problem.vector >= 4 else 1
+    most = _MOST_HELD * 4 // max(problem.loaded_bytes, 4)
+    for *along, height in _HOLDING[vector, 4 if problem.element_bytes > 2 else 2]:
+        if (repeats := ceil_div(columns, along[1])) * height <= most:
+            return across_lanes(problem.scheduler, along, (height // vector, repeats), vector), 1
+    config = across_lanes(problem.scheduler, (_LANES, 8), (4 // vector, 8), vector)
+    return _looped(config, problem, _ONE_ROUND * multiprocessors, _WHOLE_ROUNDS * multiprocessors)
+
+
+def _reducing_across(problem: RowProblem, multiprocessors: int) -> Choice:
+    """Threads share a row only as far as the GPU needs them, or as they then read whole lines and need no split."""
+    if problem.members > 1:
+        return _with_members_across(problem, multiprocessors)
+    (rows, columns), vector, is_narrow = problem.sizes, problem.vector, problem.element_bytes <= 2
+    one_round, blocks = _ONE_ROUND * multiprocessors, rows // (THREADS * vector)  # If no threads shared a row.
+    count, repeats = 1, min(HELD_ELEMENTS // vector, 16, power_of_two_from(columns))
+    if vector == 1 and problem.loaded_bytes <= 2 and _SHARED_COLUMNS <= columns <= 144 and blocks >= one_round:
+        lanes, repeats = THREADS // 4, ceil_div(columns, 4)  # All of a row's loads are then in flight at once.
+    elif blocks >= one_round // 2 if columns < _SHARED_COLUMNS else blocks >= 4 * one_round and vector < 4:
+        lanes = THREADS
+    elif vector == 1 and is_narrow and rows >= _FEW_ROWS:
+        lanes, repeats = THREADS // 2, HELD_ELEMENTS if columns >= _LONG_COLUMNS else 16
+    elif vector == 1 and rows > _LANES:
+        counts = (4, 3, 2) if is_narrow else (2, 3, 1)
+        count = next((x for x in counts if _fills(rows, x * _LANES)), min(counts, key=lambda x: -rows % (x * _LANES)))
+        lanes, repeats = _LANES, 8
+    else:
+        lanes = _lanes_across(ceil_div(rows, vector))
+    is_one_round = columns >= _LONG_COLUMNS and ceil_div(rows, lanes * vector) <= one_round
+    if is_one_round and vector >= 8 and problem.loaded_bytes <= 2:
+        repeats *= 2  # So few blocks have the registers for it.
+    config = across_lanes(problem.scheduler, (lanes, THREADS // lanes), (count, repeats), vector)
+    if vector > 1 or (count > 2 and rows < _FEW_ROWS):  # One round then has loads enough in flight.
+        return _looped(config, problem, one_round, one_round)
+    return _in_whole_rounds(config, problem, multiprocessors)
+
+
+def _with_members_across(problem: RowProblem, multiprocessors: int) -> Choice:
+    """Combining partial results of several members is dear, so a thread gets few rows and long trips."""
+    (rows, columns), one_round = problem.sizes, _ONE_ROUND * multiprocessors
+    is_long = columns >= 2 * _LONG_COLUMNS
+    vector = min(problem.vector, 4 if problem.element_bytes <= 2 and is_long else 2)
+    vectors = ceil_div(rows, vector)
+    if vectors >= THREADS * one_round * (1 if columns < 256 else 3) // 2:
+        lanes = THREADS
+    else:
+        lanes = _lanes_across(vectors) if is_long or vectors < THREADS else THREADS // 2
+    repeats = min(power_of_two_from(columns), 16)
+    config = across_lanes(problem.scheduler, (lanes, THREADS // lanes), (1, repeats), vector)
+    blocks = ceil_div(vectors, lanes)
+    if vector == 1 and is_long:
+        return _in_whole_rounds(config, problem, multiprocessors)
+    wanted = one_round if one_round % blocks <= one_round // 8 else 2 * one_round
+    return _looped(config, problem, one_round if is_long else one_round // 2, wanted)
+
+
+def _lanes_across(vectors: int) -> int:
+    """Fewer than a wave if much of the tiles would be empty."""
+    return min(_LANES if vectors <= _LANES or _fills(vectors, _LANES) else 16, power_of_two_from(vectors))
+
+
+def _fills(size: int, tile: int) -> bool:
+    return -size % tile <= size // 6
+
+
+def _in_whole_rounds(config: FusionConfig, problem: RowProblem, multiprocessors: int) -> Choice:
+    wanted, blocks = _WHOLE_ROUNDS * multiprocessors, ceil_div(problem.sizes[0], config.tile[0])
+    return _looped(config, problem, wanted * 2 // 3, max(wanted, 2 * blocks))
+
+
+def _looped(config: FusionConfig, problem: RowProblem, enough: int, wanted: int) -> Choice:
+    """With a loop if the rows need one. Unless they make `enough` blocks, up to `wanted` blocks share them."""
+    blocks, trips = map(ceil_div, problem.sizes, config.tile)
+    splits = 1 if blocks >= enough else max(min(wanted // blocks, trips // _FEWEST_TRIPS), 1)
+    return dataclasses.replace(config, is_looped=trips > 1, is_split=splits > 1), splits
