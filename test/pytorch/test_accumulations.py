@@ -182,3 +182,10 @@ def test_pytorch_gets_the_memory_in_which_the_sums_were_made(order):
     with rw.simulate() as sim:
         torch.compile(lambda x, i, y: x.index_add(0, i, y), backend="rockwise")(x, i, y)
     assert [launch.kernel.config.scheduler for launch in sim.launches] == ["pointwise", "sort", "scan"]
+
+
+def test_many_terms_keep_their_digits_when_their_count_is_symbolic():
+    add = torch.compile(lambda x, index, terms: x.scatter_add(0, index, terms), backend="rockwise", dynamic=True)
+    terms = torch.zeros(9000)
+    terms[:3] = torch.tensor([1e10, -1e10, 1])
+    assert add(torch.zeros(1024), torch.zeros(9000, dtype=int), terms)[0] == 1

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 
 from rockwise.base import dtypes
-from rockwise.base.symbolic import example, fits
+from rockwise.base.symbolic import Size, example, fits
 from rockwise.graph import lookups, nodes
 from rockwise.graph.graph import Node, working_dtype
 from rockwise.graph.primitives import Bounds, Gathering, Scattering
@@ -38,8 +38,7 @@ def fixed_point_sums(accumulation: Node) -> Node:
     def scattered(values: Node, method: str, bounds: Bounds = Bounds.FILL) -> Tensor:
         return Tensor(lookups.scatter(whole.shape[how.axis], 0, index, values, Scattering(how.axis, method, bounds)))
 
-    count = index.shape[how.axis]
-    digits = 62 - ((count if isinstance(count, int) else _MOST_TERMS) - 1).bit_length()
+    digits = _digits(index.shape[how.axis])
     largest = scattered((pointwise.bitcast(terms, dtypes.i32) & (1 << 31) - 1).node, "max", how.bounds)
     of_own_place = Tensor(lookups.gather(largest.node, index, Gathering(how.axis, Bounds.FILL)))
     sums = _as_floats(scattered(_as_integers(terms, of_own_place, digits).node, "add"), largest, digits)
@@ -51,7 +50,13 @@ def fixed_point_sums(accumulation: Node) -> Node:
     return nodes.cast(result.node, whole.dtype)
 
 
-def _as_integers(terms: Tensor, largest: Tensor, digits: int) -> Tensor:
+def _digits(count: Size) -> Tensor:
+    """Those that a term may have, so that the sum of so many fits in i64."""
+    doubled = Tensor(nodes.scalar(2 * count - 1, dtypes.i64)).astype(dtypes.f64)
+    return 62 + 1023 - (pointwise.bitcast(doubled, dtypes.i64) >> 52)
+
+
+def _as_integers(terms: Tensor, largest: Tensor, digits: Tensor) -> Tensor:
     """Where the largest is no plain number, they count the infinities of each sign, or the positive zeros."""
     scaled = pointwise.round(terms.astype(dtypes.f64) * _power_of_two(digits - _exponent(largest))).astype(dtypes.i64)
     infinities = (terms == math.inf).astype(dtypes.i64) + ((terms == -math.inf).astype(dtypes.i64) << 32)
@@ -59,7 +64,7 @@ def _as_integers(terms: Tensor, largest: Tensor, digits: int) -> Tensor:
     return pointwise.where(largest >= _INFINITY, infinities, pointwise.where(largest == 0, zeros, scaled))
 
 
-def _as_floats(totals: Tensor, largest: Tensor, digits: int) -> Tensor:
+def _as_floats(totals: Tensor, largest: Tensor, digits: Tensor) -> Tensor:
     """A place with no terms gets -0, which changes nothing that it is added to."""
     sums = (totals.astype(dtypes.f64) * _power_of_two(_exponent(largest) - digits)).astype(dtypes.f32)
     sums = pointwise.where(largest == 0, pointwise.where(totals > 0, 0.0, -0.0), sums)

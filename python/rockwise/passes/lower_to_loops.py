@@ -125,7 +125,7 @@ def _against_one_limit(conditions: tuple[Less, ...], outer_loop: ir.Operation) -
     with before(outer_loop):
         others = emit_all_hold(x for x in conditions if not any(changes(x.left - x.right)))
         limit = select(others, emit(step - excess), int(expr.bounds(step)[0]))
-    return (Less(step, expr.variable(limit.value)),)
+    return (Less(step, expr.variable(limit.value, bounds=(-math.inf, math.inf))),)
 
 
 def _hints(op: RockOp, buffer: ir.Value, type_: ir.Type) -> dict[str, Any]:

@@ -68,7 +68,7 @@ def transpose_config(
     longer lines.
     """
     is_wide = is_ragged and sizes[1] > 128 and element_bytes <= 4  # Wider elements would not fit in LDS.
-    if min(vector) >= 4 and element_bytes <= 2 and sizes[1] > 16:
+    if min(vector) >= 4 and element_bytes <= 2 and sizes[1] >= 32:
         # Narrow elements would make LDS reads slow, and a thread's block of them already fills whole sectors.
         across = min(power_of_two_from(sizes[1] // vector[1]), 8)
         along = (8, 32) if is_wide else (8, 16) if sizes[0] <= 8 * vector[0] else (128 // across, across)
