@@ -42,7 +42,7 @@ class Weights:
         """How many groups' scales a step loads: all that it may touch, and enough to make a box of TMA."""
         group = self.group_size or STEP
         touched = ceil_div(STEP - math.gcd(group, STEP), group) + 1 if STEP % group else STEP // group
-        multiple = ceil_div(CACHE_LINE_BYTES, block_n) if arch.has_tma else 1
+        multiple = max(ceil_div(CACHE_LINE_BYTES, block_n), 2) if arch.has_tma else 1
         return ceil_div(touched, multiple) * multiple
 
     def step_bytes(self, block_n: int, arch: Arch) -> int:
