@@ -91,6 +91,11 @@ def test_a_large_misaligned_operand_is_not_repacked(sizes, layout):
     assert not any("repacked" in variant for variant in variants_run(*operands(*sizes, layout, np.float16)))
 
 
+@pytest.mark.long
+def test_an_odd_width_does_not_slow_the_loads_of_an_aligned_operand():
+    assert set(variants_run(*operands(4200, 33, 256, "mk,kn", np.float16))) == {"repacked b, aligned a, 32-bit"}
+
+
 @pytest.mark.parametrize("offset", [0, 1])
 def test_lines_of_whole_words(offset):
     """They are copied asynchronously, unless the array starts within a word."""

@@ -72,7 +72,10 @@ def _read_in_place(problem: GemmKey, arch: Arch, multiprocessors: int) -> GemmCo
     if _is_tiny(problem):
         return None
     in_words = all(length % 2 == 0 for length in _line_lengths(problem))
-    if problem.k > _SHALLOW and (streamed := _streamed(problem, 128 if in_words else 64, _LEAST_STREAMED // 4)):
+    # Where only n misaligns the operands, b alone is repacked, and TMA loads a.
+    keeps_a = problem.b_layout == "kn" and _is_whole(_line_lengths(problem)[0], problem) and problem.m > problem.n
+    limits = (_FEW_LINES, _LEAST_STREAMED) if keeps_a else (128 if in_words else 64, _LEAST_STREAMED // 4)
+    if problem.k > _SHALLOW and (streamed := _streamed(problem, *limits)):
         return streamed_misaligned_config(problem, streamed, multiprocessors, in_words)
     if problem.k <= _SHALLOW and (_is_small(problem) or not _is_whole(problem.n, problem)):
         return shallow_misaligned_config(problem)

@@ -33,14 +33,12 @@ def dot_config(key: GemmKey, multiprocessors: int) -> GemmConfig:
         is_narrow = lines <= multiprocessors or (k <= 1024 and lines <= 16 * multiprocessors)
         side, depth, own = (8, 512, 16) if is_narrow else (32, 128, 16)
         may_split = k > (1024 if is_narrow else 512)
-    else:
-        if lines <= 2 * multiprocessors:
-            side, depth, own = 1, 2048, 8
-        elif k > 1024:
-            side, depth, own = 4, 2048, 8
-        else:
-            side, depth, own = (8, 256, 8) if k > 192 else (32, 128, 4)
+    elif (are_few := lines <= 2 * multiprocessors) or k > 1024:
+        side, depth, own = 1 if are_few else 4, 2048, 8
         may_split = k > 3 * depth and lines <= multiprocessors
+    else:
+        side, depth, own = (8, 256, 8) if k > 192 else (32, 128, 4)
+        may_split = False
     m, n = (1, side) if is_row else (side, 1)
     fields: dict[str, Any] = {"k_pack": own, "stages": 1, "instruction": "dot", "loads": "registers"}
     config = GemmConfig(block_m=m, block_n=n, block_k=depth, threads=256, **fields)
