@@ -189,7 +189,8 @@ class _Abstraction:
             for place, sub_axis in enumerate(padded):
                 is_run = axis == fast and place == len(padded) - 1
                 divisor = width if is_run and run is not None and divides(width, sub_axis.size) else 1
-                if self.schedule.knows_least_sizes and is_top and 0 < place == len(padded) - 1:
+                is_innermost = is_top and axis < len(self.sizes) and 0 < place == len(padded) - 1
+                if self.schedule.knows_least_sizes and is_innermost:
                     divisor = _common_divisor(sub_axis.size, self.schedule.vector[axis])  # A vector then divides once.
                 if is_known := self.schedule.fixes_format and place > 0 and type(sub_axis.size) is int:
                     size: KernelSize = sub_axis.size

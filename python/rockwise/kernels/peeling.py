@@ -20,6 +20,7 @@ from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.strided import StridedMap
 from rockwise.layout.tiles import CHUNK_BYTES
 
+_MOST_COLUMNS_OF_ENDS = 2048  # Two tiles of the largest block.
 _AXES = "row", "column", "index"
 _LEAST_TO_PEEL = 768  # Columns. A shorter row is too little work for a block.
 
@@ -51,8 +52,11 @@ class PeeledRow:
     def ends(self, access: Access, array: View, view: View) -> View:
         """The vector ahead of the body and the one after it, with padding for what is not of this row."""
         vector, sizes = self._vector, dict(zip(_AXES, view.shape, strict=False))
-        builder = TopDownBuilder(**sizes | {"column": 2 * vector}).merge("column", end=2, place=vector)
-        builder.const_dim("head", self._head, vector).below()
+        # The columns beyond these are split off first, since their count times the length could overflow.
+        spare = _MOST_COLUMNS_OF_ENDS // (2 * vector)
+        builder = TopDownBuilder(**sizes | {"column": _MOST_COLUMNS_OF_ENDS})
+        builder.merge("column", beyond=spare, end=2, place=vector).below().pad("beyond", 0, spare - 1).below()
+        builder.ignore("beyond").const_dim("head", self._head, vector).below()
         builder.embed("column", sizes["column"] + 2 * vector, end=self.length + vector, head=1, place=1).below()
         return view.under(builder.pad("column", vector, vector).build(*sizes))
 

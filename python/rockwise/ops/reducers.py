@@ -191,7 +191,8 @@ class _Welford(Reducer):
 
     def results(self, total: Partial) -> Partial:
         mean, squares, weight = total
-        return mean, rl.where(squares < math.inf, _quotient(squares, weight), squares)
+        variance = _quotient(squares, weight)  # Where it overflows, it is NaN.
+        return mean, rl.where(variance < math.inf, variance, squares * math.inf)
 
 
 class _SoftmaxStatistics(Reducer):

@@ -194,3 +194,15 @@ def test_lanes_with_rows_of_their_own_meet_with_no_bank_conflicts(random):
         assert_allclose(rw.fuse(lambda x: x.sum(0))(x), x.sum(0, dtype=np.float64), atol=1e-4)
     assert simulation.launches[0].kernel.config.threads_along[1] > 1
     assert simulation.launches[0].bank_conflicts == 0
+
+
+def test_the_ends_of_a_long_odd_row_need_no_large_index():
+    x = np.random.default_rng(0).integers(-2, 3, 1_100_001).astype(np.float32)
+    with rw.simulate("sm_90a"):
+        assert rw.sum(x) == x.sum()
+
+
+def test_a_large_gather_from_a_strided_table_compiles():
+    gathered = rw.fuse(lambda table, index: table[:, :5].reshape(-1)[index])
+    with rw.simulate("sm_90a"):
+        assert len(gathered.explain(np.empty((7, 9), np.float32), np.empty(2**24 + 1, np.int32)).kernels) == 1

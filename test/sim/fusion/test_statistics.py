@@ -113,3 +113,8 @@ def test_a_variance_that_fits_though_the_sum_of_squares_does_not(schedule):
 def test_a_correction_keeps_a_large_variance_finite():
     x = np.float32([1e19, -1e19] * 8)
     assert_allclose([rw.var(x), rw.var(x, correction=1)], [1e38, 1e38 * 16 / 15], rtol=1e-6)
+
+
+def test_a_variance_that_just_overflows_is_infinite():
+    with rw.simulate("sm_90a"):
+        assert (rw.var(np.tile(np.float32([2e19, -2e19]), (2, 32)), 1) == np.inf).all()

@@ -233,7 +233,7 @@ class _Rows:
         starts, inside = map(self._start_of_trip, range(config.held_trips)), trips_inside(self.spec)
         pieces = [self._inside(x) if trip < inside else self._masked(x) for trip, x in enumerate(starts)]
         if peeled:  # Only the first part finds any.
-            pieces.append(_Piece(config_for_ends(config), self.part * config.threads, peeled.ends))
+            pieces.append(_Piece(config_for_ends(config), rl.minimum(self.part, 1) * config.threads, peeled.ends))
         tiles = list(map(self._tile_of, pieces))
         for tile, held in zip(tiles, self.held, strict=False):
             # Held as they were loaded, narrow elements take half the registers of what is computed from them.
