@@ -104,7 +104,9 @@ def test_it_reads_large_logits_once(arch):
     assert gathers_of(plan.graph) == ["input bf16[1, 8192, 128256] on 2 by i64[1, 8192, 1]"]
     assert plan.workspace_bytes < 1 << 20
     texts = [kernel.ir("blockwise") for kernel in plan.kernels]
-    assert [len(re.findall(r"blockwise_load_tile.*bf16", text)) for text in texts] == [1, 0]
+    # One loop takes the whole tiles of a row, and a load of its own the rest.
+    assert [len(re.findall(r"blockwise_load_tile.*bf16", text)) for text in texts] == [2, 0]
+    assert texts[0].count("scf.for") == 1
     assert plan.kernels[0].config.scheduler == "reduction" and plan.kernels[0].config.vector == (1, 8)
 
 
