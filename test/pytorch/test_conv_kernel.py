@@ -137,3 +137,12 @@ def test_random_geometries(seed):
     for batch, added, order in [(2, each(3, 4, 5), "C"), (1, each(0), "C"), (3, each(0, 1, 2), "F"), (0, each(2), "C")]:
         sizes = [size or x + y for size, x, y in zip(fixed, least, added, strict=True)]
         check(kernel, direction, reference(batch, sizes, **geometry), dtype, order)
+
+
+def test_masked_loads_of_f16_do_not_wait_for_each_other():
+    """A conversion inside a load's branch would wait for that load."""
+    x, w = np.empty((2, 8, 8, 128), np.float16).transpose(0, 3, 1, 2), np.empty((128, 1, 3, 3), np.float16)
+    with rw.simulate("sm_90a"):
+        kernel = rw.fuse(lambda x, w: rw.conv2d(x, w, padding=1, groups=128)).explain(x, w).kernels[-1]
+    branches = [block for block in re.split(r"\$L__BB\w+:", kernel.asm) if "ld.global" in block]
+    assert branches and not any("cvt.f32.f16" in block.rpartition("ld.global")[2] for block in branches)

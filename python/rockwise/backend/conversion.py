@@ -12,6 +12,7 @@ from mlir.passmanager import PassManager
 from rockwise.backend.alias_scopes import separate_reads_from_copies
 from rockwise.backend.assertions import lower_index_checks
 from rockwise.backend.late_descriptors import finish_descriptors_late
+from rockwise.backend.late_widening import widen_after_branches
 from rockwise.backend.lds_base import LDS_SYMBOL, take_lds_base_once
 from rockwise.backend.paired_rounding import round_in_pairs
 from rockwise.backend.paired_selects import select_in_pairs
@@ -69,6 +70,8 @@ def convert_to_llvm(module: ir.Operation) -> None:
             select_in_pairs(kernel.op)
         if arch.has_wgmma:
             finish_descriptors_late(kernel.op)
+        if arch.vendor == "nvidia":
+            widen_after_branches(kernel.op)
         scalarize(kernel.op)
         if arch.vendor == "amd":
             _read_launch_shape(kernel)
