@@ -11,6 +11,7 @@ def check(failures):
         pytest.fail("\n".join(f"{name}: {text}" for name, text in failed.items()), pytrace=False)
 
 
+@pytest.mark.long
 def test_cases_and_random_graphs():
     names = [*CASES, *range(8)] if SWEEP else [*list(CASES)[::3], 0]
     failures = run_in_processes((2,), names)

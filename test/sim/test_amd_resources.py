@@ -74,6 +74,7 @@ def test_the_gradients_of_attention_have_no_bank_conflicts(arch, size):
 
 @pytest.mark.parametrize("size", sampled([32, 64, 96, 128, 256], 32))
 @pytest.mark.parametrize("arch", sampled(ARCHS, "gfx1100"))
+@pytest.mark.long
 def test_attention_in_f32_has_no_bank_conflicts_and_no_spills(arch, size):
     """RDNA multiplies f32 without its matrix cores."""
     q, k, v, grad = np.random.default_rng(0).standard_normal((4, 1, 1, 70, size)).astype(np.float32)

@@ -44,16 +44,19 @@ def test_f16_weights_stay_in_range_in_prefill_and_with_split_keys(shape):
         check_huge(shape, "f16", backward=False, scale=0.3)
 
 
+@pytest.mark.long
 def test_dropout():
     with rw.simulate("gfx942"):
         check_huge((1, 2, 1, 40, 80, 16, 16), "f16", dropout=0.3, seed=np.int64([3]))
 
 
+@pytest.mark.long
 def test_a_negative_scale_and_a_boolean_mask():
     with rw.simulate("gfx942"):
         check_huge((1, 2, 1, 40, 80, 16, 16), "f16", backward=False, scale=-1.0, mask=RANDOM.random((40, 80)) < 0.7)
 
 
+@pytest.mark.long
 def test_f32_under_an_additive_mask():
     mask = np.where(RANDOM.random((40, 80)) < 0.7, 0, -np.inf).astype(np.float32)
     mask[5] = -np.inf

@@ -41,6 +41,7 @@ def test_pages(arch, page_size, queries):
 
 
 @pytest.mark.parametrize("arch", ARCHS if SWEEP else ARCHS[:1])
+@pytest.mark.long
 def test_packed_sequences(arch):
     with rw.simulate(arch):
         check_packed(causal="bottom-right", backward=SWEEP or arch != "sm_90a")

@@ -37,6 +37,7 @@ def test_amd_uses_its_matrix_cores_without_spills():
 
 
 @pytest.mark.parametrize("arch", sampled(["sm_80", "sm_90a", "gfx942"], "sm_80"))
+@pytest.mark.long
 def test_the_parts_of_the_backward_pass_launch_what_the_whole_does(arch):
     whole = backward_kernel(find_arch(arch), AttentionSpec(dtype=bf16, head_size=32, value_size=32))._variants[0]
     parts = [part.description for part in whole.modules(simulated=False)]

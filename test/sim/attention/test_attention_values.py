@@ -19,6 +19,7 @@ def column(*values):
 
 
 @pytest.mark.parametrize("arch", sampled(ARCHS, "gfx950", "gfx1100", "sm_90a"))
+@pytest.mark.long
 def test_grouped_heads_with_unequal_lengths(arch):
     with rw.simulate(arch, multiprocessors=2):
         check((1, 2, 1, 150, 270, 40, 32), "bf16", causal="bottom-right")
@@ -110,6 +111,7 @@ def test_whole_rows_under_a_finite_mask(arch, dtype):
         check((1, 2, 1, 70, 37, 16, 16), dtype, mask=mask)
 
 
+@pytest.mark.long
 def test_additive_mask_in_f32():
     mask = RANDOM.normal(size=(2, 1, 50)).astype(np.float32)
     mask[0, 0, 20:] = mask[1] = -np.inf
@@ -123,12 +125,13 @@ def test_additive_mask_in_f32():
         zip(ARCHS, [np.int64([2**40 + 1]), 7, 2**63 + 5, np.int32([3]), 2**63 + 5], strict=True), "gfx942", "sm_90a"
     ),
 )
+@pytest.mark.long
 def test_backward_replays_the_dropout(arch, seed):
     with rw.simulate(arch):
         check((2, 2, 1, 10, 37, 16, 16), "f16", dropout=0.3, seed=seed, offset=2**33 + 2)
 
 
-@pytest.mark.parametrize("arch", sampled(ARCHS, "gfx950", "sm_90a"))
+@pytest.mark.parametrize("arch", sampled(ARCHS, "sm_90a"))
 def test_decoding_splits_the_keys_and_compiles_few_kernels(arch):
     mask = RANDOM.random((4, 1, 8192)) < 0.5
     mask[1], mask[2, 0, :600] = False, False  # A head with no keys, and one with parts that have none.
@@ -147,7 +150,7 @@ def test_more_splits_and_columns_than_a_wave_merges_at_once(arch):
         check((1, 2, 1, 1, 4000, 16, 40), "f16", backward=False, mask=bias)
 
 
-@pytest.mark.parametrize("arch", ["gfx942", "sm_90a"])
+@pytest.mark.parametrize("arch", sampled(["gfx942", "sm_90a"], "gfx942"))
 def test_known_answers(arch):
     with rw.simulate(arch):
         keep = np.array([[True, True], [False, False]])

@@ -222,6 +222,7 @@ def test_attention_with_run_time_sizes(random):
         kernel(random(2, 3, 1, 32, dtype="f2"), k, v)
 
 
+@pytest.mark.long
 def test_attention_with_a_mask_and_dropout(random):
     kernel = rw.attention_kernel(1, 2, 5, None, 16, "f16", "gfx942", mask="bool", dropout=0.25, scale=0.5)
     q, (k, v) = random(1, 2, 5, 16, dtype="f2"), random(2, 1, 2, 11, 16, dtype="f2")

@@ -97,6 +97,7 @@ def test_chains_of_views(mode):
         assert_array_equal(actual, expected, strict=True)
 
 
+@pytest.mark.long
 def test_a_long_concatenation_takes_a_few_small_kernels(random):
     parts = [random(2, number % 4, dtype=np.float16) for number in range(150)]
     with rw.simulate() as sim:

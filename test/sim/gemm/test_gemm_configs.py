@@ -177,6 +177,7 @@ def problems(draw):
 
 @hypothesis.settings(max_examples=hypothesis.settings().max_examples // 3)
 @hypothesis.given(problems())
+@pytest.mark.long
 def test_a_config_is_refused_at_once_or_is_right(problem):
     arch, dtype, layout, config, sizes, batch = problem
     try:

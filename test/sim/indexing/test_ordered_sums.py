@@ -221,6 +221,7 @@ def test_an_update_in_place_takes_no_memory_like_its_array(function, dtype):
     assert plan.workspace_bytes < grad.nbytes and "6400000" not in str(plan)
 
 
+@pytest.mark.long
 def test_no_sum_of_floats_is_atomic():
     def all_kinds(x, index, terms):
         means = rw.scatter_reduce(x, 0, index, terms, "mean", include_self=False)
