@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from rockwise.runtime.binding import float_bits
 from rockwise.runtime.kernel_call import ArrayView
 
 _GENERAL_SUB_AXES = 3  # A general kernel has room for this many on each axis, so that most views need no new one.
-_LARGEST_FIXED = 255
+_FIXED = range(-255, 256)  # The whole numbers that a prologue compiles in.
 _LEAST_SPLITS = (1, 64, 512)  # The more parts, the more threads add them up.
 
 
@@ -224,10 +225,15 @@ def _small_whole_number(scalar: Step) -> int | None:
     """Its value, if the program spells out such a number."""
     if type(word := scalar.attrs) is not int:
         return None
-    small = range(-_LARGEST_FIXED, _LARGEST_FIXED + 1)
     if scalar.dtype.is_float:
-        return next((x for x in small if scalar.dtype is dtypes.f32 and float_bits(dtypes.f32, x) == word), None)
-    return word if word in small and scalar.dtype is not dtypes.bool_ else None
+        return _fixed_floats().get(word) if scalar.dtype is dtypes.f32 else None
+    return word if word in _FIXED and scalar.dtype is not dtypes.bool_ else None
+
+
+@functools.cache
+def _fixed_floats() -> dict[int, int]:
+    """By their bits in f32."""
+    return {float_bits(dtypes.f32, number): number for number in _FIXED}
 
 
 def _common_divisor(number: Size, power_of_two: int) -> int:

@@ -105,7 +105,7 @@ def multiply_add_configs(arch: Arch, b_layout: str) -> list[GemmConfig]:
         fields: dict[str, Any] = {"stages": 4, "persistent": True, "occupancy": occupancy}
         configs.append(GemmConfig(block_m=m, block_n=n, block_k=_DEPTH, threads=threads, **fields))
     by_depth = _TILES_FOR_THREADS
-    if not arch.has_wgmma:  # Loads through registers hold a whole step there, so they take half.
+    if not arch.has_wgmma:  # Without asynchronous copies, registers hold a whole step, so it is half as deep.
         by_depth = {_DEPTH if arch.async_copy_bytes else _DEPTH // 2: (*_LARGE_TILES, *_TILES_FOR_THREADS[_DEPTH])}
     for depth, tiles in by_depth.items():
         fields = {"block_k": depth, "stages": 3 if arch.async_copy_bytes and depth > 8 else 2, "loads": "async"}

@@ -16,6 +16,7 @@ from rockwise.base.dtypes import as_dtype
 from rockwise.base.errors import ArgumentError
 from rockwise.kernels.gemm.config import tiling_of
 from rockwise.kernels.gemm.key import GemmKey
+from rockwise.kernels.scheduling import power_of_two_from
 from rockwise.layout.expr import ceil_div
 from rockwise.targets.archs import CACHE_LINE_BYTES, Arch
 from rockwise.targets.selection import usable_instructions
@@ -39,7 +40,7 @@ def streaming_configs(key: GemmKey, streamed: str, arch: Arch, multiprocessors: 
     thread_counts = (
         (128, 256) if arch.vendor == "nvidia" else (256, 128)
     )  # On AMD, operands and masks take more registers.
-    least = min(max(1 << (others - 1).bit_length(), _LEAST_LINES), most)
+    least = min(max(power_of_two_from(others), _LEAST_LINES), most)
     for lines, threads in itertools.product((least, 2 * least, 4 * least), thread_counts):
         m, n = (lines, _STREAMED_LINES) if streamed == "b" else (_STREAMED_LINES, lines)
         config = GemmConfig(block_m=m, block_n=n, threads=threads, **fields)
@@ -56,7 +57,7 @@ def fragment_configs(key: GemmKey, streamed: str, arch: Arch, multiprocessors: i
     depths = [x.k for x in usable_instructions(arch, dtype, dtype, key.precision) if x.family == "mma"]
     if dtype.bits != 16 or 16 not in depths or others > _MOST_BESIDE_FRAGMENTS:
         return
-    lines = max(1 << (others - 1).bit_length(), 8)
+    lines = max(power_of_two_from(others), 8)
     k_pack = min(max(run, 8), 32 if lines == 8 else 16)  # In longer runs, reads of the other operand share banks.
     m, n = (lines, _STREAMED_LINES) if streamed == "b" else (_STREAMED_LINES, lines)
     fields: dict[str, Any] = {"instruction": "mma", "swap_operands": streamed == "b", "loads": "async"}
@@ -69,7 +70,7 @@ def fragment_configs(key: GemmKey, streamed: str, arch: Arch, multiprocessors: i
 def streamed_misaligned_config(key: GemmKey, streamed: str, multiprocessors: int, in_words: bool) -> GemmConfig:
     """For 16-bit operands on Hopper. Where their lines are whole words, copies can run ahead after all."""
     others, own = (key.m, key.n) if streamed == "b" else (key.n, key.m)
-    lines = max(1 << (others - 1).bit_length(), _LEAST_LINES)
+    lines = max(power_of_two_from(others), _LEAST_LINES)
     is_wide = lines > 32 or (in_words and own >= 32 * multiprocessors)
     width, threads = (2 * _STREAMED_LINES, 256) if is_wide else (_STREAMED_LINES, 128)
     m, n = (lines, width) if streamed == "b" else (width, lines)

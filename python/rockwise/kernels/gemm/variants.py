@@ -27,7 +27,7 @@ _MOST_WITHOUT_ISSUER = 64  # Registers of a tcgen05 accumulator.
 _CROWDED_TILE = 256 * 256
 
 _DEEPEST_SLOW_LOOP = 192  # On Hopper, repacking also pays if a block has more of k, since each step would wait.
-WORD_BYTES = 4  # The narrowest asynchronous copy.
+_WORD_BYTES = 4  # The narrowest asynchronous copy.
 
 
 def plain_kernel(
@@ -81,9 +81,9 @@ def _cases(gemm: Gemm, arch: Arch, signature: tuple[Operand, ...]) -> list[tuple
     aligned = [case for case in usual if case.aligned >= {"a", "b"}]
     small, first, repacking = [case for case in usual if case.index_bits == 32], [], []
     slow = _in_a_slow_layout(gemm, arch, signature)
-    if slow and small and small[0] in aligned and (needs := _needs_of_copies(gemm, arch, signature, True)):
+    if slow and small and small[0] in aligned and (needs := _needs_of_copies(gemm, arch, signature, are_aligned=True)):
         first.append((dataclasses.replace(small[0], requirements=needs), slow))
-    if small and (needs := _needs_of_copies(gemm, arch, signature, False)):
+    if small and (needs := _needs_of_copies(gemm, arch, signature, are_aligned=False)):
         # An odd m or n misaligns only an operand that is contiguous along it, and an odd n also the result.
         single = {"a": frozenset("bc"), "b": frozenset("a")}
         kept: list[tuple[frozenset[str], tuple[str, ...]]]
@@ -92,7 +92,7 @@ def _cases(gemm: Gemm, arch: Arch, signature: tuple[Operand, ...]) -> list[tuple
         repacking = [(Assumptions(signature, names, 32, needs, has_no_empty=True), copied) for names, copied in kept]
     in_words = []
     if small and arch.has_wgmma and gemm.dtype.bits == 16 and gemm.config.loads == "async":
-        in_words.append(Assumptions(signature, frozenset("ab"), 32, chunk_bytes=WORD_BYTES))
+        in_words.append(Assumptions(signature, frozenset("ab"), 32, chunk_bytes=_WORD_BYTES))
     return [
         *first,
         *((x, ()) for x in (*aligned, *in_words)),
@@ -113,7 +113,7 @@ def _in_a_slow_layout(gemm: Gemm, arch: Arch, signature: tuple[Operand, ...]) ->
     return across if gemm.dtype.bits in ((8, 32, 64) if reads_lds else (8,) if arch.vendor == "amd" else ()) else ()
 
 
-def _needs_of_copies(gemm: Gemm, arch: Arch, signature: tuple[Operand, ...], are_aligned: bool) -> tuple[str, ...]:
+def _needs_of_copies(gemm: Gemm, arch: Arch, signature: tuple[Operand, ...], *, are_aligned: bool) -> tuple[str, ...]:
     """The guards of a variant that repacks, or none if no call can meet them."""
     (batch, m, k), n, config = signature[0].shape, signature[1].shape[2], gemm.config
     pays = f"{batch} * {m} * {n} * {k} >= {REPACKING_WORK}"
