@@ -43,6 +43,12 @@ class GemmConfig:
                 raise ArgumentError(f"the config's {name} is {value!r}, but must be {wanted}")
 
 
+@dataclass(frozen=True, kw_only=True)
+class DepthwiseConfig(GemmConfig):
+    patch: tuple[int, ...]  # What a thread takes along the batch, each spatial axis and the channels.
+    unrolled_axes: int  # A step takes all the taps of so many last spatial axes.
+
+
 @functools.cache
 def _field_types() -> dict[str, Any]:
     hints = typing.get_type_hints(GemmConfig)
@@ -100,5 +106,6 @@ class AttentionBackwardConfig:
 
 
 SAVED_CONFIGS: dict[str, type] = {
-    kind.__name__: kind for kind in (GemmConfig, FusionConfig, SortConfig, AttentionConfig, AttentionBackwardConfig)
+    kind.__name__: kind
+    for kind in (GemmConfig, DepthwiseConfig, FusionConfig, SortConfig, AttentionConfig, AttentionBackwardConfig)
 }

@@ -11,8 +11,8 @@ from rockwise.base.symbolic import Size, is_zero
 from rockwise.graph import nodes
 from rockwise.graph.graph import Graph, Node
 from rockwise.graph.op import Kind
-from rockwise.graph.operands import strides_and_offset, strides_of_view
-from rockwise.graph.primitives import COPY, PAD, Contraction
+from rockwise.graph.operands import is_stored_as_read, strides_and_offset, strides_of_view
+from rockwise.graph.primitives import Contraction
 from rockwise.layout.strided import StridedMap, compose
 from rockwise.layout.tiles import CHUNK_BYTES
 
@@ -25,10 +25,7 @@ def with_operands_laid_out(graph: Graph) -> Graph:
     for node in live:
         for position, operand in enumerate(node.inputs if isinstance(node.op, Contraction) else ()):
             source = nodes.under_views(operand)[0]
-            is_ours = source.op is PAD or (
-                source.kind in (Kind.POINTWISE, Kind.GATHER, Kind.CONTRACTION) and source.op is not COPY
-            )
-            is_ours &= source not in kept
+            is_ours = is_stored_as_read(operand) and source not in kept
             if is_ours and needs_a_copy(node, position, operand) and (strides := _strides_of_source(operand)):
                 wanted.setdefault(source, strides)
 

@@ -9,7 +9,7 @@ from rockwise.graph import nodes
 from rockwise.graph.graph import Node
 from rockwise.graph.op import Kind
 from rockwise.graph.opaque import RESULT
-from rockwise.graph.primitives import COPY, INPUT, MEMBER, OVERWRITE, PartialUpdate
+from rockwise.graph.primitives import COPY, INPUT, MEMBER, OVERWRITE, PAD, PartialUpdate
 from rockwise.layout.strided import StridedMap, SubAxis, compose
 from rockwise.runtime.memory import row_major_strides
 
@@ -52,6 +52,14 @@ def strides_of_view(
     if rest or any(len(sub_axes) > 1 for sub_axes in whole.axes):
         return None
     return tuple(sub_axes[0].stride if sub_axes else 0 for sub_axes in whole.axes), whole.offset
+
+
+def is_stored_as_read(operand: Node) -> bool:
+    """Whether a kernel computes it that can store it in the order in which a contraction reads it."""
+    source = nodes.under_views(operand)[0]
+    return source.op is PAD or (
+        source.kind in (Kind.POINTWISE, Kind.GATHER, Kind.CONTRACTION) and source.op is not COPY
+    )
 
 
 def as_operand(node: Node) -> Node:

@@ -61,6 +61,8 @@ class _Abstraction:
         self.sizes = [self._size(size, width) for size, width in zip(schedule.sizes, vector, strict=True)]
         if self.config.scheduler == "pointwise" and is_always_one(schedule.sizes[0]):
             self.sizes[0] = 1
+        if schedule.fixes_columns:
+            self.sizes[2] = schedule.sizes[2]
         if schedule.knows_least_sizes and self.index_bits == 32 and not any(x.lookup for x in accesses):
             self.sizes = [self._with_least(size, axis) for axis, size in enumerate(self.sizes)]
 
@@ -193,7 +195,8 @@ class _Abstraction:
                 is_innermost = is_top and axis < len(self.sizes) and 0 < place == len(padded) - 1
                 if self.schedule.knows_least_sizes and is_innermost:
                     divisor = _common_divisor(sub_axis.size, self.schedule.vector[axis])  # A vector then divides once.
-                if is_known := self.schedule.fixes_format and place > 0 and type(sub_axis.size) is int:
+                is_known = self.schedule.fixes_format and place > 0 and type(sub_axis.size) is int
+                if is_known or (self.schedule.fixes_columns and is_top and axis == 2):
                     size: KernelSize = sub_axis.size
                 elif is_top and len(padded) == 1 and axis < len(self.sizes):
                     size = self.sizes[axis]

@@ -6,7 +6,9 @@ from rockwise.graph.groups import Group
 from rockwise.kernels.attention.block_lists import BlockListsFamily
 from rockwise.kernels.attention.family import AttentionFamily
 from rockwise.kernels.convolution.depthwise import DepthwiseFamily
+from rockwise.kernels.convolution.depthwise_gradient import DepthwiseGradientFamily
 from rockwise.kernels.convolution.family import ConvolutionFamily
+from rockwise.kernels.convolution.few_channels import FewChannelsFamily, FewChannelsGradientFamily
 from rockwise.kernels.convolution.weight_gradient import WeightGradientFamily
 from rockwise.kernels.family import Family
 from rockwise.kernels.gemm.blocks_family import BlockGemmFamily
@@ -38,7 +40,10 @@ FAMILIES: list[Family] = [
     GroupedTermsFamily(),
     ConvolutionFamily(),
     DepthwiseFamily(),
+    DepthwiseGradientFamily(),
     WeightGradientFamily(),
+    FewChannelsFamily(),
+    FewChannelsGradientFamily(),
     ScaledGemmFamily(),
     BlockGemmFamily(),
     AttentionFamily(),

@@ -32,6 +32,7 @@ class Schedule:
     epilogue_vector: int = 0  # Of a product, whose axes are (batch, row, column).
     reduced_axis: int = 1  # What is written for each line of a reduction does not change along it.
     fixes_format: bool = False  # Whether the kernel knows the size of a group of weights, and their shifts and masks.
+    fixes_columns: bool = False  # Whether a product's kernel knows the sizes of its columns' sub-axes.
     phase: Phase | None = None  # If the rows' ends are peeled, that of the large arrays.
     knows_least_sizes: bool = False  # That spares a large kernel most of its masks, as `edges` tells.
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from rockwise.abi.description import Formula, Operand
 from rockwise.abi.formulas import evaluate
@@ -14,6 +15,9 @@ from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.passes.tma import span_guard
 
 MAX_32_BIT_INDEX = 2**30  # Sizes and offsets up to this leave room in 32 bits for a tile that hangs over the edge.
+NarrowChunks: TypeAlias = tuple[
+    tuple[str, int], ...
+]  # Operands whose chunks have fewer bytes than usual, and how many.
 
 
 def fast_axis(operand: Operand) -> int:
@@ -46,13 +50,17 @@ class Assumptions:
     requirements: tuple[Formula, ...] = ()  # What the kernel asks for in any variant.
     has_no_empty: bool = False  # Whether the requirements imply that no size is 0.
     ragged: frozenset[str] = frozenset()  # Those of the aligned operands whose lines may end inside a chunk.
-    chunk_bytes: int = CHUNK_BYTES
+    narrow_chunks: NarrowChunks = ()
+
+    def chunk_bytes(self, name: str) -> int:
+        return dict(self.narrow_chunks).get(name, CHUNK_BYTES)
 
     @property
     def name(self) -> str:
         names = [operand.name for operand in self.signature if operand.shape]
         which = "aligned" if self.aligned >= set(names) else " ".join(["aligned", *sorted(self.aligned)])
-        which += f" to {self.chunk_bytes} bytes" * (self.chunk_bytes != CHUNK_BYTES)
+        least = min(map(self.chunk_bytes, self.aligned), default=CHUNK_BYTES)
+        which += f" to {least} bytes" * (least != CHUNK_BYTES)
         ragged = f"ragged {' '.join(sorted(self.ragged))}, " if self.ragged else ""
         return f"{which if self.aligned else 'any strides'}, {ragged}{self.index_bits}-bit"
 
@@ -60,7 +68,7 @@ class Assumptions:
         guards = list(self.requirements)
         for operand in self.signature:
             if (name := operand.name) in self.aligned:
-                guards += _alignment_guards(operand, is_ragged=name in self.ragged, chunk_bytes=self.chunk_bytes)
+                guards += _alignment_guards(operand, is_ragged=name in self.ragged, chunk_bytes=self.chunk_bytes(name))
             if self.index_bits == 32 and operand.role == "scalar":
                 guards += [f"max({name}, -{name}) <= {MAX_32_BIT_INDEX}"] * (operand.dtype == "i64")
             elif self.index_bits == 32:
@@ -73,23 +81,27 @@ class Assumptions:
     def size_facts(self, size: Formula) -> dict[str, int]:
         holders = [operand for operand in self.signature if operand.name in self.aligned and size in operand.shape]
         whole = [x for x in holders if x.shape[fast_axis(x)] == size and x.name not in self.ragged]
-        divisor = math.lcm(*(_per_chunk(x, self.chunk_bytes) for x in whole))
+        divisor = math.lcm(*(_per_chunk(x, self.chunk_bytes(x.name)) for x in whole))
         facts = {"min": int(bool(holders) or self.has_no_empty), "divisor": divisor}
         return facts | {"max": MAX_32_BIT_INDEX} if holders or self.index_bits == 32 else facts
 
     def stride_facts(self, operand: Operand) -> dict[str, int]:
         """Of any axis but the fast one of an aligned operand, whose stride is 1."""
-        return {"min": 0, "divisor": _per_chunk(operand, self.chunk_bytes)} if operand.name in self.aligned else {}
+        divisor = _per_chunk(operand, self.chunk_bytes(operand.name))
+        return {"min": 0, "divisor": divisor} if operand.name in self.aligned else {}
 
 
-def usual_assumptions(signature: tuple[Operand, ...], among: Collection[str] | None = None) -> list[Assumptions]:
+def usual_assumptions(
+    signature: tuple[Operand, ...], among: Collection[str] | None = None, narrow_chunks: NarrowChunks = ()
+) -> list[Assumptions]:
     """From the fastest code to code that takes anything. Static sizes rule some out.
 
     Only the operands `among` these are ever taken to be aligned.
     """
     chosen = [x for x in signature if among is None or x.name in among]
-    everything, inputs = _alignable(chosen), _alignable(x for x in chosen if x.role == "input")
-    return _listed(signature, [(everything, 32), (everything, 64), (inputs, 32)])
+    everything = _alignable(chosen, narrow_chunks)
+    inputs = everything.intersection(x.name for x in chosen if x.role == "input")
+    return _listed(signature, [(everything, 32), (everything, 64), (inputs, 32)], narrow_chunks)
 
 
 def assumptions_for_any_call(signature: tuple[Operand, ...]) -> list[Assumptions]:
@@ -119,17 +131,19 @@ def assumptions_of_call(signature: tuple[Operand, ...], values: Mapping[str, Siz
     return list(dict.fromkeys([*own, Assumptions(signature, frozenset(), 64)]))
 
 
-def _alignable(operands: Iterable[Operand]) -> frozenset[str]:
+def _alignable(operands: Iterable[Operand], narrow_chunks: NarrowChunks = ()) -> frozenset[str]:
     def can_be(operand: Operand) -> bool:
-        length = operand.shape[fast_axis(operand)]
-        return "0" not in operand.shape and not (length.isdigit() and int(length) % _per_chunk(operand))
+        length, chunk_bytes = operand.shape[fast_axis(operand)], dict(narrow_chunks).get(operand.name, CHUNK_BYTES)
+        return "0" not in operand.shape and not (length.isdigit() and int(length) % _per_chunk(operand, chunk_bytes))
 
     return frozenset(operand.name for operand in operands if operand.shape and can_be(operand))
 
 
-def _listed(signature: tuple[Operand, ...], classes: list[tuple[frozenset[str], int]]) -> list[Assumptions]:
+def _listed(
+    signature: tuple[Operand, ...], classes: list[tuple[frozenset[str], int]], narrow_chunks: NarrowChunks = ()
+) -> list[Assumptions]:
     every, widths = dict.fromkeys([*classes, (frozenset[str](), 32), (frozenset[str](), 64)]), _index_widths(signature)
-    return [Assumptions(signature, names, bits) for names, bits in every if bits in widths]
+    return [Assumptions(signature, names, bits, narrow_chunks=narrow_chunks) for names, bits in every if bits in widths]
 
 
 def _index_widths(signature: tuple[Operand, ...]) -> tuple[int, ...]:

@@ -119,7 +119,7 @@ class ModuleBuilder:
         if line_length:
             sizes[fast] = line_length
         view = strided_view(
-            name, as_dtype(operand.dtype), sizes, strides, fast, is_aligned, self.assumptions.chunk_bytes
+            name, as_dtype(operand.dtype), sizes, strides, fast, is_aligned, self.assumptions.chunk_bytes(name)
         )
         return view.read_only() if operand.role == "input" else view
 

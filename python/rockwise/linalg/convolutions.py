@@ -17,7 +17,8 @@ from rockwise.linalg.bodies import Loops
 from rockwise.linalg.contractions import grouped, in_loop_order, narrowest
 from rockwise.linalg.indexing_maps import Access, Index, along_loops, loops_of
 from rockwise.linalg.scope import Scope, is_natural
-from rockwise.ops.convolution.products import Axis, Convolution
+from rockwise.ops.convolution.contractions import Axis
+from rockwise.ops.convolution.products import Convolution
 
 _MOST_AXES = 3
 

@@ -39,7 +39,7 @@ from rockwise.layout.transforms import Embed
 from rockwise.passes.assign_lds import free_lds_bytes
 from rockwise.passes.base import KernelPass
 from rockwise.passes.tma import MAX_BOX, Window, find_window
-from rockwise.targets.archs import CACHE_LINE_BYTES
+from rockwise.targets.archs import CACHE_LINE_BYTES, SECTOR_BYTES
 
 _MANY_LINES = 4
 
@@ -91,7 +91,10 @@ def is_scattered(view: View, distribution: Distribution, kernel: KernelFunction)
 
 
 def _are_lanes_neighbours(view: View, distribution: Distribution, kernel: KernelFunction) -> bool:
-    """Whether a wave lies along an axis with a stride of 1. A view need not list that last, beside run-time ones."""
+    """Whether a wave lies along an axis with a stride of 1. A view need not list that last, beside run-time ones.
+
+    It also holds where the other axis is not known to run as far as a sector, so that no other order could be better.
+    """
     (*upper, bottom), tile = view.stack, coordinates_of(view.stack)
     lanes = [axis[: kernel.arch.wave_size, 0] for axis in distribution.table.coordinates]
     moving = [index for index, places in zip(tile, lanes, strict=True) if (places != places[0]).any()]
@@ -99,7 +102,8 @@ def _are_lanes_neighbours(view: View, distribution: Distribution, kernel: Kernel
         return False
     places = dict(zip((dim.name for dim in bottom.upper), locate(tuple(upper), tile).coordinates, strict=True))
     contiguous = [places[name] for name, stride in zip(base.upper, base.parameters, strict=True) if stride == 1]
-    return set(expr.variables(*moving)) <= set(expr.variables(*contiguous))
+    has_short_runs = all(expr.bounds(x)[1] * view.dtype.bytes < SECTOR_BYTES for x in contiguous)
+    return has_short_runs or set(expr.variables(*moving)) <= set(expr.variables(*contiguous))
 
 
 def _window_for(store: RockOp, kernel: KernelFunction) -> Window | None:

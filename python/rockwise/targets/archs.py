@@ -14,6 +14,7 @@ MBARRIER_BYTES = 8
 STAGING_BYTES = 64  # For each thread, so that its wave can store through LDS.
 MOST_PIECES = 8  # Of a tile that TMA loads. The producer holds the coordinates of each, and has few registers.
 CACHE_LINE_BYTES = 128
+SECTOR_BYTES = 32  # The part of a cache line that memory moves at once.
 BUFFER_BYTES = 2**31  # The range of our buffer descriptors on AMD. A masked access takes this offset, which is outside.
 WARPGROUP = 128  # The threads that issue a wgmma together.
 PAIR = 2  # The blocks of a cluster that may share one tcgen05 instruction.

@@ -20,7 +20,7 @@ from rockwise.kernels.gemm.epilogue import with_room_for, with_slots_for
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.rankings import cheapest_first, loaded_by_threads, loaded_by_tma
 from rockwise.layout.im2col import Traversal
-from rockwise.ops.convolution.products import CONVOLUTION, Geometry
+from rockwise.ops.convolution.contractions import CONVOLUTION, Geometry
 from rockwise.runtime.simulation import Target
 
 MOST_PADDING = 1.5  # Of a line, to whole tiles.

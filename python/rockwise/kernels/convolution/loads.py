@@ -22,7 +22,7 @@ from rockwise.kernels.gemm.contraction import ContractionLoads, positive_size
 from rockwise.lang.module_builder import ModuleBuilder
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.im2col import Traversal
-from rockwise.ops.convolution.products import Geometry
+from rockwise.ops.convolution.contractions import Geometry
 
 
 def length_names(geometry: Geometry) -> list[str]:
@@ -116,7 +116,7 @@ class _ByTaps(_Reader):
         windows: Sequence[Window]
         (group, windows, result, first), depth = place.source, self._config.block_k
         *taps, part = digits(step, [*geometries.tap_counts(windows[1:]), self._steps_of_a_tap])
-        shifts = [window.start + tap * window.dilation for tap, window in zip([0, *taps], windows, strict=True)]
+        shifts = [window.shift_of(tap) for tap, window in zip([0, *taps], windows, strict=True)]
         images = self._tile_of_images(first, windows, shifts, group, part * depth)
         weight = geometries.weight_position(self._geometry, windows, [0, *taps])
         weights = box(self._weights, 1, (group, result, weight, part * depth), (self._results, depth))

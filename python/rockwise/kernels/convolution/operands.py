@@ -7,8 +7,9 @@ import math
 from dataclasses import replace
 
 from rockwise.abi.description import Operand
-from rockwise.base.symbolic import Size, is_always_one, is_zero
+from rockwise.base.symbolic import Size, divides, is_always_one, is_zero
 from rockwise.kernels.family import Buffer
+from rockwise.layout.tiles import CHUNK_BYTES
 
 PIXELS, ALL_CHANNELS = slice(None, -2), slice(-2, None)  # Among their axes.
 
@@ -16,6 +17,25 @@ PIXELS, ALL_CHANNELS = slice(None, -2), slice(-2, None)  # Among their axes.
 def images_operand(name: str, buffer: Buffer, sizes: str, channels: str) -> tuple[Operand, Buffer]:
     shape = *(f"{sizes}{axis}" for axis in range(len(buffer.shape) - 2)), "groups", channels
     return Operand(name, buffer.dtype.name, shape, contiguous_axis=len(shape) - 1), buffer
+
+
+def in_either_order(name: str, buffer: Buffer, sizes: str, channels: str = "channels") -> tuple[Operand, Buffer]:
+    """For an array (pixels..., channels) that may be contiguous along its last pixels instead."""
+    rank = len(buffer.shape) - 1
+    fast = next((axis for axis in (rank, rank - 1) if buffer.strides[axis] == 1), None)
+    shape = *(f"{sizes}{axis}" for axis in range(rank)), channels
+    return Operand(name, buffer.dtype.name, shape, contiguous_axis=fast), buffer
+
+
+def widest_vector(buffer: Buffer, axis: int) -> int:
+    """The elements along this axis that an aligned load can take."""
+    if not (buffer.is_aligned and buffer.strides[axis] == 1):
+        return 1
+    others = (stride for each, stride in enumerate(buffer.strides) if each != axis % len(buffer.shape))
+    numbers, width = [buffer.shape[axis], buffer.offset, *others], CHUNK_BYTES // buffer.dtype.bytes
+    while not all(divides(width, number) for number in numbers):
+        width //= 2
+    return width
 
 
 def can_merge(buffer: Buffer, axes: slice) -> bool:

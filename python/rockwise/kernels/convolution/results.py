@@ -13,7 +13,7 @@ from rockwise.kernels.dataflow import Dataflow
 from rockwise.kernels.scheduling import bytes_touched, least_stride, sizes_of
 from rockwise.layout.im2col import Traversal
 from rockwise.layout.strided import StridedMap, SubAxis, compose
-from rockwise.ops.convolution.products import Geometry
+from rockwise.ops.convolution.contractions import Geometry
 from rockwise.runtime.memory import row_major_strides
 
 

@@ -22,7 +22,7 @@ from rockwise.kernels.gemm.body import AccumulatorUpdate, Place, TileReader
 from rockwise.kernels.gemm.contraction import ContractionLoads, ContractionProblem, Plan, positive_size
 from rockwise.lang.module_builder import ModuleBuilder
 from rockwise.layout.im2col import Traversal
-from rockwise.ops.convolution.products import Geometry, thread_vector
+from rockwise.ops.convolution.contractions import Geometry, thread_vector
 from rockwise.targets.archs import Arch
 from rockwise.targets.selection import usable_instructions
 
@@ -89,7 +89,7 @@ class _Reader(TileReader):
         (pixel, channel), shape = place.origin[1:][::way], accumulator.shape[::way]
         taps = [0, *geometries.digits(step, geometries.tap_counts(windows[1:]))]
         if loads.traversals:
-            shifts = [window.start + tap * window.dilation for tap, window in zip(taps, windows, strict=True)]
+            shifts = [window.shift_of(tap) for tap, window in zip(taps, windows, strict=True)]
             images = traversed(self._images, loads.geometry, loads.traversals, shifts).tile((pixel, channel), shape)
         else:
             images = geometries.by_tap_and_pixel(self._images, windows, self._lengths)

@@ -28,11 +28,12 @@ from rockwise.layout.expr import ceil_div
 from rockwise.layout.im2col import Traversal
 from rockwise.layout.strided import StridedMap, SubAxis
 from rockwise.layout.tiles import CHUNK_BYTES
-from rockwise.ops.convolution.products import WEIGHT_GRADIENT, Geometry
+from rockwise.ops.convolution.contractions import WEIGHT_GRADIENT, Geometry
 from rockwise.runtime.simulation import Target
 from rockwise.targets.archs import CACHE_LINE_BYTES, MOST_PIECES
 
 _PIXEL_COUNTS = (2**9, 2**13, 2**17)  # The classes of a symbolic k.
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256)
 _GATHERING = 3  # Each load of each step has to find its own pixel, which takes about this many times the instructions.
 
 
@@ -42,7 +43,7 @@ class WeightGradientFamily(ContractionFamily):
     def key(self, problem: ContractionProblem) -> GemmKey:
         grad, (results, channels, *taps) = problem.operands[0], problem.shape
         *lengths, groups, _ = grad.shape
-        sizes = groups, results // groups, math.prod(taps) * channels, size_class(math.prod(lengths), _PIXEL_COUNTS)
+        sizes = groups, results // groups, math.prod(taps) * channels, pixel_count(lengths)
         return GemmKey.of(sizes, grad.dtype, problem.result_dtype, "km", "kn", problem.attrs.precision)
 
     def operations(self, problem: ContractionProblem) -> Size:
@@ -94,6 +95,16 @@ class WeightGradientFamily(ContractionFamily):
             operands = [merged(*operands[0], PIXELS), merged(*operands[1], ALL_CHANNELS)]
         loads = _Loads(grad.dtype, problem.attrs.precision, problem.attrs, by_tma, run, traversals)
         return Plan(loads, StridedMap.of([batches, [rows], columns]), operands)
+
+
+def pixel_count(lengths: Sequence[Size]) -> int:
+    """That for which the config is chosen."""
+    return size_class(math.prod(lengths), _PIXEL_COUNTS)
+
+
+def split_of_pixels(wanted: int, steps: int) -> int:
+    """Each count of parts is a kernel of its own, so there are few."""
+    return max(parts for parts in _SPLITS if parts <= max(min(wanted, steps), 1))
 
 
 def _padding_of_the_batch(problem: ContractionProblem, config: GemmConfig) -> float:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from rockwise import lang as rl
 from rockwise.layout.builders import TopDownBuilder
-from rockwise.ops.convolution.products import Axis, Geometry
+from rockwise.ops.convolution.contractions import Axis, Geometry
 from rockwise.runtime.memory import row_major_strides
 
 
@@ -26,6 +26,13 @@ class Window(NamedTuple):
     dilation: int
     first_weight: Any
     weight_step: int
+
+    def shift_of(self, tap: Any) -> Any:
+        """Where this tap of the pixel 0 reads."""
+        return self.start + tap * self.dilation
+
+    def weight_of(self, tap: Any) -> Any:
+        return self.first_weight + tap * self.weight_step
 
 
 def pixel_axes(geometry: Geometry) -> tuple[Axis, ...]:
@@ -40,13 +47,17 @@ def phase_counts(geometry: Geometry) -> list[int]:
 def group_and_windows(geometry: Geometry, batch: Any) -> tuple[Any, list[Window]]:
     """Of a batch of the GEMM."""
     group, *phases = digits(batch, [None, *phase_counts(geometry)])
-    if not geometry.is_transposed:
-        return group, [Window(x.taps, -x.padding, x.stride, x.dilation, 0, 1) for x in pixel_axes(geometry)]
-    return group, list(map(_transposed_window, pixel_axes(geometry), phases))
+    return group, [_window(x, geometry.is_transposed, y) for x, y in zip(pixel_axes(geometry), phases, strict=True)]
 
 
-def _transposed_window(axis: Axis, phase: Any) -> Window:
-    return Window(*(_chosen(phase, values) for values in zip(*_phases(axis), strict=True)))
+def _window(axis: Axis, is_transposed: bool, phase: Any) -> Window:
+    return Window(*(_chosen(phase, values) for values in zip(*windows_of_phases(axis, is_transposed), strict=True)))
+
+
+def windows_of_phases(axis: Axis, is_transposed: bool) -> list[Window]:
+    return (
+        list(_phases(axis)) if is_transposed else [Window(axis.taps, -axis.padding, axis.stride, axis.dilation, 0, 1)]
+    )
 
 
 def _phases(axis: Axis) -> Iterator[Window]:
@@ -61,9 +72,7 @@ def _phases(axis: Axis) -> Iterator[Window]:
 
 def shifts_along(axis: Axis, is_transposed: bool) -> range:
     """It spans the places at which the taps of the pixel 0 read, in all phases."""
-    if not is_transposed:
-        return range(-axis.padding, axis.extent - axis.padding)
-    places = [x.start + tap * x.dilation for x in _phases(axis) for tap in range(x.taps)]
+    places = [x.shift_of(tap) for x in windows_of_phases(axis, is_transposed) for tap in range(x.taps)]
     return range(min(places), max(places) + 1)
 
 
@@ -90,7 +99,7 @@ def tap_counts(windows: Sequence[Window]) -> list[Any]:
 def weight_position(geometry: Geometry, windows: Sequence[Window], taps: Sequence[Any]) -> Any:
     """Among all the taps, in row-major order."""
     strides = row_major_strides(tuple(axis.taps for axis in pixel_axes(geometry)))
-    return sum((x.first_weight + tap * x.weight_step) * y for x, tap, y in zip(windows, taps, strides, strict=True))
+    return sum(x.weight_of(tap) * y for x, tap, y in zip(windows, taps, strides, strict=True))
 
 
 def by_pixel_and_tap(images: rl.View, windows: Sequence[Window], lengths: Sequence[Any]) -> rl.View:

@@ -28,7 +28,7 @@ from rockwise.kernels.gemm.long_sums import has_long_sums, with_room_for_totals
 from rockwise.kernels.gemm.variants import lighter, with_room_for_parts, with_spare_registers
 from rockwise.kernels.scheduling import sizes_of
 from rockwise.kernels.spec import KernelSpec
-from rockwise.lang.assumptions import MAX_32_BIT_INDEX, Assumptions, usual_assumptions
+from rockwise.lang.assumptions import MAX_32_BIT_INDEX, Assumptions, NarrowChunks, usual_assumptions
 from rockwise.lang.module_builder import ModuleBuilder, host_value, variant
 from rockwise.layout.strided import StridedMap
 from rockwise.runtime.kernel import Kernel
@@ -63,6 +63,10 @@ class ContractionLoads(ABC):
     precision: str | None
     products: ClassVar[int] = 1
 
+    @property
+    def narrow_chunks(self) -> NarrowChunks:
+        return ()
+
     def prepare(self, builder: ModuleBuilder, config: GemmConfig) -> None:  # noqa: B027
         """Adds any launches that must run first."""
 
@@ -92,6 +96,7 @@ class Plan:
     operands: Sequence[tuple[Operand, Buffer]]  # One with a contiguous axis has a variant in which it is aligned.
     sizes: Mapping[str, Size] = field(default_factory=dict)  # Further ones, for `positive_size`.
     prologue: Abstracted | None = None  # Its arrays and scalars become the kernel's too.
+    fixes_columns: bool = False  # Whether the kernel knows the sizes of the columns' sub-axes.
 
 
 def positive_size(builder: ModuleBuilder, name: str) -> Any:
@@ -137,9 +142,8 @@ class ContractionFamily(Family):
         arrays, buffers = zip(*plan.operands, strict=True)
         leading = [*arrays, *(Operand(name, "i64", (), "scalar") for name in sizes)]
         leading += plan.prologue.spec.signature if plan.prologue else ()
-        spec, views, scalars = abstracted(
-            problem.epilogue._replace(operands=buffers), plan.arrangement, config, leading
-        )
+        epilogue = problem.epilogue._replace(operands=buffers)
+        spec, views, scalars = abstracted(epilogue, plan.arrangement, config, leading, fixes_columns=plan.fixes_columns)
         if plan.prologue is not None:
             spec = replace(spec, index_bits=max(spec.index_bits, plan.prologue.spec.index_bits))
             views[len(buffers) : len(buffers)], scalars[:0] = plan.prologue.views, plan.prologue.scalars
@@ -164,7 +168,7 @@ def cases(
 ) -> Iterator[tuple[Assumptions, GemmConfig]]:
     """What each of a kernel's variants assumes, and the config that suits it."""
     alignable = {x.name for x in signature if x.contiguous_axis is not None}
-    for assumptions in usual_assumptions(signature, among=alignable):
+    for assumptions in usual_assumptions(signature, alignable, loads.narrow_chunks):
         if (bits := assumptions.index_bits) >= least_bits:
             is_aligned = assumptions.aligned >= alignable
             config = fastest if is_aligned and bits == 32 else with_spare_registers(fastest, arch)

@@ -62,13 +62,20 @@ def by_batch_row_and_column(batch: Size, m: Size, n: Size) -> StridedMap:
 
 
 def abstracted(
-    dataflow: Dataflow, arrangement: StridedMap, config: GemmConfig, leading: Sequence[Operand], prefix: str = ""
+    dataflow: Dataflow,
+    arrangement: StridedMap,
+    config: GemmConfig,
+    leading: Sequence[Operand],
+    prefix: str = "",
+    *,
+    fixes_columns: bool = False,
 ) -> Abstracted:
     """The arrangement goes from the GEMM's batch, row and column to the dataflow's flat iteration index."""
     # A bias is large only beside a few rows, and must not give those a kernel of their own.
     whole = [access for access in dataflow.accesses if not access.is_vector] or dataflow.accesses
     vector, axis = common_vector(arrangement, whole, 2), reduced_axis(dataflow.steps) or 2
-    return abstract(dataflow, Schedule(arrangement, config, epilogue_vector=vector, reduced_axis=axis), leading, prefix)
+    schedule = Schedule(arrangement, config, epilogue_vector=vector, reduced_axis=axis, fixes_columns=fixes_columns)
+    return abstract(dataflow, schedule, leading, prefix)
 
 
 def epilogue_trial(problem: Any, k: int) -> Trial | None:

@@ -92,7 +92,9 @@ def _cases(gemm: Gemm, arch: Arch, signature: tuple[Operand, ...]) -> list[tuple
         repacking = [(Assumptions(signature, names, 32, needs, has_no_empty=True), copied) for names, copied in kept]
     in_words = []
     if small and arch.has_wgmma and gemm.dtype.bits == 16 and gemm.config.loads == "async":
-        in_words.append(Assumptions(signature, frozenset("ab"), 32, chunk_bytes=_WORD_BYTES))
+        in_words.append(
+            Assumptions(signature, frozenset("ab"), 32, narrow_chunks=(("a", _WORD_BYTES), ("b", _WORD_BYTES)))
+        )
     return [
         *first,
         *((x, ()) for x in (*aligned, *in_words)),

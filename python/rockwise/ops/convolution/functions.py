@@ -14,7 +14,8 @@ from rockwise.graph.differentiation import Composite
 from rockwise.graph.scalars import as_integer, as_integers
 from rockwise.graph.tensor import Tensor
 from rockwise.ops.base import node_of, tensor_function
-from rockwise.ops.convolution.products import Axis, Convolution
+from rockwise.ops.convolution.contractions import Axis
+from rockwise.ops.convolution.products import Convolution
 from rockwise.ops.images import for_each_axis, laid_out_as
 
 _DTYPES = (dtypes.f64, dtypes.f32, dtypes.f16, dtypes.bf16, dtypes.i8)

@@ -1,7 +1,7 @@
 """A convolution, the gradient of its images and that of its weights. Each is one GEMM on views, with nothing unfolded.
 
-All three take and give arrays in PyTorch's order of axes. Their nodes read the operands with the channels last, split
-by group and padded to whole vectors. Planning copies an operand that does not lie so in memory.
+All three take and give arrays in PyTorch's order of axes. Most of their nodes read the operands with the channels last,
+split by group and padded to whole vectors. Planning copies an operand that does not lie so in memory.
 """
 
 from __future__ import annotations
@@ -10,83 +10,33 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rockwise.base.dtypes import DType
 from rockwise.base.matmul_rules import accumulator_dtype
-from rockwise.base.symbolic import Size, ceil_div, fixed, is_always_one, is_zero, maximum
+from rockwise.base.symbolic import Size, ceil_div, divides, example, fixed, is_always_one, is_zero, maximum
 from rockwise.graph import nodes
 from rockwise.graph.graph import Node
-from rockwise.graph.operands import as_operand, strides_and_offset
-from rockwise.graph.primitives import Contraction
+from rockwise.graph.operands import as_operand, is_stored_as_read, strides_and_offset
 from rockwise.graph.tensor import Tensor
-from rockwise.layout.strided import StridedMap, SubAxis
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.ops import reductions, shapes
-from rockwise.ops.taps import widened
+from rockwise.ops.convolution.contractions import (
+    CONVOLUTION,
+    DEPTHWISE_CONVOLUTION,
+    DEPTHWISE_WEIGHT_GRADIENT,
+    FEW_CHANNELS_CONVOLUTION,
+    FEW_CHANNELS_WEIGHT_GRADIENT,
+    WEIGHT_GRADIENT,
+    Axis,
+    Geometry,
+    thread_vector,
+    unrolled_axes,
+)
+from rockwise.ops.matmul import matmul
 from rockwise.runtime.memory import row_major_strides
 from rockwise.targets.archs import CACHE_LINE_BYTES
 
-_MANY_GROUPS, _SMALL_GROUP, _FEW_TAPS = 4, 32, 2
-
-
-class Axis(NamedTuple):
-    """Along it, the tap `t` of the result's pixel `p` reads the pixel `p * stride + t * dilation - padding`."""
-
-    taps: int = 1
-    stride: int = 1
-    padding: int = 0  # At the start. That at the end follows from the result's length.
-    dilation: int = 1
-
-    @property
-    def extent(self) -> int:
-        return (self.taps - 1) * self.dilation + 1
-
-
-class Geometry(NamedTuple):
-    """The attributes of a node. With no axes each pixel reads only itself, and the operands have one axis of pixels."""
-
-    axes: tuple[Axis, ...]
-    precision: str | None = None
-    is_transposed: bool = False  # Whether it goes from the result's gradient to the images'.
-    channels: int | None = None  # How many count, if others follow them that must not be read.
-
-    def __str__(self) -> str:
-        fields = zip(Axis._fields, zip(*self.axes, strict=True), strict=False)
-        return ", ".join([*(f"{name} {x}" for name, x in fields), *["transposed"] * self.is_transposed]) or "1 tap"
-
-
-class _OfImages(Contraction):
-    writes_any_order = True
-
-    def other_order(self, node: Node) -> StridedMap:
-        """With the channels last."""
-        first, channels, *pixels = map(SubAxis, node.shape, row_major_strides(node.shape))
-        return StridedMap.flat([first, *pixels, channels])
-
-
-class _Convolution(_OfImages):
-    """Of images (pixels..., groups, channels) and weights (groups, result's channels, taps, channels)."""
-
-    def contiguous_axes(self, node: Node, position: int) -> Sequence[int]:
-        operand = node.inputs[position]
-        is_weights = self is CONVOLUTION and position == 1
-        return (3, 1) if is_weights and operand.dtype.bits == 16 else (len(operand.shape) - 1,)
-
-
-class _Depthwise(_OfImages):
-    """Of images (pixels..., channels) and weights (taps, channels of a group, result's channels).
-
-    Where a group has one channel, it reads the images in either order.
-    """
-
-    def contiguous_axes(self, node: Node, position: int) -> Sequence[int]:
-        if node.inputs[1].shape[1] > 1:
-            return (len(node.inputs[position].shape) - 1,)
-        images = strides_and_offset(node.inputs[0])
-        return (2,) if position == 1 and (images is None or is_always_one(images[0][-1])) else ()
-
-
-CONVOLUTION, DEPTHWISE_CONVOLUTION = _Convolution("convolution"), _Depthwise("depthwise_convolution")
-WEIGHT_GRADIENT = _Convolution("convolution_weight_gradient")  # Of the result's gradient and the images.
+_MANY_GROUPS, _SMALL_GROUP = 4, 32
+_LONG_PLANE = 128  # Pixels, which fill the tiles of a matmul.
+_NEAR_BYTES = 32  # Lanes whose windows lie further apart would each read a sector of their own.
 
 
 class Convolution(NamedTuple):
@@ -112,9 +62,20 @@ class Convolution(NamedTuple):
         if not (grad.size and x.size):
             return Tensor(nodes.full(shape, 0, accumulator_dtype(x.dtype)))
         if self._is_depthwise(shape[0] // self.groups, shape[1]):
-            return self._of_depthwise_weights(grad, x).reshape(shape)
+            operands = [_pixels_first(grad), _pixels_first(x)]
+            dtype, geometry = accumulator_dtype(x.dtype), Geometry(self.axes)
+            return Tensor(nodes.add(DEPTHWISE_WEIGHT_GRADIENT, operands, shape, dtype, geometry))
+        if self._is_a_matmul(x, grad.shape[2:]) and _are_few_sums(*shape[:2], math.prod(x.shape[2:])):
+            of_each = self._matmul(_as_matrices(grad), _as_matrices(x).permute(0, 2, 1))
+            return reductions.sum(of_each, 0).reshape(shape)
         if (count := self._groups_in_a_line(grad, x)) > 1:
             return self._of_weights_of_joined_groups(grad, x, count).reshape(shape)
+        if self._has_small_windows(x):
+            geometry = Geometry(self.axes, self.precision)
+            operands = [self._channels_last(grad, geometry), _pixels_first(x)]
+            return Tensor(
+                nodes.add(FEW_CHANNELS_WEIGHT_GRADIENT, operands, shape, accumulator_dtype(x.dtype), geometry)
+            )
         geometry = self._geometry(x, grad.shape[2:], is_transposed=False)
         operands = [self._channels_last(each, geometry) for each in (grad, x)]
         padded = (shape[0], operands[1].shape[-1], *shape[2:])
@@ -128,21 +89,49 @@ class Convolution(NamedTuple):
             return Tensor(nodes.full(shape, 0, dtype))
         if self._is_depthwise(results, channels) or self._has_small_groups(w):
             weights = w.permute(2, 3, 0, 1).reshape(taps, fixed(channels), shape[1])
-            operands = [x.permute(0, *range(2, x.ndim), 1).node, weights.node]
+            operands = [_pixels_first(x), as_operand(weights.node)]
             geometry = Geometry(self.axes, None, is_transposed)
-            return Tensor(nodes.add(DEPTHWISE_CONVOLUTION, list(map(as_operand, operands)), shape, dtype, geometry))
-        if not is_transposed and self._has_few_channels(x):
+            return Tensor(nodes.add(DEPTHWISE_CONVOLUTION, operands, shape, dtype, geometry))
+        if self._is_a_matmul(x, lengths):
+            return self._matmul(w.reshape(results, channels), _as_matrices(x)).reshape(shape)
+        if self._has_small_windows(x) and not (is_transposed and any(axis.stride > 1 for axis in self.axes)):
+            return self._of_small_windows(x, w[0], shape, is_transposed=is_transposed)
+        if not is_transposed and self._has_few_channels(x) and self.axes[-1].is_long_run:
             operands, geometry = self._with_taps_as_channels(x, w, lengths[-1])
         else:
             geometry = self._geometry(x, lengths, is_transposed=is_transposed)
             operands = [self._channels_last(x, geometry), _in_whole_vectors(w)]
         return Tensor(nodes.add(CONVOLUTION, operands, shape, dtype, geometry))
 
+    def _is_a_matmul(self, x: Tensor, lengths: Sequence[Size]) -> bool:
+        """Whether it has one tap, and would have to copy images that a batched matmul can read where they lie."""
+        if self.groups > 1 or self._geometry(x, lengths, is_transposed=False).axes or is_stored_as_read(x.node):
+            return False
+        pixels, found = math.prod(lengths), strides_and_offset(_as_matrices(x).node)
+        is_long = divides(CHUNK_BYTES // x.dtype.bytes, pixels) and example(pixels) >= _LONG_PLANE
+        return is_long and found is not None and is_always_one(found[0][-1])
+
+    def _matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        return matmul(a, b, out_dtype=accumulator_dtype(a.dtype), precision=self.precision)
+
     def _has_few_channels(self, x: Tensor) -> bool:
-        """And many taps along the last axis that read neighbours. Such images have to be copied in any case."""
-        channels, last = x.shape[1], self.axes[-1]
-        is_few = isinstance(channels, int) and channels * x.dtype.bytes < CHUNK_BYTES
-        return is_few and self.groups == 1 and last.taps > _FEW_TAPS and last.dilation == 1
+        return self.groups == 1 and isinstance(x.shape[1], int) and x.shape[1] * x.dtype.bytes < CHUNK_BYTES
+
+    def _has_small_windows(self, x: Tensor) -> bool:
+        """Whether the threads should read the images where they lie, one element at a time."""
+        pixel = x.shape[1] * x.dtype.bytes
+        is_near = self._has_few_channels(x) and self.axes[-1].stride * pixel <= _NEAR_BYTES
+        return is_near and unrolled_axes(self.axes, pixel) > 0
+
+    def _of_small_windows(self, x: Tensor, w: Tensor, shape: tuple[Size, ...], *, is_transposed: bool) -> Tensor:
+        """With strides of 1, a transposed convolution is a plain one whose taps run backward."""
+        axes, w = self.axes, Tensor(as_operand(w.node))
+        if is_transposed:
+            axes, w = tuple(x._replace(padding=x.extent - 1 - x.padding) for x in axes), shapes.flip(w, 1)
+        steps = math.prod(axis.taps for axis in axes[: -unrolled_axes(axes, x.shape[1] * x.dtype.bytes)])
+        operands = [_pixels_first(x), _in_whole_vectors(w.reshape(w.shape[0], steps, math.prod(w.shape[1:]) // steps))]
+        geometry = Geometry(axes, self.precision)
+        return Tensor(nodes.add(FEW_CHANNELS_CONVOLUTION, operands, shape, accumulator_dtype(x.dtype), geometry))
 
     def _with_taps_as_channels(self, x: Tensor, w: Tensor, length: Size) -> tuple[list[Node], Geometry]:
         """The taps along the last axis read one run of memory, so they count as the channels of a single tap.
@@ -156,7 +145,7 @@ class Convolution(NamedTuple):
         step, run = last.stride * padded, last.taps * padded
         whole = _rounded_up(run, vector)
         width = (length - 1) * last.stride + _rounded_up(ceil_div(whole, padded), vector // math.gcd(vector, padded))
-        pixels = as_operand(x.permute(0, *range(2, x.ndim), 1).node)
+        pixels = _pixels_first(x)
         *leading, size, _ = pixels.shape
         widths = [(last.padding, width - last.padding - size), (0, padded - channels)]
         images = shapes.pad(Tensor(pixels), [(0, 0)] * len(leading) + widths)
@@ -206,25 +195,18 @@ class Convolution(NamedTuple):
         strides = count * results * row, results * row + channels * taps, row, 1
         return Tensor(nodes.strided(joined.node, shape, strides))
 
-    def _of_depthwise_weights(self, grad: Tensor, x: Tensor) -> Tensor:
-        """No product is shared, so this is a reduction over a view of the windows."""
-        rank, lengths = len(self.axes), grad.shape[2:]
-        widths = [
-            (axis.padding, maximum((length - 1) * axis.stride + axis.extent - axis.padding - size, 0))
-            for axis, length, size in zip(self.axes, lengths, x.shape[2:], strict=True)
-        ]
-        padded = shapes.pad(Tensor(as_operand(x.node)), [(0, 0), (0, 0), *widths])
-        of_image, of_channel, *others = row_major_strides(padded.shape)
-        pairs = list(zip(self.axes, others, strict=True))
-        strides = [of_image, of_channel, *(x.stride * y for x, y in pairs), *(x.dilation * y for x, y in pairs)]
-        windows = Tensor(nodes.strided(padded.node, [*grad.shape, *(axis.taps for axis in self.axes)], strides))
-        products = widened(windows) * widened(grad).reshape(*grad.shape, *[1] * rank)
-        return reductions.sum(products, (0, *range(2, 2 + rank)))
+
+def _as_matrices(x: Tensor) -> Tensor:
+    return x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
 
 
-def thread_vector(dtype: DType) -> int:
-    """How many channels a thread of the depthwise kernel holds."""
-    return CHUNK_BYTES // max(dtype.bytes, 2)
+def _are_few_sums(results: Size, channels: Size, pixels: Size) -> bool:
+    """Whether the weights' gradient for each image takes less memory than a copy of the operands would."""
+    return example(2 * results * channels) <= example((results + channels) * pixels)
+
+
+def _pixels_first(x: Tensor) -> Node:
+    return as_operand(x.permute(0, *range(2, x.ndim), 1).node)
 
 
 def _rounded_up(size: Size, multiple: int) -> Size:

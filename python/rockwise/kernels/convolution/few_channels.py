@@ -1,0 +1,214 @@
+"""The convolution of images whose pixels are shorter than a vector, as a first layer's are, and its weights' gradient.
+
+TMA and asynchronous copies would need a padded copy of such images. Here each thread reads the window of one pixel from
+where it lies, and writes that to LDS as one line of the GEMM's operand.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rockwise import lang as rl
+from rockwise.abi.configs import GemmConfig
+from rockwise.abi.description import Operand
+from rockwise.base.symbolic import Size, example
+from rockwise.kernels.convolution import windows as geometries
+from rockwise.kernels.convolution.family import padded_share
+from rockwise.kernels.convolution.loads import length_names
+from rockwise.kernels.convolution.operands import in_either_order, widest_vector
+from rockwise.kernels.convolution.results import Result
+from rockwise.kernels.convolution.weight_gradient import pixel_count, split_of_pixels
+from rockwise.kernels.family import Buffer
+from rockwise.kernels.gemm.body import Place, TileReader, lds_layout
+from rockwise.kernels.gemm.contraction import (
+    ContractionFamily,
+    ContractionLoads,
+    ContractionProblem,
+    Plan,
+    positive_size,
+)
+from rockwise.kernels.gemm.key import GemmKey
+from rockwise.lang.assumptions import NarrowChunks
+from rockwise.lang.module_builder import ModuleBuilder
+from rockwise.layout.builders import TopDownBuilder
+from rockwise.layout.expr import ceil_div
+from rockwise.layout.strided import StridedMap, SubAxis
+from rockwise.ops.convolution.contractions import (
+    FEW_CHANNELS_CONVOLUTION,
+    FEW_CHANNELS_WEIGHT_GRADIENT,
+    Geometry,
+    unrolled_axes,
+)
+from rockwise.runtime.simulation import Target
+from rockwise.targets.archs import Arch
+
+_PIXELS = 128  # Of a tile, and its threads.
+_RESULTS = (64, 32)  # The result's channels in a tile.
+_DEPTH_BYTES, _LINES = 32, 32  # Whole instructions take multiples of these along k, and along m or n.
+_BLOCKS = 2  # Of the weights' gradient, on a multiprocessor.
+
+
+class FewChannelsFamily(ContractionFamily):
+    name, ops = "few_channels_convolution", (FEW_CHANNELS_CONVOLUTION,)
+
+    def key(self, problem: ContractionProblem) -> GemmKey:
+        (images, weights), taps = problem.operands, math.prod(axis.taps for axis in problem.attrs.axes)
+        sizes = 1, math.prod(_result(problem).lengths), weights.shape[0], taps * images.shape[-1]
+        return GemmKey.of(sizes, images.dtype, problem.result_dtype, "mk", "nk", problem.attrs.precision)
+
+    def configs(self, problem: ContractionProblem, target: Target) -> Iterable[GemmConfig]:
+        (images, weights), way = problem.operands, -1 if _result(problem).has_pixels_last(problem.epilogue) else 1
+        step = _DEPTH_BYTES // images.dtype.bytes
+        depth = ceil_div(_window_length(problem.attrs, images), step) * step
+        widths = sorted(_RESULTS, key=lambda width: padded_share(weights.shape[0], width) * (1 + 16 / width))
+        return [_config(*(_PIXELS, width)[::way], depth, target.arch) for width in widths]
+
+    def plan(self, problem: ContractionProblem, config: GemmConfig) -> Plan:
+        (images, weights), result = problem.operands, _result(problem)
+        is_across = result.has_pixels_last(problem.epilogue)
+        of_weights = Operand(
+            "weights", weights.dtype.name, ("results", *map(str, weights.shape[1:])), contiguous_axis=2
+        )
+        loads = _Loads(images.dtype, problem.attrs.precision, problem.attrs, widest_vector(images, -1), is_across)
+        return Plan(loads, result.arrangement(None, is_across), [_images(images), (of_weights, weights)], result.sizes)
+
+
+class FewChannelsGradientFamily(ContractionFamily):
+    name, ops = "few_channels_weight_gradient", (FEW_CHANNELS_WEIGHT_GRADIENT,)
+
+    def key(self, problem: ContractionProblem) -> GemmKey:
+        grad, sizes = problem.operands[0], (1, problem.shape[0], math.prod(problem.shape[1:]))
+        layouts = "km", "kn", problem.attrs.precision
+        return GemmKey.of((*sizes, pixel_count(grad.shape[:-2])), grad.dtype, problem.result_dtype, *layouts)
+
+    def operations(self, problem: ContractionProblem) -> Size:
+        return 2 * math.prod(problem.shape) * math.prod(problem.operands[0].shape[:-2])
+
+    def configs(self, problem: ContractionProblem, target: Target) -> Iterable[GemmConfig]:
+        key, length = self.key(problem), _window_length(problem.attrs, problem.operands[1])
+        for height in sorted(_RESULTS, key=lambda height: padded_share(key.m, height) * (1 + 16 / height)):
+            tiles = ceil_div(example(key.m), height) * key.n // length
+            parts = split_of_pixels(_BLOCKS * target.multiprocessors // tiles, ceil_div(key.k, _PIXELS))
+            yield _config(height, ceil_div(length, _LINES) * _LINES, _PIXELS, target.arch, split_k=parts)
+
+    def plan(self, problem: ContractionProblem, config: GemmConfig) -> Plan:
+        (grad, images), (results, channels, *counts) = problem.operands, problem.shape
+        taps, in_a_step = math.prod(counts), _window_length(problem.attrs, images) // channels
+        batches, rows = SubAxis(taps // in_a_step, in_a_step), SubAxis(results, channels * taps)
+        arrangement = StridedMap.of([[batches], [rows], [SubAxis(in_a_step, 1), SubAxis(channels, taps)]])
+        shape = *length_names(problem.attrs), "1", "results"
+        operands = [(Operand("grad", grad.dtype.name, shape, contiguous_axis=len(shape) - 1), grad), _images(images)]
+        return Plan(
+            _GradientLoads(grad.dtype, problem.attrs.precision, problem.attrs, widest_vector(images, -1)),
+            arrangement,
+            operands,
+        )
+
+
+def _result(problem: ContractionProblem) -> Result:
+    return Result(problem.shape, problem.attrs, 1)
+
+
+def _config(m: int, n: int, k: int, arch: Arch, split_k: int = 1) -> GemmConfig:
+    fields: dict[str, Any] = {"threads": _PIXELS, "stages": 1, "swap_operands": arch.vendor == "amd"}
+    return GemmConfig(block_m=m, block_n=n, block_k=k, split_k=split_k, **fields)
+
+
+def _window_length(geometry: Geometry, images: Buffer) -> int:
+    """The elements that a pixel reads in one step."""
+    count = unrolled_axes(geometry.axes, images.shape[-1] * images.dtype.bytes)
+    return math.prod(axis.taps for axis in geometry.axes[-count:]) * images.shape[-1]
+
+
+def _images(images: Buffer) -> tuple[Operand, Buffer]:
+    return in_either_order("images", images, "size", str(images.shape[-1]))
+
+
+@dataclass(frozen=True)
+class _Windows(ContractionLoads):
+    geometry: Geometry
+    vector: int
+
+    @property
+    def narrow_chunks(self) -> NarrowChunks:
+        return (("images", self.vector * self.dtype.bytes),)
+
+    def when_misaligned(self, config: GemmConfig, arch: Arch, index_bits: int) -> GemmConfig:
+        return config
+
+    def looped_taps(self, images: rl.View) -> list[int]:
+        """Along each spatial axis, those of which a step takes only one."""
+        axes = self.geometry.axes
+        count = unrolled_axes(axes, images.shape[-1] * self.dtype.bytes)
+        return [*(axis.taps for axis in axes[:-count])]
+
+    def load(self, images: rl.View, lengths: Sequence[Any], pixel: Any, step: Any, length: int) -> rl.Tile:
+        """With a row for each pixel from this one on. The taps of a thread are then constants."""
+        _, windows = geometries.group_and_windows(self.geometry, 0)
+        for axis, tap in enumerate(geometries.digits(step, self.looped_taps(images)), 1):
+            windows[axis] = windows[axis]._replace(taps=1, start=windows[axis].shift_of(tap))
+        matrix = geometries.as_matrix(geometries.by_pixel_and_tap(images, windows, lengths))
+        layout = TopDownBuilder(thread=_PIXELS, register=length).build()
+        return rl.load(matrix.tile((pixel, 0), (_PIXELS, length)), layout=layout)
+
+
+def _in_lds(tile: rl.Tile, k_axis: int) -> rl.View:
+    rl.store(tile, view := rl.shared(tile.shape, tile.dtype, contiguous_axis=k_axis))
+    return view
+
+
+@dataclass(frozen=True)
+class _Loads(_Windows):
+    has_pixels_last: bool
+
+    def reader(self, builder: ModuleBuilder, config: GemmConfig) -> TileReader:
+        lengths = [positive_size(builder, name) for name in length_names(self.geometry)]
+        return _Reader(self, builder.operand("images"), builder.operand("weights"), lengths, config)
+
+
+@dataclass(frozen=True)
+class _Reader(TileReader):
+    loads: _Loads
+    images: rl.View
+    weights: rl.View  # (result's channels, steps, what a step reads)
+    lengths: Sequence[Any]
+    config: GemmConfig
+
+    def place(self, origin: tuple[Any, ...]) -> Place:
+        return Place(origin, self.weights.shape[1])
+
+    def load(self, accumulator: rl.Accumulator, place: Place, step: Any) -> Sequence[rl.View]:
+        way, depth = -1 if self.loads.has_pixels_last else 1, self.config.block_k
+        (pixel, result), (_, width) = place.origin[1:][::way], accumulator.shape[::way]
+        windows = self.loads.load(self.images, self.lengths, pixel, step, depth)
+        weights = rl.load_shared(self.weights.permute(1, 0, 2).tile((step, result, 0), (width, depth)))
+        a, b = (_in_lds(windows, 1), weights)[::way]
+        return a, b.T
+
+
+@dataclass(frozen=True)
+class _GradientLoads(_Windows):
+    def reader(self, builder: ModuleBuilder, config: GemmConfig) -> TileReader:
+        return _GradientReader(self, builder.operand("grad"), builder.operand("images"), config)
+
+
+@dataclass(frozen=True)
+class _GradientReader(TileReader):
+    """Each of the looped taps is a batch."""
+
+    loads: _GradientLoads
+    grad: rl.View
+    images: rl.View
+    config: GemmConfig
+
+    def place(self, origin: tuple[Any, ...]) -> Place:
+        return Place(origin, rl.ceil_div(math.prod(self.grad.shape[:-2]), _PIXELS))
+
+    def load(self, accumulator: rl.Accumulator, place: Place, step: Any) -> Sequence[rl.View]:
+        (batch, row, _), (*lengths, _, results), (height, width) = place.origin, self.grad.shape, accumulator.shape
+        windows = self.loads.load(self.images, lengths, step * _PIXELS, batch, width)
+        grad = self.grad.reshape(math.prod(lengths), results).tile((step * _PIXELS, row), (_PIXELS, height)).T
+        return rl.load_shared(grad, layout=lds_layout(self.config, accumulator, grad, "a")), _in_lds(windows, 0)
