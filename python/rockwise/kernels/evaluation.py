@@ -97,8 +97,8 @@ STRICTNESS: dict[Bounds, bool | str] = {
 class Evaluation:
     """The values of steps on the tile at `origin`, which the threads hold as `layout` says.
 
-    A value has length 1 along an axis on which it does not depend, and then takes fewer registers. The rows from
-    `end` on are neither read nor written. If only some `columns` count, the origin is among those.
+    A value has length 1 along an axis on which it does not depend, and then takes fewer registers. The rows and the
+    columns from their `ends` on are neither read nor written. If only some `columns` count, the origin is among those.
     With `uses_descriptors`, the arrays that allow it take AMD's buffer accesses.
     A transposed array is loaded in a layout of its own, and may arrive from there with its registers in another order.
     """
@@ -112,11 +112,11 @@ class Evaluation:
         transposed_layout: Distribution | None = None,
         *,
         arriving_layout: Distribution | None = None,
-        end: Any = None,
+        ends: tuple[Any, Any] = (None, None),
         columns: Columns | None = None,
         uses_descriptors: bool = False,
     ) -> None:
-        self.spec, self.origin, self.layout, self._end, self._columns = spec, origin, layout, end, columns
+        self.spec, self.origin, self.layout, self._ends, self._columns = spec, origin, layout, ends, columns
         self.values, self._transposed_layout = dict(known or {}), transposed_layout
         self._arriving_layout, self._uses_descriptors = arriving_layout, uses_descriptors
         self._dtypes = {operand.name: as_dtype(operand.dtype) for operand in spec.signature}
@@ -229,8 +229,9 @@ class Evaluation:
         shape = [size if changes else 1 for size, changes in zip(self.layout.shape, varies[-2:], strict=True)]
         if self._columns and varies[-1]:
             view = self._columns(access, base, view)
-        if self._end is not None and varies[-2]:
-            view = view[(slice(None),) * (len(varies) - 2) + (slice(self._end),)]
+        ends = [end if changes else None for end, changes in zip(self._ends, varies[-2:], strict=True)]
+        if any(end is not None for end in ends):
+            view = view[(slice(None),) * (len(varies) - 2) + tuple(map(slice, ends))]
         if access.index_run:
             view, origin = _by_index(view, origin[:-2]), origin[-2:]
         return view, origin, self.layout_of(shape, self._transposed_layout if access.is_transposed else None)

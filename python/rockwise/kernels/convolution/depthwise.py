@@ -19,7 +19,7 @@ from rockwise.abi.description import Operand
 from rockwise.base.symbolic import Size
 from rockwise.kernels.convolution import windows as geometries
 from rockwise.kernels.convolution.operands import in_either_order
-from rockwise.kernels.convolution.patch_choice import cheapest, cost_of, has_pixels_last, patches_for, with_vector
+from rockwise.kernels.convolution.patch_choice import has_pixels_last, ranked_patches, with_vector
 from rockwise.kernels.convolution.patches import BlockOfPatches, MultiplyAdds, Patch, Products, picked
 from rockwise.kernels.convolution.small_groups import configs_for_groups, plan_for_groups
 from rockwise.kernels.family import Buffer
@@ -57,8 +57,7 @@ class DepthwiseFamily(ContractionFamily):
         if found := configs_for_groups(problem, target.arch):
             return found
         images, weights = problem.operands
-        patches = patches_for(problem.attrs, problem.shape, [images], weights.shape[1])
-        ranked = cheapest(patches, lambda x: cost_of(x, images.dtype.bytes, math.prod(problem.shape)))
+        ranked = ranked_patches(problem.attrs, problem.shape, [images], weights.shape[1])
         return [config_of(x, block_m=_THREADS, block_n=x.size, block_k=1, threads=_THREADS) for x in ranked]
 
     def plan(self, problem: ContractionProblem, config: GemmConfig) -> Plan:
@@ -88,7 +87,7 @@ def config_of(patch: Patch, **fields: Any) -> DepthwiseConfig:
 
 def patch_of(config: DepthwiseConfig, problem: ContractionProblem, arrays: Sequence[Buffer]) -> Patch:
     *pixels, channels = config.patch
-    patch = Patch(problem.attrs, tuple(pixels), channels, config.unrolled_axes, has_pixels_last(arrays), 1)
+    patch = Patch(problem.attrs, tuple(pixels), channels, config.unrolled_axes, has_pixels_last(arrays))
     return with_vector(patch, arrays)
 
 

@@ -15,11 +15,11 @@ import numpy as np
 
 from rockwise import lang as rl
 from rockwise.abi.configs import DepthwiseConfig, GemmConfig
-from rockwise.base.symbolic import Size, example
+from rockwise.base.symbolic import Size, ceil_div, example
 from rockwise.kernels.convolution import windows as geometries
 from rockwise.kernels.convolution.depthwise import PatchLoads, config_of, patch_of
 from rockwise.kernels.convolution.operands import in_either_order
-from rockwise.kernels.convolution.patch_choice import cheapest, cost_of, patches_for
+from rockwise.kernels.convolution.patch_choice import ranked_patches, registers_needed
 from rockwise.kernels.convolution.patches import BlockOfPatches, MultiplyAdds, Patch, Products, picked
 from rockwise.kernels.convolution.weight_gradient import pixel_count, split_of_pixels
 from rockwise.kernels.gemm.body import AccumulatorUpdate, Place, TileReader
@@ -27,12 +27,12 @@ from rockwise.kernels.gemm.contraction import ContractionFamily, ContractionProb
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.scheduling import power_of_two_from
 from rockwise.lang.module_builder import ModuleBuilder
-from rockwise.layout.expr import ceil_div
 from rockwise.layout.strided import StridedMap, SubAxis
 from rockwise.ops.convolution.contractions import DEPTHWISE_WEIGHT_GRADIENT
 from rockwise.runtime.simulation import Target
 
-_THREADS, _BLOCKS, _RUN_BYTES = 128, 4, 64
+_THREADS, _LANES, _RUN_BYTES = 128, 32, 64
+_BLOCKS, _FEW_REGISTERS = 4, 110  # So many blocks share a multiprocessor, or one fewer if a patch takes more registers.
 
 
 class DepthwiseGradientFamily(ContractionFamily):
@@ -49,9 +49,11 @@ class DepthwiseGradientFamily(ContractionFamily):
     def configs(self, problem: ContractionProblem, target: Target) -> Iterable[GemmConfig]:
         grad, key = problem.operands[0], self.key(problem)
         batch, *lengths, channels = grad.shape
-        patches = patches_for(problem.attrs, (batch, channels, *lengths), problem.operands, 1)
-        ranked = cheapest(patches, lambda x: cost_of(x, grad.dtype.bytes, key.batch * key.k))
+        ranked = ranked_patches(problem.attrs, (batch, channels, *lengths), problem.operands, 1)
         return (_config(x, key, grad.dtype.bytes, target) for x in ranked)
+
+    def longest_sum(self, problem: ContractionProblem, config: GemmConfig) -> Size:
+        return ceil_div(math.prod(problem.operands[0].shape[:-1]), config.block_k * config.split_k)
 
     def plan(self, problem: ContractionProblem, config: GemmConfig) -> Plan:
         assert isinstance(config, DepthwiseConfig)
@@ -67,15 +69,18 @@ def _config(patch: Patch, key: GemmKey, element_bytes: int, target: Target) -> D
     """The lanes run along the fastest axis of the arrays."""
     patches, channels, taps = ceil_div(key.k, math.prod(patch.pixels)), example(key.batch), math.prod(patch.taps)
     if patch.has_pixels_last:
-        across = _THREADS // min(max(power_of_two_from(patches) // 2, 32), _THREADS)
+        across = _THREADS // min(max(power_of_two_from(patches) // 2, _LANES), _THREADS)
     else:
-        across = min(
-            max(_RUN_BYTES // (patch.channels * element_bytes), 1), power_of_two_from(channels // patch.channels)
-        )
+        vectors = power_of_two_from(channels // patch.channels)
+        across = min(_RUN_BYTES // (patch.channels * element_bytes), vectors, _LANES)
     width, depth = across * patch.channels, _THREADS // across
+    # It is told how many blocks must fit, since a second wave of them would be nearly empty.
+    blocks = _BLOCKS - (registers_needed(patch, element_bytes) > _FEW_REGISTERS)
     tiles = key.m // taps * ceil_div(channels, width)
-    parts = split_of_pixels(_BLOCKS * target.multiprocessors // tiles, ceil_div(patches, depth))
-    return config_of(patch, block_m=taps, block_n=width, block_k=depth, threads=_THREADS, split_k=parts)
+    parts = split_of_pixels(blocks * target.multiprocessors // tiles, ceil_div(patches, depth))
+    return config_of(
+        patch, block_m=taps, block_n=width, block_k=depth, threads=_THREADS, split_k=parts, occupancy=blocks
+    )
 
 
 @dataclass(frozen=True)

@@ -78,13 +78,16 @@ class ConvolutionFamily(ContractionFamily):
                 "k": padded_share(problem.operands[0].shape[-1], config.block_k),
             }
 
-        by_threads = loaded_by_threads(key, target)
         if not target.arch.has_wgmma:
-            return cheapest_first(by_threads, loaded_by_tma(key, target, padding))
+            return cheapest_first(loaded_by_threads(key, target), loaded_by_tma(key, target, padding))
         dtype, channels = problem.operands[0].dtype, example(problem.operands[0].shape[-1])
         results = example(problem.operands[1].shape[1]) if side == "m" else None
-        by_tma = loaded_by_tma(key, target, padding, lambda x: hopper.for_few_channels(x, dtype, channels, results))
-        ranked = cheapest_first(by_threads, [(time * hopper.correction(x, key.k), x) for time, x in by_tma])
+        costs = hopper.line_costs(results) if problem.attrs.axes else (1, 1)
+        by_tma = loaded_by_tma(
+            key, target, padding, lambda x: [hopper.for_few_channels(x, dtype, channels, results)], costs
+        )
+        by_threads = loaded_by_threads(key, target, line_costs=costs)
+        ranked = cheapest_first(by_threads, hopper.corrected(by_tma, key.k, target.arch))
         can_be_tall = ranked[0].loads == "tma" and problem.attrs.axes and traversals(ranked[0].block_k)
         if results and can_be_tall and key.b_layout == "nk":
             ranked.insert(0, hopper.for_few_results(ranked[0], dtype, key.m, channels, results, target))

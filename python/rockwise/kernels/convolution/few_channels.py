@@ -16,7 +16,6 @@ from rockwise.abi.configs import GemmConfig
 from rockwise.abi.description import Operand
 from rockwise.base.symbolic import Size, example
 from rockwise.kernels.convolution import windows as geometries
-from rockwise.kernels.convolution.family import padded_share
 from rockwise.kernels.convolution.loads import length_names
 from rockwise.kernels.convolution.operands import in_either_order, widest_vector
 from rockwise.kernels.convolution.results import Result
@@ -48,7 +47,7 @@ from rockwise.targets.archs import Arch
 _PIXELS = 128  # Of a tile, and its threads.
 _RESULTS = (64, 32)  # The result's channels in a tile.
 _DEPTH_BYTES, _LINES = 32, 32  # Whole instructions take multiples of these along k, and along m or n.
-_BLOCKS = 2  # Of the weights' gradient, on a multiprocessor.
+_BLOCKS, _SHORT_WINDOW = 3, 64  # So many blocks of the weights' gradient share a multiprocessor, or with longer ones 2.
 
 
 class FewChannelsFamily(ContractionFamily):
@@ -63,8 +62,7 @@ class FewChannelsFamily(ContractionFamily):
         (images, weights), way = problem.operands, -1 if _result(problem).has_pixels_last(problem.epilogue) else 1
         step = _DEPTH_BYTES // images.dtype.bytes
         depth = ceil_div(_window_length(problem.attrs, images), step) * step
-        widths = sorted(_RESULTS, key=lambda width: padded_share(weights.shape[0], width) * (1 + 16 / width))
-        return [_config(*(_PIXELS, width)[::way], depth, target.arch) for width in widths]
+        return [_config((*(_PIXELS, width)[::way], depth), target.arch) for width in _widths(weights.shape[0])]
 
     def plan(self, problem: ContractionProblem, config: GemmConfig) -> Plan:
         (images, weights), result = problem.operands, _result(problem)
@@ -89,10 +87,11 @@ class FewChannelsGradientFamily(ContractionFamily):
 
     def configs(self, problem: ContractionProblem, target: Target) -> Iterable[GemmConfig]:
         key, length = self.key(problem), _window_length(problem.attrs, problem.operands[1])
-        for height in sorted(_RESULTS, key=lambda height: padded_share(key.m, height) * (1 + 16 / height)):
+        blocks = (_BLOCKS - (length > _SHORT_WINDOW)) * target.multiprocessors
+        for height in _widths(key.m):
             tiles = ceil_div(example(key.m), height) * key.n // length
-            parts = split_of_pixels(_BLOCKS * target.multiprocessors // tiles, ceil_div(key.k, _PIXELS))
-            yield _config(height, ceil_div(length, _LINES) * _LINES, _PIXELS, target.arch, split_k=parts)
+            parts = split_of_pixels(blocks // tiles, ceil_div(key.k, _PIXELS))
+            yield _config((height, ceil_div(length, _LINES) * _LINES, _PIXELS), target.arch, split_k=parts)
 
     def plan(self, problem: ContractionProblem, config: GemmConfig) -> Plan:
         (grad, images), (results, channels, *counts) = problem.operands, problem.shape
@@ -112,9 +111,14 @@ def _result(problem: ContractionProblem) -> Result:
     return Result(problem.shape, problem.attrs, 1)
 
 
-def _config(m: int, n: int, k: int, arch: Arch, split_k: int = 1) -> GemmConfig:
+def _widths(results: Size) -> list[int]:
+    """Each tile reads the windows again, so the fewest tiles come first, and of those the narrowest."""
+    return sorted(_RESULTS, key=lambda width: (ceil_div(example(results), width), width))
+
+
+def _config(tile: Sequence[int], arch: Arch, split_k: int = 1) -> GemmConfig:
     fields: dict[str, Any] = {"threads": _PIXELS, "stages": 1, "swap_operands": arch.vendor == "amd"}
-    return GemmConfig(block_m=m, block_n=n, block_k=k, split_k=split_k, **fields)
+    return GemmConfig(block_m=tile[0], block_n=tile[1], block_k=tile[2], split_k=split_k, **fields)
 
 
 def _window_length(geometry: Geometry, images: Buffer) -> int:
@@ -143,7 +147,7 @@ class _Windows(ContractionLoads):
         """Along each spatial axis, those of which a step takes only one."""
         axes = self.geometry.axes
         count = unrolled_axes(axes, images.shape[-1] * self.dtype.bytes)
-        return [*(axis.taps for axis in axes[:-count])]
+        return [axis.taps for axis in axes[:-count]]
 
     def load(self, images: rl.View, lengths: Sequence[Any], pixel: Any, step: Any, length: int) -> rl.Tile:
         """With a row for each pixel from this one on. The taps of a thread are then constants."""

@@ -7,10 +7,12 @@ from dataclasses import replace
 from rockwise.abi.configs import GemmConfig
 from rockwise.base.dtypes import DType
 from rockwise.kernels.gemm.config import stage_bytes
+from rockwise.kernels.gemm.rankings import Ranking
 from rockwise.kernels.scheduling import power_of_two_from
 from rockwise.runtime.simulation import Target
-from rockwise.targets.archs import CACHE_LINE_BYTES, STAGING_BYTES
+from rockwise.targets.archs import CACHE_LINE_BYTES, STAGING_BYTES, Arch
 
+WINDOW_LINE = 2.5  # A line that TMA finds through a window takes as long as so many of a plain matrix.
 _LARGE_TILE, _CLUSTER_OF_SMALL_TILES = 128 * 128, 1.15
 _DEEP, _SPLIT_OF_A_DEEP_K = 4096, 0.8
 _SHORT, _TALL = 128, 256  # Pixels of a tile.
@@ -18,8 +20,17 @@ _THIN, _NARROW, _WIDEST_TALL = 16, 64, 96  # Its result's channels.
 _LEAST_BUSY, _MOST_STAGES, _BARRIER_BYTES = 0.75, 8, 256
 
 
-def correction(config: GemmConfig, k: int) -> float:
-    """By how much to multiply the model's time."""
+def line_costs(results: int | None) -> tuple[float, float]:
+    """Those of a and of b, for a convolution with windows. Few results have rules of their own."""
+    return (1, WINDOW_LINE) if results is None else (WINDOW_LINE if results > _WIDEST_TALL else 1, 1)
+
+
+def corrected(ranking: Ranking, k: int, arch: Arch) -> Ranking:
+    """The model's times, as convolutions have shown them to be."""
+    return [(time * _correction(config, k), config) for time, config in ranking] if arch.has_wgmma else ranking
+
+
+def _correction(config: GemmConfig, k: int) -> float:
     if config.cluster > 1 and config.block_m * config.block_n < _LARGE_TILE:
         return _CLUSTER_OF_SMALL_TILES
     return _SPLIT_OF_A_DEEP_K if config.split_k > 1 and k >= _DEEP else 1

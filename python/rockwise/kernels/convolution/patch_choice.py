@@ -1,48 +1,69 @@
-"""Chooses the patch of a depthwise convolution, by the instructions and the cache lines that each result takes."""
+"""Ranks the patches of a depthwise convolution, by the instructions and the cache lines that each result takes."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from rockwise.base.symbolic import Size, divides, example
+from rockwise.base.symbolic import Size, divides, size_class
 from rockwise.kernels.convolution.operands import widest_vector
 from rockwise.kernels.convolution.patches import Patch
 from rockwise.kernels.convolution.windows import pixel_axes, windows_of_phases
 from rockwise.kernels.family import Buffer
+from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.ops.convolution.contractions import Geometry, thread_vector
 from rockwise.targets.archs import CACHE_LINE_BYTES
 
-_LONGEST_SIDE, _MOST_SUMS, _MOST_WEIGHTS, _MOST_PHASES = 16, 64, 72, 4
-_MOST_TERMS, _MOST_LOADED = 1024, 160  # Of a step: multiply-adds, and elements of the images.
+_LONGEST_SIDE, _MOST_SUMS, _MOST_WEIGHTS, _MOST_PHASES = 20, 64, 72, 4
+_MOST_TERMS, _MOST_READ, _LARGEST_BOX = 1024, 160, 400  # Of a step: multiply-adds, and elements of the images.
+_LARGE = 1 << 24  # What a symbolic count of results counts as.
 _LANES = 32
+
+# What each of these costs, in multiply-adds. They are fitted to timings on an H200.
+_LOAD, _LINE, _WEIGHT_LOAD, _STORE, _BYTE_FROM_L2, _STEP, _THREAD = 5, 8, 4, 9, 0.5, 280, 40
+# Each of these doubles the time, since too few loads are then in flight. A gradient's loop is hurt sooner.
+_FEW_THREADS, _MANY_REGISTERS, _MANY_IN_A_GRADIENT = 10000, 250, 160
 
 
 def has_pixels_last(arrays: Sequence[Buffer]) -> bool:
     return any(x.strides[-1] != 1 for x in arrays)
 
 
-def patches_for(geometry: Geometry, shape: Sequence[Size], arrays: Sequence[Buffer], group: int) -> Iterator[Patch]:
-    """All that cover a result (batch, channels, pixels...) exactly. The first array holds the images."""
-    (batch, channels, *lengths), is_across = shape, has_pixels_last(arrays)
-    widths = [x for x in (1, 2, 4, 8) if group <= x <= thread_vector(arrays[0].dtype) and divides(x, channels)]
-    for width in widths:
-        most = _most_unrolled_axes(geometry, width * group)
-        for unrolled in sorted({most, min(most, 1)}):
-            for pixels in _sides(geometry, [batch, *lengths], unrolled):
-                patch = with_vector(Patch(geometry, pixels, width, unrolled, is_across, 1), arrays)
-                if _fits(patch, group):
-                    yield patch
-    yield with_vector(Patch(geometry, (1,) * len(shape[1:]), group, 0, is_across, 1), arrays)
+def ranked_patches(geometry: Geometry, shape: Sequence[Size], arrays: Sequence[Buffer], group: int) -> list[Patch]:
+    """Those that cover a result (batch, channels, pixels...) exactly, the cheapest first.
+
+    The arrays are those that have pixels, and a group has so many channels.
+    """
+    (batch, channels, *lengths), is_across, dtype = shape, has_pixels_last(arrays), arrays[0].dtype
+    patches = [
+        with_vector(Patch(geometry, pixels, width, unrolled, is_across), arrays)
+        for width in (1, 2, 4, 8)
+        if width == group or (group < width <= thread_vector(dtype) and divides(width, channels))
+        for unrolled in range(_most_unrolled_axes(geometry, width * group) + 1)
+        for pixels in _sides(geometry, [batch, *lengths], unrolled)
+        if math.prod(pixels) * width <= _MOST_SUMS
+    ]
+    size, many = size_class(math.prod(shape), [_LARGE]), _MANY_IN_A_GRADIENT if len(arrays) > 1 else _MANY_REGISTERS
+
+    def time(patch: Patch) -> float:
+        crowding = 1 + (registers_needed(patch, dtype.bytes, group) / many) ** 2
+        return _cost(patch, group, dtype.bytes) * crowding * (1 / patch.size + _FEW_THREADS / size)
+
+    return sorted((x for x in patches if _fits(x, group)), key=time)
 
 
 def with_vector(patch: Patch, arrays: Sequence[Buffer]) -> Patch:
-    """The widest that all the arrays allow."""
+    """The widest that all the arrays allow. Only the images have a box that is larger than the patch."""
     fast, along = (-2, patch.spans[-1].advance) if patch.has_pixels_last else (-1, patch.channels)
     along = math.gcd(along, patch.pixels[-1]) if patch.has_pixels_last and len(arrays) > 1 else along
     return replace(patch, vector=math.gcd(along, *(widest_vector(x, fast) for x in arrays)))
+
+
+def registers_needed(patch: Patch, element_bytes: int, group: int = 1) -> float:
+    """About how many a thread needs for what it loads and sums."""
+    return patch.size + _elements_read(patch) * element_bytes / 4 + math.prod(patch.taps) * patch.channels * group
 
 
 def _most_unrolled_axes(geometry: Geometry, weights: int) -> int:
@@ -59,32 +80,37 @@ def _sides(geometry: Geometry, lengths: Sequence[Size], unrolled: int) -> Iterat
     """A patch is long only along the last two axes. Along an unrolled one it takes all phases."""
     choices = []
     for number, (axis, length) in enumerate(zip(pixel_axes(geometry), lengths, strict=True), -len(lengths)):
-        phases = len(windows_of_phases(axis, geometry.is_transposed))
-        counts = [x for x in range(1, _LONGEST_SIDE + 1 if number >= -2 else 2) if divides(x * phases, length)]
+        phases, most = len(windows_of_phases(axis, geometry.is_transposed)), _LONGEST_SIDE if number >= -2 else 1
+        counts = [x for x in range(1, most + 1) if x == 1 or divides(x * phases, length)]
         choices.append([x * phases if number >= -unrolled else x for x in counts])
     return itertools.product(*choices)
 
 
+def _terms(patch: Patch, group: int) -> int:
+    return math.prod(len(span.terms) for span in patch.spans) * patch.channels * group
+
+
+def _box(patch: Patch) -> int:
+    return math.prod(span.length for span in patch.spans) * patch.channels
+
+
+def _elements_read(patch: Patch) -> int:
+    return math.prod(len({x.place for x in span.terms}) for span in patch.spans) * patch.channels
+
+
 def _fits(patch: Patch, group: int) -> bool:
-    if patch.size > _MOST_SUMS:
-        return False
-    spans = patch.spans
-    terms, loaded = math.prod(len(x.terms) for x in spans), math.prod(x.length for x in spans)
-    return terms * patch.channels * group <= _MOST_TERMS and loaded * patch.channels <= _MOST_LOADED
+    return _terms(patch, group) <= _MOST_TERMS and _elements_read(patch) <= _MOST_READ and _box(patch) <= _LARGEST_BOX
 
 
-def cheapest(patches: Iterator[Patch], cost: Callable[[Patch], float]) -> list[Patch]:
-    return sorted(dict.fromkeys(patches), key=cost)
-
-
-def cost_of(patch: Patch, element_bytes: int, size: Size) -> float:
-    spans = patch.spans
-    steps = math.prod(x.taps for x in patch.looped.axes)
-    loads = math.prod(x.length for x in spans) * patch.channels / patch.vector
-    used = math.prod(len({x.place for x in span.terms}) for span in spans) * patch.channels
-    weights = math.prod(patch.taps) * patch.channels
-    apart = spans[-1].advance if patch.has_pixels_last else patch.channels
-    lines = max(_LANES * apart * element_bytes / CACHE_LINE_BYTES, 1)
-    each = loads * (4 + 2 * lines) + used + weights * (4 if patch.has_pixels_last else 1 + 6 / patch.vector)
-    threads = example(size) / patch.size
-    return (steps * (each + 20) + 100 + 6 * patch.size / patch.vector) / patch.size * max(1, 60000 / threads)
+def _cost(patch: Patch, group: int, element_bytes: int) -> float:
+    """Of one thread."""
+    *others, last = patch.spans
+    apart = last.advance if patch.has_pixels_last else patch.channels  # From one lane's load to the next one's.
+    load = _LOAD + _LINE * max(_LANES * apart * element_bytes / CACHE_LINE_BYTES, 1)
+    weights = math.prod(patch.taps) * patch.channels * group / (1 if patch.has_pixels_last else patch.vector)
+    fetched = math.prod(x.length / x.advance for x in others) * patch.size * element_bytes
+    step = _terms(patch, group) + _elements_read(patch) * (element_bytes < 4) + _box(patch) / patch.vector * load
+    step += weights * _WEIGHT_LOAD + fetched * _BYTE_FROM_L2 + _STEP
+    steps = math.prod(x.taps / (x.stride if patch.geometry.is_transposed else 1) for x in patch.looped.axes)
+    run = patch.pixels[-1] if patch.has_pixels_last else patch.channels
+    return steps * step + patch.size / math.gcd(run, CHUNK_BYTES // element_bytes) * _STORE + _THREAD

@@ -5,6 +5,7 @@ The thread reads the box of the images that the patch's windows cover, so its pi
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -43,6 +44,22 @@ class Span(NamedTuple):
     advance: int  # From one patch's box to the next one's.
 
 
+@functools.lru_cache(maxsize=1024)
+def _span(axis: Axis, pixels: int, vector: int, is_transposed: bool, is_unrolled: bool) -> Span:
+    """The box is made of whole vectors."""
+    windows = windows_of_phases(axis, is_transposed)
+    windows = windows if is_unrolled else [windows[0]._replace(taps=1, start=0, first_weight=0)]
+    count = pixels // len(windows)
+    terms = [
+        Term(pixel * len(windows) + phase, window.weight_of(tap), pixel * window.stride + window.shift_of(tap))
+        for phase, window in enumerate(windows)
+        for pixel, tap in itertools.product(range(count), range(window.taps))
+    ]
+    start, last = (pick(x.place for x in terms) // vector * vector for pick in (min, max))
+    terms = [x._replace(place=x.place - start) for x in terms]
+    return Span(terms, start, last + vector - start, count * windows[0].stride)
+
+
 @dataclass(frozen=True)
 class Patch:
     geometry: Geometry
@@ -50,7 +67,7 @@ class Patch:
     channels: int
     unrolled_axes: int  # A step takes all the taps and phases of so many last axes, and one of each other.
     has_pixels_last: bool
-    vector: int  # The elements of an aligned load.
+    vector: int = 1  # The elements of an aligned load.
 
     @property
     def size(self) -> int:
@@ -70,24 +87,11 @@ class Patch:
     def _is_unrolled(self, axis: int) -> bool:
         return axis >= len(self.pixels) - self.unrolled_axes
 
-    @property
+    @functools.cached_property
     def spans(self) -> list[Span]:
-        return list(map(self._span, range(len(self.pixels))))
-
-    def _span(self, axis: int) -> Span:
-        windows = windows_of_phases(pixel_axes(self.geometry)[axis], self.geometry.is_transposed)
-        if not self._is_unrolled(axis):
-            windows = [windows[0]._replace(taps=1, start=0, first_weight=0)]
-        count = self.pixels[axis] // len(windows)
-        terms = [
-            Term(pixel * len(windows) + phase, x.weight_of(tap), pixel * x.stride + x.shift_of(tap))
-            for phase, x in enumerate(windows)
-            for pixel, tap in itertools.product(range(count), range(x.taps))
-        ]
-        vector = self.vector if self.has_pixels_last and axis == len(self.pixels) - 1 else 1
-        start, last = (pick(x.place for x in terms) // vector * vector for pick in (min, max))
-        terms = [x._replace(place=x.place - start) for x in terms]
-        return Span(terms, start, last + vector - start, count * windows[0].stride)
+        vectors = [*[1] * len(self.geometry.axes), self.vector if self.has_pixels_last else 1]
+        axes = enumerate(zip(pixel_axes(self.geometry), self.pixels, vectors, strict=True))
+        return [_span(*each, self.geometry.is_transposed, self._is_unrolled(number)) for number, each in axes]
 
     def in_memory_order(self, pixels: Sequence[Any], channels: Any, batch_axes: int = 0) -> list[Any]:
         """With the channels last, or else after so many axes."""

@@ -12,6 +12,7 @@ from typing import Any
 from rockwise import lang as rl
 from rockwise.abi.configs import GemmConfig
 from rockwise.base.symbolic import Size, size_class
+from rockwise.kernels.convolution import hopper
 from rockwise.kernels.convolution import windows as geometries
 from rockwise.kernels.convolution.family import MOST_PADDING, has_lines, padded_share
 from rockwise.kernels.convolution.loads import box, of_group, traversed
@@ -19,9 +20,10 @@ from rockwise.kernels.convolution.operands import ALL_CHANNELS, PIXELS, can_merg
 from rockwise.kernels.convolution.results import Result
 from rockwise.kernels.convolution.windows import as_matrix, digits
 from rockwise.kernels.gemm.body import Place, TileReader, prefetched
+from rockwise.kernels.gemm.config import MAX_SPLIT
 from rockwise.kernels.gemm.contraction import ContractionFamily, ContractionLoads, ContractionProblem, Plan
 from rockwise.kernels.gemm.key import GemmKey
-from rockwise.kernels.gemm.rankings import cheapest_first, loaded_by_threads, loaded_by_tma
+from rockwise.kernels.gemm.rankings import Ranking, cheapest_first, loaded_by_threads, loaded_by_tma
 from rockwise.lang.module_builder import ModuleBuilder
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.expr import ceil_div
@@ -33,7 +35,7 @@ from rockwise.runtime.simulation import Target
 from rockwise.targets.archs import CACHE_LINE_BYTES, MOST_PIECES
 
 _PIXEL_COUNTS = (2**9, 2**13, 2**17)  # The classes of a symbolic k.
-_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256)
+_SPLIT_BITS = 3
 _GATHERING = 3  # Each load of each step has to find its own pixel, which takes about this many times the instructions.
 
 
@@ -52,28 +54,27 @@ class WeightGradientFamily(ContractionFamily):
     def configs(self, problem: ContractionProblem, target: Target) -> Iterable[GemmConfig]:
         key = self.key(problem)
         by_tap = dataclasses.replace(key, batch=key.batch * math.prod(problem.shape[2:]), n=problem.shape[1])
+        whole, by_tap, can_traverse = key.with_size_classes(), by_tap.with_size_classes(), bool(_traversals(problem))
+        costs = (hopper.WINDOW_LINE, hopper.WINDOW_LINE) if problem.attrs.axes else (1, 1)
 
-        def padding(config: GemmConfig) -> dict[str, float] | None:
+        def padding(config: GemmConfig, *, has_runs: bool) -> dict[str, float] | None:
+            """Runs past the last start over, and the last tiles move back. Both cost as much as whole tiles."""
             share = _padding_of_the_batch(problem, config)
-            return {"k": share} if share <= MOST_PADDING else None
+            if has_runs != (share <= MOST_PADDING and _run(problem, config) > 0):
+                return None
+            rows, columns = _moves_last_tiles_back(problem, config, has_runs)
+            shares = {"k": 1 if can_traverse and not has_runs else share}
+            shares["m"] = padded_share(whole.m, config.block_m) if rows else 1
+            shares["n"] = padded_share((whole if has_runs else by_tap).n, config.block_n) if has_runs or columns else 1
+            return shares if shares["k"] <= MOST_PADDING else None
 
-        gathering = loaded_by_threads(key.with_size_classes(), target, _GATHERING)
-        can_traverse = bool(_traversals(problem))
+        def by_tma(key: GemmKey, *, has_runs: bool) -> Ranking:
+            fitted = functools.partial(_with_whole_waves, key, target)
+            ranking = loaded_by_tma(key, target, functools.partial(padding, has_runs=has_runs), fitted, costs)
+            return hopper.corrected(ranking, key.k, target.arch)
 
-        def padding_of_taps(config: GemmConfig) -> dict[str, float] | None:
-            shares = padding(config)
-            return None if shares and _run(problem, config) else {} if can_traverse else shares
-
-        by_taps = loaded_by_tma(by_tap.with_size_classes(), target, padding_of_taps)
-        whole = key.with_size_classes()
-
-        def padding_of_runs(config: GemmConfig) -> dict[str, float] | None:
-            """Runs past the last start over, so they cost as much as real ones."""
-            shares = padding(config) if _run(problem, config) else None
-            return shares and shares | {"n": padded_share(whole.n, config.block_n)}
-
-        in_runs = loaded_by_tma(whole, target, padding_of_runs, functools.partial(_split_to_fill_a_wave, whole, target))
-        return cheapest_first(gathering, by_taps, in_runs)
+        gathering = loaded_by_threads(whole, target, _GATHERING, costs)
+        return cheapest_first(gathering, by_tma(by_tap, has_runs=False), by_tma(whole, has_runs=True))
 
     def plan(self, problem: ContractionProblem, config: GemmConfig) -> Plan:
         (grad, images), (results, channels, *counts) = problem.operands, problem.shape
@@ -93,7 +94,8 @@ class WeightGradientFamily(ContractionFamily):
         ]
         if traversals:
             operands = [merged(*operands[0], PIXELS), merged(*operands[1], ALL_CHANNELS)]
-        loads = _Loads(grad.dtype, problem.attrs.precision, problem.attrs, by_tma, run, traversals)
+        moves_back = _moves_last_tiles_back(problem, config, run > 0)
+        loads = _Loads(grad.dtype, problem.attrs.precision, problem.attrs, by_tma, run, traversals, moves_back)
         return Plan(loads, StridedMap.of([batches, [rows], columns]), operands)
 
 
@@ -103,13 +105,25 @@ def pixel_count(lengths: Sequence[Size]) -> int:
 
 
 def split_of_pixels(wanted: int, steps: int) -> int:
-    """Each count of parts is a kernel of its own, so there are few."""
-    return max(parts for parts in _SPLITS if parts <= max(min(wanted, steps), 1))
+    """Each count of parts is a kernel of its own, so it keeps only its highest bits."""
+    parts = max(min(wanted, steps, MAX_SPLIT), 1)
+    dropped = max(parts.bit_length() - _SPLIT_BITS, 0)
+    return parts >> dropped << dropped
 
 
 def _padding_of_the_batch(problem: ContractionProblem, config: GemmConfig) -> float:
     images, geometry = problem.operands[0].shape[0], problem.attrs
     return math.inf if not has_lines(geometry, images) else padded_share(images, config.block_k) if geometry.axes else 1
+
+
+def _moves_last_tiles_back(problem: ContractionProblem, config: GemmConfig, has_runs: bool) -> tuple[bool, bool]:
+    """Along the rows, and along the columns. TMA is several times slower to pad a tile than to load a whole one."""
+    results, channels = (x.shape[-1] for x in problem.operands)
+    rows, columns = (
+        isinstance(size, int) and size > tile and size % tile > 0
+        for size, tile in ((results, config.block_m), (channels, config.block_n))
+    )
+    return rows, columns and not has_runs
 
 
 def _traversals(problem: ContractionProblem) -> tuple[Traversal, ...]:
@@ -121,11 +135,12 @@ def _traversals(problem: ContractionProblem) -> tuple[Traversal, ...]:
     return Result((count, groups * results, *lengths), problem.attrs, groups).traversals(images.shape[1:-2])
 
 
-def _split_to_fill_a_wave(key: GemmKey, target: Target, config: GemmConfig) -> GemmConfig:
-    """The usual counts of parts lie far apart once they are many, and would leave multiprocessors idle."""
+def _with_whole_waves(key: GemmKey, target: Target, config: GemmConfig) -> list[GemmConfig]:
+    """The config, and one with more parts in as many waves. The usual counts would leave multiprocessors idle."""
     tiles = key.batch * ceil_div(key.m, config.block_m) * ceil_div(key.n, config.block_n)
-    parts = target.multiprocessors // tiles
-    return dataclasses.replace(config, split_k=parts) if config.split_k < parts <= config.split_k * 3 // 2 else config
+    parts = ceil_div(tiles * config.split_k, target.multiprocessors) * target.multiprocessors // tiles
+    is_near = config.split_k < parts <= config.split_k * 3 // 2
+    return [config, *[dataclasses.replace(config, split_k=parts)] * is_near]
 
 
 def _run(problem: ContractionProblem, config: GemmConfig) -> int:
@@ -142,14 +157,15 @@ class _Loads(ContractionLoads):
     by_tma: bool
     run: int
     traversals: tuple[Traversal, ...]
+    moves_back: tuple[bool, bool]
 
     def reader(self, builder: ModuleBuilder, config: GemmConfig) -> TileReader:
         operands = builder.operand("grad"), builder.operand("images")
+        if not self.by_tma:
+            return _Gathering(*operands, self.geometry, config)
         if self.traversals:
-            return _Traversing(*operands, self.geometry, config, self.traversals)
-        if self.by_tma:
-            return _AlongTheBatch(*operands, self.geometry, config, self.run)
-        return _Gathering(*operands, self.geometry, config)
+            return _Traversing(*operands, self.geometry, config, self.moves_back, self.traversals)
+        return _AlongTheBatch(*operands, self.geometry, config, self.moves_back, self.run)
 
 
 @dataclass(frozen=True)
@@ -174,17 +190,42 @@ class _Gathering(TileReader):
 
 
 @dataclass(frozen=True)
-class _Traversing(TileReader):
-    """Each tap is a batch, and a step takes any run of the pixels. The images have all groups along their channels."""
-
+class _ByTma(TileReader):
     grad: rl.View
     images: rl.View
     geometry: Geometry
     config: GemmConfig
+    moves_back: tuple[bool, bool]
+
+    def _place(self, origin: tuple[Any, ...], steps: Any) -> Place:
+        """A last tile that moves back ends with the channels. The one before it then leaves their overlap to it."""
+        (batch, *starts), ends, vector = origin, list[Any]([None, None]), CHUNK_BYTES // self.grad.dtype.bytes
+        sizes = self.grad.shape[-1] // vector, self._vectors_of_a_group()
+        for axis, tile in enumerate((self.config.block_m, self.config.block_n)):
+            if self.moves_back[axis]:
+                first, last = starts[axis] // vector, rl.maximum(sizes[axis] - tile // vector, 0)
+                starts[axis], ends[axis] = (
+                    rl.minimum(first, last) * vector,
+                    rl.where(first < last, last, sizes[axis]) * vector,
+                )
+        return Place((batch, *starts), steps, *ends)
+
+    def _vectors_of_a_group(self) -> Any:
+        """Of the images. A group has whole ones, and TMA has to be shown that."""
+        return self.images.shape[-1] // (CHUNK_BYTES // self.images.dtype.bytes)
+
+
+@dataclass(frozen=True)
+class _Traversing(_ByTma):
+    """Each tap is a batch, and a step takes any run of the pixels. The images have all groups along their channels."""
+
     traversals: tuple[Traversal, ...]
 
     def place(self, origin: tuple[Any, ...]) -> Place:
-        return Place(origin, rl.ceil_div(self.grad.shape[0], self.config.block_k))
+        return self._place(origin, rl.ceil_div(self.grad.shape[0], self.config.block_k))
+
+    def _vectors_of_a_group(self) -> Any:
+        return super()._vectors_of_a_group() // self.grad.shape[1]
 
     def load(self, accumulator: rl.Accumulator, place: Place, step: Any) -> Sequence[rl.View]:
         config, axes, (batch, row, column) = self.config, self.geometry.axes, place.origin
@@ -192,27 +233,22 @@ class _Traversing(TileReader):
         shifts = [tap * axis.dilation - axis.padding for tap, axis in zip(taps, axes, strict=True)]
         images = traversed(self.images, self.geometry, self.traversals, [0, *shifts])
         a = box(self.grad, 0, (start, group, row), (config.block_k, config.block_m))
-        vector = CHUNK_BYTES // images.dtype.bytes  # A group has whole ones. TMA has to be shown that.
-        channel = group * (self.images.shape[-1] // self.grad.shape[1] // vector) * vector + column
+        channel = group * self._vectors_of_a_group() * (CHUNK_BYTES // images.dtype.bytes) + column
         b = images.tile((start, channel), (config.block_k, config.block_n))
         return prefetched(config, accumulator, a.T, b)
 
 
 @dataclass(frozen=True)
-class _AlongTheBatch(TileReader):
+class _AlongTheBatch(_ByTma):
     """A step takes one pixel of many images, which TMA loads. Each tap is a batch, unless there is a `run`.
 
     Along another axis the two operands would end at different places, and an infinity would meet the other's padding.
     """
 
-    grad: rl.View
-    images: rl.View
-    geometry: Geometry
-    config: GemmConfig
     run: int  # If not 0, the columns are taps and channels, and a tile takes runs of so many channels.
 
     def place(self, origin: tuple[Any, ...]) -> Place:
-        return Place(origin, math.prod(self._step_counts()))
+        return self._place(origin, math.prod(self._step_counts()))
 
     def load(self, accumulator: rl.Accumulator, place: Place, step: Any) -> Sequence[rl.View]:
         config, axes, (batch, row, column) = self.config, self.geometry.axes, place.origin

@@ -30,10 +30,16 @@ class Place(NamedTuple):
     origin: tuple[Any, ...]  # Its batch, if there is one, and its first row and column.
     steps: Any = 0  # How many cover its k.
     end: Any = None  # The rows from here on belong to another tile.
+    column_end: Any = None  # So do the columns from here on.
     source: Any = None  # Whatever else the reader needs to find its operands.
 
+    def own_part(self, result: rl.View) -> rl.View:
+        if self.end is None and self.column_end is None:
+            return result
+        return result[(*[slice(None)] * (len(result.shape) - 2), slice(self.end), slice(self.column_end))]
+
     def window(self, result: rl.View, shape: Sequence[int]) -> rl.View:
-        return (result if self.end is None else result[:, : self.end]).tile(self.origin, shape)
+        return self.own_part(result).tile(self.origin, shape)
 
 
 LastLaunch: TypeAlias = Callable[[], None] | None  # It adds the launch that finishes an epilogue's work, if one must.
@@ -161,8 +167,7 @@ class TiledGemm:
 
     def _store_part(self, builder: ModuleBuilder, accumulators: Sequence[rl.Tile], place: Place, part: Any) -> None:
         for product, accumulator in enumerate(accumulators):
-            parts, (*batch, row, column) = self._parts(builder, product), place.origin
-            parts = parts if place.end is None else parts[:, :, : place.end]
+            parts, (*batch, row, column) = place.own_part(self._parts(builder, product)), place.origin
             rl.store(accumulator, parts.tile((*batch, part, row, column), accumulator.shape))
 
     def add_parts(self, builder: ModuleBuilder, origin: tuple[Any, ...]) -> LastLaunch:

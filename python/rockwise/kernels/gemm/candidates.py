@@ -46,10 +46,16 @@ def candidates_for(problem: GemmKey, arch: Arch, multiprocessors: int) -> Iterat
             yield config
 
 
-def microseconds_of(configs: Sequence[GemmConfig], problem: GemmKey, arch: Arch, multiprocessors: int) -> list[float]:
+def microseconds_of(
+    configs: Sequence[GemmConfig],
+    problem: GemmKey,
+    arch: Arch,
+    multiprocessors: int,
+    line_costs: tuple[float, float] = (1, 1),
+) -> list[float]:
     dtype, sizes = as_dtype(problem.dtype), GemmSizes(problem.batch, problem.m, problem.n, problem.k)
     promotes = needs_promotion(arch, dtype, problem.precision)
-    tiles, machine = Shapes(configs, arch, dtype.bytes), machine_of(arch, multiprocessors)
+    tiles, machine = Shapes(configs, arch, dtype.bytes, line_costs), machine_of(arch, multiprocessors)
     return estimate(tiles, sizes, dtype.bytes, multiprocessors, machine, promotes).tolist()
 
 

@@ -131,12 +131,16 @@ class ContractionFamily(Family):
     def operations(self, problem: ContractionProblem) -> Size:
         return self.key(problem).operations
 
+    def longest_sum(self, problem: ContractionProblem, config: GemmConfig) -> Size:
+        """At most so many terms meet in one element of an accumulator."""
+        return self.key(problem).k
+
     def trial(self, problem: ContractionProblem) -> Trial | None:
         return epilogue_trial(problem, self.key(problem).k)
 
     def call(self, problem: ContractionProblem, config: GemmConfig, target: Target) -> KernelCall:
         key, plan = self.key(problem), self.plan(problem, config)
-        if is_long := has_long_sums(key.dtype, key.precision, key.k):
+        if is_long := has_long_sums(key.dtype, key.precision, self.longest_sum(problem, config)):
             plan = self.plan(problem, config := with_room_for_totals(config, target.arch, plan.loads.products))
         sizes = {**dict(zip(_RESULT_SIZES, sizes_of(plan.arrangement), strict=True)), **plan.sizes}
         arrays, buffers = zip(*plan.operands, strict=True)

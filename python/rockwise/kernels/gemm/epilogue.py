@@ -46,7 +46,9 @@ class FusedEpilogue:
         known = {number: accumulators[step.attrs] for number, step in enumerate(steps) if step.op is ACCUMULATOR}
         # Half-finished results that wait for their turn to be stored would spill, beside so large an accumulator.
         is_crowded = builder.arch.has_async_gemms and len(accumulators) * layout.registers > _FEW_REGISTERS
-        evaluation = Evaluation(self.spec, place.origin, layout, known, end=place.end, uses_descriptors=True)
+        evaluation = Evaluation(
+            self.spec, place.origin, layout, known, ends=(place.end, place.column_end), uses_descriptors=True
+        )
         writes, last_launch = self.spec.writes, None
         if axis := reduced_axis(steps):
             reductions = EpilogueReductions(builder, self.spec, axis, layout)

@@ -112,7 +112,9 @@ class _RowReader(TileReader):
     def place(self, origin: tuple[Any, ...]) -> Place:
         (groups, _, k), entry = self.b.shape, origin[1] // self.config.block_m
         group, row, end = (rl.load_scalar(self.table, line, entry) for line in range(3))
-        return Place((0, row, origin[2]), rl.where(group < groups, rl.ceil_div(k, self.config.block_k), 0), end, group)
+        return Place(
+            (0, row, origin[2]), rl.where(group < groups, rl.ceil_div(k, self.config.block_k), 0), end, source=group
+        )
 
     def load(self, accumulator: rl.Accumulator, place: Place, step: Any) -> Sequence[rl.View]:
         """A tile of `a` may reach into the next group, which keeps it a box for TMA. Those rows are not stored."""

@@ -83,9 +83,11 @@ def machine_of(arch: Arch, multiprocessors: int) -> Machine:
 
 
 class Shapes:
-    """The fields of many configs, as arrays."""
+    """The fields of many configs, as arrays. With wgmma, a line of a or of b counts as `line_costs` plain ones."""
 
-    def __init__(self, configs: Sequence[GemmConfig], arch: Arch, element_bytes: int) -> None:
+    def __init__(
+        self, configs: Sequence[GemmConfig], arch: Arch, element_bytes: int, line_costs: tuple[float, float] = (1, 1)
+    ) -> None:
         fields = [
             (x.block_m, x.block_n, x.block_k, x.stages, x.split_k, x.cluster, x.cluster_along == "m", x.swap_operands)
             for x in configs
@@ -100,6 +102,7 @@ class Shapes:
         self.lds_lines: Any  # That pass through LDS in a step.
         self.resident: Any  # How many blocks a multiprocessor runs at once.
         if arch.has_wgmma:
+            self.loaded_lines = self.m * line_costs[0] + self.n * line_costs[1]
             streamed: Any = np.where(is_swapped, self.m, self.n)  # The side that wgmma takes whole.
             self.lds_lines, self.resident = area / (WGMMA_ROWS * streamed) * (WGMMA_ROWS + streamed), 1
             self.in_flight: Any = np.maximum(self.stages - 1, 0.5)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -36,31 +36,34 @@ def loaded_by_tma(
     key: GemmKey,
     target: Target,
     padding: Callable[[GemmConfig], Mapping[str, float] | None],
-    fitted: Callable[[GemmConfig], GemmConfig] = lambda config: config,
+    fitted: Callable[[GemmConfig], Iterable[GemmConfig]] = lambda config: [config],
+    line_costs: tuple[float, float] = (1, 1),
 ) -> Ranking:
     """`padding` says how many times longer m, n or k become with a config, or gives None if that cannot serve.
 
-    `fitted` changes each config first.
+    `fitted` gives the configs that take the place of each of the model's.
     """
     if not (target.arch.has_tma and has_model(target.arch, as_dtype(key.dtype), key.precision)) or _transposes(key):
         return []
-    configs = dict.fromkeys(map(fitted, modelled_configs(key, target)))
+    configs = dict.fromkeys(x for config in modelled_configs(key, target) for x in fitted(config))
     shares = {config: found for config in configs if (found := padding(config)) is not None}
     if not shares:
         return []
     sizes = {name: np.array([x.get(name, 1) for x in shares.values()]) * getattr(key, name) for name in "mnk"}
-    times = microseconds_of(list(shares), replace(key, **sizes), target.arch, target.multiprocessors)
+    times = microseconds_of(list(shares), replace(key, **sizes), target.arch, target.multiprocessors, line_costs)
     return [(time, replace(config, loads="tma")) for time, config in zip(times, shares, strict=True)]
 
 
-def loaded_by_threads(key: GemmKey, target: Target, slowdown: float = _WITHOUT_A_PRODUCER) -> Ranking:
+def loaded_by_threads(
+    key: GemmKey, target: Target, slowdown: float = _WITHOUT_A_PRODUCER, line_costs: tuple[float, float] = (1, 1)
+) -> Ranking:
     arch, dtype = target.arch, as_dtype(key.dtype)
     if not has_model(arch, dtype, key.precision):
         config = plain_config(arch, dtype, key.precision, is_small=max(key.m, key.n) <= SMALL_SIDE)
         return [(0, _split_to_fill(config, key, target))]
     configs = [x for x in modelled_configs(key, target) if _is_easy_to_load(x, key, target)][:_MOST_RANKED]
     configs = [_sharing_a_multiprocessor(x, key, target) for x in configs] if arch.has_tma else configs
-    times = microseconds_of(configs, key, arch, target.multiprocessors)
+    times = microseconds_of(configs, key, arch, target.multiprocessors, line_costs)
     if _transposes(key) and arch.vendor == "nvidia":
         configs = [lighter(config, arch, dtype, key.precision, 32) for config in configs]
     return [(time * slowdown, config) for time, config in zip(times, configs, strict=True)]

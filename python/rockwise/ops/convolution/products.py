@@ -65,7 +65,7 @@ class Convolution(NamedTuple):
             operands = [_pixels_first(grad), _pixels_first(x)]
             dtype, geometry = accumulator_dtype(x.dtype), Geometry(self.axes)
             return Tensor(nodes.add(DEPTHWISE_WEIGHT_GRADIENT, operands, shape, dtype, geometry))
-        if self._is_a_matmul(x, grad.shape[2:]) and _are_few_sums(*shape[:2], math.prod(x.shape[2:])):
+        if self._is_a_matmul(x, grad.shape[2:]) and _are_few_sums(shape[0], shape[1], math.prod(x.shape[2:])):
             of_each = self._matmul(_as_matrices(grad), _as_matrices(x).permute(0, 2, 1))
             return reductions.sum(of_each, 0).reshape(shape)
         if (count := self._groups_in_a_line(grad, x)) > 1:
