@@ -124,6 +124,12 @@ def test_a_fill_that_overflows_is_refused(device):
         torch.compile(lambda x: x.index_fill(0, i, 1e9), backend="rockwise")(x)
 
 
+def test_index_add_refuses_a_number_for_a_vector_as_eager_mode_does(device):
+    x, i, source = torch.ones(3, device=device), torch.tensor([1], device=device), torch.ones((), device=device)
+    with pytest.raises(Exception, match="shape"):
+        torch.compile(lambda x: x.index_add(0, i, source), backend="rockwise")(x)
+
+
 def test_sums_compile_when_they_must_be_deterministic(device):
     x, i = torch.randn(3, device=device), torch.tensor([2, 0, 2], device=device)
     torch.use_deterministic_algorithms(True)

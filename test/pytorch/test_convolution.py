@@ -1,6 +1,5 @@
 """Convolutions in all three directions, called directly and through the back end, against PyTorch in float64."""
 
-import contextlib
 import math
 import random
 
@@ -11,26 +10,9 @@ from torch.nn import functional as F
 
 import rockwise as rw
 from rockwise import lang as rl
+from support.convolutions import channels_last, check, simulating
 from support.pytorch import assert_compiles_as_eager, assert_near_float64, long_cases, poisoned_outputs, with_gradients
 from support.sweeps import sampled
-
-
-def channels_last(x):
-    return x.movedim(1, -1).contiguous().movedim(-1, 1)
-
-
-def simulating(device, arch):
-    return rw.simulate(arch, multiprocessors=3) if device == "cpu" else contextlib.nullcontext()
-
-
-def check(device, arch, name, shape, weights, options, dtype=torch.float16, are_last=(True, True)):
-    given = zip((torch.randn(each, device=device).to(dtype) for each in (shape, weights)), are_last, strict=True)
-    x, w = ((channels_last(each) if is_last else each).requires_grad_() for each, is_last in given)
-    functions = [lambda x, w, library=library: getattr(library, name)(x, w, **options) for library in (rw, F)]
-    with simulating(device, arch) as simulation:
-        assert_near_float64(*functions, x, w)
-    return simulation
-
 
 UNEVEN = {"groups": 2, "stride": (2, 1), "padding": (1, 2), "dilation": (1, 3)}
 CASES = [
@@ -51,7 +33,8 @@ LONG_CASES = [
     ("sm_100a", "conv2d", (128, 64, 2, 2), (64, 64, 3, 3), {"padding": 1}),
     ("sm_100a", "conv2d", (2, 16, 9, 9), (24, 16, 3, 3), {"padding": 1}),
     ("sm_75", "conv2d", (2, 4, 9, 9), (8, 1, 3, 3), {"groups": 4}),
-    # Few channels, whose taps along the last axis count as channels.
+    # Few channels. Where the windows lie far apart, their taps along the last axis count as channels.
+    ("sm_90a", "conv2d", (128, 3, 5, 31), (64, 3, 3, 7), {"stride": (2, 6), "padding": (0, 3)}),
     ("sm_90a", "conv2d", (128, 3, 5, 9), (64, 3, 3, 7), {"stride": 2, "padding": (0, 3)}),
     ("sm_90a", "conv2d", (2, 3, 8, 19), (16, 3, 4, 8), {"stride": (4, 8)}),
     ("gfx942", "conv1d", (3, 1, 50), (8, 1, 10), {"stride": 5, "padding": 2}),
@@ -197,12 +180,13 @@ def test_a_nan_reaches_only_the_windows_that_hold_it(shape, groups, device):
 
 
 @pytest.mark.parametrize(("arch", "batch"), [("gfx942", 1), pytest.param("sm_90a", 128, marks=pytest.mark.long)])
-def test_a_nan_beside_a_window_of_few_channels_does_not_reach_it(arch, batch, device):
-    x, w = torch.randn(batch, 3, 1, 15, device=device).half(), torch.randn(64, 3, 1, 7, device=device).half()
+@pytest.mark.parametrize("stride", sampled([2, 6], 6))
+def test_a_nan_beside_a_window_of_few_channels_does_not_reach_it(arch, batch, stride, device):
+    x, w = torch.randn(batch, 3, 1, 19, device=device).half(), torch.randn(64, 3, 1, 7, device=device).half()
     x[..., 7] = math.nan
     with simulating(device, arch):
-        found = rw.conv2d(channels_last(x), w, stride=2)
-    assert torch.equal(found.isnan().cpu(), F.conv2d(x.double().cpu(), w.double().cpu(), stride=2).isnan())
+        found = rw.conv2d(channels_last(x), w, stride=stride)
+    assert torch.equal(found.isnan().cpu(), F.conv2d(x.double().cpu(), w.double().cpu(), stride=stride).isnan())
 
 
 @pytest.mark.long

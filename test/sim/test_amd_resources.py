@@ -93,6 +93,20 @@ def test_attention_in_f32_has_no_bank_conflicts_and_no_spills(arch, size):
     assert spills(arch, both, q, k, v, grad) == [0, 0]
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)])
+@pytest.mark.parametrize(("channels", "groups", "taps"), [(96, 96, 3), (96, 96, 5), (3, 1, 7)])
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx1100"])
+def test_depthwise_convolutions_and_first_layers_do_not_spill(arch, channels, groups, taps, order, dtype):
+    def both(x, w):
+        y = rw.conv2d(x, w, padding=taps // 2, groups=groups)
+        return y, gradients(y, x, w, convolution_of(w, 1, taps // 2, 1, groups, None, False)[0], False)[1]
+
+    x = np.empty(np.take((32, channels, 56, 56), order), dtype).transpose(np.argsort(order))
+    assert not any(spills(arch, both, x, np.empty((96, channels // groups, taps, taps), dtype)))
+
+
 def test_a_convolution_with_channels_first_compiles_for_rdna_3():
     """Its stores of single halves abort LLVM, if that is left to use registers of 16 bits."""
     x, w, bias = (np.empty(shape, np.float16) for shape in ((128, 256, 14, 14), (256, 256, 3, 3), 256))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 from mlir import ir
 from mlir.dialects import llvm
 
@@ -14,8 +12,6 @@ from rockwise.ir.types import element_type, integer_type, is_16_bit_float, is_in
 
 def widen_after_branches(function: ir.Operation) -> None:
     """LLVM cannot move anything across the empty assembly, and ptxas does not see that."""
-    if os.environ.get("NO_HIDING"):
-        return
     for branch in walk(function, "scf.if"):
         for result, value in zip(branch.results, children(body_of(branch))[-1].operands, strict=True):
             if is_16_bit_float(result.type) and _is_loaded(value):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mlir import ir
@@ -11,7 +12,7 @@ from rockwise.base import dtypes
 from rockwise.ir.kernel_function import KernelFunction
 from rockwise.ir.number import Number, concatenate, constant
 from rockwise.ir.structure import before, defining_op, is_used, walk
-from rockwise.ir.types import dtype_of, element_type, integer_type, is_16_bit_float, vector_type
+from rockwise.ir.types import dtype_of, element_type, integer_type, is_16_bit_float, scalar_type, vector_type
 from rockwise.passes.base import KernelPass, replace
 from rockwise.passes.pack_arithmetic import WHOLE_IN_BF16, whole_shift
 from rockwise.passes.remove_dead_ops import remove_dead_ops
@@ -101,16 +102,20 @@ def _is_used_widened(use: ir.OpOperand) -> bool:
     return use.owner.operation.name == "arith.extf" and is_used(use.owner.operation.results[0])
 
 
+def _in_mantissas(values: Number, dtype: dtypes.DType, orders: Sequence[list[int]]) -> Number:
+    """Floats whose lowest bytes are these. Each order picks from a word of them, and from a float with steps of 1."""
+    unit = constant(dtypes.UNIT_SPACING[dtype], vector_type(1, integer_type(32))).bitcast(integer_type(8))
+    words = [values.slice(start, 4) for start in range(0, values.length, 4)]
+    bits = [Number(vector.shuffle(word.value, unit.value, order)) for word in words for order in orders]
+    return concatenate([x.bitcast(scalar_type(dtype)) for x in bits])
+
+
 def _convert_in_pairs(op: ir.Operation) -> None:
     result, dtype = op.results[0], dtype_of(op.results[0].type)
     bias = 128 * (op.name == "arith.sitofp" and dtype is dtypes.f16)
     base = (1024 if dtype is dtypes.f16 else 128) + bias
     with before(op):
-        biased = Number(op.operands[0]) ^ -bias
-        unit = constant(dtypes.UNIT_SPACING[dtype], vector_type(1, integer_type(32))).bitcast(integer_type(8))
-        words = [biased.slice(start, 4) for start in range(0, biased.length, 4)]
-        bits = [Number(vector.shuffle(x.value, unit.value, [byte, 5, byte + 1, 5])) for x in words for byte in (0, 2)]
-        floats = concatenate([x.bitcast(element_type(result.type)) for x in bits])
+        floats = _in_mantissas(Number(op.operands[0]) ^ -bias, dtype, [[0, 5, 1, 5], [2, 5, 3, 5]])
         for user in [use.owner.operation for use in result.uses]:
             if (shift := whole_shift(user)) is not None and abs(shift) <= WHOLE_IN_BF16 // 2:
                 replace(user, floats + (shift - base))
@@ -118,13 +123,11 @@ def _convert_in_pairs(op: ir.Operation) -> None:
 
 
 def _convert_by_permutation(op: ir.Operation) -> None:
-    result, is_signed, f32 = op.results[0], op.name == "arith.sitofp", ir.F32Type.get()
+    result, is_signed = op.results[0], op.name == "arith.sitofp"
     with before(op):
         biased = Number(op.operands[0]) ^ (-128 if is_signed else 0)
-        unit = constant(dtypes.UNIT_SPACING[dtypes.f32], vector_type(1, integer_type(32))).bitcast(integer_type(8))
-        words = [biased.slice(start, 4) for start in range(0, biased.length, 4)]
-        bits = [Number(vector.shuffle(x.value, unit.value, [byte, 5, 6, 7])) for x in words for byte in range(4)]
-        floats = concatenate([x.bitcast(f32) for x in bits]) - float(2**23 + 128 * is_signed)
+        floats = _in_mantissas(biased, dtypes.f32, [[byte, 5, 6, 7] for byte in range(4)])
+        floats -= float(2**23 + 128 * is_signed)
         # A 16-bit float holds any byte, so widening it again gives these.
         users = [use.owner.operation for use in result.uses] if is_16_bit_float(result.type) else []
         for user in users:

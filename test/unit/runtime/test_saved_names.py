@@ -26,6 +26,7 @@ KERNEL_FILE = {
     "Integer": "value bits",
     "TensorMap": "array dtype sizes strides box swizzle_bytes offset traversals",
     "GemmConfig": GEMM_CONFIG,
+    "DepthwiseConfig": f"{GEMM_CONFIG} patch unrolled_axes",
     "FusionConfig": (
         "scheduler threads tile threads_along vector fast_axis through_lds is_looped held_trips is_split cluster "
         "occupancy"

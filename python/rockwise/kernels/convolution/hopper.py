@@ -6,18 +6,18 @@ from dataclasses import replace
 
 from rockwise.abi.configs import GemmConfig
 from rockwise.base.dtypes import DType
-from rockwise.kernels.gemm.config import stage_bytes
+from rockwise.kernels.gemm.config import ring_room, stage_bytes
 from rockwise.kernels.gemm.rankings import Ranking
 from rockwise.kernels.scheduling import power_of_two_from
 from rockwise.runtime.simulation import Target
-from rockwise.targets.archs import CACHE_LINE_BYTES, STAGING_BYTES, Arch
+from rockwise.targets.archs import CACHE_LINE_BYTES, Arch
 
 WINDOW_LINE = 2.5  # A line that TMA finds through a window takes as long as so many of a plain matrix.
 _LARGE_TILE, _CLUSTER_OF_SMALL_TILES = 128 * 128, 1.15
 _DEEP, _SPLIT_OF_A_DEEP_K = 4096, 0.8
 _SHORT, _TALL = 128, 256  # Pixels of a tile.
 _THIN, _NARROW, _WIDEST_TALL = 16, 64, 96  # Its result's channels.
-_LEAST_BUSY, _MOST_STAGES, _BARRIER_BYTES = 0.75, 8, 256
+_LEAST_BUSY, _MOST_STAGES = 0.75, 8
 
 
 def line_costs(results: int | None) -> tuple[float, float]:
@@ -68,5 +68,5 @@ def for_few_results(
 def _tall(config: GemmConfig, dtype: DType, target: Target) -> GemmConfig:
     depth = min(config.block_k, CACHE_LINE_BYTES // dtype.bytes)
     config = replace(config, block_m=_TALL, block_k=depth, threads=_TALL)
-    room = target.arch.shared_bytes - 2 * config.threads * STAGING_BYTES - _BARRIER_BYTES
+    room = ring_room(target.arch, config.threads, staged_pieces=2)
     return replace(config, stages=min(room // stage_bytes(config, dtype), _MOST_STAGES))

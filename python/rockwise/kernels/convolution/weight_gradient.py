@@ -137,7 +137,7 @@ def _traversals(problem: ContractionProblem) -> tuple[Traversal, ...]:
 
 def _with_whole_waves(key: GemmKey, target: Target, config: GemmConfig) -> list[GemmConfig]:
     """The config, and one with more parts in as many waves. The usual counts would leave multiprocessors idle."""
-    tiles = key.batch * ceil_div(key.m, config.block_m) * ceil_div(key.n, config.block_n)
+    tiles = key.tiles(config)
     parts = ceil_div(tiles * config.split_k, target.multiprocessors) * target.multiprocessors // tiles
     is_near = config.split_k < parts <= config.split_k * 3 // 2
     return [config, *[dataclasses.replace(config, split_k=parts)] * is_near]

@@ -16,7 +16,6 @@ from rockwise.kernels.gemm.config import tiling_of
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.model import GemmSizes, Shapes, estimate, machine_of
 from rockwise.kernels.gemm.multiply_adds import uses_multiply_adds
-from rockwise.layout.expr import ceil_div
 from rockwise.targets.archs import Arch
 from rockwise.targets.selection import needs_promotion
 
@@ -69,7 +68,7 @@ def _from_model(problem: GemmKey, arch: Arch, multiprocessors: int, default: Gem
         replace(config, group=group)
         for config in ranked[:_REGROUPED]
         for group in _GROUPS
-        if _tiles(problem, config) > multiprocessors and problem.m > config.block_m and problem.n > config.block_n
+        if problem.tiles(config) > multiprocessors and problem.m > config.block_m and problem.n > config.block_n
     ]
     changed = [] if arch.has_wgmma else [x for config in ranked[:_CHANGED] for x in _untimed_changes(config, arch)]
     for some in itertools.zip_longest(ranked, changed, regrouped):
@@ -110,7 +109,3 @@ def _from_grid(problem: GemmKey, arch: Arch, multiprocessors: int, default: Gemm
     for some in (changes[:_PER_TILE], changes[_PER_TILE:]):
         for tile, change in itertools.product(ranked, some):
             yield replace(tile, block_k=change["block_k"], stages=change["stages"])
-
-
-def _tiles(problem: GemmKey, config: GemmConfig) -> int:
-    return problem.batch * ceil_div(problem.m, config.block_m) * ceil_div(problem.n, config.block_n)

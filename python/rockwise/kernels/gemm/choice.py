@@ -13,6 +13,7 @@ import numpy as np
 from rockwise.abi.configs import GemmConfig
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
+from rockwise.kernels.gemm.config import ring_room
 from rockwise.kernels.gemm.model import WGMMA_ROWS, GemmSizes, Shapes, estimate, machine_of
 from rockwise.kernels.gemm.multiply_adds import Operands, multiply_add_configs, multiply_add_times, uses_multiply_adds
 from rockwise.layout.expr import ceil_div
@@ -210,7 +211,7 @@ def _for_warpgroups(arch: Arch, dtype: DType, a_layout: str, b_layout: str, prom
     for tile, lines in itertools.product(_tiles(), (1, 2)):
         m, n = tile["block_m"], tile["block_n"]
         is_whole = has_whole_lines(m, n, dtype, a_layout, b_layout)
-        room = arch.shared_bytes - tile["threads"] * STAGING_BYTES * (1 if m * n > 128 * 208 else 2) - 256
+        room = ring_room(arch, tile["threads"], staged_pieces=1 if m * n > 128 * 208 else 2)
         stages = min(room // ((m + n) * lines * CACHE_LINE_BYTES), 8)
         if is_whole and stages >= 4 and m * n // tile["threads"] <= most_sums:
             plain = GemmConfig(**tile, block_k=lines * CACHE_LINE_BYTES // dtype.bytes, stages=stages, persistent=True)

@@ -11,12 +11,13 @@ from rockwise.base.dtypes import DType
 from rockwise.base.errors import ArgumentError
 from rockwise.base.matmul_rules import accumulator_dtype
 from rockwise.layout.transforms import LayoutError
-from rockwise.targets.archs import MBARRIER_BYTES, PAIR, Arch
+from rockwise.targets.archs import MBARRIER_BYTES, PAIR, STAGING_BYTES, Arch
 from rockwise.targets.matrix import suits_a_pair, tensor_memory_columns
 from rockwise.targets.selection import choose_tiling, needs_promotion, usable_instructions
 from rockwise.targets.tiling import AccelTiling, FmaTiling
 
 MAX_SPLIT = 256
+_BARRIER_BYTES = 256
 
 
 def with_fields(default: GemmConfig, config: GemmConfig | Mapping[str, Any] | None) -> GemmConfig:
@@ -51,6 +52,11 @@ def loaded_lines(config: GemmConfig) -> int:
 def stage_bytes(config: GemmConfig, dtype: DType) -> int:
     """Of LDS, for the tiles of one step."""
     return loaded_lines(config) * config.block_k * dtype.bytes
+
+
+def ring_room(arch: Arch, threads: int, staged_pieces: int, occupancy: int = 1) -> int:
+    """The LDS that is left for the stages, beside the barriers and so many pieces of the result for each wave."""
+    return arch.shared_bytes_at(occupancy) - staged_pieces * threads * STAGING_BYTES - _BARRIER_BYTES
 
 
 def arch_for(config: GemmConfig, arch: Arch, specific: Arch | None) -> Arch:

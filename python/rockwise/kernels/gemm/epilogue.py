@@ -17,7 +17,7 @@ from rockwise.kernels.evaluation import Evaluation
 from rockwise.kernels.family import Filling, Trial
 from rockwise.kernels.fused import dataflow_trial
 from rockwise.kernels.gemm.body import LastLaunch, Place
-from rockwise.kernels.gemm.config import names_tcgen05, stage_bytes
+from rockwise.kernels.gemm.config import names_tcgen05, ring_room, stage_bytes
 from rockwise.kernels.gemm.epilogue_reductions import EpilogueReductions, reduced_axis
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.scheduling import Schedule, common_vector, run_along
@@ -28,11 +28,10 @@ from rockwise.layout.expr import ceil_div
 from rockwise.layout.strided import StridedMap, SubAxis, compose
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.ops.pointwise_op import Pointwise
-from rockwise.targets.archs import STAGING_BYTES, Arch
+from rockwise.targets.archs import Arch
 
 _FEW_REGISTERS = 64
 _FEWEST_STAGES, _FEW_STEPS = 4, 32  # A loop of few steps loses less by one stage fewer than its epilogue gains.
-_BARRIER_BYTES = 256
 _ROOM = 192  # Registers for an accumulator and the tiles beside it. The rest hold addresses and temporaries.
 _NARROWER = ((192, 256), (160, 256), (96, 128), (64, 128), (32, 128))  # For tcgen05: columns, and their threads.
 
@@ -116,7 +115,7 @@ def with_slots_for(
         return config
     slot = config.block_m * config.block_n * sum(access.element_bytes for access in tiles)
     stage = stage_bytes(config, as_dtype(key.dtype))
-    room = arch.shared_bytes_at(config.occupancy) - config.threads * STAGING_BYTES - _BARRIER_BYTES
+    room = ring_room(arch, config.threads, staged_pieces=1, occupancy=config.occupancy)
     steps = ceil_div(key.k, config.block_k)
     # If the ring holds all of a tile's steps, the producer is a tile ahead, and can fill a second slot.
     choices = (2, max(steps, _FEWEST_STAGES)), (1, _FEWEST_STAGES - (steps <= _FEW_STEPS))

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from rockwise.abi.configs import GemmConfig
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
-from rockwise.base.symbolic import size_class
+from rockwise.base.symbolic import ceil_div, size_class
 
 _BATCHES, _SIDES, _DEPTHS = (8, 128), (16, 64, 256, 1024, 2048, 4096, 8192), (512, 4096)
 
@@ -51,6 +52,9 @@ class GemmKey:
     @property
     def operations(self) -> int:
         return 2 * self.batch * self.m * self.n * self.k
+
+    def tiles(self, config: GemmConfig) -> int:
+        return self.batch * ceil_div(self.m, config.block_m) * ceil_div(self.n, config.block_n)
 
     def with_size_classes(self) -> GemmKey:
         """With a number to choose a config for in place of each symbolic size."""

@@ -15,7 +15,6 @@ from rockwise.kernels.gemm.choice import SMALL_SIDE, has_model, plain_config, pr
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.model import GemmSizes
 from rockwise.kernels.gemm.variants import lighter
-from rockwise.layout.expr import ceil_div
 from rockwise.runtime.simulation import Target
 from rockwise.targets.archs import CACHE_LINE_BYTES, STAGING_BYTES
 
@@ -60,7 +59,7 @@ def loaded_by_threads(
     arch, dtype = target.arch, as_dtype(key.dtype)
     if not has_model(arch, dtype, key.precision):
         config = plain_config(arch, dtype, key.precision, is_small=max(key.m, key.n) <= SMALL_SIDE)
-        return [(0, _split_to_fill(config, key, target))]
+        return [(0, _split_within_a_wave(config, key, target))]
     configs = [x for x in modelled_configs(key, target) if _is_easy_to_load(x, key, target)][:_MOST_RANKED]
     configs = [_sharing_a_multiprocessor(x, key, target) for x in configs] if arch.has_tma else configs
     times = microseconds_of(configs, key, arch, target.multiprocessors, line_costs)
@@ -97,7 +96,7 @@ def _sharing_a_multiprocessor(config: GemmConfig, key: GemmKey, target: Target) 
     return replace(config, stages=stages, occupancy=2, persistent=False, loads="async")
 
 
-def _split_to_fill(config: GemmConfig, key: GemmKey, target: Target) -> GemmConfig:
-    tiles = key.batch * ceil_div(key.m, config.block_m) * ceil_div(key.n, config.block_n)
-    most = min(2 * target.multiprocessors // tiles, key.k // (_LEAST_STEPS * config.block_k))
+def _split_within_a_wave(config: GemmConfig, key: GemmKey, target: Target) -> GemmConfig:
+    """Two blocks share a multiprocessor."""
+    most = min(2 * target.multiprocessors // key.tiles(config), key.k // (_LEAST_STEPS * config.block_k))
     return replace(config, split_k=max(parts for parts in _SPLITS if parts <= max(most, 1)))

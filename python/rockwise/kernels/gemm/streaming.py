@@ -100,6 +100,6 @@ def small_misaligned_config(key: GemmKey, multiprocessors: int) -> GemmConfig:
 
 def split_to_fill(config: GemmConfig, key: GemmKey, blocks: int, least_steps: int) -> GemmConfig:
     """Into about so many blocks, as long as each has so many steps."""
-    enough = ceil_div(blocks, key.batch * ceil_div(key.m, config.block_m) * ceil_div(key.n, config.block_n))
+    enough = ceil_div(blocks, key.tiles(config))
     parts = min(enough, max(key.k // (least_steps * config.block_k), 1))
     return replace(config, split_k=max(x for x in _SPLITS if x <= parts))

@@ -105,7 +105,8 @@ class Convolution(NamedTuple):
 
     def _is_a_matmul(self, x: Tensor, lengths: Sequence[Size]) -> bool:
         """Whether it has one tap, and would have to copy images that a batched matmul can read where they lie."""
-        if self.groups > 1 or self._geometry(x, lengths, is_transposed=False).axes or is_stored_as_read(x.node):
+        is_pointwise = is_always_one(self.groups) and not self._geometry(x, lengths, is_transposed=False).axes
+        if not is_pointwise or is_stored_as_read(x.node):
             return False
         pixels, found = math.prod(lengths), strides_and_offset(_as_matrices(x).node)
         is_long = divides(CHUNK_BYTES // x.dtype.bytes, pixels) and example(pixels) >= _LONG_PLANE
@@ -115,7 +116,7 @@ class Convolution(NamedTuple):
         return matmul(a, b, out_dtype=accumulator_dtype(a.dtype), precision=self.precision)
 
     def _has_few_channels(self, x: Tensor) -> bool:
-        return self.groups == 1 and isinstance(x.shape[1], int) and x.shape[1] * x.dtype.bytes < CHUNK_BYTES
+        return isinstance(x.shape[1], int) and x.shape[1] * x.dtype.bytes < CHUNK_BYTES and self.groups == 1
 
     def _has_small_windows(self, x: Tensor) -> bool:
         """Whether the threads should read the images where they lie, one element at a time."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import rockwise as rw
 from rockwise.base import dtypes
-from rockwise.base.errors import UnsupportedError
+from rockwise.base.errors import ArgumentError, UnsupportedError
 from rockwise.graph.index_checks import checked
 from rockwise.graph.lookups import with_length
 from rockwise.graph.primitives import Bounds
@@ -119,6 +119,8 @@ def _as_vector(x: Any) -> Any:
 
 def _on_vectors(update: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def lowering(x: Tensor, dim: int, index: Tensor, source: Any, *others: Any, **options: Any) -> Tensor:
+        if update in (_index_add, _index_reduce) and source.ndim != x.ndim:
+            raise ArgumentError(f"a source of shape {source.shape} cannot update an array of shape {x.shape}")
         source = _as_vector(source) if x.ndim <= 1 else source
         result = update(_as_vector(x), dim, _as_vector(index), source, *others, **options)
         return result if x.ndim else result.reshape(())

@@ -1,0 +1,130 @@
+"""The kernels for depthwise convolutions, first layers, single taps and ragged gradients, against float64."""
+
+import dataclasses
+import itertools
+import math
+import random
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import rockwise as rw
+from rockwise.kernels.convolution.weight_gradient import WeightGradientFamily
+from rockwise.kernels.gemm.contraction import ContractionFamily
+from rockwise.ops.convolution.functions import convolution_of, gradients
+from support.convolutions import channels_last, check, simulating
+from support.pytorch import poisoned_outputs, with_gradients
+from support.sweeps import sampled
+
+DTYPES = torch.float16, torch.float16, torch.bfloat16, torch.float32, torch.float64
+
+
+def random_case(rng, device, weights, groups, taps_by_rank):
+    """The arguments of `check`, for weights with these two leading sizes. A GPU gets images that fill many blocks."""
+    rank, is_transposed = rng.choice([1, 2, 2, 2, 3]), rng.random() < 0.25
+
+    def each(*choices):
+        return [rng.choice(choices) for _ in range(rank)]
+
+    taps, dilations = each(*taps_by_rank[rank - 1]), each(1, 1, 1, 1, 2, 9 if rank < 3 else 1)
+    extents = [(x - 1) * y + 1 for x, y in zip(taps, dilations, strict=True)]
+    padding = [min(rng.choice([x // 2, x // 2, 0, x]), 1 if is_transposed else x) for x in extents]
+    added = each(3, 4) if rank == 3 else each(8, 19, 28, 40, 56) if device == "cuda" else each(3, 4, 7, 8, 16)
+    sizes = (
+        added if is_transposed else [max(x - 2 * y - 1, 0) + z for x, y, z in zip(extents, padding, added, strict=True)]
+    )
+    options = {"stride": each(1, 1, 1, 2, 2, 3), "padding": padding, "dilation": dilations, "groups": groups}
+    shape = (
+        rng.choice([1, 2, 8 if device == "cuda" else 3]),
+        weights[0] if is_transposed else weights[1] * groups,
+        *sizes,
+    )
+    arch = rng.choice(["sm_90a", rng.choice(rw.archs())])
+    name, are_last = f"conv{'_transpose' * is_transposed}{rank}d", (rng.random() < 0.5, rng.random() < 0.5)
+    return device, arch, name, shape, (*weights, *taps), options, rng.choice(DTYPES), are_last
+
+
+@pytest.mark.parametrize("seed", sampled(range(40), 3))
+def test_any_patch_of_a_depthwise_convolution(seed, device, monkeypatch):
+    rng = random.Random(seed)
+
+    def any_config(family, problem, target):
+        return rng.choice(list(itertools.islice(family.configs(problem, target), 30 if seed % 2 else 1)))
+
+    monkeypatch.setattr(ContractionFamily, "default_config", any_config)
+    groups, width = rng.choice([4, 5, 6, 8, 12, 40]), rng.choice([1, 1, 1, 1, 2, 4])
+    check(*random_case(rng, device, (groups * width, width), groups, [(1, 4, 31, 80), (1, 2, 3, 3, 5, 7), (1, 2, 3)]))
+
+
+@pytest.mark.parametrize("seed", sampled(range(24), 1))
+def test_first_layers(seed, device):
+    rng = random.Random(seed)
+    weights = rng.choice([3, 4, 16, 36, 64, 96]), rng.choice([1, 2, 3, 3, 3, 4, 6])
+    check(*random_case(rng, device, weights, 1, [(1, 3, 10, 200), (1, 2, 3, 3, 5, 7, 7, 11), (1, 3, 5)]))
+
+
+@pytest.mark.parametrize("is_channels_last", sampled([True, False]))
+@pytest.mark.parametrize(("channels", "groups", "stride"), [(8, 8, 1), (8, 8, 3), (3, 1, 2)])
+def test_what_is_not_finite_reaches_only_its_windows(channels, groups, stride, is_channels_last, device):
+    x, w = torch.randn(2, channels, 8, 12).half(), torch.randn(8, channels // groups, 2, 2).half()
+    x[1, 1, -1, -1], x[0, -1, 2, 2], x[0, 0, 3, 0] = math.nan, math.nan, math.inf
+    inputs = [(channels_last(x) if is_channels_last else x).to(device).requires_grad_(), w.to(device).requires_grad_()]
+    with simulating(device, "sm_90a"), poisoned_outputs():
+        ours = with_gradients(lambda x, w: rw.conv2d(x, w, stride=stride, groups=groups), inputs)
+    wide = [each.double().requires_grad_() for each in (x, w)]
+    exact = with_gradients(lambda x, w: F.conv2d(x, w, stride=stride, groups=groups), wide)
+    assert [found.isfinite().tolist() for found in ours] == [wanted.isfinite().tolist() for wanted in exact]
+
+
+@pytest.mark.parametrize("dtype", sampled([torch.float16, torch.int8]))
+@pytest.mark.parametrize(("is_last", "is_result_last"), [(True, True), (False, False), (False, True), (True, False)])
+@pytest.mark.parametrize("groups", [1, 3])
+def test_an_epilogue_writes_either_order(groups, is_last, is_result_last, dtype, device):
+    x, w, z = (torch.randint(-3, 4, x, device=device) for x in ((2, 3, 12, 16), (3, 3 // groups, 3, 3), (2, 3, 12, 16)))
+    bias, order = torch.randint(-3, 4, (3,), device=device), (0, 2, 3, 1) if is_result_last else (0, 1, 2, 3)
+
+    def block(library, x, w, bias, z):
+        return (library.conv2d(x, w, padding=1, groups=groups) + bias[:, None, None] + z).permute(order)
+
+    fused = rw.fuse(lambda *arrays: rw.ascontiguousarray(block(rw, *arrays)))
+    with simulating(device, "sm_80"), poisoned_outputs():
+        found = fused((channels_last(x) if is_last else x).to(dtype), *(each.to(dtype) for each in (w, bias, z)))
+    assert torch.equal(found.double(), block(F, *(each.double() for each in (x, w, bias, z))))
+
+
+@pytest.mark.parametrize("batch", sampled([1, 3], 3))
+def test_one_tap_reads_images_with_channels_first_where_they_lie(batch, device):
+    simulation = check(device, "sm_90a", "conv2d", (batch, 16, 8, 16), (24, 16, 1, 1), {}, are_last=(False, False))
+    if device == "cpu":
+        assert "transpose" not in [x.kernel.config.scheduler for x in simulation.launches]
+
+
+@pytest.mark.parametrize(
+    ("shape", "taps", "parts"),
+    sampled(
+        [((2, 72, 5, 7), 2, 1), ((2, 200, 9, 8), 2, 2), ((64, 136, 2, 2), 2, 1), ((3, 136, 6, 7), 1, 1)], (2, 72, 5, 7)
+    ),
+)
+@pytest.mark.parametrize("groups", sampled([1, 2], 1))
+def test_tiles_of_the_weights_gradient_that_overlap_update_it_once(groups, shape, taps, parts, device, monkeypatch):
+    def small_tiles(family, problem, target):
+        config = next(x for x in family.configs(problem, target) if x.loads == "tma" and x.block_m == x.block_n == 64)
+        return dataclasses.replace(config, split_k=parts, cluster=1)
+
+    @rw.fuse
+    def accumulate(total, grad, x):
+        total += gradients(grad, x, total, convolution_of(total, 1, 0, 1, groups, None, False)[0], False)[1]
+
+    monkeypatch.setattr(WeightGradientFamily, "default_config", small_tiles)
+    (batch, channels, *sizes), results = shape, 84 * groups
+    shapes = (
+        (results, channels, taps, taps),
+        (batch, results, *(x - taps + 1 for x in sizes)),
+        (batch, groups * channels, *sizes),
+    )
+    total, grad, x = (channels_last(torch.randint(-1, 2, each, device=device).half()) for each in shapes)
+    wanted = total + torch.nn.grad.conv2d_weight(x.double(), total.shape, grad.double(), groups=groups)
+    with simulating(device, "sm_90a"):
+        accumulate(total, grad, x)
+    assert torch.equal(total.double(), wanted)
