@@ -64,6 +64,15 @@ def test_first_layers(seed, device):
     check(*random_case(rng, device, weights, 1, [(1, 3, 10, 200), (1, 2, 3, 3, 5, 7, 7, 11), (1, 3, 5)]))
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("arch", ["gfx1100", "gfx90a", "sm_75", "sm_120"])
+@pytest.mark.parametrize(
+    ("dtype", "taps"), [(torch.float16, 160), (torch.float32, 64), (torch.float32, 80), (torch.float64, 40)]
+)
+def test_the_longest_windows_fit_in_lds(dtype, taps, arch):
+    check("cpu", arch, "conv1d", (2, 1, taps + 9), (40, 1, taps), {}, dtype)
+
+
 @pytest.mark.parametrize("is_channels_last", sampled([True, False]))
 @pytest.mark.parametrize(("channels", "groups", "stride"), [(8, 8, 1), (8, 8, 3), (3, 1, 2)])
 def test_what_is_not_finite_reaches_only_its_windows(channels, groups, stride, is_channels_last, device):

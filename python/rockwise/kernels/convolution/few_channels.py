@@ -6,6 +6,7 @@ where it lies, and writes that to LDS as one line of the GEMM's operand.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from rockwise.kernels.convolution.results import Result
 from rockwise.kernels.convolution.weight_gradient import pixel_count, split_of_pixels
 from rockwise.kernels.family import Buffer
 from rockwise.kernels.gemm.body import Place, TileReader, lds_layout
+from rockwise.kernels.gemm.config import ring_room
 from rockwise.kernels.gemm.contraction import (
     ContractionFamily,
     ContractionLoads,
@@ -47,7 +49,7 @@ from rockwise.targets.archs import Arch
 _PIXELS = 128  # Of a tile, and its threads.
 _RESULTS = (64, 32)  # The result's channels in a tile.
 _DEPTH_BYTES, _LINES = 32, 32  # Whole instructions take multiples of these along k, and along m or n.
-_BLOCKS, _SHORT_WINDOW = 3, 64  # So many blocks of the weights' gradient share a multiprocessor, or with longer ones 2.
+_BLOCKS, _SHORT_WINDOW = 3, 64  # So many blocks of the weights' gradient share a multiprocessor.
 
 
 class FewChannelsFamily(ContractionFamily):
@@ -62,7 +64,7 @@ class FewChannelsFamily(ContractionFamily):
         (images, weights), way = problem.operands, -1 if _result(problem).has_pixels_last(problem.epilogue) else 1
         step = _DEPTH_BYTES // images.dtype.bytes
         depth = ceil_div(_window_length(problem.attrs, images), step) * step
-        return [_config((*(_PIXELS, width)[::way], depth), target.arch) for width in _widths(weights.shape[0])]
+        return [_config((*(_PIXELS, width)[::way], depth), _PIXELS, target.arch) for width in _widths(weights.shape[0])]
 
     def plan(self, problem: ContractionProblem, config: GemmConfig) -> Plan:
         (images, weights), result = problem.operands, _result(problem)
@@ -86,12 +88,15 @@ class FewChannelsGradientFamily(ContractionFamily):
         return 2 * math.prod(problem.shape) * math.prod(problem.operands[0].shape[:-2])
 
     def configs(self, problem: ContractionProblem, target: Target) -> Iterable[GemmConfig]:
-        key, length = self.key(problem), _window_length(problem.attrs, problem.operands[1])
-        blocks = (_BLOCKS - (length > _SHORT_WINDOW)) * target.multiprocessors
-        for height in _widths(key.m):
-            tiles = ceil_div(example(key.m), height) * key.n // length
-            parts = split_of_pixels(blocks // tiles, ceil_div(key.k, _PIXELS))
-            yield _config((height, ceil_div(length, _LINES) * _LINES, _PIXELS), target.arch, split_k=parts)
+        """A long window leaves registers only for the narrowest tile, and for one block fewer."""
+        key, images = self.key(problem), problem.operands[1]
+        is_long = (length := _window_length(problem.attrs, images)) > _SHORT_WINDOW
+        blocks, width = (_BLOCKS - is_long) * target.multiprocessors, ceil_div(length, _LINES) * _LINES
+        for pixels, height in itertools.product((_PIXELS, _PIXELS // 2), _RESULTS[-1:] if is_long else _widths(key.m)):
+            if (height + width) * pixels * images.dtype.bytes <= ring_room(target.arch, pixels, staged_pieces=0):
+                tiles = ceil_div(example(key.m), height) * key.n // length
+                parts = split_of_pixels(blocks // tiles, ceil_div(key.k, pixels))
+                yield _config((height, width, pixels), pixels, target.arch, split_k=parts)
 
     def plan(self, problem: ContractionProblem, config: GemmConfig) -> Plan:
         (grad, images), (results, channels, *counts) = problem.operands, problem.shape
@@ -116,8 +121,8 @@ def _widths(results: Size) -> list[int]:
     return sorted(_RESULTS, key=lambda width: (ceil_div(example(results), width), width))
 
 
-def _config(tile: Sequence[int], arch: Arch, split_k: int = 1) -> GemmConfig:
-    fields: dict[str, Any] = {"threads": _PIXELS, "stages": 1, "swap_operands": arch.vendor == "amd"}
+def _config(tile: Sequence[int], threads: int, arch: Arch, split_k: int = 1) -> GemmConfig:
+    fields: dict[str, Any] = {"threads": threads, "stages": 1, "swap_operands": arch.vendor == "amd"}
     return GemmConfig(block_m=tile[0], block_n=tile[1], block_k=tile[2], split_k=split_k, **fields)
 
 
@@ -149,14 +154,14 @@ class _Windows(ContractionLoads):
         count = unrolled_axes(axes, images.shape[-1] * self.dtype.bytes)
         return [axis.taps for axis in axes[:-count]]
 
-    def load(self, images: rl.View, lengths: Sequence[Any], pixel: Any, step: Any, length: int) -> rl.Tile:
-        """With a row for each pixel from this one on. The taps of a thread are then constants."""
+    def load(self, images: rl.View, lengths: Sequence[Any], pixel: Any, step: Any, shape: tuple[int, int]) -> rl.Tile:
+        """Each thread takes the row of one pixel, from this one on, so that its taps are constants."""
         _, windows = geometries.group_and_windows(self.geometry, 0)
         for axis, tap in enumerate(geometries.digits(step, self.looped_taps(images)), 1):
             windows[axis] = windows[axis]._replace(taps=1, start=windows[axis].shift_of(tap))
         matrix = geometries.as_matrix(geometries.by_pixel_and_tap(images, windows, lengths))
-        layout = TopDownBuilder(thread=_PIXELS, register=length).build()
-        return rl.load(matrix.tile((pixel, 0), (_PIXELS, length)), layout=layout)
+        layout = TopDownBuilder(thread=shape[0], register=shape[1]).build()
+        return rl.load(matrix.tile((pixel, 0), shape), layout=layout)
 
 
 def _in_lds(tile: rl.Tile, k_axis: int) -> rl.View:
@@ -187,7 +192,7 @@ class _Reader(TileReader):
     def load(self, accumulator: rl.Accumulator, place: Place, step: Any) -> Sequence[rl.View]:
         way, depth = -1 if self.loads.has_pixels_last else 1, self.config.block_k
         (pixel, result), (_, width) = place.origin[1:][::way], accumulator.shape[::way]
-        windows = self.loads.load(self.images, self.lengths, pixel, step, depth)
+        windows = self.loads.load(self.images, self.lengths, pixel, step, (self.config.threads, depth))
         weights = rl.load_shared(self.weights.permute(1, 0, 2).tile((step, result, 0), (width, depth)))
         a, b = (_in_lds(windows, 1), weights)[::way]
         return a, b.T
@@ -209,10 +214,11 @@ class _GradientReader(TileReader):
     config: GemmConfig
 
     def place(self, origin: tuple[Any, ...]) -> Place:
-        return Place(origin, rl.ceil_div(math.prod(self.grad.shape[:-2]), _PIXELS))
+        return Place(origin, rl.ceil_div(math.prod(self.grad.shape[:-2]), self.config.block_k))
 
     def load(self, accumulator: rl.Accumulator, place: Place, step: Any) -> Sequence[rl.View]:
         (batch, row, _), (*lengths, _, results), (height, width) = place.origin, self.grad.shape, accumulator.shape
-        windows = self.loads.load(self.images, lengths, step * _PIXELS, batch, width)
-        grad = self.grad.reshape(math.prod(lengths), results).tile((step * _PIXELS, row), (_PIXELS, height)).T
+        pixels = self.config.block_k
+        windows = self.loads.load(self.images, lengths, step * pixels, batch, (pixels, width))
+        grad = self.grad.reshape(math.prod(lengths), results).tile((step * pixels, row), (pixels, height)).T
         return rl.load_shared(grad, layout=lds_layout(self.config, accumulator, grad, "a")), _in_lds(windows, 0)
