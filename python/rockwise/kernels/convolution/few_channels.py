@@ -154,19 +154,17 @@ class _Windows(ContractionLoads):
         count = unrolled_axes(axes, images.shape[-1] * self.dtype.bytes)
         return [axis.taps for axis in axes[:-count]]
 
-    def load(self, images: rl.View, lengths: Sequence[Any], pixel: Any, step: Any, shape: tuple[int, int]) -> rl.Tile:
-        """Each thread takes the row of one pixel, from this one on, so that its taps are constants."""
+    def matrix(self, images: rl.View, lengths: Sequence[Any], step: Any) -> rl.View:
+        """With a row for each pixel of the result, which holds what it reads in this step."""
         _, windows = geometries.group_and_windows(self.geometry, 0)
         for axis, tap in enumerate(geometries.digits(step, self.looped_taps(images)), 1):
             windows[axis] = windows[axis]._replace(taps=1, start=windows[axis].shift_of(tap))
-        matrix = geometries.as_matrix(geometries.by_pixel_and_tap(images, windows, lengths))
-        layout = TopDownBuilder(thread=shape[0], register=shape[1]).build()
-        return rl.load(matrix.tile((pixel, 0), shape), layout=layout)
+        return geometries.as_matrix(geometries.by_pixel_and_tap(images, windows, lengths))
 
 
-def _in_lds(tile: rl.Tile, k_axis: int) -> rl.View:
-    rl.store(tile, view := rl.shared(tile.shape, tile.dtype, contiguous_axis=k_axis))
-    return view
+def _load_by_rows(view: rl.View) -> rl.Tile:
+    """Each thread takes a row, so that its taps are constants."""
+    return rl.load(view, layout=TopDownBuilder(thread=view.shape[0], register=view.shape[1]).build())
 
 
 @dataclass(frozen=True)
@@ -192,16 +190,19 @@ class _Reader(TileReader):
     def load(self, accumulator: rl.Accumulator, place: Place, step: Any) -> Sequence[rl.View]:
         way, depth = -1 if self.loads.has_pixels_last else 1, self.config.block_k
         (pixel, result), (_, width) = place.origin[1:][::way], accumulator.shape[::way]
-        windows = self.loads.load(self.images, self.lengths, pixel, step, (self.config.threads, depth))
+        shape = self.config.threads, depth
+        windows = _load_by_rows(self.loads.matrix(self.images, self.lengths, step).tile((pixel, 0), shape))
         weights = rl.load_shared(self.weights.permute(1, 0, 2).tile((step, result, 0), (width, depth)))
-        a, b = (_in_lds(windows, 1), weights)[::way]
+        rl.store(windows, in_lds := rl.shared(shape, windows.dtype))
+        a, b = (in_lds, weights)[::way]
         return a, b.T
 
 
 @dataclass(frozen=True)
 class _GradientLoads(_Windows):
     def reader(self, builder: ModuleBuilder, config: GemmConfig) -> TileReader:
-        return _GradientReader(self, builder.operand("grad"), builder.operand("images"), config)
+        most_held = _SHORT_WINDOW if builder.arch.vendor == "amd" else None
+        return _GradientReader(self, builder.operand("grad"), builder.operand("images"), config, most_held)
 
 
 @dataclass(frozen=True)
@@ -212,13 +213,20 @@ class _GradientReader(TileReader):
     grad: rl.View
     images: rl.View
     config: GemmConfig
+    most_held: int | None  # Of a window's elements at once. On RDNA a whole long one would spill.
 
     def place(self, origin: tuple[Any, ...]) -> Place:
         return Place(origin, rl.ceil_div(math.prod(self.grad.shape[:-2]), self.config.block_k))
 
     def load(self, accumulator: rl.Accumulator, place: Place, step: Any) -> Sequence[rl.View]:
         (batch, row, _), (*lengths, _, results), (height, width) = place.origin, self.grad.shape, accumulator.shape
-        pixels = self.config.block_k
-        windows = self.loads.load(self.images, lengths, step * pixels, batch, (pixels, width))
+        pixels, held = self.config.block_k, self.most_held or width
+        windows = self.loads.matrix(self.images, lengths, batch).tile((step * pixels, 0), (pixels, width))
+        b = rl.shared(windows.shape, windows.dtype, contiguous_axis=0)
+        for start in range(held, width, held):
+            rl.store(_load_by_rows(windows[:, start : start + held]), b[:, start : start + held])
+        first = _load_by_rows(windows[:, :held])  # These loads are in flight with the gradient's.
         grad = self.grad.reshape(math.prod(lengths), results).tile((step * pixels, row), (pixels, height)).T
-        return rl.load_shared(grad, layout=lds_layout(self.config, accumulator, grad, "a")), _in_lds(windows, 0)
+        a = rl.load_shared(grad, layout=lds_layout(self.config, accumulator, grad, "a"))
+        rl.store(first, b[:, :held])
+        return a, b
