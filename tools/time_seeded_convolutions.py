@@ -1,6 +1,7 @@
 """Times random layers of detection and diffusion networks against cuDNN, on a GPU with PyTorch.
 
-No default was fitted to them. Other flags go to `rockwise bench`.
+The rows are forward, with the channels last. With `--mixed` they take each direction and both layouts in turn. Other
+flags go to `rockwise bench`.
 """
 
 import random
@@ -59,5 +60,10 @@ def row(rng: random.Random, number: int) -> dict[str, Any]:
     return labels | {"dtype": rng.choice(("f16", "bf16"))} | network(rng)
 
 
+def mixed_row(rng: random.Random, number: int) -> dict[str, Any]:
+    direction, layout = ("forward", "data", "weight")[number % 3], ("nhwc", "nchw")[number // 6 % 2]
+    return row(rng, number) | {"class": direction, "layout": layout, "direction": direction}
+
+
 if __name__ == "__main__":
-    sys.exit(time_seeded(row, __doc__))
+    sys.exit(time_seeded(row, __doc__, mixed_row))
