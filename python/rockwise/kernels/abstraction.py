@@ -15,7 +15,7 @@ from rockwise.graph.primitives import GATHER, SCALAR
 from rockwise.kernels.dataflow import Buffer, Dataflow, MemoryAccess, carrier_of
 from rockwise.kernels.edges import least_size
 from rockwise.kernels.runs import has_runs, steady_steps
-from rockwise.kernels.scheduling import Schedule, is_dense, is_transposed, phase_of, run_along
+from rockwise.kernels.scheduling import Phase, Schedule, is_dense, is_transposed, phase_of, run_along
 from rockwise.kernels.spec import LOAD, Access, KernelSize, KernelSpec, Step, SymbolicSize, Write
 from rockwise.kernels.staging import stages_rows
 from rockwise.lang.assumptions import MAX_32_BIT_INDEX
@@ -150,8 +150,11 @@ class _Abstraction:
             )
         name = self._name(memory_access.buffer) if memory_access.buffer else None
         access = Access(name, tuple(mappings), bool(name) and is_aligned and run == 1, transposed)
-        if (phase := self.schedule.phase) and phase == phase_of(self.schedule.arrangement, memory_access, width):
-            access = access._replace(is_aligned=True, is_in_phase=True)
+        if self.schedule.phase and (phase := phase_of(self.schedule.arrangement, memory_access, width)):
+            if phase == self.schedule.phase:
+                access = access._replace(is_aligned=True, is_in_phase=True)
+            elif phase == Phase(0, 0) and not is_write and memory_access.element_bytes <= 2:  # Wider ones gain nothing.
+                access = access._replace(is_aligned=True, is_shifted=True)
         if stages_rows(self.config) and not is_along_row and is_dense(self.schedule.arrangement, memory_access):
             is_aligned = self.config.tile[0] * memory_access.element_bytes % CHUNK_BYTES == 0
             access = access._replace(is_aligned=is_aligned, is_staged=is_aligned)

@@ -19,8 +19,8 @@ from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.strided import StridedMap
 from rockwise.layout.tiles import named
 
+LANES = 32  # The threads that tiles put side by side: a wave, or half of a wide one.
 _ENDLESS = 3 * MAX_32_BIT_INDEX // 2  # A tile that lies inside is seen to end far below it, so nothing is checked.
-_LANES = 32
 _LEAST_KNOWN = 2  # Any kernel takes its sizes to be at least 1.
 
 
@@ -37,7 +37,7 @@ def least_size(config: FusionConfig, axis: int, size: int) -> int:
     if size >= (full := max(config.tile[axis], _LEAST_KNOWN)):
         return full
     step = (
-        _LANES
+        LANES
         if config.through_lds and config.scheduler == "transpose"
         else config.threads_along[axis] * config.vector[axis]
     )

@@ -5,15 +5,16 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 from rockwise import lang as rl
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType, as_dtype
 from rockwise.graph.primitives import GATHER, MEMBER, SCALAR, SCATTER, Bounds
-from rockwise.kernels.edges import window, without_ends
+from rockwise.kernels.edges import start_of, window, without_ends
 from rockwise.kernels.spec import LOAD, Access, KernelSize, KernelSpec, Step, Write
 from rockwise.kernels.staging import StagedRows
+from rockwise.kernels.threads import log2
 from rockwise.lang import Tile, View
 from rockwise.lang.assumptions import MAX_32_BIT_INDEX
 from rockwise.lang.module_builder import descriptor_bytes, flat_array, host_scalar, host_value
@@ -23,8 +24,12 @@ from rockwise.layout.expr import Index, bounds
 from rockwise.layout.maps import Stack
 from rockwise.layout.strided import StridedMap, SubAxis
 
-# From an access, its flat array and its view to the view of some of its columns.
-Columns: TypeAlias = Callable[[Access, View, View], View]
+
+class Columns(NamedTuple):
+    """Some of a row's columns."""
+
+    view: Callable[[Access, View, View], View]  # From an access, its flat array and its view.
+    shift: Any = None  # How far ahead of the first column the view of a shifted array starts.
 
 
 def size_value(value: KernelSize) -> Any:
@@ -175,6 +180,8 @@ class Evaluation:
         inputs = [self.values[number] for number in step.inputs]
         if step.op is LOAD and step.attrs.is_staged:
             return self._staged(step.attrs).load()
+        if step.op is LOAD and step.attrs.is_shifted and self._columns and self._columns.shift is not None:
+            return self._shifted(step.attrs, step.dtype, self._columns.shift)
         if step.op is LOAD:
             view, origin, layout = self._window(step.attrs, step.dtype)
             tile = rl.load(window(view, origin, layout.shape), layout=layout, padding=0 if step.attrs.array else -1)
@@ -197,6 +204,19 @@ class Evaluation:
             runs = self._runs(run if attrs else 1)
             attrs = runs.index(run) if run in runs else None
         return step.op.emit([tile.to_layout(layout) for tile in inputs], step.dtype, attrs)
+
+    def _shifted(self, access: Access, dtype: DType, shift: Any) -> Tile:
+        """A thread loads the two vectors that its columns lie in, and rotates those columns into place."""
+        view, (row, column), layout = self._window(access, dtype)
+        vector = self.spec.config.vector[1]
+        first, second = (
+            rl.load(window(view, (row, start_of(column) + x), layout.shape), layout=layout) for x in (0, vector)
+        )
+        tile = rl.where(rl.coordinates(first, 1) % vector >= shift, first, second)
+        for step in (1 << x for x in range(log2(vector))):
+            rotated = tile.registers([x - x % vector + (x + step) % vector for x in range(layout.registers)])
+            tile = rl.where(shift // step % 2 == 1, rotated.reinterpret(layout), tile)
+        return tile
 
     def _staged(self, access: Access) -> StagedRows:
         assert access.array is not None
@@ -228,7 +248,7 @@ class Evaluation:
         view = base.under(functools.reduce(tuple.__add__, map(_as_stack, mappings, [*sizes, None])))
         shape = [size if changes else 1 for size, changes in zip(self.layout.shape, varies[-2:], strict=True)]
         if self._columns and varies[-1]:
-            view = self._columns(access, base, view)
+            view = self._columns.view(access, base, view)
         if self._end is not None and varies[-2]:
             view = view[(slice(None),) * (len(varies) - 2) + (slice(self._end),)]
         if access.index_run:

@@ -6,12 +6,13 @@ The few elements at both ends are peeled off and make one tile. What lies betwee
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any
 
 from rockwise import lang as rl
 from rockwise.abi.configs import FusionConfig
 from rockwise.kernels.dataflow import Dataflow
-from rockwise.kernels.evaluation import size_value
+from rockwise.kernels.evaluation import Columns, size_value
 from rockwise.kernels.scheduling import Phase, large_arrays, phase_of, sizes_of
 from rockwise.kernels.spec import Access, KernelSpec
 from rockwise.lang import View
@@ -26,39 +27,36 @@ _LEAST_TO_PEEL = 768  # Columns. A shorter row is too little work for a block.
 
 
 class PeeledRow:
-    """`body` and `ends` take an access, its flat array and its view, and give the view of just those columns."""
+    """The body leaves out the last whole vector. So a shifted array has one more, and all bodies have one length."""
 
     def __init__(self, row: Any, columns: Any, vector: int, in_phase: Access) -> None:
         self._row, self._vector = row, vector
         self._head = vector - 1 - (self._start(in_phase) + (vector - 1)) % vector
-        self.length = rl.maximum(columns - self._head, 0) // vector * vector  # Of the body.
-
-    def body(self, access: Access, array: View, view: View) -> View:
-        return self._from_head(self.length, access, array, view)
-
-    def endless_body(self, access: Access, array: View, view: View) -> View:
-        """For a tile that lies inside the body."""
-        return self._from_head(MAX_32_BIT_INDEX, access, array, view)
+        self.length = rl.maximum(columns // vector - 1, 0) * vector  # Of the body.
+        self.body = Columns(functools.partial(self._from_head, self.length), self._head)
+        self.endless_body = Columns(functools.partial(self._from_head, MAX_32_BIT_INDEX), self._head)  # With no masks.
+        self.ends = Columns(self._ends)
 
     def _from_head(self, length: Any, access: Access, array: View, view: View) -> View:
-        if not access.is_in_phase:
+        if not (access.is_in_phase or access.is_shifted):
             sizes = dict(zip(_AXES, view.shape, strict=False))
             builder = TopDownBuilder(**sizes | {"column": length})
             return view.under(builder.slice("column", self._head, of=sizes["column"]).build(*sizes))
         first = rl.ceil_div(self._start(access), self._vector)  # Counted in vectors, it is seen to be aligned.
-        builder = TopDownBuilder(row=view.shape[0], column=length).const_dim("first", first, first + 1).below()
+        builder = TopDownBuilder(row=view.shape[0], column=length + self._vector * access.is_shifted)
+        builder.const_dim("first", first, first + 1).below()
         return array.under(builder.embed("position", None, row=0, first=self._vector, column=1).build())
 
-    def ends(self, access: Access, array: View, view: View) -> View:
-        """The vector ahead of the body and the one after it, with padding for what is not of this row."""
-        vector, sizes = self._vector, dict(zip(_AXES, view.shape, strict=False))
+    def _ends(self, access: Access, array: View, view: View) -> View:
+        """Two vectors ahead of the body and two after it, with padding for what is not of this row."""
+        end, sizes = 2 * self._vector, dict(zip(_AXES, view.shape, strict=False))
         # The columns beyond these are split off first, since their count times the length could overflow.
-        spare = _MOST_COLUMNS_OF_ENDS // (2 * vector)
+        spare = _MOST_COLUMNS_OF_ENDS // (2 * end)
         builder = TopDownBuilder(**sizes | {"column": _MOST_COLUMNS_OF_ENDS})
-        builder.merge("column", beyond=spare, end=2, place=vector).below().pad("beyond", 0, spare - 1).below()
-        builder.ignore("beyond").const_dim("head", self._head, vector).below()
-        builder.embed("column", sizes["column"] + 2 * vector, end=self.length + vector, head=1, place=1).below()
-        return view.under(builder.pad("column", vector, vector).build(*sizes))
+        builder.merge("column", beyond=spare, end=2, place=end).below().pad("beyond", 0, spare - 1).below()
+        builder.ignore("beyond").const_dim("head", self._head, self._vector).below()
+        builder.embed("column", sizes["column"] + 2 * end, end=self.length + end, head=1, place=1).below()
+        return view.under(builder.pad("column", end, end).build(*sizes))
 
     def _start(self, access: Access) -> Any:
         (mapping,) = access.indexing
@@ -73,7 +71,7 @@ def peeled_row(spec: KernelSpec, row: Any) -> PeeledRow | None:
 
 
 def config_for_ends(config: FusionConfig) -> FusionConfig:
-    """They are fewer than the threads, so each thread takes one element."""
+    """They are no more than the threads, so each thread takes one element."""
     return dataclasses.replace(config, tile=(1, config.threads), vector=(1, 1))
 
 

@@ -41,6 +41,7 @@ class Access(NamedTuple):
     index_run: int = 0  # If not 0, one more axis takes an index, which so many neighbours along the fast axis share.
     bounds: Bounds = Bounds.FILL
     is_in_phase: bool = False  # Whether its rows have the schedule's `phase`, so that their bodies are aligned.
+    is_shifted: bool = False  # Whether its rows start on vectors though the large arrays' do not, as weights do.
     is_staged: bool = False  # Whether a tile of it is one run in memory, which goes through LDS.
 
 

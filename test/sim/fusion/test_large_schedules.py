@@ -206,3 +206,14 @@ def test_a_large_gather_from_a_strided_table_compiles():
     gathered = rw.fuse(lambda table, index: table[:, :5].reshape(-1)[index])
     with rw.simulate("sm_90a"):
         assert len(gathered.explain(np.empty((7, 9), np.float32), np.empty(2**24 + 1, np.int32)).kernels) == 1
+
+
+@pytest.mark.parametrize(("columns", "arch"), sampled([(1031, "sm_90a"), (9001, "gfx942"), (17_003, "sm_90a")], 1031))
+def test_peeled_rows_read_their_weights_in_vectors(random, columns, arch):
+    x, weight = (random(*shape).astype(np.float16) for shape in [(9, columns), (columns,)])
+    with rw.simulate(arch, multiprocessors=4) as simulation:
+        found = rw.fuse(lambda x, weight: rw.rms_norm(x, weight))(x, weight)
+    exact = x.astype(np.float64)
+    assert_allclose(found, exact / np.sqrt((exact**2).mean(1, keepdims=True) + 1e-5) * weight, rtol=1e-3, atol=1e-6)
+    if arch == "sm_90a":  # Only the ends come in single elements: once for each pass, and once for the weights.
+        assert 0 < len(re.findall(r"ld\.global(\.nc)?\.[bu]16", simulation.launches[0].kernel.asm)) <= 3

@@ -9,7 +9,7 @@ from typing import Any
 
 from rockwise import lang as rl
 from rockwise.abi.configs import FusionConfig
-from rockwise.kernels.edges import tile_start
+from rockwise.kernels.edges import LANES, tile_start
 from rockwise.kernels.evaluation import Evaluation, size_value
 from rockwise.kernels.peeling import config_for_ends, peeled_row
 from rockwise.kernels.spec import KernelSpec
@@ -17,7 +17,6 @@ from rockwise.lang.module_builder import ModuleBuilder
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.tiles import blocked, spread
 
-_LANES = 32
 _BAND, _WIDEST_BAND = 8, 256  # In tiles.
 
 
@@ -40,15 +39,15 @@ def _blocked(config: FusionConfig, along: Sequence[int], thread_axis: int, regis
 
 def _in_waves(config: FusionConfig) -> Distribution:
     """A wave's rows follow each other, so that it writes the sectors between two of its stores all at once."""
-    waves, (height, width) = config.threads // _LANES, config.tile
-    stack = blocked((waves, height // waves, width), config.threads, (waves, _LANES, 1), (1, 1, 1), None, (2, 0, 1))
+    waves, (height, width) = config.threads // LANES, config.tile
+    stack = blocked((waves, height // waves, width), config.threads, (waves, LANES, 1), (1, 1, 1), None, (2, 0, 1))
     return Distribution(stack).reshaped(config.tile)
 
 
 def _beside_lds(config: FusionConfig, fast: int) -> Distribution:
     """Where arrays have no vectors along `fast`, a thread holds those of the other side, and LDS moves them whole."""
     tile, vector = config.tile, config.vector
-    lines = math.gcd(config.threads // _LANES, tile[1 - fast] // vector[1 - fast])
+    lines = math.gcd(config.threads // LANES, tile[1 - fast] // vector[1 - fast])
     if vector[fast] > 1 or tile[fast] % (config.threads // lines):
         return Distribution(spread(tile, config.threads, vector[fast], fast))
     # With several elements on each of its lines, a thread has fewer lines to find.

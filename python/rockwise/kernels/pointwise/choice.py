@@ -8,11 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from rockwise.abi.configs import FusionConfig
+from rockwise.kernels.edges import LANES
 from rockwise.kernels.scheduling import power_of_two_from
 from rockwise.kernels.staging import stages_rows
 from rockwise.layout.expr import ceil_div
 
-_THREADS, _LANES = 256, 32
+_THREADS = 256
 LONG = 1 << 20
 # For small problems, which gain nothing from a kernel of their own.
 GENERAL_CONFIG = FusionConfig(scheduler="pointwise", threads=128, tile=(1, 128), threads_along=(1, 128), vector=(1, 1))
@@ -30,7 +31,7 @@ def pointwise_config(length: int, vector: int, arrays: int, is_narrow: bool = Fa
 
 def short_runs_config(vector: int) -> FusionConfig:
     """The waves of a block read neighbouring runs, so the cache fetches each of their lines once."""
-    return _in_rows((4, _LANES), (16, _LANES * (8 if vector < 4 else vector)), vector)
+    return _in_rows((4, LANES), (16, LANES * (8 if vector < 4 else vector)), vector)
 
 
 def many_axes_config(vector: int) -> FusionConfig:
@@ -41,7 +42,7 @@ def many_axes_config(vector: int) -> FusionConfig:
 def short_rows_config(rows: int, is_ragged: bool) -> FusionConfig:
     """For a transposed array whose rows are few, so that a wave's columns lie close together and need no LDS."""
     if is_ragged and rows > 8:  # Then each wave writes longer lines.
-        return _in_rows((4, _LANES), (ceil_div(rows, 4) * 4, 256), 1)
+        return _in_rows((4, LANES), (ceil_div(rows, 4) * 4, 256), 1)
     return _in_rows((1, 128), (rows, 256 if rows > 8 else 512 if rows > 3 else 1024), 1)
 
 

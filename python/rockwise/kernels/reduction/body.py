@@ -125,7 +125,7 @@ class _Piece(NamedTuple):
         if isinstance(self.start, Inside):
             return rl.full(layout, True, dtypes.bool_)
         view = (positions := rl.positions()).under(zeros.build())
-        view = self.columns(Access(None, ()), positions, view) if self.columns else view
+        view = self.columns.view(Access(None, ()), positions, view) if self.columns else view
         line = view.tile((0, self.start), (1, self.config.tile[1]))
         return (rl.load(line, layout=layout.reduced(0), padding=-1) == 0).to_layout(layout)
 

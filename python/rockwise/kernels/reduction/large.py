@@ -9,6 +9,7 @@ import dataclasses
 from typing import TypeAlias
 
 from rockwise.abi.configs import FusionConfig
+from rockwise.kernels.edges import LANES
 from rockwise.kernels.reduction.shapes import HELD_ELEMENTS, THREADS, RowProblem, across_lanes, on_lanes
 from rockwise.kernels.scheduling import power_of_two_from
 from rockwise.layout.expr import ceil_div
@@ -17,7 +18,6 @@ from rockwise.targets.archs import CACHE_LINE_BYTES
 
 Choice: TypeAlias = tuple[FusionConfig, int]  # With the number of blocks that share a row.
 
-_LANES = 32
 # Blocks for each multiprocessor. A last round that is nearly empty takes as long as a full one. So there is one round,
 # or a count that makes whole rounds whether 3, 4, 6 or 8 blocks fit at once.
 _ONE_ROUND, _WHOLE_ROUNDS = 4, 24
@@ -49,13 +49,13 @@ def large_config(problem: RowProblem, multiprocessors: int) -> Choice | None:
 def _staged(problem: RowProblem) -> Choice | None:
     """Single elements of 16 bits arrive no faster than those of 32, and a few lanes would write parts of sectors."""
     columns = problem.sizes[1]
-    longest = _STAGED_COLUMNS if problem.element_bytes <= 2 else 2 * _LANES if problem.is_normalization else 0
+    longest = _STAGED_COLUMNS if problem.element_bytes <= 2 else 2 * LANES if problem.is_normalization else 0
     if not problem.is_dense or problem.vector > 1 or columns > longest:
         return None
     is_combining_dear = problem.members > 2 and not problem.is_normalization
-    lanes = min(power_of_two_from(ceil_div(columns, 28 if is_combining_dear else 16)), _LANES)
+    lanes = min(power_of_two_from(ceil_div(columns, 28 if is_combining_dear else 16)), LANES)
     repeats = ceil_div(columns, lanes)
-    config = on_lanes(problem.scheduler, lanes, repeats, 1, min(max(HELD_ELEMENTS // repeats, 1 + lanes // _LANES), 8))
+    config = on_lanes(problem.scheduler, lanes, repeats, 1, min(max(HELD_ELEMENTS // repeats, 1 + lanes // LANES), 8))
     is_aligned = config.tile[0] * problem.element_bytes % CHUNK_BYTES == 0
     return (dataclasses.replace(config, through_lds=True), 1) if is_aligned else None
 
@@ -69,12 +69,12 @@ def _in_runs(problem: RowProblem, multiprocessors: int) -> Choice | None:
     if not run or problem.is_normalization or columns < _MANY_RUNS:
         return None
     wanted = power_of_two_from(ceil_div(4 * CACHE_LINE_BYTES, run * problem.element_bytes))
-    height = min(wanted, 8 if vector == 1 else _LANES, power_of_two_from(rows // 2 + 1))
+    height = min(wanted, 8 if vector == 1 else LANES, power_of_two_from(rows // 2 + 1))
     if wanted <= 2 and (vector > 1 or problem.element_bytes > 2):
         return None
     if vector == 1 and run <= 8:
         config = across_lanes(problem.scheduler, (height, THREADS // height), (1, 16), 1)
-    elif vector == 1 and run >= _LANES and problem.members == 1:
+    elif vector == 1 and run >= LANES and problem.members == 1:
         height, repeats = (1, 16) if rows < 16 else (4, max(16 // problem.element_bytes, 4))
         config = on_lanes(problem.scheduler, THREADS, repeats, 1, height)
     else:
@@ -90,7 +90,7 @@ def _in_batches(problem: RowProblem) -> Choice | None:
     is_odd = problem.is_normalization and problem.vector == 1 and 3 <= run < 16
     if not is_odd or columns * run < _LEAST_BATCH or rows < run * _FEWEST_BATCHES:
         return None
-    threads = min(max(power_of_two_from(ceil_div(columns, HELD_ELEMENTS) * run), 2 * _LANES), THREADS)
+    threads = min(max(power_of_two_from(ceil_div(columns, HELD_ELEMENTS) * run), 2 * LANES), THREADS)
     repeats = ceil_div(columns, threads // run)
     is_looped = repeats > HELD_ELEMENTS * 4 // max(problem.loaded_bytes, 4)
     if is_looped and run < 7:  # So many threads would share a row that their parts crowd the registers.
@@ -110,7 +110,7 @@ def _with_few_neighbours(problem: RowProblem, multiprocessors: int) -> Choice | 
     if vector == 1:  # A wave's rows should cover a run, if it has to write them.
         lanes = 4 if columns < 32 or (run > 6 and problem.is_normalization) else 8
     else:
-        lanes = next((x for x in (4, 8, 16, _LANES) if columns <= x * (most if x >= 16 else most * 2 // 3)), 8)
+        lanes = next((x for x in (4, 8, 16, LANES) if columns <= x * (most if x >= 16 else most * 2 // 3)), 8)
     repeats = ceil_div(columns, lanes) if columns <= lanes * most else min(2 * HELD_ELEMENTS // vector, 16)
     config = on_lanes(problem.scheduler, lanes, repeats, 1, vector * max(24 // (repeats * vector), 1))
     return _in_whole_rounds(dataclasses.replace(config, vector=(vector, 1)), problem, multiprocessors)
@@ -139,7 +139,7 @@ def _normalizing_across(problem: RowProblem, multiprocessors: int) -> Choice:
     for *along, height in _HOLDING[vector, 4 if problem.element_bytes > 2 else 2]:
         if (repeats := ceil_div(columns, along[1])) * height <= most:
             return across_lanes(problem.scheduler, along, (height // vector, repeats), vector), 1
-    config = across_lanes(problem.scheduler, (_LANES, 8), (4 // vector, 8), vector)
+    config = across_lanes(problem.scheduler, (LANES, 8), (4 // vector, 8), vector)
     return _looped(config, problem, _ONE_ROUND * multiprocessors, _WHOLE_ROUNDS * multiprocessors)
 
 
@@ -156,10 +156,10 @@ def _reducing_across(problem: RowProblem, multiprocessors: int) -> Choice:
         lanes = THREADS
     elif vector == 1 and is_narrow and rows >= _FEW_ROWS:
         lanes, repeats = THREADS // 2, HELD_ELEMENTS if columns >= _LONG_COLUMNS else 16
-    elif vector == 1 and rows > _LANES:
+    elif vector == 1 and rows > LANES:
         counts = (4, 3, 2) if is_narrow else (2, 3, 1)
-        count = next((x for x in counts if _fills(rows, x * _LANES)), min(counts, key=lambda x: -rows % (x * _LANES)))
-        lanes, repeats = _LANES, 8
+        count = next((x for x in counts if _fills(rows, x * LANES)), min(counts, key=lambda x: -rows % (x * LANES)))
+        lanes, repeats = LANES, 8
     else:
         lanes = _lanes_across(ceil_div(rows, vector))
     is_one_round = columns >= _LONG_COLUMNS and ceil_div(rows, lanes * vector) <= one_round
@@ -192,7 +192,7 @@ def _with_members_across(problem: RowProblem, multiprocessors: int) -> Choice:
 
 def _lanes_across(vectors: int) -> int:
     """Fewer than a wave if much of the tiles would be empty."""
-    return min(_LANES if vectors <= _LANES or _fills(vectors, _LANES) else 16, power_of_two_from(vectors))
+    return min(LANES if vectors <= LANES or _fills(vectors, LANES) else 16, power_of_two_from(vectors))
 
 
 def _fills(size: int, tile: int) -> bool:
