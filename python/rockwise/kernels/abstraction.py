@@ -92,8 +92,9 @@ class _Abstraction:
         if self.schedule.knows_least_sizes and isinstance(splits, SymbolicSize) and type(self.schedule.splits) is int:
             splits = splits._replace(least=max(x for x in _LEAST_SPLITS if x <= self.schedule.splits))
         signature = (*leading, *map(self._operand, self.buffers), *(operand for operand, _ in self.scalars))
+        sizes, may_crowd = tuple(self.sizes), self.schedule.may_crowd
         spec = KernelSpec(
-            signature, tuple(steps), tuple(writes), tuple(self.sizes), self.config, self.index_bits, splits
+            signature, tuple(steps), tuple(writes), sizes, self.config, self.index_bits, splits, may_crowd
         )
         views = [buffer.view for buffer in (*dataflow.operands, *map(self._as_passed, self.buffers))]
         return Abstracted(spec, views, [number for _, number in self.scalars])

@@ -44,6 +44,11 @@ def least_size(config: FusionConfig, axis: int, size: int) -> int:
     return max(size // step * step, 1)
 
 
+def mostly_fills(size: int, tile: int) -> bool:
+    """Whether the part of the last tile that is masked, or that is read twice, costs little."""
+    return -size % tile <= size // 6
+
+
 def fills_tile(spec: KernelSpec, axis: int) -> bool:
     return _known_least(spec, axis) >= spec.config.tile[axis]
 

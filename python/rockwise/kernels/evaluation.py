@@ -15,6 +15,7 @@ from rockwise.kernels.edges import start_of, window, without_ends
 from rockwise.kernels.spec import LOAD, Access, KernelSize, KernelSpec, Step, Write
 from rockwise.kernels.staging import StagedRows
 from rockwise.kernels.threads import log2
+from rockwise.kernels.turning import arriving
 from rockwise.lang import Tile, View
 from rockwise.lang.assumptions import MAX_32_BIT_INDEX
 from rockwise.lang.module_builder import descriptor_bytes, flat_array, host_scalar, host_value
@@ -186,7 +187,7 @@ class Evaluation:
             view, origin, layout = self._window(step.attrs, step.dtype)
             tile = rl.load(window(view, origin, layout.shape), layout=layout, padding=0 if step.attrs.array else -1)
             if step.attrs.is_transposed and self._arriving_layout:
-                tile = tile.to_layout(self.layout_of(tile.shape, self._arriving_layout))
+                tile = arriving(tile, self.layout_of(tile.shape, self._arriving_layout), self.spec.config)
             return tile.to_layout(self.layout_of(tile.shape))
         if step.op is GATHER:
             view, origin, layout = self._window(step.attrs, step.dtype)

@@ -1,6 +1,7 @@
 """Rows that start or end between two vectors, as those of an odd length do.
 
 The few elements at both ends are peeled off and make one tile. What lies between them is the body, in whole vectors.
+An array whose own rows start on vectors, as weights do, is shifted against that body.
 """
 
 from __future__ import annotations

@@ -34,6 +34,7 @@ class Schedule:
     fixes_format: bool = False  # Whether the kernel knows the size of a group of weights, and their shifts and masks.
     phase: Phase | None = None  # If the rows' ends are peeled, that of the large arrays.
     knows_least_sizes: bool = False  # That spares a large kernel most of its masks, as `edges` tells.
+    may_crowd: bool = False  # Whether its blocks are so few that an early start would spread them unevenly.
 
     def indexing(self, access: MemoryAccess) -> Indexing:
         if access.lookup:

@@ -80,6 +80,7 @@ class KernelSpec:
     config: Any
     index_bits: int
     splits: KernelSize = 1
+    may_crowd: bool = False
 
     def named(self, kind: str) -> str:
         """What profilers show for a launch: its kind, and its costliest ops in their order."""

@@ -1,4 +1,4 @@
-"""Short rows of an odd length, which move between memory and their threads through LDS.
+"""Short rows that no lanes can share in whole vectors, and which so move between memory and their threads through LDS.
 
 A tile's rows follow each other in memory. So the block moves them as one run of whole vectors, where single elements
 would take eight times the accesses and write sectors in parts. Only the last tile goes element by element.

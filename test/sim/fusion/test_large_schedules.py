@@ -10,6 +10,7 @@ import rockwise as rw
 from rockwise.kernels.pointwise import family as pointwise
 from rockwise.kernels.pointwise import permutations
 from rockwise.kernels.reduction import choice, large
+from support.fusion_fixtures import untouchable
 from support.sweeps import sampled
 
 
@@ -31,7 +32,7 @@ TRANSPOSES = [
     ("short runs", "sm_90a", (260, 17, 5), (1, 0, 2), (16, 256)),
     ("short runs in a batch", "gfx942", (2, 130, 40, 8), (0, 2, 1, 3), (16, 256)),
     ("ragged lines", "gfx942", (601, 72), (1, 0), (64, 256)),
-    ("ragged lines of vectors", "sm_90a", (264, 72), (1, 0), (64, 256)),
+    ("ragged lines of vectors", "sm_90a", (248, 72), (1, 0), (64, 256)),
     ("a side of 65", "gfx1201", (1200, 65), (1, 0), (96, 64)),
     ("odd sides", "sm_90a", (131, 3, 91), (2, 1, 0), (32, 256)),
     ("a side of five vectors", "sm_90a", (40, 1000), (1, 0), (128, 64)),
@@ -39,6 +40,10 @@ TRANSPOSES = [
     ("rows of 13 and ragged lines", "gfx942", (1301, 13), (1, 0), (16, 256)),
     ("short lines", "sm_90a", (19, 2008), (1, 0), (128, 20)),
     ("short lines of odd rows", "gfx942", (7, 5, 4, 301), (2, 0, 3, 1), (768, 5)),
+    ("whole lines of 51", "sm_90a", (17, 19, 3, 21), (1, 3, 2, 0), (64, 64)),
+    ("whole ragged lines", "sm_90a", (3, 101, 72), (0, 2, 1), (64, 128)),
+    ("lines that would leave half of a wide tile empty", "gfx942", (264, 72), (1, 0), (64, 128)),
+    ("long runs", "sm_90a", (15, 13, 96), (1, 0, 2), (1, 2048)),
     ("many axes", "sm_90a", (3, 9, 5, 7, 67), (1, 0, 3, 2, 4), (16, 256)),
     ("within a block", "sm_90a", (130, 41, 7), (0, 2, 1), (1, 256)),
     ("small matrices of vectors", "sm_90a", (30, 16, 48), (0, 2, 1), (256, 16)),
@@ -47,7 +52,10 @@ TRANSPOSES = [
 
 
 @pytest.mark.parametrize(
-    ("name", "arch", "shape", "axes", "tile"), sampled(TRANSPOSES, "short runs", "ragged lines", "short lines")
+    ("name", "arch", "shape", "axes", "tile"),
+    sampled(
+        TRANSPOSES, "short runs", "ragged lines", "short lines", "whole lines of 51", "whole ragged lines", "long runs"
+    ),
 )
 def test_transposes(random, name, arch, shape, axes, tile):
     x = random(*shape).astype(np.float16)
@@ -98,6 +106,8 @@ SOFTMAXES = [
     ("held odd columns", "gfx942", (45, 3, 131), 0, lambda x: not x.is_looped and x.vector == (1, 1)),
     ("columns that are read again", "sm_90a", (530, 131), 0, lambda x: x.is_split),
     ("batches of nine rows", "sm_90a", (17, 300, 9), 1, lambda x: x.threads_along == (9, 14)),
+    ("fewer rows than lanes", "sm_90a", (2001, 24), 0, lambda x: x.threads_along == (8, 32)),
+    ("fewer odd rows than a tile", "gfx942", (1001, 45), 0, lambda x: x.tile == (64, 128)),
     ("five neighbours", "sm_90a", (90, 45, 5), 1, lambda x: x.fast_axis == 1),
     ("rows in the cache", "sm_90a", (2, 140_001), 1, lambda x: x.cluster == 8 and not x.held_trips),
 ]
@@ -105,7 +115,7 @@ SOFTMAXES = [
 
 @pytest.mark.parametrize(
     ("name", "arch", "shape", "axis", "is_expected"),
-    sampled(SOFTMAXES, "three odd columns", "columns that are read again"),
+    sampled(SOFTMAXES, "three odd columns", "columns that are read again", "fewer rows than lanes"),
 )
 def test_softmaxes(random, name, arch, shape, axis, is_expected):
     x = random(*shape).astype(np.float16)
@@ -145,11 +155,12 @@ def test_lanes_that_store_neighbours_need_no_lds():
     assert kernel.config.threads_along == (128, 1) and "workgroup" not in kernel.ir("target")
 
 
-def test_a_transpose_of_single_elements_has_no_bank_conflicts(random):
-    x = random(129, 131).astype(np.float16)
+@pytest.mark.parametrize("shape", [(129, 131), (144, 136)])
+def test_a_transpose_has_no_bank_conflicts(random, shape):
+    x = random(*shape).astype(np.float16)
     with rw.simulate("sm_90a") as simulation:
         assert_array_equal(rw.fuse(lambda x: rw.ascontiguousarray(x.T))(x), x.T)
-    assert simulation.launches[0].bank_conflicts == 0
+    assert simulation.launches[0].kernel.config.through_lds and simulation.launches[0].bank_conflicts == 0
 
 
 def weighted_softmax(x, weights):
@@ -208,7 +219,9 @@ def test_a_large_gather_from_a_strided_table_compiles():
         assert len(gathered.explain(np.empty((7, 9), np.float32), np.empty(2**24 + 1, np.int32)).kernels) == 1
 
 
-@pytest.mark.parametrize(("columns", "arch"), sampled([(1031, "sm_90a"), (9001, "gfx942"), (17_003, "sm_90a")], 1031))
+@pytest.mark.parametrize(
+    ("columns", "arch"), sampled([(1031, "sm_90a"), (9001, "gfx942"), (17_003, "sm_90a"), (25_005, "sm_90a")], 17_003)
+)
 def test_peeled_rows_read_their_weights_in_vectors(random, columns, arch):
     x, weight = (random(*shape).astype(np.float16) for shape in [(9, columns), (columns,)])
     with rw.simulate(arch, multiprocessors=4) as simulation:
@@ -217,3 +230,44 @@ def test_peeled_rows_read_their_weights_in_vectors(random, columns, arch):
     assert_allclose(found, exact / np.sqrt((exact**2).mean(1, keepdims=True) + 1e-5) * weight, rtol=1e-3, atol=1e-6)
     if arch == "sm_90a":  # Only the ends come in single elements: once for each pass, and once for the weights.
         assert 0 < len(re.findall(r"ld\.global(\.nc)?\.[bu]16", simulation.launches[0].kernel.asm)) <= 3
+
+
+@pytest.mark.parametrize(("columns", "arch"), sampled([(40, "sm_90a"), (24, "gfx942"), (901, "sm_90a")], 40))
+def test_norms_of_rows_that_lanes_cannot_share_in_vectors(random, columns, arch):
+    x, weight = (random(*shape).astype(np.float16) for shape in [(30_000 // columns | 1, columns), (columns,)])
+    with rw.simulate(arch, multiprocessors=4) as simulation:
+        found = rw.fuse(lambda x, weight: rw.layer_norm(x, weight))(x, weight)
+    deviations = x - x.mean(1, keepdims=True, dtype=np.float64)
+    assert_allclose(found, deviations / np.sqrt(deviations.var(1, keepdims=True) + 1e-5) * weight, rtol=1e-3, atol=1e-5)
+    assert simulation.launches[0].kernel.config.through_lds
+
+
+SUMS = [
+    ("short rows in runs", np.float16, (9, 7, 43, 7), (1, 3), (96, 52)),
+    ("a few hundred odd columns", np.float16, (70, 260, 59), 1, (256, 32)),
+    ("a block more than fit", np.float32, (513, 2688), 0, (128, 32)),
+    ("a block more than fit, of 16 bits", np.float16, (513, 5376), 0, (128, 128)),
+]
+
+
+@pytest.mark.parametrize(("name", "dtype", "shape", "axis", "tile"), sampled(SUMS, "short rows in runs"))
+def test_sums(random, name, dtype, shape, axis, tile):
+    x = random(*shape, dtype=dtype)
+    found, config = run(lambda x: x.astype("f32").sum(axis), x, "sm_90a")
+    assert_allclose(found, x.sum(axis, dtype=np.float64), atol=1e-4)
+    assert config.tile == tile
+
+
+@pytest.mark.long
+def test_statistics_with_a_block_more_than_fit(random):
+    x = random(130, 3400)
+    found, config = run(lambda x: x.var(0), x, "sm_90a")
+    assert_allclose(found, x.var(0, dtype=np.float64), rtol=1e-5)
+    assert config.tile == (128, 32)
+
+
+@pytest.mark.parametrize(("blocks", "starts_early"), [(2, True), (4, False), (9, True)])
+def test_one_round_of_blocks_does_not_start_early(blocks, starts_early):
+    with rw.simulate("sm_90a", multiprocessors=132):
+        (kernel,) = rw.fuse(lambda x: x.sum(0)).explain(untouchable(400, blocks * 132 * 128, dtype=np.float32)).kernels
+    assert ("rock.overlaps" in kernel.ir()) == starts_early

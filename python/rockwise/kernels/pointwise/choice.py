@@ -8,13 +8,14 @@ from dataclasses import replace
 from typing import Any
 
 from rockwise.abi.configs import FusionConfig
-from rockwise.kernels.edges import LANES
+from rockwise.kernels.edges import LANES, mostly_fills
 from rockwise.kernels.scheduling import power_of_two_from
 from rockwise.kernels.staging import stages_rows
 from rockwise.layout.expr import ceil_div
 
 _THREADS = 256
 LONG = 1 << 20
+WHOLE_LINE = 256  # Elements of the output. A tile may take such a line whole.
 # For small problems, which gain nothing from a kernel of their own.
 GENERAL_CONFIG = FusionConfig(scheduler="pointwise", threads=128, tile=(1, 128), threads_along=(1, 128), vector=(1, 1))
 
@@ -27,6 +28,11 @@ def pointwise_config(length: int, vector: int, arrays: int, is_narrow: bool = Fa
     return FusionConfig(
         scheduler="pointwise", threads=threads, tile=tile, threads_along=(1, threads), vector=(1, vector)
     )
+
+
+def long_runs_config(vector: int) -> FusionConfig:
+    """Runs that lie far apart arrive fastest with one vector to a thread."""
+    return _in_rows((1, _THREADS), (1, _THREADS * vector), vector)
 
 
 def short_runs_config(vector: int) -> FusionConfig:
@@ -68,11 +74,15 @@ def transpose_config(
     The output is ragged if its lines start within sectors. It is slow to write a part of one, so a tile then takes
     longer lines.
     """
-    is_wide = is_ragged and sizes[1] > 128 and element_bytes <= 4  # Wider elements would not fit in LDS.
+    is_wide = is_ragged and sizes[1] > 96 and element_bytes <= 4  # Wider elements would not fit in LDS.
+    is_whole, width = sizes[1] <= WHOLE_LINE, 128 if sizes[1] <= 128 else 256
     if min(vector) >= 4 and element_bytes <= 2 and sizes[1] >= 32:
-        # Narrow elements would make LDS reads slow, and a thread's block of them already fills whole sectors.
+        is_widest = is_wide and width == 256 and (is_whole or mostly_fills(sizes[1], width))
+        if vector == (8, 8) and element_bytes == 2 and sizes[0] > 64 and sizes[1] > 32 and not is_widest:
+            return _through_lds((64, 128) if is_ragged and sizes[1] > 64 else (128, 64), vector)
+        # Bytes or longer lines would make LDS reads slow, and a thread's block already fills whole sectors.
         across = min(power_of_two_from(sizes[1] // vector[1]), 8)
-        along = (8, 32) if is_wide else (8, 16) if sizes[0] <= 8 * vector[0] else (128 // across, across)
+        along = (8, 32) if is_widest else (8, 16) if is_wide or sizes[0] <= 8 * vector[0] else (128 // across, across)
         tile = along[0] * vector[0], along[1] * vector[1]
         return FusionConfig(
             scheduler="transpose", threads=along[0] * along[1], tile=tile, threads_along=along, vector=vector
@@ -87,18 +97,17 @@ def transpose_config(
     if is_wide and 64 < sizes[0] <= 80 and max(vector) == 1:
         sides = [96, 64]
     elif is_wide and sizes[0] > 16 and element_bytes <= 2:
-        sides = [64 if vector[0] > 1 and sizes[0] >= 48 else 32, 256]
+        sides = [64 if (vector[0] > 1 or width == 128) and sizes[0] >= 48 else 32, width]
     elif is_wide and sizes[0] > 16 and vector[1] == 1:
-        sides = [32, 256] if sizes[0] <= 32 else [64, 128]
+        sides = [32, width] if sizes[0] <= 32 or is_whole else [64, 128]
     elif 64 < sizes[short] <= 96:
         sides[short] = 96
+    return _through_lds((sides[0], sides[1]), vector)
+
+
+def _through_lds(tile: tuple[int, int], vector: tuple[int, int]) -> FusionConfig:
     return FusionConfig(
-        scheduler="transpose",
-        threads=_THREADS,
-        tile=(sides[0], sides[1]),
-        threads_along=(1, _THREADS),
-        vector=vector,
-        through_lds=True,
+        scheduler="transpose", threads=_THREADS, tile=tile, threads_along=(1, _THREADS), vector=vector, through_lds=True
     )
 
 

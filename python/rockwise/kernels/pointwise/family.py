@@ -17,7 +17,7 @@ from rockwise.kernels.pointwise.choice import (
     other_configs,
     pointwise_config,
 )
-from rockwise.kernels.pointwise.permutations import transposing, with_many_axes, with_short_runs
+from rockwise.kernels.pointwise.permutations import transposing, with_long_runs, with_many_axes, with_short_runs
 from rockwise.kernels.scheduling import (
     Schedule,
     common_vector,
@@ -57,6 +57,8 @@ class PointwiseFamily(FusedFamily):
             return Schedule(by_rows, pointwise_config(length, width, len(large_arrays(accesses))), phase=phase)
         if is_large and (found := with_many_axes(flat, accesses)):
             return replace(found, knows_least_sizes=True)
+        if is_large and (found := with_long_runs(flat, accesses)):
+            return found
         is_narrow = is_large and all(x.element_bytes <= 2 for x in accesses)
         config = pointwise_config(length, common_vector(flat, accesses, 1), len(accesses), is_narrow)
         has_single_elements = is_large and any(common_vector(flat, [x], 1) < 4 for x in large_arrays(accesses))

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from rockwise.base.symbolic import Size, example, is_symbolic, size_class
 from rockwise.kernels.dataflow import MemoryAccess
 from rockwise.kernels.pointwise.choice import (
+    WHOLE_LINE,
+    long_runs_config,
     many_axes_config,
     short_lines_config,
     short_rows_config,
@@ -30,7 +32,7 @@ from rockwise.targets.archs import CACHE_LINE_BYTES
 
 _NEAR = 64  # Elements that lie this close in the output are read by one wave, so the cache transposes them.
 _BLOCK = 1024  # And these are read by one block.
-_SHORT_LINE = 32  # Elements of the output. A tile takes such a line whole.
+_SHORT_LINE = 32  # Elements of the output.
 _FEWEST_ROWS, _FEWEST_COLUMNS = 8, 512  # Fewer would leave much of a tile empty.
 _MANY_COLUMNS = 16384  # The last tile is then a small part of them.
 _SECTOR_BYTES, _SHORT_RUN_BYTES, _LONG_RUN_BYTES = 32, 64, 2048
@@ -74,6 +76,19 @@ def with_short_runs(flat: StridedMap, accesses: Sequence[MemoryAccess]) -> Sched
             if rows >= _FEWEST_ROWS and columns >= _FEWEST_COLUMNS:
                 return Schedule(found, short_runs_config(common_vector(found, [access], 1)))
     return None
+
+
+def with_long_runs(flat: StridedMap, accesses: Sequence[MemoryAccess]) -> Schedule | None:
+    """For a copy of whole vectors in another order."""
+    vector = common_vector(flat, accesses, 1)
+    if len(accesses) > 2 or any(
+        x.lookup or common_vector(flat, [x], 1) * x.element_bytes < CHUNK_BYTES for x in accesses
+    ):
+        return None
+    mappings = (compose((flat,), *access.indexing)[0] for access in accesses)
+    strides = ([abs(example(x.stride)) for x in mapping.sub_axes if x.stride] for mapping in mappings)
+    is_reordered = any(each != sorted(each, reverse=True) for each in strides)
+    return Schedule(flat, long_runs_config(vector)) if is_reordered else None
 
 
 def with_many_axes(flat: StridedMap, accesses: Sequence[MemoryAccess]) -> Schedule | None:
@@ -135,6 +150,24 @@ def _merit(rows: Sequence[SubAxis], run: int, element_bytes: int) -> tuple[int, 
     return alignment if gains else 0, min(_WRITE_COST * read, written, _LONG_RUN_BYTES)
 
 
+def _takes_whole_lines(rows: Sequence[SubAxis], mapping: StridedMap, element_bytes: int) -> bool:
+    """Whether the rows should be all that lies outside the output's lines, so that a tile is one run of the output.
+
+    The runs that are read then end with the last of these sub-axes. So that one has to hold the vectors, and a long
+    line has to be ragged. Short runs that follow each other along a line are better left to `short_rows_config`.
+    """
+    run, line = example(rows[-1].size), rows[-1].stride
+    has_long_runs = run * element_bytes >= _SHORT_RUN_BYTES
+    if type(line) is not int or line > WHOLE_LINE or not (has_long_runs or len(rows) == 1):
+        return False
+    if line <= _SHORT_LINE:
+        return True
+    if not has_long_runs:
+        return line < _NEAR and example(mapping.sub_axes[-1].stride) != run
+    keeps_vectors = math.gcd(run, 8) == math.gcd(math.prod(example(x.size) for x in rows), 8)
+    return keeps_vectors and (line < _NEAR or line * element_bytes % _SECTOR_BYTES > 0)
+
+
 def _transposing_arrangement(flat: StridedMap, access: MemoryAccess, run: int = 1) -> StridedMap | None:
     """The rows are sub-axes that are contiguous in the transposed array. All the others make the columns, so a
     short run of either array goes on along the other axis of the tile. Both may start with the same `run`."""
@@ -152,9 +185,8 @@ def _transposing_arrangement(flat: StridedMap, access: MemoryAccess, run: int = 
     if rows:
         choices = (rows[start:] for start in range(len(rows)))
         rows = max(choices, key=lambda each: _merit(each, run, access.element_bytes))
-        is_enough = len(rows) == 1 or example(rows[-1].size) * access.element_bytes >= _SHORT_RUN_BYTES
-        if run == 1 and is_enough and type(line := rows[-1].stride) is int and line <= _SHORT_LINE:
-            rows = [ours for _, ours in sub_axes if example(ours.stride) >= line]  # A tile is one run of the output.
+        if run == 1 and _takes_whole_lines(rows, mapping, access.element_bytes):
+            rows = [ours for _, ours in sub_axes if example(ours.stride) >= rows[-1].stride]
     columns = [ours for _, ours in sub_axes if ours not in rows]
     composed = compose((StridedMap.of([rows, columns]),), StridedMap.flat(flat.sub_axes))
     return composed[0] if len(composed) == 1 else None

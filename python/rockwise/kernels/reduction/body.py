@@ -70,14 +70,15 @@ def _in_parts(
 ) -> None:
     scheduler, launch = spec.config.scheduler, functools.partial(_launch, program, spec)
     least_parts = 1 if isinstance(spec.splits, int) else spec.splits.least or 1
-    adding, earlier = dataclasses.replace(spec, config=adding_config(spec.config, least_parts)), list[int]()
+    adding = dataclasses.replace(spec, config=adding_config(spec.config, least_parts), may_crowd=False)
+    earlier: list[int] = []
     for number, reductions in enumerate(rounds):
         with launch(f"{scheduler}_round{number}"):
             rows = _Rows(program, spec, is_split=True)
             rows.recall(earlier)
             rows.publish(rows.finish(rows.accumulate(reductions, beside)), _PARTIALS)
         is_last = reductions is rounds[-1] and not per_element
-        with launch(f"{scheduler}_results" if is_last else f"{scheduler}_totals{number}"):
+        with _launch(program, adding, f"{scheduler}_results" if is_last else f"{scheduler}_totals{number}"):
             rows = _Rows(program, adding)
             totals = rows.finish(rows.collect(reductions))
             if is_last:
@@ -95,8 +96,9 @@ def _in_parts(
 
 def _launch(program: ModuleBuilder, spec: KernelSpec, kind: str) -> Any:
     config: FusionConfig = spec.config
+    overlaps = not spec.may_crowd
     return program.launch(
-        spec.named(kind), threads=config.threads, cluster=config.cluster, occupancy=config.occupancy, overlaps=True
+        spec.named(kind), threads=config.threads, cluster=config.cluster, occupancy=config.occupancy, overlaps=overlaps
     )
 
 

@@ -60,7 +60,7 @@ def row_config(problem: RowProblem, is_peeled: bool, arch: Arch, multiprocessors
     has_rows_for_waves = scheduler == "reduction" and rows >= 4 * wanted
     if problem.fast_axis == 0:
         config = _across_rows(scheduler, rows, columns, vector)
-    elif problem.is_normalization and (in_cluster := _for_cluster(problem, arch, multiprocessors)):
+    elif problem.is_normalization and (in_cluster := _for_cluster(problem, is_peeled, arch, multiprocessors)):
         return in_cluster, 1
     elif has_rows_for_waves and vector == 1 and vectors > 32 * arch.wave_size:
         # Single elements arrive too slowly for a block to afford a barrier, so each wave takes a row of its own.
@@ -196,7 +196,7 @@ def _along_short_rows(problem: RowProblem, arch: Arch) -> FusionConfig:
     return on_lanes(problem.scheduler, lanes, repeats, vector, row_repeats)
 
 
-def _for_cluster(problem: RowProblem, arch: Arch, multiprocessors: int) -> FusionConfig | None:
+def _for_cluster(problem: RowProblem, is_peeled: bool, arch: Arch, multiprocessors: int) -> FusionConfig | None:
     """Each thread reduces its share on its own, so that the cluster meets only once for each round.
 
     Four blocks must fit on a multiprocessor to keep memory busy while one waits. Rows that their registers cannot
@@ -211,12 +211,15 @@ def _for_cluster(problem: RowProblem, arch: Arch, multiprocessors: int) -> Fusio
         is_cached = fills_the_gpu and columns <= _CACHED_COLUMNS
         return _in_cluster(vector, arch.max_cluster, _MOST_THREADS_ON_A_ROW) if is_cached else None
     is_one_array = problem.loaded_bytes <= 2 or problem.loaded_bytes == problem.element_bytes == 4
-    if vector >= 4 and is_one_array and not problem.has_weights:
+    # Weights crowd the registers of held rows. But shifted ones take as many in a loop, so three blocks have to do.
+    has_shifted_weights = problem.has_weights and is_peeled and problem.element_bytes <= 2
+    if vector >= 4 and is_one_array and (has_shifted_weights or not problem.has_weights):
+        fewest, occupancy = (1, 3) if has_shifted_weights else (2, 4)
         config = on_lanes("normalization", THREADS, max(32 // max(problem.loaded_bytes, 2) // vector, 1), vector)
         tiles = ceil_div(columns, config.tile[1])
-        if (count := max(_cluster_from(ceil_div(tiles, _HELD_TRIPS)), 2)) <= arch.max_cluster:
+        if (count := max(_cluster_from(ceil_div(tiles, _HELD_TRIPS)), fewest)) <= arch.max_cluster:
             trips = ceil_div(tiles, count)
-            return dataclasses.replace(config, is_looped=True, cluster=count, held_trips=trips, occupancy=4)
+            return dataclasses.replace(config, is_looped=True, cluster=count, held_trips=trips, occupancy=occupancy)
     return _in_cluster(vector, blocks)
 
 

@@ -18,6 +18,7 @@ from rockwise.kernels.reduction.choice import (
     row_config,
     splits_for,
 )
+from rockwise.kernels.reduction.large import is_staged, may_crowd
 from rockwise.kernels.reduction.shapes import RowProblem, RowScheduler
 from rockwise.kernels.scheduling import (
     Schedule,
@@ -56,7 +57,8 @@ class ReductionFamily(FusedFamily):
         arrangement = sorted_by_strides(natural, main)
         rough = _row_problem(problem, scheduler, arrangement, main)
         vector, phase = rough.vector, None
-        is_odd = rough.fast_axis == 1 and vector < 4
+        is_known_large = type(problem.length) is int and is_large(problem.sizes)
+        is_odd = rough.fast_axis == 1 and vector < 4 and not (is_known_large and is_staged(rough, columns))
         if is_odd and (peeled := peeling(problem, arrangement)) and _gains_by_peeling(rough, columns):
             vector, phase = peeled
         sizes = size_class(rows, _ROWS), size_class(columns // vector * vector if phase else columns, _COLUMNS)
@@ -67,7 +69,8 @@ class ReductionFamily(FusedFamily):
         config = peeled_config(config) if phase else config
         # Without the masks of a cluster's aligned trips, ptxas issues the last loads late.
         knows_least_sizes = is_large(sizes) and (bool(phase) or not config.held_trips)
-        return Schedule(arrangement, config, splits, phase=phase, knows_least_sizes=knows_least_sizes)
+        crowds = is_known_large and may_crowd(chosen_for, config, splits, target.multiprocessors)
+        return Schedule(arrangement, config, splits, phase=phase, knows_least_sizes=knows_least_sizes, may_crowd=crowds)
 
     def configs(self, problem: Dataflow, target: Target) -> list[Schedule]:
         assert problem.sizes is not None

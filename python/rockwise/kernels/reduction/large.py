@@ -9,7 +9,7 @@ import dataclasses
 from typing import TypeAlias
 
 from rockwise.abi.configs import FusionConfig
-from rockwise.kernels.edges import LANES
+from rockwise.kernels.edges import LANES, mostly_fills
 from rockwise.kernels.reduction.shapes import HELD_ELEMENTS, THREADS, RowProblem, across_lanes, on_lanes
 from rockwise.kernels.scheduling import power_of_two_from
 from rockwise.layout.expr import ceil_div
@@ -21,12 +21,13 @@ Choice: TypeAlias = tuple[FusionConfig, int]  # With the number of blocks that s
 # Blocks for each multiprocessor. A last round that is nearly empty takes as long as a full one. So there is one round,
 # or a count that makes whole rounds whether 3, 4, 6 or 8 blocks fit at once.
 _ONE_ROUND, _WHOLE_ROUNDS = 4, 24
+_FITTING, _FITTING_WITH_MEMBERS = 5, 3  # The blocks that go across rows which a multiprocessor has registers for.
 _FEWEST_TRIPS = 4
 _SHARED_COLUMNS, _LONG_COLUMNS = 96, 512  # From here on, it pays for threads to share a row.
-_FEW_ROWS = 4096
+_FEW_ROWS, _MANY_ROWS = 4096, 8192
 _MANY_RUNS = 4096  # Columns.
 _LEAST_BATCH, _FEWEST_BATCHES = 1024, 1024  # The elements that are worth a block, and the blocks that fill a GPU.
-_STAGED_COLUMNS = 768
+_STAGED_COLUMNS, _STAGED_AND_STORED_COLUMNS = 768, 1024
 _MOST_HELD = 52  # Elements in each thread.
 # To hold rows that lie across the lanes: the threads along both axes and the rows of each, by vector and element bytes.
 _HOLDING = {
@@ -40,17 +41,37 @@ _HOLDING = {
 def large_config(problem: RowProblem, multiprocessors: int) -> Choice | None:
     """None where the size makes no difference."""
     if problem.fast_axis == 1:
-        return _in_runs(problem, multiprocessors) or _staged(problem)
+        return _in_runs(problem, multiprocessors) or _staged(problem) or _staged_vectors(problem)
     if choice := _in_batches(problem) or _with_few_neighbours(problem, multiprocessors) or _with_few_columns(problem):
         return choice
     return (_normalizing_across if problem.is_normalization else _reducing_across)(problem, multiprocessors)
 
 
-def _staged(problem: RowProblem) -> Choice | None:
+def may_crowd(problem: RowProblem, config: FusionConfig, splits: int, multiprocessors: int) -> bool:
+    """Blocks that start while the launch ahead ends take whatever room is free first.
+
+    If they make one round, and it does not fit beside another, some multiprocessors then get twice the work of others.
+    The launch that adds up the parts of few rows leaves room everywhere.
+    """
+    rows, one_round = problem.sizes[0], _fitting(problem) * multiprocessors
+    return (
+        config.is_looped
+        and rows >= _MANY_ROWS
+        and one_round // 2 < ceil_div(rows, config.tile[0]) * splits <= one_round
+    )
+
+
+def is_staged(problem: RowProblem, columns: int) -> bool:
     """Single elements of 16 bits arrive no faster than those of 32, and a few lanes would write parts of sectors."""
-    columns = problem.sizes[1]
-    longest = _STAGED_COLUMNS if problem.element_bytes <= 2 else 2 * LANES if problem.is_normalization else 0
-    if not problem.is_dense or problem.vector > 1 or columns > longest:
+    if problem.is_normalization:
+        longest = _STAGED_AND_STORED_COLUMNS if problem.element_bytes <= 2 else 2 * LANES
+    else:
+        longest = _STAGED_COLUMNS if problem.element_bytes <= 2 else 0
+    return problem.is_dense and problem.vector == 1 and columns <= longest
+
+
+def _staged(problem: RowProblem) -> Choice | None:
+    if not is_staged(problem, columns := problem.sizes[1]):
         return None
     is_combining_dear = problem.members > 2 and not problem.is_normalization
     lanes = min(power_of_two_from(ceil_div(columns, 28 if is_combining_dear else 16)), LANES)
@@ -60,13 +81,29 @@ def _staged(problem: RowProblem) -> Choice | None:
     return (dataclasses.replace(config, through_lds=True), 1) if is_aligned else None
 
 
+def _staged_vectors(problem: RowProblem) -> Choice | None:
+    """With three to seven vectors to a row, idle lanes would take up registers. So two lanes share it evenly."""
+    columns, is_narrow = problem.sizes[1], problem.element_bytes == problem.loaded_bytes == 2
+    is_uneven = problem.vector == 8 and columns < power_of_two_from(columns) <= 2 * LANES
+    if not (problem.is_normalization and problem.is_dense and is_narrow and is_uneven):
+        return None
+    config = on_lanes(problem.scheduler, 2, columns // 8, 4, max(48 // columns, 1))
+    return dataclasses.replace(config, through_lds=True), 1
+
+
 def _in_runs(problem: RowProblem, multiprocessors: int) -> Choice | None:
     """A row comes in runs with those of other rows between them, as in the statistics of a batch norm.
 
-    So a block takes neighbouring rows, whose runs share lines of the cache, and the divisions that find them.
+    So a block takes neighbouring rows, whose runs share lines of the cache, and the divisions that find them. If rows
+    are short, each thread takes three.
     """
     (rows, columns), run, vector = problem.sizes, problem.run, problem.vector
-    if not run or problem.is_normalization or columns < _MANY_RUNS:
+    if not run or problem.is_normalization:
+        return None
+    if vector == 1 and problem.members == 1 and problem.loaded_bytes <= 4 and LANES < columns <= _LONG_COLUMNS:
+        lanes = power_of_two_from(ceil_div(columns, 16))
+        return on_lanes(problem.scheduler, lanes, ceil_div(columns, lanes), 1, row_repeats=3), 1
+    if columns < _MANY_RUNS:
         return None
     wanted = power_of_two_from(ceil_div(4 * CACHE_LINE_BYTES, run * problem.element_bytes))
     height = min(wanted, 8 if vector == 1 else LANES, power_of_two_from(rows // 2 + 1))
@@ -139,7 +176,10 @@ def _normalizing_across(problem: RowProblem, multiprocessors: int) -> Choice:
     for *along, height in _HOLDING[vector, 4 if problem.element_bytes > 2 else 2]:
         if (repeats := ceil_div(columns, along[1])) * height <= most:
             return across_lanes(problem.scheduler, along, (height // vector, repeats), vector), 1
-    config = across_lanes(problem.scheduler, (LANES, 8), (4 // vector, 8), vector)
+    height = min(power_of_two_from(problem.sizes[0]), 4 * LANES)
+    lanes = min(height // vector, LANES)
+    repeats = height // (lanes * vector), min(HELD_ELEMENTS * lanes // height, 16)
+    config = across_lanes(problem.scheduler, (lanes, THREADS // lanes), repeats, vector)
     return _looped(config, problem, _ONE_ROUND * multiprocessors, _WHOLE_ROUNDS * multiprocessors)
 
 
@@ -154,16 +194,24 @@ def _reducing_across(problem: RowProblem, multiprocessors: int) -> Choice:
         lanes, repeats = THREADS // 4, ceil_div(columns, 4)  # All of a row's loads are then in flight at once.
     elif blocks >= one_round // 2 if columns < _SHARED_COLUMNS else blocks >= 4 * one_round and vector < 4:
         lanes = THREADS
+    elif vector == 1 and is_narrow and rows >= _FEW_ROWS and _LONG_COLUMNS // 2 <= columns < _LONG_COLUMNS:
+        lanes, count, repeats = THREADS // 4, 4, 8  # Four rows share the work of finding a column.
     elif vector == 1 and is_narrow and rows >= _FEW_ROWS:
         lanes, repeats = THREADS // 2, HELD_ELEMENTS if columns >= _LONG_COLUMNS else 16
     elif vector == 1 and rows > LANES:
         counts = (4, 3, 2) if is_narrow else (2, 3, 1)
-        count = next((x for x in counts if _fills(rows, x * LANES)), min(counts, key=lambda x: -rows % (x * LANES)))
+        count = next(
+            (x for x in counts if mostly_fills(rows, x * LANES)), min(counts, key=lambda x: -rows % (x * LANES))
+        )
         lanes, repeats = LANES, 8
     else:
         lanes = _lanes_across(ceil_div(rows, vector))
     is_one_round = columns >= _LONG_COLUMNS and ceil_div(rows, lanes * vector) <= one_round
-    if is_one_round and vector >= 8 and problem.loaded_bytes <= 2:
+    has_long_loop = columns >= _LONG_COLUMNS and lanes == LANES and vector * problem.loaded_bytes == CHUNK_BYTES
+    if has_long_loop and _spills_over(problem, lanes * vector, multiprocessors):
+        # Twice the blocks make more even rounds, and with half the loads one more block fits.
+        lanes, repeats = (lanes // 2, 2 * repeats) if is_narrow else (lanes, repeats // 2)
+    elif is_one_round and vector >= 8 and problem.loaded_bytes <= 2:
         repeats *= 2  # So few blocks have the registers for it.
     config = across_lanes(problem.scheduler, (lanes, THREADS // lanes), (count, repeats), vector)
     if vector > 1 or (count > 2 and rows < _FEW_ROWS):  # One round then has loads enough in flight.
@@ -182,6 +230,8 @@ def _with_members_across(problem: RowProblem, multiprocessors: int) -> Choice:
     else:
         lanes = _lanes_across(vectors) if is_long or vectors < THREADS else THREADS // 2
     repeats = min(power_of_two_from(columns), 16)
+    if lanes == THREADS // 2 and problem.loaded_bytes > 2 and _spills_over(problem, lanes * vector, multiprocessors):
+        lanes, repeats = lanes // 2, min(repeats, 8)
     config = across_lanes(problem.scheduler, (lanes, THREADS // lanes), (1, repeats), vector)
     blocks = ceil_div(vectors, lanes)
     if vector == 1 and is_long:
@@ -190,13 +240,18 @@ def _with_members_across(problem: RowProblem, multiprocessors: int) -> Choice:
     return _looped(config, problem, one_round if is_long else one_round // 2, wanted)
 
 
+def _fitting(problem: RowProblem) -> int:
+    return _FITTING if problem.members == 1 else _FITTING_WITH_MEMBERS
+
+
+def _spills_over(problem: RowProblem, height: int, multiprocessors: int) -> bool:
+    """Whether the last block of some multiprocessors would run alone, after all the others."""
+    return ceil_div(ceil_div(problem.sizes[0], height), multiprocessors) == _fitting(problem) + 1
+
+
 def _lanes_across(vectors: int) -> int:
     """Fewer than a wave if much of the tiles would be empty."""
-    return min(LANES if vectors <= LANES or _fills(vectors, LANES) else 16, power_of_two_from(vectors))
-
-
-def _fills(size: int, tile: int) -> bool:
-    return -size % tile <= size // 6
+    return min(LANES if vectors <= LANES or mostly_fills(vectors, LANES) else 16, power_of_two_from(vectors))
 
 
 def _in_whole_rounds(config: FusionConfig, problem: RowProblem, multiprocessors: int) -> Choice:
