@@ -24,7 +24,7 @@ _ONE_ROUND, _WHOLE_ROUNDS = 4, 24
 _FITTING, _FITTING_WITH_MEMBERS = 5, 3  # The blocks that go across rows which a multiprocessor has registers for.
 _FEWEST_TRIPS = 4
 _SHARED_COLUMNS, _LONG_COLUMNS = 96, 512  # From here on, it pays for threads to share a row.
-_FEW_ROWS, _MANY_ROWS = 4096, 8192
+_FEW_ROWS, _MANY_ROWS = 4096, 12288
 _MANY_RUNS = 4096  # Columns.
 _LEAST_BATCH, _FEWEST_BATCHES = 1024, 1024  # The elements that are worth a block, and the blocks that fill a GPU.
 _STAGED_COLUMNS, _STAGED_AND_STORED_COLUMNS = 768, 1024
@@ -55,9 +55,7 @@ def may_crowd(problem: RowProblem, config: FusionConfig, splits: int, multiproce
     """
     rows, one_round = problem.sizes[0], _fitting(problem) * multiprocessors
     return (
-        config.is_looped
-        and rows >= _MANY_ROWS
-        and one_round // 2 < ceil_div(rows, config.tile[0]) * splits <= one_round
+        config.is_looped and rows > _MANY_ROWS and one_round // 2 < ceil_div(rows, config.tile[0]) * splits <= one_round
     )
 
 
