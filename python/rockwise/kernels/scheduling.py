@@ -35,6 +35,7 @@ class Schedule:
     fixes_columns: bool = False  # Whether a product's kernel knows the sizes of its columns' sub-axes.
     phase: Phase | None = None  # If the rows' ends are peeled, that of the large arrays.
     knows_least_sizes: bool = False  # That spares a large kernel most of its masks, as `edges` tells.
+    may_crowd: bool = False  # Whether its blocks are so few that an early start would spread them unevenly.
 
     def indexing(self, access: MemoryAccess) -> Indexing:
         if access.lookup:

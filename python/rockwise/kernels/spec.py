@@ -41,6 +41,7 @@ class Access(NamedTuple):
     index_run: int = 0  # If not 0, one more axis takes an index, which so many neighbours along the fast axis share.
     bounds: Bounds = Bounds.FILL
     is_in_phase: bool = False  # Whether its rows have the schedule's `phase`, so that their bodies are aligned.
+    is_shifted: bool = False  # Whether its rows start on vectors though the large arrays' do not, as weights do.
     is_staged: bool = False  # Whether a tile of it is one run in memory, which goes through LDS.
 
 
@@ -79,6 +80,7 @@ class KernelSpec:
     config: Any
     index_bits: int
     splits: KernelSize = 1
+    may_crowd: bool = False
 
     def named(self, kind: str) -> str:
         """What profilers show for a launch: its kind, and its costliest ops in their order."""
