@@ -57,6 +57,29 @@ def test_any_patch_of_a_depthwise_convolution(seed, device, monkeypatch):
     check(*random_case(rng, device, (groups * width, width), groups, [(1, 4, 31, 80), (1, 2, 3, 3, 5, 7), (1, 2, 3)]))
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(8))
+def test_groups_with_one_channel_on_one_side(seed, device):
+    rng = random.Random(seed)
+    groups, count = rng.choice([4, 5, 16]), rng.choice([2, 3, 8])
+    check(*random_case(rng, device, (groups * count, 1) if seed % 2 else (groups, count), groups, [(1, 2, 3)] * 3))
+
+
+@pytest.mark.parametrize("is_followed", sampled([True, False], True))
+def test_a_depthwise_layer_reads_its_images_in_the_order_of_its_result(is_followed, device):
+    def layers(library, x, first, second):
+        y = library.relu(library.conv2d(library.conv2d(x, first, padding=1), second, padding=1, groups=8))
+        return library.conv2d(y, first, padding=1) if is_followed else y
+
+    x, *weights = (torch.randint(-1, 2, x, device=device).half() for x in ((1, 8, 4, 6), (8, 8, 3, 3), (8, 1, 3, 3)))
+    fused = rw.fuse(lambda *arrays: layers(rw, *arrays))
+    with simulating(device, "sm_80"), poisoned_outputs():
+        found, kernels = fused(x, *weights), fused.explain(x, *weights).kernels
+    assert torch.equal(found.double(), layers(F, x.double(), *(each.double() for each in weights)))
+    (text,) = (x.ir("blockwise") for x in kernels if hasattr(x.config, "patch"))
+    assert f"images.stride{3 if is_followed else 2} == 1" in text
+
+
 @pytest.mark.parametrize("seed", sampled(range(24), 1))
 def test_first_layers(seed, device):
     rng = random.Random(seed)
@@ -107,6 +130,14 @@ def test_one_tap_reads_images_with_channels_first_where_they_lie(batch, device):
     simulation = check(device, "sm_90a", "conv2d", (batch, 16, 8, 16), (24, 16, 1, 1), {}, are_last=(False, False))
     if device == "cpu":
         assert "transpose" not in [x.kernel.config.scheduler for x in simulation.launches]
+
+
+@pytest.mark.long
+def test_one_tap_writes_the_channels_last_for_the_next_layer():
+    x, first, second = (torch.empty(shape).half() for shape in ((2, 16, 8, 16), (64, 16, 1, 1), (8, 64, 1, 1)))
+    with rw.simulate("sm_90a"):
+        plan = rw.fuse(lambda x, a, b: rw.conv2d(rw.relu(rw.conv2d(x, a)), b)).explain(x, first, second)
+    assert [kernel.config.scheduler == "matmul" for kernel in plan.kernels] == [False, True, True]
 
 
 @pytest.mark.parametrize(

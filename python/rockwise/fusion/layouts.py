@@ -5,11 +5,12 @@ An operand that an earlier kernel computes is stored so from the start. Only one
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from typing import cast
 
 from rockwise.base.symbolic import Size, is_zero
 from rockwise.graph import nodes
-from rockwise.graph.graph import Graph, Node
+from rockwise.graph.graph import Graph, Node, users_of
 from rockwise.graph.op import Kind
 from rockwise.graph.operands import is_stored_as_read, strides_and_offset, strides_of_view
 from rockwise.graph.primitives import Contraction
@@ -22,18 +23,31 @@ def with_operands_laid_out(graph: Graph) -> Graph:
     live = graph.live_nodes()
     # A whole kernel may be slow on an array in another order, or refuse it.
     kept = {nodes.under_views(each)[0] for node in live if node.kind is Kind.OPAQUE for each in node.inputs}
-    for node in live:
-        for position, operand in enumerate(node.inputs if isinstance(node.op, Contraction) else ()):
+    users, reordered = users_of(live), set[Node]()  # Those nodes that will not be stored row-major.
+    for node in reversed(live):
+        if node in wanted or node.strides or _flows_into(node, users[node], reordered):
+            reordered.add(node)
+        if not isinstance(node.op, Contraction):
+            continue
+        for position, operand in reversed(list(enumerate(node.inputs))):
             source = nodes.under_views(operand)[0]
             is_ours = is_stored_as_read(operand) and source not in kept
-            if is_ours and needs_a_copy(node, position, operand) and (strides := _strides_of_source(operand)):
-                wanted.setdefault(source, strides)
+            follows = node in reordered and node.op.follows_its_result(position) and not source.strides
+            if is_ours and (follows or needs_a_copy(node, position, operand)):
+                wanted |= {source: strides} if (strides := _strides_of_source(operand)) else {}
+
+    row_major = {x for x in live if isinstance(x.op, Contraction) and x.op.writes_any_order and x not in reordered}
 
     def replace(node: Node, copy: Node, _: object) -> Node:
         copy.strides = wanted.get(node, copy.strides)
-        return copy
+        return (node in row_major and cast(Contraction, node.op).without_copies(copy)) or copy
 
-    return graph.rewritten(replace) if wanted else graph
+    return graph.rewritten(replace) if wanted or row_major else graph
+
+
+def _flows_into(node: Node, users: Sequence[Node], others: Container[Node]) -> bool:
+    """Whether only pointwise work among these reads it, which its own kernel can do."""
+    return bool(users) and all(x in others and x.kind is Kind.POINTWISE and x.shape == node.shape for x in users)
 
 
 def needs_a_copy(node: Node, position: int, operand: Node) -> bool:

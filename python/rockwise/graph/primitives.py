@@ -144,6 +144,14 @@ class Contraction(Op):
         """The operand must lie in whole vectors along one of these axes, or it is copied. With none, any strides do."""
         return ()
 
+    def without_copies(self, node: Node) -> Node | None:
+        """Another form of the node, which reads an operand that it would have to copy, but is stored row-major."""
+        return None
+
+    def follows_its_result(self, position: int) -> bool:
+        """Whether this operand should be row-major too, if the node is stored in its `other_order`."""
+        return False
+
     def other_order(self, node: Node) -> StridedMap | None:
         """A transposed view of the node, through which its epilogue may follow it too."""
         return None

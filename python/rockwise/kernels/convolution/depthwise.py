@@ -21,6 +21,7 @@ from rockwise.kernels.convolution import windows as geometries
 from rockwise.kernels.convolution.operands import in_either_order
 from rockwise.kernels.convolution.patch_choice import has_pixels_last, ranked_patches, with_vector
 from rockwise.kernels.convolution.patches import BlockOfPatches, MultiplyAdds, Patch, Products, picked
+from rockwise.kernels.convolution.results import Result
 from rockwise.kernels.convolution.small_groups import configs_for_groups, plan_for_groups
 from rockwise.kernels.family import Buffer
 from rockwise.kernels.gemm.body import AccumulatorUpdate, Place, TileReader
@@ -57,14 +58,14 @@ class DepthwiseFamily(ContractionFamily):
         if found := configs_for_groups(problem, target.arch):
             return found
         images, weights = problem.operands
-        ranked = ranked_patches(problem.attrs, problem.shape, [images], weights.shape[1])
+        ranked = ranked_patches(problem.attrs, problem.shape, [images], weights.shape[1], _stores_pixels_last(problem))
         return [config_of(x, block_m=_THREADS, block_n=x.size, block_k=1, threads=_THREADS) for x in ranked]
 
     def plan(self, problem: ContractionProblem, config: GemmConfig) -> Plan:
         images, weights = problem.operands
         if not isinstance(config, DepthwiseConfig):
             return plan_for_groups(problem, config, [in_either_order("images", images, "size"), _weights(weights, 2)])
-        patch = patch_of(config, problem, [images])
+        patch = patch_of(config, problem, [images], _stores_pixels_last(problem))
         operands = [in_either_order("images", images, "size"), _weights(weights, None if patch.has_pixels_last else 2)]
         batch, channels, *pixels = map(SubAxis, problem.shape, row_major_strides(problem.shape))
         axes, phases = [batch, *pixels], geometries.phase_counts(patch.looped)
@@ -73,7 +74,7 @@ class DepthwiseFamily(ContractionFamily):
         ]
         (*outer, of_channels), (*inner, in_patch) = zip(*pairs, strict=True)
         batches = [SubAxis(count, axis.stride) for count, axis in zip(phases, axes, strict=True)]
-        rows, columns = patch.in_memory_order(outer, of_channels, 1), patch.in_memory_order(inner, in_patch)
+        rows, columns = patch.in_memory_order(outer, of_channels, 1), patch.in_result.in_memory_order(inner, in_patch)
         sizes = dict(zip(_digits(patch), (x.size for x in rows), strict=True))
         loads = _Loads(images.dtype, None, patch)
         arrangement = StridedMap.of([batches, rows, columns])
@@ -85,10 +86,18 @@ def config_of(patch: Patch, **fields: Any) -> DepthwiseConfig:
     return DepthwiseConfig(stages=1, instruction="fma", group=1, **fields)
 
 
-def patch_of(config: DepthwiseConfig, problem: ContractionProblem, arrays: Sequence[Buffer]) -> Patch:
+def patch_of(
+    config: DepthwiseConfig, problem: ContractionProblem, arrays: Sequence[Buffer], stores_pixels_last: bool
+) -> Patch:
     *pixels, channels = config.patch
-    patch = Patch(problem.attrs, tuple(pixels), channels, config.unrolled_axes, has_pixels_last(arrays))
+    patch = Patch(
+        problem.attrs, tuple(pixels), channels, config.unrolled_axes, has_pixels_last(arrays), stores_pixels_last
+    )
     return with_vector(patch, arrays)
+
+
+def _stores_pixels_last(problem: ContractionProblem) -> bool:
+    return Result(problem.shape, problem.attrs, 1).has_pixels_last(problem.epilogue)
 
 
 def _weights(buffer: Buffer, fast: int | None) -> tuple[Operand, Buffer]:
@@ -156,7 +165,7 @@ class _Reader(TileReader):
     def _products(self, images: rl.Tile, weights: rl.Tile, group: int) -> list[Products]:
         """Each takes one tap of one line of the patch."""
         patch, channels = self._patch, np.arange(self._patch.channels)
-        of_sums, of_images = patch.registers_of(patch.pixels), patch.registers_of(images.shape[1:-1])
+        of_sums, of_images = patch.in_result.registers_of(patch.pixels), patch.registers_of(images.shape[1:-1])
         of_weights, last, products = patch.registers_of([*patch.taps, group]), patch.spans[-1].terms, list[Products]()
         for line, tap, member in itertools.product(patch.lines(), range(patch.taps[-1]), range(group)):
             (pixel, taps, place), terms = zip(*line, strict=True), [x for x in last if x.tap == tap]

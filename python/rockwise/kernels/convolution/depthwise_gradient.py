@@ -19,9 +19,10 @@ from rockwise.base.symbolic import Size, ceil_div, example
 from rockwise.kernels.convolution import windows as geometries
 from rockwise.kernels.convolution.depthwise import PatchLoads, config_of, patch_of
 from rockwise.kernels.convolution.operands import in_either_order
-from rockwise.kernels.convolution.patch_choice import ranked_patches, registers_needed
+from rockwise.kernels.convolution.patch_choice import has_pixels_last, ranked_patches, registers_needed
 from rockwise.kernels.convolution.patches import BlockOfPatches, MultiplyAdds, Patch, Products, picked
 from rockwise.kernels.convolution.weight_gradient import pixel_count, split_of_pixels
+from rockwise.kernels.edges import LANES
 from rockwise.kernels.gemm.body import AccumulatorUpdate, Place, TileReader
 from rockwise.kernels.gemm.contraction import ContractionFamily, ContractionProblem, Plan, positive_size
 from rockwise.kernels.gemm.key import GemmKey
@@ -31,7 +32,7 @@ from rockwise.layout.strided import StridedMap, SubAxis
 from rockwise.ops.convolution.contractions import DEPTHWISE_WEIGHT_GRADIENT
 from rockwise.runtime.simulation import Target
 
-_THREADS, _LANES, _RUN_BYTES = 128, 32, 64
+_THREADS, _RUN_BYTES = 128, 64
 _BLOCKS, _FEW_REGISTERS = 4, 110  # So many blocks share a multiprocessor, or one fewer if a patch takes more registers.
 
 
@@ -49,7 +50,8 @@ class DepthwiseGradientFamily(ContractionFamily):
     def configs(self, problem: ContractionProblem, target: Target) -> Iterable[GemmConfig]:
         grad, key = problem.operands[0], self.key(problem)
         batch, *lengths, channels = grad.shape
-        ranked = ranked_patches(problem.attrs, (batch, channels, *lengths), problem.operands, 1)
+        shape, is_across = (batch, channels, *lengths), has_pixels_last(problem.operands)
+        ranked = ranked_patches(problem.attrs, shape, problem.operands, 1, is_across)
         return (_config(x, key, grad.dtype.bytes, target) for x in ranked)
 
     def longest_sum(self, problem: ContractionProblem, config: GemmConfig) -> Size:
@@ -57,7 +59,8 @@ class DepthwiseGradientFamily(ContractionFamily):
 
     def plan(self, problem: ContractionProblem, config: GemmConfig) -> Plan:
         assert isinstance(config, DepthwiseConfig)
-        (grad, images), patch = problem.operands, patch_of(config, problem, problem.operands)
+        grad, images = problem.operands
+        patch = patch_of(config, problem, problem.operands, has_pixels_last(problem.operands))
         taps, in_a_step = math.prod(problem.shape[2:]), math.prod(patch.taps)
         axes = SubAxis(taps // in_a_step, in_a_step), SubAxis(in_a_step, 1), SubAxis(problem.shape[0], taps)
         operands = [in_either_order("grad", grad, "length"), in_either_order("images", images, "size")]
@@ -69,10 +72,10 @@ def _config(patch: Patch, key: GemmKey, element_bytes: int, target: Target) -> D
     """The lanes run along the fastest axis of the arrays."""
     patches, channels, taps = ceil_div(key.k, math.prod(patch.pixels)), example(key.batch), math.prod(patch.taps)
     if patch.has_pixels_last:
-        across = _THREADS // min(max(power_of_two_from(patches) // 2, _LANES), _THREADS)
+        across = _THREADS // min(max(power_of_two_from(patches) // 2, LANES), _THREADS)
     else:
         vectors = power_of_two_from(channels // patch.channels)
-        across = min(_RUN_BYTES // (patch.channels * element_bytes), vectors, _LANES)
+        across = min(_RUN_BYTES // (patch.channels * element_bytes), vectors, LANES)
     width, depth = across * patch.channels, _THREADS // across
     # It is told how many blocks must fit, since a second wave of them would be nearly empty.
     blocks = _BLOCKS - (registers_needed(patch, element_bytes) > _FEW_REGISTERS)

@@ -11,6 +11,7 @@ from rockwise.base.symbolic import Size, divides, size_class
 from rockwise.kernels.convolution.operands import widest_vector
 from rockwise.kernels.convolution.patches import Patch
 from rockwise.kernels.convolution.windows import pixel_axes, windows_of_phases
+from rockwise.kernels.edges import LANES
 from rockwise.kernels.family import Buffer
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.ops.convolution.contractions import Geometry, thread_vector
@@ -19,7 +20,6 @@ from rockwise.targets.archs import CACHE_LINE_BYTES
 _LONGEST_SIDE, _MOST_SUMS, _MOST_WEIGHTS, _MOST_PHASES = 20, 64, 72, 4
 _MOST_TERMS, _MOST_READ, _LARGEST_BOX = 1024, 160, 400  # Of a step: multiply-adds, and elements of the images.
 _LARGE = 1 << 24  # What a symbolic count of results counts as.
-_LANES = 32
 
 # What each of these costs, in multiply-adds. They are fitted to timings on an H200.
 _LOAD, _LINE, _WEIGHT_LOAD, _STORE, _BYTE_FROM_L2, _STEP, _THREAD = 5, 8, 4, 9, 0.5, 280, 40
@@ -31,14 +31,16 @@ def has_pixels_last(arrays: Sequence[Buffer]) -> bool:
     return any(x.strides[-1] != 1 for x in arrays)
 
 
-def ranked_patches(geometry: Geometry, shape: Sequence[Size], arrays: Sequence[Buffer], group: int) -> list[Patch]:
+def ranked_patches(
+    geometry: Geometry, shape: Sequence[Size], arrays: Sequence[Buffer], group: int, stores_pixels_last: bool
+) -> list[Patch]:
     """Those that cover a result (batch, channels, pixels...) exactly, the cheapest first.
 
     The arrays are those that have pixels, and a group has so many channels.
     """
     (batch, channels, *lengths), is_across, dtype = shape, has_pixels_last(arrays), arrays[0].dtype
     patches = [
-        with_vector(Patch(geometry, pixels, width, unrolled, is_across), arrays)
+        with_vector(Patch(geometry, pixels, width, unrolled, is_across, stores_pixels_last), arrays)
         for width in (1, 2, 4, 8)
         if width == group or (group < width <= thread_vector(dtype) and divides(width, channels))
         for unrolled in range(_most_unrolled_axes(geometry, width * group) + 1)
@@ -106,11 +108,12 @@ def _cost(patch: Patch, group: int, element_bytes: int) -> float:
     """Of one thread."""
     *others, last = patch.spans
     apart = last.advance if patch.has_pixels_last else patch.channels  # From one lane's load to the next one's.
-    load = _LOAD + _LINE * max(_LANES * apart * element_bytes / CACHE_LINE_BYTES, 1)
+    load = _LOAD + _LINE * max(LANES * apart * element_bytes / CACHE_LINE_BYTES, 1)
     weights = math.prod(patch.taps) * patch.channels * group / (1 if patch.has_pixels_last else patch.vector)
     fetched = math.prod(x.length / x.advance for x in others) * patch.size * element_bytes
     step = _terms(patch, group) + _elements_read(patch) * (element_bytes < 4) + _box(patch) / patch.vector * load
     step += weights * _WEIGHT_LOAD + fetched * _BYTE_FROM_L2 + _STEP
     steps = math.prod(x.taps / (x.stride if patch.geometry.is_transposed else 1) for x in patch.looped.axes)
-    run = patch.pixels[-1] if patch.has_pixels_last else patch.channels
-    return steps * step + patch.size / math.gcd(run, CHUNK_BYTES // element_bytes) * _STORE + _THREAD
+    run = patch.pixels[-1] if patch.stores_pixels_last else patch.channels
+    store = _STORE + _LINE * LANES * (patch.stores_pixels_last != patch.has_pixels_last)  # Each lane has a line then.
+    return steps * step + patch.size / math.gcd(run, CHUNK_BYTES // element_bytes) * store + _THREAD

@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -66,12 +66,18 @@ class Patch:
     pixels: tuple[int, ...]  # Along the batch and each spatial axis.
     channels: int
     unrolled_axes: int  # A step takes all the taps and phases of so many last axes, and one of each other.
-    has_pixels_last: bool
+    has_pixels_last: bool  # Whether the images do.
+    stores_pixels_last: bool
     vector: int = 1  # The elements of an aligned load.
 
     @property
     def size(self) -> int:
         return math.prod(self.pixels) * self.channels
+
+    @property
+    def in_result(self) -> Patch:
+        """The same pixels and channels, in the order in which they are stored."""
+        return replace(self, has_pixels_last=self.stores_pixels_last)
 
     @property
     def looped(self) -> Geometry:

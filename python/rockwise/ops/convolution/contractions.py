@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from rockwise.base.dtypes import DType
-from rockwise.base.symbolic import is_always_one
+from rockwise.base.symbolic import divides, example, is_always_one
+from rockwise.graph import nodes
 from rockwise.graph.graph import Node
-from rockwise.graph.operands import strides_and_offset
+from rockwise.graph.operands import is_stored_as_read, strides_and_offset
 from rockwise.graph.primitives import Contraction
 from rockwise.layout.strided import StridedMap, SubAxis
 from rockwise.layout.tiles import CHUNK_BYTES
+from rockwise.ops.matmul import MATMUL
 from rockwise.runtime.memory import row_major_strides
 
 _FEW_TAPS = 2
+_LONG_PLANE = 128  # Pixels, which fill the tiles of a matmul.
 _WINDOW_BYTES = 320  # What a thread can hold of a pixel's window, and LDS of a tile of those.
 
 
@@ -68,6 +72,18 @@ class _Convolution(_OfImages):
         is_weights = self is CONVOLUTION and position == 1
         return (3, 1) if is_weights and operand.dtype.bits == 16 else (len(operand.shape) - 1,)
 
+    def without_copies(self, node: Node) -> Node | None:
+        """With one tap and one group, it is a batched matmul of the weights and the images' planes."""
+        (images, weights), (batch, results, *lengths) = node.inputs, node.shape
+        if self is not CONVOLUTION or node.attrs.axes or not is_always_one(weights.shape[0]):
+            return None
+        pixels, channels = math.prod(lengths), images.shape[-1]
+        if not lies_in_planes(planes := nodes.permute(nodes.reshape(images, (batch, pixels, channels)), (0, 2, 1))):
+            return None
+        weights = nodes.broadcast(nodes.reshape(weights, (1, results, channels)), (batch, results, channels))
+        product = nodes.add(MATMUL, [weights, planes], (batch, results, pixels), node.dtype, node.attrs.precision)
+        return nodes.reshape(product, node.shape)
+
 
 class _Depthwise(_OfImages):
     """Of images (pixels..., channels) and weights (taps, channels of a group, result's channels).
@@ -79,6 +95,9 @@ class _Depthwise(_OfImages):
         if node.inputs[1].shape[1] > 1:
             return (len(node.inputs[position].shape) - 1,)
         return (2,) if position == 1 and _has_channels_last(node.inputs[0]) else ()
+
+    def follows_its_result(self, position: int) -> bool:
+        return position == 0
 
 
 class _DepthwiseGradient(_OfImages):
@@ -112,6 +131,13 @@ DEPTHWISE_WEIGHT_GRADIENT = _DepthwiseGradient("depthwise_weight_gradient")
 # Of images (pixels..., channels) with any strides, and row-major weights (result's channels, steps, taps and channels).
 FEW_CHANNELS_CONVOLUTION = _FewChannels("few_channels_convolution")
 FEW_CHANNELS_WEIGHT_GRADIENT = _FewChannelsGradient("few_channels_weight_gradient")
+
+
+def lies_in_planes(images: Node) -> bool:
+    """Whether images (batch, channels, pixels) are bound to lie in that order, in which a matmul reads them fast."""
+    pixels, found = images.shape[2], strides_and_offset(images)
+    is_long = divides(CHUNK_BYTES // images.dtype.bytes, pixels) and example(pixels) >= _LONG_PLANE
+    return is_long and not is_stored_as_read(images) and found is not None and is_always_one(found[0][2])
 
 
 def thread_vector(dtype: DType) -> int:

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rockwise.base.matmul_rules import accumulator_dtype
-from rockwise.base.symbolic import Size, ceil_div, divides, example, fixed, is_always_one, is_zero, maximum
+from rockwise.base.symbolic import Size, ceil_div, example, fixed, is_always_one, is_zero, maximum
 from rockwise.graph import nodes
 from rockwise.graph.graph import Node
-from rockwise.graph.operands import as_operand, is_stored_as_read, strides_and_offset
+from rockwise.graph.operands import as_operand
 from rockwise.graph.tensor import Tensor
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.ops import reductions, shapes
@@ -27,6 +27,7 @@ from rockwise.ops.convolution.contractions import (
     WEIGHT_GRADIENT,
     Axis,
     Geometry,
+    lies_in_planes,
     thread_vector,
     unrolled_axes,
 )
@@ -34,8 +35,7 @@ from rockwise.ops.matmul import matmul
 from rockwise.runtime.memory import row_major_strides
 from rockwise.targets.archs import CACHE_LINE_BYTES
 
-_MANY_GROUPS, _SMALL_GROUP = 4, 32
-_LONG_PLANE = 128  # Pixels, which fill the tiles of a matmul.
+_MANY_GROUPS, _SMALL_GROUP, _MOST_MULTIPLIER = 4, 32, 8
 _NEAR_BYTES = 32  # Lanes whose windows lie further apart would each read a sector of their own.
 
 
@@ -65,8 +65,12 @@ class Convolution(NamedTuple):
             operands = [_pixels_first(grad), _pixels_first(x)]
             dtype, geometry = accumulator_dtype(x.dtype), Geometry(self.axes)
             return Tensor(nodes.add(DEPTHWISE_WEIGHT_GRADIENT, operands, shape, dtype, geometry))
-        if self._is_a_matmul(x, grad.shape[2:]) and _are_few_sums(shape[0], shape[1], math.prod(x.shape[2:])):
-            of_each = self._matmul(_as_matrices(grad), _as_matrices(x).permute(0, 2, 1))
+        if count := self._multiplier(shape[0] // self.groups, shape[1]):
+            grad, x = (each if each.shape[1] > self.groups else shapes.repeat(each, count, 1) for each in (grad, x))
+            return self._replace(groups=self.groups * count).of_weights(grad, x).reshape(shape)
+        if self._has_a_gradient_for_each_image(grad, x):
+            factors = _as_matrices(grad), _as_matrices(x).permute(0, 2, 1)
+            of_each = matmul(*factors, out_dtype=accumulator_dtype(x.dtype), precision=self.precision)
             return reductions.sum(of_each, 0).reshape(shape)
         if (count := self._groups_in_a_line(grad, x)) > 1:
             return self._of_weights_of_joined_groups(grad, x, count).reshape(shape)
@@ -92,8 +96,13 @@ class Convolution(NamedTuple):
             operands = [_pixels_first(x), as_operand(weights.node)]
             geometry = Geometry(self.axes, None, is_transposed)
             return Tensor(nodes.add(DEPTHWISE_CONVOLUTION, operands, shape, dtype, geometry))
-        if self._is_a_matmul(x, lengths):
-            return self._matmul(w.reshape(results, channels), _as_matrices(x)).reshape(shape)
+        if count := self._multiplier(results, channels):
+            each = self._replace(groups=self.groups * count)
+            weights = w.permute(0, 1, 3, 2).reshape(each.groups, 1, taps, 1)
+            if channels == 1:
+                return each._product(shapes.repeat(x, count, 1), weights, lengths, is_transposed=is_transposed)
+            terms = each._product(x, weights, lengths, is_transposed=is_transposed)
+            return reductions.sum(terms.reshape(shape[0], self.groups, count, *lengths), 2)
         if self._has_small_windows(x) and not (is_transposed and any(axis.stride > 1 for axis in self.axes)):
             return self._of_small_windows(x, w[0], shape, is_transposed=is_transposed)
         if not is_transposed and self._has_few_channels(x) and self.axes[-1].is_long_run:
@@ -103,17 +112,13 @@ class Convolution(NamedTuple):
             operands = [self._channels_last(x, geometry), _in_whole_vectors(w)]
         return Tensor(nodes.add(CONVOLUTION, operands, shape, dtype, geometry))
 
-    def _is_a_matmul(self, x: Tensor, lengths: Sequence[Size]) -> bool:
-        """Whether it has one tap, and would have to copy images that a batched matmul can read where they lie."""
-        is_pointwise = is_always_one(self.groups) and not self._geometry(x, lengths, is_transposed=False).axes
-        if not is_pointwise or is_stored_as_read(x.node):
+    def _has_a_gradient_for_each_image(self, grad: Tensor, x: Tensor) -> bool:
+        """Whether a batched matmul should read the images where they lie. Its results must take less than a copy."""
+        if not is_always_one(self.groups) or self._geometry(x, grad.shape[2:], is_transposed=False).axes:
             return False
-        pixels, found = math.prod(lengths), strides_and_offset(_as_matrices(x).node)
-        is_long = divides(CHUNK_BYTES // x.dtype.bytes, pixels) and example(pixels) >= _LONG_PLANE
-        return is_long and found is not None and is_always_one(found[0][-1])
-
-    def _matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        return matmul(a, b, out_dtype=accumulator_dtype(a.dtype), precision=self.precision)
+        results, channels, pixels = grad.shape[1], x.shape[1], math.prod(x.shape[2:])
+        are_few = example(2 * results * channels) <= example((results + channels) * pixels)
+        return are_few and lies_in_planes(_as_matrices(x).node)
 
     def _has_few_channels(self, x: Tensor) -> bool:
         return isinstance(x.shape[1], int) and x.shape[1] * x.dtype.bytes < CHUNK_BYTES and self.groups == 1
@@ -159,6 +164,13 @@ class Convolution(NamedTuple):
     def _is_depthwise(self, results: Size, channels: Size) -> bool:
         return not is_always_one(self.groups) and results == channels == 1
 
+    def _multiplier(self, results: Size, channels: Size) -> int:
+        """The channels of a group, if it has only one on its other side. Each then makes a depthwise group. Else 0."""
+        if not (isinstance(results, int) and isinstance(channels, int) and isinstance(self.groups, int)):
+            return 0
+        is_fan = self.groups >= _MANY_GROUPS and min(results, channels) == 1 < results * channels <= _MOST_MULTIPLIER
+        return results * channels if is_fan else 0
+
     def _has_small_groups(self, w: Tensor) -> bool:
         """Whether a tile should take several groups. With one, it would mostly load and multiply padding."""
         groups, results, _, channels = w.shape
@@ -199,11 +211,6 @@ class Convolution(NamedTuple):
 
 def _as_matrices(x: Tensor) -> Tensor:
     return x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
-
-
-def _are_few_sums(results: Size, channels: Size, pixels: Size) -> bool:
-    """Whether the weights' gradient for each image takes less memory than a copy of the operands would."""
-    return example(2 * results * channels) <= example((results + channels) * pixels)
 
 
 def _pixels_first(x: Tensor) -> Node:
