@@ -28,14 +28,14 @@ from rockwise.kernels.scheduling import (
 )
 from rockwise.layout.strided import Indexing, StridedMap, SubAxis, compose
 from rockwise.layout.tiles import CHUNK_BYTES
-from rockwise.targets.archs import CACHE_LINE_BYTES
+from rockwise.targets.archs import CACHE_LINE_BYTES, SECTOR_BYTES
 
 _NEAR = 64  # Elements that lie this close in the output are read by one wave, so the cache transposes them.
 _BLOCK = 1024  # And these are read by one block.
 _SHORT_LINE = 32  # Elements of the output.
 _FEWEST_ROWS, _FEWEST_COLUMNS = 8, 512  # Fewer would leave much of a tile empty.
 _MANY_COLUMNS = 16384  # The last tile is then a small part of them.
-_SECTOR_BYTES, _SHORT_RUN_BYTES, _LONG_RUN_BYTES = 32, 64, 2048
+_SHORT_RUN_BYTES, _LONG_RUN_BYTES = 64, 2048
 _WRITE_COST = 2  # A short run costs more to write than to read.
 _LONG_SIDE = 4096  # What a symbolic side of a transpose counts as.
 
@@ -49,7 +49,7 @@ def transposing(flat: StridedMap, accesses: Sequence[MemoryAccess], is_large: bo
     vector = common_vector(arrangement, transposed, 0), common_vector(arrangement, plain, 1)
     rows, columns = (size_class(size, [_LONG_SIDE]) for size in sizes_of(arrangement))
     source, output = transposed[0], plain[0]
-    sector = max(_SECTOR_BYTES // output.element_bytes, 1)
+    sector = max(SECTOR_BYTES // output.element_bytes, 1)
     is_ragged = is_large and run_along(compose((arrangement,), *output.indexing), 1, sector) != 1
     has_short_lines = is_large and vector[1] == 1 and columns <= _SHORT_LINE and output.element_bytes <= 2
     if has_short_lines and all(is_dense(arrangement, x) for x in large_arrays(plain)):
@@ -145,7 +145,7 @@ def _merit(rows: Sequence[SubAxis], run: int, element_bytes: int) -> tuple[int, 
     """A sub-axis that lengthens the runs that are read may cut short those that are written, or make them ragged."""
     read = element_bytes * run * math.prod(example(x.size) for x in rows)
     written = element_bytes * min(example(x.stride) for x in rows)
-    alignment = math.gcd(written, _SECTOR_BYTES)
+    alignment = math.gcd(written, SECTOR_BYTES)
     gains = alignment >= CHUNK_BYTES and written >= 4 * CACHE_LINE_BYTES and read >= _SHORT_RUN_BYTES
     return alignment if gains else 0, min(_WRITE_COST * read, written, _LONG_RUN_BYTES)
 
@@ -165,7 +165,7 @@ def _takes_whole_lines(rows: Sequence[SubAxis], mapping: StridedMap, element_byt
     if not has_long_runs:
         return line < _NEAR and example(mapping.sub_axes[-1].stride) != run
     keeps_vectors = math.gcd(run, 8) == math.gcd(math.prod(example(x.size) for x in rows), 8)
-    return keeps_vectors and (line < _NEAR or line * element_bytes % _SECTOR_BYTES > 0)
+    return keeps_vectors and (line < _NEAR or line * element_bytes % SECTOR_BYTES > 0)
 
 
 def _transposing_arrangement(flat: StridedMap, access: MemoryAccess, run: int = 1) -> StridedMap | None:
