@@ -271,3 +271,20 @@ def test_one_round_of_blocks_does_not_start_early(blocks, starts_early):
     with rw.simulate("sm_90a", multiprocessors=132):
         (kernel,) = rw.fuse(lambda x: x.sum(0)).explain(untouchable(400, blocks * 132 * 128, dtype=np.float32)).kernels
     assert ("rock.overlaps" in kernel.ir()) == starts_early
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_weights_that_a_reduction_needs_are_not_held(dtype):
+    x, weight = untouchable(4000, 50257), untouchable(50257, dtype=dtype)
+    with rw.simulate("sm_90a", multiprocessors=132):
+        (kernel,) = rw.fuse(lambda x, w: rw.softmax(x * w + 1, 1).astype("f16")).explain(x, weight).kernels
+    assert kernel.resources.spill_bytes == 0
+
+
+@pytest.mark.parametrize("is_quantised", [True, False])
+def test_odd_rows_beside_bytes_or_a_second_array_are_peeled(is_quantised):
+    fused = rw.fuse(lambda x, y: (rw.rms_norm(x) * 20).astype("i8") if is_quantised else rw.rms_norm(x + y))
+    with rw.simulate("sm_90a", multiprocessors=132):
+        (kernel,) = fused.explain(untouchable(40000, 1001), untouchable(40000, 1001)).kernels
+    assert kernel.config.vector == (1, 8) and not kernel.config.through_lds

@@ -199,7 +199,7 @@ def _along_short_rows(problem: RowProblem, arch: Arch) -> FusionConfig:
 def _for_cluster(problem: RowProblem, is_peeled: bool, arch: Arch, multiprocessors: int) -> FusionConfig | None:
     """Each thread reduces its share on its own, so that the cluster meets only once for each round.
 
-    Four blocks must fit on a multiprocessor to keep memory busy while one waits. Rows that their registers cannot
+    Several blocks must fit on a multiprocessor to keep memory busy while one waits. Rows that their registers cannot
     hold are read again, from the cache, since few rows are under way at once.
     """
     (rows, columns), vector = problem.sizes, problem.vector
@@ -212,7 +212,7 @@ def _for_cluster(problem: RowProblem, is_peeled: bool, arch: Arch, multiprocesso
         return _in_cluster(vector, arch.max_cluster, _MOST_THREADS_ON_A_ROW) if is_cached else None
     is_one_array = problem.loaded_bytes <= 2 or problem.loaded_bytes == problem.element_bytes == 4
     # Weights crowd the registers of held rows. But shifted ones take as many in a loop, so three blocks have to do.
-    has_shifted_weights = problem.has_weights and is_peeled and problem.element_bytes <= 2
+    has_shifted_weights = problem.has_light_weights and is_peeled and problem.element_bytes <= 2
     if vector >= 4 and is_one_array and (has_shifted_weights or not problem.has_weights):
         fewest, occupancy = (1, 3) if has_shifted_weights else (2, 4)
         config = on_lanes("normalization", THREADS, max(32 // max(problem.loaded_bytes, 2) // vector, 1), vector)

@@ -93,6 +93,8 @@ def _row_problem(problem: Dataflow, scheduler: RowScheduler, arrangement: Stride
     has_runs = is_plain and outer and type(inner.size) is int and strides[1 - fast_axis] == inner.size
     per_row = [written.access for written in problem.writes if written.is_per_row]
     large = [x for x in problem.accesses if 2 * bytes_touched(x) >= most]
+    weights = [x for x in problem.reads if x.buffer and bytes_touched(x) == example(columns) * x.element_bytes < most]
+    reduced = [problem.steps[x].attrs for x in _needed_by_reductions(problem)]
     return RowProblem(
         scheduler,
         (0, 0),
@@ -103,14 +105,24 @@ def _row_problem(problem: Dataflow, scheduler: RowScheduler, arrangement: Stride
         _most_members(problem),
         inner.size if has_runs else 0,
         is_plain and all(is_dense(arrangement, x) for x in large if x not in per_row),
-        any(x.buffer and bytes_touched(x) == example(columns) * x.element_bytes < most for x in problem.reads),
+        bool(weights),
+        bool(weights) and all(x.element_bytes <= 2 and x not in reduced for x in weights),
+        all(x.element_bytes == main.element_bytes for x in large if x not in per_row),
     )
+
+
+def _needed_by_reductions(problem: Dataflow) -> set[int]:
+    needed = set[int]()
+    for number, step in reversed(list(enumerate(problem.steps))):
+        if number in needed or step.op.kind is Kind.REDUCTION:
+            needed.update(step.inputs)
+    return needed
 
 
 def _gains_by_peeling(problem: RowProblem, columns: int) -> bool:
     """A peeled row takes a block of its own, and a second tile for its ends.
 
-    So a reduction needs a long row, unless it takes exponentials. A layer norm's weights would be misaligned.
+    So a reduction needs a long row, unless it takes exponentials. A layer norm's weights would take many registers.
     """
     if problem.is_normalization:
         return problem.members < 3 or not problem.has_weights or columns > _HELD_COLUMNS

@@ -61,10 +61,11 @@ def may_crowd(problem: RowProblem, config: FusionConfig, splits: int, multiproce
 
 def is_staged(problem: RowProblem, columns: int) -> bool:
     """Single elements of 16 bits arrive no faster than those of 32, and a few lanes would write parts of sectors."""
-    if problem.is_normalization:
-        longest = _STAGED_AND_STORED_COLUMNS if problem.element_bytes <= 2 else 2 * LANES
-    else:
-        longest = _STAGED_COLUMNS if problem.element_bytes <= 2 else 0
+    longest = _STAGED_COLUMNS if problem.element_bytes <= 2 else 2 * LANES if problem.is_normalization else 0
+    if problem.is_normalization and problem.loaded_bytes == problem.element_bytes == 2 and problem.has_one_width:
+        longest = (
+            _STAGED_AND_STORED_COLUMNS  # More arrays would crowd the registers, and bytes would lose their vectors.
+        )
     return problem.is_dense and problem.vector == 1 and columns <= longest
 
 

@@ -25,6 +25,8 @@ class RowProblem(NamedTuple):
     run: int  # If the fast axis comes in runs, with the other axis between them, their length. Otherwise 0.
     is_dense: bool  # Whether the large arrays are aligned matrices with no gaps.
     has_weights: bool  # Whether all rows read one more array.
+    has_light_weights: bool  # Whether it has some, all have 16 bits or fewer, and no reduction needs them.
+    has_one_width: bool  # Whether all large arrays have elements of one size.
 
     @property
     def is_normalization(self) -> bool:
