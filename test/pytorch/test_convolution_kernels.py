@@ -143,21 +143,23 @@ def test_one_tap_writes_the_channels_last_for_the_next_layer():
 @pytest.mark.parametrize(
     ("shape", "taps", "parts"),
     sampled(
-        [((2, 72, 5, 7), 2, 1), ((2, 200, 9, 8), 2, 2), ((64, 136, 2, 2), 2, 1), ((3, 136, 6, 7), 1, 1)], (2, 72, 5, 7)
+        [((2, 72, 5, 7), 2, 1), ((2, 136, 9, 8), 2, 2), ((64, 136, 2, 2), 2, 1), ((3, 136, 6, 7), 1, 1)], (2, 72, 5, 7)
     ),
 )
-@pytest.mark.parametrize("groups", sampled([1, 2], 1))
-def test_tiles_of_the_weights_gradient_that_overlap_update_it_once(groups, shape, taps, parts, device, monkeypatch):
+@pytest.mark.parametrize(("groups", "along"), sampled([(1, "m"), (2, "n"), (2, None)], 1))
+def test_tiles_of_the_weights_gradient_that_overlap_update_it_once(
+    groups, along, shape, taps, parts, device, monkeypatch
+):
     def small_tiles(family, problem, target):
         config = next(x for x in family.configs(problem, target) if x.loads == "tma" and x.block_m == x.block_n == 64)
-        return dataclasses.replace(config, split_k=parts, cluster=1)
+        return dataclasses.replace(config, split_k=parts, cluster=2 if along else 1, cluster_along=along or "m")
 
     @rw.fuse
     def accumulate(total, grad, x):
         total += gradients(grad, x, total, convolution_of(total, 1, 0, 1, groups, None, False)[0], False)[1]
 
     monkeypatch.setattr(WeightGradientFamily, "default_config", small_tiles)
-    (batch, channels, *sizes), results = shape, 84 * groups
+    (batch, channels, *sizes), results = shape, 132 * groups
     shapes = (
         (results, channels, taps, taps),
         (batch, results, *(x - taps + 1 for x in sizes)),

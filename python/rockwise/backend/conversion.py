@@ -12,8 +12,8 @@ from mlir.passmanager import PassManager
 from rockwise.backend.alias_scopes import separate_reads_from_copies
 from rockwise.backend.assertions import lower_index_checks
 from rockwise.backend.late_descriptors import finish_descriptors_late
-from rockwise.backend.late_widening import widen_after_branches
 from rockwise.backend.lds_base import LDS_SYMBOL, take_lds_base_once
+from rockwise.backend.masked_loads import hide_masked_loads
 from rockwise.backend.paired_rounding import round_in_pairs
 from rockwise.backend.paired_selects import select_in_pairs
 from rockwise.backend.paired_widening import widen_in_pairs
@@ -71,7 +71,7 @@ def convert_to_llvm(module: ir.Operation) -> None:
         if arch.has_wgmma:
             finish_descriptors_late(kernel.op)
         if arch.vendor == "nvidia":
-            widen_after_branches(kernel.op)
+            hide_masked_loads(kernel.op)
         scalarize(kernel.op)
         if arch.vendor == "amd":
             _read_launch_shape(kernel)

@@ -109,7 +109,7 @@ class Family(ABC):
 
     def fields(self, config: Any) -> dict[str, Any]:
         """What tells a config from the problem's others, as JSON values. The tuning store keeps these."""
-        return dataclasses.asdict(config)
+        return {name: list(x) if isinstance(x, tuple) else x for name, x in dataclasses.asdict(config).items()}
 
     def trial(self, problem: Any) -> Trial | None:
         """None if the problem cannot be tuned."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -36,8 +35,7 @@ class FusedFamily(Family):
         return KernelCall(fused_kernel(self.body, spec, target.arch), views, scalars)
 
     def fields(self, config: Schedule) -> dict[str, Any]:
-        fields = dataclasses.asdict(config.config).items()
-        return {name: list(x) if isinstance(x, tuple) else x for name, x in fields} | {"splits": config.splits}
+        return super().fields(config.config) | {"splits": config.splits}
 
     def trial(self, problem: Dataflow) -> Trial | None:
         return dataflow_trial(problem)

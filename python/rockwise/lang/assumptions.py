@@ -15,9 +15,8 @@ from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.passes.tma import span_guard
 
 MAX_32_BIT_INDEX = 2**30  # Sizes and offsets up to this leave room in 32 bits for a tile that hangs over the edge.
-NarrowChunks: TypeAlias = tuple[
-    tuple[str, int], ...
-]  # Operands whose chunks have fewer bytes than usual, and how many.
+# Operands whose chunks have fewer bytes than usual, and how many.
+NarrowChunks: TypeAlias = tuple[tuple[str, int], ...]
 
 
 def fast_axis(operand: Operand) -> int:

@@ -87,13 +87,13 @@ def is_scattered(view: View, distribution: Distribution, kernel: KernelFunction)
     if len(view.shape) != 2 or width * view.dtype.bytes >= CHUNK_BYTES or not distribution.owners.table.valid.all():
         return False
     lines = distribution.table.coordinates[1 - view.fastest_axis()][: kernel.arch.wave_size, 0]
-    return len(set(lines.tolist())) >= _MANY_LINES and not _are_lanes_neighbours(view, distribution, kernel)
+    return len(set(lines.tolist())) >= _MANY_LINES and not _is_in_the_best_order(view, distribution, kernel)
 
 
-def _are_lanes_neighbours(view: View, distribution: Distribution, kernel: KernelFunction) -> bool:
-    """Whether a wave lies along an axis with a stride of 1. A view need not list that last, beside run-time ones.
+def _is_in_the_best_order(view: View, distribution: Distribution, kernel: KernelFunction) -> bool:
+    """Whether a wave lies along one axis, and either that has a stride of 1 or no run is known to fill a sector.
 
-    It also holds where the other axis is not known to run as far as a sector, so that no other order could be better.
+    A view need not list the stride of 1 last, beside run-time ones.
     """
     (*upper, bottom), tile = view.stack, coordinates_of(view.stack)
     lanes = [axis[: kernel.arch.wave_size, 0] for axis in distribution.table.coordinates]

@@ -114,6 +114,13 @@ def channels_last(*shape):
     return np.moveaxis(normal(shape[0], *shape[2:], shape[1]), -1, 1)
 
 
+def test_a_depthwise_winner_comes_back_from_the_store(gpu):
+    fused, arrays = rw.fuse(lambda x, w: rw.conv1d(x, w, groups=4)), (normal(2, 4, 10), normal(4, 1, 3))
+    before = fused.explain(*arrays).kernels[0].config
+    (result,) = fused.tune(*arrays, candidates=2)
+    assert result.winner is result.candidates[1] and fused.explain(*arrays).kernels[0].config.patch != before.patch
+
+
 def convolve_backward():
     import torch
 

@@ -13,11 +13,13 @@ from rockwise.kernels.convolution.patches import Patch
 from rockwise.kernels.convolution.windows import pixel_axes, windows_of_phases
 from rockwise.kernels.edges import LANES
 from rockwise.kernels.family import Buffer
+from rockwise.kernels.gemm.long_sums import MOST_SUMS
 from rockwise.layout.tiles import CHUNK_BYTES
 from rockwise.ops.convolution.contractions import Geometry, thread_vector
 from rockwise.targets.archs import CACHE_LINE_BYTES
 
-_LONGEST_SIDE, _MOST_SUMS, _MOST_WEIGHTS, _MOST_PHASES = 20, 64, 72, 4
+_LONGEST_SIDE, _MOST_PHASES = 20, 4
+_MOST_SUMS, _MOST_WEIGHTS = MOST_SUMS, 72  # With more sums, a long one would have its tile halved.
 _MOST_TERMS, _MOST_READ, _LARGEST_BOX = 1024, 160, 400  # Of a step: multiply-adds, and elements of the images.
 _LARGE = 1 << 24  # What a symbolic count of results counts as.
 
@@ -36,7 +38,7 @@ def ranked_patches(
 ) -> list[Patch]:
     """Those that cover a result (batch, channels, pixels...) exactly, the cheapest first.
 
-    The arrays are those that have pixels, and a group has so many channels.
+    The arrays are the images, or for the weights' gradient the result's gradient too. A group has so many channels.
     """
     (batch, channels, *lengths), is_across, dtype = shape, has_pixels_last(arrays), arrays[0].dtype
     patches = [

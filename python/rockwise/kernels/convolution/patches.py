@@ -173,6 +173,7 @@ class MultiplyAdds:
         count, length = accumulator.layout.registers, len(tiles[0][0])
         others = sorted(set(range(count)).difference(*sums))  # Phases that no tap reaches.
         for start in range(0, len(others), length):
-            sums[registers] = accumulator.registers(registers := tuple(others[start : start + length]))
+            registers = tuple(others[start : start + length])
+            sums[registers] = accumulator.registers(registers)
         order = np.argsort([x for registers in sums for x in registers]).tolist()
         accumulator.assign(rl.concat(list(sums.values()), 1).registers(order).reinterpret(accumulator.layout))

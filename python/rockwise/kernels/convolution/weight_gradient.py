@@ -204,10 +204,9 @@ class _ByTma(TileReader):
         for axis, tile in enumerate((self.config.block_m, self.config.block_n)):
             if self.moves_back[axis]:
                 first, last = starts[axis] // vector, rl.maximum(sizes[axis] - tile // vector, 0)
-                starts[axis], ends[axis] = (
-                    rl.minimum(first, last) * vector,
-                    rl.where(first < last, last, sizes[axis]) * vector,
-                )
+                # A cluster may add a tile past the end, which must stay there.
+                starts[axis] = rl.where(first < sizes[axis], rl.minimum(first, last), first) * vector
+                ends[axis] = rl.where(first < last, last, sizes[axis]) * vector
         return Place((batch, *starts), steps, *ends)
 
     def _vectors_of_a_group(self) -> Any:

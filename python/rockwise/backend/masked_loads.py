@@ -10,7 +10,7 @@ from rockwise.ir.structure import after, body_of, children, defining_op, walk
 from rockwise.ir.types import element_type, integer_type, is_16_bit_float, is_in_pairs
 
 
-def widen_after_branches(function: ir.Operation) -> None:
+def hide_masked_loads(function: ir.Operation) -> None:
     """LLVM cannot move anything across the empty assembly, and ptxas does not see that."""
     for branch in walk(function, "scf.if"):
         for result, value in zip(branch.results, children(body_of(branch))[-1].operands, strict=True):
