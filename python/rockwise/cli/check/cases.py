@@ -78,6 +78,7 @@ def cases_for(arch: Arch, *, small: bool) -> list[Case]:
         ("conv2d bf16", of(products.convolution, "bf16"), (128, 14, 128), (2, 4, 8)),
         ("conv2d f16 few images", of(products.convolution, "f16"), (3, 37, 72), (1, 5, 16)),
         ("conv2d f16 depthwise", products.depthwise, (16, 28, 144), (2, 4, 8)),
+        ("conv2d f16 first layer", products.first_layer, (8, 112, 3), (1, 5, 3)),
         ("gemm f16 bias relu", products.linear, (1000, 1024, 512), (40, 48, 64)),
         ("packed 4-bit bf16 few rows", of(products.packed, "bf16", 4, 128), (3, 4000, 4096), (3, 40, 1024)),
         ("packed 4-bit f16", of(products.packed, "f16", 4, 32), (1000, 4100, 1056), (40, 70, 160)),

@@ -10,7 +10,7 @@ import rockwise as rw
 from rockwise.base import dtypes
 from rockwise.base.dtypes import as_dtype
 from rockwise.base.matmul_rules import dtype_and_precision, result_dtype
-from rockwise.cli.check.calls import Call, Random, Shape, near, normal
+from rockwise.cli.check.calls import Call, Random, Shape, normal
 from rockwise.ops.convolution.functions import convolution_of
 from rockwise.targets.matrix import SCALE_BLOCKS
 from rockwise.tuning.accuracy import (
@@ -121,37 +121,33 @@ def _windows(images: Any) -> Any:
     return np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2)).reshape(-1, images.shape[3], 9)
 
 
-def convolution(name: str, random: Random, sizes: Shape) -> Call:
+def convolution(name: str, random: Random, sizes: Shape, groups: int = 1, results: int | None = None) -> Call:
     """The result, and the gradient of the weights."""
     (batch, side, channels), dtype = sizes, as_dtype(name)
+    results, pixels = results or channels, batch * side * side
 
     def both(x: Any, w: Any, grad: Any) -> Any:
-        x, w, grad = x.permute(0, 3, 1, 2), w.reshape(channels, channels, 3, 3), grad.permute(0, 3, 1, 2)
-        of_weights = convolution_of(w, 1, 1, 1, 1, None, False)[0].of_weights(grad, x)
-        return rw.conv2d(x, w, padding=1).permute(0, 2, 3, 1).reshape(-1, channels), of_weights.reshape(channels, -1)
+        x, w, grad = x.permute(0, 3, 1, 2), w.reshape(results, -1, 3, 3), grad.permute(0, 3, 1, 2)
+        of_weights = convolution_of(w, 1, 1, 1, groups, None, False)[0].of_weights(grad, x)
+        y = rw.conv2d(x, w, padding=1, groups=groups).permute(0, 2, 3, 1)
+        return y.reshape(pixels, groups, -1).permute(1, 0, 2), of_weights.reshape(groups, results // groups, -1)
 
     def expect(x: Any, w: Any, grad: Any) -> list[Expected]:
-        unfolded, pixels = _windows(x).reshape(-1, 9 * channels), grad.reshape(-1, channels)
-        return [expected_product(unfolded, w.T, dtype, dtype), expected_product(pixels.T, unfolded, dtype, dtypes.f32)]
+        unfolded, grads = (each.reshape(pixels, groups, -1).swapaxes(0, 1) for each in (_windows(x), grad))
+        of_y = expected_product(unfolded, w.swapaxes(1, 2), dtype, dtype)
+        return [of_y, expected_product(grads.swapaxes(1, 2), unfolded, dtype, dtypes.f32)]
 
-    x, w = normal(random, (batch, side, side, channels), dtype), normal(random, (channels, 9 * channels), dtype)
-    return Call(
-        both,
-        [x, w, normal(random, x.shape, dtype)],
-        [((batch * side * side, channels), dtype), (w.shape, dtypes.f32)],
-        expect,
-    )
+    x, grad = (normal(random, (batch, side, side, count), dtype) for count in (channels, results))
+    w = normal(random, (groups, results // groups, 9 * channels // groups), dtype)
+    return Call(both, [x, w, grad], [((groups, pixels, results // groups), dtype), (w.shape, dtypes.f32)], expect)
 
 
 def depthwise(random: Random, sizes: Shape) -> Call:
-    batch, side, channels = sizes
+    return convolution("f16", random, sizes, groups=sizes[2])
 
-    def convolved(x: Any, w: Any) -> Any:
-        y = rw.conv2d(x.permute(0, 3, 1, 2), w.reshape(channels, 1, 3, 3), padding=1, groups=channels)
-        return y.permute(0, 2, 3, 1)
 
-    x, w = normal(random, (batch, side, side, channels), "f16"), normal(random, (channels, 9), "f16")
-    return near(convolved, lambda x, w: (_windows(x) * w).sum(2).reshape(x.shape), x, w)
+def first_layer(random: Random, sizes: Shape) -> Call:
+    return convolution("f16", random, sizes, results=32)
 
 
 def scaled_matmul(b_type: str, scale_type: str, random: Random, sizes: Shape) -> Call:
