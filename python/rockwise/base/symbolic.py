@@ -371,6 +371,13 @@ def divides(divisor: Size, number: Size) -> bool:
     return not _terms_of(_long_division(number, divisor)[1])
 
 
+def common_power_of_two(most: int, *numbers: Size) -> int:
+    """The largest that divides all the numbers in every call, up to the power of two `most`."""
+    while not all(divides(most, number) for number in numbers):
+        most //= 2
+    return most
+
+
 def ceil_div(dividend: Any, divisor: Any) -> Any:
     if type(dividend) is Symbolic and _is_at_least(divisor, 1):  # In this form it has a lower bound.
         return (dividend + divisor - 1) // divisor

@@ -36,13 +36,19 @@ def with_operands_laid_out(graph: Graph) -> Graph:
             if is_ours and (follows or needs_a_copy(node, position, operand)):
                 wanted |= {source: strides} if (strides := _strides_of_source(operand)) else {}
 
-    row_major = {x for x in live if isinstance(x.op, Contraction) and x.op.writes_any_order and x not in reordered}
+    row_major = {x for x in live if x not in reordered and _may_avoid_a_copy(x)}
 
     def replace(node: Node, copy: Node, _: object) -> Node:
         copy.strides = wanted.get(node, copy.strides)
         return (node in row_major and cast(Contraction, node.op).without_copies(copy)) or copy
 
     return graph.rewritten(replace) if wanted or row_major else graph
+
+
+def _may_avoid_a_copy(node: Node) -> bool:
+    if not (isinstance(node.op, Contraction) and node.op.writes_any_order):
+        return False
+    return any(needs_a_copy(node, *each) for each in enumerate(node.inputs))
 
 
 def _flows_into(node: Node, users: Sequence[Node], others: Container[Node]) -> bool:

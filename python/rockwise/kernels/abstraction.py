@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from rockwise.abi.description import Operand
 from rockwise.base import dtypes
-from rockwise.base.symbolic import Size, divides, fits, is_always_one, is_symbolic
+from rockwise.base.symbolic import Size, common_power_of_two, divides, fits, is_always_one, is_symbolic
 from rockwise.graph.op import Kind
 from rockwise.graph.primitives import GATHER, SCALAR
 from rockwise.kernels.dataflow import Buffer, Dataflow, MemoryAccess, carrier_of
@@ -198,7 +198,8 @@ class _Abstraction:
                 divisor = width if is_run and run is not None and divides(width, sub_axis.size) else 1
                 is_innermost = is_top and axis < len(self.sizes) and 0 < place == len(padded) - 1
                 if self.schedule.knows_least_sizes and is_innermost:
-                    divisor = _common_divisor(sub_axis.size, self.schedule.vector[axis])  # A vector then divides once.
+                    # A vector then divides once.
+                    divisor = common_power_of_two(self.schedule.vector[axis], sub_axis.size)
                 is_known = self.schedule.fixes_format and place > 0 and type(sub_axis.size) is int
                 if is_known or (self.schedule.fixes_columns and is_top and axis == 2):
                     size: KernelSize = sub_axis.size
@@ -225,7 +226,7 @@ class _Abstraction:
 
     def _number(self, number: int, divisor: int) -> SymbolicSize:
         is_natural = fits(-number, 0) and not self.schedule.is_general
-        return SymbolicSize(self._pass(number), _common_divisor(number, divisor), 0 if is_natural else None)
+        return SymbolicSize(self._pass(number), common_power_of_two(divisor, number), 0 if is_natural else None)
 
 
 def _small_whole_number(scalar: Step) -> int | None:
@@ -241,12 +242,6 @@ def _small_whole_number(scalar: Step) -> int | None:
 def _fixed_floats() -> dict[int, int]:
     """By their bits in f32."""
     return {float_bits(dtypes.f32, number): number for number in _FIXED}
-
-
-def _common_divisor(number: Size, power_of_two: int) -> int:
-    while not divides(power_of_two, number):
-        power_of_two //= 2
-    return power_of_two
 
 
 def _needed_without_reducing(steps: Sequence[Step], roots: list[int]) -> set[int]:

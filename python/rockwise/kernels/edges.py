@@ -85,6 +85,13 @@ def window(view: View, origin: Sequence[Any], shape: Sequence[int], *, is_writte
     return tile
 
 
+def up_to(view: View, ends: Sequence[Any]) -> View:
+    """With its last axes cut off at these ends. None leaves an axis whole."""
+    if all(end is None for end in ends):
+        return view
+    return view[(slice(None),) * (len(view.shape) - len(ends)) + tuple(map(slice, ends))]
+
+
 def without_ends(mapping: StridedMap, origin: Sequence[Any]) -> StridedMap:
     """The map, with no end to the axes that the tile lies inside of."""
     axes = list(mapping.axes)

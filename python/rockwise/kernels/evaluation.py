@@ -11,7 +11,7 @@ from rockwise import lang as rl
 from rockwise.base import dtypes
 from rockwise.base.dtypes import DType, as_dtype
 from rockwise.graph.primitives import GATHER, MEMBER, SCALAR, SCATTER, Bounds
-from rockwise.kernels.edges import start_of, window, without_ends
+from rockwise.kernels.edges import start_of, up_to, window, without_ends
 from rockwise.kernels.spec import LOAD, Access, KernelSize, KernelSpec, Step, Write
 from rockwise.kernels.staging import StagedRows
 from rockwise.kernels.threads import log2
@@ -251,8 +251,7 @@ class Evaluation:
         if self._columns and varies[-1]:
             view = self._columns.view(access, base, view)
         ends = [end if changes else None for end, changes in zip(self._ends, varies[-2:], strict=True)]
-        if any(end is not None for end in ends):
-            view = view[(slice(None),) * (len(varies) - 2) + tuple(map(slice, ends))]
+        view = up_to(view, [*ends, None] if access.index_run else ends)
         if access.index_run:
             view, origin = _by_index(view, origin[:-2]), origin[-2:]
         return view, origin, self.layout_of(shape, self._transposed_layout if access.is_transposed else None)

@@ -1,4 +1,4 @@
-"""Tiles with a row for each thread, on which scans and sorts work register by register."""
+"""Tiles with a row for each thread, on which scans, sorts and small convolutions work register by register."""
 
 from __future__ import annotations
 

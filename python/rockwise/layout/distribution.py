@@ -160,6 +160,10 @@ class Distribution:
             builder.below().slice("register", registers[0], of=self.registers)
         return Distribution(builder.build("thread", "register") + self.stack)
 
+    def in_row_major_order(self) -> Distribution:
+        """The same elements, with each thread's registers sorted, if a map gives that order."""
+        return self.picked(self.elements()[0].argsort().tolist()) or self
+
     def reshaped(self, shape: Sequence[int]) -> Distribution:
         """The same registers, as another shape in row-major order."""
         return Distribution(self.stack + reshaped(shape, self.shape))

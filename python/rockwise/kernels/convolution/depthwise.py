@@ -19,7 +19,7 @@ from rockwise.abi.description import Operand
 from rockwise.base.symbolic import Size
 from rockwise.kernels.convolution import windows as geometries
 from rockwise.kernels.convolution.operands import in_either_order
-from rockwise.kernels.convolution.patch_choice import has_pixels_last, ranked_patches, with_vector
+from rockwise.kernels.convolution.patch_choice import PatchOperands, ranked_patches, with_vector
 from rockwise.kernels.convolution.patches import BlockOfPatches, MultiplyAdds, Patch, Products, picked
 from rockwise.kernels.convolution.results import Result
 from rockwise.kernels.convolution.small_groups import configs_for_groups, plan_for_groups
@@ -33,10 +33,9 @@ from rockwise.kernels.gemm.contraction import (
     positive_size,
 )
 from rockwise.kernels.gemm.key import GemmKey
+from rockwise.kernels.threads import by_thread
 from rockwise.lang.assumptions import NarrowChunks
 from rockwise.lang.module_builder import ModuleBuilder
-from rockwise.layout.builders import TopDownBuilder
-from rockwise.layout.distribution import Distribution
 from rockwise.layout.strided import StridedMap, SubAxis
 from rockwise.ops.convolution.contractions import DEPTHWISE_CONVOLUTION
 from rockwise.runtime.memory import row_major_strides
@@ -58,14 +57,15 @@ class DepthwiseFamily(ContractionFamily):
         if found := configs_for_groups(problem, target.arch):
             return found
         images, weights = problem.operands
-        ranked = ranked_patches(problem.attrs, problem.shape, [images], weights.shape[1], _stores_pixels_last(problem))
+        group, stores_pixels_last = weights.shape[1], _stores_pixels_last(problem)
+        ranked = ranked_patches(problem.attrs, problem.shape, PatchOperands(images), group, stores_pixels_last)
         return [config_of(x, block_m=_THREADS, block_n=x.size, block_k=1, threads=_THREADS) for x in ranked]
 
     def plan(self, problem: ContractionProblem, config: GemmConfig) -> Plan:
         images, weights = problem.operands
         if not isinstance(config, DepthwiseConfig):
             return plan_for_groups(problem, config, [in_either_order("images", images, "size"), _weights(weights, 2)])
-        patch = patch_of(config, problem, [images], _stores_pixels_last(problem))
+        patch = patch_of(config, problem, PatchOperands(images), _stores_pixels_last(problem))
         operands = [in_either_order("images", images, "size"), _weights(weights, None if patch.has_pixels_last else 2)]
         batch, channels, *pixels = map(SubAxis, problem.shape, row_major_strides(problem.shape))
         axes, phases = [batch, *pixels], geometries.phase_counts(patch.looped)
@@ -87,13 +87,13 @@ def config_of(patch: Patch, **fields: Any) -> DepthwiseConfig:
 
 
 def patch_of(
-    config: DepthwiseConfig, problem: ContractionProblem, arrays: Sequence[Buffer], stores_pixels_last: bool
+    config: DepthwiseConfig, problem: ContractionProblem, operands: PatchOperands, stores_pixels_last: bool
 ) -> Patch:
     *pixels, channels = config.patch
     patch = Patch(
-        problem.attrs, tuple(pixels), channels, config.unrolled_axes, has_pixels_last(arrays), stores_pixels_last
+        problem.attrs, tuple(pixels), channels, config.unrolled_axes, operands.has_pixels_last, stores_pixels_last
     )
-    return with_vector(patch, arrays)
+    return with_vector(patch, operands)
 
 
 def _stores_pixels_last(problem: ContractionProblem) -> bool:
@@ -138,8 +138,7 @@ class _Loads(PatchLoads):
 
 class _SumsOfPixels(MultiplyAdds):
     def zeros(self, builder: ModuleBuilder, config: GemmConfig) -> rl.Tile:
-        layout = Distribution(TopDownBuilder(thread=config.block_m, register=config.block_n).build())
-        return rl.full(layout, 0, self.accumulator_dtype)
+        return rl.full(by_thread(config.block_m, config.block_n), 0, self.accumulator_dtype)
 
 
 class _Reader(TileReader):

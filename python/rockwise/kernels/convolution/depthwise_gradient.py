@@ -19,7 +19,7 @@ from rockwise.base.symbolic import Size, ceil_div, example
 from rockwise.kernels.convolution import windows as geometries
 from rockwise.kernels.convolution.depthwise import PatchLoads, config_of, patch_of
 from rockwise.kernels.convolution.operands import in_either_order
-from rockwise.kernels.convolution.patch_choice import has_pixels_last, ranked_patches, registers_needed
+from rockwise.kernels.convolution.patch_choice import PatchOperands, ranked_patches, registers_needed
 from rockwise.kernels.convolution.patches import BlockOfPatches, MultiplyAdds, Patch, Products, picked
 from rockwise.kernels.convolution.weight_gradient import pixel_count, split_of_pixels
 from rockwise.kernels.edges import LANES
@@ -48,10 +48,10 @@ class DepthwiseGradientFamily(ContractionFamily):
         return 2 * math.prod(problem.shape) * math.prod(problem.operands[0].shape[:-1])
 
     def configs(self, problem: ContractionProblem, target: Target) -> Iterable[GemmConfig]:
-        grad, key = problem.operands[0], self.key(problem)
+        (grad, images), key = problem.operands, self.key(problem)
         batch, *lengths, channels = grad.shape
-        shape, is_across = (batch, channels, *lengths), has_pixels_last(problem.operands)
-        ranked = ranked_patches(problem.attrs, shape, problem.operands, 1, is_across)
+        shape, read = (batch, channels, *lengths), PatchOperands(images, grad)
+        ranked = ranked_patches(problem.attrs, shape, read, 1, read.has_pixels_last)
         return (_config(x, key, grad.dtype.bytes, target) for x in ranked)
 
     def longest_sum(self, problem: ContractionProblem, config: GemmConfig) -> Size:
@@ -60,7 +60,8 @@ class DepthwiseGradientFamily(ContractionFamily):
     def plan(self, problem: ContractionProblem, config: GemmConfig) -> Plan:
         assert isinstance(config, DepthwiseConfig)
         grad, images = problem.operands
-        patch = patch_of(config, problem, problem.operands, has_pixels_last(problem.operands))
+        read = PatchOperands(images, grad)
+        patch = patch_of(config, problem, read, read.has_pixels_last)
         taps, in_a_step = math.prod(problem.shape[2:]), math.prod(patch.taps)
         axes = SubAxis(taps // in_a_step, in_a_step), SubAxis(in_a_step, 1), SubAxis(problem.shape[0], taps)
         operands = [in_either_order("grad", grad, "length"), in_either_order("images", images, "size")]

@@ -32,9 +32,9 @@ from rockwise.kernels.gemm.contraction import (
     positive_size,
 )
 from rockwise.kernels.gemm.key import GemmKey
+from rockwise.kernels.threads import by_thread
 from rockwise.lang.assumptions import NarrowChunks
 from rockwise.lang.module_builder import ModuleBuilder
-from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.expr import ceil_div
 from rockwise.layout.strided import StridedMap, SubAxis
 from rockwise.ops.convolution.contractions import (
@@ -164,7 +164,7 @@ class _Windows(ContractionLoads):
 
 def _load_by_rows(view: rl.View) -> rl.Tile:
     """Each thread takes a row, so that its taps are constants."""
-    return rl.load(view, layout=TopDownBuilder(thread=view.shape[0], register=view.shape[1]).build())
+    return rl.load(view, layout=by_thread(*view.shape))
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import math
 from dataclasses import replace
 
 from rockwise.abi.description import Operand
-from rockwise.base.symbolic import Size, divides, is_always_one, is_zero
+from rockwise.base.symbolic import Size, common_power_of_two, is_always_one, is_zero
 from rockwise.kernels.family import Buffer
 from rockwise.layout.tiles import CHUNK_BYTES
 
@@ -32,10 +32,7 @@ def widest_vector(buffer: Buffer, axis: int) -> int:
     if not (buffer.is_aligned and buffer.strides[axis] == 1):
         return 1
     others = (stride for each, stride in enumerate(buffer.strides) if each != axis % len(buffer.shape))
-    numbers, width = [buffer.shape[axis], buffer.offset, *others], CHUNK_BYTES // buffer.dtype.bytes
-    while not all(divides(width, number) for number in numbers):
-        width //= 2
-    return width
+    return common_power_of_two(CHUNK_BYTES // buffer.dtype.bytes, buffer.shape[axis], buffer.offset, *others)
 
 
 def can_merge(buffer: Buffer, axes: slice) -> bool:

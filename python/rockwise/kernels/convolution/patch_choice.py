@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from rockwise.base.symbolic import Size, divides, size_class
 from rockwise.kernels.convolution.operands import widest_vector
@@ -19,7 +20,7 @@ from rockwise.ops.convolution.contractions import Geometry, thread_vector
 from rockwise.targets.archs import CACHE_LINE_BYTES
 
 _LONGEST_SIDE, _MOST_PHASES = 20, 4
-_MOST_SUMS, _MOST_WEIGHTS = MOST_SUMS, 72  # With more sums, a long one would have its tile halved.
+_MOST_WEIGHTS = 72
 _MOST_TERMS, _MOST_READ, _LARGEST_BOX = 1024, 160, 400  # Of a step: multiply-adds, and elements of the images.
 _LARGE = 1 << 24  # What a symbolic count of results counts as.
 
@@ -29,27 +30,38 @@ _LOAD, _LINE, _WEIGHT_LOAD, _STORE, _BYTE_FROM_L2, _STEP, _THREAD = 5, 8, 4, 9, 
 _FEW_THREADS, _MANY_REGISTERS, _MANY_IN_A_GRADIENT = 10000, 250, 160
 
 
-def has_pixels_last(arrays: Sequence[Buffer]) -> bool:
-    return any(x.strides[-1] != 1 for x in arrays)
+class PatchOperands(NamedTuple):
+    """The arrays of which a thread reads a box."""
+
+    images: Buffer
+    grad: Buffer | None = None  # Of the result, which only the gradient of the weights reads.
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [x for x in self if x is not None]
+
+    @property
+    def has_pixels_last(self) -> bool:
+        return any(x.strides[-1] != 1 for x in self.buffers)
 
 
 def ranked_patches(
-    geometry: Geometry, shape: Sequence[Size], arrays: Sequence[Buffer], group: int, stores_pixels_last: bool
+    geometry: Geometry, shape: Sequence[Size], operands: PatchOperands, group: int, stores_pixels_last: bool
 ) -> list[Patch]:
     """Those that cover a result (batch, channels, pixels...) exactly, the cheapest first.
 
-    The arrays are the images, or for the weights' gradient the result's gradient too. A group has so many channels.
+    A group has so many channels.
     """
-    (batch, channels, *lengths), is_across, dtype = shape, has_pixels_last(arrays), arrays[0].dtype
+    (batch, channels, *lengths), is_across, dtype = shape, operands.has_pixels_last, operands.images.dtype
     patches = [
-        with_vector(Patch(geometry, pixels, width, unrolled, is_across, stores_pixels_last), arrays)
+        with_vector(Patch(geometry, pixels, width, unrolled, is_across, stores_pixels_last), operands)
         for width in (1, 2, 4, 8)
         if width == group or (group < width <= thread_vector(dtype) and divides(width, channels))
         for unrolled in range(_most_unrolled_axes(geometry, width * group) + 1)
         for pixels in _sides(geometry, [batch, *lengths], unrolled)
-        if math.prod(pixels) * width <= _MOST_SUMS
+        if math.prod(pixels) * width <= MOST_SUMS  # With more, a long sum would have its tile halved.
     ]
-    size, many = size_class(math.prod(shape), [_LARGE]), _MANY_IN_A_GRADIENT if len(arrays) > 1 else _MANY_REGISTERS
+    size, many = size_class(math.prod(shape), [_LARGE]), _MANY_IN_A_GRADIENT if operands.grad else _MANY_REGISTERS
 
     def time(patch: Patch) -> float:
         crowding = 1 + (registers_needed(patch, dtype.bytes, group) / many) ** 2
@@ -58,11 +70,11 @@ def ranked_patches(
     return sorted((x for x in patches if _fits(x, group)), key=time)
 
 
-def with_vector(patch: Patch, arrays: Sequence[Buffer]) -> Patch:
-    """The widest that all the arrays allow. Only the images have a box that is larger than the patch."""
+def with_vector(patch: Patch, operands: PatchOperands) -> Patch:
+    """The widest that all the operands allow. Only the images have a box that is larger than the patch."""
     fast, along = (-2, patch.spans[-1].advance) if patch.has_pixels_last else (-1, patch.channels)
-    along = math.gcd(along, patch.pixels[-1]) if patch.has_pixels_last and len(arrays) > 1 else along
-    return replace(patch, vector=math.gcd(along, *(widest_vector(x, fast) for x in arrays)))
+    along = math.gcd(along, patch.pixels[-1]) if patch.has_pixels_last and operands.grad else along
+    return replace(patch, vector=math.gcd(along, *(widest_vector(x, fast) for x in operands.buffers)))
 
 
 def registers_needed(patch: Patch, element_bytes: int, group: int = 1) -> float:

@@ -13,6 +13,7 @@ from rockwise import lang as rl
 from rockwise.abi.configs import GemmConfig
 from rockwise.base.dtypes import DType
 from rockwise.base.matmul_rules import accumulator_dtype
+from rockwise.kernels.edges import up_to
 from rockwise.kernels.gemm.config import tiling_of
 from rockwise.kernels.gemm.long_sums import blocks_of_steps
 from rockwise.lang.module_builder import ModuleBuilder
@@ -34,9 +35,7 @@ class Place(NamedTuple):
     source: Any = None  # Whatever else the reader needs to find its operands.
 
     def own_part(self, result: rl.View) -> rl.View:
-        if self.end is None and self.column_end is None:
-            return result
-        return result[(*[slice(None)] * (len(result.shape) - 2), slice(self.end), slice(self.column_end))]
+        return up_to(result, (self.end, self.column_end))
 
     def window(self, result: rl.View, shape: Sequence[int]) -> rl.View:
         return self.own_part(result).tile(self.origin, shape)

@@ -18,7 +18,7 @@ from rockwise.kernels.gemm.model import WGMMA_ROWS, GemmSizes, Shapes, estimate,
 from rockwise.kernels.gemm.multiply_adds import Operands, multiply_add_configs, multiply_add_times, uses_multiply_adds
 from rockwise.layout.expr import ceil_div
 from rockwise.layout.tiles import CHUNK_BYTES
-from rockwise.targets.archs import CACHE_LINE_BYTES, PAIR, STAGING_BYTES, Arch
+from rockwise.targets.archs import CACHE_LINE_BYTES, PAIR, Arch
 from rockwise.targets.cards import card_of
 from rockwise.targets.selection import needs_promotion, usable_instructions
 
@@ -225,7 +225,7 @@ def _for_tensor_memory(arch: Arch, dtype: DType, a_layout: str, b_layout: str) -
     configs = []
     for m, n in (*((128, n) for n in range(32, 257, 32)), (64, 128), (32, 128), (16, 128)):
         threads, depth = 128 if n <= 128 else 256, CACHE_LINE_BYTES // dtype.bytes
-        room = arch.shared_bytes - 2 * threads * STAGING_BYTES - 1024
+        room = ring_room(arch, threads, staged_pieces=2)
         stages = min(room // ((m + n) * CACHE_LINE_BYTES), 8)
         if has_whole_lines(m, n, dtype, a_layout, b_layout):
             plain = GemmConfig(block_m=m, block_n=n, block_k=depth, threads=threads, stages=stages, persistent=True)

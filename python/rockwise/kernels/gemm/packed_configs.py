@@ -58,7 +58,7 @@ def default_config(key: GemmKey, weights: Weights, arch: Arch, multiprocessors: 
     height = next((x for x in fitting if x.block_m >= key.m), fitting[-1]).block_m
 
     def columns_of_a_multiprocessor(config: GemmConfig) -> int:
-        return ceil_div(_tile_count(config, key), multiprocessors) * config.block_n
+        return ceil_div(key.tiles(config), multiprocessors) * config.block_n
 
     config = min((x for x in reversed(fitting) if x.block_m == height), key=columns_of_a_multiprocessor)
     return dataclasses.replace(config, split_k=_split(config, key, arch, multiprocessors))
@@ -139,9 +139,5 @@ def _split(config: GemmConfig, key: GemmKey, arch: Arch, multiprocessors: int) -
     blocks = multiprocessors * (
         config.occupancy if arch.has_tma or config.block_m > 32 else 2 + 2 * (config.stages < 3)
     )
-    most = min(blocks // _tile_count(config, key), ceil_div(key.k, STEP) // _LEAST_STEPS)
+    most = min(blocks // key.tiles(config), ceil_div(key.k, STEP) // _LEAST_STEPS)
     return max(x for x in _SPLITS if x <= max(most, 1))
-
-
-def _tile_count(config: GemmConfig, key: GemmKey) -> int:
-    return ceil_div(key.m, config.block_m) * ceil_div(key.n, config.block_n)

@@ -179,7 +179,7 @@ class _Reader(TileReader):
         tiling = tiling_of(config, self.arch, loads.dtype, loads.precision)
         assert tiling is not None
         fragments = replace(tiling, packed=config.k_pack // tiling.instruction.a.run).a(config.block_k)
-        return fragments.picked(fragments.elements()[0].argsort().tolist()) or fragments
+        return fragments.in_row_major_order()
 
     def _evaluation(self, place: Place, step: Any, known: dict[int, rl.Tile]) -> Evaluation:
         loads, way = self.loads, -1 if self.loads.is_transposed else 1

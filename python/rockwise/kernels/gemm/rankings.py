@@ -12,11 +12,12 @@ from rockwise.abi.configs import GemmConfig
 from rockwise.base.dtypes import as_dtype
 from rockwise.kernels.gemm.candidates import microseconds_of
 from rockwise.kernels.gemm.choice import SMALL_SIDE, has_model, plain_config, promising_configs
+from rockwise.kernels.gemm.config import ring_room
 from rockwise.kernels.gemm.key import GemmKey
 from rockwise.kernels.gemm.model import GemmSizes
 from rockwise.kernels.gemm.variants import lighter
 from rockwise.runtime.simulation import Target
-from rockwise.targets.archs import CACHE_LINE_BYTES, STAGING_BYTES
+from rockwise.targets.archs import CACHE_LINE_BYTES
 
 Ranking: TypeAlias = list[tuple[float, GemmConfig]]  # Each with its estimated time.
 
@@ -89,7 +90,7 @@ def _transposes(key: GemmKey) -> bool:
 def _sharing_a_multiprocessor(config: GemmConfig, key: GemmKey, target: Target) -> GemmConfig:
     """A second block multiplies while this one waits, if LDS has room for two steps of each."""
     stage = (config.block_m + config.block_n) * config.block_k * as_dtype(key.dtype).bytes
-    room = target.arch.shared_bytes_at(2) - config.threads * STAGING_BYTES
+    room = ring_room(target.arch, config.threads, staged_pieces=1, occupancy=2)
     if room < 2 * stage:
         return replace(config, persistent=False, loads="async")
     stages = max(min(room // stage, config.stages, _MOST_STAGES), 2)

@@ -54,12 +54,6 @@ def _beside_lds(config: FusionConfig, fast: int) -> Distribution:
     return _blocked(config, (lines, config.threads // lines)[:: 1 if fast else -1], fast, fast)
 
 
-def _line_by_line(layout: Distribution) -> Distribution:
-    """The same elements, with the registers in the order of memory, in which the cache can join their stores."""
-    rows, columns = (x[0] for x in layout.table.coordinates)
-    return layout.picked(sorted(range(layout.registers), key=lambda x: (rows[x], columns[x]))) or layout
-
-
 def pointwise(program: ModuleBuilder, spec: KernelSpec) -> None:
     config: FusionConfig = spec.config
     height, width = config.tile
@@ -72,7 +66,8 @@ def pointwise(program: ModuleBuilder, spec: KernelSpec) -> None:
         origin, peeled = (tile_start(spec, 0, row, rows), tile_start(spec, 1, column, columns)), peeled_row(spec, row)
         if config.scheduler == "transpose":
             layout, transposed = layout_of(config), layout_of(config, transposed=True)
-            tile = Evaluation(spec, origin, _line_by_line(layout), None, transposed, arriving_layout=layout)
+            # In the order of memory, the cache can join the stores of a thread.
+            tile = Evaluation(spec, origin, layout.in_row_major_order(), None, transposed, arriving_layout=layout)
         else:
             tile = Evaluation(spec, origin, layout_of(config), columns=peeled.body if peeled else None)
         with rl.when(column < counts[0]) if height > 1 else contextlib.nullcontext():

@@ -168,8 +168,8 @@ class Convolution(NamedTuple):
         """The channels of a group, if it has only one on its other side. Each then makes a depthwise group. Else 0."""
         if not (isinstance(results, int) and isinstance(channels, int) and isinstance(self.groups, int)):
             return 0
-        is_fan = self.groups >= _MANY_GROUPS and min(results, channels) == 1 < results * channels <= _MOST_MULTIPLIER
-        return results * channels if is_fan else 0
+        has_multiplier = min(results, channels) == 1 < results * channels <= _MOST_MULTIPLIER
+        return results * channels if has_multiplier and self.groups >= _MANY_GROUPS else 0
 
     def _has_small_groups(self, w: Tensor) -> bool:
         """Whether a tile should take several groups. With one, it would mostly load and multiply padding."""
