@@ -109,6 +109,29 @@ def test_what_is_not_finite_reaches_only_its_windows(channels, groups, stride, i
     assert [found.isfinite().tolist() for found in ours] == [wanted.isfinite().tolist() for wanted in exact]
 
 
+INFINITE_WEIGHTS = [
+    ("sm_89", True, 1, 2, {}),
+    ("sm_90a", False, 1, 3, {"padding": 1}),
+    ("gfx942", True, 1, 5, {"padding": 2, "stride": 2}),
+    ("sm_80", False, 1, 3, {"padding": (0, 3), "stride": (3, 1), "dilation": (1, 2)}),
+    ("gfx1201", True, 1, 7, {"padding": 3}),
+    ("sm_90a", True, 2, 3, {"padding": 1}),
+]
+
+
+@pytest.mark.parametrize(("arch", "is_last", "group", "taps", "options"), sampled(INFINITE_WEIGHTS, "sm_89", "gfx942"))
+def test_an_infinite_weight_reaches_only_its_pixels_of_a_gradient(arch, is_last, group, taps, options, device):
+    x, w = torch.randn(2, 8, 8, 12).half(), torch.randn(8, group, taps, taps).half()
+    w[0, 0, 0, 0], w[2, 0, -1, -1], w[5, 0, 0, -1], w[7, 0, -1, 1] = math.inf, -math.inf, math.nan, math.inf
+    x, options = channels_last(x) if is_last else x, options | {"groups": 8 // group}
+    grad = torch.randn_like(F.conv2d(x, w, **options))
+    with simulating(device, arch), poisoned_outputs():
+        images = x.to(device).requires_grad_()
+        (found,) = torch.autograd.grad(rw.conv2d(images, w.to(device), **options), images, grad.to(device))
+    exact = torch.nn.grad.conv2d_input(x.shape, w.double(), grad.double(), **options)
+    torch.testing.assert_close(found.double().cpu(), exact, rtol=2e-3, atol=1e-3, equal_nan=True)
+
+
 @pytest.mark.parametrize("dtype", sampled([torch.float16, torch.int8]))
 @pytest.mark.parametrize(("is_last", "is_result_last"), [(True, True), (False, False), (False, True), (True, False)])
 @pytest.mark.parametrize("groups", [1, 3])

@@ -85,6 +85,12 @@ def window(view: View, origin: Sequence[Any], shape: Sequence[int], *, is_writte
     return tile
 
 
+def zeros_of_shape(shape: Sequence[Any]) -> View:
+    """It takes no memory. Loaded with other padding, it tells what lies inside, by one comparison for each vector."""
+    sizes = named(shape)
+    return rl.positions().under(TopDownBuilder(**sizes).embed("position", None, **dict.fromkeys(sizes, 0)).build())
+
+
 def up_to(view: View, ends: Sequence[Any]) -> View:
     """With its last axes cut off at these ends. None leaves an axis whole."""
     if all(end is None for end in ends):

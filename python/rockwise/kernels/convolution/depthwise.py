@@ -76,7 +76,7 @@ class DepthwiseFamily(ContractionFamily):
         batches = [SubAxis(count, axis.stride) for count, axis in zip(phases, axes, strict=True)]
         rows, columns = patch.in_memory_order(outer, of_channels, 1), patch.in_result.in_memory_order(inner, in_patch)
         sizes = dict(zip(_digits(patch), (x.size for x in rows), strict=True))
-        loads = _Loads(images.dtype, None, patch)
+        loads = _Loads(images.dtype, None, patch, _overhangs(problem))
         arrangement = StridedMap.of([batches, rows, columns])
         return Plan(loads, arrangement, operands, {f"count_of_{x}": y for x, y in sizes.items()}, fixes_columns=True)
 
@@ -98,6 +98,16 @@ def patch_of(
 
 def _stores_pixels_last(problem: ContractionProblem) -> bool:
     return Result(problem.shape, problem.attrs, 1).has_pixels_last(problem.epilogue)
+
+
+def _overhangs(problem: ContractionProblem) -> tuple[int | None, ...]:
+    """Those for `inside_images`, if it is needed. Only a transposed convolution has no terms for its padding."""
+    images, (batch, _, *lengths) = problem.operands[0], problem.shape
+    if not (problem.attrs.is_transposed and images.dtype.is_float):
+        return ()
+    axes = zip(geometries.pixel_axes(problem.attrs), (batch, *lengths), images.shape, strict=False)
+    overhangs = (length // axis.stride - size for axis, length, size in axes)
+    return tuple(max(x, 0) if isinstance(x, int) else None for x in overhangs)
 
 
 def _weights(buffer: Buffer, fast: int | None) -> tuple[Operand, Buffer]:
@@ -129,8 +139,10 @@ class PatchLoads(ContractionLoads):
 
 @dataclass(frozen=True)
 class _Loads(PatchLoads):
+    overhangs: tuple[int | None, ...]
+
     def reader(self, builder: ModuleBuilder, config: GemmConfig) -> TileReader:
-        return _Reader(self.patch, builder)
+        return _Reader(self.patch, self.overhangs, builder)
 
     def update(self) -> AccumulatorUpdate:
         return _SumsOfPixels(self.dtype)
@@ -142,7 +154,8 @@ class _SumsOfPixels(MultiplyAdds):
 
 
 class _Reader(TileReader):
-    def __init__(self, patch: Patch, builder: ModuleBuilder) -> None:
+    def __init__(self, patch: Patch, overhangs: Sequence[int | None], builder: ModuleBuilder) -> None:
+        self._overhangs = overhangs
         self._patch, self._images, self._weights = patch, builder.operand("images"), builder.operand("weights")
         self._counts = {name: positive_size(builder, f"count_of_{name}") for name in _digits(patch)}
 
@@ -159,9 +172,10 @@ class _Reader(TileReader):
         taps = [0, *geometries.digits(step, geometries.tap_counts(windows[1:]))]
         first_tap = geometries.weight_position(patch.geometry, windows, taps)
         weights = block.load(self._weights, [(first_tap, math.prod(patch.taps), 0), (0, group, 0)])
-        return self._products(block.load_images(self._images, windows, taps), weights, group)
+        inside = block.inside_images(self._images, windows, taps, self._overhangs) if self._overhangs else None
+        return self._products(block.load_images(self._images, windows, taps), inside, weights, group)
 
-    def _products(self, images: rl.Tile, weights: rl.Tile, group: int) -> list[Products]:
+    def _products(self, images: rl.Tile, inside: rl.Tile | None, weights: rl.Tile, group: int) -> list[Products]:
         """Each takes one tap of one line of the patch."""
         patch, channels = self._patch, np.arange(self._patch.channels)
         of_sums, of_images = patch.in_result.registers_of(patch.pixels), patch.registers_of(images.shape[1:-1])
@@ -169,6 +183,7 @@ class _Reader(TileReader):
         for line, tap, member in itertools.product(patch.lines(), range(patch.taps[-1]), range(group)):
             (pixel, taps, place), terms = zip(*line, strict=True), [x for x in last if x.tap == tap]
             sums = np.concatenate([of_sums[pixel][x.pixel] for x in terms])
-            read = picked(images, (of_images[place][x.place, channels - channels % group + member] for x in terms))
-            products.append((tuple(sums.tolist()), read, picked(weights, [of_weights[taps][tap, member]] * len(terms))))
+            read = [of_images[place][x.place, channels - channels % group + member] for x in terms]
+            factors = picked(images, read), picked(weights, [of_weights[taps][tap, member]] * len(terms))
+            products.append(Products(tuple(sums.tolist()), *factors, None if inside is None else picked(inside, read)))
         return products

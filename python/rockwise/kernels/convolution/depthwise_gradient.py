@@ -138,7 +138,7 @@ class _Reader(TileReader):
             (pixels, tap, place), terms = zip(*line, strict=True), [x for x in last if x.pixel == pixel]
             sums = np.concatenate([of_sums[tap][x.tap] for x in terms])
             read = picked(images, (of_images[place][x.place] for x in terms))
-            products.append((tuple(sums.tolist()), read, picked(grad, [of_grad[pixels][pixel]] * len(terms))))
+            products.append(Products(tuple(sums.tolist()), read, picked(grad, [of_grad[pixels][pixel]] * len(terms))))
         return products
 
     def finished(self, accumulator: rl.Tile) -> rl.Tile:

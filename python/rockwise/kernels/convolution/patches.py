@@ -10,21 +10,29 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rockwise import lang as rl
+from rockwise.base import dtypes
 from rockwise.base.dtypes import DType
 from rockwise.base.matmul_rules import accumulator_dtype
 from rockwise.kernels.convolution.windows import Window, pixel_axes, placed, windows_of_phases
+from rockwise.kernels.edges import zeros_of_shape
 from rockwise.layout.builders import TopDownBuilder
 from rockwise.layout.distribution import Distribution
 from rockwise.layout.tiles import blocked
 from rockwise.ops.convolution.contractions import Axis, Geometry
 
-# Registers of the accumulator, and the two factors of what each gains.
-Products: TypeAlias = tuple[tuple[int, ...], rl.Tile, rl.Tile]
+
+class Products(NamedTuple):
+    """What some registers of the accumulator gain."""
+
+    registers: tuple[int, ...]
+    a: rl.Tile
+    b: rl.Tile
+    exists: rl.Tile | None = None  # The others are left out, since 0 times an infinity would be NaN.
 
 
 class Term(NamedTuple):
@@ -88,16 +96,16 @@ class Patch:
     @property
     def taps(self) -> list[int]:
         """Of a step, along each axis."""
-        return [axis.taps if self._is_unrolled(number) else 1 for number, axis in enumerate(pixel_axes(self.geometry))]
+        return [axis.taps if self.is_unrolled(number) else 1 for number, axis in enumerate(pixel_axes(self.geometry))]
 
-    def _is_unrolled(self, axis: int) -> bool:
+    def is_unrolled(self, axis: int) -> bool:
         return axis >= len(self.pixels) - self.unrolled_axes
 
     @functools.cached_property
     def spans(self) -> list[Span]:
         vectors = [*[1] * len(self.geometry.axes), self.vector if self.has_pixels_last else 1]
         axes = enumerate(zip(pixel_axes(self.geometry), self.pixels, vectors, strict=True))
-        return [_span(*each, self.geometry.is_transposed, self._is_unrolled(number)) for number, each in axes]
+        return [_span(*each, self.geometry.is_transposed, self.is_unrolled(number)) for number, each in axes]
 
     def in_memory_order(self, pixels: Sequence[Any], channels: Any, batch_axes: int = 0) -> list[Any]:
         """With the channels last, or else after so many axes."""
@@ -132,7 +140,7 @@ class BlockOfPatches:
         order = self.patch.in_memory_order([0, *axes], len(shape) - 1)
         return Distribution(blocked(shape, patches * across, along, (1, *pixels, channels), order, order))
 
-    def load(self, array: rl.View, boxes: Sequence[tuple[Any, int, int]]) -> rl.Tile:
+    def load(self, array: rl.View, boxes: Sequence[tuple[Any, int, int]], padding: int = 0) -> rl.Tile:
         """Each axis but the channels has the start of the first patch's box, a length, and an advance."""
         layout = self.layout([length for _, length, _ in boxes])
         places = {f"at{axis}": length for axis, length in enumerate(layout.shape[1:])}
@@ -143,13 +151,35 @@ class BlockOfPatches:
         steps[0] |= {name: 0 for name in self.counts if not any(name in step for step in steps)}
         starts = [*(start for start, *_ in boxes), self.channel]
         view = placed(array, builder, [(x, y | {z: 1}) for x, y, z in zip(starts, steps, places, strict=True)])
-        tile = rl.load(view.tile((self.first, *[0] * len(places)), layout.shape), layout=layout)
-        return tile.astype(accumulator_dtype(array.dtype))
+        tile = rl.load(view.tile((self.first, *[0] * len(places)), layout.shape), layout=layout, padding=padding)
+        return tile.astype(accumulator_dtype(array.dtype)) if array.dtype.bits < 32 else tile
 
     def load_images(self, images: rl.View, windows: Sequence[Window], taps: Sequence[Any]) -> rl.Tile:
         """For the step that has these taps of the looped axes."""
+        return self.load(images, self._boxes(windows, taps))
+
+    def inside_images(
+        self, images: rl.View, windows: Sequence[Window], taps: Sequence[Any], overhangs: Sequence[int | None]
+    ) -> rl.Tile:
+        """Where `load_images` finds no padding. Each flag takes a predicate, so only a box's rim has any.
+
+        Along each axis, a phase of the result is at most its overhang longer than the images.
+        """
+        zeros, boxes = zeros_of_shape(images.shape), self._boxes(windows, taps)
+        inside = rl.full(self.layout([length for _, length, _ in boxes]), True, dtypes.bool_)
+        for axis, ((start, _, advance), overhang) in enumerate(zip(boxes, overhangs, strict=True)):
+            line = [box if each == axis else (0, 1, 0) for each, box in enumerate(boxes)]
+            flags = self.load(zeros, line, padding=-1) == 0
+            if isinstance(start, int) and overhang is not None:
+                places = rl.coordinates(flags, axis + 1, dtypes.i32) + start
+                flags |= (places >= 0) & (places < advance - overhang)
+            inside &= flags
+        return inside
+
+    def _boxes(self, windows: Sequence[Window], taps: Sequence[Any]) -> list[tuple[Any, int, int]]:
+        taps = [0 if self.patch.is_unrolled(axis) else tap for axis, tap in enumerate(taps)]
         found = zip(self.patch.spans, windows, taps, strict=True)
-        return self.load(images, [(x.start + window.shift_of(tap), x.length, x.advance) for x, window, tap in found])
+        return [(x.start + window.shift_of(tap), x.length, x.advance) for x, window, tap in found]
 
 
 def picked(tile: rl.Tile, registers: Iterable[np.ndarray]) -> rl.Tile:
@@ -167,10 +197,11 @@ class MultiplyAdds:
     def add(self, accumulator: rl.Tile, tiles: Sequence[Products]) -> None:
         """The sets of registers are equally long, and either equal or disjoint."""
         sums: dict[tuple[int, ...], rl.Tile] = {}
-        for registers, a, b in tiles:
+        for registers, a, b, exists in tiles:
             old = sums[registers] if registers in sums else accumulator.registers(registers)
-            sums[registers] = rl.fma(a, b, old) if self.dtype.is_float else old + a * b
-        count, length = accumulator.layout.registers, len(tiles[0][0])
+            new = rl.fma(a, b, old) if self.dtype.is_float else old + a * b
+            sums[registers] = new if exists is None else rl.where(exists, new, old)
+        count, length = accumulator.layout.registers, len(tiles[0].registers)
         others = sorted(set(range(count)).difference(*sums))  # Phases that no tap reaches.
         for start in range(0, len(others), length):
             registers = tuple(others[start : start + length])
