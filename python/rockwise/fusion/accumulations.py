@@ -20,14 +20,23 @@ from rockwise.graph.tensor import Tensor
 from rockwise.ops import pointwise
 from rockwise.ops.reducers import extreme_value
 from rockwise.ops.runs import Runs, runs_of, suits_atomics
-from rockwise.ops.scans import SEGMENTED_MAX, SEGMENTED_MIN, SEGMENTED_PROD, SEGMENTED_SUM, Rows, Scan, widened
+from rockwise.ops.scans import (
+    SEGMENTED_INTEGER_PROD,
+    SEGMENTED_MAX,
+    SEGMENTED_MIN,
+    SEGMENTED_PROD,
+    SEGMENTED_SUM,
+    Rows,
+    Scan,
+    widened,
+)
 
 _ADDED_ATOMICALLY = (dtypes.i32, dtypes.i64)  # Their sums do not depend on the order.
 # For each method, what reduces a run, and what combines that with the old element.
 _METHODS = {
     "sum": (SEGMENTED_SUM, pointwise.add),
     "mean": (SEGMENTED_SUM, pointwise.add),
-    "prod": (SEGMENTED_PROD, pointwise.multiply),
+    "prod": (SEGMENTED_INTEGER_PROD, pointwise.multiply),
     "amax": (SEGMENTED_MAX, pointwise.maximum),
     "amin": (SEGMENTED_MIN, pointwise.minimum),
 }
@@ -95,6 +104,8 @@ def _new_elements(old: Node, values: Node, runs: Runs, how: Accumulating) -> Nod
     if how.method == "last":
         return values
     (scan, combine), wide = _METHODS[how.method], working_dtype(dtype) if dtype.is_float else widened(dtype)
+    if how.method == "prod" and dtype.is_float:
+        return _products(nodes.convert(old, wide), nodes.convert(values, wide), runs, how).node
     result = _along_runs(scan, nodes.convert(values, wide), runs.places, axis)
     if how.includes_self:
         result = combine(nodes.convert(old, wide), result)
@@ -105,8 +116,16 @@ def _new_elements(old: Node, values: Node, runs: Runs, how: Accumulating) -> Nod
     return (result / counts if dtype.is_float else result.astype(dtype) // counts).node
 
 
-def _along_runs(scan: Scan, values: Node, places: Node, axis: int) -> Tensor:
+def _products(old: Node, values: Node, runs: Runs, how: Accumulating) -> Tensor:
+    """The old element joins the last of its run inside the scan, where no product overflows."""
+    factors = pointwise.where((Tensor(runs.ends) == Tensor(runs.places)) & how.includes_self, old, 1)
+    if is_always_one(values.shape[how.axis]):
+        return factors * Tensor(values)
+    return _along_runs(SEGMENTED_PROD, values, runs.places, how.axis, factors.node)
+
+
+def _along_runs(scan: Scan, values: Node, places: Node, axis: int, *others: Node) -> Tensor:
     if is_always_one(values.shape[axis]):
         return Tensor(values)
-    rows = Rows(values, axis)
-    return Tensor(rows.apply(scan, [rows.matrix, nodes.as_rows(places, [axis])], rows.length, False)[0])
+    rows, inputs = Rows(values, axis), [nodes.as_rows(x, [axis]) for x in (values, places, *others)]
+    return Tensor(rows.apply(scan, inputs, rows.length, False)[0])

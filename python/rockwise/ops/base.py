@@ -55,6 +55,11 @@ def node_of(value: Any) -> Node:
     return found if isinstance(found, Node) else nodes.scalar(found, nodes.dtype_of_number(found))
 
 
+def gives_floats(x: Any, dtype: Any) -> bool:
+    """Whether a sum or a product does, for which this dtype or None is asked."""
+    return (node_of(x).dtype if dtype is None else dtypes.as_dtype(dtype)).is_float
+
+
 def as_float(dtype: DType) -> DType:
     return dtype if dtype.is_float else dtypes.f32
 

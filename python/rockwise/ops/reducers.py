@@ -14,6 +14,7 @@ import numpy as np
 from rockwise import lang as rl
 from rockwise.base.dtypes import DType
 from rockwise.lang import Tile
+from rockwise.ops import exponents
 from rockwise.ops.pointwise_math import softmax_weight
 
 Partial = tuple[Any, ...]  # Of tiles, or of scalars inside a reduction's region.
@@ -110,6 +111,22 @@ class _Plain(Reducer):
 
     def combine(self, left: Partial, right: Partial) -> Partial:
         return (self.over_pair(left[0], right[0]),)
+
+
+class _ProductOfFloats(Reducer):
+    """(significand, exponent), as `exponents` tells."""
+
+    def identities(self, dtypes: Sequence[DType]) -> list[tuple[float, DType]]:
+        return [(x, dtypes[0]) for x in exponents.ONE]
+
+    def reduce(self, inputs: Sequence[Tile], line: Line) -> Partial:
+        return rl.reduce(exponents.frexp(line.masked(inputs[0], 1)), -1, self.combine, exponents.ONE)
+
+    def combine(self, left: Partial, right: Partial) -> Partial:
+        return exponents.multiplied(left, right)
+
+    def results(self, total: Partial) -> Partial:
+        return (exponents.joined(*total),)
 
 
 @dataclass(frozen=True)
@@ -213,7 +230,7 @@ class _SoftmaxStatistics(Reducer):
 
 
 SUM = _Plain(rl.sum, operator.add, lambda dtype: -0.0 if dtype.is_float else 0)
-PROD = _Plain(rl.prod, operator.mul, lambda dtype: 1)
+PROD, INTEGER_PROD = _ProductOfFloats(), _Plain(rl.prod, operator.mul, lambda dtype: 1)
 MAX = _Plain(rl.max, rl.maximum, lambda dtype: extreme_value(dtype, -1))
 MIN = _Plain(rl.min, rl.minimum, lambda dtype: extreme_value(dtype, 1))
 ARGMAX, ARGMIN = _ArgExtreme(1), _ArgExtreme(-1)

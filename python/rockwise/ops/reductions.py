@@ -18,7 +18,7 @@ from rockwise.graph.primitives import Reduction
 from rockwise.graph.scalars import derive
 from rockwise.graph.tensor import Tensor
 from rockwise.ops import pointwise, reducers
-from rockwise.ops.base import as_float, checked_axes, checked_axis, node_of, tensor_function
+from rockwise.ops.base import as_float, checked_axes, checked_axis, gives_floats, node_of, tensor_function
 
 _Combine: TypeAlias = Callable[[Tensor, str], Tensor]
 _Gradients: TypeAlias = Mapping[int, Tensor]  # Those of the members that were used.
@@ -84,6 +84,7 @@ class _MaxAndSumOfExponentials(Reduction):
 
 
 SUM, PROD = _Sum("sum", reducers.SUM, "sum"), _Product("prod", reducers.PROD, "prod")
+INTEGER_PROD = Reduction("integer_prod", reducers.INTEGER_PROD, "prod")
 MAX, MIN = _Extreme("max", reducers.MAX, "max"), _Extreme("min", reducers.MIN, "min")
 ARGMAX, ARGMIN = _WithIndices("argmax", reducers.ARGMAX), _WithIndices("argmin", reducers.ARGMIN)
 WELFORD, SOFTMAX = _MeanAndVariance("welford", reducers.WELFORD), _MaxAndSumOfExponentials("softmax", reducers.SOFTMAX)
@@ -136,7 +137,7 @@ def sum(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = Fals
 @tensor_function
 def prod(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     """Its dtypes are those of `sum`."""
-    return _accumulate(PROD, 1, x, axis, dtype, keepdims)
+    return _accumulate(PROD if gives_floats(x, dtype) else INTEGER_PROD, 1, x, axis, dtype, keepdims)
 
 
 def _extreme(reducer: Reduction, lines: Lines, if_empty: Sequence[float] | None = None) -> Node:

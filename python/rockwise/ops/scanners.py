@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 
 from rockwise import lang as rl
 from rockwise.base.dtypes import DType
+from rockwise.ops import exponents
 from rockwise.ops.reducers import Partial, extreme_value
 
 
@@ -38,6 +40,22 @@ class _Plain(Scanner):
 
     def combine(self, earlier: Partial, later: Partial) -> Partial:
         return (self.over_pair(earlier[0], later[0]),)
+
+
+class _ProductOfFloats(Scanner):
+    """(significand, exponent), as `exponents` tells."""
+
+    def identities(self, dtypes: Sequence[DType]) -> list[tuple[float, DType]]:
+        return [(x, dtypes[0]) for x in exponents.ONE]
+
+    def elements(self, inputs: Partial) -> Partial:
+        return exponents.frexp(inputs[0])
+
+    def combine(self, earlier: Partial, later: Partial) -> Partial:
+        return exponents.multiplied(earlier, later)
+
+    def results(self, prefixes: Partial) -> Partial:
+        return (exponents.joined(*prefixes),)
 
 
 @dataclass(frozen=True)
@@ -85,22 +103,37 @@ class _SegmentedSum(Scanner):
         return rl.where(earlier[1] == key, earlier[0] + later[0], later[0]), key
 
 
+@dataclass(frozen=True)
 class _Segmented(Scanner):
-    """(value, key), with keys as for the sum. It needs no neutral value."""
+    """(members..., key), with keys as for the sum. It needs no neutral value."""
 
-    def __init__(self, over_pair: Callable[[rl.Tile, rl.Tile], rl.Tile]) -> None:
-        self._over_pair = over_pair
+    over_pair: Callable[[Partial, Partial], Partial]
 
     def identities(self, dtypes: Sequence[DType]) -> list[tuple[float, DType]]:
         return [(0, dtypes[0]), (-1, dtypes[1])]
 
     def combine(self, earlier: Partial, later: Partial) -> Partial:
-        value = rl.where(earlier[1] == later[1], self._over_pair(earlier[0], later[0]), later[0])
-        return rl.where(later[1] < 0, earlier[0], value), rl.where(later[1] < 0, earlier[1], later[1])
+        is_one_run, is_empty = earlier[-1] == later[-1], later[-1] < 0
+        members = (*self.over_pair(earlier[:-1], later[:-1]), later[-1])
+        members = tuple(rl.where(is_one_run, x, y) for x, y in zip(members, later, strict=True))
+        return tuple(rl.where(is_empty, x, y) for x, y in zip(earlier, members, strict=True))
 
 
-SUM, PROD = _Plain(lambda a, b: a + b, 0), _Plain(lambda a, b: a * b, 1)
+class _SegmentedProductOfFloats(_Segmented):
+    """(significand, exponent, key). A third input is one more factor of each element."""
+
+    def identities(self, dtypes: Sequence[DType]) -> list[tuple[float, DType]]:
+        return [*PROD.identities(dtypes), (-1, dtypes[1])]
+
+    def elements(self, inputs: Partial) -> Partial:
+        return *exponents.multiplied(exponents.frexp(inputs[0]), exponents.frexp(inputs[2])), inputs[1]
+
+    def results(self, prefixes: Partial) -> Partial:
+        return PROD.results(prefixes[:-1])
+
+
+SUM, PROD, INTEGER_PROD = _Plain(operator.add, 0), _ProductOfFloats(), _Plain(operator.mul, 1)
 MAX, MIN = _Extreme(1), _Extreme(-1)
 LOG_SUM_EXP, SEGMENTED_SUM = _LogSumExp(), _SegmentedSum()
-SEGMENTED_MAX, SEGMENTED_MIN = _Segmented(rl.maximum), _Segmented(rl.minimum)
-SEGMENTED_PROD = _Segmented(lambda a, b: a * b)
+SEGMENTED_MAX, SEGMENTED_MIN = (_Segmented(_Plain(x, 0).combine) for x in (rl.maximum, rl.minimum))
+SEGMENTED_PROD, SEGMENTED_INTEGER_PROD = _SegmentedProductOfFloats(PROD.combine), _Segmented(INTEGER_PROD.combine)

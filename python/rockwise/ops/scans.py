@@ -14,7 +14,7 @@ from rockwise.graph.graph import Node
 from rockwise.graph.primitives import RowFunction
 from rockwise.graph.tensor import Tensor
 from rockwise.ops import pointwise, scanners
-from rockwise.ops.base import as_float, checked_axis, node_of, tensor_function
+from rockwise.ops.base import as_float, checked_axis, gives_floats, node_of, tensor_function
 
 _Gradients: TypeAlias = Mapping[int, Tensor]  # Those of the members that were used.
 
@@ -104,6 +104,8 @@ class _LogSumExp(Scan):
 CUMSUM, SEGMENTED_SUM = _Sum("cumsum", scanners.SUM), _Sum("segmented_sum", scanners.SEGMENTED_SUM)
 CUMPROD, LOGCUMSUMEXP = _Product("cumprod", scanners.PROD), _LogSumExp("logcumsumexp", scanners.LOG_SUM_EXP)
 CUMMAX, CUMMIN = _Extreme("cummax", scanners.MAX), _Extreme("cummin", scanners.MIN)
+INTEGER_CUMPROD = Scan("integer_cumprod", scanners.INTEGER_PROD)
+SEGMENTED_INTEGER_PROD = Scan("segmented_integer_prod", scanners.SEGMENTED_INTEGER_PROD)
 SEGMENTED_PROD = Scan("segmented_prod", scanners.SEGMENTED_PROD)
 SEGMENTED_MAX = Scan("segmented_max", scanners.SEGMENTED_MAX)
 SEGMENTED_MIN = Scan("segmented_min", scanners.SEGMENTED_MIN)
@@ -133,7 +135,7 @@ def cumsum(x: Any, /, axis: Any, dtype: Any = None) -> Any:
 @tensor_function
 def cumprod(x: Any, /, axis: Any, dtype: Any = None) -> Any:
     """Its dtypes are those of `cumsum`."""
-    return _accumulated(CUMPROD, x, axis, dtype)
+    return _accumulated(CUMPROD if gives_floats(x, dtype) else INTEGER_CUMPROD, x, axis, dtype)
 
 
 @tensor_function
