@@ -118,6 +118,24 @@ def test_embedding_bag(mode, device):
     assert any("embedding_bag" in op for op in rockwise.torch.report().left) == (mode == "max")
 
 
+@pytest.mark.long
+def test_the_padding_of_a_bag_may_be_infinite(device):
+    def bags(table, weights, words):
+        return F.embedding_bag(words, table, mode="sum", per_sample_weights=weights, padding_idx=1)
+
+    table, weights = torch.tensor([[2.0], [torch.inf]], device=device), torch.tensor([[3, torch.inf]], device=device)
+    inputs = table.requires_grad_(), weights.requires_grad_(), torch.tensor([[0, 1]], device=device)
+    found = torch.compile(bags, backend="rockwise")(*inputs)
+    of_table, of_weights = torch.autograd.grad(found.sum(), inputs[:2])
+    assert (found.tolist(), of_table.tolist(), of_weights.tolist()) == ([[6]], [[3], [0]], [[2, 0]])
+
+
+def test_offsets_that_decrease_are_refused():
+    compiled = torch.compile(lambda *x: F.embedding_bag(*x, mode="sum"), backend="rockwise")
+    with pytest.raises(rw.SimulationError, match="out of range"):
+        compiled(torch.arange(4), torch.randn(4, 1), torch.tensor([0, 3, 1]))
+
+
 def test_a_fill_that_overflows_is_refused(device):
     x, i = torch.ones(3, device=device).half(), torch.tensor([1], device=device)
     with pytest.raises(Exception, match="without overflow"):

@@ -35,14 +35,17 @@ def _embedding_bag(
         options = scale_grad_by_freq, mode, sparse, per_sample_weights, include_last_offset, padding_idx
         return functional.embedding_bag(input, weight, offsets, max_norm, norm_type, *options)
     rows = functional.embedding(input, weight).to(torch.promote_types(weight.dtype, torch.float32))
-    rows = rows if per_sample_weights is None else rows * per_sample_weights[..., None]
     is_counted = torch.ones_like(input, dtype=torch.bool)[..., None]
     if padding_idx is not None:
         is_counted = (input != padding_idx % weight.shape[0])[..., None]
         rows = torch.where(is_counted, rows, 0)
+    if per_sample_weights is not None:  # Both factors are masked, since either may be infinite.
+        rows = rows * torch.where(is_counted, per_sample_weights[..., None], 0)
     if input.ndim == 2:
         sums, counts = rows.sum(1), is_counted.sum(1)
     else:
+        # Offsets that decrease make an index out of range.
+        offsets = torch.where(offsets < offsets.cummax(0).values, input.shape[0] + 1, offsets)
         starts = offsets.new_zeros(input.shape[0] + 1).index_add(0, offsets, torch.ones_like(offsets))
         bags, length = starts.cumsum(0)[:-1] - 1, offsets.shape[0]
         sums, counts = (
