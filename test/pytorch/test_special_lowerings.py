@@ -71,6 +71,38 @@ def test_gamma_functions_and_erfinv(dtype, device):
         assert not x[is_finite & ~is_near].tolist()
 
 
+@pytest.mark.parametrize("dtype", long_cases([torch.float32, torch.float64]))
+def test_trigamma_and_the_tails_of_the_normal_distribution(dtype, device):
+    sizes = torch.cat([torch.rand(2000, dtype=torch.float64) * 30, torch.randn(1000).mul(15).exp().double()])
+    x = torch.cat([torch.tensor(SPECIAL).double(), sizes, -sizes]).to(dtype)
+
+    def functions(x):
+        return x.polygamma(1), torch.special.erfcx(x), torch.special.log_ndtr(x)
+
+    found = torch.compile(functions, backend="rockwise", options={"strict": True})(x.to(device))
+    # PyTorch's own trigamma has only about nine digits, so the reference is Hurwitz's zeta function.
+    wide, eps = x.double(), torch.finfo(dtype).eps
+    reflected = (math.pi / (math.pi * (wide - wide.round())).sin()) ** 2 - torch.special.zeta(2, 1 - wide)
+    trigamma = reflected.where(wide < 0, torch.special.zeta(2, wide.abs())).where(wide != math.inf, 0)
+    # Where the result is about exp(x^2) or its inverse, either side may round that exponent.
+    growths = 0, wide.clamp(-30, 0) ** 2, wide.clamp(0, 40) ** 2
+    for ours, exact, growth in zip(found, [trigamma, *functions(wide)[1:]], growths, strict=True):
+        ours, is_finite = ours.cpu(), exact.to(dtype).isfinite()
+        torch.testing.assert_close(ours[~is_finite], exact.to(dtype)[~is_finite], equal_nan=True)
+        is_near = (ours - exact).abs() <= eps * (12 + 2 * growth) * exact.abs() + torch.finfo(dtype).tiny
+        assert not x[is_finite & ~is_near].tolist()
+
+
+def distributions(x):
+    return (x * x + 0.5).digamma(), (x * x + 2).mvlgamma(3), torch.special.erfcx(x), torch.special.log_ndtr(x * 3)
+
+
+def distances_and_unpooling(x):
+    pooled, indices = F.max_pool2d(x, 2, return_indices=True)
+    points = x.detach().reshape(-1, 3)
+    return x.renorm(2, 1, 4.5), F.max_unpool2d(pooled * 2, indices, 2), torch.cdist(points, points[:5] + 3)
+
+
 def gradients_of_special_functions(x):
     y = x.flip(0).sigmoid()
     return x.atan2(y) + x.hypot(y) + x.logaddexp(y) + y.logit() + x.fmax(y) + F.softshrink(x) + F.hardshrink(x)
@@ -90,7 +122,9 @@ def sums_and_ranges(x):
     return sums, steps, filled, whole << 3, whole >> (whole & 7)
 
 
-@pytest.mark.parametrize("family", [gradients_of_special_functions, rearrangements, sums_and_ranges])
+@pytest.mark.parametrize(
+    "family", [gradients_of_special_functions, distributions, distances_and_unpooling, rearrangements, sums_and_ranges]
+)
 @pytest.mark.long
 def test_family(family, device):
     assert_compiles_as_eager(family, torch.randn(2, 4, 2, 6, device=device, requires_grad=True))

@@ -1,4 +1,4 @@
-"""The logarithm of the gamma function and its derivative, on tiles of f32 or f64.
+"""The logarithm of the gamma function and its first two derivatives, on tiles of f32 or f64.
 
 A small argument is moved next to 2, where a Taylor series converges fast. A large one takes Stirling's series, and a
 negative one is reflected.
@@ -46,6 +46,17 @@ def digamma(x: Tile) -> Tile:
     of_size = rl.where(size < _LARGE, small, large)
     reflected = rl.where(rest == 0, math.nan, of_size + 1 / size + math.pi / rl.tan(math.pi * rest))
     return rl.where(size < _TINY, -1 / x, rl.where(x < 0, reflected, of_size))
+
+
+def trigamma(x: Tile) -> Tile:
+    """All the terms of its recurrence are positive, so a small argument just moves up to Stirling's series."""
+    size = rl.abs(x)
+    first, *others = (inverse * inverse for inverse in (1 / (size + k) for k in range(_LARGE)))
+    inverse = 1 / (size + _LARGE)
+    series = _polynomial(square := inverse * inverse, _BERNOULLI[: _STIRLING_TERMS[x.dtype.bits]])
+    of_next = sum(others[::-1], inverse + square * (0.5 + inverse * series))  # The function of `size + 1`.
+    pole = math.pi / rl.sin(math.pi * _split(size)[1])
+    return rl.where(x < 0, pole * pole - of_next, first + of_next)
 
 
 def _split(x: Tile) -> tuple[Tile, Tile]:

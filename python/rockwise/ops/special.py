@@ -7,10 +7,11 @@ import math
 from rockwise import lang as rl
 from rockwise.lang import Tile
 from rockwise.ops.base import as_float
-from rockwise.ops.gamma import digamma, lgamma
+from rockwise.ops.gamma import digamma, lgamma, trigamma
 from rockwise.ops.pointwise_op import Pointwise
 
 _WINITZKI = 0.147
+_ASYMPTOTIC_ERFC = {32: (8, 5), 64: (24, 8)}  # By the bits: where the series starts, and its terms.
 
 
 def _hypot(a: Tile, b: Tile) -> Tile:
@@ -34,12 +35,28 @@ def _erfinv(x: Tile) -> Tile:
     return rl.copysign(rl.where(size == 1, math.inf, y), x)
 
 
+def _erfcx(x: Tile) -> Tile:
+    """`exp(x^2) erfc(x)`. An asymptotic series takes over before the second factor vanishes."""
+    square, (limit, terms) = x * x, _ASYMPTOTIC_ERFC[x.dtype.bits]
+    near = rl.exp(square) * rl.erfc(x)
+    near = rl.where(near < math.inf, rl.fma(near, rl.fma(x, x, -square), near), near)  # For the square's rounding.
+    step, series = -0.5 / square, rl.full(x, 1)
+    for k in reversed(range(terms)):
+        series = rl.fma(series, step * (2 * k + 1), 1)
+    return rl.where(x < limit, near, series / math.sqrt(math.pi) / x)
+
+
+def _log_ndtr(x: Tile) -> Tile:
+    scaled = x * math.sqrt(0.5)
+    return rl.where(x < -1, rl.log(_erfcx(-scaled) / 2) - x * (x / 2), rl.log1p(rl.erfc(scaled) / -2))
+
+
 _INSTRUCTIONS = {"copysign": 1, "fmax": 1, "fmin": 1, "log10": 14, "atan2": 30, "tan": 30}
 _INSTRUCTIONS |= dict.fromkeys(["acos", "acosh", "asin", "asinh", "atan", "atanh", "cosh", "erfc", "sinh"], 24)
 SPECIAL = {x: Pointwise(x, getattr(rl, x), dtype=as_float, instructions=count) for x, count in _INSTRUCTIONS.items()}
 SPECIAL["hypot"] = Pointwise("hypot", _hypot, dtype=as_float, instructions=18)
-SPECIAL |= {
-    name: Pointwise(name, function, dtype=as_float, instructions=150)
-    for name, function in {"erfinv": _erfinv, "lgamma": lgamma, "digamma": digamma}.items()
-}
+_COSTLY = {"erfinv": _erfinv, "lgamma": lgamma, "digamma": digamma}
+_COSTLY |= {"special_erfcx": _erfcx, "special_log_ndtr": _log_ndtr}
+SPECIAL |= {name: Pointwise(name, function, dtype=as_float, instructions=150) for name, function in _COSTLY.items()}
+TRIGAMMA = Pointwise("trigamma", trigamma, dtype=as_float, instructions=150)
 FMA = Pointwise("fma", rl.fma)

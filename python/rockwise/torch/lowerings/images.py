@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import rockwise as rw
 from rockwise.base.errors import UnsupportedError
 from rockwise.base.symbolic import Size, divides
+from rockwise.graph.primitives import Bounds
 from rockwise.graph.tensor import Tensor
 from rockwise.ops import pooling
 from rockwise.ops.images import checked_images
@@ -124,6 +126,12 @@ def _pad_taps(rule: Callable[..., tuple[Taps, Taps]], x: Tensor, widths: Sequenc
     return [rule(*each)[which] for each in axes][::-1]
 
 
+def _max_unpool(x: Tensor, indices: Tensor, sizes: Sequence[Size], *_: Any) -> Tensor:
+    planes, pixels = math.prod(leading := x.shape[: -len(sizes)]), math.prod(x.shape[-len(sizes) :])
+    zeros, operands = rw.full((planes, math.prod(sizes)), 0, x.dtype), (y.reshape(planes, pixels) for y in (indices, x))
+    return rw.scatter(zeros, 1, *operands, mode=Bounds.RAISE_IF_NEGATIVE).reshape(*leading, *sizes)
+
+
 def _pads(name: str, rule: Callable[..., tuple[Taps, Taps]]) -> dict[str, Callable[..., Any]]:
     def backward(grad: Tensor, x: Tensor, widths: Sequence[Size]) -> Tensor:
         return weighted_sum(grad, _pad_taps(rule, x, widths, 1))
@@ -136,5 +144,6 @@ def _pads(name: str, rule: Callable[..., tuple[Taps, Taps]]) -> dict[str, Callab
 
 
 register(Kind.OTHER, _pools(2) | _pools(3) | _pads("reflection", _reflected) | _pads("replication", _replicated))
+register(Kind.OTHER, {"max_unpool2d.default max_unpool3d.default": _max_unpool})
 register(Kind.OTHER, {f"{x}.default": functools.partial(_upsample, x) for x in UPSAMPLINGS})
 register(Kind.OTHER, {f"{x}_backward.default": functools.partial(_upsample_backward, x) for x in UPSAMPLINGS})

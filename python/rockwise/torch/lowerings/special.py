@@ -13,7 +13,7 @@ import rockwise as rw
 from rockwise.base.errors import UnsupportedError
 from rockwise.graph.graph import working_dtype
 from rockwise.graph.tensor import Tensor
-from rockwise.ops.special import FMA, SPECIAL
+from rockwise.ops.special import FMA, SPECIAL, TRIGAMMA
 from rockwise.torch.lowerings.table import Kind, register
 
 
@@ -45,6 +45,12 @@ def _logit_backward(grad: Tensor, x: Tensor, eps: float | None = None) -> Tensor
     return rw.where((x < least) | (x > 1 - least), outside, grad / (x * (1 - x)))
 
 
+def _polygamma(order: int, x: Tensor) -> Tensor:
+    if order not in (0, 1):
+        raise UnsupportedError("its order is above 1")
+    return (TRIGAMMA if order else SPECIAL["digamma"])(x)
+
+
 def _round(x: Tensor, decimals: int) -> Tensor:
     if not x.dtype.is_float:
         raise UnsupportedError("it rounds integers")
@@ -72,6 +78,7 @@ register(
         "xlogy": _times_log(rw.log),
         "special_xlog1py": _times_log(rw.log1p),
         "special_entr.default": lambda x: rw.where(x < 0, -math.inf, rw.where(x == 0, 0, -x * rw.log(x))),
+        "polygamma.default": _polygamma,
         "logit.default": _logit,
         "logit_backward.default": _logit_backward,
         "sinc.default": lambda x: rw.where(x == 0, 1, rw.sin(x * math.pi) / (x * math.pi)),
