@@ -100,7 +100,7 @@ def distributions(x):
 def distances_and_unpooling(x):
     pooled, indices = F.max_pool2d(x, 2, return_indices=True)
     points = x.detach().reshape(-1, 3)
-    return x.renorm(2, 1, 4.5), F.max_unpool2d(pooled * 2, indices, 2), torch.cdist(points, points[:5] + 3)
+    return F.max_unpool2d(pooled * 2, indices, 2), torch.cdist(points, points[:5] + 3)
 
 
 def gradients_of_special_functions(x):

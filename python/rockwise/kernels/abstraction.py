@@ -158,6 +158,8 @@ class _Abstraction:
                 access = access._replace(is_aligned=True, is_in_phase=True)
             elif phase == Phase(0, 0) and not is_write and memory_access.element_bytes <= 2:  # Wider ones gain nothing.
                 access = access._replace(is_aligned=True, is_shifted=True)
+        if self.schedule.is_skewed and not (fixed[0] or fixed[1]):
+            access = access._replace(is_aligned=True, is_skewed=True)
         if stages_rows(self.config) and not is_along_row and is_dense(self.schedule.arrangement, memory_access):
             is_aligned = self.config.tile[0] * memory_access.element_bytes % CHUNK_BYTES == 0
             access = access._replace(is_aligned=is_aligned, is_staged=is_aligned)

@@ -34,6 +34,7 @@ class Schedule:
     fixes_format: bool = False  # Whether the kernel knows the size of a group of weights, and their shifts and masks.
     fixes_columns: bool = False  # Whether a product's kernel knows the sizes of its columns' sub-axes.
     phase: Phase | None = None  # If the rows' ends are peeled, that of the large arrays.
+    is_skewed: bool = False  # Whether the vectors along the rows start before them.
     knows_least_sizes: bool = False  # That spares a large kernel most of its masks, as `edges` tells.
     may_crowd: bool = False  # Whether its blocks are so few that an early start would spread them unevenly.
 

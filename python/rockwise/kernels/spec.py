@@ -42,6 +42,7 @@ class Access(NamedTuple):
     bounds: Bounds = Bounds.FILL
     is_in_phase: bool = False  # Whether its rows have the schedule's `phase`, so that their bodies are aligned.
     is_shifted: bool = False  # Whether its rows start on vectors though the large arrays' do not, as weights do.
+    is_skewed: bool = False  # Whether each of its columns is read from the start of a vector, as `skewed` tells.
     is_staged: bool = False  # Whether a tile of it is one run in memory, which goes through LDS.
 
 

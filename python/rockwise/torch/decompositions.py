@@ -22,7 +22,7 @@ _WITH_BACKWARD = (
 _BACKWARD_ONLY = "gelu log_sigmoid native_dropout select sigmoid silu slice soft_margin_loss tanh"
 _OTHERS = (
     "addcdiv addcmul aminmax binary_cross_entropy_with_logits celu eye hardshrink lerp linalg_vector_norm "
-    "count_nonzero dist linalg_cross log_sigmoid_forward mvlgamma renorm _euclidean_dist "
+    "count_nonzero dist linalg_cross log_sigmoid_forward mvlgamma _euclidean_dist "
     "nan_to_num nll_loss_forward nll_loss2d_forward roll softshrink stack std_mean "
     "_log_softmax_backward_data _native_batch_norm_legit _native_batch_norm_legit_functional "
     "_native_batch_norm_legit_no_training _safe_softmax _softmax_backward_data "

@@ -28,6 +28,11 @@ def run(function, x, arch):
         return rw.fuse(function)(x), simulation.launches[0].kernel.config
 
 
+def misaligned(x):
+    """No vectors can read such an array, not even skewed ones."""
+    return np.append(x.flat[0], x)[1:].reshape(x.shape)
+
+
 TRANSPOSES = [
     ("short runs", "sm_90a", (260, 17, 5), (1, 0, 2), (16, 256)),
     ("short runs in a batch", "gfx942", (2, 130, 40, 8), (0, 2, 1, 3), (16, 256)),
@@ -38,6 +43,7 @@ TRANSPOSES = [
     ("a side of five vectors", "sm_90a", (40, 1000), (1, 0), (128, 64)),
     ("rows of 21", "sm_90a", (1008, 21), (1, 0), (21, 256)),
     ("rows of 13 and ragged lines", "gfx942", (1301, 13), (1, 0), (16, 256)),
+    ("rows of 5 and ragged lines", "gfx942", (3501, 5), (1, 0), (6, 1024)),
     ("short lines", "sm_90a", (19, 2008), (1, 0), (128, 20)),
     ("short lines of odd rows", "gfx942", (7, 5, 4, 301), (2, 0, 3, 1), (768, 5)),
     ("whole lines of 51", "sm_90a", (17, 19, 3, 21), (1, 3, 2, 0), (64, 64)),
@@ -75,6 +81,8 @@ REDUCTIONS = [
     ("long odd columns", "gfx942", (4300, 31), 0, lambda x: x.fast_axis == 0 and x.is_split),
     ("short odd rows", "gfx942", (500, 45), 1, lambda x: x.through_lds),
     ("rows of three", "sm_90a", (6001, 3), 1, lambda x: x.through_lds),
+    ("rows of three vectors", "gfx942", (701, 24), 1, lambda x: x.threads_along == (128, 1)),
+    ("rows of five vectors", "sm_90a", (421, 40), 1, lambda x: x.threads_along == (64, 2)),
     ("rows of 19 vectors", "sm_90a", (150, 152), 1, lambda x: x.threads_along == (32, 4)),
     ("one vector of neighbours", "sm_90a", (70, 100, 8), 1, lambda x: x.fast_axis == 1 and x.vector == (8, 1)),
     ("three neighbours", "gfx942", (9, 700, 3), 1, lambda x: x.fast_axis == 1 and x.is_looped),
@@ -142,11 +150,12 @@ def test_staged_rows_with_a_mask_and_an_update_in_place(random, rows):
 
 
 @pytest.mark.long
-def test_a_sum_holds_a_hundred_odd_columns(random):
-    x = random(101, 4201).astype(np.float16)
-    found, config = run(lambda x: x.astype("f32").sum(0), x, "sm_90a")
-    assert_allclose(found, x.sum(0, dtype=np.float64), atol=1e-4)
-    assert config.tile == (64, 104)
+@pytest.mark.parametrize(("shape", "tile"), [((1, 101, 4201), (64, 104)), ((70, 260, 59), (256, 32))])
+def test_sums_of_a_hundred_misaligned_columns_or_more(random, shape, tile):
+    x = misaligned(random(*shape).astype(np.float16))
+    found, config = run(lambda x: x.astype("f32").sum(1), x, "sm_90a")
+    assert_allclose(found, x.sum(1, dtype=np.float64), atol=1e-4)
+    assert config.tile == tile
 
 
 def test_lanes_that_store_neighbours_need_no_lds():
@@ -244,7 +253,6 @@ def test_norms_of_rows_that_lanes_cannot_share_in_vectors(random, columns, arch)
 
 SUMS = [
     ("short rows in runs", np.float16, (9, 7, 43, 7), (1, 3), (96, 52)),
-    ("a few hundred odd columns", np.float16, (70, 260, 59), 1, (256, 32)),
     ("a block more than fit", np.float32, (513, 2688), 0, (128, 32)),
     ("a block more than fit, of 16 bits", np.float16, (513, 5376), 0, (128, 128)),
 ]

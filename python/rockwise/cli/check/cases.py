@@ -52,6 +52,7 @@ def cases_for(arch: Arch, *, small: bool) -> list[Case]:
         ("scatter_add f32", _scatter_add, (5000, 100), (40, 9)),
         ("reduce rows f32", of(_sum, "f32", 1), (4096, 1000), (6, 1000)),
         ("reduce columns bf16", of(_sum, "bf16", 0), (4096, 1000), (100, 40)),
+        ("reduce odd columns f16", of(_sum, "f16", 0), (4099, 4101), (100, 41)),
         ("reduce long rows f64", of(_sum, "f64", 1), (2, 3000001), (2, 3001)),
         ("reduce argmax f16", _argmax, (2048, 1000), (6, 200)),
         ("softmax bf16", of(_softmax, "bf16"), (1024, 4096), (3, 4096)),

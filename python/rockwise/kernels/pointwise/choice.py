@@ -45,10 +45,12 @@ def many_axes_config(vector: int) -> FusionConfig:
     return _in_rows((1, 128), (4, 128 * vector), vector) if vector >= 4 else short_runs_config(vector)
 
 
-def short_rows_config(rows: int, is_ragged: bool) -> FusionConfig:
+def short_rows_config(rows: int, element_bytes: int, is_ragged: bool) -> FusionConfig:
     """For a transposed array whose rows are few, so that a wave's columns lie close together and need no LDS."""
     if is_ragged and rows > 8:  # Then each wave writes longer lines.
         return _in_rows((4, LANES), (ceil_div(rows, 4) * 4, 256), 1)
+    if is_ragged and element_bytes <= 2 and rows > 2:  # Or even one line alone.
+        return _in_rows((rows + rows % 2, LANES), (rows + rows % 2, 1024), 1)
     return _in_rows((1, 128), (rows, 256 if rows > 8 else 512 if rows > 3 else 1024), 1)
 
 

@@ -56,7 +56,7 @@ def transposing(flat: StridedMap, accesses: Sequence[MemoryAccess], is_large: bo
         return Schedule(arrangement, short_lines_config(columns, vector[0]))
     is_short = is_large and vector[0] == 1 and rows * source.element_bytes < _SHORT_RUN_BYTES
     if is_short and compose((arrangement,), *source.indexing)[0].sub_axes[-1].stride == rows:
-        return Schedule(arrangement, short_rows_config(rows, is_ragged))
+        return Schedule(arrangement, short_rows_config(rows, output.element_bytes, is_ragged))
     element_bytes = max(access.element_bytes for access in (*transposed, output))
     return Schedule(arrangement, transpose_config((rows, columns), vector, element_bytes, is_ragged))
 

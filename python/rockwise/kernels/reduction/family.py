@@ -20,6 +20,7 @@ from rockwise.kernels.reduction.choice import (
 )
 from rockwise.kernels.reduction.large import is_staged, may_crowd
 from rockwise.kernels.reduction.shapes import RowProblem, RowScheduler
+from rockwise.kernels.reduction.skewed_choice import other_skewed_configs, skewable_run, skewed_config
 from rockwise.kernels.scheduling import (
     Schedule,
     bytes_touched,
@@ -32,6 +33,7 @@ from rockwise.kernels.scheduling import (
     sizes_of,
     sorted_by_strides,
 )
+from rockwise.kernels.spec import LOAD
 from rockwise.layout.strided import StridedMap, SubAxis, compose
 from rockwise.runtime.simulation import Target
 
@@ -58,6 +60,8 @@ class ReductionFamily(FusedFamily):
         rough = _row_problem(problem, scheduler, arrangement, main)
         vector, phase = rough.vector, None
         is_known_large = type(problem.length) is int and is_large(problem.sizes)
+        if is_known_large and (skewed := _skewed(problem, arrangement, rough._replace(sizes=problem.sizes), target)):
+            return skewed
         is_odd = rough.fast_axis == 1 and vector < 4 and not (is_known_large and is_staged(rough, columns))
         if is_odd and (peeled := peeling(problem, arrangement)) and _gains_by_peeling(rough, columns):
             vector, phase = peeled
@@ -76,10 +80,23 @@ class ReductionFamily(FusedFamily):
         assert problem.sizes is not None
         if (default := self.default_config(problem, target)).is_general:
             return [default]
+        if default.is_skewed:
+            return nearest_first(default, other_skewed_configs(default.config, default.splits))
         others = other_configs(default.config, problem.sizes, target.arch, target.multiprocessors)
         return nearest_first(
             default, (x for x in others if not default.phase or (x[0].is_looped and x[0].tile[0] == 1))
         )
+
+
+def _skewed(problem: Dataflow, arrangement: StridedMap, rows: RowProblem, target: Target) -> Schedule | None:
+    if rows.is_normalization or rows.fast_axis == 1 or rows.vector >= 4:
+        return None
+    reduced = [problem.steps[x].attrs for x in _needed_by_reductions(problem) if problem.steps[x].op is LOAD]
+    run = skewable_run(problem, arrangement, reduced)
+    if not (run and (choice := skewed_config(rows, run, target.arch.wave_size, target.multiprocessors))):
+        return None
+    crowds = may_crowd(rows, *choice, target.multiprocessors)
+    return Schedule(arrangement, *choice, is_skewed=True, knows_least_sizes=True, may_crowd=crowds)
 
 
 def _row_problem(problem: Dataflow, scheduler: RowScheduler, arrangement: StridedMap, main: MemoryAccess) -> RowProblem:

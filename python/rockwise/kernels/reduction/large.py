@@ -22,7 +22,7 @@ Choice: TypeAlias = tuple[FusionConfig, int]  # With the number of blocks that s
 # or a count that makes whole rounds whether 3, 4, 6 or 8 blocks fit at once.
 _ONE_ROUND, _WHOLE_ROUNDS = 4, 24
 _FITTING, _FITTING_WITH_MEMBERS = 5, 3  # The blocks that go across rows which a multiprocessor has registers for.
-_FEWEST_TRIPS = 4
+FEWEST_TRIPS = 4
 _SHARED_COLUMNS, _LONG_COLUMNS = 96, 512  # From here on, it pays for threads to share a row.
 _FEW_ROWS, _MANY_ROWS = 4096, 12288
 _MANY_RUNS = 4096  # Columns.
@@ -41,7 +41,7 @@ _HOLDING = {
 def large_config(problem: RowProblem, multiprocessors: int) -> Choice | None:
     """None where the size makes no difference."""
     if problem.fast_axis == 1:
-        return _in_runs(problem, multiprocessors) or _staged(problem) or _staged_vectors(problem)
+        return _in_runs(problem, multiprocessors) or _staged(problem) or _few_vectors(problem)
     if choice := _in_batches(problem) or _with_few_neighbours(problem, multiprocessors) or _with_few_columns(problem):
         return choice
     return (_normalizing_across if problem.is_normalization else _reducing_across)(problem, multiprocessors)
@@ -80,10 +80,21 @@ def _staged(problem: RowProblem) -> Choice | None:
     return (dataclasses.replace(config, through_lds=True), 1) if is_aligned else None
 
 
+def _few_vectors(problem: RowProblem) -> Choice | None:
+    """Combining partial results of several members is dear, so at most two lanes share a row of a few vectors."""
+    if problem.is_normalization:
+        return _staged_vectors(problem)
+    vectors = problem.sizes[1] // problem.vector
+    if not (problem.members > 2 and problem.vector == 8 and problem.loaded_bytes == 2 and 3 <= vectors <= 7):
+        return None
+    lanes = 1 if vectors == 3 else 2
+    return on_lanes(problem.scheduler, lanes, ceil_div(vectors, lanes), problem.vector, row_repeats=lanes), 1
+
+
 def _staged_vectors(problem: RowProblem) -> Choice | None:
-    """With three to seven vectors to a row, idle lanes would take up registers. So two lanes share it evenly."""
+    """With three to six vectors to a row, idle lanes would take up registers. So two lanes share it evenly."""
     columns, is_narrow = problem.sizes[1], problem.element_bytes == problem.loaded_bytes == 2
-    is_uneven = problem.vector == 8 and columns < power_of_two_from(columns) <= 2 * LANES
+    is_uneven = problem.vector == 8 and columns < power_of_two_from(columns) and columns <= 48
     if not (problem.is_normalization and problem.is_dense and is_narrow and is_uneven):
         return None
     config = on_lanes(problem.scheduler, 2, columns // 8, 4, max(48 // columns, 1))
@@ -261,5 +272,5 @@ def _in_whole_rounds(config: FusionConfig, problem: RowProblem, multiprocessors:
 def _looped(config: FusionConfig, problem: RowProblem, enough: int, wanted: int) -> Choice:
     """With a loop if the rows need one. Unless they make `enough` blocks, up to `wanted` blocks share them."""
     blocks, trips = map(ceil_div, problem.sizes, config.tile)
-    splits = 1 if blocks >= enough else max(min(wanted // blocks, trips // _FEWEST_TRIPS), 1)
+    splits = 1 if blocks >= enough else max(min(wanted // blocks, trips // FEWEST_TRIPS), 1)
     return dataclasses.replace(config, is_looped=trips > 1, is_split=splits > 1), splits
