@@ -103,9 +103,10 @@ def _new_elements(old: Node, values: Node, runs: Runs, how: Accumulating) -> Nod
         values = moved_earlier(lookups.gather(values, runs.order, Gathering(axis, Bounds.FILL)))
     if how.method == "last":
         return values
-    (scan, combine), wide = _METHODS[how.method], working_dtype(dtype) if dtype.is_float else widened(dtype)
+    wide = working_dtype(dtype) if dtype.is_float else widened(dtype)
     if how.method == "prod" and dtype.is_float:
         return _products(nodes.convert(old, wide), nodes.convert(values, wide), runs, how).node
+    scan, combine = _METHODS[how.method]
     result = _along_runs(scan, nodes.convert(values, wide), runs.places, axis)
     if how.includes_self:
         result = combine(nodes.convert(old, wide), result)

@@ -135,5 +135,6 @@ class _SegmentedProductOfFloats(_Segmented):
 SUM, PROD, INTEGER_PROD = _Plain(operator.add, 0), _ProductOfFloats(), _Plain(operator.mul, 1)
 MAX, MIN = _Extreme(1), _Extreme(-1)
 LOG_SUM_EXP, SEGMENTED_SUM = _LogSumExp(), _SegmentedSum()
-SEGMENTED_MAX, SEGMENTED_MIN = (_Segmented(_Plain(x, 0).combine) for x in (rl.maximum, rl.minimum))
+SEGMENTED_MAX = _Segmented(lambda a, b: (rl.maximum(a[0], b[0]),))
+SEGMENTED_MIN = _Segmented(lambda a, b: (rl.minimum(a[0], b[0]),))
 SEGMENTED_PROD, SEGMENTED_INTEGER_PROD = _SegmentedProductOfFloats(PROD.combine), _Segmented(INTEGER_PROD.combine)

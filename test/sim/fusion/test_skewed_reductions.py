@@ -78,6 +78,19 @@ def test_arrays_that_lie_otherwise_keep_their_rows(random, other):
     assert_allclose(found, (x.astype(np.float64) * y).sum(0), atol=1e-4)
 
 
+def test_the_gaps_of_a_view_are_not_read(random):
+    x = random(100, 331).astype(np.float16)[:, :301]
+    assert_allclose(run(lambda x: x.astype("f32").sum(0), x)[0], x.sum(0, dtype=np.float64), atol=1e-4)
+
+
+@pytest.mark.long
+def test_many_reductions_do_not_spill():
+    fused = rw.fuse(lambda x: (x.var(0), x.argmax(0), rw.logsumexp(x, 0), x.prod(0)))
+    with rw.simulate("sm_90a", multiprocessors=132):
+        kernels = fused.explain(np.empty((4099, 4101), np.float16)).kernels
+    assert not any(kernel.resources.spill_bytes for kernel in kernels)
+
+
 def test_only_the_last_columns_are_read_by_elements():
     with rw.simulate("sm_90a", multiprocessors=1):
         (kernel,) = rw.fuse(lambda x: x.sum(1)).explain(np.empty((40, 100, 481), np.float16)).kernels

@@ -38,6 +38,7 @@ from rockwise.layout.strided import StridedMap, SubAxis, compose
 from rockwise.runtime.simulation import Target
 
 _GENERAL_COLUMNS, _HELD_COLUMNS, _LEAST_PEELED_BYTES = 128, 16384, 4608
+_SKEWED_MEMBERS = 3  # Of all reductions together. More would crowd the registers.
 # The classes of symbolic sizes. No block holds a row of the last length, so its config takes any.
 _ROWS, _COLUMNS = (64, 1 << 16), (128, 512, 2048, 8192, 1 << 20)
 
@@ -89,7 +90,7 @@ class ReductionFamily(FusedFamily):
 
 
 def _skewed(problem: Dataflow, arrangement: StridedMap, rows: RowProblem, target: Target) -> Schedule | None:
-    if rows.is_normalization or rows.fast_axis == 1 or rows.vector >= 4:
+    if rows.is_normalization or rows.fast_axis == 1 or rows.vector >= 4 or sum(_members(problem)) > _SKEWED_MEMBERS:
         return None
     reduced = [problem.steps[x].attrs for x in _needed_by_reductions(problem) if problem.steps[x].op is LOAD]
     run = skewable_run(problem, arrangement, reduced)
@@ -119,7 +120,7 @@ def _row_problem(problem: Dataflow, scheduler: RowScheduler, arrangement: Stride
         common_vector(arrangement, [main], fast_axis),
         max(main.element_bytes, 1),
         sum(x.element_bytes for x in problem.reads if x in large),
-        _most_members(problem),
+        max(_members(problem), default=1),
         inner.size if has_runs else 0,
         is_plain and all(is_dense(arrangement, x) for x in large if x not in per_row),
         bool(weights),
@@ -146,9 +147,10 @@ def _gains_by_peeling(problem: RowProblem, columns: int) -> bool:
     return problem.members == 2 or columns * problem.element_bytes >= _LEAST_PEELED_BYTES
 
 
-def _most_members(problem: Dataflow) -> int:
+def _members(problem: Dataflow) -> list[int]:
+    """How many numbers the partial result of each reduction has."""
     reductions = [(x.op.reducer, x.inputs) for x in problem.steps if isinstance(x.op, Reduction)]
-    return max((len(x.identities([problem.steps[each].dtype for each in y])) for x, y in reductions), default=1)
+    return [len(x.identities([problem.steps[each].dtype for each in y])) for x, y in reductions]
 
 
 def _has_use_on_elements(problem: Dataflow) -> bool:

@@ -95,7 +95,7 @@ def _staged_vectors(problem: RowProblem) -> Choice | None:
     """With three to six vectors to a row, idle lanes would take up registers. So two lanes share it evenly."""
     columns, is_narrow = problem.sizes[1], problem.element_bytes == problem.loaded_bytes == 2
     is_uneven = problem.vector == 8 and columns < power_of_two_from(columns) and columns <= 48
-    if not (problem.is_normalization and problem.is_dense and is_narrow and is_uneven):
+    if not (problem.is_dense and is_narrow and is_uneven):
         return None
     config = on_lanes(problem.scheduler, 2, columns // 8, 4, max(48 // columns, 1))
     return dataclasses.replace(config, through_lds=True), 1

@@ -72,7 +72,7 @@ class Rows:
             (band, self.part), self.parts = rl.grid(bands, self.splits), self.splits
         if is_last:  # The cache has what the launch before it read last.
             band, self.part = _from_end(band, bands), _from_end(self.part, self.parts)
-        self.row = self._first_row(band)
+        self.band, self.row = band, tile_start(spec, 0, band, self.rows)
         self.known: dict[int, Any] = {}  # Values that do not change along a row.
         self.held: list[dict[int, Tile]] = [{} for _ in range(self.config.held_trips + 1)]  # One for peeled ends.
 
@@ -147,9 +147,6 @@ class Rows:
 
     def _bands(self) -> Any:
         return rl.ceil_div(self.rows, self.height)
-
-    def _first_row(self, band: Any) -> Any:
-        return tile_start(self.spec, 0, band, self.rows)
 
     def _store_once(self, tile: Evaluation, writes: list[Write]) -> None:
         if writes:

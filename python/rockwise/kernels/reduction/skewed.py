@@ -45,7 +45,11 @@ class _SkewedRows(Rows):
         self._run_length, self._stride = size_value(mapping.axes[0][-1].size), size_value(mapping.axes[1][0].stride)
         self._most_rows = spec.config.tile[0] - (self._vector - 1)
         self._bands_of_a_run = rl.ceil_div(self._run_length, self._most_rows)
+        self._share = rl.ceil_div(self._run_length, self._bands_of_a_run)
         super().__init__(program, spec, is_split)
+        run, first = self.band // self._bands_of_a_run, self.band % self._bands_of_a_run * self._share
+        self.row, self._start = run * self._run_length + first, self._position_of(run) + first
+        self._count = rl.maximum(rl.minimum(self._share, self._run_length - first), 0)
         self.layout = layout_of(_with_a_thread_for_each_row(self.config))
 
     def finish(self, sums: dict[int, Partial]) -> dict[int, Partial]:
@@ -55,16 +59,12 @@ class _SkewedRows(Rows):
     def _bands(self) -> Any:
         return math.prod(size_value(x.size) for x in self._mapping.axes[0][:-1]) * self._bands_of_a_run
 
-    def _first_row(self, band: Any) -> Any:
-        """It also finds how many rows there are, and the position of the first."""
-        run, share = band // self._bands_of_a_run, rl.ceil_div(self._run_length, self._bands_of_a_run)
-        first = band % self._bands_of_a_run * share
-        self._count = rl.maximum(rl.minimum(share, self._run_length - first), 0)
-        self._start, rest = size_value(self._mapping.offset) + first, run
+    def _position_of(self, run: Any) -> Any:
+        position = size_value(self._mapping.offset)
         for sub_axis in reversed(self._mapping.axes[0][:-1]):
-            self._start += rest % size_value(sub_axis.size) * size_value(sub_axis.stride)
-            rest //= size_value(sub_axis.size)
-        return run * self._run_length + first
+            position += run % size_value(sub_axis.size) * size_value(sub_axis.stride)
+            run //= size_value(sub_axis.size)
+        return position
 
     @functools.cached_property
     def _body(self) -> Body:
@@ -88,7 +88,11 @@ class _SkewedRows(Rows):
         return self._skewed(array, rl.ceil_div(self.columns, self._threads), end) if access.is_skewed else view
 
     def _skewed(self, array: View, rounds: Any, end: Any = None) -> View:
-        """Each column starts with the vector that holds the block's first row. A round has a column for each thread."""
+        """Each column starts with the vector that holds the block's first row. A round has a column for each thread.
+
+        The block's start is `first` whole vectors and a `head`. A thread's first column starts some more vectors and a
+        `phase` after that, and the phase is dropped. A round moves on by whole vectors.
+        """
         vector, threads, first = self._vector, self._threads, self._start // self._vector
         rows, vectors = rl.ceil_div(self._count + vector - 1, vector) * vector, threads // vector * (self._stride + 1)
         builder = TopDownBuilder(row=rows, column=rounds * threads).merge("column", round=rounds, thread=threads)
@@ -96,7 +100,9 @@ class _SkewedRows(Rows):
         builder.embed("start", vectors * vector, head=1, thread=self._stride).below()
         builder.merge("start", vector=vectors, phase=vector).const_dim("first", first, first + 1).below()
         builder.embed("position", end, first=vector, vector=vector, phase=0, round=threads * self._stride, row=1)
-        return array.under((builder if end is None else builder.below().embed("position", None, position=1)).build())
+        if end is not None:  # That has masked the positions, and the flat array has no length.
+            builder.below().embed("position", None, position=1)
+        return array.under(builder.build())
 
     def _shifted_back(self, partials: Tile) -> list[Tile]:
         """Those of each thread along the columns."""

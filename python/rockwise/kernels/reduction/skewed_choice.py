@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 from rockwise.abi.configs import FusionConfig
 from rockwise.kernels.dataflow import Dataflow, MemoryAccess
 from rockwise.kernels.edges import LANES
+from rockwise.kernels.family import Buffer
 from rockwise.kernels.reduction.large import FEWEST_TRIPS, Choice
 from rockwise.kernels.reduction.shapes import HELD_ELEMENTS, RowProblem, across_lanes
 from rockwise.layout.expr import ceil_div
@@ -26,7 +28,7 @@ def skewable_run(problem: Dataflow, arrangement: StridedMap, reduced: Sequence[M
         return 0
     indexings = {x: compose((arrangement,), *x.indexing) for x in reduced}
     along_rows = {x: each for x, each in indexings.items() if any(y.stride or y.valid for y in each[0].axes[0])}
-    if len(set(along_rows.values())) != 1 or not all(x.buffer and x.buffer.is_aligned for x in along_rows):
+    if len(set(along_rows.values())) != 1 or not all(_may_read_all(problem, x.buffer) for x in along_rows):
         return 0
     mapping, *rest = next(iter(along_rows.values()))
     (rows, columns), numbers = mapping.axes, [mapping.offset, *(x for each in mapping.sub_axes for x in each[:2])]
@@ -36,6 +38,13 @@ def skewable_run(problem: Dataflow, arrangement: StridedMap, reduced: Sequence[M
     return run.size if run.stride == 1 and _SHORTEST_RUN <= run.size <= columns[0].stride else 0
 
 
+def _may_read_all(problem: Dataflow, buffer: Buffer | None) -> bool:
+    """The vectors cover elements beside the rows. Those must be the array's own, and no block may write them."""
+    if buffer is None or any(x.access.buffer and x.access.buffer.array == buffer.array for x in problem.writes):
+        return False
+    return buffer.is_aligned and buffer.to_offsets.is_permutation_of(math.prod(buffer.shape))
+
+
 def skewed_config(problem: RowProblem, run: int, wave_size: int, multiprocessors: int) -> Choice | None:
     """Combining partial results of several members is dear, so a thread then gets few rows and long trips."""
     (rows, columns), has_members, is_narrow = problem.sizes, problem.members > 1, problem.element_bytes <= 2
@@ -43,7 +52,8 @@ def skewed_config(problem: RowProblem, run: int, wave_size: int, multiprocessors
     choices = (x for x in (8, 16) if run <= (x - 1) * vector + 1 and x * vector >= wave_size)
     height = next(choices, LANES) * vector
     bands = ceil_div(run, height - (vector - 1))
-    if problem.element_bytes > 4 or columns * run < _FEWEST_COLUMNS * bands * height:
+    is_crowded = problem.loaded_bytes > (problem.element_bytes if has_members else 8)
+    if problem.element_bytes > 4 or is_crowded or columns * run < _FEWEST_COLUMNS * bands * height:
         return None
     if has_members and (problem.vector > 1 or columns < _FEWEST_WITH_MEMBERS):
         return None
