@@ -44,6 +44,8 @@ TRANSPOSES = [
     ("rows of 21", "sm_90a", (1008, 21), (1, 0), (21, 256)),
     ("rows of 13 and ragged lines", "gfx942", (1301, 13), (1, 0), (16, 256)),
     ("rows of 5 and ragged lines", "gfx942", (3501, 5), (1, 0), (6, 1024)),
+    ("rows of one vector", "sm_90a", (4200, 4), (1, 0), (4, 1024)),
+    ("tiny lines of short runs", "sm_90a", (3, 9, 5, 7, 24), (0, 3, 1, 4, 2), (768, 5)),
     ("short lines", "sm_90a", (19, 2008), (1, 0), (128, 20)),
     ("short lines of odd rows", "gfx942", (7, 5, 4, 301), (2, 0, 3, 1), (768, 5)),
     ("whole lines of 51", "sm_90a", (17, 19, 3, 21), (1, 3, 2, 0), (64, 64)),
@@ -288,6 +290,15 @@ def test_weights_that_a_reduction_needs_are_not_held(dtype):
     with rw.simulate("sm_90a", multiprocessors=132):
         (kernel,) = rw.fuse(lambda x, w: rw.softmax(x * w + 1, 1).astype("f16")).explain(x, weight).kernels
     assert kernel.resources.spill_bytes == 0
+
+
+@pytest.mark.long
+def test_two_blocks_of_a_long_layer_norm_fit():
+    with rw.simulate("sm_90a", multiprocessors=132):
+        (kernel,) = (
+            rw.fuse(rw.layer_norm).explain(untouchable(4000, 15296), untouchable(15296), untouchable(15296)).kernels
+        )
+    assert kernel.resources.registers * kernel.config.threads <= 2**15 and kernel.resources.spill_bytes == 0
 
 
 @pytest.mark.parametrize("is_quantised", [True, False])

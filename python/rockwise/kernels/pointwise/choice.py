@@ -85,6 +85,8 @@ def transpose_config(
         # Bytes or longer lines would make LDS reads slow, and a thread's block already fills whole sectors.
         across = min(power_of_two_from(sizes[1] // vector[1]), 8)
         along = (8, 32) if is_widest else (8, 16) if is_wide or sizes[0] <= 8 * vector[0] else (128 // across, across)
+        if sizes[0] == vector[0] and sizes[1] >= 128 * vector[1]:  # Further lanes along the rows would idle.
+            along = 1, 128
         tile = along[0] * vector[0], along[1] * vector[1]
         return FusionConfig(
             scheduler="transpose", threads=along[0] * along[1], tile=tile, threads_along=along, vector=vector

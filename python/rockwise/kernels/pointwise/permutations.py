@@ -158,8 +158,10 @@ def _takes_whole_lines(rows: Sequence[SubAxis], mapping: StridedMap, element_byt
     """
     run, line = example(rows[-1].size), rows[-1].stride
     has_long_runs = run * element_bytes >= _SHORT_RUN_BYTES
-    if type(line) is not int or line > WHOLE_LINE or not (has_long_runs or len(rows) == 1):
+    if type(line) is not int or line > WHOLE_LINE:
         return False
+    if not has_long_runs and len(rows) > 1:  # Lanes along such lines would write every sector in parts.
+        return 2 * line * element_bytes <= SECTOR_BYTES <= run * element_bytes
     if line <= _SHORT_LINE:
         return True
     if not has_long_runs:

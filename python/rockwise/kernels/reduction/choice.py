@@ -73,6 +73,8 @@ def row_config(problem: RowProblem, is_peeled: bool, arch: Arch, multiprocessors
         config = _along_short_rows(problem, arch)
     else:
         config = _along_rows(scheduler, vectors, vector, arch, has_few_rows=rows < multiprocessors)
+        if is_large(sizes) and not is_peeled and _barely_misses_a_second_block(problem, config):
+            config = dataclasses.replace(config, occupancy=2)
     return _split(config, sizes, wanted)
 
 
@@ -170,6 +172,12 @@ def _along_rows(scheduler: RowScheduler, vectors: int, vector: int, arch: Arch, 
     repeats = repeats_for(vectors, lanes)
     row_repeats = 1 if has_few_rows else max(min(16 // (repeats * vector), 4), 1)
     return on_lanes(scheduler, lanes, repeats, vector, row_repeats)
+
+
+def _barely_misses_a_second_block(problem: RowProblem, config: FusionConfig) -> bool:
+    """A layer norm of the longest held rows would take a few registers too many, and its block would then run alone."""
+    is_light = problem.loaded_bytes <= 2 and problem.vector == 8 and problem.has_light_weights
+    return is_light and problem.members > 2 and config.tile[1] == _MOST_THREADS_ON_A_ROW * HELD_ELEMENTS
 
 
 def _along_short_rows(problem: RowProblem, arch: Arch) -> FusionConfig:
